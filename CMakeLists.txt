@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.26)
+project(roost LANGUAGES CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Roost runs on Linux only.")
+endif()
+
+option(ROOST_PYTHON "Build the Python extension" ON)
+option(ROOST_TESTS "Build the C++ tests and the simulation" OFF)
+set(ROOST_SANITIZE "" CACHE STRING "Sanitizers, as given to -fsanitize=")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+find_program(ccache_program ccache)
+if(ccache_program AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${ccache_program})
+endif()
+
+if(ROOST_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=${ROOST_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${ROOST_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+include(cmake/headers.cmake)
+
+file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER runtime_sources EXCLUDE REGEX "/src/(bindings/[^/]*|host/main.cpp)$")
+add_library(roost_runtime STATIC ${runtime_sources})
+target_include_directories(roost_runtime PUBLIC src)
+target_link_libraries(roost_runtime PUBLIC roost_headers Threads::Threads)
+target_compile_options(roost_runtime PUBLIC
+  -Wall -Wextra -Wconversion -Wshadow -Wno-missing-field-initializers
+  PRIVATE -fopenmp-simd)
+
+add_executable(roost-host src/host/main.cpp)
+target_link_libraries(roost-host PRIVATE roost_runtime)
+
+if(ROOST_PYTHON)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_link_libraries(_core PRIVATE roost_runtime)
+  nanobind_add_stub(stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core>
+    DEPENDS _core)
+  install(TARGETS _core roost-host DESTINATION roost)
+  install(FILES ${CMAKE_BINARY_DIR}/_core.pyi DESTINATION roost)
+endif()
+
+if(ROOST_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

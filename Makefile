@@ -1,0 +1,79 @@
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+SEEDS ?= 2000
+
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Lets ccache serve a checkout in another folder.
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
+
+CXX_FILES := $(shell find src tests -name '*.cpp' -o -name '*.hpp')
+BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
+
+.PHONY: train install test test-cpp test-python test-packaging sanitize lint format bench clean
+
+train: install
+	roost train --inject kill:every=12s --inject kill:every=25s,role=lighthouse
+
+install: $(VENV)/.roost
+
+test: test-cpp test-python
+
+test-cpp: install
+	cmake --build build/dev --target roost-tests
+	ROOST_SIM_SEEDS=$(SEEDS) ctest --test-dir build/dev --output-on-failure --parallel $(JOBS)
+
+test-python: install $(VENV)/.test
+	pytest
+
+test-packaging: install $(VENV)/.test
+	pytest -m packaging
+
+sanitize: sanitize-address,undefined sanitize-thread
+
+sanitize-%: $(VENV)/.build
+	cmake -S . -B build/$(subst $(comma),-,$*) -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
+	  -DROOST_PYTHON=OFF -DROOST_TESTS=ON -DROOST_SANITIZE=$*
+	cmake --build build/$(subst $(comma),-,$*) --target roost-tests
+	ROOST_SIM_SEEDS=100 ctest --test-dir build/$(subst $(comma),-,$*) --output-on-failure \
+	  --parallel $(JOBS)
+comma := ,
+
+lint: install $(VENV)/.lint
+	clang-format --dry-run --Werror $(CXX_FILES)
+	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/dev
+	ruff format --check
+	ruff check
+	mypy
+
+format: $(VENV)/.lint
+	clang-format -i $(CXX_FILES)
+	ruff check --quiet --fix --exit-zero
+	ruff format
+
+bench: install
+	python bench/recovery.py
+
+clean:
+	rm -rf build $(VENV) python/roost/_core.pyi
+
+$(VENV)/.pip:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade 'pip>=25.1'
+	touch $@
+
+$(VENV)/.build $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.pip pyproject.toml constraints.txt
+	$(PIP) --group $*
+	touch $@
+
+# Editable, so that changes to Python need no build.
+$(VENV)/.roost: $(VENV)/.build $(BUILD_INPUTS)
+	@echo 'Building Roost; the first time takes a few minutes.'
+	$(PIP) --no-build-isolation -C build-dir=build/dev -C cmake.define.ROOST_TESTS=ON \
+	  -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(if $(CI),ON,OFF) --editable '.[train]'
+	cp build/dev/_core.pyi python/roost/
+	touch $@

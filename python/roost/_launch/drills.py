@@ -1,0 +1,85 @@
+"""Fault drills: what `--inject` asks for, and when each is due."""
+
+from __future__ import annotations
+
+import random
+import re
+import signal
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from roost._launch.options import InputError
+
+_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+_SECONDS_IN = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
+
+
+@dataclass(frozen=True)
+class Strike:
+    signal: int
+    replica: int | None
+    """None for the lighthouse."""
+
+
+@dataclass
+class Drill:
+    signal: int
+    lighthouse: bool = False
+    replica: int | None = None
+    step: int | None = None
+    every: float | None = None
+    _last: float | None = None
+
+    @classmethod
+    def parse(cls, spec: str, replicas: int) -> Drill:
+        try:
+            return cls._parse(spec, replicas)
+        except ValueError as error:
+            raise InputError(f"--inject {spec!r}: {error}") from None
+
+    @classmethod
+    def _parse(cls, spec: str, replicas: int) -> Drill:
+        kind, _, rest = spec.partition(":")
+        if kind.strip() not in _SIGNALS:
+            raise ValueError("it must begin with kill: or freeze:")
+        drill = cls(_SIGNALS[kind.strip()])
+        for item in filter(None, rest.replace(" ", "").split(",")):
+            key, _, value = item.partition("=")
+            if key == "every" and (match := re.fullmatch(r"(\d*\.?\d+)(ms|s|m|h|)", value)):
+                drill.every = float(match[1]) * _SECONDS_IN[match[2]]
+            elif key in ("step", "replica") and value.isdecimal():
+                setattr(drill, key, int(value))
+            elif key == "role" and value in ("trainer", "lighthouse"):
+                drill.lighthouse = value == "lighthouse"
+            else:
+                raise ValueError(
+                    f"{item!r} is not like every=15s, step=40, replica=0 or role=lighthouse"
+                )
+        if (drill.every is None) == (drill.step is None) or 0 in (drill.every, drill.step):
+            raise ValueError("give either every= or step=, above 0")
+        if drill.lighthouse and (drill.replica is not None or drill.signal != signal.SIGKILL):
+            raise ValueError("role=lighthouse goes with kill:, and without replica=")
+        if drill.replica is not None and drill.replica >= replicas:
+            raise ValueError(f"the replicas are numbered from 0 to {replicas - 1}")
+        if replicas == 1 and not drill.lighthouse:
+            raise ValueError("the only replica would have no peer to heal from; add --replicas")
+        return drill
+
+    def strike_if_due(self, now: float, step: int, holders: Collection[int]) -> Strike | None:
+        """Waits rather than strike the last replica that holds the state."""
+        if self.every is not None:
+            if step > 0 and self._last is None:
+                self._last = now  # The clock starts with the first step.
+            if self._last is None or now - self._last < self.every:
+                return None
+        elif self._last is not None or step < (self.step or 0):
+            return None
+
+        victim = None
+        if not self.lighthouse:
+            victims = [replica for replica in holders if self.replica in (None, replica)]
+            if len(holders) < 2 or not victims:
+                return None
+            victim = random.choice(victims)
+        self._last = now
+        return Strike(self.signal, victim)

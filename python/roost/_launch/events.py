@@ -1,0 +1,72 @@
+"""What the processes of a job tell its controller."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Started:
+    role: str
+    host: str
+    pid: int
+    replica: int | None = None
+
+
+@dataclass(frozen=True)
+class Joined:
+    replica: int
+    step: int
+    bytes: int
+    donors: list[int]
+    """Empty for the replica whose own state the job begins with."""
+    shares: int
+
+
+@dataclass(frozen=True)
+class Committed:
+    """Every replica reports every step, so that the log has no gap whichever of them dies."""
+
+    reporter: int
+    step: int
+    loss: float
+    weight: float
+    replicas: list[int]
+    shares: range
+    skipped: bool
+
+
+@dataclass(frozen=True)
+class Fault:
+    role: str
+    replica: int | None
+    kind: str
+    cause: str
+    host: str
+    step: int | None = None
+    share: int | None = None
+    origin: str | None = None
+    """Of an exception: its type and where it was raised."""
+
+    @property
+    def victim(self) -> str:
+        return f"the {self.role}" if self.replica is None else f"replica {self.replica}"
+
+
+@dataclass(frozen=True)
+class Retired:
+    """The replica will not be started again."""
+
+    replica: int
+    how: str
+    """"finished"; "late", for one that came after the end; or "abandoned"."""
+
+
+@dataclass(frozen=True)
+class Halted:
+    """The job cannot go on."""
+
+    reason: str
+
+
+Event = Started | Joined | Committed | Fault | Retired | Halted

@@ -1,0 +1,44 @@
+"""Declares a setting once, for its flag, its key in a config file, and its record in the log."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, TypeVar
+
+import click
+
+T = TypeVar("T")
+
+
+class InputError(Exception):
+    """Something that the user gave is wrong. The message is one line, and says what to do."""
+
+
+class Number(click.ParamType):  # type: ignore[type-arg]
+    """Unlike click's own ranges it refuses NaN, and a fraction or a bool from a config file."""
+
+    def __init__(self, kind: type[int] | type[float], least: float, most: float = math.inf) -> None:
+        self.name = "n" if kind is int else "x"
+        self._kind, self._least, self._most = kind, least, most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            number = self._kind(str(value))
+        except ValueError:
+            number = math.nan
+        if self._least <= number <= self._most and number != math.inf:
+            return number
+        noun = "a whole number" if self._kind is int else "a number"
+        if self._most == math.inf:
+            self.fail(f"expected {noun} of at least {self._least}, not {value!r}", param, ctx)
+        if self._least == self._most:
+            self.fail(f"only {self._least} is supported, not {value!r}", param, ctx)
+        self.fail(f"expected {noun} from {self._least} to {self._most}, not {value!r}", param, ctx)
+
+
+def option(default: T, kind: Any, help: str, metavar: str | None = None) -> T:
+    """A dataclass field with a flag of the same name. If the default is a tuple, it may repeat."""
+    return dataclasses.field(
+        default=default, metadata={"type": kind, "help": help, "metavar": metavar}
+    )

@@ -1,0 +1,203 @@
+"""The actors that keep a job's workers running.
+
+The JobActor owns the lighthouse and the ReplicaActors, and each of those owns its trainer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import socket
+import time
+from typing import Any, Generic, TypeVar
+
+from roost._core import Reason, describe
+from roost._launch.drills import Strike
+from roost._launch.events import Fault, Halted, Retired
+from roost._launch.plan import Plan
+from roost._launch.restarts import RestartBudget
+from roost._launch.workers import LighthouseActor, Saboteur, TrainerActor
+from roost.actor import Actor, Future, MeshFailure, endpoint, this_host
+
+A = TypeVar("A", bound=Actor)
+
+# A replica's incarnations rise even across restarts of its ReplicaActor: each of those gets a range.
+_INCARNATIONS_PER_SUPERVISOR = 2**32
+# The lighthouse or a ReplicaActor that lived this long did not fail for lack of a start.
+_STABLE_SECONDS = 1.0
+
+_child_numbers = itertools.count()
+
+
+class Child(Generic[A]):
+    """An actor in a proc of its own."""
+
+    def __init__(self, role: str, cls: type[A], *args: Any, **proc_options: Any) -> None:
+        self._name = f"{role}-{next(_child_numbers)}"
+        self._born = time.monotonic()
+        self._proc = this_host().spawn_procs(name=self._name, **proc_options)
+        self.actor = self._proc.spawn(self._name, cls, *args)
+
+    def suffered(self, failure: MeshFailure) -> bool:
+        return failure.mesh_name == self._name
+
+    def was_stable(self) -> bool:
+        return time.monotonic() - self._born > _STABLE_SECONDS
+
+    def sabotage(self, signal: int) -> None:
+        self._proc.spawn("saboteur", Saboteur, signal)
+
+    def stop(self, timeout: float = 0) -> Future[None]:
+        return self._proc.stop(timeout=timeout)
+
+
+def _fault_from(failure: MeshFailure, role: str, replica: int | None) -> Fault:
+    kind = "crash" if failure.proc_died else "exception"
+    return Fault(role, replica, kind, failure.cause, socket.gethostname())
+
+
+class ReplicaActor(Actor):
+    """Starts one replica's trainer, and starts it again in place after each fault."""
+
+    def __init__(self, plan: Plan, replica: int, first_incarnation: int, job: JobActor) -> None:
+        self._plan = plan
+        self._replica = replica
+        self._incarnation = first_incarnation
+        self._job = job
+        self._budget = RestartBudget()
+        self._trainer: Child[TrainerActor] | None = None
+
+    @endpoint
+    def start(self, own_mesh: ReplicaActor) -> None:
+        self._own_mesh = own_mesh
+        self._start_trainer()
+
+    @endpoint
+    def trainer_worked(self) -> None:
+        self._budget.reset()
+
+    @endpoint
+    def trainer_failed(self, incarnation: int, fault: Fault) -> None:
+        if incarnation == self._incarnation:
+            self._restart(fault)
+
+    @endpoint
+    def trainer_ended(self, incarnation: int, how: str) -> None:
+        if incarnation == self._incarnation and self._trainer is not None:
+            trainer, self._trainer = self._trainer, None
+            trainer.stop(timeout=60).get()  # The program's atexit functions run now.
+            self._plan.controller.send(Retired(self._replica, how))
+
+    @endpoint
+    def sabotage(self, signal: int) -> None:
+        if self._trainer is not None:
+            self._trainer.sabotage(signal)
+
+    def __supervise__(self, failure: MeshFailure) -> bool:
+        if self._trainer is not None and self._trainer.suffered(failure):
+            self._restart(_fault_from(failure, "trainer", self._replica))
+        return True
+
+    def _restart(self, fault: Fault) -> None:
+        if self._trainer is None:
+            return
+        # The cause goes out first, ahead of whatever the death sets off.
+        self._plan.controller.send(fault)
+        self._job.report_death.broadcast(self._replica, self._incarnation)
+        self._trainer.stop()
+        self._trainer = None
+        delay = self._budget.next_delay()
+        if delay is None:
+            self._plan.controller.send(Retired(self._replica, "abandoned"))
+            return
+        time.sleep(delay)
+        self._start_trainer()
+
+    def _start_trainer(self) -> None:
+        self._incarnation += 1
+        threads = str(self._plan.settings.threads)
+        self._trainer = Child(
+            "trainer",
+            TrainerActor,
+            *(self._plan, self._replica, self._incarnation, self._own_mesh),
+            preload=(__name__, *self._plan.program.preload),
+            env={"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
+        )
+        self._trainer.actor.run.broadcast()
+
+
+class JobActor(Actor):
+    """The top of the job's supervision tree."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._replicas: dict[int, Child[ReplicaActor]] = {}
+        self._generations = [0] * plan.settings.replicas
+        self._budgets = {key: RestartBudget() for key in (None, *range(plan.settings.replicas))}
+
+    @endpoint
+    def start(self, own_mesh: JobActor) -> None:
+        self._own_mesh = own_mesh
+        self._start_lighthouse()
+        for replica in range(self._plan.settings.replicas):
+            self._start_replica(replica)
+
+    @endpoint
+    def report_death(self, replica: int, incarnation: int) -> None:
+        self._lighthouse.actor.report_death.broadcast(replica, incarnation)
+
+    @endpoint
+    def evict(self, replica: int, incarnation: int, reason: Reason) -> None:
+        """The lighthouse has fenced a trainer that may still be alive."""
+        fault = Fault("trainer", replica, reason.name.lower(), describe(reason), socket.gethostname())
+        self._replicas[replica].actor.trainer_failed.broadcast(incarnation, fault)
+
+    @endpoint
+    def strike(self, strike: Strike) -> None:
+        if strike.replica is None:
+            self._lighthouse.sabotage(strike.signal)
+        else:
+            self._replicas[strike.replica].actor.sabotage.broadcast(strike.signal)
+
+    def __supervise__(self, failure: MeshFailure) -> bool:
+        if self._lighthouse.suffered(failure):
+            if self._may_restart(self._lighthouse, _fault_from(failure, "lighthouse", None)):
+                self._start_lighthouse()
+        for replica, child in self._replicas.items():
+            if child.suffered(failure):
+                # Its trainer was leased to it, and has gone with it.
+                self._generations[replica] += 1
+                self._own_mesh.report_death.broadcast(replica, self._first_incarnation(replica))
+                if self._may_restart(child, _fault_from(failure, "supervisor", replica)):
+                    self._start_replica(replica)
+        return True
+
+    def _may_restart(self, child: Child[Any], fault: Fault) -> bool:
+        self._plan.controller.send(fault)
+        child.stop()
+        budget = self._budgets[fault.replica]
+        if child.was_stable():
+            budget.reset()
+        delay = budget.next_delay()
+        if delay is None:
+            self._plan.controller.send(Halted(f"the {fault.role} fails at every start"))
+            return False
+        time.sleep(delay)
+        return True
+
+    def _first_incarnation(self, replica: int) -> int:
+        return self._generations[replica] * _INCARNATIONS_PER_SUPERVISOR
+
+    def _start_lighthouse(self) -> None:
+        self._lighthouse = Child(
+            "lighthouse", LighthouseActor, self._plan, self._own_mesh, preload=(__name__,)
+        )
+        self._lighthouse.actor.serve.broadcast(self._lighthouse.actor)
+
+    def _start_replica(self, replica: int) -> None:
+        self._replicas[replica] = child = Child(
+            "replica",
+            ReplicaActor,
+            *(self._plan, replica, self._first_incarnation(replica), self._own_mesh),
+            preload=(__name__,),
+        )
+        child.actor.start.broadcast(child.actor)

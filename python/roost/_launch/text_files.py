@@ -1,0 +1,55 @@
+"""Reads text files as editors really save them."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+
+from roost._launch.options import InputError
+
+_BLOCK_CHARACTERS = 1 << 20
+# UTF-32 comes first, because its mark begins with that of UTF-16.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_blocks(path: Path) -> Iterator[str]:
+    """The text in blocks of bounded size, without a byte-order mark, and with "\\n" for line ends.
+
+    It must be UTF-8, or UTF-16 or UTF-32 with a mark. A block ends at a line's end if one is near.
+    """
+    line = 1
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file")
+        with path.open("rb") as raw:
+            start = raw.read(4)
+        encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+        # Undecodable bytes come through as lone surrogates, so that their line can be named.
+        with path.open(encoding=encoding or "utf-8-sig", errors="surrogateescape") as file:
+            while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
+                _check(block, path, line)
+                line += block.count("\n")
+                yield block
+    except UnicodeError:
+        raise InputError(f"{path} is marked as {encoding} but is not; save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _check(block: str, path: Path, first_line: int) -> None:
+    if (position := block.find("\0")) >= 0:
+        problem = "has a NUL byte, so it is not text; use a UTF-8 text file"
+    else:
+        try:
+            block.encode()
+            return
+        except UnicodeEncodeError as error:
+            position, problem = error.start, "is not UTF-8; save it as that"
+    line = first_line + block.count("\n", 0, position)
+    raise InputError(f"{path}, line {line}, {problem}")

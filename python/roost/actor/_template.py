@@ -1,0 +1,47 @@
+"""The program of a warm template, and so of every proc that is forked from it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import importlib
+import io
+import sys
+import traceback
+
+from roost import _core
+from roost.actor._proc import ProcServer, exit_now
+from roost.actor._runtime import adopt
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)  # A proc may be killed at any moment.
+    gc.disable()
+    for module in sys.argv[1:]:
+        with contextlib.suppress(Exception):  # Each proc tries again, and reports the error.
+            importlib.import_module(module)
+    gc.freeze()  # Or each proc's first collection would copy the template's whole heap.
+    gc.enable()
+
+    core = _core.serve_as_template()
+    if core is None:
+        exit_now(0)
+    _reseed_generators()
+    try:
+        ProcServer(adopt(core), booted=False).serve()
+        atexit._run_exitfuncs()
+    except BaseException:
+        traceback.print_exc()
+        exit_now(1)
+    exit_now(0)
+
+
+def _reseed_generators() -> None:
+    """Forks would draw the same numbers. Python's `random` sees to this itself."""
+    if (numpy_random := sys.modules.get("numpy.random")) is not None:
+        numpy_random.seed()
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.default_generator.seed()

@@ -1,0 +1,5 @@
+"""The `roost` command."""
+
+from roost.cli._main import main
+
+__all__ = ["main"]

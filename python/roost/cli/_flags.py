@@ -1,0 +1,89 @@
+"""Turns settings classes into flags, and fills them from flags and a config file."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from roost._launch.options import InputError
+from roost._launch.text_files import read_blocks
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+S = TypeVar("S")
+
+_MAX_CONFIG_BYTES = 1 << 20
+
+
+def flags_for(*classes: type[Any]) -> list[click.Parameter]:
+    flags: list[click.Parameter] = [
+        click.Option(
+            ["--" + field.name.replace("_", "-")],
+            default=field.default,
+            multiple=isinstance(field.default, tuple),
+            show_default=field.default not in (None, ()),
+            **field.metadata,
+        )
+        for cls in classes
+        for field in dataclasses.fields(cls)
+    ]
+    config = click.Option(
+        ["--config"],
+        metavar="FILE.toml",
+        help="The same settings in a file. Flags win.",
+        is_eager=True,
+        expose_value=False,
+        callback=_take_defaults_from_file,
+    )
+    return [*flags, config]
+
+
+def settings_from(cls: type[S], values: Mapping[str, Any]) -> S:
+    return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls)})  # type: ignore[arg-type]
+
+
+def _take_defaults_from_file(context: click.Context, _: click.Parameter, name: str | None) -> None:
+    if name is None:
+        return
+    flags = {
+        flag.name: flag
+        for flag in context.command.params
+        if isinstance(flag, click.Option) and flag.name and flag.expose_value
+    }
+    defaults: dict[str, Any] = {}
+    for spelling, value in _read_toml(Path(name).expanduser()).items():
+        key = spelling.strip().lower().replace("-", "_")
+        if key not in flags:
+            near = difflib.get_close_matches(key, flags, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else "the settings are the flags' names"
+            raise InputError(f"{name}: there is no setting {spelling!r}; {hint}")
+        if key in defaults:
+            raise InputError(f"{name}: {key} is set twice")
+        items = value if flags[key].multiple and isinstance(value, list) else [value]
+        if any(isinstance(item, dict | list) for item in items):
+            raise InputError(f"{name}: {spelling} cannot be a table or a list")
+        try:
+            converted = [flags[key].type.convert(item, None, None) for item in items]
+        except click.BadParameter as error:
+            raise InputError(f"{name}: {spelling}: {error.message}") from None
+        defaults[key] = converted if flags[key].multiple else converted[0]
+    context.default_map = defaults
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    if path.is_file() and path.stat().st_size > _MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, the limit for a config file")
+    try:
+        settings: dict[str, Any] = tomllib.loads("".join(read_blocks(path)))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    return settings

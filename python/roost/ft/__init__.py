@@ -1,0 +1,15 @@
+"""A training loop that goes on through faults and ends with the same bits. See docs/ft.md."""
+
+from roost.ft._errors import EvictedError, MismatchError, StateLostError
+from roost.ft._replica import Replica
+from roost.ft._step import Share, ShareKey, Step
+
+__all__ = [
+    "EvictedError",
+    "MismatchError",
+    "Replica",
+    "Share",
+    "ShareKey",
+    "StateLostError",
+    "Step",
+]

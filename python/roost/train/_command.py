@@ -1,0 +1,164 @@
+"""`roost train`, in the controller: checks all that it was given, then runs the job."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+from roost._launch.controller import run_job
+from roost._launch.display import say
+from roost._launch.options import InputError
+from roost._launch.plan import Program
+from roost._launch.run_folder import RunFolder
+from roost._launch.settings import JobSettings
+from roost.train._corpus import write_tokens
+from roost.train._recipe import Recipe
+from roost.train._settings import TrainSettings
+from roost.train._sources import (
+    ModelSource,
+    folder_source,
+    model_folder,
+    preset_source,
+    tokenizer_folder,
+)
+from roost.train._tokenizers import Tokenizer, load_tokenizer
+
+# In fp32: the weights, AdamW's two moments, a gradient, a partial sum and the agreed sum.
+_LEAST_BYTES_PER_PARAMETER = 24
+
+
+def run_training(settings: TrainSettings, job: JobSettings) -> None:
+    if job.replicas > settings.shares:
+        raise InputError(
+            f"--replicas {job.replicas} is more than --shares {settings.shares}; "
+            "each replica needs a share"
+        )
+    warmup = settings.steps // 10 if settings.warmup is None else settings.warmup
+    if warmup > settings.steps:
+        raise InputError(f"--warmup {warmup} is more than --steps {settings.steps}")
+    usual_lr = 3e-3 if settings.model == "llama3-tiny" else 3e-4
+    lr = usual_lr if settings.lr is None else settings.lr
+    folder = RunFolder(job.out)
+    recorded = {**asdict(settings), "lr": lr, "warmup": warmup}
+    finished = _finished_run(folder, {**recorded, "threads": job.threads})
+
+    origin = model_folder(settings.model)
+    tokenizer_origin = tokenizer_folder(settings.tokenizer, origin)
+    tokenizer = load_tokenizer(tokenizer_origin)
+    model = _checked_model(settings, job, origin, tokenizer)
+    with _nameless_file(folder) as tokens:
+        corpus = write_tokens(settings.data, tokenizer, tokens)
+        if corpus.tokens <= settings.seq_len:
+            raise InputError(
+                f"the data has {corpus.tokens} tokens, and one sequence needs "
+                f"{settings.seq_len + 1}; give more text or a smaller --seq-len"
+            )
+        if finished is not None:
+            if finished.get("data_sha256") != corpus.sha256:
+                folder.check_free(", on other data")
+            say(f"This run has finished already.\n{_describe(folder, _hash_weights(folder))}")
+            return
+        if corpus.empty_files:
+            say(f"Left out {len(corpus.empty_files)} empty files, such as {corpus.empty_files[0]}")
+
+        recipe = Recipe(
+            settings=settings,
+            lr=lr,
+            warmup=warmup,
+            model=model,
+            tokenizer=tokenizer_origin,
+            tokens=folder.work / "tokens",
+            token_dtype=corpus.dtype,
+            scratch=folder.work,
+            output=folder.model,
+        )
+
+        def prepare() -> None:
+            say(
+                f"Training {settings.model} ({model.parameters / 1e6:,.2f} M parameters) on "
+                f"{corpus.tokens:,} tokens with {job.replicas} replicas, in {folder.path}"
+            )
+            tokens.seek(0)
+            with recipe.tokens.open("wb") as copy:
+                shutil.copyfileobj(tokens, copy)
+            tokens.close()
+
+        summary, results = run_job(
+            job,
+            Program(recipe.train, preload=("roost.train._trainer", model.module), quiet=True),
+            folder,
+            recorded={**recorded, "parameters": model.parameters, "data_sha256": corpus.sha256},
+            total_steps=settings.steps,
+            prepare=prepare,
+            results=lambda: _hash_weights(folder),
+        )
+    say(f"{summary}\n{_describe(folder, results)}")
+
+
+def _finished_run(folder: RunFolder, deciding: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The first event of this very run, if the folder holds it whole. Refuses any other run."""
+    started = next(folder.read_events(), {})
+    if started.get("event") != "run_started":
+        folder.check_free()
+        return None
+    for key, value in json.loads(json.dumps(deciding)).items():
+        if key in started and started[key] != value:
+            folder.check_free(f", with --{key.replace('_', '-')} {started[key]}")
+    if "data_sha256" not in started:
+        folder.check_free()
+    if not (folder.model / "model.safetensors").is_file():
+        folder.check_free(", which has not finished and has no checkpoint to resume from")
+    return started
+
+
+def _checked_model(
+    settings: TrainSettings, job: JobSettings, origin: Path | None, tokenizer: Tokenizer
+) -> ModelSource:
+    if origin is None:
+        model = preset_source(settings.model, tokenizer.size, tokenizer.bos, tokenizer.eos)
+    else:
+        model = folder_source(settings.model, origin)
+    if tokenizer.size > model.vocabulary:
+        raise InputError(
+            f"the tokenizer has {tokenizer.size} tokens and the model only {model.vocabulary}; "
+            "give the model's own --tokenizer"
+        )
+    if model.longest_sequence is not None and settings.seq_len > model.longest_sequence:
+        raise InputError(
+            f"--seq-len {settings.seq_len} is more than the model's {model.longest_sequence}"
+        )
+    needed = job.replicas * model.parameters * _LEAST_BYTES_PER_PARAMETER
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise InputError(
+            f"{settings.model} with --replicas {job.replicas} needs at least {needed / 2**30:.0f} "
+            f"GiB, and this machine has {present / 2**30:.0f}; use fewer replicas or a smaller model"
+        )
+    return model
+
+
+def _nameless_file(folder: RunFolder) -> IO[bytes]:
+    """On the run folder's disk, but leaving no trace there if the input turns out to be bad."""
+    try:
+        return tempfile.TemporaryFile(dir=folder.nearest_existing())
+    except OSError as error:
+        raise InputError(f"cannot write to the run folder {folder.path}: {error.strerror}") from None
+
+
+def _hash_weights(folder: RunFolder) -> dict[str, str]:
+    digest = hashlib.sha256()
+    with (folder.model / "model.safetensors").open("rb") as weights:
+        while block := weights.read(1 << 20):
+            digest.update(block)
+    return {"weights_sha256": digest.hexdigest()}
+
+
+def _describe(folder: RunFolder, results: Mapping[str, Any]) -> str:
+    return f"Weights: sha256 {results['weights_sha256']}\nModel: {folder.path / 'model'}"

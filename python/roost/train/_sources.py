@@ -1,0 +1,114 @@
+"""Finds what `--model` and `--tokenizer` name, in the controller, before any process starts."""
+
+from __future__ import annotations
+
+import difflib
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from roost._launch.options import InputError
+from roost.train._presets import PRESETS, count_parameters
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """How a trainer builds the model: from a preset's values, or from a Hugging Face folder."""
+
+    origin: dict[str, Any] | Path
+    pretrained: bool
+    module: str
+    """Holds the model's code."""
+    parameters: int
+    vocabulary: int
+    longest_sequence: int | None
+
+
+def model_folder(name: str) -> Path | None:
+    """None for a preset."""
+    return None if name in PRESETS else _folder("--model", name, list(PRESETS), ["model*.safetensors"])
+
+
+def tokenizer_folder(name: str | None, of_model: Path | None) -> Path | None:
+    """None for bytes."""
+    if name is None and of_model and any((of_model / file).is_file() for file in _TOKENIZER_FILES):
+        return of_model
+    if name is None or name == "bytes":
+        return None
+    folder = _folder("--tokenizer", name, ["bytes"], [])
+    if not any((folder / file).is_file() for file in _TOKENIZER_FILES):
+        raise InputError(f"--tokenizer {name} has no tokenizer.json or the like")
+    return folder
+
+
+def preset_source(name: str, vocabulary: int, bos: int | None, eos: int | None) -> ModelSource:
+    values = {**PRESETS[name], "bos_token_id": bos, "eos_token_id": eos}
+    values["vocab_size"] = max(values["vocab_size"], vocabulary)
+    return ModelSource(
+        origin=values,
+        pretrained=False,
+        module="transformers.models.llama.modeling_llama",
+        parameters=count_parameters(values),
+        vocabulary=values["vocab_size"],
+        longest_sequence=values["max_position_embeddings"],
+    )
+
+
+def folder_source(name: str, folder: Path) -> ModelSource:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"--model {name} has no config.json; give a Hugging Face model folder")
+    pretrained = any(folder.glob("model*.safetensors"))
+    # Only a folder of the user's own, with no weights at all, asks for random ones.
+    if not pretrained and (any(folder.glob("*.bin")) or not Path(name).expanduser().is_dir()):
+        raise InputError(f"--model {name} has no weights in safetensors form; convert them first")
+
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    except Exception as error:  # transformers raises many kinds.
+        raise InputError(f"--model {name} is no causal language model: {first_line(error)}") from None
+    return ModelSource(
+        origin=folder,
+        pretrained=pretrained,
+        module=type(model).__module__,
+        parameters=model.num_parameters(),
+        vocabulary=model.get_input_embeddings().num_embeddings,
+        longest_sequence=getattr(config, "max_position_embeddings", None),
+    )
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0]
+
+
+def _folder(flag: str, name: str, built_in: Sequence[str], more_files: Sequence[str]) -> Path:
+    """The folder of that name, or the Hugging Face cache's copy, downloaded if need be."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return path.absolute()
+    is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists()
+    if is_path or ("/" not in name and difflib.get_close_matches(name, built_in)):
+        raise InputError(
+            f"{flag} {name!r} is no folder; give one, a Hugging Face name, or {', '.join(built_in)}"
+        )
+
+    from huggingface_hub import snapshot_download, utils
+
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()  # type: ignore[attr-defined]
+    try:
+        files = [*_SMALL_FILES, *more_files]
+        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*"))
+    except Exception as error:  # Its HTTP client's errors come through as they are.
+        raise InputError(
+            f"{flag} {name!r} is no folder, and Hugging Face did not give it: {first_line(error)}"
+        ) from None

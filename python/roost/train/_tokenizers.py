@@ -1,0 +1,83 @@
+"""Turns text into tokens, and saves the tokenizer beside the model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from roost._launch.options import InputError
+from roost.train._sources import first_line
+
+
+class Tokenizer(Protocol):
+    size: int
+    bos: int | None
+    eos: int | None
+
+    def encode(self, text: str) -> ArrayLike: ...
+    def save(self, folder: Path) -> None: ...
+
+
+def load_tokenizer(folder: Path | None) -> Tokenizer:
+    return _Bytes() if folder is None else _Pretrained(folder)
+
+
+class _Bytes:
+    """A token is a byte of UTF-8."""
+
+    size = 258
+    bos: int | None = 256
+    eos: int | None = 257
+
+    def encode(self, text: str) -> ArrayLike:
+        return np.frombuffer(text.encode(), np.uint8)
+
+    def save(self, folder: Path) -> None:
+        """As byte-level BPE without merges, which transformers can load."""
+        import tokenizers
+        from transformers import PreTrainedTokenizerFast
+
+        # That format spells a byte as itself if it is visible, and else as the next from U+0100.
+        visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+        stand_ins = iter(range(0x100, 0x200))
+        vocabulary = {chr(b if b in visible else next(stand_ins)): b for b in range(256)}
+        core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+            add_prefix_space=False, use_regex=False
+        )
+        core.decoder = tokenizers.decoders.ByteLevel()
+        bos, eos = "<|begin_of_text|>", "<|end_of_text|>"
+        core.add_special_tokens([bos, eos])
+        wrapped = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+            tokenizer_object=core,
+            bos_token=bos,
+            eos_token=eos,
+            model_input_names=["input_ids", "attention_mask"],
+        )
+        wrapped.save_pretrained(folder)
+
+
+class _Pretrained:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers raises many kinds.
+            raise InputError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+        self.size = len(self._inner)
+        self.bos: int | None = self._inner.bos_token_id
+        self.eos: int | None = self._inner.eos_token_id
+
+    def encode(self, text: str) -> ArrayLike:
+        # A document that spells out a special token is still only text.
+        tokens: list[int] = self._inner.encode(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        return tokens
+
+    def save(self, folder: Path) -> None:
+        self._inner.save_pretrained(folder)

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+namespace roost {
+
+std::string hmac_sha256(std::string_view key, std::string_view message);
+
+// Not cryptographic. The same on every machine.
+std::uint64_t hash_of(std::initializer_list<std::uint64_t> words);
+
+}  // namespace roost

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace roost {
+
+// Both come from the kernel, so they are unguessable and differ after a fork.
+std::string random_bytes(std::size_t count);
+std::uint64_t random_id();  // Never 0.
+
+}  // namespace roost

@@ -1,0 +1,51 @@
+#include <nanobind/stl/shared_ptr.h>
+
+#include "base/doorbell.hpp"
+#include "base/random.hpp"
+#include "bindings/support.hpp"
+#include "net/handshake.hpp"
+
+namespace roost::bindings {
+namespace {
+
+void translate(const std::exception_ptr& thrown, void* roost_error) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    auto* type = static_cast<PyObject*>(roost_error);
+    if (error.kind() == Fault::invalid_argument) type = PyExc_ValueError;
+    if (error.kind() == Fault::timeout) type = PyExc_TimeoutError;
+    PyErr_SetString(type, error.what());
+  }
+}
+
+void bind_base(nb::module_& module) {
+  PyObject* error = PyErr_NewExceptionWithDoc("roost._core.RoostError", "The base of Roost's faults.",
+                                              PyExc_RuntimeError, nullptr);
+  module.attr("RoostError") = nb::handle(error);
+  nb::register_exception_translator(translate, error);
+
+  module.def("random_id", &random_id);
+  nb::class_<net::Token>(module, "Token").def_static("generate", &net::Token::generate);
+  // Subscriptions are weak, so the Python object must hold the shared pointer that they refer to.
+  nb::class_<Doorbell>(module, "Doorbell")
+      .def(nb::new_([] { return std::make_shared<Doorbell>(); }))
+      .def("fileno", &Doorbell::descriptor)
+      .def(
+          "wait", [](const Doorbell& bell, double seconds) { bell.wait(to_duration(seconds)); },
+          ReleaseGil());
+}
+
+}  // namespace
+}  // namespace roost::bindings
+
+NB_MODULE(_core, module) {  // NOLINT
+  namespace bindings = roost::bindings;
+  // Daemon threads hold objects until the process ends.
+  nanobind::set_leak_warnings(false);
+  bindings::bind_base(module);
+  bindings::bind_mesh(module);
+  bindings::bind_actor(module);
+  bindings::bind_host(module);
+  bindings::bind_training(module);
+}

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <string_view>
+
+#include "base/bytes.hpp"
+#include "base/clock.hpp"
+
+namespace roost::bindings {
+
+namespace nb = nanobind;
+
+void bind_mesh(nb::module_& module);
+void bind_actor(nb::module_& module);
+void bind_host(nb::module_& module);
+void bind_training(nb::module_& module);
+
+// Like nb::gil_scoped_release, but safe in daemon threads. Before Python 3.14, one that asks for
+// the GIL during interpreter exit is unwound, which would abort the process. It is parked instead.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) ::pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+using ReleaseGil = nb::call_guard<WithoutGil>;
+
+inline Duration to_duration(double seconds) {
+  constexpr double a_century = 3e9;
+  const std::chrono::duration<double> bounded(std::clamp(seconds, 0.0, a_century));
+  return std::chrono::duration_cast<Duration>(bounded);
+}
+
+inline std::string_view chars_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline Bytes from_python(const nb::bytes& bytes) { return Bytes::copy_of(chars_of(bytes)); }
+inline nb::bytes to_python(std::string_view chars) { return nb::bytes(chars.data(), chars.size()); }
+
+}  // namespace roost::bindings

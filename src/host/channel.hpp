@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "base/fd.hpp"
+#include "net/codec.hpp"
+
+namespace roost::host {
+
+// A socket pair between a process and a child that it starts, for a few small messages. Nobody
+// else can connect to it, so this is how the token reaches a child.
+class Channel {
+ public:
+  explicit Channel(Fd socket) : socket_(std::move(socket)) {}
+  static std::pair<Channel, Channel> pair();
+
+  const Fd& socket() const { return socket_; }
+
+  // A peer that is gone shows in receive().
+  template <typename Message>
+  void send(const Message& message) const {
+    send_bytes(net::encode(message));
+  }
+
+  // Blocks. Null once the other end is closed.
+  template <typename Message>
+  std::optional<Message> receive() const {
+    const std::string bytes = receive_bytes();
+    if (bytes.empty()) return std::nullopt;
+    return net::decode<Message>(bytes);
+  }
+
+ private:
+  void send_bytes(std::string_view bytes) const;
+  std::string receive_bytes() const;
+
+  Fd socket_;
+};
+
+}  // namespace roost::host

@@ -1,0 +1,87 @@
+#include "host/template.hpp"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+
+#include <cerrno>
+#include <csignal>
+
+#include "base/log.hpp"
+#include "host/beacon.hpp"
+#include "host/channel.hpp"
+#include "host/process.hpp"
+
+namespace roost::host {
+namespace {
+
+void reap(pid_t child) {
+  while (::waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
+  }
+}
+
+bool can_fork_safely() {
+  if (count_own_threads() == 1) return true;
+  // Some libraries, such as OpenBLAS, end their threads before a fork. Give them the chance.
+  const pid_t probe = ::fork();
+  if (probe == 0) ::_exit(0);
+  if (probe > 0) reap(probe);
+  // A joined thread stays listed for a moment.
+  for (int attempt = 0; attempt < 20 && count_own_threads() > 1; ++attempt) ::usleep(1000);
+  return count_own_threads() == 1;
+}
+
+// Forks twice, so that the agent, which is the subreaper, becomes the proc's parent. True in the
+// proc. The pid is on the channel before the agent can see the proc end.
+bool fork_proc(const Channel& agent) {
+  const pid_t middle = ::fork();
+  if (middle < 0) agent.send(Launched{0, system_error("fork").what()});
+  if (middle > 0) reap(middle);
+  if (middle != 0) return false;
+
+  const pid_t proc = ::fork();
+  if (proc >= 0) ::setpgid(proc, proc);  // In both, since either may run first.
+  if (proc == 0) return true;
+  agent.send(proc > 0 ? Launched{proc, {}} : Launched{0, system_error("fork").what()});
+  ::_exit(0);
+}
+
+[[noreturn]] void start_afresh(Launch launch) {
+  launch.in_this_process = true;
+  const auto [ours, theirs] = Channel::pair();
+  ours.send(launch);
+  ::dup2(theirs.socket().get(), channel_descriptor);
+  ::execv(launch.command.front().c_str(), null_terminated(launch.command).data());
+  warn(system_error("start " + launch.command.front()).what());
+  ::_exit(127);
+}
+
+}  // namespace
+
+std::optional<Launch> serve_as_template(const ForkHooks& hooks) {
+  const Channel agent{Fd(channel_descriptor)};
+  const Fd beacons(beacons_descriptor);
+  while (auto launch = agent.receive<Launch>()) {
+    if (!launch->in_this_process) {
+      if (!can_fork_safely()) {
+        if (fork_proc(agent)) start_afresh(*launch);
+        continue;
+      }
+      hooks.before();
+      if (!fork_proc(agent)) {
+        hooks.in_parent();
+        continue;
+      }
+      hooks.in_child();
+    }
+    Beacons::hold_for_life(beacons, launch->beacon);
+    return launch;
+  }
+  return std::nullopt;
+}
+
+void end_orphaned_proc() {
+  if (::getpgrp() == ::getpid()) ::kill(0, SIGKILL);
+  ::_exit(1);
+}
+
+}  // namespace roost::host

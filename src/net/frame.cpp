@@ -1,0 +1,87 @@
+#include "net/frame.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "base/text.hpp"
+#include "net/codec.hpp"
+
+namespace roost::net {
+namespace {
+
+constexpr std::size_t first_body_capacity = std::size_t{1} << 20;
+
+// Moves bytes from `input` to `part`; true once `part` has `size` of them.
+bool fill(std::string& part, std::size_t size, std::string_view& input) {
+  const std::size_t count = std::min(size - part.size(), input.size());
+  part += input.substr(0, count);
+  input.remove_prefix(count);
+  return part.size() == size;
+}
+
+}  // namespace
+
+void check_frame_size(std::uint64_t head_size, std::uint64_t body_size) {
+  if (head_size > max_head_size) {
+    throw Error(Fault::limit, text("a message head of {} bytes passes the limit of {}", head_size,
+                                   max_head_size));
+  }
+  if (body_size > max_body_size) {
+    throw Error(Fault::limit, text("a message of {} bytes passes the limit of {}; send it in parts",
+                                   body_size, max_body_size));
+  }
+}
+
+std::string frame_opening(std::uint32_t sequence, const Frame& frame) {
+  check_frame_size(frame.head.size(), frame.body.size());
+  const auto head_size = static_cast<std::uint32_t>(frame.head.size());
+  return encode(FramePrefix{sequence, head_size, frame.body.size()}) + frame.head;
+}
+
+std::optional<Frame> FrameDecoder::feed(std::string_view& input) {
+  if (!prefix_) {
+    if (!fill(prefix_bytes_, sizeof(FramePrefix), input)) return std::nullopt;
+    const auto prefix = decode<FramePrefix>(std::exchange(prefix_bytes_, {}));
+    if (prefix.sequence != expected_sequence_) {
+      throw Error(Fault::protocol, text("received frame {} where frame {} was due", prefix.sequence,
+                                        expected_sequence_));
+    }
+    check_frame_size(prefix.head_size, prefix.body_size);
+    ++expected_sequence_;
+    prefix_ = prefix;
+  }
+  if (!fill(head_, prefix_->head_size, input)) return std::nullopt;
+  const auto window = body_window();
+  const std::size_t count = std::min(window.size(), input.size());
+  if (count > 0) std::memcpy(window.data(), input.data(), count);
+  input.remove_prefix(count);
+  return body_filled(count);
+}
+
+std::span<std::byte> FrameDecoder::body_window() {
+  if (!prefix_ || head_.size() < prefix_->head_size || prefix_->body_size == 0) return {};
+  if (body_received_ == body_capacity_) {
+    body_capacity_ = std::min(prefix_->body_size, std::max(first_body_capacity, 2 * body_capacity_));
+    // realloc moves the pages of a large block without copying them.
+    std::byte* old = body_.release();
+    body_.reset(static_cast<std::byte*>(std::realloc(old, body_capacity_)));
+    if (!body_) {
+      body_.reset(old);
+      throw Error(Fault::limit, text("no memory for a message of {} bytes", prefix_->body_size));
+    }
+  }
+  return {body_.get() + body_received_, body_capacity_ - body_received_};
+}
+
+std::optional<Frame> FrameDecoder::body_filled(std::size_t count) {
+  ROOST_ASSERT(prefix_.has_value());
+  body_received_ += count;
+  if (body_received_ < prefix_->body_size) return std::nullopt;
+  const std::span<std::byte> body(body_.get(), std::exchange(body_received_, 0));
+  prefix_.reset();
+  body_capacity_ = 0;
+  return Frame{std::exchange(head_, {}), Bytes(std::move(body_), body)};
+}
+
+}  // namespace roost::net

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/bytes.hpp"
+
+namespace roost::net {
+
+constexpr std::uint64_t max_head_size = std::uint64_t{16} << 20;
+constexpr std::uint64_t max_body_size = std::uint64_t{16} << 30;
+
+// One message on a link: an encoded head, and a body that is sent from where it lies.
+struct Frame {
+  std::string head;
+  Bytes body;
+};
+
+// What precedes each frame on the wire.
+struct FramePrefix {
+  std::uint32_t sequence = 0;  // Counts the link's frames in one direction, and wraps.
+  std::uint32_t head_size = 0;
+  std::uint64_t body_size = 0;
+};
+
+void check_frame_size(std::uint64_t head_size, std::uint64_t body_size);
+
+// The prefix and head of a frame, which its body must follow.
+std::string frame_opening(std::uint32_t sequence, const Frame& frame);
+
+// Cuts a byte stream into frames. Memory grows with the bytes that arrive, not with the sizes that
+// a prefix claims.
+class FrameDecoder {
+ public:
+  // Takes bytes from the front of `input`, up to the end of one frame.
+  std::optional<Frame> feed(std::string_view& input);
+
+  // Lets a large body skip a copy: read into the window, then report how much came. The window is
+  // empty outside a body.
+  std::span<std::byte> body_window();
+  std::optional<Frame> body_filled(std::size_t count);
+
+ private:
+  struct Free {
+    void operator()(void* block) const { std::free(block); }
+  };
+
+  std::uint32_t expected_sequence_ = 0;
+  std::string prefix_bytes_;
+  std::optional<FramePrefix> prefix_;
+  std::string head_;
+  std::unique_ptr<std::byte, Free> body_;
+  std::size_t body_capacity_ = 0;
+  std::size_t body_received_ = 0;
+};
+
+}  // namespace roost::net

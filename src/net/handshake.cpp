@@ -1,0 +1,81 @@
+#include "net/handshake.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/hash.hpp"
+#include "base/random.hpp"
+#include "base/text.hpp"
+#include "net/codec.hpp"
+
+namespace roost::net {
+namespace {
+
+constexpr std::string_view magic = "ROOST\r\n\x1a";
+constexpr std::size_t nonce_offset = magic.size() + sizeof protocol_version;
+constexpr std::size_t greeting_size = nonce_offset + Handshake::nonce_size;
+constexpr std::size_t proof_size = 32;
+
+bool equal_in_constant_time(std::string_view left, std::string_view right) {
+  ROOST_ASSERT(left.size() == right.size());
+  unsigned difference = 0;
+  for (std::size_t i = 0; i < left.size(); ++i) {
+    difference |= static_cast<unsigned char>(left[i] ^ right[i]);
+  }
+  return difference == 0;
+}
+
+}  // namespace
+
+Token Token::generate() { return {random_bytes(32)}; }
+
+Handshake::Handshake(Role role, Token token, std::string nonce)
+    : role_(role),
+      token_(std::move(token)),
+      nonce_(std::move(nonce)),
+      output_(std::string(magic) + encode(protocol_version) + nonce_) {
+  ROOST_ASSERT(nonce_.size() == nonce_size);
+}
+
+void Handshake::feed(std::string_view& input) {
+  const std::size_t before = received_.size();
+  const std::size_t count = std::min(greeting_size + proof_size - before, input.size());
+  received_ += input.substr(0, count);
+  input.remove_prefix(count);
+  check_greeting();
+
+  if (role_ == Role::dialer && before < greeting_size && received_.size() >= greeting_size) {
+    output_ += proof_by(Role::dialer);
+  }
+  if (done_ || received_.size() < greeting_size + proof_size) return;
+  const Role peer = role_ == Role::dialer ? Role::acceptor : Role::dialer;
+  if (!equal_in_constant_time(std::string_view(received_).substr(greeting_size), proof_by(peer))) {
+    throw Error(Fault::unauthorized, "the peer does not have this job's token");
+  }
+  if (role_ == Role::acceptor) output_ += proof_by(Role::acceptor);
+  done_ = true;
+}
+
+std::string Handshake::take_output() { return std::exchange(output_, {}); }
+
+void Handshake::check_greeting() const {
+  const std::string_view greeting = received_;
+  if (!magic.starts_with(greeting.substr(0, magic.size()))) {
+    throw Error(Fault::protocol, "the peer does not speak Roost's protocol");
+  }
+  if (greeting.size() < nonce_offset) return;
+  const auto version = decode<std::uint32_t>(greeting.substr(magic.size(), sizeof protocol_version));
+  if (version != protocol_version) {
+    throw Error(Fault::protocol, text("the peer speaks protocol {} and this process {}; install "
+                                      "the same version of Roost everywhere",
+                                      version, protocol_version));
+  }
+}
+
+std::string Handshake::proof_by(Role prover) const {
+  const std::string theirs = received_.substr(nonce_offset, nonce_size);
+  const std::string nonces = role_ == Role::dialer ? nonce_ + theirs : theirs + nonce_;
+  return hmac_sha256(token_.secret, (prover == Role::dialer ? "dialer" : "acceptor") + nonces);
+}
+
+}  // namespace roost::net

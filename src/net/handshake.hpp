@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace roost::net {
+
+// The secret that all processes of one job share. It never crosses a link.
+struct Token {
+  std::string secret;
+  static Token generate();
+};
+
+enum class Role : std::uint8_t { dialer, acceptor };
+
+// Proves to both ends of a connection that the other has the token.
+//
+// Each sends a greeting with a fresh nonce. The dialer then sends an HMAC of its role and both
+// nonces. The acceptor sends its own only after checking that one, so a stranger who dials learns
+// nothing derived from the token.
+class Handshake {
+ public:
+  static constexpr std::size_t nonce_size = 32;
+
+  Handshake(Role role, Token token, std::string nonce);
+
+  // Takes the handshake's bytes from the front of `input`. Throws if the peer is a stranger.
+  void feed(std::string_view& input);
+  std::string take_output();
+  bool done() const { return done_; }
+
+ private:
+  void check_greeting() const;
+  std::string proof_by(Role prover) const;
+
+  Role role_;
+  Token token_;
+  std::string nonce_;
+  std::string received_;  // The peer's greeting, then its proof.
+  std::string output_;
+  bool done_ = false;
+};
+
+}  // namespace roost::net

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "net/link.hpp"
+
+namespace roost::net {
+
+// Accepts links and gives each the same handlers.
+class Listener {
+ public:
+  // Listens at once, but accepts nobody before start().
+  Listener(EventLoop& loop, const Address& address, Token token, LinkHandlers handlers);
+
+  // Call once all that the handlers use is constructed.
+  void start();
+  const Address& address() const { return address_; }
+
+ private:
+  void accept_waiting();
+  void make_room();
+
+  EventLoop& loop_;
+  Token token_;
+  LinkHandlers handlers_;
+  Fd socket_;
+  Address address_;
+  Watch watch_;
+  std::deque<std::weak_ptr<Link>> unproven_;  // Oldest first.
+};
+
+}  // namespace roost::net

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "quorum/roster.hpp"
+
+namespace roost::quorum {
+
+struct LighthouseSettings {
+  std::uint32_t min_replicas = 1;
+  // The job begins with this many, or with those who came within `start_timeout` of the first.
+  std::uint32_t start_replicas = 1;
+  Duration start_timeout = std::chrono::minutes(1);
+  Duration silence_timeout = std::chrono::seconds(5);
+  // From when one member has computed its shares.
+  Duration hang_timeout = std::chrono::minutes(5);
+  // For a job that has too few replicas, or none that can be reached with the newest state.
+  Duration stall_timeout = std::chrono::minutes(10);
+
+  Duration heartbeat() const;
+};
+
+// Decides who is in the job, and each commit. No I/O, no clock and no locking; the reasoning is in
+// docs/architecture.md.
+class Lighthouse {
+ public:
+  struct Effects {
+    // Compare-and-swap this against the last record read or written, then call on_stored().
+    std::optional<Record> store;
+    std::vector<std::pair<MemberId, Directive>> directives;
+    std::vector<Removal> removals;  // May repeat those that a predecessor gave.
+    std::optional<Reason> ending;
+  };
+
+  // Succeeds whoever wrote `stored`. Its first effect is to store its claim.
+  Lighthouse(LighthouseSettings settings, net::Address address, Record stored, Time now);
+
+  void on_report(Report report, Time now);
+  void on_disconnect(const MemberId& member);
+  void on_death(const MemberId& member, Time now);
+  void on_stored(bool swapped, Time now);
+  void tick(Time now);  // Once per heartbeat.
+
+  // Decisions are made here, so that one pass over the members serves a batch of reports.
+  Effects take_effects(Time now);
+
+  // Another lighthouse has taken over, and this one does nothing more.
+  bool deposed() const { return phase_ == Phase::deposed; }
+
+ private:
+  enum class Phase : std::uint8_t { claiming, recovering, leading, deposed };
+
+  // The seats of the current view, sorted by whether they can go on.
+  struct Roll {
+    std::vector<Peer*> present;
+    std::vector<Removal> absent;
+
+    void remove(const Peer* peer, Reason reason);
+  };
+
+  void decide(Time now);
+  Roll call_roll(Time now);
+  std::optional<Mark> recover(const Roll& roll, Time now);
+  Mark tally();
+  bool holds(const Peer& peer, const Mark& state) const;
+  bool retry_due(Roll& roll, const Mark& base, Time now);
+  void remove_most_blamed(Roll& roll, const Mark& base);
+  void decide_without_holder(const Roll& roll, const Mark& base, Time now);
+  void found(const Roll& roll, Time now);
+  void match_donors(const Roll& roll);
+  std::vector<Peer*> joiners(Time now);
+  View next_view(const Roll& roll, const std::vector<Peer*>& joiners, const Mark& base);
+  void propose(View view);
+  void begin_step(const Mark& state);
+  void stall(Reason reason, Time now);
+  void end(Reason reason);
+
+  void direct(const MemberId& member, std::optional<Orders> orders,
+              std::optional<Dismissal> dismissal);
+  void direct(const Peer& peer);
+  void direct_all();
+  std::optional<Dismissal> dismissal_of_unseated(const Report& report) const;
+
+  LighthouseSettings settings_;
+  net::Address address_;
+  std::uint64_t term_;
+  Phase phase_ = Phase::claiming;
+  Roster roster_;
+  Effects effects_;
+  std::uint64_t directives_sent_ = 0;
+  Time last_tick_;
+
+  std::shared_ptr<const View> view_;
+  std::optional<View> proposed_;  // Being stored. Nothing is decided meanwhile.
+  Mark committed_;
+
+  bool must_decide_ = true;
+  std::size_t votes_ = 0;    // A count that says when to call tally().
+  std::uint32_t retries_ = 0;  // Since the last commit.
+  std::optional<Time> first_joiner_since_;
+  std::optional<Time> ready_since_;
+  std::optional<Time> trouble_since_;
+  std::optional<Time> stalled_since_;
+};
+
+}  // namespace roost::quorum

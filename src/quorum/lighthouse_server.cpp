@@ -1,0 +1,125 @@
+#include "quorum/lighthouse_server.hpp"
+
+#include <utility>
+
+#include "net/codec.hpp"
+
+namespace roost::quorum {
+namespace {
+
+constexpr int max_claims = 8;
+constexpr std::size_t max_events = 1U << 16;
+
+}  // namespace
+
+LighthouseServer::LighthouseServer(const LighthouseSettings& settings, ViewStore store,
+                                   const net::Token& token)
+    : store_(std::move(store)),
+      listener_(loop_, net::fresh_unix_address(), token,
+                {.on_frame = std::bind_front(&LighthouseServer::on_frame, this),
+                 .on_broken = [this](const net::LinkPtr& link, const Error&) { on_broken(link); }}),
+      lighthouse_(claim(settings)) {
+  listener_.start();
+  loop_.every(settings.heartbeat(), [this] {
+    lighthouse_.tick(Clock::now());
+    flush_soon();
+  });
+}
+
+Lighthouse LighthouseServer::claim(const LighthouseSettings& settings) {
+  // A predecessor that is still alive may store a view between the read and the swap.
+  for (int attempt = 0; attempt < max_claims; ++attempt) {
+    auto [version, record] = store_.load();
+    version_ = version;
+    Lighthouse lighthouse(settings, listener_.address(), std::move(record), Clock::now());
+    const bool swapped = swap_in(lighthouse.take_effects(Clock::now()).store.value());
+    lighthouse.on_stored(swapped, Clock::now());
+    if (swapped) return lighthouse;
+  }
+  throw Error(Fault::aborted, "another lighthouse keeps writing to this job's view store");
+}
+
+void LighthouseServer::report_death(const MemberId& member) {
+  loop_.post([this, member] {
+    lighthouse_.on_death(member, Clock::now());
+    flush_soon();
+  });
+}
+
+std::optional<LighthouseServer::Event> LighthouseServer::next_event(Duration timeout) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, timeout, [&] { return !events_.empty() || failure_; });
+  if (failure_) throw Error(*failure_);
+  if (events_.empty()) return std::nullopt;
+  const Event event = events_.front();
+  events_.pop_front();
+  return event;
+}
+
+void LighthouseServer::on_frame(const net::LinkPtr& link, const net::Frame& frame) {
+  auto report = net::decode<Report>(frame.head);
+  const bool bad_profile =
+      report.profile && (report.profile->shares == 0 || report.profile->shares > max_shares);
+  if (bad_profile || members_.emplace(link, report.member).first->second != report.member) {
+    throw Error(Fault::protocol, "a member sent an impossible report");
+  }
+  links_[report.member] = link;
+  lighthouse_.on_report(std::move(report), Clock::now());
+  flush_soon();
+}
+
+void LighthouseServer::on_broken(const net::LinkPtr& link) {
+  const auto member = members_.extract(link);
+  if (!member) return;
+  const auto current = links_.find(member.mapped());
+  if (current == links_.end() || current->second != link) return;
+  links_.erase(current);
+  lighthouse_.on_disconnect(member.mapped());
+  flush_soon();
+}
+
+void LighthouseServer::flush_soon() {
+  if (!std::exchange(flush_posted_, true)) loop_.post([this] { flush(); });
+}
+
+void LighthouseServer::flush() {
+  flush_posted_ = false;
+  const auto effects = lighthouse_.take_effects(Clock::now());
+  carry_out(effects);
+  if (effects.store) {
+    bool swapped = false;
+    try {
+      swapped = swap_in(*effects.store);
+    } catch (const Error& error) {
+      fail(error);
+    }
+    lighthouse_.on_stored(swapped, Clock::now());
+    flush_soon();
+  }
+  if (lighthouse_.deposed()) fail({Fault::aborted, "another lighthouse has taken over the job"});
+}
+
+void LighthouseServer::carry_out(const Lighthouse::Effects& effects) {
+  for (const auto& [member, directive] : effects.directives) {
+    const auto link = links_.find(member);
+    if (link != links_.end()) link->second->send({net::encode(directive), {}});
+  }
+  if (effects.removals.empty() && !effects.ending) return;
+  const std::scoped_lock lock(mutex_);
+  events_.insert(events_.end(), effects.removals.begin(), effects.removals.end());
+  if (effects.ending) events_.emplace_back(*effects.ending);
+  while (events_.size() > max_events) events_.pop_front();
+  changed_.notify_all();
+}
+
+bool LighthouseServer::swap_in(const Record& record) {
+  return store_.compare_and_swap(version_++, record);
+}
+
+void LighthouseServer::fail(const Error& error) {
+  const std::scoped_lock lock(mutex_);
+  if (!failure_) failure_ = error;
+  changed_.notify_all();
+}
+
+}  // namespace roost::quorum

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <variant>
+
+#include "net/listener.hpp"
+#include "quorum/lighthouse.hpp"
+#include "quorum/view_store.hpp"
+
+namespace roost::quorum {
+
+// Runs a Lighthouse on a thread of its own. Members find its address in the view store.
+class LighthouseServer {
+ public:
+  // For whoever supervises the job: a member was removed, or the job has ended.
+  using Event = std::variant<Removal, Reason>;
+
+  LighthouseServer(const LighthouseSettings& settings, ViewStore store, const net::Token& token);
+  LighthouseServer(const LighthouseServer&) = delete;
+  LighthouseServer& operator=(const LighthouseServer&) = delete;
+  ~LighthouseServer() { loop_.stop(); }
+
+  // Any thread.
+  void report_death(const MemberId& member);
+  // Null at the timeout. Throws once this lighthouse can no longer serve.
+  std::optional<Event> next_event(Duration timeout);
+
+ private:
+  Lighthouse claim(const LighthouseSettings& settings);
+
+  // On the loop's thread.
+  void on_frame(const net::LinkPtr& link, const net::Frame& frame);
+  void on_broken(const net::LinkPtr& link);
+  void flush_soon();
+  void flush();
+  void carry_out(const Lighthouse::Effects& effects);
+  bool swap_in(const Record& record);
+  void fail(const Error& error);
+
+  net::EventLoop loop_{"roost-quorum"};
+  ViewStore store_;
+  std::uint64_t version_ = 0;
+  net::Listener listener_;
+  Lighthouse lighthouse_;
+  bool flush_posted_ = false;
+  std::map<MemberId, net::LinkPtr> links_;
+  std::map<net::LinkPtr, MemberId> members_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Event> events_;
+  std::optional<Error> failure_;
+};
+
+}  // namespace roost::quorum

@@ -1,0 +1,102 @@
+#include "quorum/member_client.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/log.hpp"
+#include "net/codec.hpp"
+
+namespace roost::quorum {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration first_redial_delay = 2ms;
+constexpr int missed_heartbeats_before_search = 4;
+
+}  // namespace
+
+MemberClient::MemberClient(net::EventLoop& loop, ViewStore store, net::Token token, Member member)
+    : loop_(loop),
+      store_(std::move(store)),
+      token_(std::move(token)),
+      member_(std::move(member)) {
+  loop_.post([this] { tick(); });
+}
+
+MemberClient::Assignment MemberClient::await_task(
+    Duration timeout, const std::function<bool(const Member&)>& pointless) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, timeout, [&] {
+    return !std::holds_alternative<task::Wait>(member_.next_task()) || !pointless(member_);
+  });
+  return {member_.next_task(), member_.epoch(), stop_.get_token(), member_.state()};
+}
+
+void MemberClient::update(const std::function<void(Member&)>& change) {
+  const std::scoped_lock lock(mutex_);
+  change(member_);
+  settle_locked();
+}
+
+void MemberClient::settle_locked() {
+  if (link_) {
+    if (const auto report = member_.take_report(Clock::now())) {
+      link_->send({net::encode(*report), {}});
+    }
+  }
+  if (std::exchange(stop_epoch_, member_.epoch()) != member_.epoch()) {
+    std::exchange(stop_, {}).request_stop();
+  }
+  if (member_.dismissed()) stop_.request_stop();
+  changed_.notify_all();
+}
+
+void MemberClient::tick() {
+  Duration heartbeat{};
+  bool dismissed = false;
+  update([&](Member& member) {
+    member.tick(Clock::now());
+    heartbeat = member.heartbeat();
+    dismissed = member.dismissed();
+  });
+  if (dismissed) return;
+  // A lighthouse that is frozen keeps its connections, and may have a successor.
+  if (Clock::now() - heard_ > missed_heartbeats_before_search * heartbeat) find_lighthouse();
+  loop_.after(heartbeat / 2, [this] { tick(); });
+}
+
+void MemberClient::find_lighthouse() {
+  net::Address address;
+  try {
+    address = store_.load().record.lighthouse;
+  } catch (const Error& error) {
+    warn(error.what());
+  }
+  const std::scoped_lock lock(mutex_);
+  if (address.empty() || member_.dismissed() || (link_ && address == lighthouse_)) return;
+  if (link_) link_->close();
+  lighthouse_ = address;
+  link_ = net::Link::dial(
+      loop_, address, token_,
+      {.on_frame =
+           [this](const net::LinkPtr&, const net::Frame& frame) {
+             const auto directive = net::decode<Directive>(frame.head);
+             heard_ = Clock::now();
+             redial_delay_ = {};
+             update([&](Member& member) { member.on_directive(directive, heard_); });
+           },
+       .on_broken =
+           [this](const net::LinkPtr&, const Error&) {
+             update([&](Member& member) {
+               link_.reset();
+               redial_delay_ = std::min(first_redial_delay + (redial_delay_ * 5 / 4),
+                                        member.heartbeat());
+             });
+             loop_.after(redial_delay_, [this] { find_lighthouse(); });
+           }});
+  member_.report_soon();
+  settle_locked();
+}
+
+}  // namespace roost::quorum

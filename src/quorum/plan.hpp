@@ -1,0 +1,22 @@
+#pragma once
+
+// Who computes which shares of a step.
+
+#include <cstdint>
+#include <vector>
+
+#include "collective/share_tree.hpp"
+
+namespace roost::quorum {
+
+using collective::ShareRange;
+using ShareList = std::vector<ShareRange>;
+
+// Contiguous ranges whose sizes differ by at most one.
+ShareRange even_part(std::uint32_t shares, std::size_t members, std::size_t index);
+
+// Everybody keeps what they have, since they may have computed it. The shares that nobody has go to
+// those with the fewest.
+std::vector<ShareList> fill_gaps(std::uint32_t shares, std::vector<ShareList> plan);
+
+}  // namespace roost::quorum

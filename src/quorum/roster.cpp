@@ -1,0 +1,61 @@
+#include "quorum/roster.hpp"
+
+#include <algorithm>
+
+#include "base/text.hpp"
+
+namespace roost::quorum {
+
+bool Peer::holds(const Mark& state) const {
+  if (!report || !report->state) return false;
+  return *report->state == state ||
+         (report->holds_result && report->state->next(report->epoch) == state);
+}
+
+bool Peer::voted_for_step_after(const Mark& state, std::uint64_t epoch) const {
+  return report && report->holds_result && report->epoch == epoch && report->state == state;
+}
+
+Peer* Roster::enter(const MemberId& id, Time now) {
+  const auto [entry, fresh] = peers_.try_emplace(id.replica);
+  Peer& peer = entry->second;
+  if (fresh || peer.id < id) peer = {.id = id, .heard = now};
+  return peer.id == id ? &peer : nullptr;
+}
+
+Peer* Roster::find(const MemberId& id) {
+  const auto entry = peers_.find(id.replica);
+  return entry != peers_.end() && entry->second.id == id ? &entry->second : nullptr;
+}
+
+std::optional<Reason> Roster::absence(const MemberId& id, Time now) const {
+  const Peer& peer = peers_.at(id.replica);
+  if (peer.id != id) return Reason::died;
+  if (peer.report && peer.report->leaving) return Reason::left;
+  if (peer.dead) return Reason::died;
+  if (!peer.connected) return Reason::disconnected;
+  if (now - peer.heard > silence_timeout_) return Reason::silent;
+  return std::nullopt;
+}
+
+void Roster::forgive_silence(Time now) {
+  for (auto& [replica, peer] : peers_) peer.heard = now;
+}
+
+std::optional<std::string> first_difference(const Profile& newcomer, const View& job) {
+  if (newcomer.shares != job.shares) {
+    return text("shares is {} here and {} in the job", newcomer.shares, job.shares);
+  }
+  const auto [ours, theirs] = std::ranges::mismatch(newcomer.settings, job.settings);
+  const bool has_ours = ours != newcomer.settings.end();
+  const bool has_theirs = theirs != job.settings.end();
+  if (!has_ours && !has_theirs) return std::nullopt;
+  if (!has_ours) return text("the job has {}, which is missing here", theirs->name);
+  if (!has_theirs) return text("the job has no {}", ours->name);
+  if (ours->name != theirs->name) {
+    return text("here is {} where the job has {}", ours->name, theirs->name);
+  }
+  return text("{} is {} here and {} in the job", ours->name, ours->value, theirs->value);
+}
+
+}  // namespace roost::quorum

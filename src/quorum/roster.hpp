@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/clock.hpp"
+#include "quorum/messages.hpp"
+
+namespace roost::quorum {
+
+// What one lighthouse knows of the newest incarnation of a replica.
+struct Peer {
+  MemberId id;
+  Time heard;
+  bool connected = true;
+  bool dead = false;
+  // Only one that was sent to this lighthouse, so its sender is fenced off from older ones.
+  std::optional<Report> report;
+  std::optional<Donor> donor;
+
+  // Whether it has `state`, or can reach it with the result that it holds.
+  bool holds(const Mark& state) const;
+  bool voted_for_step_after(const Mark& state, std::uint64_t epoch) const;
+};
+
+// All replicas that a lighthouse has heard of.
+class Roster {
+ public:
+  explicit Roster(Duration silence_timeout) : silence_timeout_(silence_timeout) {}
+
+  // Adds the member, in place of an older incarnation. Null if a newer one is known.
+  Peer* enter(const MemberId& id, Time now);
+  Peer* find(const MemberId& id);
+
+  // Null for a member that can take part.
+  std::optional<Reason> absence(const MemberId& id, Time now) const;
+  void forgive_silence(Time now);
+
+  std::map<std::uint32_t, Peer>& peers() { return peers_; }
+
+ private:
+  Duration silence_timeout_;
+  std::map<std::uint32_t, Peer> peers_;
+};
+
+// The first way in which a newcomer differs from the job, if there is one.
+std::optional<std::string> first_difference(const Profile& newcomer, const View& job);
+
+}  // namespace roost::quorum
