@@ -1,0 +1,24 @@
+file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
+add_executable(roost-unit EXCLUDE_FROM_ALL ${unit_sources})
+target_link_libraries(roost-unit PRIVATE roost_runtime)
+target_compile_definitions(roost-unit PRIVATE
+  ROOST_HOST_PROGRAM="$<TARGET_FILE:roost-host>" ROOST_ECHO_PROGRAM="$<TARGET_FILE:roost-echo>")
+
+add_executable(roost-echo EXCLUDE_FROM_ALL unit/programs/echo.cpp)
+target_link_libraries(roost-echo PRIVATE roost_runtime)
+
+file(GLOB sim_sources CONFIGURE_DEPENDS sim/*.cpp)
+add_executable(roost-sim EXCLUDE_FROM_ALL ${sim_sources})
+target_link_libraries(roost-sim PRIVATE roost_runtime)
+
+add_custom_target(roost-tests DEPENDS roost-unit roost-echo roost-sim roost-host)
+
+# Each file NAME_test.cpp holds the suite NAME_test.
+list(FILTER unit_sources INCLUDE REGEX "_test.cpp$")
+foreach(source ${unit_sources})
+  get_filename_component(suite ${source} NAME_WE)
+  add_test(NAME ${suite} COMMAND roost-unit --run_test=${suite} --catch_system_errors=no)
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 300)
+endforeach()
+add_test(NAME simulation COMMAND roost-sim)
+set_tests_properties(simulation PROPERTIES TIMEOUT 900)

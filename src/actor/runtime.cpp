@@ -51,12 +51,14 @@ Runtime::CallPtr Runtime::spawn_actors(MailboxId owner, std::string name, const 
               {.kind = LetterKind::spawn, .subject = actors.mailbox}, body, true);
 }
 
-Runtime::CallPtr Runtime::stop_procs(const Destination& procs, const Bytes& reason, Duration grace) {
+Runtime::CallPtr Runtime::stop_procs(const Destination& procs, const Bytes& reason,
+                                     Duration grace) {
   {
     const std::scoped_lock lock(mutex_);
     supervision_.release_procs(procs.procs.id);
   }
-  const auto grace_ms = std::clamp<std::int64_t>(grace / std::chrono::milliseconds(1), 0, INT32_MAX);
+  const auto grace_ms =
+      std::clamp<std::int64_t>(grace / std::chrono::milliseconds(1), 0, INT32_MAX);
   for (const net::Address& host : procs.procs.hosts) {
     router_.tell_host(host, StopProcs{procs.procs.id, static_cast<std::uint32_t>(grace_ms)});
   }

@@ -41,11 +41,11 @@ void bind_values(nb::module_& module) {
       .value("FAILED", Outcome::failed);
 
   nb::class_<Destination>(module, "Destination")
-      .def("__init__", [](Destination* self, std::uint64_t mesh, std::vector<std::string> hosts,
-                          std::uint32_t per_host, std::vector<std::uint32_t> ranks,
-                          MailboxId mailbox) {
-        new (self) Destination{{mesh, std::move(hosts), per_host}, std::move(ranks), mailbox};
-      });
+      .def("__init__",
+           [](Destination* self, std::uint64_t mesh, std::vector<std::string> hosts,
+              std::uint32_t per_host, std::vector<std::uint32_t> ranks, MailboxId mailbox) {
+             new (self) Destination{{mesh, std::move(hosts), per_host}, std::move(ranks), mailbox};
+           });
   // Bytes, because neither paths nor variables need be text.
   nb::class_<Recipe>(module, "Recipe")
       .def("__init__", [](Recipe* self, const std::vector<nb::bytes>& command,
@@ -96,7 +96,10 @@ void bind_actor(nb::module_& module) {
            [](Runtime& self, const Destination& procs, const nb::bytes& reason, double grace) {
              return self.stop_procs(procs, from_python(reason), to_duration(grace));
            })
-      .def("stop_actors", [](Runtime& self, const Destination& actors, const nb::bytes& reason) { return self.stop_actors(actors, from_python(reason)); })
+      .def("stop_actors",
+           [](Runtime& self, const Destination& actors, const nb::bytes& reason) {
+             return self.stop_actors(actors, from_python(reason));
+           })
       .def("wait_for_credit",
            [](Runtime& self, const Destination& to, double seconds) {
              if (self.wait_for_credit(to, {})) return true;

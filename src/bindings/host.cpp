@@ -32,8 +32,8 @@ void bind_host(nb::module_& module) {
   module.def(
       "serve_as_template",
       []() -> std::optional<actor::Runtime*> {
-        const auto launch = host::serve_as_template(
-            {PyOS_BeforeFork, PyOS_AfterFork_Parent, PyOS_AfterFork_Child});
+        const auto launch =
+            host::serve_as_template({PyOS_BeforeFork, PyOS_AfterFork_Parent, PyOS_AfterFork_Child});
         if (!launch) return std::nullopt;
         return new actor::Runtime(launch->token, launch->proc, host::end_orphaned_proc);
       },

@@ -20,8 +20,8 @@ void translate(const std::exception_ptr& thrown, void* roost_error) {
 }
 
 void bind_base(nb::module_& module) {
-  PyObject* error = PyErr_NewExceptionWithDoc("roost._core.RoostError", "The base of Roost's faults.",
-                                              PyExc_RuntimeError, nullptr);
+  PyObject* error = PyErr_NewExceptionWithDoc(
+      "roost._core.RoostError", "The base of Roost's faults.", PyExc_RuntimeError, nullptr);
   module.attr("RoostError") = nb::handle(error);
   nb::register_exception_translator(translate, error);
 

@@ -22,7 +22,8 @@ using ByteArray = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::devic
 
 nb::object lend(const Bytes& bytes) {
   auto* held = new Bytes(bytes);
-  const nb::capsule owner(held, [](void* pointer) noexcept { delete static_cast<Bytes*>(pointer); });
+  const nb::capsule owner(held,
+                          [](void* pointer) noexcept { delete static_cast<Bytes*>(pointer); });
   return nb::cast(
       nb::ndarray<nb::array_api, std::uint8_t, nb::ndim<1>>(held->data(), {held->size()}, owner));
 }
@@ -90,7 +91,7 @@ void bind_lighthouse(nb::module_& module) {
 }
 
 void bind_turns(nb::module_& module) {
-  nb::class_<turn::Idle>(module, "Idle");  // NOLINT(bugprone-unused-raii)
+  nb::class_<turn::Idle>(module, "Idle");    // NOLINT(bugprone-unused-raii)
   nb::class_<turn::Offer>(module, "Offer");  // NOLINT(bugprone-unused-raii)
   nb::class_<turn::Begin>(module, "Begin").def_ro("step", &turn::Begin::step);
   nb::class_<turn::Compute>(module, "Compute").def_ro("share", &turn::Compute::share);

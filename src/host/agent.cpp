@@ -21,23 +21,22 @@ void tell(const net::LinkPtr& link, const actor::FromHost& message) {
 
 Agent::Agent(net::EventLoop& loop, const net::Token& token)
     : loop_(loop),
-      listener_(loop, net::fresh_unix_address(), token,
-                {.on_frame =
-                     [this](const net::LinkPtr& link, const net::Frame& frame) {
-                       std::visit(
-                           Overloaded{
-                               [&](const actor::Register& request) { on_register(link, request); },
-                               [&](const actor::SpawnProcs& request) { on_spawn(link, request); },
-                               [&](const actor::StopProcs& request) { on_stop(request); },
-                               [&](const actor::WatchProc& request) {
-                                 on_watch(link, request.proc);
-                               }},
-                           net::decode<actor::ToHost>(frame.head));
-                     },
-                 .on_broken =
-                     [this](const net::LinkPtr& link, const Error&) {
-                       if (link->trusted()) on_link_gone(link);
-                     }}),
+      listener_(
+          loop, net::fresh_unix_address(), token,
+          {.on_frame =
+               [this](const net::LinkPtr& link, const net::Frame& frame) {
+                 std::visit(
+                     Overloaded{
+                         [&](const actor::Register& request) { on_register(link, request); },
+                         [&](const actor::SpawnProcs& request) { on_spawn(link, request); },
+                         [&](const actor::StopProcs& request) { on_stop(request); },
+                         [&](const actor::WatchProc& request) { on_watch(link, request.proc); }},
+                     net::decode<actor::ToHost>(frame.head));
+               },
+           .on_broken =
+               [this](const net::LinkPtr& link, const Error&) {
+                 if (link->trusted()) on_link_gone(link);
+               }}),
       nursery_(loop, token, listener_.address(), std::bind_front(&Agent::on_end, this)) {
   listener_.start();
 }

@@ -98,13 +98,13 @@ void Nursery::watch_beacon(const actor::ProcId& proc) {
 
 void Nursery::start_watcher(const actor::ProcId& proc, Child& child) {
   if (child.pid == 0 || !child.holds_beacon || child.watcher.joinable()) return;
-  child.watcher = std::jthread([this, proc, pid = child.pid,
-                                beacon = child.beacon](const std::stop_token& stop) {
-    if (!beacons_.wait_for_death(beacon, stop)) return;
-    if (const auto status = early_exit_status(pid)) {
-      loop_.post([this, proc, cause = cause_of_death(pid, *status)] { on_end_(proc, cause); });
-    }
-  });
+  child.watcher = std::jthread(
+      [this, proc, pid = child.pid, beacon = child.beacon](const std::stop_token& stop) {
+        if (!beacons_.wait_for_death(beacon, stop)) return;
+        if (const auto status = early_exit_status(pid)) {
+          loop_.post([this, proc, cause = cause_of_death(pid, *status)] { on_end_(proc, cause); });
+        }
+      });
 }
 
 void Nursery::kill(const actor::ProcId& proc) {

@@ -93,9 +93,9 @@ pid_t start_process(const actor::Recipe& recipe, const std::vector<int>& descrip
                              POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
   pid_t pid = 0;
-  const int failure =
-      ::posix_spawn(&pid, recipe.command.front().c_str(), &actions, &attributes,
-                    null_terminated(recipe.command).data(), null_terminated(recipe.environment).data());
+  const int failure = ::posix_spawn(&pid, recipe.command.front().c_str(), &actions, &attributes,
+                                    null_terminated(recipe.command).data(),
+                                    null_terminated(recipe.environment).data());
   ::posix_spawnattr_destroy(&attributes);
   ::posix_spawn_file_actions_destroy(&actions);
   errno = failure;

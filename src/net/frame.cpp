@@ -62,7 +62,8 @@ std::optional<Frame> FrameDecoder::feed(std::string_view& input) {
 std::span<std::byte> FrameDecoder::body_window() {
   if (!prefix_ || head_.size() < prefix_->head_size || prefix_->body_size == 0) return {};
   if (body_received_ == body_capacity_) {
-    body_capacity_ = std::min(prefix_->body_size, std::max(first_body_capacity, 2 * body_capacity_));
+    body_capacity_ =
+        std::min(prefix_->body_size, std::max(first_body_capacity, 2 * body_capacity_));
     // realloc moves the pages of a large block without copying them.
     std::byte* old = body_.release();
     body_.reset(static_cast<std::byte*>(std::realloc(old, body_capacity_)));

@@ -64,7 +64,8 @@ void Handshake::check_greeting() const {
     throw Error(Fault::protocol, "the peer does not speak Roost's protocol");
   }
   if (greeting.size() < nonce_offset) return;
-  const auto version = decode<std::uint32_t>(greeting.substr(magic.size(), sizeof protocol_version));
+  const auto version =
+      decode<std::uint32_t>(greeting.substr(magic.size(), sizeof protocol_version));
   if (version != protocol_version) {
     throw Error(Fault::protocol, text("the peer speaks protocol {} and this process {}; install "
                                       "the same version of Roost everywhere",

@@ -98,7 +98,7 @@ class Lighthouse {
   Mark committed_;
 
   bool must_decide_ = true;
-  std::size_t votes_ = 0;    // A count that says when to call tally().
+  std::size_t votes_ = 0;      // A count that says when to call tally().
   std::uint32_t retries_ = 0;  // Since the last commit.
   std::optional<Time> first_joiner_since_;
   std::optional<Time> ready_since_;

@@ -94,7 +94,8 @@ Lighthouse::Roll Lighthouse::call_roll(Time now) {
 // So if all hold the step's result it is committed here too, and if one does not, nobody ever
 // committed it or will.
 std::optional<Mark> Lighthouse::recover(const Roll& roll, Time now) {
-  if (!std::ranges::all_of(roll.present, [](const Peer* peer) { return peer->report.has_value(); })) {
+  if (!std::ranges::all_of(roll.present,
+                           [](const Peer* peer) { return peer->report.has_value(); })) {
     return std::nullopt;
   }
   std::vector<const Peer*> witnesses;

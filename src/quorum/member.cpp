@@ -13,8 +13,8 @@ Member::Member(MemberId id, Profile profile, Duration patience, Time now)
 }
 
 void Member::on_directive(const Directive& directive, Time now) {
-  if (dismissal_ || std::pair(directive.term, directive.sequence) <=
-                        std::pair(report_.term, newest_directive_)) {
+  if (dismissal_ ||
+      std::pair(directive.term, directive.sequence) <= std::pair(report_.term, newest_directive_)) {
     return;
   }
   report_due_ = report_due_ || directive.term > report_.term;

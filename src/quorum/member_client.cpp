@@ -17,10 +17,7 @@ constexpr int missed_heartbeats_before_search = 4;
 }  // namespace
 
 MemberClient::MemberClient(net::EventLoop& loop, ViewStore store, net::Token token, Member member)
-    : loop_(loop),
-      store_(std::move(store)),
-      token_(std::move(token)),
-      member_(std::move(member)) {
+    : loop_(loop), store_(std::move(store)), token_(std::move(token)), member_(std::move(member)) {
   loop_.post([this] { tick(); });
 }
 
@@ -90,8 +87,8 @@ void MemberClient::find_lighthouse() {
            [this](const net::LinkPtr&, const Error&) {
              update([&](Member& member) {
                link_.reset();
-               redial_delay_ = std::min(first_redial_delay + (redial_delay_ * 5 / 4),
-                                        member.heartbeat());
+               redial_delay_ =
+                   std::min(first_redial_delay + (redial_delay_ * 5 / 4), member.heartbeat());
              });
              loop_.after(redial_delay_, [this] { find_lighthouse(); });
            }});

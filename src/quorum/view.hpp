@@ -64,9 +64,9 @@ struct Removal {
 
 struct Seat {
   MemberId member;
-  net::Address address;    // For all-reduces.
+  net::Address address;     // For all-reduces.
   std::uint64_t since = 0;  // The epoch from which it has been a member without a break.
-  ShareList first_shares;  // For the step after the base, which an earlier view may have begun.
+  ShareList first_shares;   // For the step after the base, which an earlier view may have begun.
 };
 
 // A membership. It is stored before any member sees it. Commits are not stored: each needs the vote

@@ -59,11 +59,12 @@ ViewStore::Stored ViewStore::load() const {
     const std::string bytes(std::istreambuf_iterator<char>(stream), {});
     try {
       const auto file = net::decode<File>(bytes);
-      if (file.protocol == net::protocol_version) return {version, net::decode<Record>(file.record)};
+      if (file.protocol == net::protocol_version)
+        return {version, net::decode<Record>(file.record)};
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): reported below, with the path.
     }
-    throw Error(Fault::protocol, text("{} is damaged, or from another version of Roost",
-                                      path_of(version).string()));
+    throw Error(Fault::protocol,
+                text("{} is damaged, or from another version of Roost", path_of(version).string()));
   }
   throw system_error(text("read the newest view in {}", folder_.string()));
 }

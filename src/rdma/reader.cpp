@@ -30,23 +30,23 @@ struct Reader::Arrivals {
 Reader::Reader(net::EventLoop& loop, const net::Address& owner, const net::Token& token,
                Duration idle_timeout)
     : owner_(owner), idle_timeout_(idle_timeout), arrivals_(std::make_shared<Arrivals>()) {
-  link_ = net::Link::dial(
-      loop, owner, token,
-      {.on_frame =
-           [arrivals = arrivals_](const net::LinkPtr&, net::Frame frame) {
-             const std::scoped_lock lock(arrivals->mutex);
-             if (arrivals->replies.size() == pieces_in_flight) {
-               throw Error(Fault::protocol, "the owner sent more than was asked for");
-             }
-             arrivals->replies.push_back(std::move(frame));
-             arrivals->changed.notify_one();
-           },
-       .on_broken =
-           [arrivals = arrivals_](const net::LinkPtr&, const Error& error) {
-             const std::scoped_lock lock(arrivals->mutex);
-             arrivals->failure = error;
-             arrivals->changed.notify_one();
-           }});
+  link_ = net::Link::dial(loop, owner, token,
+                          {.on_frame =
+                               [arrivals = arrivals_](const net::LinkPtr&, net::Frame frame) {
+                                 const std::scoped_lock lock(arrivals->mutex);
+                                 if (arrivals->replies.size() == pieces_in_flight) {
+                                   throw Error(Fault::protocol,
+                                               "the owner sent more than was asked for");
+                                 }
+                                 arrivals->replies.push_back(std::move(frame));
+                                 arrivals->changed.notify_one();
+                               },
+                           .on_broken =
+                               [arrivals = arrivals_](const net::LinkPtr&, const Error& error) {
+                                 const std::scoped_lock lock(arrivals->mutex);
+                                 arrivals->failure = error;
+                                 arrivals->changed.notify_one();
+                               }});
 }
 
 Reader::~Reader() { link_->close(); }

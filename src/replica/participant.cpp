@@ -44,8 +44,8 @@ Participant::~Participant() {
 }
 
 Turn Participant::next_turn(Duration timeout) {
-  const auto assignment = client_.await_task(
-      timeout, [&](const Member& member) { return state_ || !member.state(); });
+  const auto assignment =
+      client_.await_task(timeout, [&](const Member& member) { return state_ || !member.state(); });
   exchange_.hang_up_unless(assignment.epoch);
   if (!state_ && assignment.state) {
     state_ = assignment.state;

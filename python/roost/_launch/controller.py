@@ -72,7 +72,9 @@ def run_job(
         log.write("run_finished", **asdict(summary), **outputs)
         return summary, outputs
     except BaseException as error:
-        log.write("run_stopped", cause=str(error) if isinstance(error, Exception) else "interrupted")
+        log.write(
+            "run_stopped", cause=str(error) if isinstance(error, Exception) else "interrupted"
+        )
         raise
     finally:
         shut_down()
@@ -141,7 +143,9 @@ class _Controller:
         if started.replica is not None:
             place = {"replica": started.replica, "rank": 0}
             self._progress.on_trainer_started(started.replica)
-        self._log.write("proc_started", role=started.role, host=started.host, pid=started.pid, **place)
+        self._log.write(
+            "proc_started", role=started.role, host=started.host, pid=started.pid, **place
+        )
 
     def _on_joined(self, joined: Joined) -> None:
         if not joined.donors:
@@ -181,7 +185,9 @@ class _Controller:
             skipped=step.skipped,
         )
         if step.skipped:
-            self._display.note(f"step {step.step} was skipped: its gradient is not finite", "yellow")
+            self._display.note(
+                f"step {step.step} was skipped: its gradient is not finite", "yellow"
+            )
 
     def _on_fault(self, fault: Fault) -> None:
         if fault.kind in ("state_lost", "too_few_replicas"):  # Not a cause, but the consequence.
@@ -202,7 +208,9 @@ class _Controller:
             self._first_finish = self._first_finish or time.monotonic()
         if retired.how != "abandoned":
             return
-        self._display.note(f"replica {retired.replica} fails at every start, and is given up", "red")
+        self._display.note(
+            f"replica {retired.replica} fails at every start, and is given up", "red"
+        )
         left = self._settings.replicas - len(self._progress.replicas_in(State.ABANDONED))
         if left < self._settings.min_replicas:
             self._handle(Halted(f"{left} replicas are left, which is below --min-replicas"))

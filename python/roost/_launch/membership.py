@@ -85,6 +85,8 @@ def _alone() -> Membership:
     view_store = Path(tempfile.mkdtemp(prefix="roost-"))
     token = _core.Token.generate()
     lighthouse = start_lighthouse(view_store, token, JobSettings(replicas=1))
-    membership = Membership(new_run_id(), view_store, token, lambda event: None, lighthouse=lighthouse)
+    membership = Membership(
+        new_run_id(), view_store, token, lambda event: None, lighthouse=lighthouse
+    )
     weakref.finalize(membership, shutil.rmtree, view_store, ignore_errors=True)
     return membership

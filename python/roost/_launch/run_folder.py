@@ -54,7 +54,9 @@ class RunFolder:
             raise InputError(f"{self.path} holds another run{detail}; give --out a new folder")
         for taken in (self.model, self.logs, self.checkpoints, self.work):
             if taken.exists() or taken.is_symlink():
-                raise InputError(f"{self.path} has a {taken.name!r} already; give --out a new folder")
+                raise InputError(
+                    f"{self.path} has a {taken.name!r} already; give --out a new folder"
+                )
 
     def claim(self) -> EventLog:
         self.check_free()
@@ -91,7 +93,9 @@ class EventLog:
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in fields.items()
         }
-        self._file.write(json.dumps({"time": time.time(), "event": event, **fields}).encode() + b"\n")
+        self._file.write(
+            json.dumps({"time": time.time(), "event": event, **fields}).encode() + b"\n"
+        )
 
     def close(self) -> None:
         self._file.close()

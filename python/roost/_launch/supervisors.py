@@ -148,7 +148,9 @@ class JobActor(Actor):
     @endpoint
     def evict(self, replica: int, incarnation: int, reason: Reason) -> None:
         """The lighthouse has fenced a trainer that may still be alive."""
-        fault = Fault("trainer", replica, reason.name.lower(), describe(reason), socket.gethostname())
+        fault = Fault(
+            "trainer", replica, reason.name.lower(), describe(reason), socket.gethostname()
+        )
         self._replicas[replica].actor.trainer_failed.broadcast(incarnation, fault)
 
     @endpoint

@@ -82,7 +82,9 @@ class TrainerActor(Actor):
             place = traceback.extract_tb(error.__traceback__)[-1]
             origin = f"{type(error).__qualname__} at {place.filename}:{place.lineno}"
         step, share = member.position
-        return Fault("trainer", member.replica, kind, cause, socket.gethostname(), step, share, origin)
+        return Fault(
+            "trainer", member.replica, kind, cause, socket.gethostname(), step, share, origin
+        )
 
     def _report(self, event: Event) -> None:
         self._plan.controller.send(event)

@@ -65,9 +65,7 @@ class Future(Generic[R]):
         return value
 
 
-def when_answered(
-    call: _core.Call, decode: Callable[[list[_core.Answer | None]], R]
-) -> Future[R]:
+def when_answered(call: _core.Call, decode: Callable[[list[_core.Answer | None]], R]) -> Future[R]:
     return Future._of(lambda: call.answers() if call.done() else None, call.subscribe, decode)
 
 

@@ -35,7 +35,9 @@ def train(**values: Any) -> None:
     run_training(settings, job)
 
 
-@commands.command(params=flags_for(JobSettings), context_settings={"allow_interspersed_args": False})
+@commands.command(
+    params=flags_for(JobSettings), context_settings={"allow_interspersed_args": False}
+)
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(script: str, arguments: tuple[str, ...], **values: Any) -> None:

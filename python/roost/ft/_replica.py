@@ -108,7 +108,10 @@ class Replica:
             ("the CPU's instruction set", torch.backends.cpu.get_cpu_capability()),
             ("the set of names in state", str(sorted(self._state.keys() - {_OWN_STATE}))),
             *(
-                (f"parameter {name}", f"{list(p.shape)} {p.dtype}{'' if p.requires_grad else ' frozen'}")
+                (
+                    f"parameter {name}",
+                    f"{list(p.shape)} {p.dtype}{'' if p.requires_grad else ' frozen'}",
+                )
                 for name, p in self._model.named_parameters()
             ),
         ]
@@ -128,7 +131,9 @@ class Replica:
             self._participant.restored()
             size, donors = sum(part.nbytes for part in parts), [turn.donor]
         assert isinstance(turn, _core.Begin)
-        self._membership.report(Joined(self._membership.replica, turn.step, size, donors, self._shares))
+        self._membership.report(
+            Joined(self._membership.replica, turn.step, size, donors, self._shares)
+        )
         return turn.step
 
     def _run(self, snapshot: Snapshot, step: Step) -> Iterator[Share]:
@@ -156,7 +161,9 @@ class Replica:
         self._layout.clear()
         total = _floats(self._participant.result())
         skipped = not self._layout.install_mean(total, note.weight, set(note.absent))
-        metrics = {"loss": math.nan} | {name: s / weight for name, (s, weight) in note.metrics.items()}
+        metrics = {"loss": math.nan} | {
+            name: s / weight for name, (s, weight) in note.metrics.items()
+        }
         step._outcome = StepOutcome(metrics, numbers, commit.leader, skipped)
         self._completed = commit.step
         self._membership.position = (step.number, None)

@@ -57,7 +57,9 @@ class Snapshot:
         try:
             pickler.dump((model.state_dict(), contents))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise TypeError(f"the replica's state must be picklable to heal a peer: {error}") from error
+            raise TypeError(
+                f"the replica's state must be picklable to heal a peer: {error}"
+            ) from error
         self._pickled = file.getvalue()
         self._tensors = [t.clone() if t.nbytes <= _COPY_LIMIT_BYTES else t for t in pickler.tensors]
         self._versions = [tensor._version for tensor in self._tensors]
@@ -95,7 +97,9 @@ def check_registered(state: Mapping[str, Any]) -> None:
             )
 
 
-def restore(model: torch.nn.Module, state: Mapping[str, Any], parts: Sequence[torch.Tensor]) -> None:
+def restore(
+    model: torch.nn.Module, state: Mapping[str, Any], parts: Sequence[torch.Tensor]
+) -> None:
     weights, contents = _Unpickler(parts).load()
     model.load_state_dict(weights)
     for name, target in state.items():

@@ -149,7 +149,9 @@ def _nameless_file(folder: RunFolder) -> IO[bytes]:
     try:
         return tempfile.TemporaryFile(dir=folder.nearest_existing())
     except OSError as error:
-        raise InputError(f"cannot write to the run folder {folder.path}: {error.strerror}") from None
+        raise InputError(
+            f"cannot write to the run folder {folder.path}: {error.strerror}"
+        ) from None
 
 
 def _hash_weights(folder: RunFolder) -> dict[str, str]:

@@ -86,7 +86,9 @@ def _files_named(name: str) -> list[Path]:
 def _standard_library() -> list[Path]:
     files = _walk(Path(sysconfig.get_path("stdlib")), _NOT_THE_LIBRARY)
     # Each build of Python generates its own _sysconfigdata.
-    return [file for file in files if file.suffix == ".py" and not file.name.startswith("_sysconfig")]
+    return [
+        file for file in files if file.suffix == ".py" and not file.name.startswith("_sysconfig")
+    ]
 
 
 def _walk(folder: Path, skipped: set[str]) -> list[Path]:

@@ -7,7 +7,13 @@ from typing import Any
 
 
 def _llama3(
-    width: int, layers: int, heads: tuple[int, int], ffn: int, vocabulary: int, tied: bool, rope: float
+    width: int,
+    layers: int,
+    heads: tuple[int, int],
+    ffn: int,
+    vocabulary: int,
+    tied: bool,
+    rope: float,
 ) -> dict[str, Any]:
     return {
         "hidden_size": width,

@@ -14,7 +14,10 @@ class TrainSettings:
         "llama3-tiny", str, "llama3-tiny, -1b or -8b, or a Hugging Face name or folder.", "NAME"
     )
     tokenizer: str | None = option(
-        None, str, "bytes, or a Hugging Face name or folder.  [default: the model's, or bytes]", "NAME"
+        None,
+        str,
+        "bytes, or a Hugging Face name or folder.  [default: the model's, or bytes]",
+        "NAME",
     )
     data: tuple[str, ...] = option(
         (), str, "A text file or a folder of them. May repeat.  [default: Python's source]", "PATH"

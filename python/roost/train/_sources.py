@@ -31,7 +31,9 @@ class ModelSource:
 
 def model_folder(name: str) -> Path | None:
     """None for a preset."""
-    return None if name in PRESETS else _folder("--model", name, list(PRESETS), ["model*.safetensors"])
+    return (
+        None if name in PRESETS else _folder("--model", name, list(PRESETS), ["model*.safetensors"])
+    )
 
 
 def tokenizer_folder(name: str | None, of_model: Path | None) -> Path | None:
@@ -75,7 +77,9 @@ def folder_source(name: str, folder: Path) -> ModelSource:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     except Exception as error:  # transformers raises many kinds.
-        raise InputError(f"--model {name} is no causal language model: {first_line(error)}") from None
+        raise InputError(
+            f"--model {name} is no causal language model: {first_line(error)}"
+        ) from None
     return ModelSource(
         origin=folder,
         pretrained=pretrained,

@@ -67,7 +67,9 @@ class _Pretrained:
         try:
             self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers raises many kinds.
-            raise InputError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from None
+            raise InputError(
+                f"cannot load the tokenizer in {folder}: {first_line(error)}"
+            ) from None
         self.size = len(self._inner)
         self.bos: int | None = self._inner.bos_token_id
         self.eos: int | None = self._inner.eos_token_id

@@ -1,0 +1,82 @@
+// Runs the shipping Lighthouse and Member under simulated faults.
+//
+//   roost-sim             seeds 0 to $ROOST_SIM_SEEDS - 1, by default 2,000 of them
+//   roost-sim SEED        replays one seed, and prints all that happens
+
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <iostream>
+#include <string>
+
+#include "base/text.hpp"
+#include "world.hpp"
+
+namespace roost::sim {
+namespace {
+
+// Ready before it is needed, since an assertion that fails ends in a signal handler.
+std::string replay_hint;  // NOLINT(*-avoid-non-const-global-variables)
+
+extern "C" void print_replay_hint(int /*signal*/) {
+  [[maybe_unused]] const auto written =
+      ::write(STDERR_FILENO, replay_hint.data(), replay_hint.size());
+}
+
+bool passes(const char* program, std::uint64_t seed, bool trace, Coverage& coverage) {
+  replay_hint = text("seed {} failed; replay it with: {} {}\n", seed, program, seed);
+  try {
+    World(seed, trace, coverage).run();
+    return true;
+  } catch (const Violation& violation) {
+    std::cerr << violation.what() << '\n' << replay_hint;
+    return false;
+  }
+}
+
+// A simulation that no longer reaches these has stopped testing the hard parts.
+bool covers_enough(const Coverage& coverage) {
+  using quorum::describe;
+  using quorum::Reason;
+  bool enough = true;
+  for (const std::string& what :
+       {std::string("recovered, and finished"), std::string("healed"), std::string("founded again"),
+        std::string("lighthouse deposed"), std::string("a successor committed a doubtful step"),
+        "ended: " + describe(Reason::state_lost), "removed: " + describe(Reason::silent),
+        "removed: " + describe(Reason::hung), "removed: " + describe(Reason::cut_off)}) {
+    if (coverage.contains(what)) continue;
+    std::cerr << "no seed reached: " << what << '\n';
+    enough = false;
+  }
+  return enough;
+}
+
+int run(int count, char** arguments) {
+  std::ignore = std::signal(SIGABRT, print_replay_hint);
+  Coverage coverage;
+  if (count > 1) {
+    std::cout << std::unitbuf;
+    return passes(arguments[0], std::stoull(arguments[1]), true, coverage) ? 0 : 1;
+  }
+  const char* wanted = std::getenv("ROOST_SIM_SEEDS");  // NOLINT(concurrency-mt-unsafe)
+  const std::uint64_t seeds = wanted == nullptr ? 2000 : std::stoull(wanted);
+  for (std::uint64_t seed = 0; seed < seeds; ++seed) {
+    if (!passes(arguments[0], seed, false, coverage)) return 1;
+  }
+  for (const auto& [what, times] : coverage) std::cout << text("{:10}  {}\n", times, what);
+  std::cout << seeds << " seeds passed\n";
+  return seeds < 100 || covers_enough(coverage) ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace roost::sim
+
+int main(int count, char** arguments) {
+  try {
+    return roost::sim::run(count, arguments);
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n' << roost::sim::replay_hint;
+    return 1;
+  }
+}

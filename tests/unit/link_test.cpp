@@ -1,0 +1,119 @@
+#include <boost/test/unit_test.hpp>
+#include <thread>
+
+#include "net/listener.hpp"
+#include "rdma/exporter.hpp"
+#include "rdma/reader.hpp"
+#include "support.hpp"
+
+namespace roost::test {
+namespace {
+
+using namespace net;
+
+struct End {
+  Inbox<Frame> frames;
+  Inbox<Fault> breaks;
+  LinkHandlers handlers() {
+    return {[this](const LinkPtr&, Frame frame) { frames.push(std::move(frame)); },
+            [this](const LinkPtr&, const Error& error) { breaks.push(error.kind()); }};
+  }
+};
+
+struct Network {
+  Network() {
+    listener.start();
+    exporter.start();
+  }
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+  ~Network() { loop.stop(); }
+
+  EventLoop loop{"test"};
+  Token token = Token::generate();
+  End server;
+  End client;
+  Listener listener{loop, any_loopback_port(), token, server.handlers()};
+  rdma::Exporter exporter{loop, any_loopback_port(), token};
+};
+
+}  // namespace
+
+BOOST_FIXTURE_TEST_SUITE(link_test, Network)
+
+BOOST_AUTO_TEST_CASE(frames_from_several_threads_arrive_whole_and_in_order) {
+  constexpr std::size_t threads = 3;
+  constexpr std::size_t frames = 200;
+  const Bytes data = pattern_of(std::size_t{8} << 20U);
+  const auto body = [&](std::size_t i) { return data.slice(i, i % 50 == 0 ? 8'000'000 : i * 31); };
+  const auto link = Link::dial(loop, listener.address(), token, client.handlers());
+  std::vector<std::jthread> senders;
+  senders.reserve(threads);
+  for (std::size_t sender = 0; sender < threads; ++sender) {
+    senders.emplace_back([&, sender] {
+      for (std::size_t i = 0; i < frames; ++i) link->send({std::to_string(sender), body(i)});
+    });
+  }
+  std::vector<std::size_t> next(threads);
+  for (std::size_t i = 0; i < threads * frames; ++i) {
+    const Frame frame = server.frames.pop();
+    BOOST_REQUIRE(frame.body.chars() == body(next.at(std::stoul(frame.head))++).chars());
+  }
+  link->close();
+  BOOST_CHECK(server.breaks.pop() == Fault::disconnected);
+  BOOST_CHECK(client.breaks.empty());
+}
+
+BOOST_AUTO_TEST_CASE(a_link_without_the_token_delivers_nothing) {
+  Link::dial(loop, listener.address(), Token::generate(), client.handlers())->send({"hello", {}});
+  BOOST_CHECK(server.breaks.pop() == Fault::unauthorized);
+  BOOST_CHECK(client.breaks.pop() == Fault::disconnected);
+  BOOST_CHECK(server.frames.empty());
+}
+
+BOOST_AUTO_TEST_CASE(silent_connections_do_not_keep_a_peer_out) {
+  std::vector<Fd> silent(300);
+  for (Fd& socket : silent) socket = begin_connect(listener.address());
+  Link::dial(loop, listener.address(), token, client.handlers())->send({"hello", {}});
+  BOOST_CHECK(server.frames.pop().head == "hello");
+}
+
+BOOST_AUTO_TEST_CASE(a_bad_address_breaks_the_link) {
+  Link::dial(loop, fresh_unix_address(), token, client.handlers());
+  BOOST_CHECK(client.breaks.pop() == Fault::system);
+  Link::dial(loop, "tcp://127.0.0.1:99999", token, client.handlers());
+  BOOST_CHECK(client.breaks.pop() == Fault::invalid_argument);
+}
+
+BOOST_AUTO_TEST_CASE(buffers_are_read_without_their_owner) {
+  std::vector<Bytes> sources{pattern_of(40'000'001), pattern_of(0), pattern_of(3)};
+  std::vector<rdma::Read> reads;
+  reads.reserve(sources.size());
+  for (const Bytes& source : sources) {
+    reads.push_back({exporter.expose(source), Bytes::allocate(source.size())});
+  }
+  rdma::Reader(loop, reads[0].from.address, token, patience).read(reads, {});
+  for (std::size_t i = 0; i < reads.size(); ++i) {
+    BOOST_CHECK(reads[i].into.chars() == sources[i].chars());
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_read_that_cannot_succeed_says_so) {
+  const rdma::Handle handle = exporter.expose(pattern_of(10));
+  const auto read = [&](const rdma::Handle& from, const Token& key, const std::stop_token& stop) {
+    rdma::Reader(loop, from.address, key, patience)
+        .read({{from, Bytes::allocate(from.size)}}, stop);
+  };
+  std::stop_source stopped;
+  stopped.request_stop();
+  BOOST_CHECK(fails_with(Fault::aborted, [&] { read(handle, token, stopped.get_token()); }));
+  BOOST_CHECK(fails_with(Fault::disconnected, [&] { read(handle, Token::generate(), {}); }));
+  BOOST_CHECK(fails_with(Fault::invalid_argument,
+                         [&] { read({handle.address, handle.key, 11}, token, {}); }));
+  exporter.withdraw(handle);
+  BOOST_CHECK(fails_with(Fault::invalid_argument, [&] { read(handle, token, {}); }));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+}  // namespace roost::test

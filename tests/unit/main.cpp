@@ -1,0 +1,2 @@
+#define BOOST_TEST_MODULE roost
+#include <boost/test/included/unit_test.hpp>

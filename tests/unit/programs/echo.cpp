@@ -1,0 +1,63 @@
+// A template without Python. Each of its procs answers every call with the call's own body, ends
+// at "exit", and starts a child that leaves its process group at "daemon".
+
+#include <exception>
+#include <memory>
+#include <set>
+
+#include "actor/runtime.hpp"
+#include "base/log.hpp"
+#include "base/text.hpp"
+#include "host/template.hpp"
+
+namespace {
+
+using namespace roost;
+using actor::LetterKind;
+
+std::string start_daemon() {
+  const pid_t child = ::fork();
+  if (child != 0) return std::to_string(child);
+  ::setsid();
+  ::sleep(600);
+  ::_exit(0);
+}
+
+std::string answer_to(std::string_view question) {
+  if (question == "exit") ::_exit(3);
+  if (question == "daemon") return start_daemon();
+  return question == "pid" ? std::to_string(::getpid()) : std::string(question);
+}
+
+[[noreturn]] void serve(actor::Runtime& runtime) {
+  const auto doorbell = std::make_shared<Doorbell>();
+  std::set<actor::MailboxId> mailboxes{actor::proc_mailbox};
+  for (;;) {
+    bool idle = true;
+    for (const actor::MailboxId mailbox : mailboxes) {
+      runtime.subscribe(mailbox, doorbell);
+      const auto delivery = runtime.take(mailbox);
+      if (!delivery) continue;
+      idle = false;
+      if (delivery->letter.kind == LetterKind::stop) ::_exit(0);
+      if (delivery->letter.kind == LetterKind::spawn) mailboxes.insert(delivery->letter.subject);
+      runtime.reply(*delivery, actor::Outcome::returned,
+                    Bytes::copy_of(answer_to(delivery->body.chars())));
+    }
+    if (idle) doorbell->wait(std::chrono::minutes(1));
+  }
+}
+
+}  // namespace
+
+int main() {
+  try {
+    const auto launch = host::serve_as_template({});
+    if (!launch) return 0;
+    actor::Runtime runtime(launch->token, launch->proc, host::end_orphaned_proc);
+    serve(runtime);
+  } catch (const std::exception& error) {
+    warn(error.what());
+    return 1;
+  }
+}

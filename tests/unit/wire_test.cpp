@@ -1,0 +1,165 @@
+#include <boost/test/unit_test.hpp>
+
+#include "net/codec.hpp"
+#include "net/flow.hpp"
+#include "net/frame.hpp"
+#include "net/handshake.hpp"
+#include "quorum/messages.hpp"
+#include "support.hpp"
+
+namespace roost::test {
+namespace {
+
+using namespace net;
+
+quorum::Directive full_directive() {
+  quorum::View view{.epoch = 7, .seats = {{{1, 2}, "tcp://127.0.0.1:1", 3, {{0, 4}}}}, .shares = 4};
+  view.settings = {{"seed", "1"}};
+  return {1, 2, 3, quorum::Orders{7, {5, 6}, std::make_shared<const quorum::View>(view), {}},
+          quorum::Dismissal{quorum::Reason::hung, "why"}};
+}
+
+std::vector<Frame> decode_in_pieces(std::string_view stream, std::size_t piece_size) {
+  FrameDecoder decoder;
+  std::vector<Frame> frames;
+  for (std::size_t offset = 0; offset < stream.size(); offset += piece_size) {
+    for (auto piece = stream.substr(offset, piece_size); !piece.empty();) {
+      if (auto frame = decoder.feed(piece)) frames.push_back(std::move(*frame));
+    }
+  }
+  return frames;
+}
+
+void pass_bytewise(Handshake& from, Handshake& to) {
+  for (const char byte : from.take_output()) {
+    std::string_view input(&byte, 1);
+    to.feed(input);
+  }
+}
+
+const std::string nonce_a(Handshake::nonce_size, 'a');
+const std::string nonce_b(Handshake::nonce_size, 'b');
+
+}  // namespace
+
+BOOST_AUTO_TEST_SUITE(wire_test)
+
+BOOST_AUTO_TEST_CASE(a_message_survives_the_codec) {
+  const std::string bytes = encode(full_directive());
+  const auto copy = decode<quorum::Directive>(bytes);
+  BOOST_CHECK(copy.orders.value().view->seats.at(0).address == "tcp://127.0.0.1:1");
+  BOOST_CHECK(copy.dismissal.value().reason == quorum::Reason::hung);
+  BOOST_CHECK(encode(copy) == bytes);
+}
+
+BOOST_AUTO_TEST_CASE(a_damaged_message_is_refused_or_read_as_what_it_says) {
+  const std::string bytes = encode(full_directive());
+  for (std::size_t size = 0; size < bytes.size(); ++size) {
+    BOOST_CHECK(
+        fails_with(Fault::protocol, [&] { decode<quorum::Directive>(bytes.substr(0, size)); }));
+    std::string flipped = bytes;
+    flipped[size] = '\xff';
+    std::string again;
+    const bool refused =
+        fails_with(Fault::protocol, [&] { again = encode(decode<quorum::Directive>(flipped)); });
+    BOOST_CHECK(refused || again == flipped);
+  }
+  BOOST_CHECK(fails_with(Fault::protocol, [&] { decode<quorum::Directive>(bytes + "x"); }));
+}
+
+BOOST_AUTO_TEST_CASE(frames_are_found_however_the_stream_is_cut) {
+  const std::vector<Frame> sent{{"head", pattern_of(5)}, {"", {}}, {"x", pattern_of(3'000'000)}};
+  std::string stream;
+  for (std::uint32_t i = 0; i < sent.size(); ++i) {
+    stream += frame_opening(i, sent[i]) + std::string(sent[i].body.chars());
+  }
+  for (const std::size_t piece_size : {7U, 65'536U, 10'000'000U}) {
+    const auto frames = decode_in_pieces(stream, piece_size);
+    BOOST_REQUIRE(frames.size() == sent.size());
+    for (std::size_t i = 0; i < sent.size(); ++i) {
+      BOOST_CHECK(frames[i].head == sent[i].head && frames[i].body.chars() == sent[i].body.chars());
+    }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_frame_out_of_sequence_or_past_the_limit_is_refused) {
+  BOOST_CHECK(fails_with(Fault::protocol, [] { decode_in_pieces(frame_opening(1, {}), 64); }));
+  BOOST_CHECK(fails_with(
+      Fault::limit, [] { decode_in_pieces(encode(FramePrefix{0, 0, max_body_size + 1}), 64); }));
+}
+
+BOOST_AUTO_TEST_CASE(a_claimed_size_takes_no_memory) {
+  FrameDecoder decoder;
+  const std::string prefix = encode(FramePrefix{0, 0, max_body_size});
+  std::string_view input = prefix;
+  BOOST_CHECK(!decoder.feed(input));
+  BOOST_CHECK(decoder.body_window().size() <= std::size_t{1} << 20U);
+}
+
+BOOST_AUTO_TEST_CASE(the_handshake_succeeds_with_the_same_token) {
+  const Token token = Token::generate();
+  Handshake dialer(Role::dialer, token, nonce_a);
+  Handshake acceptor(Role::acceptor, token, nonce_b);
+  for (int round = 0; round < 2; ++round) {
+    pass_bytewise(dialer, acceptor);
+    pass_bytewise(acceptor, dialer);
+  }
+  BOOST_CHECK(dialer.done() && acceptor.done());
+}
+
+BOOST_AUTO_TEST_CASE(a_stranger_gets_no_proof) {
+  Handshake dialer(Role::dialer, Token::generate(), nonce_a);
+  Handshake acceptor(Role::acceptor, Token::generate(), nonce_b);
+  pass_bytewise(acceptor, dialer);
+  BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(dialer, acceptor); }));
+  BOOST_CHECK(!acceptor.done() && acceptor.take_output().empty());
+}
+
+BOOST_AUTO_TEST_CASE(a_proof_cannot_be_reflected_or_replayed) {
+  const Token token = Token::generate();
+  Handshake dialer(Role::dialer, token, nonce_a);
+  pass_bytewise(dialer, dialer);
+  BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(dialer, dialer); }));
+
+  Handshake recorded(Role::dialer, token, nonce_a);
+  Handshake first(Role::acceptor, token, nonce_b);
+  pass_bytewise(first, recorded);
+  Handshake second(Role::acceptor, token, std::string(Handshake::nonce_size, 'c'));
+  BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(recorded, second); }));
+}
+
+BOOST_AUTO_TEST_CASE(another_protocol_is_refused_at_its_first_bytes) {
+  for (const std::string& greeting :
+       {std::string("G"), "ROOST\r\n\x1a" + encode(protocol_version + 1)}) {
+    Handshake acceptor(Role::acceptor, Token::generate(), nonce_a);
+    std::string_view input = greeting;
+    BOOST_CHECK(fails_with(Fault::protocol, [&] { acceptor.feed(input); }));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(an_inflow_restores_order_and_drops_repeats) {
+  Inflow<char> inflow;
+  std::string delivered;
+  for (const int sequence : {2, 0, 0, 3, 2, 1, 1, 4}) {
+    inflow.receive(static_cast<std::uint64_t>(sequence), static_cast<char>('a' + sequence));
+    while (const auto next = inflow.next_in_order()) delivered += *next;
+  }
+  BOOST_CHECK(delivered == "abcde");
+  BOOST_CHECK(fails_with(Fault::protocol, [&] { inflow.receive(1'000'000, 'z'); }));
+}
+
+BOOST_AUTO_TEST_CASE(credit_runs_out_and_comes_back) {
+  Outflow outflow;
+  Inflow<char> inflow;
+  for (const std::uint64_t cost : {credit_cost(0), credit_cost(100'000), 10 * credit_window}) {
+    std::uint64_t sent = 0;
+    for (; outflow.has_credit(); ++sent) outflow.send(cost);
+    BOOST_CHECK(sent >= 1 && (sent - 1) * cost < credit_window);
+    for (; sent > 0; --sent) outflow.refund(inflow.consumed(cost));
+    BOOST_CHECK(outflow.has_credit());
+  }
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+}  // namespace roost::test
