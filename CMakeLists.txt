@@ -25,7 +25,8 @@ endif()
 
 if(ROOST_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=${ROOST_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer)
+                      -fno-omit-frame-pointer
+                      $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)  # It would warn of Asio's fences.
   add_link_options(-fsanitize=${ROOST_SANITIZE})
 endif()
 

@@ -19,6 +19,7 @@ from roost._core import Delivery, LetterKind, Outcome
 from roost.actor._context import message_rank, running_actor
 from roost.actor._endpoint import is_async
 from roost.actor._errors import MeshFailure, format_traceback, pack_exception
+from roost.actor._runtime import Process
 from roost.actor._waiting import block, suspend, while_blocked
 
 T = TypeVar("T")
@@ -43,11 +44,12 @@ def complete(result: Any) -> Any:
 class ActorThread(threading.Thread):
     """Sync and async actors share this code. For a sync one it blocks instead of suspending."""
 
-    def __init__(self, core: _core.Runtime, order: Delivery) -> None:
+    def __init__(self, here: Process, order: Delivery) -> None:
         super().__init__(name="roost-actor", daemon=True)
         self.actor_id = order.subject
-        self._core = core
-        self._subscribe = functools.partial(core.subscribe, self.actor_id)
+        self._here = here
+        self._core = here.core
+        self._subscribe = functools.partial(here.core.subscribe, self.actor_id)
         self._unanswered: Delivery | None = order
         self._instance: Any = None
         self._is_async = False
@@ -142,6 +144,8 @@ class ActorThread(threading.Thread):
             self._supervising = False
 
     async def _supervise(self, reported: _core.Failure) -> None:
+        if self._here.ending:  # The whole job is being taken down, which is nobody's failure.
+            raise _Ended
         failure = MeshFailure._from_core(reported)
         cause = f"it did not handle the failure of a mesh that it owns.\n{failure.report()}"
         try:

@@ -37,6 +37,7 @@ class ProcServer:
         # Until the bootstrap has run. A third party's order can overtake the owner's first letter.
         self._held_back: list[Delivery] | None = None if booted else []
         self._boot_failure: str | None = None
+        self._has_interrupted = False  # One interrupt, however many ranks have failed.
 
     def serve(self) -> None:
         """Returns when the proc is told to stop and its actors have."""
@@ -85,7 +86,7 @@ class ProcServer:
             self._core.reply(order, Outcome.FAILED, self._boot_failure.encode())
         else:
             self._actors = [actor for actor in self._actors if actor.is_alive()]
-            self._actors.append(ActorThread(self._core, order))
+            self._actors.append(ActorThread(self._here, order))
             self._actors[-1].start()
 
     def _stop_actors(self, reason: bytes) -> None:
@@ -96,12 +97,12 @@ class ProcServer:
             actor.join()  # The host agent kills this process when its time is up.
 
     def _on_unowned_failure(self, failure: MeshFailure) -> None:
-        if self._here.ending:
+        if self._here.ending or self._has_interrupted:
             return
         try:
             sys.modules["roost.actor"].unhandled_fault_hook(failure)
         except BaseException as error:
-            self._here.ending = True
+            self._has_interrupted = True
             print(f"Unhandled failure. {failure.report()}", file=sys.stderr, flush=True)
             if not isinstance(error, SystemExit):
                 print(format_traceback(error), file=sys.stderr, flush=True)

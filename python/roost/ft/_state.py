@@ -66,7 +66,9 @@ class Snapshot:
         self._buffers = {name: (b, b._version) for name, b in model.named_buffers()}
 
     def parts(self) -> list[torch.Tensor]:
-        flat = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in self._tensors]
+        flat = [
+            t.contiguous().as_strided([t.numel()], [1]).view(torch.uint8) for t in self._tensors
+        ]
         return [*flat, torch.frombuffer(bytearray(self._pickled), dtype=torch.uint8)]
 
     def check_unchanged(self) -> None:

@@ -1,0 +1,118 @@
+"""Runs Roost as a user would, and waits for what it does."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+REPOSITORY = Path(__file__).parents[2]
+PATIENCE = 120  # Only a failing test waits this long.
+
+
+def wait_for(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.005)
+    return result
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Command:
+    """A Python process, and all that descend from it: they inherit a mark in the environment."""
+
+    def __init__(self, folder, *arguments, env=None, **options):
+        self._mark = secrets.token_hex(8)
+        self._stdout = folder / f"{self._mark}.out"
+        self._stderr = folder / f"{self._mark}.err"
+        with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
+            self.process = subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                cwd=folder,
+                env={**os.environ, "HF_HUB_OFFLINE": "1", **(env or {}), "TEST_MARK": self._mark},
+                start_new_session=True,
+                **{"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr, **options},
+            )
+
+    @property
+    def stdout(self):
+        return self._stdout.read_text()
+
+    @property
+    def stderr(self):
+        return self._stderr.read_text()
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self._mark:
+                    found.append(process)
+        return found
+
+    def finish(self, status=0):
+        actual = self.process.wait(PATIENCE * 2)
+        assert actual == status, f"{self.stdout}\n{self.stderr}"
+        assert not self.processes()
+        return self
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+class Job(Command):
+    """`roost train` or `roost run`, with its run folder."""
+
+    def __init__(self, folder, command, *arguments, out="run", **options):
+        self.out = folder / out
+        super().__init__(folder, "-m", "roost", command, "--out", self.out, *arguments, **options)
+
+    def events(self, name=None, **fields):
+        log = self.out / "events.jsonl"
+        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        wanted = fields if name is None else {"event": name, **fields}
+        return [event for event in map(json.loads, lines) if wanted.items() <= event.items()]
+
+    def wait_for(self, condition, what):
+        def check():
+            ended = self.process.poll() is not None
+            result = condition()
+            assert result or not ended, f"the job ended before {what}:\n{self.stdout}{self.stderr}"
+            return result
+
+        return wait_for(check, what)
+
+    def wait_until_whole(self, replicas):
+        """Until a step that is logged from now on has the work of all replicas."""
+        # A step under way at a fault may still count the work of the one that has just died.
+        after = len(self.events("step")) + 2
+        self.wait_for(
+            lambda: any(len(step["replicas"]) == replicas for step in self.events("step")[after:]),
+            "all replicas took part",
+        )
+
+    def pid(self, role="trainer", **fields):
+        return self.events("proc_started", role=role, **fields)[-1]["pid"]
+
+    def assert_every_share_once(self, shares):
+        steps = self.events("step")
+        assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
+        assert [n for step in steps for n in step["shares"]] == list(range(len(steps) * shares))

@@ -1,0 +1,228 @@
+"""`roost run` on a script that fails on command."""
+
+import contextlib
+import importlib
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from support import REPOSITORY, Command, Job, is_running
+
+SCRIPT = Path(__file__).parent / "scripts/obedient.py"
+
+
+class Run(Job):
+    def __init__(self, folder, replicas, *flags, orders=()):
+        self.folder, self.replicas = folder, replicas
+        (folder / "orders").mkdir()
+        for order in orders:
+            self.order(*order)
+        # Long, so that only a test of silence depends on how loaded the machine is.
+        flags = ("--replicas", replicas, "--silence-timeout", 60, *flags)
+        super().__init__(folder, "run", *flags, SCRIPT)
+
+    def order(self, replica, phase, statement):
+        draft = self.folder / "draft"
+        draft.write_text(statement)
+        draft.rename(self.folder / "orders" / f"{replica}-{phase}")
+
+    def pids(self):
+        return {replica: self.pid(replica=replica) for replica in range(self.replicas)}
+
+    @contextlib.contextmanager
+    def recovering(self, faults):
+        """Yields a list that is filled with the faults, once the job has recovered from them."""
+        self.wait_until_whole(self.replicas)
+        known, before, found = len(self.events("fault")), self.pids(), []
+        yield found
+        self.wait_for(lambda: len(self.events("fault")) >= known + faults, "the faults came")
+        self.wait_until_whole(self.replicas)
+        found += self.events("fault")[known:]
+        assert len(found) == faults
+        restarted = {replica for replica, pid in self.pids().items() if pid != before[replica]}
+        assert restarted == {fault["replica"] for fault in found if "replica" in fault}
+        assert not any(is_running(before[replica]) for replica in restarted)
+
+    def stop(self):
+        (self.folder / "orders/stop").touch()
+        self.finish()
+        self.assert_every_share_once(7)
+        history = {}
+        for line in (self.folder / "hashes").read_text().splitlines():
+            step, digest = line.split()
+            assert history.setdefault(int(step), digest) == digest, f"replicas differ at {step}"
+        return history
+
+
+@pytest.fixture
+def alone(monkeypatch, tmp_path_factory):
+    """The history of one replica without faults."""
+
+    def train(steps):
+        monkeypatch.chdir(tmp_path_factory.mktemp("alone"))
+        monkeypatch.syspath_prepend(SCRIPT.parent)
+        history = {}
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        importlib.import_module("obedient").train(history.__setitem__, steps)
+        return history
+
+    return train
+
+
+def test_a_kill_in_any_phase_leaves_the_bits_unchanged(tmp_path, alone):
+    with Run(tmp_path, 4) as run:
+        for phase in ("forward", "backward", "committed", "optimizer"):
+            with run.recovering(1) as faults:
+                run.order(0, phase, "die()")
+            assert (faults[0]["kind"], faults[0]["replica"]) == ("crash", 0)
+
+        with run.recovering(1):  # Replica 3 has one share, so it is in the all-reduce by then.
+            run.order(3, "backward", "die_soon()")
+        with run.recovering(2):
+            run.order(1, "healing", "die()")
+            run.order(1, "forward", "die()")
+        for when in ("die()", "die_soon()"):
+            with run.recovering(2):
+                run.order("any", "donating", when)
+                run.order(2, "forward", "die()")
+        with run.recovering(3):
+            for replica in (0, 1, 2):
+                os.kill(run.pid(replica=replica), signal.SIGKILL)
+        history = run.stop()
+    assert history == alone(len(history))
+    assert all(event["bytes"] > 0 and event["donors"] for event in run.events("healed"))
+
+
+def test_the_lighthouse_and_a_supervisor_can_die_too(tmp_path, alone):
+    with Run(tmp_path, 3) as run:
+        for _ in range(3):
+            with run.recovering(1):
+                os.kill(run.pid("lighthouse"), signal.SIGKILL)
+
+        # Between the all-reduce and the commit: all have voted, and nobody will hear the decision.
+        with run.recovering(2):
+            lighthouse = run.pid("lighthouse")
+            run.order(0, "backward", f"os.kill({lighthouse}, signal.SIGSTOP); time.sleep(0.2)")
+            run.wait_for(lambda: psutil.Process(lighthouse).status() == "stopped", "it froze")
+            idle = {}
+            run.wait_for(lambda: is_idle(run.pids().values(), idle), "all voted")
+            os.kill(run.pid(replica=1), signal.SIGKILL)
+            os.kill(lighthouse, signal.SIGKILL)
+
+        with run.recovering(1) as faults:
+            announced = {event["pid"] for event in run.events("proc_started")}
+            light = [p for p in run.processes() if p.pid not in announced and p.num_threads() > 2]
+            supervisor = next(p for p in light if p.pid != run.process.pid)
+            supervisor.kill()
+        assert faults[0]["role"] == "supervisor"
+        history = run.stop()
+    assert history == alone(len(history))
+
+
+def is_idle(pids, memory):
+    """True once their CPU time has stood still for a hundred looks."""
+    used = round(sum(psutil.Process(pid).cpu_times().user for pid in pids), 2)
+    memory[used] = memory.get(used, 0) + 1
+    return memory[used] > 100
+
+
+def test_a_frozen_replica_is_evicted_and_the_other_goes_on(tmp_path, alone):
+    with Run(tmp_path, 2, "--silence-timeout", 3, "--inject", "freeze:step=30,replica=1") as run:
+        run.wait_for(lambda: run.events("healed"), "it healed")
+        with run.recovering(0):  # A held GIL does not stop heartbeats.
+            run.order(0, "forward", "import ctypes; ctypes.PyDLL(None).sleep(5)")
+            run.wait_for(lambda: not (tmp_path / "orders/0-forward").exists(), "it took the order")
+        history = run.stop()
+    assert [(fault["replica"], fault["kind"]) for fault in run.events("fault")] == [(1, "silent")]
+    assert any(step["replicas"] == [0] for step in run.events("step"))
+    assert history == alone(len(history))
+
+
+def test_a_hang_and_a_passing_exception_cost_one_restart_each(tmp_path, alone):
+    with Run(tmp_path, 3, "--hang-timeout", 4) as run:
+        with run.recovering(1) as faults:
+            run.order(1, "forward", "while True: time.sleep(1)")
+        assert faults[0]["kind"] == "hung"
+        with run.recovering(1) as faults:
+            run.order(2, "backward", "raise OSError('a hiccup')")
+        assert faults[0]["kind"] == "exception"
+        assert faults[0]["cause"].startswith("Traceback")
+        history = run.stop()
+    assert history == alone(len(history))
+
+
+def test_replicas_that_start_differently_train_one_model_even_if_the_first_dies(tmp_path):
+    orders = [(replica, "seeding", f"torch.manual_seed({replica})") for replica in range(3)]
+    with Run(tmp_path, 3, orders=[*orders, (0, "donating", "die()")]) as run:
+        run.wait_until_whole(3)
+        assert run.stop()
+    assert [fault["replica"] for fault in run.events("fault")] == [0]
+
+
+def test_a_replica_that_differs_is_refused_and_told_how(tmp_path):
+    with Run(tmp_path, 2) as run:
+        with run.recovering(2) as faults:
+            run.order(1, "start", "options['width'] = 5")
+            run.order(1, "forward", "die()")
+        run.stop()
+    assert "parameter 0.weight is [5, 48] torch.float32 here and [48, 48]" in faults[1]["cause"]
+
+
+def test_losing_every_replica_stops_the_job_with_the_first_cause(tmp_path):
+    with Run(tmp_path, 2, "--min-replicas", 2) as run:
+        run.wait_until_whole(2)
+        first, second = run.pids().values()
+        os.kill(second, signal.SIGSTOP)
+        os.kill(first, signal.SIGKILL)
+        run.wait_for(lambda: run.events("fault"), "the first was noticed")
+        os.kill(second, signal.SIGKILL)
+        run.finish(1)
+    assert run.stderr.startswith("The first cause was in replica 0")
+    assert "no replica that holds the newest state is left" in run.stderr
+    run.assert_every_share_once(7)
+
+
+def test_an_exception_after_the_last_step_fails_the_job(tmp_path):
+    with Run(tmp_path, 2, orders=[(1, "end", "raise OSError('the disk is full')")]) as run:
+        run.wait_until_whole(2)
+        (tmp_path / "orders/stop").touch()
+        assert "OSError: the disk is full" in run.finish(1).stderr
+
+
+@pytest.mark.parametrize(
+    ("bug", "place"),
+    [
+        ("raise KeyError('bug')", "rank 0)"),
+        (
+            "for share in step.shares(): share.backward(loss({}['bug'] if share.number == 9 else 1))",
+            "step 3, share 9)",
+        ),
+    ],
+)
+def test_a_bug_stops_the_job_with_its_traceback(tmp_path, bug, place):
+    loop = "for step in roost.ft.Replica(model, shares=4).steps():\n    "
+    (tmp_path / "buggy.py").write_text(
+        "import torch, roost.ft\nmodel = torch.nn.Linear(1, 1)\n"
+        "def loss(x): return model.weight.sum() * x\n" + (loop if "share" in bug else "") + bug
+    )
+    with Job(tmp_path, "run", "buggy.py") as job:
+        lines = job.finish(1).stderr.splitlines()
+    assert lines[0].endswith(place + ":")
+    assert lines[1] == "Traceback (most recent call last):"
+    assert 'File "buggy.py"' in lines[2]
+    assert "KeyError: 'bug'" in lines
+
+
+def test_the_example_gives_the_same_checksum_alone_and_through_a_kill(tmp_path):
+    example = REPOSITORY / "examples/regression.py"
+    with Command(tmp_path, example, env={"OMP_NUM_THREADS": "1"}) as single:
+        last = single.finish().stdout.splitlines()[-1]
+    with Job(tmp_path, "run", "--replicas", 3, "--inject", "kill:step=100", example) as job:
+        assert last in job.finish().stdout.splitlines()
+    assert last.startswith("step 500")
+    assert len(job.events("fault")) == 1

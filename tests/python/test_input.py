@@ -1,0 +1,203 @@
+"""What the commands do with the files and flags that users give them."""
+
+import io
+import json
+import signal
+import sys
+
+import pytest
+
+from roost._launch.display import printable
+from roost._launch.drills import Drill
+from roost._launch.events import Committed, Fault
+from roost._launch.progress import Progress
+from roost._launch.restarts import BugDetector, RestartBudget
+from roost.cli import main
+from roost.train._batches import shuffled
+from roost.train._corpus import write_tokens
+from roost.train._tokenizers import load_tokenizer
+from support import Command
+
+TEXT = "Größe: 5 €\n\n日本語 text\n"
+FILES = {
+    "empty.txt": b"",
+    "blank.txt": b"\xef\xbb\xbf \r\n\n",
+    "short.txt": b"hello",
+    "latin.txt": b"fine\nGr\xf6\xdfe\n",
+    "image.png": b"PNG\0\0",
+    "typo.toml": b"stepz = 3",
+    "broken.toml": b"steps = ",
+    "fraction.toml": b"steps = 1.5",
+    "table.toml": b"[model]\nname = 'x'",
+    "other/events.jsonl": b'{"event": "run_started", "steps": 7}\n',
+    "torn/events.jsonl": b'{"eve',
+    "mine/model/notes": b"precious",
+    "nothing/.hidden": b"text",
+}
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train --data missing.txt", "missing.txt: there is no such file"),
+        ("train --data empty.txt", "empty.txt is empty"),
+        ("train --data blank.txt", "blank.txt is empty"),
+        ("train --data nothing", "nothing is empty"),
+        ("train --data short.txt", "one sequence needs 129"),
+        ("train --data latin.txt", "latin.txt, line 2, is not UTF-8"),
+        ("train --data image.png", "not text"),
+        ("train --data /dev/null", "not a regular file"),
+        ("train --steps 0", "'--steps'"),
+        ("train --steps many", "'many'"),
+        ("train --lr nan", "'--lr'"),
+        ("train --stepz 3", "--steps"),
+        ("train --replicas 9", "more than --shares 8"),
+        ("train --min-replicas 5", "more than --replicas 4"),
+        ("train --warmup 500", "more than --steps"),
+        ("train --batch elastic", "'exact'"),
+        ("train --procs-per-replica 2", "only 1 is supported"),
+        ("train --model llama3-tyny", "llama3-tiny, llama3-1b"),
+        ("train --model ./gone", "no folder"),
+        ("train --model mine", "no config.json"),
+        ("train --tokenizer mine", "no tokenizer.json"),
+        ("train --model llama3-8b --replicas 1024 --shares 1024", "GiB"),
+        ("train --inject explode", "kill: or freeze:"),
+        ("train --inject kill", "every= or step="),
+        ("train --inject kill:every=soon", "every=15s"),
+        ("train --inject kill:step=1,replica=4", "from 0 to 3"),
+        ("train --inject kill:step=1 --replicas 1", "no peer"),
+        ("train --config missing.toml", "cannot read missing.toml"),
+        ("train --config typo.toml", "did you mean 'steps'"),
+        ("train --config broken.toml", "not valid TOML"),
+        ("train --config fraction.toml", "fraction.toml: steps: expected a whole number"),
+        ("train --config table.toml", "table"),
+        ("train --out other", "holds another run, with --steps 7"),
+        ("train --out torn", "holds another run"),
+        ("train --out mine", "has a 'model' already"),
+        ("train --out short.txt/run", "is a file"),
+        ("run missing.py", "missing.py is not a file"),
+        ("run --out other short.txt", "holds another run"),
+        ("fly", "No such command"),
+    ],
+)
+def test_bad_input_gives_one_line_and_starts_and_changes_nothing(
+    tmp_path, monkeypatch, capsys, command, message
+):
+    for name, data in FILES.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    before = contents(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["roost", *command.split()])
+    monkeypatch.setattr(signal, "signal", lambda *arguments: None)
+    monkeypatch.setattr("roost._launch.controller._Controller", None)
+    with pytest.raises(SystemExit) as ended:
+        main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert ended.value.code == 2
+    assert message in line
+    assert contents(tmp_path) == before
+
+
+def test_flags_win_over_a_config_file_however_it_was_saved(tmp_path):
+    (tmp_path / "data.txt").write_text(TEXT * 9)
+    config = 'Steps = 9\r\nseq-len = 8\r\nreplicas = 1\r\ndata = "data.txt"\r\nout = "run"'
+    (tmp_path / "run.toml").write_bytes(config.encode("utf-16"))
+    with Command(tmp_path, "-m", "roost", "train", "--steps", 2, "--config", "run.toml") as command:
+        command.finish()
+    started = json.loads((tmp_path / "run/events.jsonl").read_text().splitlines()[0])
+    assert (started["steps"], started["seq_len"], started["data"]) == (2, 8, ["data.txt"])
+
+
+def tokens_of(*paths):
+    output = io.BytesIO()
+    corpus = write_tokens([str(path) for path in paths], load_tokenizer(None), output)
+    return list(memoryview(output.getvalue()).cast("H")), corpus
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TEXT.encode(),
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        ("\ufeff" + TEXT).encode("utf-16-be"),
+        TEXT.encode("utf-32"),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r").encode(),
+        TEXT.rstrip().encode(),
+        f"\n{TEXT}\n\n".encode(),
+    ],
+)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
+    (tmp_path / "text").write_bytes(saved)
+    assert tokens_of(tmp_path / "text")[0] == [*TEXT.encode(), 257]
+
+
+def test_a_folder_is_read_in_a_fixed_order(tmp_path):
+    long_text = ("word " * 1000 + "\n\n") * 500 + "end"
+    for name, text in {"b": "2", "a": long_text, "sub/c": "3", "empty": "", ".git/x": "no"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "sub/loop").symlink_to(tmp_path)
+    tokens, corpus = tokens_of(tmp_path)
+    assert tokens == [t for text in (long_text, "2", "3") for t in (*text.encode(), 10, 257)]
+    assert corpus.empty_files == [tmp_path / "empty"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 17, 1000])
+def test_an_epoch_has_every_sequence_once(count):
+    first, second = ([shuffled(i, count, key) for i in range(count)] for key in "ab")
+    assert sorted(first) == sorted(second) == list(range(count))
+    assert count < 17 or first != second
+
+
+def test_escapes_stay_text_on_the_terminal():
+    assert printable("a\x1b[2J\x9b\udcff\né") == "a\\x1b[2J\\x9b\\udcff\né"
+
+
+def test_a_drill_spares_the_last_holder_and_repeats_on_time():
+    drill = Drill.parse("kill:every=1.5m", replicas=3)
+    assert drill.strike_if_due(0, step=0, holders={0, 1}) is None
+    assert drill.strike_if_due(100, step=1, holders={0, 1}) is None
+    assert drill.strike_if_due(190, step=9, holders={1}) is None
+    assert drill.strike_if_due(191, step=9, holders={1, 2}).replica in (1, 2)
+    assert drill.strike_if_due(280, step=9, holders={1, 2}) is None
+
+
+def test_restarts_back_off_and_run_out():
+    budget = RestartBudget()
+    delays = list(iter(budget.next_delay, None))
+    assert (len(delays), delays[0], delays) == (10, 0, sorted(delays))
+    budget.reset()
+    assert budget.next_delay() == 0
+
+
+def test_an_exception_is_a_bug_at_the_same_share_or_when_it_keeps_coming():
+    def verdicts(*moments):
+        detector = BugDetector()
+        faults = [(Fault("trainer", 0, "exception", "", "", s, s, "E"), t) for s, t in moments]
+        return [detector.earlier_twin(fault, time) is not None for fault, time in faults]
+
+    assert verdicts((1, 0), (2, 1), (1, 9999)) == [False, False, True]
+    assert verdicts(*((step, step) for step in range(5))) == [False] * 4 + [True]
+    assert not any(verdicts(*((step, step * 3600) for step in range(20))))
+
+
+def test_steps_are_logged_once_and_in_order_and_lost_time_is_counted():
+    progress = Progress(2)
+
+    def report(replica, step, now):
+        news = progress.on_committed(Committed(replica, step, 0, 1, [0, 1], range(2), False), now)
+        return [each.step for each in news]
+
+    assert [report(0, 2, 0), report(1, 1, 1), report(1, 2, 1)] == [[], [1, 2], []]
+    for step in (3, 4, 5):
+        report(0, step, step - 1)
+    progress.on_fault(Fault("lighthouse", None, "crash", "", ""))
+    report(0, 6, 7.5)
+    assert progress.seconds_lost == 2.5

@@ -1,0 +1,50 @@
+"""Installs the package as a user would, and trains with it outside the checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from support import REPOSITORY
+
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(1200)]
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--sdist", "--wheel", "--outdir", folder, REPOSITORY)
+    return folder
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_it_installs_and_trains(tmp_path, built, source):
+    target = {
+        "wheel": next(built.glob("*.whl")),
+        "sdist": next(built.glob("*.tar.gz")),
+        "git": f"git+{REPOSITORY.as_uri()}",
+    }[source]
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    if source == "wheel":  # With all that the extra names, and nothing else.
+        constraints = REPOSITORY / "constraints.txt"
+        run(python, "-m", "pip", "install", "--no-compile", "-c", constraints, f"{target}[train]")
+    else:
+        run(python, "-m", "pip", "install", "--no-cache-dir", target)
+        # Borrows torch. This does not run that folder's own .pth files, so not the checkout's.
+        (site,) = tmp_path.glob("venv/lib/*/site-packages")
+        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    env = {**os.environ, "PATH": "/usr/bin:/bin"}
+    where = run(python, "-c", "import roost; print(roost._core.__file__)", cwd=tmp_path, env=env)
+    assert where.startswith(str(tmp_path))
+    flags = ["--steps", "20", "--inject", "kill:step=3"]
+    output = run(tmp_path / "venv/bin/roost", "train", *flags, cwd=tmp_path, env=env)
+    assert "Faults survived: 1." in output
+    assert len(list(tmp_path.glob("runs/*/model/model.safetensors"))) == 1
