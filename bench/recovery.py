@@ -87,8 +87,10 @@ def torchrun_recovery(folder: Path, rank: int) -> float:
 
     victim = wait_for(lambda: steps() or None)[-1][0]
     killed = kill_at_random(int(victim))
-    later = lambda: next((t for pid, t in steps() if pid != victim and float(t) > killed), None)
-    return float(wait_for(later)) - killed
+    restarted = wait_for(
+        lambda: next((t for pid, t in steps() if float(t) > killed and pid != victim), None)
+    )
+    return float(restarted) - killed
 
 
 def describe(name: str, seconds: list[float]) -> float:

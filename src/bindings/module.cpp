@@ -2,6 +2,7 @@
 
 #include "base/doorbell.hpp"
 #include "base/random.hpp"
+#include "base/text.hpp"
 #include "bindings/support.hpp"
 #include "net/handshake.hpp"
 
@@ -20,8 +21,9 @@ void translate(const std::exception_ptr& thrown, void* roost_error) {
 }
 
 void bind_base(nb::module_& module) {
-  PyObject* error = PyErr_NewExceptionWithDoc(
-      "roost._core.RoostError", "The base of Roost's faults.", PyExc_RuntimeError, nullptr);
+  const std::string name = text("{}.RoostError", PyModule_GetName(module.ptr()));
+  PyObject* error = PyErr_NewExceptionWithDoc(name.c_str(), "The base of Roost's faults.",
+                                              PyExc_RuntimeError, nullptr);
   module.attr("RoostError") = nb::handle(error);
   nb::register_exception_translator(translate, error);
 

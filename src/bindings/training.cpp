@@ -136,10 +136,12 @@ void bind_participant(nb::module_& module) {
           [](Participant& self, double seconds) { return self.next_turn(to_duration(seconds)); },
           ReleaseGil())
       .def("restored", &Participant::restored)
-      .def("offer",
-           [](Participant& self, const std::vector<ByteArray>& parts) {
-             self.offer(convert_each(parts, borrow));
-           })
+      .def(
+          "offer",
+          [](Participant& self, const std::vector<ByteArray>& parts) {
+            self.offer(convert_each(parts, borrow));
+          },
+          nb::sig("def offer(self, parts: collections.abc.Sequence[object], /) -> None"))
       .def("share_vector", [](Participant& self) { return lend(self.share_vector()); })
       .def("computed",
            [](Participant& self, std::uint32_t share, const nb::bytes& note) {

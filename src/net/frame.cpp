@@ -65,12 +65,13 @@ std::span<std::byte> FrameDecoder::body_window() {
     body_capacity_ =
         std::min(prefix_->body_size, std::max(first_body_capacity, 2 * body_capacity_));
     // realloc moves the pages of a large block without copying them.
-    std::byte* old = body_.release();
-    body_.reset(static_cast<std::byte*>(std::realloc(old, body_capacity_)));
-    if (!body_) {
-      body_.reset(old);
+    std::byte* const old = body_.release();
+    auto* const grown = static_cast<std::byte*>(std::realloc(old, body_capacity_));
+    if (grown == nullptr) {
+      std::free(old);
       throw Error(Fault::limit, text("no memory for a message of {} bytes", prefix_->body_size));
     }
+    body_.reset(grown);
   }
   return {body_.get() + body_received_, body_capacity_ - body_received_};
 }

@@ -236,7 +236,7 @@ def test_a_dead_rank_fails_a_call_at_once_and_spares_other_slices(workers, unown
             os.kill(os.getpid(), signal.SIGKILL)
         threading.Event().wait()
 
-    with pytest.raises(SupervisionError, match="descendants have failed.*SIGKILL"):
+    with pytest.raises(SupervisionError, match=r"descendants have failed.*SIGKILL"):
         workers.slice(rows=0).run.call(die_or_wait).get()
     failure = unowned.get(timeout=PATIENCE)
     assert (failure.mesh_name, failure.rank, failure.proc_died) == ("workers", 1, True)

@@ -199,7 +199,7 @@ def test_an_exception_after_the_last_step_fails_the_job(tmp_path):
     [
         ("raise KeyError('bug')", "rank 0)"),
         (
-            "for share in step.shares(): share.backward(loss({}['bug'] if share.number == 9 else 1))",
+            "for share in step.shares(): share.backward(loss(share.number - 9 or {}['bug']))",
             "step 3, share 9)",
         ),
     ],

@@ -57,7 +57,7 @@ def contents(folder):
         ("train --stepz 3", "--steps"),
         ("train --replicas 9", "more than --shares 8"),
         ("train --min-replicas 5", "more than --replicas 4"),
-        ("train --warmup 500", "more than --steps"),
+        ("train --warmup 501", "more than --steps"),
         ("train --batch elastic", "'exact'"),
         ("train --procs-per-replica 2", "only 1 is supported"),
         ("train --model llama3-tyny", "llama3-tiny, llama3-1b"),

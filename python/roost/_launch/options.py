@@ -31,10 +31,12 @@ class Number(click.ParamType):  # type: ignore[type-arg]
             return number
         noun = "a whole number" if self._kind is int else "a number"
         if self._most == math.inf:
-            self.fail(f"expected {noun} of at least {self._least}, not {value!r}", param, ctx)
-        if self._least == self._most:
-            self.fail(f"only {self._least} is supported, not {value!r}", param, ctx)
-        self.fail(f"expected {noun} from {self._least} to {self._most}, not {value!r}", param, ctx)
+            problem = f"expected {noun} of at least {self._least}"
+        elif self._least == self._most:
+            problem = f"only {self._least} is supported"
+        else:
+            problem = f"expected {noun} from {self._least} to {self._most}"
+        raise click.BadParameter(f"{problem}, not {value!r}", ctx, param)
 
 
 def option(default: T, kind: Any, help: str, metavar: str | None = None) -> T:

@@ -20,7 +20,7 @@ from roost.actor import Actor, Future, MeshFailure, endpoint, this_host
 
 A = TypeVar("A", bound=Actor)
 
-# A replica's incarnations rise even across restarts of its ReplicaActor: each of those gets a range.
+# Incarnations must rise across restarts of a ReplicaActor too, so each of those gets a range.
 _INCARNATIONS_PER_SUPERVISOR = 2**32
 # The lighthouse or a ReplicaActor that lived this long did not fail for lack of a start.
 _STABLE_SECONDS = 1.0
@@ -162,7 +162,8 @@ class JobActor(Actor):
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         if self._lighthouse.suffered(failure):
-            if self._may_restart(self._lighthouse, _fault_from(failure, "lighthouse", None)):
+            fault = _fault_from(failure, "lighthouse", None)
+            if self._may_restart(self._lighthouse, fault):
                 self._start_lighthouse()
         for replica, child in self._replicas.items():
             if child.suffered(failure):

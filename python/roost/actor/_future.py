@@ -16,7 +16,7 @@ Raw = TypeVar("Raw")
 
 
 class Future(Generic[R]):
-    """The outcome of something that is under way. Call `get()` or `await` it, any number of times."""
+    """The outcome of something under way. Call `get()` or `await` it, any number of times."""
 
     _poll: Callable[[], Any]
     _subscribe: Subscribe

@@ -63,7 +63,7 @@ _process: Process | None = None
 
 def make_recipe(command: Sequence[str], environment: Mapping[str, str]) -> _core.Recipe:
     variables = [os.fsencode(f"{name}={value}") for name, value in sorted(environment.items())]
-    return _core.Recipe([os.fsencode(word) for word in command], variables, os.getcwdb())
+    return _core.Recipe([os.fsencode(word) for word in command], variables, bytes(Path.cwd()))
 
 
 def process() -> Process:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from roost import _core
 from roost._launch.events import Committed, Joined
@@ -126,7 +127,7 @@ class Replica:
     def _join(self) -> int:
         size, donors = 0, []
         while isinstance(turn := self._next_turn(), _core.Restore):
-            parts = [torch.from_dlpack(part) for part in turn.parts]
+            parts = [from_dlpack(part) for part in turn.parts]
             restore(self._model, self._state, parts)
             self._participant.restored()
             size, donors = sum(part.nbytes for part in parts), [turn.donor]
@@ -190,4 +191,4 @@ class Replica:
 
 
 def _floats(vector: Any) -> torch.Tensor:
-    return torch.from_dlpack(vector).view(torch.float32)
+    return from_dlpack(vector).view(torch.float32)

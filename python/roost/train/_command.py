@@ -139,7 +139,8 @@ def _checked_model(
     if needed > present:
         raise InputError(
             f"{settings.model} with --replicas {job.replicas} needs at least {needed / 2**30:.0f} "
-            f"GiB, and this machine has {present / 2**30:.0f}; use fewer replicas or a smaller model"
+            f"GiB, and this machine has {present / 2**30:.0f}; "
+            "use fewer replicas or a smaller model"
         )
     return model
 

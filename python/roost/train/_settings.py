@@ -22,7 +22,7 @@ class TrainSettings:
     data: tuple[str, ...] = option(
         (), str, "A text file or a folder of them. May repeat.  [default: Python's source]", "PATH"
     )
-    steps: int = option(400, Number(int, 1, 2**40), "Updates to make.")
+    steps: int = option(500, Number(int, 1, 2**40), "Updates to make.")
     seed: int = option(0, Number(int, 0, 2**32 - 1), "For the first weights and the data's order.")
     shares: int = option(8, Number(int, 1, MAX_SHARES), "Pieces of a step's batch.")
     share_size: int = option(2, Number(int, 1, 2**20), "Sequences in a share.")

@@ -30,8 +30,9 @@ def train(recipe: Recipe) -> None:
     model = build_model(recipe.model).train()
     matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(
-        [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],
+        groups,
         lr=recipe.lr,
         betas=(0.9, 0.95),
         weight_decay=settings.weight_decay,

@@ -1,7 +1,7 @@
 """A training script that fails when and where a test tells it to.
 
 The file orders/REPLICA-PHASE holds a statement, which that replica runs once, in that phase. The
-job ends after a step at which orders/stop exists. Each replica logs a hash of its state at each step.
+job ends after a step at which orders/stop exists. Each replica logs its state's hash at each step.
 """
 
 import hashlib
