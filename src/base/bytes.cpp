@@ -14,7 +14,7 @@ Bytes Bytes::allocate(std::size_t size) {
 
 Bytes Bytes::copy_of(std::string_view data) {
   Bytes bytes = allocate(data.size());
-  std::copy(data.begin(), data.end(), reinterpret_cast<char*>(bytes.data()));
+  std::ranges::copy(data, reinterpret_cast<char*>(bytes.data()));
   return bytes;
 }
 

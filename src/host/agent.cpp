@@ -91,9 +91,8 @@ void Agent::on_watch(const net::LinkPtr& link, const actor::ProcId& id) {
 
 void Agent::on_link_gone(const net::LinkPtr& link) {
   std::vector<actor::ProcId> ended;
-  for (auto& [id, proc] : procs_) {
-    proc.watchers.erase(link);
-    if (proc.lease == link) nursery_.kill(id);
+  release(link);
+  for (const auto& [id, proc] : procs_) {
     // For a child, the nursery knows more.
     if (proc.link == link && !proc.lease) ended.push_back(id);
   }
@@ -110,7 +109,14 @@ void Agent::on_end(const actor::ProcId& id, const std::string& cause) {
   if (proc.link) {
     // A child of the proc may keep the socket open.
     proc.link->close();
-    on_link_gone(proc.link);
+    release(proc.link);
+  }
+}
+
+void Agent::release(const net::LinkPtr& link) {
+  for (auto& [id, proc] : procs_) {
+    proc.watchers.erase(link);
+    if (proc.lease == link) nursery_.kill(id);
   }
 }
 

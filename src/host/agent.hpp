@@ -35,6 +35,8 @@ class Agent {
   void on_watch(const net::LinkPtr& link, const actor::ProcId& id);
   void on_link_gone(const net::LinkPtr& link);
   void on_end(const actor::ProcId& id, const std::string& cause);
+  // Ends the link's watches and leases.
+  void release(const net::LinkPtr& link);
 
   net::EventLoop& loop_;
   net::Listener listener_;

@@ -28,7 +28,7 @@ Region Region::whole(const std::vector<std::string>& labels,
   std::vector<Dimension> dimensions(labels.size());
   std::uint32_t stride = 1;
   for (std::size_t axis = labels.size(); axis-- > 0;) {
-    if (sizes[axis] < 1 || sizes[axis] > max_ranks / stride) {
+    if (sizes[axis] < 1 || std::cmp_greater(sizes[axis], max_ranks / stride)) {
       throw Error(Fault::invalid_argument,
                   text("dimension '{}' has size {}; a mesh holds from 1 to {} ranks", labels[axis],
                        sizes[axis], max_ranks));

@@ -8,7 +8,6 @@
 #include <bit>
 #include <boost/pfr/core.hpp>
 #include <cstdint>
-#include <cstring>
 #include <memory>
 #include <optional>
 #include <string>
@@ -91,7 +90,7 @@ class Decoder {
       static_assert(sizeof(T) == 1);
       value = static_cast<T>(tag(static_cast<std::size_t>(last_value(T{}))));
     } else {
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     }
   }
   template <Aggregate T>

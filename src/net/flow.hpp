@@ -49,7 +49,7 @@ class Inflow {
     if (sequence - next_sequence_ > max_lead) {
       throw Error(Fault::protocol, "a peer sent further ahead than its credit allows");
     }
-    waiting_.try_emplace(sequence, std::move(message));
+    waiting_.insert({sequence, std::move(message)});
   }
 
   std::optional<Message> next_in_order() {

@@ -41,7 +41,7 @@ void World::run() {
         in_seconds(time_to_recover), referee_.newest_step(), stored_.view.seats.size(), replicas_));
   }
   if (ended()) {
-    note("ended: " + quorum::describe(*stored_.view.ending));
+    note("ended: " + quorum::describe(stored_.view.ending.value()));
     return;
   }
 

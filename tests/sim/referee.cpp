@@ -5,7 +5,7 @@
 
 namespace roost::sim {
 
-Weights Referee::on_apply(const quorum::task::Apply& commit, Weights before, const Sum& sum) {
+Weights Referee::on_apply(const quorum::task::Apply& commit, Weights before, const Sum& sum) const {
   const std::uint64_t step = commit.state.step;
   if (sum.attempt != commit.attempt) {
     throw Violation(text("one history: step {} was applied from another attempt's sum", step));

@@ -33,7 +33,7 @@ class Referee {
   explicit Referee(std::uint32_t shares) : shares_(shares) {}
 
   // Returns the weights after the update.
-  Weights on_apply(const quorum::task::Apply& commit, Weights before, const Sum& sum);
+  Weights on_apply(const quorum::task::Apply& commit, Weights before, const Sum& sum) const;
   void on_stored(const quorum::View& view) const;
   // For each member's state, after every event.
   void check_state(const quorum::Mark& state, Weights weights);

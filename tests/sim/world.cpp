@@ -34,7 +34,8 @@ void World::start_lighthouse() {
   LighthouseNode& node = lighthouses_.emplace_back();
   node.id = next_node_++;
   node.store_version = store_version_;
-  node.machine.emplace(settings_, text("node {}", node.id), stored_, scheduler_.now());
+  node.machine = std::make_unique<quorum::Lighthouse>(settings_, text("node {}", node.id), stored_,
+                                                      scheduler_.now());
   note("lighthouse started", text("as node {}", node.id));
   tick(node);
 }
@@ -122,16 +123,18 @@ void World::start_member(std::uint32_t replica) {
   node.id = next_node_++;
   node.member_id = {replica, members_.size()};
   node.weights = dice_.any();  // Each starts from a seed of its own.
-  node.machine.emplace(node.member_id, quorum::Profile{"", shares_, {}}, 10min, scheduler_.now());
+  node.machine = std::make_unique<quorum::Member>(node.member_id, quorum::Profile{"", shares_, {}},
+                                                  10min, scheduler_.now());
   current_[replica] = &node;
   note("member started", text("for replica {}", replica));
   tick(node);
 }
 
 void World::tick(MemberNode& node) {
-  if (node.lighthouse == nullptr || scheduler_.now() - node.heard > 4 * settings_.heartbeat()) {
-    // Under faults, a member may take long to notice that its lighthouse is an old one.
-    if (!chaos_ || dice_.percent(30)) node.lighthouse = stored_lighthouse_;
+  const bool unheard = scheduler_.now() - node.heard > 4 * settings_.heartbeat();
+  // Under faults, a member may take long to notice that its lighthouse is an old one.
+  if ((node.lighthouse == nullptr || unheard) && (!chaos_ || dice_.percent(30))) {
+    node.lighthouse = stored_lighthouse_;
   }
   node.machine->tick(scheduler_.now());
   flush(node);
@@ -182,11 +185,12 @@ MemberNode* World::find(const quorum::MemberId& id) { return &members_.at(id.inc
 
 bool World::holds_newest(const MemberNode& node) const {
   const auto& state = node.machine->state();
-  return node.alive && !node.machine->dismissed() && current_.at(node.member_id.replica) == &node &&
-         stored_.view.index_of(node.member_id) && state &&
-         state->step + 1 >= referee_.newest_step() &&
-         node.machine->view()->seats[*node.machine->view()->index_of(node.member_id)].since ==
-             stored_.view.seats[*stored_.view.index_of(node.member_id)].since;
+  const auto seat = stored_.view.index_of(node.member_id);
+  if (!node.alive || node.machine->dismissed() || !state || !seat) return false;
+  // One step behind is enough, since a member that is has voted, and so holds the result.
+  return current_.at(node.member_id.replica) == &node &&
+         stored_.view.seats[*seat].since <= node.machine->epoch() &&
+         state->step + 1 >= referee_.newest_step();
 }
 
 }  // namespace roost::sim

@@ -17,7 +17,7 @@ namespace roost::sim {
 using Coverage = std::map<std::string, std::uint64_t>;
 
 struct LighthouseNode : Node {
-  std::optional<quorum::Lighthouse> machine;
+  std::unique_ptr<quorum::Lighthouse> machine;
   std::uint64_t store_version = 0;
   bool has_led = false;
 };
@@ -25,7 +25,7 @@ struct LighthouseNode : Node {
 // One incarnation of a replica: the shipping Member, and a stand-in for its trainer.
 struct MemberNode : Node {
   quorum::MemberId member_id;
-  std::optional<quorum::Member> machine;
+  std::unique_ptr<quorum::Member> machine;
   LighthouseNode* lighthouse = nullptr;
   Time heard;
 

@@ -19,7 +19,7 @@ std::string start_daemon() {
   const pid_t child = ::fork();
   if (child != 0) return std::to_string(child);
   ::setsid();
-  ::sleep(600);
+  ::pause();
   ::_exit(0);
 }
 
