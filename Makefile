@@ -4,7 +4,7 @@ SEEDS ?= 2000
 
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # Lets ccache serve a checkout in another folder.
@@ -17,7 +17,8 @@ BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmak
 .PHONY: train install test test-cpp test-python test-packaging sanitize lint format bench clean
 
 train: install
-	roost train --inject kill:every=12s --inject kill:every=25s,role=lighthouse
+	roost train --inject kill:step=100 --inject kill:step=200,role=lighthouse \
+	  --inject kill:step=300 --inject kill:step=300 --inject kill:step=400
 
 install: $(VENV)/.roost
 
@@ -36,7 +37,7 @@ test-packaging: install $(VENV)/.test
 sanitize: sanitize-address,undefined sanitize-thread
 
 sanitize-%: $(VENV)/.build
-	cmake -S . -B build/$(subst $(comma),-,$*) -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
+	cmake -S . -B build/$(subst $(comma),-,$*) -G Ninja -DPython_EXECUTABLE="$(BIN)/python" \
 	  -DROOST_PYTHON=OFF -DROOST_TESTS=ON -DROOST_SANITIZE=$*
 	cmake --build build/$(subst $(comma),-,$*) --target roost-tests
 	ROOST_SIM_SEEDS=100 ctest --test-dir build/$(subst $(comma),-,$*) --output-on-failure \
@@ -56,7 +57,7 @@ format: $(VENV)/.lint
 	ruff format
 
 bench: install
-	python bench/recovery.py
+	unshare --map-root-user --net sh -c 'ip link set lo up && python bench/recovery.py'
 
 clean:
 	rm -rf build $(VENV) python/roost/_core.pyi

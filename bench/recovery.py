@@ -1,7 +1,8 @@
 """From a SIGKILL to the victim's next committed work: Roost against torchrun, in one run.
 
 Both have four processes, and are killed from outside at a random moment. Roost trains its default
-Llama; torchrun gets a far smaller model. Run it on a machine that does nothing else.
+Llama; torchrun gets a far smaller model. Run it on a machine that does nothing else, and in
+a network namespace, as `make bench` does: torchrun listens on a fixed port of every interface.
 """
 
 from __future__ import annotations
@@ -85,7 +86,8 @@ def torchrun_recovery(folder: Path, rank: int) -> float:
     def steps() -> list[list[str]]:
         return [line.split() for line in whole_lines(folder / f"rank-{rank}")]
 
-    victim = wait_for(lambda: steps() or None)[-1][0]
+    began = time.time()
+    victim = wait_for(lambda: next((pid for pid, t in steps() if float(t) > began), None))
     killed = kill_at_random(int(victim))
     restarted = wait_for(
         lambda: next((t for pid, t in steps() if float(t) > killed and pid != victim), None)
@@ -113,6 +115,7 @@ def main() -> None:
     ratio = describe("Roost", ours) / describe("torchrun", theirs)
     verdict = "met" if ratio <= TARGET else "MISSED"
     print(f"ratio     1/{1 / ratio:.1f} over {KILLS} kills each; the target of 1/5 is {verdict}")
+    sys.exit(ratio > TARGET)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@
 namespace roost::actor {
 
 void Mailbox::put(Delivery delivery) {
-  auto& inflow = inflows_[delivery.from.id];
+  auto& inflow = senders_.try_emplace(delivery.from.id, Sender{delivery.from}).first->second.inflow;
   const std::uint64_t sequence = delivery.letter.sequence;
   inflow.receive(sequence, std::move(delivery));
   const bool was_empty = letters_.empty();
@@ -17,14 +17,13 @@ std::optional<Mailbox::Taken> Mailbox::take() {
   if (letters_.empty()) return std::nullopt;
   Taken taken{std::move(letters_.front())};
   letters_.pop_front();
-  if (const auto inflow = inflows_.find(taken.delivery.from.id); inflow != inflows_.end()) {
-    taken.credit = inflow->second.consumed(net::credit_cost(taken.delivery.body.size()));
+  if (const auto sender = senders_.find(taken.delivery.from.id); sender != senders_.end()) {
+    taken.credit = sender->second.inflow.consumed(net::credit_cost(taken.delivery.body.size()));
   }
   return taken;
 }
 
 void Mailbox::put_failure(Failure failure) {
-  if (closed_because_) return;
   failures_.push_back(std::move(failure));
   subscribers_.ring();
 }
@@ -36,10 +35,15 @@ std::optional<Failure> Mailbox::take_failure() {
   return failure;
 }
 
-void Mailbox::close(std::string reason) {
-  closed_because_ = std::move(reason);
-  failures_.clear();
+Mailbox::Remains Mailbox::close() {
+  Remains remains{{}, {letters_.begin(), letters_.end()}};
+  for (const auto& [id, sender] : senders_) {
+    remains.senders.push_back(sender.proc);
+    for (const auto& [sequence, early] : sender.inflow.held_back())
+      remains.letters.push_back(early);
+  }
   subscribers_.ring();
+  return remains;
 }
 
 }  // namespace roost::actor

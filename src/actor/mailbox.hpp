@@ -3,7 +3,7 @@
 #include <deque>
 #include <map>
 #include <optional>
-#include <string>
+#include <vector>
 
 #include "actor/peer_protocol.hpp"
 #include "actor/supervision.hpp"
@@ -34,18 +34,25 @@ class Mailbox {
   void put_failure(Failure failure);
   std::optional<Failure> take_failure();
 
-  // A closed mailbox still takes letters, so that they can be refused in order.
-  void close(std::string reason);
-  const std::optional<std::string>& closed_because() const { return closed_because_; }
+  struct Remains {
+    std::vector<ProcRef> senders;
+    std::vector<Delivery> letters;
+  };
+  // Wakes the subscribers. The mailbox is of no use afterwards.
+  Remains close();
 
-  void forget_sender(const ProcId& sender) { inflows_.erase(sender); }
+  void forget_sender(const ProcId& sender) { senders_.erase(sender); }
   void subscribe(const std::shared_ptr<Doorbell>& doorbell) { subscribers_.add(doorbell); }
 
  private:
-  std::map<ProcId, net::Inflow<Delivery>> inflows_;
+  struct Sender {
+    ProcRef proc;
+    net::Inflow<Delivery> inflow;
+  };
+
+  std::map<ProcId, Sender> senders_;
   std::deque<Delivery> letters_;
   std::deque<Failure> failures_;  // At most one per rank owned.
-  std::optional<std::string> closed_because_;
   Subscribers subscribers_;
 };
 

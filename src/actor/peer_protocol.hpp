@@ -52,12 +52,17 @@ struct Credit {
   std::uint64_t amount = 0;
 };
 
+// To a sender, who can forget its order and credit there. No Credit follows it.
+struct Closed {
+  MailboxId mailbox = 0;
+};
+
 // To the actor's owner.
 struct ActorEnded {
   MailboxId actor = 0;
   std::optional<std::string> failure;
 };
 
-using PeerMessage = std::variant<Hello, Letter, Reply, Credit, ActorEnded>;
+using PeerMessage = std::variant<Hello, Letter, Reply, Credit, Closed, ActorEnded>;
 
 }  // namespace roost::actor

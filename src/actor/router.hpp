@@ -19,7 +19,8 @@ class Router {
   // These run on the loop's thread, with no lock held.
   struct Handlers {
     std::function<void(const ProcRef& from, const PeerMessage&, Bytes body)> on_message;
-    // Comes after the proc's last message, and again whenever the proc is addressed later.
+    // Comes after what the proc sent on its established links, and again whenever the proc is
+    // addressed later.
     std::function<void(const ProcDown&)> on_down;
     std::function<void(const net::Address& host)> on_host_lost;
   };

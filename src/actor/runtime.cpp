@@ -20,7 +20,9 @@ Runtime::Runtime(net::Token token, ProcRef self, std::function<void()> on_orphan
               {.on_message = std::bind_front(&Runtime::on_message, this),
                .on_down = std::bind_front(&Runtime::on_down, this),
                .on_host_lost = [this, on_orphaned = std::move(on_orphaned)](const auto& host) {
-                 if (host == self_.host && on_orphaned) on_orphaned();
+                 if (host != self_.host) return;
+                 orphaned_ = true;
+                 if (on_orphaned) on_orphaned();
                }}) {
   router_.start();
 }
@@ -121,33 +123,27 @@ MailboxId Runtime::open_port() {
 
 void Runtime::close_port(MailboxId port) {
   const std::scoped_lock lock(mutex_);
-  auto closed = mailboxes_.extract(port);
-  while (closed && take_locked(closed.mapped())) {
-  }
+  close_locked(port, {});
 }
 
 void Runtime::subscribe(MailboxId mailbox, const std::shared_ptr<Doorbell>& doorbell) {
   const std::scoped_lock lock(mutex_);
-  mailboxes_[mailbox].subscribe(doorbell);
+  if (Mailbox* open = open_mailbox_locked(mailbox)) open->subscribe(doorbell);
 }
 
 std::optional<Delivery> Runtime::take(MailboxId mailbox) {
   const std::scoped_lock lock(mutex_);
-  return take_locked(mailboxes_[mailbox]);
-}
-
-std::optional<Delivery> Runtime::take_locked(Mailbox& mailbox) {
-  auto taken = mailbox.take();
+  Mailbox* open = open_mailbox_locked(mailbox);
+  auto taken = open != nullptr ? open->take() : std::nullopt;
   if (!taken) return std::nullopt;
-  if (taken->credit > 0) {
-    router_.send(taken->delivery.from, Credit{taken->delivery.letter.mailbox, taken->credit});
-  }
+  if (taken->credit > 0) router_.send(taken->delivery.from, Credit{mailbox, taken->credit});
   return std::move(taken->delivery);
 }
 
 std::optional<Failure> Runtime::take_failure(MailboxId mailbox) {
   const std::scoped_lock lock(mutex_);
-  return mailboxes_[mailbox].take_failure();
+  Mailbox* open = open_mailbox_locked(mailbox);
+  return open != nullptr ? open->take_failure() : std::nullopt;
 }
 
 void Runtime::reply(const Delivery& to, Outcome outcome, Bytes body) {
@@ -160,9 +156,9 @@ void Runtime::end_actor(MailboxId actor, const std::string& cause, bool failed) 
   std::vector<Destination> orphans;
   {
     const std::scoped_lock lock(mutex_);
-    Mailbox& mailbox = mailboxes_[actor];
-    if (!mailbox.closed_because()) mailbox.close(failed ? cause : "it was stopped: " + cause);
-    refuse_letters_locked(mailbox);
+    const std::string reason = failed ? cause : "it was stopped: " + cause;
+    ended_.insert(actor, reason);
+    close_locked(actor, reason);
     if (const auto owner = owners_.extract(actor)) {
       router_.send(owner.mapped(), ActorEnded{actor, failed ? std::optional(cause) : std::nullopt});
     }
@@ -180,15 +176,20 @@ void Runtime::end_actor(MailboxId actor, const std::string& cause, bool failed) 
 
 bool Runtime::has_ended(MailboxId actor) {
   const std::scoped_lock lock(mutex_);
-  return mailboxes_[actor].closed_because().has_value();
+  return ended_.find(actor) != nullptr;
 }
 
-void Runtime::refuse_letters_locked(Mailbox& mailbox) {
-  const auto& reason = mailbox.closed_because();
-  if (!reason) return;
-  while (const auto delivery = take_locked(mailbox)) {
-    reply(*delivery, Outcome::failed, Bytes::copy_of(*reason));
-  }
+// A third party's message can overtake the order to spawn, so a mailbox starts at its first use.
+Mailbox* Runtime::open_mailbox_locked(MailboxId id) {
+  return ended_.find(id) != nullptr ? nullptr : &mailboxes_[id];
+}
+
+void Runtime::close_locked(MailboxId id, const std::string& reason) {
+  const auto mailbox = mailboxes_.extract(id);
+  if (!mailbox) return;
+  const auto [senders, letters] = mailbox.mapped().close();
+  for (const Delivery& letter : letters) reply(letter, Outcome::failed, Bytes::copy_of(reason));
+  for (const ProcRef& sender : senders) router_.send(sender, Closed{id});
 }
 
 void Runtime::on_message(const ProcRef& from, const PeerMessage& message, Bytes body) {
@@ -208,6 +209,10 @@ void Runtime::on_message(const ProcRef& from, const PeerMessage& message, Bytes 
             outflows_[from.id][credit.mailbox].refund(credit.amount);
             credit_changed_.notify_all();
           },
+          [&](const Closed& closed) {
+            outflows_[from.id].erase(closed.mailbox);
+            credit_changed_.notify_all();
+          },
           [&](const ActorEnded& ended) {
             if (auto failure = supervision_.actor_ended(from.id, ended.actor, ended.failure)) {
               mailboxes_[failure->owner].put_failure(*failure);
@@ -218,15 +223,16 @@ void Runtime::on_message(const ProcRef& from, const PeerMessage& message, Bytes 
 
 void Runtime::on_letter_locked(Delivery delivery) {
   const Letter& letter = delivery.letter;
-  if (letter.kind == LetterKind::post && !mailboxes_.contains(letter.mailbox)) {
-    router_.send(delivery.from, Credit{letter.mailbox, net::credit_cost(delivery.body.size())});
+  const std::string* reason = ended_.find(letter.mailbox);
+  if (reason != nullptr ||
+      (letter.kind == LetterKind::post && !mailboxes_.contains(letter.mailbox))) {
+    if (reason != nullptr) reply(delivery, Outcome::failed, Bytes::copy_of(*reason));
+    router_.send(delivery.from, Closed{letter.mailbox});
     return;
   }
   if (letter.kind == LetterKind::spawn) owners_[letter.subject] = delivery.from;
-  // A third party's message can overtake the order to spawn, so the mailbox may start here.
   Mailbox& mailbox = mailboxes_[letter.mailbox];
   mailbox.put(std::move(delivery));
-  refuse_letters_locked(mailbox);
 }
 
 void Runtime::on_down(const ProcDown& down) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <map>
@@ -31,6 +32,8 @@ class Runtime {
 
   const net::Token& token() const { return token_; }
   const ProcRef& self() const { return self_; }
+  // Turns true before any failure that follows from it is reported.
+  bool orphaned() const { return orphaned_; }
 
   // Owning. Each call is answered once its procs or actors have started, or ended.
   CallPtr spawn_procs(MailboxId owner, std::string name, const Destination& procs,
@@ -64,8 +67,9 @@ class Runtime {
   };
 
   CallPtr send(const Destination& to, Letter letter, const Bytes& body, bool wants_reply);
-  std::optional<Delivery> take_locked(Mailbox& mailbox);
-  void refuse_letters_locked(Mailbox& mailbox);
+  // Null once it is closed.
+  Mailbox* open_mailbox_locked(MailboxId id);
+  void close_locked(MailboxId id, const std::string& reason);
 
   // On the loop's thread.
   void on_message(const ProcRef& from, const PeerMessage& message, Bytes body);
@@ -75,12 +79,14 @@ class Runtime {
   net::EventLoop loop_{"roost-actors"};
   net::Token token_;
   ProcRef self_;
+  std::atomic<bool> orphaned_ = false;
   Router router_;
 
   std::mutex mutex_;  // Taken before the router's.
   std::condition_variable credit_changed_;
   std::map<MailboxId, Mailbox> mailboxes_;
-  std::map<MailboxId, ProcRef> owners_;  // Of the live actors here.
+  RecentMap<MailboxId, std::string> ended_{std::size_t{1} << 16};  // Actors, with the reason.
+  std::map<MailboxId, ProcRef> owners_;                            // Of the live actors here.
   std::map<ProcId, std::map<MailboxId, net::Outflow>> outflows_;
   std::map<std::uint64_t, PendingCall> calls_;
   std::uint64_t last_call_ = 0;

@@ -20,12 +20,7 @@ using actor::Outcome;
 using actor::Recipe;
 using actor::Runtime;
 
-std::vector<std::string> from_python_list(const std::vector<nb::bytes>& list) {
-  std::vector<std::string> strings;
-  strings.reserve(list.size());
-  for (const nb::bytes& bytes : list) strings.emplace_back(chars_of(bytes));
-  return strings;
-}
+std::string string_of(const nb::bytes& bytes) { return std::string(chars_of(bytes)); }
 
 void bind_values(nb::module_& module) {
   module.attr("PROC_MAILBOX") = actor::proc_mailbox;
@@ -50,8 +45,8 @@ void bind_values(nb::module_& module) {
   nb::class_<Recipe>(module, "Recipe")
       .def("__init__", [](Recipe* self, const std::vector<nb::bytes>& command,
                           const std::vector<nb::bytes>& environment, const nb::bytes& directory) {
-        new (self) Recipe{from_python_list(command), from_python_list(environment),
-                          std::string(chars_of(directory))};
+        new (self) Recipe{convert_each(command, string_of), convert_each(environment, string_of),
+                          string_of(directory)};
       });
   nb::class_<Delivery>(module, "Delivery")
       .def_prop_ro("kind", [](const Delivery& self) { return self.letter.kind; })
@@ -79,6 +74,7 @@ void bind_actor(nb::module_& module) {
   bind_values(module);
   nb::class_<Runtime>(module, "Runtime")
       .def_prop_ro("token", &Runtime::token)
+      .def_prop_ro("orphaned", &Runtime::orphaned)
       .def_prop_ro("host", [](const Runtime& self) { return self.self().host; })
       .def_prop_ro("mesh", [](const Runtime& self) { return self.self().id.mesh; })
       .def_prop_ro("rank", [](const Runtime& self) { return self.self().id.rank; })

@@ -18,9 +18,7 @@ struct RegionState {
 
 template <auto field>
 auto of_each_dimension(const Region& region) {
-  std::vector<std::remove_cvref_t<decltype(Region::Dimension{}.*field)>> values;
-  for (const auto& dimension : region.dimensions()) values.push_back(dimension.*field);
-  return values;
+  return convert_each(region.dimensions(), field);
 }
 
 }  // namespace

@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <functional>
 #include <string_view>
+#include <vector>
 
 #include "base/bytes.hpp"
 #include "base/clock.hpp"
@@ -43,6 +45,14 @@ inline Duration to_duration(double seconds) {
   constexpr double a_century = 3e9;
   const std::chrono::duration<double> bounded(std::clamp(seconds, 0.0, a_century));
   return std::chrono::duration_cast<Duration>(bounded);
+}
+
+template <typename T, typename Convert>
+auto convert_each(const std::vector<T>& values, Convert convert) {
+  std::vector<std::remove_cvref_t<std::invoke_result_t<Convert, const T&>>> converted;
+  converted.reserve(values.size());
+  for (const T& value : values) converted.push_back(std::invoke(convert, value));
+  return converted;
 }
 
 inline std::string_view chars_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }

@@ -33,14 +33,6 @@ Bytes borrow(const ByteArray& array) {
           {reinterpret_cast<std::byte*>(array.data()), array.size()}};
 }
 
-template <typename T, typename Convert>
-auto convert_each(const std::vector<T>& values, Convert convert) {
-  std::vector<decltype(convert(values.front()))> converted;
-  converted.reserve(values.size());
-  for (const T& value : values) converted.push_back(convert(value));
-  return converted;
-}
-
 void bind_lighthouse(nb::module_& module) {
   module.attr("MAX_SHARES") = quorum::max_shares;
   nb::enum_<Reason>(module, "Reason")
@@ -62,7 +54,8 @@ void bind_lighthouse(nb::module_& module) {
       .def_prop_ro("replica", [](const quorum::Removal& self) { return self.member.replica; })
       .def_prop_ro("incarnation",
                    [](const quorum::Removal& self) { return self.member.incarnation; })
-      .def_ro("reason", &quorum::Removal::reason);
+      .def_ro("reason", &quorum::Removal::reason)
+      .def_ro("detail", &quorum::Removal::detail);
 
   nb::class_<LighthouseServer>(module, "Lighthouse")
       .def(

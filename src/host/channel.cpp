@@ -20,10 +20,14 @@ std::pair<Channel, Channel> Channel::pair() {
   return {Channel(Fd(ends[0])), Channel(Fd(ends[1]))};
 }
 
-void Channel::send_bytes(std::string_view bytes) const {
-  if (bytes.size() > max_message_size) {
+void Channel::check_size(std::size_t encoded_size) {
+  if (encoded_size > max_message_size) {
     throw Error(Fault::limit, "a proc's command is longer than 64 KiB");
   }
+}
+
+void Channel::send_bytes(std::string_view bytes) const {
+  check_size(bytes.size());
   while (::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) < 0 && errno == EINTR) {
   }
 }

@@ -17,6 +17,8 @@ class Channel {
   explicit Channel(Fd socket) : socket_(std::move(socket)) {}
   static std::pair<Channel, Channel> pair();
 
+  static void check_size(std::size_t encoded_size);
+
   const Fd& socket() const { return socket_; }
 
   // A peer that is gone shows in receive().

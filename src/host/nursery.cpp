@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "base/log.hpp"
 #include "base/text.hpp"
 #include "host/messages.hpp"
 #include "host/process.hpp"
@@ -35,6 +36,7 @@ void Nursery::launch(const actor::ProcId& proc, const actor::Recipe& recipe) {
     if (free_beacons_.empty()) {
       throw Error(Fault::limit, text("a host runs at most {} procs", Beacons::count));
     }
+    Channel::check_size(net::encode(Launch{token_, {proc, agent_}, 0, recipe.command}).size());
     Template& parent = template_for(recipe);
     children_[proc].beacon = free_beacons_.back();
     beacons_.reset(free_beacons_.back());
@@ -47,7 +49,8 @@ void Nursery::launch(const actor::ProcId& proc, const actor::Recipe& recipe) {
 }
 
 Nursery::Template& Nursery::template_for(const actor::Recipe& recipe) {
-  const auto known = std::ranges::find(templates_, recipe, &Template::recipe);
+  const auto known = std::ranges::find_if(
+      templates_, [&](const Template& each) { return !each.killed && each.recipe == recipe; });
   if (known != templates_.end()) {
     templates_.splice(templates_.begin(), templates_, known);
     return templates_.front();
@@ -98,20 +101,36 @@ void Nursery::watch_beacon(const actor::ProcId& proc) {
 
 void Nursery::start_watcher(const actor::ProcId& proc, Child& child) {
   if (child.pid == 0 || !child.holds_beacon || child.watcher.joinable()) return;
-  child.watcher = std::jthread(
-      [this, proc, pid = child.pid, beacon = child.beacon](const std::stop_token& stop) {
-        if (!beacons_.wait_for_death(beacon, stop)) return;
-        if (const auto status = early_exit_status(pid)) {
-          loop_.post([this, proc, cause = cause_of_death(pid, *status)] { on_end_(proc, cause); });
-        }
-      });
+  const auto watch = [this, proc, pid = child.pid,
+                      beacon = child.beacon](const std::stop_token& stop) {
+    if (!beacons_.wait_for_death(beacon, stop)) return;
+    if (const auto status = early_exit_status(pid)) {
+      loop_.post([this, proc, cause = cause_of_death(pid, *status)] { on_end_(proc, cause); });
+    }
+  };
+  try {
+    child.watcher = std::jthread(watch);
+  } catch (const std::system_error& error) {
+    warn(text("a death of pid {} will be noticed later than usual: {}", child.pid, error.what()));
+  }
 }
 
 void Nursery::kill(const actor::ProcId& proc) {
   const auto child = children_.find(proc);
   if (child == children_.end()) return;
   child->second.doomed = true;
-  if (child->second.pid != 0) kill_group(child->second.pid);
+  if (child->second.pid != 0) {
+    kill_group(child->second.pid);
+    return;
+  }
+  // Its template may be stuck, so nobody waits for that; and one that nobody needs is replaced.
+  loop_.post([this, proc] { on_end_(proc, "its process was ended before it had started"); });
+  const auto doomed = [&](const actor::ProcId& id) { return children_.at(id).doomed; };
+  for (Template& parent : templates_) {
+    if (parent.queue.empty() || !std::ranges::all_of(parent.queue, doomed)) continue;
+    parent.killed = true;
+    kill_group(parent.pid);
+  }
 }
 
 void Nursery::reap() {

@@ -42,6 +42,7 @@ class Nursery {
     Channel channel;
     std::unique_ptr<net::Watch> watch;
     std::deque<actor::ProcId> queue;  // Only the first has been ordered.
+    bool killed = false;
   };
 
   struct Child {

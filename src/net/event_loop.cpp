@@ -11,6 +11,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/error.hpp"
+
 namespace roost::net {
 
 namespace asio = boost::asio;
@@ -55,7 +57,12 @@ void EventLoop::stop() {
 }
 
 struct Watch::Impl : std::enable_shared_from_this<Impl> {
-  Impl(asio::io_context& context, int number) : descriptor(context, number) {}
+  Impl(asio::io_context& context, int number) : descriptor(context) {
+    boost::system::error_code failure;
+    if (descriptor.assign(number, failure)) {
+      throw Error(Fault::system, "cannot watch a socket: " + failure.message());
+    }
+  }
 
   void wait(asio::posix::descriptor_base::wait_type type, EventLoop::Task task) {
     // A completion can be queued already when the watch is destroyed.

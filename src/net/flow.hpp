@@ -59,6 +59,8 @@ class Inflow {
     return std::move(node.mapped());
   }
 
+  const std::map<std::uint64_t, Message>& held_back() const { return waiting_; }
+
   // Returns the credit to send back now. It goes in batches, so this is mostly 0.
   std::uint64_t consumed(std::uint64_t cost) {
     owed_ += cost;

@@ -29,9 +29,10 @@ bool equal_in_constant_time(std::string_view left, std::string_view right) {
 
 Token Token::generate() { return {random_bytes(32)}; }
 
-Handshake::Handshake(Role role, Token token, std::string nonce)
+Handshake::Handshake(Role role, Token token, std::string acceptor_address, std::string nonce)
     : role_(role),
       token_(std::move(token)),
+      acceptor_address_(std::move(acceptor_address)),
       nonce_(std::move(nonce)),
       output_(std::string(magic) + encode(protocol_version) + nonce_) {
   ROOST_ASSERT(nonce_.size() == nonce_size);
@@ -76,7 +77,8 @@ void Handshake::check_greeting() const {
 std::string Handshake::proof_by(Role prover) const {
   const std::string theirs = received_.substr(nonce_offset, nonce_size);
   const std::string nonces = role_ == Role::dialer ? nonce_ + theirs : theirs + nonce_;
-  return hmac_sha256(token_.secret, (prover == Role::dialer ? "dialer" : "acceptor") + nonces);
+  return hmac_sha256(token_.secret,
+                     (prover == Role::dialer ? "dialer" : "acceptor") + nonces + acceptor_address_);
 }
 
 }  // namespace roost::net

@@ -16,14 +16,15 @@ enum class Role : std::uint8_t { dialer, acceptor };
 
 // Proves to both ends of a connection that the other has the token.
 //
-// Each sends a greeting with a fresh nonce. The dialer then sends an HMAC of its role and both
-// nonces. The acceptor sends its own only after checking that one, so a stranger who dials learns
-// nothing derived from the token.
+// Each sends a greeting with a fresh nonce. The dialer then sends an HMAC of its role, both nonces
+// and the acceptor's address. The acceptor sends its own only after checking that one, so a
+// stranger who dials learns nothing derived from the token. The address is in it so that a stranger
+// who takes over a dead process's address cannot pass a proof on to a live one.
 class Handshake {
  public:
   static constexpr std::size_t nonce_size = 32;
 
-  Handshake(Role role, Token token, std::string nonce);
+  Handshake(Role role, Token token, std::string acceptor_address, std::string nonce);
 
   // Takes the handshake's bytes from the front of `input`. Throws if the peer is a stranger.
   void feed(std::string_view& input);
@@ -36,6 +37,7 @@ class Handshake {
 
   Role role_;
   Token token_;
+  std::string acceptor_address_;
   std::string nonce_;
   std::string received_;  // The peer's greeting, then its proof.
   std::string output_;

@@ -28,7 +28,7 @@ constexpr int reads_per_drain = 1024;
 
 LinkPtr Link::dial(EventLoop& loop, const Address& address, const Token& token,
                    LinkHandlers handlers) {
-  auto link = std::make_shared<Link>(loop, Role::dialer, token, std::move(handlers));
+  auto link = std::make_shared<Link>(loop, Role::dialer, address, token, std::move(handlers));
   loop.post([link, address] {
     try {
       link->open(begin_connect(address), dialer_timeout);
@@ -39,16 +39,18 @@ LinkPtr Link::dial(EventLoop& loop, const Address& address, const Token& token,
   return link;
 }
 
-LinkPtr Link::accept(EventLoop& loop, Fd socket, const Token& token, LinkHandlers handlers) {
-  auto link = std::make_shared<Link>(loop, Role::acceptor, token, std::move(handlers));
+LinkPtr Link::accept(EventLoop& loop, Fd socket, const Address& own, const Token& token,
+                     LinkHandlers handlers) {
+  auto link = std::make_shared<Link>(loop, Role::acceptor, own, token, std::move(handlers));
   link->open(std::move(socket), acceptor_timeout);
   return link;
 }
 
-Link::Link(EventLoop& loop, Role role, const Token& token, LinkHandlers handlers)
+Link::Link(EventLoop& loop, Role role, const Address& acceptor, const Token& token,
+           LinkHandlers handlers)
     : loop_(loop),
       handlers_(std::move(handlers)),
-      handshake_(role, token, random_bytes(Handshake::nonce_size)) {}
+      handshake_(role, token, acceptor, random_bytes(Handshake::nonce_size)) {}
 
 void Link::open(Fd socket, Duration handshake_timeout) {
   const std::scoped_lock lock(mutex_);

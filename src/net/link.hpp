@@ -33,9 +33,11 @@ class Link : public std::enable_shared_from_this<Link> {
   // Returns at once; a failure to connect breaks the link.
   static LinkPtr dial(EventLoop& loop, const Address& address, const Token& token,
                       LinkHandlers handlers);
-  static LinkPtr accept(EventLoop& loop, Fd socket, const Token& token, LinkHandlers handlers);
+  static LinkPtr accept(EventLoop& loop, Fd socket, const Address& own, const Token& token,
+                        LinkHandlers handlers);
 
-  Link(EventLoop& loop, Role role, const Token& token, LinkHandlers handlers);
+  Link(EventLoop& loop, Role role, const Address& acceptor, const Token& token,
+       LinkHandlers handlers);
 
   // Any thread. Writes from the calling thread and never blocks: what the socket does not take is
   // queued. The body must not change until it has arrived or the link is closed.

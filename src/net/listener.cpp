@@ -31,7 +31,7 @@ void Listener::accept_waiting() {
       Fd socket = accept_from(socket_);
       if (!socket) break;
       make_room();
-      unproven_.push_back(Link::accept(loop_, std::move(socket), token_, handlers_));
+      unproven_.push_back(Link::accept(loop_, std::move(socket), address_, token_, handlers_));
     }
     watch_.when_readable([this] { accept_waiting(); });
   } catch (const Error& error) {

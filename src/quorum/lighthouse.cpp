@@ -81,7 +81,7 @@ void Lighthouse::on_stored(bool swapped, Time now) {
   if (deposed()) return;
 
   view_ = std::make_shared<const View>(std::move(view));
-  effects_.removals = view_->removed;
+  effects_.removals.insert(effects_.removals.end(), view_->removed.begin(), view_->removed.end());
   effects_.ending = view_->ending;
   must_decide_ = true;
   if (phase_ == Phase::claiming) {
@@ -105,6 +105,18 @@ void Lighthouse::tick(Time now) {
   }
   must_decide_ = true;
   direct_all();
+  report_silent_joiners(now);
+}
+
+// They hold nobody up, but their supervisor has no other way to learn that they are frozen.
+void Lighthouse::report_silent_joiners(Time now) {
+  for (auto& [replica, peer] : roster_.peers()) {
+    const bool waiting = (!peer.report || peer.report->profile) && !view_->index_of(peer.id);
+    if (waiting && roster_.absence(peer.id, now) == Reason::silent &&
+        !std::exchange(peer.silence_reported, true)) {
+      effects_.removals.push_back({peer.id, Reason::silent});
+    }
+  }
 }
 
 Lighthouse::Effects Lighthouse::take_effects(Time now) {
@@ -122,7 +134,10 @@ void Lighthouse::propose(View view) {
 }
 
 void Lighthouse::begin_step(const Mark& state) {
-  if (state != committed_) retries_ = 0;
+  if (state != committed_) {
+    retries_ = 0;
+    blame_.clear();
+  }
   committed_ = state;
   votes_ = 0;
   ready_since_.reset();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -58,7 +59,7 @@ class Lighthouse {
     std::vector<Peer*> present;
     std::vector<Removal> absent;
 
-    void remove(const Peer* peer, Reason reason);
+    void remove(const Peer* peer, Reason reason, std::string detail = {});
   };
 
   void decide(Time now);
@@ -66,9 +67,12 @@ class Lighthouse {
   std::optional<Mark> recover(const Roll& roll, Time now);
   Mark tally();
   bool holds(const Peer& peer, const Mark& state) const;
+  bool is_ready(const Peer& peer, const Mark& base) const;
   bool retry_due(Roll& roll, const Mark& base, Time now);
+  void assign_blame(const Roll& roll);
   void remove_most_blamed(Roll& roll, const Mark& base);
   void decide_without_holder(const Roll& roll, const Mark& base, Time now);
+  bool is_finished(const Roll& roll, const Mark& base);
   void found(const Roll& roll, Time now);
   void match_donors(const Roll& roll);
   std::vector<Peer*> joiners(Time now);
@@ -82,6 +86,7 @@ class Lighthouse {
               std::optional<Dismissal> dismissal);
   void direct(const Peer& peer);
   void direct_all();
+  void report_silent_joiners(Time now);
   std::optional<Dismissal> dismissal_of_unseated(const Report& report) const;
 
   LighthouseSettings settings_;
@@ -98,8 +103,9 @@ class Lighthouse {
   Mark committed_;
 
   bool must_decide_ = true;
-  std::size_t votes_ = 0;      // A count that says when to call tally().
-  std::uint32_t retries_ = 0;  // Since the last commit.
+  std::size_t votes_ = 0;                    // A count that says when to call tally().
+  std::uint32_t retries_ = 0;                // Since the last commit.
+  std::map<MemberId, std::uint32_t> blame_;  // For those retries.
   std::optional<Time> first_joiner_since_;
   std::optional<Time> ready_since_;
   std::optional<Time> trouble_since_;

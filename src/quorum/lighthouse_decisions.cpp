@@ -1,8 +1,7 @@
 // What the lighthouse decides: commit, change the view, wait, or end the job.
 
 #include <algorithm>
-#include <functional>
-#include <map>
+#include <utility>
 
 #include "quorum/lighthouse.hpp"
 
@@ -41,8 +40,8 @@ void deal_leftovers(View& view) {
 
 }  // namespace
 
-void Lighthouse::Roll::remove(const Peer* peer, Reason reason) {
-  absent.push_back({peer->id, reason});
+void Lighthouse::Roll::remove(const Peer* peer, Reason reason, std::string detail) {
+  absent.push_back({peer->id, reason, std::move(detail)});
   std::erase(present, peer);
 }
 
@@ -69,7 +68,10 @@ void Lighthouse::decide(Time now) {
     match_donors(roll);
   }
 
-  if (view_->paused && !view_->finished && !proposed_) {
+  // Once a member has finished, the others may only be busy with their own last work.
+  const auto wants_a_step = [&](const Peer* peer) { return is_ready(*peer, *base); };
+  if (view_->paused && !proposed_ &&
+      (!view_->finished || std::ranges::any_of(roll.present, wants_a_step))) {
     stall(Reason::too_few_replicas, now);
   } else {
     stalled_since_.reset();
@@ -133,16 +135,17 @@ bool Lighthouse::holds(const Peer& peer, const Mark& state) const {
   return peer.holds(state) || (state.step == 0 && view_->founder == peer.id.replica);
 }
 
+bool Lighthouse::is_ready(const Peer& peer, const Mark& base) const {
+  return peer.report && peer.report->epoch == view_->epoch && peer.report->ready &&
+         peer.report->state == base;
+}
+
 // Whether the step is stuck although its members look alive. Removes those who are to blame.
 bool Lighthouse::retry_due(Roll& roll, const Mark& base, Time now) {
-  const auto current = [&](const Peer* peer) {
-    return peer->report && peer->report->epoch == view_->epoch;
-  };
-  const auto ready = [&](const Peer* peer) {
-    return current(peer) && peer->report->ready && peer->report->state == base;
-  };
+  const auto ready = [&](const Peer* peer) { return is_ready(*peer, base); };
   const auto complains = [&](const Peer* peer) {
-    return current(peer) && peer->report->unreachable;
+    return peer->report && peer->report->epoch == view_->epoch &&
+           !peer->report->unreachable.empty();
   };
   const bool overdue =
       has_waited(ready_since_, !view_->paused && std::ranges::any_of(roll.present, ready),
@@ -157,34 +160,53 @@ bool Lighthouse::retry_due(Roll& roll, const Mark& base, Time now) {
       if (!ready(peer)) roll.remove(peer, Reason::hung);
     }
   }
-  if (roll.absent.empty() && ++retries_ > max_retries) remove_most_blamed(roll, base);
+  if (!roll.absent.empty()) return true;
+  assign_blame(roll);
+  if (++retries_ > max_retries) remove_most_blamed(roll, base);
   return true;
 }
 
+// Either end of a broken link may be at fault, so the one that is on the most of them is.
+void Lighthouse::assign_blame(const Roll& roll) {
+  for (const Peer* peer : roll.present) {
+    if (!peer->report || peer->report->epoch != view_->epoch) continue;
+    if (!peer->report->holds_result) blame_[peer->id] += 1;
+    for (const MemberId& other : peer->report->unreachable) {
+      blame_[peer->id] += 2;
+      blame_[other] += 2;
+    }
+  }
+}
+
 void Lighthouse::remove_most_blamed(Roll& roll, const Mark& base) {
-  std::map<MemberId, int> blame;
-  std::size_t holders = 0;
-  for (const Peer* peer : roll.present) {
-    if (holds(*peer, base)) ++holders;
-    if (!peer->report) continue;
-    if (!peer->report->holds_result) blame[peer->id] += 1;
-    if (!peer->report->unreachable) continue;
-    blame[peer->id] += 2;
-    blame[*peer->report->unreachable] += 3;
-  }
+  const auto holders =
+      std::ranges::count_if(roll.present, [&](const Peer* peer) { return holds(*peer, base); });
+  const auto guilt = [&](const Peer* peer) {
+    return std::pair(blame_[peer->id], !holds(*peer, base));
+  };
   const Peer* worst = nullptr;
+  std::string link_error;
   for (const Peer* peer : roll.present) {
+    if (link_error.empty() && peer->report) link_error = peer->report->link_error;
     if (holders == 1 && holds(*peer, base)) continue;
-    if (worst == nullptr || blame[peer->id] >= blame[worst->id]) worst = peer;
+    if (worst == nullptr || guilt(peer) >= guilt(worst)) worst = peer;
   }
-  if (worst != nullptr) roll.remove(worst, Reason::cut_off);
+  if (worst != nullptr) roll.remove(worst, Reason::cut_off, std::move(link_error));
   retries_ = 0;
+  blame_.clear();
+}
+
+bool Lighthouse::is_finished(const Roll& roll, const Mark& base) {
+  return (view_->finished && base == view_->base) ||
+         std::ranges::any_of(roll.absent, [&](const Removal& removal) {
+           return removal.reason == Reason::left && roster_.find(removal.member)->holds(base);
+         });
 }
 
 void Lighthouse::decide_without_holder(const Roll& roll, const Mark& base, Time now) {
   const bool recovering = phase_ == Phase::recovering;
-  // The last holders keep their seats for as long as they might come back.
-  if (base.step > 0 && std::ranges::any_of(roll.absent, may_return)) {
+  // The last holders keep their seats for as long as they might come back and be needed.
+  if (base.step > 0 && !is_finished(roll, base) && std::ranges::any_of(roll.absent, may_return)) {
     stall(Reason::state_lost, now);
     return;
   }
@@ -266,7 +288,7 @@ View Lighthouse::next_view(const Roll& roll, const std::vector<Peer*>& joiners, 
             .shares = view_->shares,
             .settings = view_->settings,
             .needs_snapshot = !joiners.empty(),
-            .finished = view_->finished && base == view_->base,
+            .finished = is_finished(roll, base),
             .removed = roll.absent};
   for (const Peer* peer : roll.present) {
     const std::size_t index = view_->index_of(peer->id).value();
@@ -280,11 +302,6 @@ View Lighthouse::next_view(const Roll& roll, const std::vector<Peer*>& joiners, 
   }
   std::ranges::sort(view.seats, {}, &Seat::member);
   view.paused = view.seats.size() < settings_.min_replicas;
-  for (const Removal& removal : roll.absent) {
-    if (removal.reason == Reason::left && roster_.find(removal.member)->holds(base)) {
-      view.finished = true;
-    }
-  }
   // No member has begun the step after a commit that is announced only with this view.
   if (base == committed_) {
     deal_leftovers(view);

@@ -51,7 +51,7 @@ std::optional<LighthouseServer::Event> LighthouseServer::next_event(Duration tim
   changed_.wait_for(lock, timeout, [&] { return !events_.empty() || failure_; });
   if (failure_) throw Error(*failure_);
   if (events_.empty()) return std::nullopt;
-  const Event event = events_.front();
+  Event event = std::move(events_.front());
   events_.pop_front();
   return event;
 }

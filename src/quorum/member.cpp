@@ -1,5 +1,6 @@
 #include "quorum/member.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.hpp"
@@ -64,7 +65,8 @@ void Member::adopt(std::shared_ptr<const View> view) {
   report_.epoch = view_->epoch;
   report_.profile.reset();
   report_.holds_result = false;
-  report_.unreachable.reset();
+  report_.unreachable.clear();
+  report_.link_error.clear();
   report_due_ = true;
   plan_step();
 }
@@ -104,15 +106,14 @@ Task Member::next_task() const {
   if (to_apply_) return *to_apply_;
   if (!view_ || report_.leaving) return task::Wait{};
   if (!report_.state) {
-    if (!donor_ || report_.unreachable) return task::Wait{};
+    if (!donor_ || !report_.unreachable.empty()) return task::Wait{};
     return task::Heal{epoch(), view_->base, *donor_};
   }
   if (view_->needs_snapshot && report_.state == view_->base && !report_.snapshot) {
     return task::Offer{};
   }
-  if (view_->paused) return task::Wait{};
   if (!to_compute_.empty()) return task::Compute{*to_compute_.begin()};
-  if (report_.holds_result || report_.unreachable) return task::Wait{};
+  if (view_->paused || report_.holds_result || !report_.unreachable.empty()) return task::Wait{};
   return task::Reduce{{epoch(), report_.state->step + 1}, static_cast<std::uint32_t>(seat_), view_};
 }
 
@@ -141,9 +142,10 @@ void Member::reduced(const Attempt& attempt) {
   report_due_ = true;
 }
 
-void Member::unreachable(std::uint64_t epoch, const MemberId& peer) {
-  if (epoch != report_.epoch || report_.unreachable) return;
-  report_.unreachable = peer;
+void Member::unreachable(std::uint64_t epoch, const MemberId& peer, std::string error) {
+  if (epoch != report_.epoch || std::ranges::count(report_.unreachable, peer) > 0) return;
+  if (report_.unreachable.empty()) report_.link_error = std::move(error);
+  report_.unreachable.push_back(peer);
   report_due_ = true;
 }
 

@@ -69,7 +69,7 @@ class Member {
   void offered(rdma::Handle snapshot);
   void computed(std::uint32_t share);
   void reduced(const Attempt& attempt);
-  void unreachable(std::uint64_t epoch, const MemberId& peer);
+  void unreachable(std::uint64_t epoch, const MemberId& peer, std::string error);
   void applied();
   void leave();
 

@@ -33,7 +33,8 @@ struct Report {
   // Its vote: it holds the sum for the next step, and keeps it until the lighthouse decides.
   bool holds_result = false;
   std::optional<rdma::Handle> snapshot;  // Of `state`.
-  std::optional<MemberId> unreachable;   // A member that it could not exchange data with.
+  std::vector<MemberId> unreachable;     // Those that it could not exchange data with.
+  std::string link_error;                // Why not, for the first of them.
   bool leaving = false;
 };
 

@@ -16,6 +16,7 @@ struct Peer {
   Time heard;
   bool connected = true;
   bool dead = false;
+  bool silence_reported = false;  // While it was waiting for a seat.
   // Only one that was sent to this lighthouse, so its sender is fenced off from older ones.
   std::optional<Report> report;
   std::optional<Donor> donor;

@@ -31,7 +31,7 @@ std::string describe(Reason reason) {
     case Reason::no_lighthouse:
       return "no lighthouse has answered for too long";
     case Reason::state_lost:
-      return "no replica that holds the newest state is left; more replicas make this less likely";
+      return "no replica that holds the newest state is left";
     case Reason::too_few_replicas:
       return "the job has had fewer than its minimum of replicas for too long";
     case Reason::job_over:

@@ -60,6 +60,7 @@ std::string describe(Reason reason);
 struct Removal {
   MemberId member;
   Reason reason = Reason::evicted;
+  std::string detail;
 };
 
 struct Seat {

@@ -3,11 +3,10 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <charconv>
 #include <cstdio>
-#include <fstream>
-#include <iterator>
 
 #include "base/fd.hpp"
 #include "base/random.hpp"
@@ -37,6 +36,16 @@ void write_durably(const std::filesystem::path& path, std::string_view bytes) {
   if (::fsync(file.get()) != 0) throw system_error(action);
 }
 
+std::string read_all(const Fd& file, const std::filesystem::path& path) {
+  std::string bytes;
+  std::array<char, 4096> block{};
+  while (const ssize_t count = ::read(file.get(), block.data(), block.size())) {
+    if (count < 0) throw system_error(text("read {}", path.string()));
+    bytes.append(block.data(), static_cast<std::size_t>(count));
+  }
+  return bytes;
+}
+
 // False if the name is taken.
 bool publish(const std::filesystem::path& draft, const std::filesystem::path& name) {
   // NFS has no exclusive rename, and some other file systems have no links.
@@ -54,9 +63,9 @@ ViewStore::Stored ViewStore::load() const {
   for (int attempt = 0; attempt < 8; ++attempt) {
     const std::uint64_t version = newest_version();
     if (version == 0) return {};
-    std::ifstream stream(path_of(version), std::ios::binary);
+    const Fd stream(::open(path_of(version).c_str(), O_RDONLY | O_CLOEXEC));
     if (!stream) continue;  // Pruned since the listing.
-    const std::string bytes(std::istreambuf_iterator<char>(stream), {});
+    const std::string bytes = read_all(stream, path_of(version));
     try {
       const auto file = net::decode<File>(bytes);
       if (file.protocol == net::protocol_version)
@@ -91,11 +100,12 @@ std::filesystem::path ViewStore::path_of(std::uint64_t version) const {
 std::uint64_t ViewStore::newest_version() const {
   std::uint64_t newest = 0;
   std::error_code failure;
-  for (const auto& entry : std::filesystem::directory_iterator(folder_, failure)) {
-    const std::string name = entry.path().filename();
+  for (std::filesystem::directory_iterator entry(folder_, failure);
+       !failure && entry != std::filesystem::directory_iterator(); entry.increment(failure)) {
+    const std::string name = entry->path().filename();
     std::uint64_t version = 0;
     std::from_chars(name.data(), name.data() + name.size(), version);
-    if (entry.path() == path_of(version)) newest = std::max(newest, version);
+    if (entry->path() == path_of(version)) newest = std::max(newest, version);
   }
   if (failure) {
     throw Error(Fault::system, text("cannot list {}: {}", folder_.string(), failure.message()));

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "base/log.hpp"
 #include "base/overloaded.hpp"
 #include "base/text.hpp"
 #include "net/codec.hpp"
@@ -27,8 +26,8 @@ Participant::Participant(const ParticipantSettings& settings, const net::Token& 
       sums_(device::cpu(), checked_shares(settings.shares), settings.floats),
       result_(sums_.fresh_vector()),
       exchange_(data_loop_, net::any_loopback_port(), token,
-                [this](std::uint64_t epoch, std::uint32_t rank, const Error&) {
-                  on_link_broken(epoch, rank);
+                [this](std::uint64_t epoch, std::uint32_t rank, const Error& error) {
+                  on_link_broken(epoch, rank, error);
                 }),
       exporter_(data_loop_, net::any_loopback_port(), token),
       client_(control_loop_, quorum::ViewStore(settings.view_store), token,
@@ -71,8 +70,8 @@ Turn Participant::fetch(const task::Heal& task, const std::stop_token& stop) {
     restoring_epoch_ = task.epoch;
     return turn::Restore{task.state.step, task.donor.member.replica, std::move(parts)};
   } catch (const Error& error) {
-    if (error.kind() != Fault::aborted) warn(text("healing will be retried: {}", error.what()));
-    client_.update([&](Member& member) { member.unreachable(task.epoch, task.donor.member); });
+    client_.update(
+        [&](Member& member) { member.unreachable(task.epoch, task.donor.member, error.what()); });
     return turn::Idle{};
   }
 }
@@ -133,9 +132,10 @@ void Participant::leave(Duration timeout) {
 }
 
 // On the data loop's thread.
-void Participant::on_link_broken(std::uint64_t epoch, std::uint32_t rank) {
+void Participant::on_link_broken(std::uint64_t epoch, std::uint32_t rank, const Error& error) {
   client_.update([&](Member& member) {
-    if (member.epoch() == epoch) member.unreachable(epoch, member.view()->seats.at(rank).member);
+    if (member.epoch() == epoch)
+      member.unreachable(epoch, member.view()->seats.at(rank).member, error.what());
   });
 }
 

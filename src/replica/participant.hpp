@@ -86,7 +86,7 @@ class Participant {
   Turn fetch(const quorum::task::Heal& task, const std::stop_token& stop);
   void reduce(const quorum::task::Reduce& task, const std::stop_token& stop);
   Turn apply(const quorum::task::Apply& task);
-  void on_link_broken(std::uint64_t epoch, std::uint32_t rank);
+  void on_link_broken(std::uint64_t epoch, std::uint32_t rank, const Error& error);
 
   // Two threads, so that heartbeats never queue behind gradients.
   net::EventLoop control_loop_{"roost-member"};

@@ -139,6 +139,7 @@ def test_mistakes_are_raised_in_the_caller(workers, spawn_procs):
         (ValueError, "named like", lambda: procs.spawn("x", Clash)),
         (TypeError, "unexpected keyword", lambda: procs.spawn("x", Worker, other=1)),
         (ValueError, "slice", lambda: procs.slice(n=0).stop()),
+        (TypeError, "labelled", lambda: this_host().spawn_procs(2)),
         (ValueError, "size 0", lambda: this_host().spawn_procs({"n": 0})),
     ]:
         with pytest.raises(error, match=text):
@@ -150,6 +151,7 @@ def test_an_exception_reaches_the_caller_and_the_actor_lives(workers):
     with pytest.raises(ActorError, match=r"(?s)workers\.run failed.*ZeroDivisionError") as raised:
         workers.run.call(lambda: 1 / (current_rank().rank - 2)).get()
     assert isinstance(raised.value.exception, ZeroDivisionError)
+    assert "1 / (current_rank().rank - 2)" in str(raised.value)
     with pytest.raises(ActorError, match="pickle"):
         workers.run.call(threading.Lock).get()
     assert len(workers.add.call(1).get()) == 6

@@ -161,14 +161,27 @@ def test_a_snapshot_restores_every_kind_of_tensor():
         "one": torch.randn(4, 4)[1, 1:2:3],
         "flags": torch.tensor([True, False]),
         "half": torch.randn(5, dtype=torch.bfloat16),
-        "nested": [{"text": 2.5}],
+        "channels": torch.randn(8, 8, 8, 8).contiguous(memory_format=torch.channels_last),
+        "nested": [{"number": 2.5, "tensor": torch.ones(2)}],
     }
     snapshot = Snapshot(model, {"values": values})
     values["scalar"] += 1  # Small tensors were copied.
     alias = torch.tensor(0)
-    restored = {"scalar": alias, "stale": 1}
+    inner = {"tensor": torch.zeros(2)}
+    restored = {"scalar": alias, "stale": 1, "nested": [inner]}
     restore(other, {"values": restored}, [part.clone() for part in snapshot.parts()])
     exactly = {"rtol": 0, "atol": 0}
     torch.testing.assert_close(other.state_dict(), model.state_dict(), **exactly)
     torch.testing.assert_close(restored, {**values, "scalar": torch.tensor(3)}, **exactly)
     assert alias == 3
+    assert restored["nested"][0] is inner
+    assert restored["channels"].stride() == values["channels"].stride()
+
+
+def test_a_gradient_lies_in_memory_as_its_parameter_does():
+    model = nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)
+    plain, inputs = copy.deepcopy(model), torch.randn(2, 4, 5, 5)
+    for share in next(Replica(model, shares=1).steps()).shares():
+        share.backward(model(inputs).square().mean())
+    plain(inputs).square().mean().backward()
+    torch.testing.assert_close(model.weight.grad, plain.weight.grad, check_stride=True)

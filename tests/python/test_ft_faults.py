@@ -218,6 +218,75 @@ def test_a_bug_stops_the_job_with_its_traceback(tmp_path, bug, place):
     assert "KeyError: 'bug'" in lines
 
 
+LOOP = """
+import os, pathlib, signal, sys, threading, time, torch, roost.ft
+model = torch.nn.Linear(1, 1)
+me = os.environ.get("ROOST_REPLICA")
+{before}
+for step in roost.ft.Replica(model, shares=2).steps(5):
+    {inside}
+    for share in step.shares():
+        share.backward(model.weight.sum())
+{after}
+"""
+
+
+def run_loop(folder, *flags, before="", inside="", after=""):
+    (folder / "loop.py").write_text(LOOP.format(before=before, inside=inside, after=after))
+    return Job(folder, "run", "--replicas", 2, *flags, "loop.py")
+
+
+def test_a_script_starts_forks_and_ends_as_under_plain_python(tmp_path):
+    with run_loop(
+        tmp_path,
+        before="signal.signal(signal.SIGUSR1, print); log = open(f'log{me}', 'w')",
+        inside="os.wait() if os.fork() else sys.exit(0)",
+        after="log.write('unclosed'); threading.Timer(1, pathlib.Path(f'late{me}').touch).start()",
+    ) as job:
+        job.finish()
+    assert not job.events("fault")
+    assert [(tmp_path / f"log{replica}").read_text() for replica in (0, 1)] == ["unclosed"] * 2
+    assert len(list(tmp_path.glob("late?"))) == 2
+
+
+def test_a_freeze_after_the_last_step_does_not_hold_up_the_end(tmp_path):
+    freeze = "if me == '1': os.kill(os.getpid(), signal.SIGSTOP)"
+    with run_loop(tmp_path, "--silence-timeout", 3, after=freeze) as job:
+        assert "Finished 5 steps" in job.finish().stdout
+
+
+def test_an_exception_before_the_last_commit_is_survived(tmp_path):
+    with run_loop(tmp_path, inside="assert (me, step.number) != ('1', 5)") as job:
+        assert "Faults survived: 1." in job.finish().stdout
+
+
+def test_a_script_that_ends_without_joining_is_no_success(tmp_path):
+    with run_loop(tmp_path, before="if me == '1': sys.exit(0)") as job:
+        assert "replica 1 ended without making a roost.ft.Replica" in job.finish(1).stderr
+
+
+@pytest.mark.parametrize(
+    ("inside", "message"),
+    [
+        ("if me == '1': model.bias.data += step.number == 3", "DivergedError"),
+        ("if (me, step.number) == ('1', 3): break", "replica 1 ended at step 2"),
+    ],
+)
+def test_replicas_that_go_separate_ways_stop_the_job(tmp_path, inside, message):
+    with run_loop(tmp_path, inside=inside) as job:
+        assert message in job.finish(1).stderr
+
+
+def test_a_replica_that_cannot_start_again_is_given_up_and_the_job_goes_on(tmp_path):
+    with Run(tmp_path, 2) as run:
+        run.wait_until_whole(2)
+        (tmp_path / "orders/broken").touch()
+        run.order(1, "forward", "die()")
+        run.wait_for(lambda: "given up" in run.stdout, "it was given up")
+        assert run.stop()
+    assert len(run.events("fault", kind="exception")) == 10
+
+
 def test_the_example_gives_the_same_checksum_alone_and_through_a_kill(tmp_path):
     example = REPOSITORY / "examples/regression.py"
     with Command(tmp_path, example, env={"OMP_NUM_THREADS": "1"}) as single:

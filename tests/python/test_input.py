@@ -9,7 +9,7 @@ import pytest
 
 from roost._launch.display import printable
 from roost._launch.drills import Drill
-from roost._launch.events import Committed, Fault
+from roost._launch.events import Committed, Fault, Position
 from roost._launch.progress import Progress
 from roost._launch.restarts import BugDetector, RestartBudget
 from roost.cli import main
@@ -44,6 +44,8 @@ def contents(folder):
     ("command", "message"),
     [
         ("train --data missing.txt", "missing.txt: there is no such file"),
+        ("train --data ~nobody-here.txt", "there is no such file"),
+        ("train --inject kill:step=501", "after the last"),
         ("train --data empty.txt", "empty.txt is empty"),
         ("train --data blank.txt", "blank.txt is empty"),
         ("train --data nothing", "nothing is empty"),
@@ -51,6 +53,7 @@ def contents(folder):
         ("train --data latin.txt", "latin.txt, line 2, is not UTF-8"),
         ("train --data image.png", "not text"),
         ("train --data /dev/null", "not a regular file"),
+        ("train --data short.txt latin.txt", "repeat --data"),
         ("train --steps 0", "'--steps'"),
         ("train --steps many", "'many'"),
         ("train --lr nan", "'--lr'"),
@@ -143,6 +146,8 @@ def test_a_folder_is_read_in_a_fixed_order(tmp_path):
     for name, text in {"b": "2", "a": long_text, "sub/c": "3", "empty": "", ".git/x": "no"}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    (tmp_path / "run/events.jsonl").write_text("{}")
     (tmp_path / "sub/loop").symlink_to(tmp_path)
     tokens, corpus = tokens_of(tmp_path)
     assert tokens == [t for text in (long_text, "2", "3") for t in (*text.encode(), 10, 257)]
@@ -180,11 +185,14 @@ def test_restarts_back_off_and_run_out():
 def test_an_exception_is_a_bug_at_the_same_share_or_when_it_keeps_coming():
     def verdicts(*moments):
         detector = BugDetector()
-        faults = [(Fault("trainer", 0, "exception", "", "", s, s, "E"), t) for s, t in moments]
+        faults = [
+            (Fault("trainer", s % 4, "exception", "", "", Position(s, s), "E"), t)
+            for s, t in moments
+        ]
         return [detector.earlier_twin(fault, time) is not None for fault, time in faults]
 
-    assert verdicts((1, 0), (2, 1), (1, 9999)) == [False, False, True]
-    assert verdicts(*((step, step) for step in range(5))) == [False] * 4 + [True]
+    assert verdicts((1, 0), (2, 1), (1, 2), (2, 9999)) == [False, False, True, False]
+    assert verdicts(*((step, step) for step in range(3))) == [False, False, True]
     assert not any(verdicts(*((step, step * 3600) for step in range(20))))
 
 

@@ -22,7 +22,7 @@ from roost.train._sources import preset_source
 from roost.train._tokenizers import load_tokenizer
 from support import Job, wait_for
 
-SMALL = ("--steps", 150, "--seq-len", 48, "--share-size", 1, "--silence-timeout", 60)
+SMALL = ("--steps", 200, "--seq-len", 48, "--share-size", 1, "--silence-timeout", 60)
 ENDLESS = ("--steps", 10**9, "--seq-len", 16)
 
 
@@ -51,10 +51,11 @@ def test_a_run_learns_and_reports(reference):
     contents = sorted(path.name for path in reference.out.iterdir())
     assert contents == ["checkpoints", "events.jsonl", "logs", "model"]
 
-    assert re.search(r"step 150/150  loss [\d.]+  [\d,]+ tokens/s", reference.stdout)
+    assert re.search(r"step 200/200  loss [\d.]+  [\d,]+ tokens/s", reference.stdout)
     assert hashlib.sha256(weights(reference)).hexdigest() in reference.stdout
     assert "\x1b" not in reference.stdout
     assert reference.stderr == ""
+    assert len({path.stat().st_mode for path in (reference.out / "model").iterdir()}) == 1
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
@@ -88,18 +89,17 @@ def test_the_weights_do_not_depend_on_kills_from_outside(tmp_path, reference):
     job.assert_every_share_once(8)
 
 
-def test_the_model_is_saved_although_its_writer_dies(tmp_path, reference):
+def test_whichever_replica_is_left_saves_the_model_over_a_half_written_one(tmp_path, reference):
     with Job(tmp_path, "train", *SMALL) as job:
-        job.wait_until_whole(4)
-        pids = [job.pid(replica=replica) for replica in range(4)]
-        # The writer cannot get past this lock, which the test holds until all but one are dead.
+        job.wait_for((job.out / "work").exists, "it began")
+        # A writer cannot get past this lock, which the test holds until all but one are dead.
         with (job.out / "work/save.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             (job.out / "work/model").mkdir()
             (job.out / "work/model/model.safetensors").write_text("half of a file")
-            job.wait_for(lambda: job.events("step", step=150), "the last step")
-            for pid in pids[:3]:
-                os.kill(pid, signal.SIGKILL)
+            job.wait_for(lambda: job.events("step", step=200), "the last step")
+            for replica in range(3):
+                os.kill(job.pid(replica=replica), signal.SIGKILL)
         assert weights(job.finish()) == weights(reference)
 
 
@@ -213,12 +213,13 @@ def test_only_local_sockets_are_open_and_each_demands_the_token(tmp_path):
         os.kill(job.pid("host"), signal.SIGKILL)
         assert job.process.wait() == 1
         assert "host agent was lost" in job.stderr
+        assert [fault["role"] for fault in job.events("fault")] == ["host"]
         wait_for(lambda: not job.processes())
 
 
 def test_a_terminal_shows_the_replicas_live(tmp_path):
     ours, theirs = pty.openpty()
-    flags = ("--steps", 60, "--seq-len", 48, "--inject", "kill:step=5,replica=1")
+    flags = ("--steps", 150, "--seq-len", 48, "--inject", "kill:step=5,replica=1")
     with Job(tmp_path, "train", *flags, stdout=theirs, env={"TERM": "xterm"}) as job:
         os.close(theirs)
         screen = b""

@@ -46,11 +46,7 @@ void World::run() {
   }
 
   restarts_ = false;
-  for (MemberNode& node : members_) node.wants_to_leave = node.wants_to_leave || node.alive;
-  // Below the minimum no step commits, so those who remain leave as a finished program would.
-  scheduler_.after(2s, [this] {
-    for (const auto& [replica, node] : current_) node->machine->leave();
-  });
+  for (MemberNode& node : members_) node.last_step = referee_.newest_step() + 2;
   if (!run_until(time_to_recover, ended) || stored_.view.ending != quorum::Reason::job_over) {
     throw Violation("every member left, and the job was not called finished");
   }
@@ -92,7 +88,7 @@ void World::inject_member_fault(MemberNode& victim) {
     start_member(victim.member_id.replica);
   } else if (kind < 45 && may_end) {
     note("fault: member leaves", who);
-    victim.wants_to_leave = true;
+    victim.last_step = 0;
   } else if (kind < 60) {
     note("fault: member freeze", who);
     victim.frozen_until = scheduler_.now() + duration;

@@ -66,7 +66,7 @@ void World::heal(MemberNode& node, const task::Heal& task) {
         if (node.machine->state()) note("healed", text("replica {}", node.member_id.replica));
       });
     } else {
-      node.machine->unreachable(task.epoch, task.donor.member);
+      node.machine->unreachable(task.epoch, task.donor.member, {});
     }
     flush(node);
   });
@@ -103,7 +103,7 @@ void World::finish_reduce(MemberNode& node, const task::Reduce& task, const Sum&
     node.result = sum;
     node.machine->reduced(task.attempt);
   } else if (dice_.percent(80)) {  // Otherwise the data vanishes without an error.
-    node.machine->unreachable(task.attempt.epoch, lost->member);
+    node.machine->unreachable(task.attempt.epoch, lost->member, {});
   }
   flush(node);
 }
@@ -115,8 +115,11 @@ void World::apply(MemberNode& node, const task::Apply& task) {
   node.weights_mark = task.state;
   node.machine->applied();
   note("applied", text("step {} on replica {}", task.state.step, node.member_id.replica));
-  occupy(node, 5ms, [&node] {
-    if (node.wants_to_leave) node.machine->leave();
+  occupy(node, 5ms, [this, &node, step = task.state.step] {
+    if (step < node.last_step) return;
+    node.has_left = true;
+    left_at_ = std::max(left_at_, step);
+    node.machine->leave();
   });
 }
 

@@ -100,12 +100,11 @@ void World::store(LighthouseNode& node, const quorum::Record& record) {
 
 void World::check_ending(Reason reason) const {
   for (const MemberNode& node : members_) {
-    if (!holds_newest(node) || node.wants_to_leave) continue;
+    if (!holds_newest(node) || node.has_left) continue;
     throw Violation(text("the job ended ({}) although replica {} could have gone on",
                          quorum::describe(reason), node.member_id.replica));
   }
-  const bool anybody_left = std::ranges::any_of(members_, &MemberNode::wants_to_leave);
-  if (reason == Reason::job_over && !anybody_left) {
+  if (reason == Reason::job_over && left_at_ != referee_.newest_step()) {
     throw Violation("nothing is lost quietly: the job was called finished, and nobody finished it");
   }
 }

@@ -37,7 +37,8 @@ struct MemberNode : Node {
   bool busy = false;
   std::optional<std::uint64_t> blocked_in_epoch;  // In an all-reduce or a transfer.
   Time stuck_until;                               // The trainer, while heartbeats go on.
-  bool wants_to_leave = false;
+  std::uint64_t last_step = UINT64_MAX;           // Its program ends after this one.
+  bool has_left = false;
 };
 
 // A job under faults, decided by one seed. world.cpp has the processes, trainer.cpp the stand-in
@@ -88,6 +89,7 @@ class World {
   Referee referee_{shares_};
   bool chaos_ = true;
   bool restarts_ = true;
+  std::uint64_t left_at_ = 0;  // The newest step after which a member has left.
 
   int next_node_ = 0;
   std::deque<LighthouseNode> lighthouses_;

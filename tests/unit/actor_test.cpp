@@ -105,6 +105,21 @@ BOOST_AUTO_TEST_CASE(a_program_that_cannot_start_fails_its_procs) {
   BOOST_CHECK(contains(next_failure().cause, "/bin/false exited with status 1"));
 }
 
+BOOST_AUTO_TEST_CASE(a_template_that_never_answers_does_not_hold_up_a_stop) {
+  const Destination mesh{{random_id(), {agent.address()}, 1}, {0}};
+  runtime.spawn_procs(root, "stuck", mesh, {{"/bin/sleep", "600"}, {}, {}}, {});
+  BOOST_CHECK(finish(runtime.stop_procs(mesh, {}, {})).at(0).value().outcome == Outcome::failed);
+}
+
+BOOST_AUTO_TEST_CASE(closing_a_full_port_frees_its_senders) {
+  const Destination port{{runtime.self().id.mesh, {agent.address()}, 1}, {0}, runtime.open_port()};
+  for (int round = 0; round < 3; ++round) {
+    runtime.cast(port, LetterKind::post, pattern_of(net::credit_window));
+    runtime.close_port(port.mailbox);
+    BOOST_CHECK(runtime.wait_for_credit(port, patience));
+  }
+}
+
 BOOST_AUTO_TEST_CASE(procs_end_with_their_owner) {
   Destination mesh;
   {

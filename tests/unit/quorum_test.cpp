@@ -56,6 +56,7 @@ struct Script {
       for (const auto& [id, directive] : effects.directives) {
         if (listeners.contains(id.replica)) members.at(id.replica).on_directive(directive, now);
       }
+      removals.insert(removals.end(), effects.removals.begin(), effects.removals.end());
       if (!effects.store) continue;
       const bool swapped = tower.version++ == version;
       if (swapped) stored = *effects.store;
@@ -112,6 +113,7 @@ struct Script {
   int version = 0;
   Tower old = start();
   std::map<std::uint32_t, Member> members;
+  std::vector<Removal> removals;
 };
 
 }  // namespace
@@ -201,6 +203,67 @@ BOOST_AUTO_TEST_CASE(a_joiner_that_differs_is_told_how) {
   BOOST_CHECK(dismissal_of(3).detail == "seed is 7 here and 0 in the job");
 }
 
+BOOST_AUTO_TEST_CASE(a_joiner_that_no_donor_can_serve_is_the_one_to_go) {
+  const Replicas four{0, 1, 2, 3};
+  add_member(3, 1);
+  talk(old, four);
+  compute(all);
+  vote(all);
+  talk(old, four);
+  for (const std::uint32_t replica : all) members.at(replica).applied();
+  offer_and_heal(all);
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    talk(old, four);
+    const auto heal = std::get<task::Heal>(members.at(3).next_task());
+    members.at(3).unreachable(heal.epoch, heal.donor.member, "no descriptors");
+    wait(1s, old, four);
+  }
+  BOOST_REQUIRE(removals.size() == 1);
+  BOOST_CHECK(removals[0].member.replica == 3 && removals[0].detail == "no descriptors");
+}
+
+BOOST_AUTO_TEST_CASE(a_member_that_can_dial_nobody_is_the_one_to_go) {
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    for (const std::uint32_t peer : {1U, 2U})
+      members.at(0).unreachable(stored.view.epoch, {peer, 1}, "");
+    wait(1s, old, all);
+  }
+  BOOST_CHECK(dismissal_of(0).reason == Reason::cut_off && stored.view.seats.size() == 2);
+}
+
+BOOST_AUTO_TEST_CASE(a_joiner_that_freezes_while_it_waits_is_reported_once) {
+  add_member(3, 1);
+  talk(old, {3});
+  wait(20s, old, all);
+  BOOST_REQUIRE(removals.size() == 1);
+  BOOST_CHECK(removals[0].member.replica == 3 && removals[0].reason == Reason::silent);
+}
+
+BOOST_AUTO_TEST_CASE(a_member_that_freezes_as_the_others_finish_is_not_waited_for) {
+  members.at(0).leave();
+  members.at(1).leave();
+  wait(6s, old, {0, 1});
+  BOOST_CHECK(stored.view.ending == Reason::job_over);
+}
+
+BOOST_AUTO_TEST_CASE(below_the_minimum_only_those_who_want_another_step_time_out) {
+  Tower strict{Lighthouse({.min_replicas = 3}, "", stored, now), version};
+  members.at(0).leave();
+  wait(11min, strict, all);
+  BOOST_CHECK(stored.view.paused && !stored.view.ending);
+  compute({1});
+  BOOST_CHECK(wants<task::Wait>(1));
+  wait(11min, strict, all);
+  BOOST_CHECK(dismissal_of(1).reason == Reason::too_few_replicas);
+}
+
+BOOST_AUTO_TEST_CASE(neither_side_waits_for_the_other_for_ever) {
+  wait(11min, old, {});
+  BOOST_CHECK(stored.view.ending == Reason::state_lost);
+  for (const Time end = now + 1h; now < end; now += 1s) members.at(0).tick(now);
+  BOOST_CHECK(dismissal_of(0).reason == Reason::no_lighthouse);
+}
+
 BOOST_AUTO_TEST_CASE(gaps_go_to_those_with_the_fewest_shares) {
   const auto plan = fill_gaps(12, {{{0, 3}}, {}, {{9, 12}}});
   BOOST_CHECK(plan == std::vector<ShareList>({{{0, 4}}, {{4, 8}}, {{9, 12}, {8, 9}}}));
@@ -230,6 +293,8 @@ BOOST_AUTO_TEST_CASE(of_racing_writers_one_wins_each_version) {
 
   std::ofstream(folder.path() / "1000.view") << "junk";
   BOOST_CHECK(fails_with(Fault::protocol, [&] { store.load(); }));
+  std::filesystem::create_directory(folder.path() / "1001.view");
+  BOOST_CHECK(fails_with(Fault::system, [&] { store.load(); }));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

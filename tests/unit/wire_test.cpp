@@ -100,8 +100,8 @@ BOOST_AUTO_TEST_CASE(a_claimed_size_takes_no_memory) {
 
 BOOST_AUTO_TEST_CASE(the_handshake_succeeds_with_the_same_token) {
   const Token token = Token::generate();
-  Handshake dialer(Role::dialer, token, nonce('a'));
-  Handshake acceptor(Role::acceptor, token, nonce('b'));
+  Handshake dialer(Role::dialer, token, "address", nonce('a'));
+  Handshake acceptor(Role::acceptor, token, "address", nonce('b'));
   for (int round = 0; round < 2; ++round) {
     pass_bytewise(dialer, acceptor);
     pass_bytewise(acceptor, dialer);
@@ -110,8 +110,8 @@ BOOST_AUTO_TEST_CASE(the_handshake_succeeds_with_the_same_token) {
 }
 
 BOOST_AUTO_TEST_CASE(a_stranger_gets_no_proof) {
-  Handshake dialer(Role::dialer, Token::generate(), nonce('a'));
-  Handshake acceptor(Role::acceptor, Token::generate(), nonce('b'));
+  Handshake dialer(Role::dialer, Token::generate(), "address", nonce('a'));
+  Handshake acceptor(Role::acceptor, Token::generate(), "address", nonce('b'));
   pass_bytewise(acceptor, dialer);
   BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(dialer, acceptor); }));
   BOOST_CHECK(!acceptor.done() && acceptor.take_output().empty());
@@ -119,21 +119,29 @@ BOOST_AUTO_TEST_CASE(a_stranger_gets_no_proof) {
 
 BOOST_AUTO_TEST_CASE(a_proof_cannot_be_reflected_or_replayed) {
   const Token token = Token::generate();
-  Handshake dialer(Role::dialer, token, nonce('a'));
+  Handshake dialer(Role::dialer, token, "address", nonce('a'));
   pass_bytewise(dialer, dialer);
   BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(dialer, dialer); }));
 
-  Handshake recorded(Role::dialer, token, nonce('a'));
-  Handshake first(Role::acceptor, token, nonce('b'));
+  Handshake recorded(Role::dialer, token, "address", nonce('a'));
+  Handshake first(Role::acceptor, token, "address", nonce('b'));
   pass_bytewise(first, recorded);
-  Handshake second(Role::acceptor, token, nonce('c'));
+  Handshake second(Role::acceptor, token, "address", nonce('c'));
   BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(recorded, second); }));
+}
+
+BOOST_AUTO_TEST_CASE(a_proof_is_good_only_at_the_address_that_was_dialled) {
+  const Token token = Token::generate();
+  Handshake dialer(Role::dialer, token, "address", nonce('a'));
+  Handshake elsewhere(Role::acceptor, token, "another", nonce('b'));
+  pass_bytewise(elsewhere, dialer);
+  BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(dialer, elsewhere); }));
 }
 
 BOOST_AUTO_TEST_CASE(another_protocol_is_refused_at_its_first_bytes) {
   for (const std::string& greeting :
        {std::string("G"), "ROOST\r\n\x1a" + encode(protocol_version + 1)}) {
-    Handshake acceptor(Role::acceptor, Token::generate(), nonce('a'));
+    Handshake acceptor(Role::acceptor, Token::generate(), "address", nonce('a'));
     std::string_view input = greeting;
     BOOST_CHECK(fails_with(Fault::protocol, [&] { acceptor.feed(input); }));
   }

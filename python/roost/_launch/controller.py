@@ -106,13 +106,18 @@ class _Controller:
             plan = Plan(run_id, self._settings, program, view_store, folder.logs, port)
             job = this_proc().spawn("job", JobActor, plan)
             job.start.broadcast(job)
+            faults_survived = 0
             while not self._is_over():
                 try:
                     event = inbox.recv().get(_TICK_SECONDS)
                 except TimeoutError:
-                    pass
-                else:
+                    event = None
+                self._check_host()
+                if event is not None:
                     self._handle(event)
+                if self._progress.faults > faults_survived and not self._progress.unsurvived:
+                    faults_survived = self._progress.faults
+                    job.recovered.broadcast()
                 self._run_drills(job)
                 self._display.refresh()
         finally:
@@ -120,7 +125,13 @@ class _Controller:
         progress = self._progress
         loss = None if progress.last is None else progress.last.loss
         seconds = time.monotonic() - began
-        return Summary(progress.step, loss, seconds, progress.faults, max(progress.seconds_lost, 0))
+        return Summary(progress.step, loss, seconds, progress.faults, progress.seconds_lost)
+
+    def _check_host(self) -> None:
+        if process().core.orphaned:
+            fault = Fault("host", None, "crash", "its host agent was lost", socket.gethostname())
+            self._log.write("fault", **_fields_of(fault))
+            raise _failure(fault, "every process of the job has ended with that")
 
     def _handle(self, event: Event) -> None:
         match event:
@@ -196,9 +207,13 @@ class _Controller:
         self._progress.on_fault(fault)
         if fault.replica is not None:
             self._struck.discard(fault.replica)
-        fields = {key: value for key, value in asdict(fault).items() if value is not None}
-        self._log.write("fault", **fields)
+        self._log.write("fault", **_fields_of(fault))
         self._display.note(f"fault: {fault.victim}: {fault.cause.splitlines()[-1]}", "red")
+        if fault.origin is not None:
+            self._display.note(f"       {fault.origin}; the traceback is in events.jsonl", "red")
+        # A replica that cannot start is no reason to stop others that are training.
+        if fault.position is None and self._progress.step > 0:
+            return
         if (first := self._bugs.earlier_twin(fault, time.monotonic())) is not None:
             raise _failure(first, "the same exception came back, so a restart cannot cure it")
 
@@ -213,7 +228,7 @@ class _Controller:
         )
         left = self._settings.replicas - len(self._progress.replicas_in(State.ABANDONED))
         if left < self._settings.min_replicas:
-            self._handle(Halted(f"{left} replicas are left, which is below --min-replicas"))
+            self._handle(Halted("fewer replicas are left than --min-replicas"))
 
     def _run_drills(self, job: JobActor) -> None:
         for drill in self._drills:
@@ -228,21 +243,36 @@ class _Controller:
         """Raises if it is over without success."""
         progress, now = self._progress, time.monotonic()
         first_cause = next(iter(progress.unsurvived), None)
-        if self._first_finish is None:
-            if self._halt is None and not progress.active():
-                self._halt = (now, "every replica has ended, and none finished")
-            if self._halt is not None and now - self._halt[0] > _WAIT_FOR_CAUSE_SECONDS:
+        if self._first_finish is None and not progress.active():
+            self._handle(Halted("every replica has ended, and none finished"))
+        if self._halt is not None:
+            if now - self._halt[0] > _WAIT_FOR_CAUSE_SECONDS:
                 raise _failure(first_cause, self._halt[1])
             return False
+        if self._first_finish is None:
+            return False
+        for replica in progress.replicas_in(State.FINISHED):
+            if progress.reached[replica] != progress.step:
+                raise JobFailed(
+                    f"The job stopped: replica {replica} ended at step {progress.reached[replica]} "
+                    "and others went on. All must leave the loop at the same step."
+                )
 
         # Those with the last step may have work left. The others came too late, or are stuck.
         waited = now - self._first_finish > self._settings.silence_timeout
         if any(not waited or progress.reached[r] == progress.step for r in progress.active()):
             return False
         for fault in progress.unsurvived:
-            if fault.kind == "exception":
+            if fault.kind == "exception" and fault.came_after(progress.step):
                 raise _failure(fault, "it came after the last step, so no restart could redo it")
         return True
+
+
+def _fields_of(fault: Fault) -> dict[str, Any]:
+    fields = asdict(fault)
+    if (position := fields.pop("position")) is not None:
+        fields.update(step=position["step"], share=position["share"])
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _failure(first_cause: Fault | None, consequence: str) -> JobFailed:
@@ -251,10 +281,8 @@ def _failure(first_cause: Fault | None, consequence: str) -> JobFailed:
     place = [f"host {first_cause.host}"]
     if first_cause.role == "trainer":
         place.append("rank 0")
-    if first_cause.step is not None:
-        place.append(f"step {first_cause.step}")
-    if first_cause.share is not None:
-        place.append(f"share {first_cause.share}")
+    fields = _fields_of(first_cause)
+    place += [f"{name} {fields[name]}" for name in ("step", "share") if name in fields]
     return JobFailed(
         f"The first cause was in {first_cause.victim} ({', '.join(place)}):\n"
         f"{first_cause.cause}\nThe job stopped: {consequence}."

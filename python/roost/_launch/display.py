@@ -35,7 +35,7 @@ def printable(text: str) -> str:
 def say(text: str) -> None:
     """Prints a line. A reader that has gone away, as `head` does, does not stop the job."""
     try:
-        print(printable(text), flush=True)
+        print(printable(text) + "\n", end="", flush=True)  # One write, as scripts print here too.
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

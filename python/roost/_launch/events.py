@@ -37,16 +37,29 @@ class Committed:
 
 
 @dataclass(frozen=True)
+class Position:
+    """Where in the training loop a trainer is."""
+
+    step: int
+    share: int | None = None
+    committed: bool = False
+
+
+@dataclass(frozen=True)
 class Fault:
     role: str
     replica: int | None
     kind: str
     cause: str
     host: str
-    step: int | None = None
-    share: int | None = None
+    position: Position | None = None
+    """Of a trainer that has joined, and lived to tell."""
     origin: str | None = None
     """Of an exception: its type and where it was raised."""
+
+    def came_after(self, step: int) -> bool:
+        """Whether it was in the code that follows that step's commit."""
+        return self.position == Position(step, committed=True)
 
     @property
     def victim(self) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import secrets
 import shutil
 import tempfile
@@ -11,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from roost import _core
-from roost._launch.events import Event
+from roost._launch.events import Event, Position
 from roost._launch.settings import JobSettings
 
 
@@ -27,7 +29,7 @@ class JobOver(SystemExit):
     """Ends a replica that came after the job's end, before it can overwrite any result."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Membership:
     run_id: str
     view_store: Path
@@ -41,10 +43,13 @@ class Membership:
 
     # Set by the Replica.
     participant: _core.Participant | None = None
-    position: tuple[int | None, int | None] = (None, None)
-    """The step and the share that it is working on."""
+    position: Position | None = None
+
+    def __post_init__(self) -> None:
+        _live.add(self)
 
 
+_live: weakref.WeakSet[Membership] = weakref.WeakSet()
 _granted: Membership | None = None
 
 
@@ -88,5 +93,19 @@ def _alone() -> Membership:
     membership = Membership(
         new_run_id(), view_store, token, lambda event: None, lighthouse=lighthouse
     )
-    weakref.finalize(membership, shutil.rmtree, view_store, ignore_errors=True)
+    weakref.finalize(membership, _remove, view_store, os.getpid())
     return membership
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _leak_in_forked_child() -> None:
+    """The child shares the parent's sockets, and would disable them by cleaning up."""
+    for membership in _live:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(membership))
+
+
+os.register_at_fork(after_in_child=_leak_in_forked_child)

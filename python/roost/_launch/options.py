@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -13,6 +15,11 @@ T = TypeVar("T")
 
 class InputError(Exception):
     """Something that the user gave is wrong. The message is one line, and says what to do."""
+
+
+def user_path(name: str) -> Path:
+    # Path.expanduser raises for a name that only looks like somebody's home.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 class Number(click.ParamType):  # type: ignore[type-arg]

@@ -33,7 +33,7 @@ class Progress:
         """The faults after which no step has been committed, the first cause first."""
         self.reached = dict.fromkeys(range(replicas), -1)
         """The last step that each replica's current trainer has reported."""
-        self.seconds_lost = 0.0
+        self._seconds_lost = 0.0
 
         self._early: dict[int, Committed] = {}
         self._last_time = 0.0
@@ -51,6 +51,12 @@ class Progress:
     def weight_per_second(self) -> float | None:
         seconds = sum(seconds for seconds, _ in self._recent)
         return sum(weight for _, weight in self._recent) / seconds if seconds else None
+
+    @property
+    def seconds_lost(self) -> float:
+        # In a run where no step was undisturbed, the quickest one is the measure.
+        unsettled = sum(self._disturbed) - len(self._disturbed) * min(self._disturbed, default=0)
+        return max(self._seconds_lost + unsettled, 0.0)
 
     def replicas_in(self, *states: State) -> list[int]:
         return [replica for replica, state in self.states.items() if state in states]
@@ -101,10 +107,10 @@ class Progress:
             (self._disturbed if disturbed else self._undisturbed).append(seconds)
         if self._disturbed and self._undisturbed:
             usual = statistics.median(self._undisturbed)
-            self.seconds_lost += sum(seconds - usual for seconds in self._disturbed)
+            self._seconds_lost += sum(seconds - usual for seconds in self._disturbed)
             self._disturbed.clear()
         self.last, self._last_time = step, now
         self._fault_in_step = False
         self._recovering -= {r for r in step.replicas if self.states[r] is State.TRAINING}
         # A report can trail an exception that was raised after its step.
-        self.unsurvived = [f for f in self.unsurvived if f.step == step.step and f.share is None]
+        self.unsurvived = [f for f in self.unsurvived if f.came_after(step.step)]

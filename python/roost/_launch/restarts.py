@@ -7,7 +7,7 @@ from collections import deque
 from roost._launch.events import Fault
 
 _MAX_RESTARTS_IN_A_ROW = 10
-_MAX_REPEATS = 5
+_MAX_STEPS_WITH_ONE_EXCEPTION = 3
 _REPEAT_WINDOW_SECONDS = 600
 
 
@@ -38,10 +38,16 @@ class BugDetector:
         """The first occurrence of this exception, if its return shows it to be a bug."""
         if fault.origin is None:
             return None
-        twins = [(time, seen) for time, seen in self._recent if seen.origin == fault.origin]
+        lately = [
+            seen
+            for time, seen in self._recent
+            if seen.origin == fault.origin and now - time < _REPEAT_WINDOW_SECONDS
+        ]
         self._recent.append((now, fault))
-        for _, seen in twins:
-            if (seen.step, seen.share) == (fault.step, fault.share):
+        for seen in lately:
+            # Outside a share every replica runs the same code, so only a restart is another try.
+            in_share = fault.position is not None and fault.position.share is not None
+            if seen.position == fault.position and (in_share or seen.replica == fault.replica):
                 return seen
-        lately = [seen for time, seen in twins if now - time < _REPEAT_WINDOW_SECONDS]
-        return lately[0] if len(lately) + 1 >= _MAX_REPEATS else None
+        steps = {seen.position and seen.position.step for seen in (*lately, fault)}
+        return lately[0] if len(steps) >= _MAX_STEPS_WITH_ONE_EXCEPTION else None

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from roost._launch.options import InputError
+from roost._launch.options import InputError, user_path
 
 FORMAT = 1
 
@@ -19,7 +19,7 @@ class RunFolder:
     def __init__(self, out: str | None) -> None:
         if out == "":
             raise InputError("--out is empty; give it a folder")
-        self.path = _fresh_path() if out is None else Path(out).expanduser()
+        self.path = _fresh_path() if out is None else user_path(out)
         self._root = self.path.absolute()  # Trainers may change their directory.
         self.events = self._root / "events.jsonl"
         self.model = self._root / "model"
@@ -72,6 +72,10 @@ class RunFolder:
 
     def tidy(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
+
+
+def is_run_folder(path: Path) -> bool:
+    return (path / "events.jsonl").is_file() and (path / "checkpoints").is_dir()
 
 
 def _fresh_path() -> Path:

@@ -18,7 +18,7 @@ from roost._launch.settings import JobSettings
 
 def run_script(settings: JobSettings, script: str, arguments: Sequence[str]) -> None:
     if not Path(script).is_file():
-        raise InputError(f"the script {script} is not a file")
+        raise InputError(f"the script {script} is not a file; write `roost run [flags] script.py`")
     folder = RunFolder(settings.out)
     main = functools.partial(_run_as_main, script, list(arguments))
     # An optimizer's first step imports torch._dynamo, which takes longer than torch itself.

@@ -10,7 +10,6 @@ import socket
 import time
 from typing import Any, Generic, TypeVar
 
-from roost._core import Reason, describe
 from roost._launch.drills import Strike
 from roost._launch.events import Fault, Halted, Retired
 from roost._launch.plan import Plan
@@ -84,7 +83,7 @@ class ReplicaActor(Actor):
     def trainer_ended(self, incarnation: int, how: str) -> None:
         if incarnation == self._incarnation and self._trainer is not None:
             trainer, self._trainer = self._trainer, None
-            trainer.stop(timeout=60).get()  # The program's atexit functions run now.
+            trainer.stop(timeout=10).get()
             self._plan.controller.send(Retired(self._replica, how))
 
     @endpoint
@@ -146,12 +145,14 @@ class JobActor(Actor):
         self._lighthouse.actor.report_death.broadcast(replica, incarnation)
 
     @endpoint
-    def evict(self, replica: int, incarnation: int, reason: Reason) -> None:
+    def evict(self, replica: int, incarnation: int, fault: Fault) -> None:
         """The lighthouse has fenced a trainer that may still be alive."""
-        fault = Fault(
-            "trainer", replica, reason.name.lower(), describe(reason), socket.gethostname()
-        )
         self._replicas[replica].actor.trainer_failed.broadcast(incarnation, fault)
+
+    @endpoint
+    def recovered(self) -> None:
+        """A step has been committed since the last fault."""
+        self._budgets[None].reset()
 
     @endpoint
     def strike(self, strike: Strike) -> None:

@@ -44,7 +44,7 @@ def read_blocks(path: Path) -> Iterator[str]:
 
 def _check(block: str, path: Path, first_line: int) -> None:
     if (position := block.find("\0")) >= 0:
-        problem = "has a NUL byte, so it is not text; use a UTF-8 text file"
+        problem = "has a NUL byte, so it is not text in UTF-8; unpack, convert or remove it"
     else:
         try:
             block.encode()

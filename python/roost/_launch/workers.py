@@ -15,6 +15,7 @@ from roost._launch.membership import Dismissed, JobOver, Membership, grant, star
 from roost._launch.plan import Plan
 from roost.actor import Actor, endpoint
 from roost.actor._errors import format_traceback
+from roost.actor._main_thread import on_main_thread, wind_down
 from roost.actor._runtime import process
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class TrainerActor(Actor):
         member = self._membership
         grant(member)
         try:
-            self._run_program()
+            on_main_thread(self._run_program)
         except JobOver:
             self._owner.trainer_ended.broadcast(member.incarnation, "late")
         except BaseException as error:
@@ -58,8 +59,11 @@ class TrainerActor(Actor):
                 print(fault.cause, file=sys.stderr)
             self._owner.trainer_failed.broadcast(member.incarnation, fault)
         else:
-            if member.participant is not None:
-                member.participant.leave(_LEAVE_TIMEOUT_SECONDS)
+            if member.participant is None:
+                reason = f"replica {member.replica} ended without making a roost.ft.Replica"
+                self._plan.controller.send(Halted(reason))
+                return
+            member.participant.leave(_LEAVE_TIMEOUT_SECONDS)
             self._owner.trainer_ended.broadcast(member.incarnation, "finished")
 
     def _run_program(self) -> None:
@@ -72,6 +76,7 @@ class TrainerActor(Actor):
         except SystemExit as request:
             if isinstance(request, JobOver) or request.code not in (None, 0):
                 raise
+        wind_down()  # While it is a member, so that a freeze is still noticed.
 
     def _fault_for(self, error: BaseException) -> Fault:
         member = self._membership
@@ -81,9 +86,8 @@ class TrainerActor(Actor):
         else:
             place = traceback.extract_tb(error.__traceback__)[-1]
             origin = f"{type(error).__qualname__} at {place.filename}:{place.lineno}"
-        step, share = member.position
         return Fault(
-            "trainer", member.replica, kind, cause, socket.gethostname(), step, share, origin
+            "trainer", member.replica, kind, cause, socket.gethostname(), member.position, origin
         )
 
     def _report(self, event: Event) -> None:
@@ -121,11 +125,17 @@ class LighthouseActor(Actor):
                 event = self._lighthouse.next_event(3600)
                 if isinstance(event, Removal):
                     if event.reason in (Reason.SILENT, Reason.HUNG, Reason.CUT_OFF):
-                        self._owner.evict.broadcast(event.replica, event.incarnation, event.reason)
+                        self._evict(event)
                 elif event is not None and event is not Reason.JOB_OVER:
                     self._plan.controller.send(Halted(describe(event)))
         except RoostError as error:
             own_mesh.give_up.broadcast(error)
+
+    def _evict(self, removal: Removal) -> None:
+        cause = ": ".join(filter(None, [describe(removal.reason), removal.detail]))
+        kind = removal.reason.name.lower()
+        fault = Fault("trainer", removal.replica, kind, cause, socket.gethostname())
+        self._owner.evict.broadcast(removal.replica, removal.incarnation, fault)
 
 
 class Saboteur(Actor):

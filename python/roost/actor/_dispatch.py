@@ -12,13 +12,12 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from roost import _core
 from roost._core import Delivery, LetterKind, Outcome
 from roost.actor._context import message_rank, running_actor
 from roost.actor._endpoint import is_async
 from roost.actor._errors import MeshFailure, format_traceback, pack_exception
+from roost.actor._pickling import dumps
 from roost.actor._runtime import Process
 from roost.actor._waiting import block, suspend, while_blocked
 
@@ -110,22 +109,23 @@ class ActorThread(threading.Thread):
                 self._core.end_actor(self.actor_id, letter.body.decode(), False)
                 self._answer(Outcome.RETURNED, b"")
                 return
-            try:
-                method, extent, args, kwargs = pickle.loads(letter.body)
-                message_rank.set((letter.index, extent))
-                result = getattr(self._instance, method)(*args, **kwargs)
-                if self._is_async:
-                    result = await result
-                reply = cloudpickle.dumps(result) if letter.wants_reply else b""
-                self._answer(Outcome.RETURNED, reply)
-            except Exception as error:
-                if not letter.wants_reply:
-                    raise
-                self._answer(Outcome.RAISED, pack_exception(error))
-            args = kwargs = result = reply = None  # An idle actor holds on to nothing.
-            del letter
+            await self._call_endpoint(letter)
+            del letter  # An idle actor holds on to nothing.
             if self._is_async:
                 await asyncio.sleep(0)  # A full mailbox must not starve the actor's other tasks.
+
+    async def _call_endpoint(self, letter: Delivery) -> None:
+        try:
+            method, extent, args, kwargs = pickle.loads(letter.body)
+            message_rank.set((letter.index, extent))
+            result = getattr(self._instance, method)(*args, **kwargs)
+            if self._is_async:
+                result = await result
+            self._answer(Outcome.RETURNED, dumps(result) if letter.wants_reply else b"")
+        except Exception as error:
+            if not letter.wants_reply:
+                raise
+            self._answer(Outcome.RAISED, pack_exception(error))
 
     async def _handle_failures(self) -> None:
         while True:

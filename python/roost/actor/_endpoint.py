@@ -8,10 +8,9 @@ import pickle
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-import cloudpickle
-
 from roost import _core
 from roost.actor._future import Future, when_returned
+from roost.actor._pickling import dumps
 from roost.actor._runtime import process
 from roost.actor._value_mesh import ValueMesh
 
@@ -61,7 +60,7 @@ class Endpoint(Generic[P, R]):
 
     def _prepare(self, args: Any, kwargs: Any) -> tuple[_core.Destination, bytes]:
         check_arguments(self._signature, self._name, args, kwargs)
-        body = cloudpickle.dumps((self._name, self._mesh.extent, args, kwargs))
+        body = dumps((self._name, self._mesh.extent, args, kwargs))
         to = self._mesh._destination()
         process().wait_for_credit(to, self._mesh._name)
         return to, body

@@ -7,9 +7,8 @@ import pickle
 import traceback
 from dataclasses import dataclass
 
-import cloudpickle
-
 from roost import _core
+from roost.actor._pickling import dumps
 
 
 class ActorError(Exception):
@@ -69,7 +68,7 @@ def pack_exception(error: BaseException) -> bytes:
     # Pickled apart, so that the traceback arrives even if the exception cannot.
     pickled = b""
     with contextlib.suppress(Exception):
-        pickled = cloudpickle.dumps(error)
+        pickled = dumps(error)
     return pickle.dumps((pickled, repr(error), format_traceback(error)))
 
 

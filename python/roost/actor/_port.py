@@ -7,10 +7,9 @@ import pickle
 import weakref
 from typing import Any, Generic, NoReturn, TypeVar
 
-import cloudpickle
-
 from roost import _core
 from roost.actor._future import Future
+from roost.actor._pickling import dumps
 from roost.actor._runtime import Procs, process
 
 T = TypeVar("T")
@@ -27,7 +26,7 @@ class Port(Generic[T]):
     def send(self, value: T) -> None:
         """Waits only while the receiver is full. The value is dropped if the receiver is gone."""
         to = self._procs.destination([self._rank], self._mailbox)
-        body = cloudpickle.dumps(value)
+        body = dumps(value)
         process().wait_for_credit(to, "the port's receiver")
         process().core.cast(to, _core.LetterKind.POST, body)
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import importlib
 import math
-import os
 import pickle
 import signal
 import sys
 import threading
-from typing import NoReturn
 
 from roost import _core
 from roost._core import PROC_MAILBOX, Delivery, LetterKind, Outcome
 from roost.actor._context import message_rank
 from roost.actor._dispatch import ActorThread, complete
 from roost.actor._errors import MeshFailure, format_traceback, pack_exception
+from roost.actor._main_thread import exit_now, on_main_thread, release_main_thread
 from roost.actor._runtime import Process, shut_down
 from roost.actor._waiting import block
 
@@ -30,12 +29,12 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
 
 
 class ProcServer:
-    def __init__(self, here: Process, booted: bool) -> None:
+    def __init__(self, here: Process) -> None:
         self._here = here
         self._core = here.core
         self._actors: list[ActorThread] = []
         # Until the bootstrap has run. A third party's order can overtake the owner's first letter.
-        self._held_back: list[Delivery] | None = None if booted else []
+        self._held_back: list[Delivery] | None = [] if here.agent is None else None
         self._boot_failure: str | None = None
         self._has_interrupted = False  # One interrupt, however many ranks have failed.
 
@@ -64,14 +63,9 @@ class ProcServer:
 
     def _boot(self, order: Delivery) -> None:
         try:
-            extent, preload, bootstrap = pickle.loads(order.body)
-            message_rank.set((order.index, extent))
-            for module in preload:  # The template has tried; this shows why one failed.
-                importlib.import_module(module)
-            if bootstrap is not None:
-                complete(bootstrap())
+            on_main_thread(lambda: _bootstrap(order))
             self._core.reply(order, Outcome.RETURNED, b"")
-        except Exception as error:
+        except BaseException as error:
             self._boot_failure = f"its proc's bootstrap raised:\n{format_traceback(error)}"
             self._core.reply(order, Outcome.RAISED, pack_exception(error))
         held_back, self._held_back = self._held_back or [], None
@@ -109,6 +103,15 @@ class ProcServer:
             _interrupt_main_thread()
 
 
+def _bootstrap(order: Delivery) -> None:
+    extent, preload, bootstrap = pickle.loads(order.body)
+    message_rank.set((order.index, extent))
+    for module in preload:  # The template has tried; this shows why one failed.
+        importlib.import_module(module)
+    if bootstrap is not None:
+        complete(bootstrap())
+
+
 def _interrupt_main_thread() -> None:
     main = threading.main_thread().ident
     if main is not None and callable(signal.getsignal(signal.SIGINT)):
@@ -118,14 +121,9 @@ def _interrupt_main_thread() -> None:
         exit_now(1)
 
 
-def exit_now(status: int) -> NoReturn:
-    """Ends the process without tearing the interpreter down, which is slow once torch is in."""
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(status)
-
-
 def serve_in_background(here: Process) -> None:
-    threading.Thread(target=ProcServer(here, True).serve, name="roost-proc", daemon=True).start()
+    def serve() -> None:
+        ProcServer(here).serve()
+        release_main_thread()
+
+    threading.Thread(target=serve, name="roost-proc", daemon=True).start()

@@ -9,12 +9,11 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-import cloudpickle
-
 from roost import _core
 from roost.actor._actor import Actor, ActorMesh, RemoteMesh
 from roost.actor._endpoint import check_arguments, endpoints_of, is_async
 from roost.actor._future import Future, when_answered, when_returned
+from roost.actor._pickling import dumps
 from roost.actor._runtime import Procs, make_recipe, process
 from roost.actor._shape import Mesh
 
@@ -46,7 +45,7 @@ class ProcMesh(RemoteMesh):
         elif args or kwargs:
             raise TypeError(f"{cls.__name__}() takes no arguments")
 
-        body = cloudpickle.dumps((name, self.extent, cls, args, kwargs))
+        body = dumps((name, self.extent, cls, args, kwargs))
         here = process()
         here.wait_for_credit(self._destination(), self._name)
         call = here.core.spawn_actors(here.owner, name, mesh._destination(), body)
@@ -91,6 +90,8 @@ class HostMesh(Mesh):
         """
         if isinstance(preload, str):
             raise TypeError(f"preload takes a list of modules: [{preload!r}]")
+        if not isinstance(per_host, Mapping | None):
+            raise TypeError(f"per_host takes labelled sizes, such as {{'workers': {per_host!r}}}")
         per_host = per_host or {}
         region = _core.Region.whole(
             [*self._region.labels, *per_host], [*self._region.sizes, *per_host.values()]
@@ -104,7 +105,7 @@ class HostMesh(Mesh):
             [sys.executable, "-c", _TEMPLATE_PROGRAM, *preload],
             {**os.environ, **(env or {}), "ROOST_SYS_PATH": search_path},
         )
-        boot = cloudpickle.dumps((mesh.extent, list(preload), bootstrap))
+        boot = dumps((mesh.extent, list(preload), bootstrap))
         here = process()
         call = here.core.spawn_procs(here.owner, mesh._name, mesh._destination(), recipe, boot)
         mesh._started = when_returned(call, mesh._name, "bootstrap", lambda bodies: True)

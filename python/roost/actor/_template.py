@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
 import importlib
@@ -11,7 +10,8 @@ import sys
 import traceback
 
 from roost import _core
-from roost.actor._proc import ProcServer, exit_now
+from roost.actor._main_thread import exit_now, serve_until_released, wind_down
+from roost.actor._proc import serve_in_background
 from roost.actor._runtime import adopt
 
 
@@ -30,9 +30,12 @@ def main() -> None:
     if core is None:
         exit_now(0)
     _reseed_generators()
+    serve_in_background(adopt(core))
     try:
-        ProcServer(adopt(core), booted=False).serve()
-        atexit._run_exitfuncs()
+        serve_until_released()
+        wind_down()
+    except SystemExit as request:
+        exit_now(request.code if isinstance(request.code, int) else int(request.code is not None))
     except BaseException:
         traceback.print_exc()
         exit_now(1)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import click
 
-from roost._launch.options import InputError
+from roost._launch.options import InputError, user_path
 from roost._launch.text_files import read_blocks
 
 if sys.version_info >= (3, 11):
@@ -60,7 +60,7 @@ def _take_defaults_from_file(context: click.Context, _: click.Parameter, name: s
         if isinstance(flag, click.Option) and flag.name and flag.expose_value
     }
     defaults: dict[str, Any] = {}
-    for spelling, value in _read_toml(Path(name).expanduser()).items():
+    for spelling, value in _read_toml(user_path(name)).items():
         key = spelling.strip().lower().replace("-", "_")
         if key not in flags:
             near = difflib.get_close_matches(key, flags, n=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import io
 import signal
 import sys
 from typing import Any, NoReturn
@@ -25,9 +26,13 @@ def commands() -> None:
     """Train through crashes, and end with the same weights as without them."""
 
 
-@commands.command(params=flags_for(TrainSettings, JobSettings))
+@commands.command(
+    params=flags_for(TrainSettings, JobSettings), context_settings={"allow_extra_args": True}
+)
 def train(**values: Any) -> None:
     """Train a Llama on text. It needs no flag, no network and no GPU."""
+    if extra := click.get_current_context().args:
+        raise InputError(f"{extra[0]!r} follows no flag; for several files, repeat --data")
     settings, job = settings_from(TrainSettings, values), settings_from(JobSettings, values)
     _require("torch", "transformers", "numpy")
     from roost.train._command import run_training
@@ -59,6 +64,8 @@ def _exit(message: str, status: int) -> NoReturn:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Also where a shell has started this in the background, with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -18,6 +18,10 @@ class StateLostError(Dismissed):
     """The job cannot go on: no replica with the newest state is left, or too few are."""
 
 
+class DivergedError(RoostError):
+    """The shares of a step were computed with different weights."""
+
+
 def error_for(dismissal: Dismissal) -> RoostError | JobOver:
     reason = dismissal.reason
     if reason is Reason.JOB_OVER:

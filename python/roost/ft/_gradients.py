@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import array
+import hashlib
 import math
 from collections.abc import Collection
 
 import torch
+
+_SAMPLES = 16
 
 
 class GradientLayout:
@@ -26,11 +30,24 @@ class GradientLayout:
         if not self._parameters:
             raise ValueError("the model has no parameter that requires a gradient")
         self._sizes = [parameter.numel() for parameter in self._parameters]
+        # Fused optimizers assume that a gradient lies in memory as its parameter does.
+        self._strides = [torch.empty_like(p, device="meta").stride() for p in self._parameters]
         self.floats = sum(self._sizes)
 
     def clear(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+
+    def fingerprint(self) -> bytes:
+        """A hash of a few weights of each parameter. A wrong update changes nearly all."""
+        samples = [
+            p.detach().as_strided([min(size, _SAMPLES)], [max(size // _SAMPLES, 1)]).double()
+            if p.stride() == strides
+            else p.detach().flatten()[:_SAMPLES].double()
+            for p, size, strides in zip(self._parameters, self._sizes, self._strides, strict=True)
+        ]
+        values = array.array("d", torch.cat(samples).tolist())
+        return hashlib.blake2b(values, digest_size=8).digest()
 
     def move_into(self, vector: torch.Tensor) -> list[int]:
         """Takes the gradients off the model. Returns which parameters had none."""
@@ -61,5 +78,10 @@ class GradientLayout:
         return True
 
     def _slots(self, vector: torch.Tensor) -> list[tuple[torch.nn.Parameter, torch.Tensor]]:
-        pieces = zip(self._parameters, vector.split_with_sizes(self._sizes), strict=True)
-        return [(parameter, piece.view(parameter.shape)) for parameter, piece in pieces]
+        pieces = vector.split_with_sizes(self._sizes)
+        return [
+            (parameter, piece.as_strided(parameter.shape, strides))
+            for parameter, piece, strides in zip(
+                self._parameters, pieces, self._strides, strict=True
+            )
+        ]

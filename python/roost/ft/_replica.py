@@ -13,7 +13,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from roost import _core
-from roost._launch.events import Committed, Joined
+from roost._launch.events import Committed, Joined, Position
 from roost._launch.membership import take_membership
 from roost.ft._errors import error_for
 from roost.ft._gradients import GradientLayout
@@ -54,6 +54,10 @@ class Replica:
             raise ValueError(f"batch must be 'exact', not {batch!r}")
         if not 1 <= operator.index(shares) <= _core.MAX_SHARES:
             raise ValueError(f"shares must be from 1 to {_core.MAX_SHARES}, not {shares}")
+        if not isinstance(state, Mapping | None):
+            raise TypeError("state takes a dict of names, such as {'optimizer': optimizer}")
+        if data is not None and not callable(data):
+            raise TypeError("data takes a function that gives a share's batch from its ShareKey")
         self._model = model
         self._state = dict(state or {})
         check_registered(self._state)
@@ -96,7 +100,7 @@ class Replica:
             # Taken here, before the loop's body can change anything, since a joiner starts here.
             snapshot = Snapshot(self._model, self._state)
             self._step = Step(self._completed + 1, functools.partial(self._run, snapshot))
-            self._membership.position = (self._step.number, None)
+            self._membership.position = Position(self._step.number)
             seed_generators(derive_seed(self._seed, "before", self._step.number))
             yield self._step
 
@@ -108,13 +112,7 @@ class Replica:
             ("the version of torch", str(torch.__version__)),
             ("the CPU's instruction set", torch.backends.cpu.get_cpu_capability()),
             ("the set of names in state", str(sorted(self._state.keys() - {_OWN_STATE}))),
-            *(
-                (
-                    f"parameter {name}",
-                    f"{list(p.shape)} {p.dtype}{'' if p.requires_grad else ' frozen'}",
-                )
-                for name, p in self._model.named_parameters()
-            ),
+            *((f"parameter {name}", _describe(p)) for name, p in self._model.named_parameters()),
         ]
 
     def _next_turn(self) -> object:
@@ -132,6 +130,7 @@ class Replica:
             self._participant.restored()
             size, donors = sum(part.nbytes for part in parts), [turn.donor]
         assert isinstance(turn, _core.Begin)
+        self._membership.position = Position(turn.step, committed=True)
         self._membership.report(
             Joined(self._membership.replica, turn.step, size, donors, self._shares)
         )
@@ -146,7 +145,7 @@ class Replica:
                 continue
             assert isinstance(turn, _core.Compute)
             number = numbers[turn.share]
-            self._membership.position = (step.number, number)
+            self._membership.position = Position(step.number, number)
             key = ShareKey(number, 0, derive_seed(self._seed, number, 0))
             self._layout.clear()
             seed_generators(key.seed)
@@ -154,10 +153,11 @@ class Replica:
             yield share
             snapshot.check_unchanged()
             absent = self._layout.move_into(_floats(self._participant.share_vector()))
-            self._participant.computed(turn.share, share._close(absent))
+            self._participant.computed(turn.share, share._close(absent, self._layout.fingerprint()))
         self._commit(step, numbers, turn)
 
     def _commit(self, step: Step, numbers: range, commit: _core.Commit) -> None:
+        self._membership.position = Position(step.number, committed=True)
         note = merge_notes(commit.notes)
         self._layout.clear()
         total = _floats(self._participant.result())
@@ -167,7 +167,6 @@ class Replica:
         }
         step._outcome = StepOutcome(metrics, numbers, commit.leader, skipped)
         self._completed = commit.step
-        self._membership.position = (step.number, None)
         # Or the generators would be left as this replica's last share happened to leave them.
         seed_generators(derive_seed(self._seed, "after", step.number))
         self._membership.report(
@@ -188,6 +187,12 @@ class Replica:
                 f"the gradient has not been finite for {in_a_row} steps in a row; "
                 "lower the learning rate, or look for bad data"
             )
+
+
+def _describe(parameter: torch.Tensor) -> str:
+    strides = "" if parameter.is_contiguous() else f" with strides {list(parameter.stride())}"
+    frozen = "" if parameter.requires_grad else " frozen"
+    return f"{list(parameter.shape)} {parameter.dtype}{strides}{frozen}"
 
 
 def _floats(vector: Any) -> torch.Tensor:

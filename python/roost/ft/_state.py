@@ -13,6 +13,9 @@ import torch
 # Tensors up to this size are copied, so counters may change anywhere in the loop.
 _COPY_LIMIT_BYTES = 4096
 
+# Which part holds a tensor, and its type, shape and strides.
+_Reference = tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]
+
 
 class _Pickler(pickle.Pickler):
     """Leaves tensors out of the pickle, as parts that are read from where they lie."""
@@ -22,7 +25,7 @@ class _Pickler(pickle.Pickler):
         self.tensors: list[torch.Tensor] = []
         self._known: dict[tuple[Any, ...], int] = {}
 
-    def persistent_id(self, value: object) -> tuple[int, torch.dtype, tuple[int, ...]] | None:
+    def persistent_id(self, value: object) -> _Reference | None:
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
             return None
         # Tied weights appear under two names and travel once.
@@ -30,7 +33,7 @@ class _Pickler(pickle.Pickler):
         if identity not in self._known:
             self._known[identity] = len(self.tensors)
             self.tensors.append(value.detach())
-        return self._known[identity], value.dtype, tuple(value.shape)
+        return self._known[identity], value.dtype, tuple(value.shape), _dense_strides(value)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -40,11 +43,11 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(pickled))
         self._parts = parts
 
-    def persistent_load(self, reference: tuple[int, torch.dtype, tuple[int, ...]]) -> torch.Tensor:
-        index, dtype, shape = reference
+    def persistent_load(self, reference: _Reference) -> torch.Tensor:
+        index, dtype, shape, strides = reference
         if self._parts[index].numel() == 0:
             return torch.empty(shape, dtype=dtype)
-        return self._parts[index].view(dtype).view(shape)
+        return self._parts[index].view(dtype).as_strided(shape, strides)
 
 
 class Snapshot:
@@ -66,9 +69,7 @@ class Snapshot:
         self._buffers = {name: (b, b._version) for name, b in model.named_buffers()}
 
     def parts(self) -> list[torch.Tensor]:
-        flat = [
-            t.contiguous().as_strided([t.numel()], [1]).view(torch.uint8) for t in self._tensors
-        ]
+        flat = [_as_bytes(tensor) for tensor in self._tensors]
         return [*flat, torch.frombuffer(bytearray(self._pickled), dtype=torch.uint8)]
 
     def check_unchanged(self) -> None:
@@ -107,10 +108,8 @@ def restore(
     for name, target in state.items():
         if _has_state_dict(target):
             target.load_state_dict(contents[name])
-            continue
-        fresh = {key: _into(target.get(key), value) for key, value in contents[name].items()}
-        target.clear()
-        target.update(fresh)
+        else:
+            _into(target, contents[name])
 
 
 def _has_state_dict(value: object) -> bool:
@@ -121,11 +120,37 @@ def _contents_of(value: Any) -> Any:
     return value.state_dict() if _has_state_dict(value) else dict(value)
 
 
-def _into(old: object, new: object) -> object:
-    """Fills a tensor in place where it can, since the script may hold it under another name."""
-    if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+def _dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Its own, such as channels-last, unless it has gaps or overlaps."""
+    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    if (strides := _dense_strides(tensor)) != tensor.stride():
+        tensor = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _into(old: Any, new: Any) -> Any:
+    """Fills containers and arrays in place, since the script may hold them under other names."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        items = [(key, _into(old.get(key), value)) for key, value in new.items()]
+        old.clear()
+        for key, value in items:
+            old[key] = value
+    elif isinstance(old, list) and isinstance(new, list):
+        old[:] = [_into(old[i] if i < len(old) else None, item) for i, item in enumerate(new)]
+    elif isinstance(old, set) and isinstance(new, set):
+        old.clear()
+        old.update(new)
+    elif type(old) is tuple and type(new) is tuple and len(old) == len(new):
+        return tuple(map(_into, old, new))
+    elif not all(getattr(old, key, 0) == getattr(new, key, 1) for key in ("shape", "dtype")):
         return new
-    if (old.shape, old.dtype) != (new.shape, new.dtype):
+    elif isinstance(old, torch.Tensor):
+        old.detach().copy_(new)
+    elif getattr(getattr(old, "flags", None), "writeable", False):  # A NumPy array.
+        old[...] = new
+    else:
         return new
-    old.detach().copy_(new)
     return old

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from roost.ft._errors import DivergedError
+
 
 @dataclass(frozen=True)
 class ShareKey:
@@ -31,6 +33,8 @@ class ShareNote(NamedTuple):
     """For each, its sum times weights, and those weights."""
     absent: list[int]
     """The parameters that got no gradient."""
+    fingerprint: bytes
+    """Of the weights that the share was computed with."""
 
 
 class Share:
@@ -72,14 +76,14 @@ class Share:
             total, weights = self._metrics.get(name, (0.0, 0.0))
             self._metrics[name] = (total + _number(value) * weight, weights + weight)
 
-    def _close(self, absent: list[int]) -> bytes:
+    def _close(self, absent: list[int], fingerprint: bytes) -> bytes:
         if self._open and not self._metrics:
             raise RuntimeError(
                 f"share {self.number} ended without share.backward(loss); call that in place of "
                 "loss.backward(), with weight=0 to leave a share out"
             )
         self._open = False
-        return pickle.dumps(tuple(ShareNote(self._weight, self._metrics, absent)))
+        return pickle.dumps(tuple(ShareNote(self._weight, self._metrics, absent, fingerprint)))
 
 
 def _number(value: float | torch.Tensor) -> float:
@@ -89,12 +93,19 @@ def _number(value: float | torch.Tensor) -> float:
 def merge_notes(notes: list[bytes]) -> ShareNote:
     """Sums in the order of the shares, so that every replica gets the same bits."""
     shares = [ShareNote(*pickle.loads(note)) for note in notes]
+    if len({share.fingerprint for share in shares}) > 1:
+        raise DivergedError(
+            "the replicas' weights differ. Give the Replica all that outlives a step as its state "
+            "(optimizer, scheduler), and update the weights on every replica alike, after the "
+            "loop over step.shares()"
+        )
     metrics: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
     for share in shares:
         for name, (total, weight) in share.metrics.items():
             metrics[name] = (metrics[name][0] + total, metrics[name][1] + weight)
     absent = set(shares[0].absent).intersection(*(share.absent for share in shares))
-    return ShareNote(math.fsum(share.weight for share in shares), dict(metrics), sorted(absent))
+    weight = math.fsum(share.weight for share in shares)
+    return ShareNote(weight, dict(metrics), sorted(absent), shares[0].fingerprint)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
             f"--replicas {job.replicas} is more than --shares {settings.shares}; "
             "each replica needs a share"
         )
+    if any((drill.step or 0) > settings.steps for drill in job.drills()):
+        raise InputError(f"--inject names a step after the last one, {settings.steps}")
     warmup = settings.steps // 10 if settings.warmup is None else settings.warmup
     if warmup > settings.steps:
         raise InputError(f"--warmup {warmup} is more than --steps {settings.steps}")
@@ -66,7 +68,7 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
             say(f"This run has finished already.\n{_describe(folder, _hash_weights(folder))}")
             return
         if corpus.empty_files:
-            say(f"Left out {len(corpus.empty_files)} empty files, such as {corpus.empty_files[0]}")
+            say(f"Empty files left out: {len(corpus.empty_files)}, such as {corpus.empty_files[0]}")
 
         recipe = Recipe(
             settings=settings,
@@ -83,7 +85,7 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
         def prepare() -> None:
             say(
                 f"Training {settings.model} ({model.parameters / 1e6:,.2f} M parameters) on "
-                f"{corpus.tokens:,} tokens with {job.replicas} replicas, in {folder.path}"
+                f"{corpus.tokens:,} tokens, in {folder.path}"
             )
             tokens.seek(0)
             with recipe.tokens.open("wb") as copy:

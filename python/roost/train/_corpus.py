@@ -13,7 +13,8 @@ from typing import IO
 import numpy as np
 from numpy.typing import ArrayLike
 
-from roost._launch.options import InputError
+from roost._launch.options import InputError, user_path
+from roost._launch.run_folder import is_run_folder
 from roost._launch.text_files import read_blocks
 from roost.train._tokenizers import Tokenizer
 
@@ -23,7 +24,6 @@ _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib"
 
 @dataclass(frozen=True)
 class Corpus:
-    files: int
     tokens: int
     dtype: str
     sha256: str
@@ -59,7 +59,7 @@ def write_tokens(names: Sequence[str], tokenizer: Tokenizer, output: IO[bytes]) 
         written = {file: True for file in _standard_library() if write_document(file)}
     empty = [file for file, has_text in written.items() if not has_text]
     tokens = output.tell() // dtype.itemsize
-    return Corpus(len(written) - len(empty), tokens, dtype.str, digest.hexdigest(), empty)
+    return Corpus(tokens, dtype.str, digest.hexdigest(), empty)
 
 
 def _document(file: Path) -> Iterator[str]:
@@ -77,7 +77,7 @@ def _document(file: Path) -> Iterator[str]:
 
 
 def _files_named(name: str) -> list[Path]:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not name or not path.exists():
         raise InputError(f"--data {name}: there is no such file or folder")
     return _walk(path, set()) if path.is_dir() else [path]
@@ -92,7 +92,7 @@ def _standard_library() -> list[Path]:
 
 
 def _walk(folder: Path, skipped: set[str]) -> list[Path]:
-    """In a fixed order, without hidden files. Links are followed, to each folder once."""
+    """In a fixed order, without hidden files and run folders. Links are followed, once each."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
@@ -100,7 +100,7 @@ def _walk(folder: Path, skipped: set[str]) -> list[Path]:
     files: list[Path] = []
     seen: set[Path] = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
+        if (real := Path(parent).resolve()) in seen or is_run_folder(real):
             folders.clear()
             continue
         seen.add(real)

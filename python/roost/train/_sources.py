@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from roost._launch.options import InputError
+from roost._launch.options import InputError, user_path
 from roost.train._presets import PRESETS, count_parameters
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -66,7 +66,7 @@ def folder_source(name: str, folder: Path) -> ModelSource:
         raise InputError(f"--model {name} has no config.json; give a Hugging Face model folder")
     pretrained = any(folder.glob("model*.safetensors"))
     # Only a folder of the user's own, with no weights at all, asks for random ones.
-    if not pretrained and (any(folder.glob("*.bin")) or not Path(name).expanduser().is_dir()):
+    if not pretrained and (any(folder.glob("*.bin")) or not user_path(name).is_dir()):
         raise InputError(f"--model {name} has no weights in safetensors form; convert them first")
 
     import torch
@@ -96,7 +96,7 @@ def first_line(error: Exception) -> str:
 
 def _folder(flag: str, name: str, built_in: Sequence[str], more_files: Sequence[str]) -> Path:
     """The folder of that name, or the Hugging Face cache's copy, downloaded if need be."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name and path.is_dir():
         return path.absolute()
     is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists()

@@ -92,6 +92,7 @@ def _save_unless_saved(model: Any, recipe: Recipe) -> None:
         draft = recipe.scratch / "model"
         shutil.rmtree(draft, ignore_errors=True)
         model.save_pretrained(draft, max_shard_size="1000GB")
+        shutil.copymode(draft / "config.json", draft / "model.safetensors")  # Else it is 0600.
         load_tokenizer(recipe.tokenizer).save(draft)
         for path in (*draft.iterdir(), draft):
             descriptor = os.open(path, os.O_RDONLY)

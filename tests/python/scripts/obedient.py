@@ -99,4 +99,5 @@ if __name__ == "__main__":
     Snapshot.parts = lambda self: (obey("donating"), parts(self))[1]
     torch.manual_seed(0)
     obey("seeding")
+    assert not (ORDERS / "broken").exists()
     train(log)

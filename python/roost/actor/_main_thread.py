@@ -1,0 +1,64 @@
+"""A proc's main thread. It runs the code that needs to be there, and ends the process."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+_Outcome = queue.SimpleQueue[BaseException | None]
+_tasks: queue.SimpleQueue[tuple[Callable[[], object], _Outcome] | None] = queue.SimpleQueue()
+
+
+def on_main_thread(task: Callable[[], object]) -> None:
+    """Blocks, and raises what `task` raises. Only there can code install signal handlers."""
+    outcome = _Outcome()
+    _tasks.put((task, outcome))
+    if (error := outcome.get()) is not None:
+        raise error
+
+
+def release_main_thread() -> None:
+    _tasks.put(None)
+
+
+def serve_until_released() -> None:
+    pid = os.getpid()
+    while (entry := _tasks.get()) is not None:
+        task, outcome = entry
+        try:
+            task()
+        except BaseException as error:
+            if os.getpid() != pid:  # The task has forked, and nobody waits for it here.
+                raise
+            outcome.put(error)
+        else:
+            if os.getpid() != pid:
+                return
+            outcome.put(None)
+
+
+def wind_down() -> None:
+    """Does what Python does at exit that programs rely on, short of tearing itself down."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for value in gc.get_objects():
+        if issubclass(type(value), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                value.flush()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Ends the process without tearing the interpreter down, which is slow once torch is in."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
