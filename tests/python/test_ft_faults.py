@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from support import REPOSITORY, Command, Job, is_running
+from support import REPOSITORY, Command, Job, is_running, wait_for
 
 SCRIPT = Path(__file__).parent / "scripts/obedient.py"
 
@@ -141,6 +141,29 @@ def test_a_frozen_replica_is_evicted_and_the_other_goes_on(tmp_path, alone):
     assert [(fault["replica"], fault["kind"]) for fault in run.events("fault")] == [(1, "silent")]
     assert any(step["replicas"] == [0] for step in run.events("step"))
     assert history == alone(len(history))
+
+
+def test_a_frozen_lighthouse_is_replaced(tmp_path, alone):
+    with Run(tmp_path, 2, "--silence-timeout", 3) as run:
+        with run.recovering(1) as faults:
+            frozen = run.pid("lighthouse")
+            os.kill(frozen, signal.SIGSTOP)
+        assert (faults[0]["role"], faults[0]["kind"]) == ("lighthouse", "silent")
+        assert not is_running(frozen)
+        history = run.stop()
+    assert history == alone(len(history))
+
+
+def test_a_job_that_ends_while_its_controller_is_stopped_is_logged_whole(tmp_path):
+    with Run(tmp_path, 3) as run:
+        run.wait_until_whole(3)
+        trainers = run.pids().values()
+        run.process.send_signal(signal.SIGSTOP)
+        (tmp_path / "orders/stop").touch()
+        wait_for(lambda: not any(map(is_running, trainers)))
+        run.process.send_signal(signal.SIGCONT)
+        assert len(run.stop()) == len(run.events("step"))
+    assert not run.events("fault")
 
 
 def test_a_hang_and_a_passing_exception_cost_one_restart_each(tmp_path, alone):

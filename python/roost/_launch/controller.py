@@ -17,7 +17,7 @@ from roost._launch.progress import Progress, State
 from roost._launch.restarts import BugDetector
 from roost._launch.run_folder import FORMAT, EventLog, RunFolder
 from roost._launch.settings import JobSettings
-from roost._launch.supervisors import JobActor
+from roost._launch.supervisors import CHECKS_PER_SILENCE_TIMEOUT, JobActor
 from roost.actor import Channel, this_proc
 from roost.actor._runtime import process, shut_down
 
@@ -93,6 +93,9 @@ class _Controller:
         self._struck: set[int] = set()  # By a drill, and not yet known to be down.
         self._halt: tuple[float, str] | None = None
         self._first_finish: float | None = None
+        self._finished_at: dict[int, int] = {}  # The last step of each replica that has finished.
+        self._faults_survived = 0
+        self._last_check = time.monotonic()
 
     def run(self, run_id: str, program: Program, folder: RunFolder) -> Summary:
         began = time.monotonic()
@@ -106,7 +109,6 @@ class _Controller:
             plan = Plan(run_id, self._settings, program, view_store, folder.logs, port)
             job = this_proc().spawn("job", JobActor, plan)
             job.start.broadcast(job)
-            faults_survived = 0
             while not self._is_over():
                 try:
                     event = inbox.recv().get(_TICK_SECONDS)
@@ -115,9 +117,7 @@ class _Controller:
                 self._check_host()
                 if event is not None:
                     self._handle(event)
-                if self._progress.faults > faults_survived and not self._progress.unsurvived:
-                    faults_survived = self._progress.faults
-                    job.recovered.broadcast()
+                self._prompt_supervisor(job)
                 self._run_drills(job)
                 self._display.refresh()
         finally:
@@ -221,6 +221,7 @@ class _Controller:
         self._progress.on_retired(retired)
         if retired.how == "finished":
             self._first_finish = self._first_finish or time.monotonic()
+            self._finished_at[retired.replica] = retired.completed
         if retired.how != "abandoned":
             return
         self._display.note(
@@ -229,6 +230,15 @@ class _Controller:
         left = self._settings.replicas - len(self._progress.replicas_in(State.ABANDONED))
         if left < self._settings.min_replicas:
             self._handle(Halted("fewer replicas are left than --min-replicas"))
+
+    def _prompt_supervisor(self, job: JobActor) -> None:
+        if self._progress.faults > self._faults_survived and not self._progress.unsurvived:
+            self._faults_survived = self._progress.faults
+            job.recovered.broadcast()
+        interval = max(self._settings.silence_timeout, 1) / CHECKS_PER_SILENCE_TIMEOUT
+        if time.monotonic() - self._last_check >= interval:
+            self._last_check = time.monotonic()
+            job.check_lighthouse.broadcast()
 
     def _run_drills(self, job: JobActor) -> None:
         for drill in self._drills:
@@ -251,15 +261,17 @@ class _Controller:
             return False
         if self._first_finish is None:
             return False
-        for replica in progress.replicas_in(State.FINISHED):
-            if progress.reached[replica] != progress.step:
+        for replica, step in self._finished_at.items():
+            if step < max(progress.step, *self._finished_at.values()):
                 raise JobFailed(
-                    f"The job stopped: replica {replica} ended at step {progress.reached[replica]} "
-                    "and others went on. All must leave the loop at the same step."
+                    f"The job stopped: replica {replica} ended at step {step} and others went on. "
+                    "All must leave the loop at the same step."
                 )
+        waited = now - self._first_finish > self._settings.silence_timeout
+        if progress.step < max(self._finished_at.values()) and not waited:
+            return False
 
         # Those with the last step may have work left. The others came too late, or are stuck.
-        waited = now - self._first_finish > self._settings.silence_timeout
         if any(not waited or progress.reached[r] == progress.step for r in progress.active()):
             return False
         for fault in progress.unsurvived:

@@ -57,8 +57,8 @@ class Drill:
                 )
         if (drill.every is None) == (drill.step is None) or 0 in (drill.every, drill.step):
             raise ValueError("give either every= or step=, above 0")
-        if drill.lighthouse and (drill.replica is not None or drill.signal != signal.SIGKILL):
-            raise ValueError("role=lighthouse goes with kill:, and without replica=")
+        if drill.lighthouse and drill.replica is not None:
+            raise ValueError("role=lighthouse goes without replica=")
         if drill.replica is not None and drill.replica >= replicas:
             raise ValueError(f"the replicas are numbered from 0 to {replicas - 1}")
         if replicas == 1 and not drill.lighthouse:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,10 @@ class Retired:
     """The replica will not be started again."""
 
     replica: int
-    how: str
-    """"finished"; "late", for one that came after the end; or "abandoned"."""
+    how: Literal["finished", "late", "abandoned"]
+    """It is late if it came after the job's end."""
+    completed: int = 0
+    """The last step of one that finished. This can overtake its report of that step."""
 
 
 @dataclass(frozen=True)

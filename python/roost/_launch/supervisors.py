@@ -15,7 +15,7 @@ from roost._launch.events import Fault, Halted, Retired
 from roost._launch.plan import Plan
 from roost._launch.restarts import RestartBudget
 from roost._launch.workers import LighthouseActor, Saboteur, TrainerActor
-from roost.actor import Actor, Future, MeshFailure, endpoint, this_host
+from roost.actor import Actor, Future, MeshFailure, SupervisionError, endpoint, this_host
 
 A = TypeVar("A", bound=Actor)
 
@@ -23,6 +23,9 @@ A = TypeVar("A", bound=Actor)
 _INCARNATIONS_PER_SUPERVISOR = 2**32
 # The lighthouse or a ReplicaActor that lived this long did not fail for lack of a start.
 _STABLE_SECONDS = 1.0
+
+# Silence is counted in checks, so that time for which the controller was stopped does not count.
+CHECKS_PER_SILENCE_TIMEOUT = 5
 
 _child_numbers = itertools.count()
 
@@ -80,11 +83,11 @@ class ReplicaActor(Actor):
             self._restart(fault)
 
     @endpoint
-    def trainer_ended(self, incarnation: int, how: str) -> None:
+    def trainer_ended(self, incarnation: int, retired: Retired) -> None:
         if incarnation == self._incarnation and self._trainer is not None:
             trainer, self._trainer = self._trainer, None
             trainer.stop(timeout=10).get()
-            self._plan.controller.send(Retired(self._replica, how))
+            self._plan.controller.send(retired)
 
     @endpoint
     def sabotage(self, signal: int) -> None:
@@ -127,6 +130,10 @@ class ReplicaActor(Actor):
 class JobActor(Actor):
     """The top of the job's supervision tree."""
 
+    _lighthouse: Child[LighthouseActor]
+    _ping: Future[None]
+    _checks_left: int
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._replicas: dict[int, Child[ReplicaActor]] = {}
@@ -150,6 +157,24 @@ class JobActor(Actor):
         self._replicas[replica].actor.trainer_failed.broadcast(incarnation, fault)
 
     @endpoint
+    def check_lighthouse(self) -> None:
+        """Replaces one that has frozen. The lighthouse itself watches the trainers."""
+        try:
+            self._ping.get(timeout=0)
+        except SupervisionError:
+            return  # __supervise__ sees to that.
+        except TimeoutError:
+            self._checks_left -= 1
+        else:
+            self._ping = self._lighthouse.actor.ping.call_one()
+            self._checks_left = CHECKS_PER_SILENCE_TIMEOUT
+        if self._checks_left == 0:
+            cause = "it did not answer within the silence timeout"
+            self._restart_lighthouse(
+                Fault("lighthouse", None, "silent", cause, socket.gethostname())
+            )
+
+    @endpoint
     def recovered(self) -> None:
         """A step has been committed since the last fault."""
         self._budgets[None].reset()
@@ -163,9 +188,7 @@ class JobActor(Actor):
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         if self._lighthouse.suffered(failure):
-            fault = _fault_from(failure, "lighthouse", None)
-            if self._may_restart(self._lighthouse, fault):
-                self._start_lighthouse()
+            self._restart_lighthouse(_fault_from(failure, "lighthouse", None))
         for replica, child in self._replicas.items():
             if child.suffered(failure):
                 # Its trainer was leased to it, and has gone with it.
@@ -191,11 +214,17 @@ class JobActor(Actor):
     def _first_incarnation(self, replica: int) -> int:
         return self._generations[replica] * _INCARNATIONS_PER_SUPERVISOR
 
+    def _restart_lighthouse(self, fault: Fault) -> None:
+        if self._may_restart(self._lighthouse, fault):
+            self._start_lighthouse()
+
     def _start_lighthouse(self) -> None:
         self._lighthouse = Child(
             "lighthouse", LighthouseActor, self._plan, self._own_mesh, preload=(__name__,)
         )
         self._lighthouse.actor.serve.broadcast(self._lighthouse.actor)
+        self._ping = self._lighthouse.actor.ping.call_one()
+        self._checks_left = 4 * CHECKS_PER_SILENCE_TIMEOUT  # It has yet to start.
 
     def _start_replica(self, replica: int) -> None:
         self._replicas[replica] = child = Child(

@@ -10,7 +10,7 @@ import traceback
 from typing import TYPE_CHECKING
 
 from roost._core import Reason, Removal, RoostError, describe
-from roost._launch.events import Committed, Event, Fault, Halted
+from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired
 from roost._launch.membership import Dismissed, JobOver, Membership, grant, start_lighthouse
 from roost._launch.plan import Plan
 from roost.actor import Actor, endpoint
@@ -31,6 +31,7 @@ class TrainerActor(Actor):
         self._plan = plan
         self._owner = owner
         self._has_worked = False
+        self._completed = 0
         self._membership = Membership(
             run_id=plan.run_id,
             view_store=plan.view_store,
@@ -52,7 +53,7 @@ class TrainerActor(Actor):
         try:
             on_main_thread(self._run_program)
         except JobOver:
-            self._owner.trainer_ended.broadcast(member.incarnation, "late")
+            self._owner.trainer_ended.broadcast(member.incarnation, Retired(member.replica, "late"))
         except BaseException as error:
             fault = self._fault_for(error)
             if self._plan.program.quiet:
@@ -64,7 +65,8 @@ class TrainerActor(Actor):
                 self._plan.controller.send(Halted(reason))
                 return
             member.participant.leave(_LEAVE_TIMEOUT_SECONDS)
-            self._owner.trainer_ended.broadcast(member.incarnation, "finished")
+            retired = Retired(member.replica, "finished", self._completed)
+            self._owner.trainer_ended.broadcast(member.incarnation, retired)
 
     def _run_program(self) -> None:
         import torch
@@ -92,6 +94,8 @@ class TrainerActor(Actor):
 
     def _report(self, event: Event) -> None:
         self._plan.controller.send(event)
+        if isinstance(event, Joined | Committed):
+            self._completed = event.step
         if isinstance(event, Committed) and not self._has_worked:
             self._has_worked = True
             self._owner.trainer_worked.broadcast()
@@ -109,6 +113,10 @@ class LighthouseActor(Actor):
     @endpoint
     def serve(self, own_mesh: LighthouseActor) -> None:
         threading.Thread(target=self._relay, args=(own_mesh,), daemon=True).start()
+
+    @endpoint
+    def ping(self) -> None:
+        pass
 
     @endpoint
     def give_up(self, error: RoostError) -> None:
