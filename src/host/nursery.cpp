@@ -50,7 +50,7 @@ void Nursery::launch(const actor::ProcId& proc, const actor::Recipe& recipe) {
 
 Nursery::Template& Nursery::template_for(const actor::Recipe& recipe) {
   const auto known = std::ranges::find_if(
-      templates_, [&](const Template& each) { return !each.killed && each.recipe == recipe; });
+      templates_, [&](const Template& each) { return !each.gone && each.recipe == recipe; });
   if (known != templates_.end()) {
     templates_.splice(templates_.begin(), templates_, known);
     return templates_.front();
@@ -71,13 +71,26 @@ void Nursery::order_next(Template& parent) {
   const actor::ProcId proc = parent.queue.front();
   parent.channel.send(
       Launch{token_, {proc, agent_}, children_.at(proc).beacon, parent.recipe.command, false});
-  parent.watch->when_readable([this, &parent] { collect_reports(parent); });
+  await_report(parent);
+}
+
+// reap() may have taken the report that caused a wake-up, so each wake-up looks again.
+void Nursery::await_report(Template& parent) {
+  if (parent.queue.empty() || parent.gone || std::exchange(parent.awaited, true)) return;
+  parent.watch->when_readable([this, &parent] {
+    parent.awaited = false;
+    collect_reports(parent);
+    await_report(parent);
+  });
 }
 
 void Nursery::collect_reports(Template& parent) {
   if (parent.queue.empty() || !parent.channel.socket().wait_readable({})) return;
   const auto report = parent.channel.receive<Launched>();
-  if (!report) return;  // The template has died; reaping it tells why.
+  if (!report) {
+    parent.gone = true;  // Reaping it tells why.
+    return;
+  }
   const actor::ProcId proc = parent.queue.front();
   parent.queue.pop_front();
   order_next(parent);
@@ -128,7 +141,7 @@ void Nursery::kill(const actor::ProcId& proc) {
   const auto doomed = [&](const actor::ProcId& id) { return children_.at(id).doomed; };
   for (Template& parent : templates_) {
     if (parent.queue.empty() || !std::ranges::all_of(parent.queue, doomed)) continue;
-    parent.killed = true;
+    parent.gone = true;
     kill_group(parent.pid);
   }
 }

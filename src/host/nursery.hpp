@@ -42,7 +42,8 @@ class Nursery {
     Channel channel;
     std::unique_ptr<net::Watch> watch;
     std::deque<actor::ProcId> queue;  // Only the first has been ordered.
-    bool killed = false;
+    bool awaited = false;
+    bool gone = false;  // Dead or killed, and not yet reaped.
   };
 
   struct Child {
@@ -55,6 +56,7 @@ class Nursery {
 
   Template& template_for(const actor::Recipe& recipe);
   void order_next(Template& parent);
+  void await_report(Template& parent);
   void collect_reports(Template& parent);
   void start_watcher(const actor::ProcId& proc, Child& child);
   void on_reaped(pid_t pid, int wait_status);

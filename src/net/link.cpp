@@ -143,9 +143,11 @@ bool Link::read_some() {
 void Link::consume(std::string_view input) {
   if (!handshake_.done()) {
     handshake_.feed(input);
-    // A new socket always has room for these few bytes, and a failure shows in the next read.
+    // A new socket always has room for these few bytes.
     const std::string output = handshake_.take_output();
-    if (!output.empty()) ::send(socket_.get(), output.data(), output.size(), MSG_NOSIGNAL);
+    if (!output.empty() && ::send(socket_.get(), output.data(), output.size(), MSG_NOSIGNAL) < 0) {
+      throw Error(Fault::disconnected, system_error("greet the peer").what());
+    }
     if (!handshake_.done()) return;
     const std::scoped_lock lock(mutex_);
     may_write_ = true;

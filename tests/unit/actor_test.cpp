@@ -98,6 +98,18 @@ BOOST_AUTO_TEST_CASE(a_stop_is_no_failure_and_ends_even_a_frozen_proc) {
   BOOST_CHECK(!runtime.take_failure(root));
 }
 
+// The agent then reaps and reads its template's reports at the same time.
+BOOST_AUTO_TEST_CASE(procs_start_while_others_die) {
+  for (int round = 0; round < 200; ++round) {
+    Destination mesh = spawn(runtime, 6);
+    for (const auto& answer : finish(runtime.call(mesh, {}))) {
+      BOOST_REQUIRE(answer.value().outcome == Outcome::returned);
+    }
+    mesh.mailbox = proc_mailbox;
+    runtime.stop_procs(mesh, {}, {});
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_program_that_cannot_start_fails_its_procs) {
   spawn(runtime, 1, "/no/such/program");
   BOOST_CHECK(contains(next_failure().cause, "cannot start /no/such/program"));
