@@ -45,8 +45,8 @@ sanitize-%: $(VENV)/.build
 comma := ,
 
 lint: install $(VENV)/.lint
-	clang-format --dry-run --Werror $(CXX_FILES)
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/dev
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/dev
 	ruff format --check
 	ruff check
 	mypy
