@@ -23,8 +23,7 @@ bool has_waited(std::optional<Time>& since, bool condition, Duration limit, Time
 
 void deal_evenly(View& view) {
   for (std::size_t index = 0; index < view.seats.size(); ++index) {
-    const ShareRange part = even_part(view.shares, view.seats.size(), index);
-    view.seats[index].first_shares = part.size() > 0 ? ShareList{part} : ShareList{};
+    view.seats[index].first_shares = even_part(view.shares, view.seats.size(), index);
   }
 }
 

@@ -6,11 +6,12 @@
 
 namespace roost::quorum {
 
-ShareRange even_part(std::uint32_t shares, std::size_t members, std::size_t index) {
+ShareList even_part(std::uint32_t shares, std::size_t members, std::size_t index) {
   const auto start = [&](std::size_t i) {
     return static_cast<std::uint32_t>((i * (shares / members)) + std::min(i, shares % members));
   };
-  return {start(index), start(index + 1)};
+  const ShareRange part{start(index), start(index + 1)};
+  return part.size() > 0 ? ShareList{part} : ShareList{};
 }
 
 std::vector<ShareList> fill_gaps(std::uint32_t shares, std::vector<ShareList> plan) {

@@ -12,8 +12,8 @@ namespace roost::quorum {
 using collective::ShareRange;
 using ShareList = std::vector<ShareRange>;
 
-// Contiguous ranges whose sizes differ by at most one.
-ShareRange even_part(std::uint32_t shares, std::size_t members, std::size_t index);
+// One contiguous range each, with sizes that differ by at most one; none for a member left over.
+ShareList even_part(std::uint32_t shares, std::size_t members, std::size_t index);
 
 // Everybody keeps what they have, since they may have computed it. The shares that nobody has go to
 // those with the fewest.

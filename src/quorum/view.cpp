@@ -48,8 +48,7 @@ std::optional<std::size_t> View::index_of(const MemberId& member) const {
 
 ShareList View::shares_of(std::size_t index, std::uint64_t step) const {
   if (step == base.step + 1) return seats.at(index).first_shares;
-  const ShareRange part = even_part(shares, seats.size(), index);
-  return part.size() > 0 ? ShareList{part} : ShareList{};
+  return even_part(shares, seats.size(), index);
 }
 
 }  // namespace roost::quorum
