@@ -41,6 +41,16 @@ Agent::Agent(net::EventLoop& loop, const net::Token& token)
   listener_.start();
 }
 
+void Agent::reap() {
+  // A proc that was told to stop can exit before the order that announces it has been read here.
+  std::vector<net::LinkPtr> links;
+  for (const auto& [id, proc] : procs_) {
+    if (proc.link) links.push_back(proc.link);
+  }
+  for (const net::LinkPtr& link : links) link->drain();
+  nursery_.reap();
+}
+
 void Agent::on_register(const net::LinkPtr& link, const actor::Register& request) {
   if (ended_.find(request.proc) != nullptr) {
     throw Error(Fault::disconnected, "the proc was given up");

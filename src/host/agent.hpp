@@ -18,7 +18,8 @@ class Agent {
   Agent(net::EventLoop& loop, const net::Token& token);
 
   const net::Address& address() const { return listener_.address(); }
-  void reap() { nursery_.reap(); }
+  // Call at each SIGCHLD.
+  void reap();
 
  private:
   struct Proc {

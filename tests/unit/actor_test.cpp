@@ -93,7 +93,7 @@ BOOST_AUTO_TEST_CASE(a_stop_is_no_failure_and_ends_even_a_frozen_proc) {
   ::kill(std::stoi(ask(only(mesh, 0), "pid")), SIGSTOP);
   mesh.mailbox = proc_mailbox;
   for (const auto& answer : finish(runtime.stop_procs(mesh, {}, {}))) {
-    BOOST_CHECK(answer.value().body.chars() == "its process was stopped");
+    BOOST_CHECK_EQUAL(answer.value().body.chars(), "its process was stopped");
   }
   BOOST_CHECK(!runtime.take_failure(root));
 }
