@@ -1,14 +1,19 @@
 cmake_minimum_required(VERSION 3.26)
-project(roost LANGUAGES CXX)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(roost VERSION ${version} LANGUAGES CXX)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "Roost runs on Linux only.")
 endif()
 
-option(ROOST_PYTHON "Build the Python extension" ON)
+option(ROOST_PYTHON "Build the Python extension" ${SKBUILD})
 option(ROOST_TESTS "Build the C++ tests and the simulation" OFF)
 set(ROOST_SANITIZE "" CACHE STRING "Sanitizers, as given to -fsanitize=")
 
+if(NOT CMAKE_BUILD_TYPE AND NOT ROOST_SANITIZE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -31,17 +36,26 @@ if(ROOST_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+find_package(Python 3.10 COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
 include(cmake/headers.cmake)
+
+# What Roost's own code is built with, and its users' code is not.
+add_library(roost_internals INTERFACE)
+target_include_directories(roost_internals INTERFACE src)
+target_link_libraries(roost_internals INTERFACE roost_headers)
+target_compile_options(roost_internals INTERFACE
+  -Wall -Wextra -Wconversion -Wshadow -Wno-missing-field-initializers)
 
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER runtime_sources EXCLUDE REGEX "/src/(bindings/[^/]*|host/main.cpp)$")
 add_library(roost_runtime STATIC ${runtime_sources})
-target_include_directories(roost_runtime PUBLIC src)
-target_link_libraries(roost_runtime PUBLIC roost_headers Threads::Threads)
-target_compile_options(roost_runtime PUBLIC
-  -Wall -Wextra -Wconversion -Wshadow -Wno-missing-field-initializers
-  PRIVATE -fopenmp-simd)
+set_target_properties(roost_runtime PROPERTIES OUTPUT_NAME roost EXPORT_NAME roost)
+target_include_directories(roost_runtime PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_compile_features(roost_runtime PUBLIC cxx_std_20)
+target_link_libraries(roost_runtime PUBLIC $<BUILD_INTERFACE:roost_internals> Threads::Threads)
+target_compile_options(roost_runtime PRIVATE -fopenmp-simd)
+include(cmake/package.cmake)
 
 add_executable(roost-host src/host/main.cpp)
 target_link_libraries(roost-host PRIVATE roost_runtime)
@@ -55,8 +69,8 @@ if(ROOST_PYTHON)
   target_link_libraries(_core PRIVATE roost_runtime)
   nanobind_add_stub(stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core>
     DEPENDS _core)
-  install(TARGETS _core roost-host DESTINATION roost)
-  install(FILES ${CMAKE_BINARY_DIR}/_core.pyi DESTINATION roost)
+  install(TARGETS _core roost-host DESTINATION roost COMPONENT python)
+  install(FILES ${CMAKE_BINARY_DIR}/_core.pyi DESTINATION roost COMPONENT python)
 endif()
 
 if(ROOST_TESTS)

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 SEEDS ?= 2000
+FUZZ_SECONDS ?= 30
 
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
@@ -11,10 +12,11 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-CXX_FILES := $(shell find src tests -name '*.cpp' -o -name '*.hpp')
+CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -name '*.hpp')
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
 
-.PHONY: train install test test-cpp test-python test-packaging sanitize lint format bench clean
+.PHONY: train install test test-cpp test-python test-slow test-packaging sanitize fuzz lint format \
+  bench bench-actors bench-recovery clean
 
 train: install
 	roost train --inject kill:step=100 --inject kill:step=200,role=lighthouse \
@@ -31,6 +33,9 @@ test-cpp: install
 test-python: install $(VENV)/.test
 	pytest
 
+test-slow: install $(VENV)/.test
+	pytest -m slow
+
 test-packaging: install $(VENV)/.test
 	pytest -m packaging
 
@@ -44,6 +49,14 @@ sanitize-%: $(VENV)/.build
 	  --parallel $(JOBS)
 comma := ,
 
+fuzz: $(VENV)/.build
+	cmake -S . -B build/fuzz -G Ninja -DPython_EXECUTABLE="$(BIN)/python" \
+	  -DCMAKE_CXX_COMPILER=clang++ -DROOST_TESTS=ON -DROOST_SANITIZE=address,undefined
+	cmake --build build/fuzz --target roost-fuzz
+	mkdir -p build/fuzz/corpus
+	cd build/fuzz && tests/roost-fuzz corpus -dict="$(CURDIR)/tests/fuzz/wire.dict" \
+	  -max_total_time=$(FUZZ_SECONDS) -malloc_limit_mb=16 -verbosity=0 -print_final_stats=1
+
 lint: install $(VENV)/.lint
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/dev
@@ -56,8 +69,22 @@ format: $(VENV)/.lint
 	ruff check --quiet --fix --exit-zero
 	ruff format
 
-bench: install
-	unshare --map-root-user --net sh -c 'ip link set lo up && python bench/recovery.py'
+ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
+
+bench: bench-actors bench-recovery
+
+bench-actors: install build/peers/.installed
+	cmake --build build/dev --target roost-latency
+	$(ISOLATED) python bench/actors.py build/peers/bin/python build/dev/tests/roost-latency
+	python bench/actor_scaling.py
+
+bench-recovery: install
+	$(ISOLATED) python bench/recovery.py
+
+build/peers/.installed: bench/peers.txt
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet --requirement bench/peers.txt
+	touch $@
 
 clean:
 	rm -rf build $(VENV) python/roost/_core.pyi

@@ -11,6 +11,24 @@ file(GLOB sim_sources CONFIGURE_DEPENDS sim/*.cpp)
 add_executable(roost-sim EXCLUDE_FROM_ALL ${sim_sources})
 target_link_libraries(roost-sim PRIVATE roost_runtime)
 
+add_executable(roost-latency EXCLUDE_FROM_ALL ../bench/latency.cpp)
+add_executable(roost-example EXCLUDE_FROM_ALL ../examples/cpp/counters.cpp)
+target_link_libraries(roost-latency PRIVATE roost_runtime)
+target_link_libraries(roost-example PRIVATE roost_runtime)
+
+# libFuzzer comes with Clang and has the main(). Other compilers only know the file, for clang-tidy.
+add_executable(roost-fuzz EXCLUDE_FROM_ALL fuzz/wire.cpp)
+target_include_directories(roost-fuzz PRIVATE ../include)
+target_link_libraries(roost-fuzz PRIVATE roost_internals)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  foreach(source actor/packets net/frame net/handshake net/shared_memory net/event_loop base/bytes
+                 base/error base/fd base/hash base/log base/random base/text)
+    target_sources(roost-fuzz PRIVATE ../src/${source}.cpp)
+  endforeach()
+  target_compile_options(roost-fuzz PRIVATE -fsanitize=fuzzer)
+  target_link_options(roost-fuzz PRIVATE -fsanitize=fuzzer)
+endif()
+
 add_custom_target(roost-tests DEPENDS roost-unit roost-echo roost-sim roost-host)
 
 # Each file NAME_test.cpp holds the suite NAME_test.

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <atomic>
+#include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
 
-#include "actor/peer_protocol.hpp"
+#include "actor/packets.hpp"
 #include "base/bytes.hpp"
 #include "base/doorbell.hpp"
 
@@ -15,26 +18,70 @@ struct Answer {
   Bytes body;
 };
 
+enum class Gather : std::uint8_t {
+  // Over at the first dead rank: the others may be waiting for that one, and never answer.
+  merged,
+  // The same, for replies that may come from other procs than those that were called.
+  unmerged,
+  // Waits for every rank, and rings at each.
+  each,
+};
+
 // Gathers one answer from each rank that a letter went to. Any thread.
 class Call {
  public:
-  // Unless it is `patient`, the call is over at the first dead rank: the others may be waiting for
-  // that one, and never answer.
-  Call(std::size_t ranks, bool patient) : answers_(ranks), missing_(ranks), patient_(patient) {}
+  Call(std::uint64_t id, std::size_t ranks, Gather gather)
+      : id_(id), gather_(gather), answers_(ranks), done_(ranks == 0) {}
 
-  // The first answer of a rank counts. Returns done().
-  bool record(std::size_t index, Answer answer);
+  // The first answer of a rank counts.
+  void record(std::size_t index, Answer answer);
   void subscribe(const std::shared_ptr<Doorbell>& doorbell);
 
-  bool done() const;
-  std::vector<std::optional<Answer>> answers() const;
+  std::uint64_t id() const { return id_; }
+  bool done() const { return done_; }
+  // They do not change once the call is done, and must not be read before.
+  const std::vector<std::optional<Answer>>& answers() const;
+  // The answer that came after `earlier` others, and its index.
+  std::optional<std::pair<std::size_t, Answer>> arrival(std::size_t earlier) const;
 
  private:
+  std::uint64_t id_;
+  Gather gather_;
   mutable std::mutex mutex_;
   std::vector<std::optional<Answer>> answers_;
-  std::size_t missing_;
-  bool patient_;
+  std::vector<std::size_t> arrivals_;
+  std::atomic<bool> done_;
   Subscribers subscribers_;
+};
+
+using CallPtr = std::shared_ptr<Call>;
+
+// The calls of one proc that are not done. The holder provides the locking.
+class PendingCalls {
+ public:
+  // Ids count up from `last_id`, which is random so that a predecessor's replies match none.
+  explicit PendingCalls(std::uint64_t last_id) : last_id_(last_id) {}
+
+  CallPtr open(const Destination& to, Gather gather);
+  // Each rank of this one is a host's agent.
+  CallPtr open(const std::vector<net::Address>& hosts);
+  bool contains(std::uint64_t call) const { return calls_.contains(call); }
+
+  void record(std::uint64_t call, std::size_t index, Answer answer);
+  void proc_down(const ProcDown& down);
+  // Without a host, all of them.
+  void host_down(const std::optional<net::Address>& host, const std::string& cause);
+
+ private:
+  struct Pending {
+    CallPtr call;
+    std::uint64_t mesh = agent_mesh;
+    std::vector<std::uint32_t> ranks;  // Ascending, as in every region.
+    std::vector<net::Address> hosts;
+  };
+
+  std::uint64_t last_id_;
+  std::map<std::uint64_t, Pending> calls_;
 };
 
 }  // namespace roost::actor

@@ -1,47 +1,42 @@
 #include "actor/mailbox.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace roost::actor {
 
 void Mailbox::put(Delivery delivery) {
-  auto& inflow = senders_.try_emplace(delivery.from.id, Sender{delivery.from}).first->second.inflow;
-  const std::uint64_t sequence = delivery.letter.sequence;
-  inflow.receive(sequence, std::move(delivery));
-  const bool was_empty = letters_.empty();
-  while (auto next = inflow.next_in_order()) letters_.push_back(std::move(*next));
-  if (was_empty && !letters_.empty()) subscribers_.ring();
+  const ProcRef& sender = delivery.from.caller;
+  if (!senders_.contains(sender.id)) senders_[sender.id].proc = sender;
+  // A third party's order can overtake the owner's first letter to a proc.
+  if (delivery.letter.kind == LetterKind::boot) {
+    letters_.push_front(std::move(delivery));
+    subscribers_.ring();
+    return;
+  }
+  letters_.push_back(std::move(delivery));
+  if (letters_.size() == 1) subscribers_.ring();
 }
 
 std::optional<Mailbox::Taken> Mailbox::take() {
   if (letters_.empty()) return std::nullopt;
   Taken taken{std::move(letters_.front())};
   letters_.pop_front();
-  if (const auto sender = senders_.find(taken.delivery.from.id); sender != senders_.end()) {
-    taken.credit = sender->second.inflow.consumed(net::credit_cost(taken.delivery.body.size()));
+  if (const auto sender = senders_.find(taken.delivery.from.caller.id); sender != senders_.end()) {
+    taken.credit = sender->second.debt.consumed(net::credit_cost(taken.delivery.body.size()));
   }
   return taken;
 }
 
-void Mailbox::put_failure(Failure failure) {
-  failures_.push_back(std::move(failure));
-  subscribers_.ring();
-}
-
-std::optional<Failure> Mailbox::take_failure() {
-  if (failures_.empty()) return std::nullopt;
-  Failure failure = std::move(failures_.front());
-  failures_.pop_front();
-  return failure;
+bool Mailbox::holds(const ProcId& caller, std::uint64_t call) const {
+  return std::ranges::any_of(letters_, [&](const Delivery& delivery) {
+    return delivery.from.call == call && delivery.from.caller.id == caller;
+  });
 }
 
 Mailbox::Remains Mailbox::close() {
-  Remains remains{{}, {letters_.begin(), letters_.end()}};
-  for (const auto& [id, sender] : senders_) {
-    remains.senders.push_back(sender.proc);
-    for (const auto& [sequence, early] : sender.inflow.held_back())
-      remains.letters.push_back(early);
-  }
+  Remains remains{{}, std::move(letters_)};
+  for (const auto& [id, sender] : senders_) remains.senders.push_back(sender.proc);
   subscribers_.ring();
   return remains;
 }

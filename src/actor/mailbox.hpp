@@ -5,22 +5,33 @@
 #include <optional>
 #include <vector>
 
-#include "actor/peer_protocol.hpp"
-#include "actor/supervision.hpp"
+#include "actor/messages.hpp"
 #include "base/bytes.hpp"
 #include "base/doorbell.hpp"
 #include "net/flow.hpp"
 
 namespace roost::actor {
 
-struct Delivery {
-  ProcRef from;
-  Letter letter;
-  Bytes body;
+// Where one rank's answer to a call goes. Any proc can answer to it.
+struct ReplyAddress {
+  ProcRef caller;
+  std::uint64_t call = 0;  // 0 if no reply is wanted.
+  std::uint32_t index = 0;
+  bool merge = false;
+  ActorId debtor = 0;  // Whose end would answer it instead, on the proc that was called.
 };
 
-// What waits for one actor or port: letters, in order per sender and bounded by the senders'
-// credit, and failures, which overtake them. The holder provides the locking.
+struct Delivery {
+  Letter letter;
+  ReplyAddress from;
+  Bytes body;
+
+  // The receiver's position in the letter's extent.
+  std::uint32_t index() const { return letter.first_index + from.index; }
+};
+
+// The letters that wait for one actor or port, bounded by their senders' credit. The holder
+// provides the locking.
 class Mailbox {
  public:
   struct Taken {
@@ -30,29 +41,26 @@ class Mailbox {
 
   void put(Delivery delivery);
   std::optional<Taken> take();
-
-  void put_failure(Failure failure);
-  std::optional<Failure> take_failure();
+  bool holds(const ProcId& caller, std::uint64_t call) const;
 
   struct Remains {
     std::vector<ProcRef> senders;
-    std::vector<Delivery> letters;
+    std::deque<Delivery> letters;
   };
   // Wakes the subscribers. The mailbox is of no use afterwards.
   Remains close();
 
   void forget_sender(const ProcId& sender) { senders_.erase(sender); }
-  void subscribe(const std::shared_ptr<Doorbell>& doorbell) { subscribers_.add(doorbell); }
+  Subscribers& subscribers() { return subscribers_; }
 
  private:
   struct Sender {
     ProcRef proc;
-    net::Inflow<Delivery> inflow;
+    net::Debt debt;
   };
 
   std::map<ProcId, Sender> senders_;
   std::deque<Delivery> letters_;
-  std::deque<Failure> failures_;  // At most one per rank owned.
   Subscribers subscribers_;
 };
 

@@ -1,159 +1,144 @@
 #include "actor/router.hpp"
 
+#include <algorithm>
 #include <utility>
-
-#include "base/overloaded.hpp"
-#include "base/text.hpp"
-#include "net/codec.hpp"
 
 namespace roost::actor {
 namespace {
 
-// A link mostly breaks because its proc died, and then the host agent soon tells the cause.
-constexpr Duration wait_for_cause = std::chrono::seconds(10);
+// Orders to procs stay behind what their agent is told about them.
+bool may_go_direct(const PeerMessage& message) {
+  const auto* letter = std::get_if<Letter>(&message);
+  return letter == nullptr || letter->mailbox != proc_mailbox;
+}
+
+bool is_traffic(const PeerMessage& message) {
+  const auto* letter = std::get_if<Letter>(&message);
+  return letter != nullptr &&
+         (letter->kind == LetterKind::message || letter->kind == LetterKind::post);
+}
 
 }  // namespace
 
-Router::Router(net::EventLoop& loop, net::Token token, ProcRef self, Handlers handlers)
-    : loop_(loop),
-      token_(std::move(token)),
-      self_(std::move(self)),
-      handlers_(std::move(handlers)),
-      listener_(loop, net::fresh_unix_address(), token_, peer_handlers()) {}
-
-void Router::start() {
-  listener_.start();
-  tell_host(self_.host, Register{self_.id, listener_.address()});
+void Router::start(net::LinkPtr agent) {
+  agent_ = std::move(agent);
+  agent_->send(frame_of(Ready{}));
 }
 
-void Router::send(const ProcRef& to, const PeerMessage& message, Bytes body) {
-  net::Frame frame{net::encode(message), std::move(body)};
-  std::unique_lock lock(mutex_);
-  Route* route = route_locked(to);
-  if (route == nullptr) return;
-  if (route->links.empty()) {
-    route->backlog.push_back(std::move(frame));
-    return;
-  }
-  const net::LinkPtr link = route->links.front();
-  lock.unlock();
-  link->send(std::move(frame));
-}
-
-void Router::tell_host(const net::Address& host, const ToHost& message) {
-  const std::scoped_lock lock(mutex_);
-  tell_host_locked(host, message);
-}
-
-Router::Route* Router::route_locked(const ProcRef& proc) {
-  if (const ProcDown* down = gone_.find(proc.id)) {
-    loop_.post([this, down = *down] { handlers_.on_down(down); });
-    return nullptr;
-  }
-  const auto [entry, fresh] = routes_.try_emplace(proc.id);
-  if (fresh) {
-    entry->second.proc = proc;
-    tell_host_locked(proc.host, WatchProc{proc.id});
-  }
-  return &entry->second;
-}
-
-void Router::attach_locked(Route& route, const net::LinkPtr& link) {
-  peers_[link] = route.proc;
-  route.links.push_back(link);
-  for (net::Frame& frame : std::exchange(route.backlog, {})) link->send(std::move(frame));
-}
-
-void Router::tell_host_locked(const net::Address& host, const ToHost& message) {
-  net::LinkPtr& link = hosts_[host];
-  if (!link) {
-    link = net::Link::dial(
-        loop_, host, token_,
-        {.on_frame =
-             [this](const net::LinkPtr&, const net::Frame& frame) {
-               std::visit(Overloaded{[this](const ProcUp& up) { on_up(up); },
-                                     [this](const ProcDown& down) { on_down(down); }},
-                          net::decode<FromHost>(frame.head));
-             },
-         .on_broken = [this, host](const net::LinkPtr&,
-                                   const Error& error) { on_host_broken(host, error); }});
-  }
-  link->send({net::encode(message), {}});
-}
-
-net::LinkHandlers Router::peer_handlers() {
-  return {.on_frame = std::bind_front(&Router::on_peer_frame, this),
-          .on_broken = std::bind_front(&Router::on_peer_broken, this)};
-}
-
-void Router::on_peer_frame(const net::LinkPtr& link, net::Frame frame) {
-  const auto message = net::decode<PeerMessage>(frame.head);
-  std::unique_lock lock(mutex_);
-  const auto peer = peers_.find(link);
-  const auto* hello = std::get_if<Hello>(&message);
-  if ((peer == peers_.end()) != (hello != nullptr)) {
-    throw Error(Fault::protocol, "a proc must introduce itself once, first");
-  }
-  if (hello != nullptr) {
-    Route* route = route_locked(hello->from);
-    if (route == nullptr) throw Error(Fault::disconnected, "the proc was given up");
-    attach_locked(*route, link);
-    return;
-  }
-  const ProcRef from = peer->second;
-  lock.unlock();
-  handlers_.on_message(from, message, std::move(frame.body));
-}
-
-void Router::on_peer_broken(const net::LinkPtr& link, const Error& error) {
-  const std::scoped_lock lock(mutex_);
-  const auto peer = peers_.find(link);
-  if (peer == peers_.end()) return;
-  const ProcDown down{peer->second.id, text("the link to its process broke: {}", error.what())};
-  loop_.after(wait_for_cause, [this, down] { on_down(down); });
-}
-
-void Router::on_up(const ProcUp& up) {
-  const std::scoped_lock lock(mutex_);
-  const auto route = routes_.find(up.proc);
-  if (route == routes_.end() || !route->second.links.empty()) return;
-  const auto link = net::Link::dial(loop_, up.address, token_, peer_handlers());
-  link->send({net::encode(PeerMessage{Hello{self_}}), {}});
-  attach_locked(route->second, link);
-}
-
-void Router::on_down(const ProcDown& down) {
-  std::unique_lock lock(mutex_);
-  const auto route = routes_.find(down.proc);
-  if (route == routes_.end()) return;
-  const std::vector<net::LinkPtr> links = route->second.links;
-  lock.unlock();
-  // What the proc sent before it died still counts.
-  for (const auto& link : links) {
-    link->drain();
-    link->close();
-  }
-  lock.lock();
-  for (const auto& link : links) peers_.erase(link);
-  routes_.erase(down.proc);
-  gone_.insert(down.proc, down);
-  lock.unlock();
-  handlers_.on_down(down);
-}
-
-void Router::on_host_broken(const net::Address& host, const Error& error) {
-  handlers_.on_host_lost(host);
-  std::vector<ProcId> lost;
-  {
-    const std::scoped_lock lock(mutex_);
-    hosts_.erase(host);
-    for (const auto& [id, route] : routes_) {
-      // Without its agent this proc can still talk to itself, which its own actors need to end.
-      const bool linked_to_self = id == self_.id && !route.links.empty();
-      if (route.proc.host == host && !linked_to_self) lost.push_back(id);
+void Router::send(const Destination& to, PeerMessage message, const Bytes& body) {
+  Mail mail{self_, to.procs.id, {}, std::move(message)};
+  Route* last = nullptr;
+  for (std::uint32_t index = 0; index < to.ranks.size(); ++index) {
+    const ProcId proc{to.procs.id, to.ranks[index]};
+    if (why_unreachable(proc) != nullptr) continue;
+    const net::Address& host = to.procs.host_of(proc.rank);
+    Route& route = route_to(proc, host);
+    const Target target{proc.rank, index, route.next};
+    ++route.next.sequence;
+    if (proc == self_.id) {
+      // The receiver may write to the body, which others may have yet to read.
+      own_.emplace_back(
+          Mail{self_, proc.mesh, {{host, {target}}}, mail.message},
+          to.ranks.size() > 1 || !is_traffic(mail.message) ? Bytes::copy_of(body.chars()) : body);
+      continue;
     }
+    if (mail.legs.empty() || mail.legs.back().host != host) mail.legs.push_back({host, {}});
+    mail.legs.back().targets.push_back(target);
+    last = &route;
   }
-  for (const ProcId& id : lost) on_down({id, text("its host agent was lost: {}", error.what())});
+  if (last == nullptr) return;
+
+  const bool single = to.ranks.size() == 1;
+  const bool direct = single && last->direct && may_go_direct(mail.message);
+  const bool worth_a_link = single && last->host == self_.host && is_traffic(mail.message);
+  (direct ? last->direct : agent_)->send(frame_of(std::move(mail), body));
+  if (worth_a_link && !direct && !std::exchange(last->asked_for_direct, true)) {
+    order(self_.host, Connect{{to.procs.id, to.ranks.front()}});
+  }
+}
+
+void Router::send(const ProcRef& to, PeerMessage message) {
+  send(Destination::of(to, proc_mailbox), std::move(message));
+}
+
+void Router::notify(Notice notice, Bytes body, bool through_agent) {
+  if (notice.to.id == self_.id) {
+    own_.emplace_back(std::move(notice), std::move(body));
+    return;
+  }
+  const net::LinkPtr direct = through_agent ? nullptr : direct_link(notice.to.id);
+  (direct ? direct : agent_)->send(frame_of(std::move(notice), std::move(body)));
+}
+
+void Router::order(const net::Address& host, Request request) {
+  if (orphaned_) own_.emplace_back(HostDown{host, orphaned_->cause}, Bytes());
+  agent_->send(frame_of(Order{self_, host, std::move(request)}));
+}
+
+bool Router::all_sent() const {
+  return agent_->all_sent() && std::ranges::all_of(routes_, [](const auto& entry) {
+           return !entry.second.direct || entry.second.direct->all_sent();
+         });
+}
+
+void Router::receive(Mail mail, Bytes body, const std::function<void(Arrival)>& deliver) {
+  if (mail.legs.size() != 1 || mail.legs.front().targets.size() != 1) {
+    throw Error(Fault::protocol, "received mail for other procs");
+  }
+  if (gone(mail.from.id) != nullptr) return;
+  const Target target = mail.legs.front().targets.front();
+  Route& route = route_to(mail.from.id, mail.from.host);
+  route.inflow.receive(
+      target.position,
+      {std::move(mail.from), target.index, std::move(mail.message), std::move(body)}, deliver);
+}
+
+std::optional<std::pair<Packet, Bytes>> Router::take_own() {
+  if (own_.empty()) return std::nullopt;
+  auto packet = std::move(own_.front());
+  own_.pop_front();
+  return packet;
+}
+
+void Router::attach(const ProcRef& peer, net::LinkPtr link) {
+  if (gone(peer.id) != nullptr) {
+    link->close();
+    return;
+  }
+  route_to(peer.id, peer.host).direct = std::move(link);
+}
+
+net::LinkPtr Router::direct_link(const ProcId& peer) const {
+  const auto route = routes_.find(peer);
+  return route == routes_.end() ? nullptr : route->second.direct;
+}
+
+std::vector<ProcId> Router::procs_on(const std::optional<net::Address>& host) const {
+  std::vector<ProcId> procs;
+  for (const auto& [id, route] : routes_) {
+    if (id != self_.id && (!host || route.host == *host)) procs.push_back(id);
+  }
+  return procs;
+}
+
+void Router::forget(const ProcDown& down) {
+  if (const auto link = direct_link(down.proc)) link->close();
+  routes_.erase(down.proc);
+  if (!down.may_return) gone_.insert(down.proc, down);
+}
+
+const ProcDown* Router::why_unreachable(const ProcId& proc) const {
+  if (const ProcDown* down = gone(proc)) return down;
+  return orphaned_ && proc != self_.id ? &*orphaned_ : nullptr;
+}
+
+Router::Route& Router::route_to(const ProcId& proc, const net::Address& host) {
+  const auto [entry, fresh] = routes_.try_emplace(proc);
+  if (fresh) {
+    entry->second.host = host;
+    entry->second.next.flow = ++last_flow_;
+  }
+  return entry->second;
 }
 
 }  // namespace roost::actor

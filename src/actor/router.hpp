@@ -1,67 +1,69 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
-#include <mutex>
+#include <optional>
 #include <vector>
 
-#include "actor/host_protocol.hpp"
-#include "actor/peer_protocol.hpp"
+#include "actor/packets.hpp"
 #include "base/recent_map.hpp"
-#include "net/listener.hpp"
+#include "net/link.hpp"
 
 namespace roost::actor {
 
-// Gets messages to other procs: asks their host agents where they are, links to them directly, and
-// reports their ends. The public functions may be called from any thread.
+// Gets a proc's messages to other procs, through its host agent or over a direct link, and puts
+// those that arrive in order. The holder provides the locking.
 class Router {
  public:
-  // These run on the loop's thread, with no lock held.
-  struct Handlers {
-    std::function<void(const ProcRef& from, const PeerMessage&, Bytes body)> on_message;
-    // Comes after what the proc sent on its established links, and again whenever the proc is
-    // addressed later.
-    std::function<void(const ProcDown&)> on_down;
-    std::function<void(const net::Address& host)> on_host_lost;
+  struct Arrival {
+    ProcRef from;
+    std::uint32_t index = 0;
+    PeerMessage message;
+    Bytes body;
   };
 
-  Router(net::EventLoop& loop, net::Token token, ProcRef self, Handlers handlers);
+  explicit Router(ProcRef self) : self_(std::move(self)) {}
+  void start(net::LinkPtr agent);
 
-  void start();
-  void send(const ProcRef& to, const PeerMessage& message, Bytes body = {});
-  void tell_host(const net::Address& host, const ToHost& message);
+  // Skips the ranks that are known to be gone.
+  void send(const Destination& to, PeerMessage message, const Bytes& body = {});
+  void send(const ProcRef& to, PeerMessage message);
+  void notify(Notice notice, Bytes body = {}, bool through_agent = false);
+  void order(const net::Address& host, Request request);
+  bool all_sent() const;
+
+  void receive(Mail mail, Bytes body, const std::function<void(Arrival)>& deliver);
+  // What the proc has sent to itself.
+  std::optional<std::pair<Packet, Bytes>> take_own();
+
+  void attach(const ProcRef& peer, net::LinkPtr link);
+  net::LinkPtr direct_link(const ProcId& peer) const;
+  std::vector<ProcId> procs_on(const std::optional<net::Address>& host) const;
+  void forget(const ProcDown& down);
+  const ProcDown* gone(const ProcId& proc) const { return gone_.find(proc); }
+  // From now on every other proc counts as gone.
+  void lose_agent(std::string cause) { orphaned_ = ProcDown{.cause = std::move(cause)}; }
+  const ProcDown* why_unreachable(const ProcId& proc) const;
 
  private:
   struct Route {
-    ProcRef proc;
-    // Sends use the first. There are two if both ends dialled at once.
-    std::vector<net::LinkPtr> links;
-    std::vector<net::Frame> backlog;  // Until there is a link; bounded by the senders' credit.
+    net::Address host;
+    net::Position next;
+    net::Inflow<Arrival> inflow;
+    net::LinkPtr direct;
+    bool asked_for_direct = false;
   };
 
-  // Null if the proc is known to be gone.
-  Route* route_locked(const ProcRef& proc);
-  void attach_locked(Route& route, const net::LinkPtr& link);
-  void tell_host_locked(const net::Address& host, const ToHost& message);
-  net::LinkHandlers peer_handlers();
+  Route& route_to(const ProcId& proc, const net::Address& host);
 
-  void on_peer_frame(const net::LinkPtr& link, net::Frame frame);
-  void on_peer_broken(const net::LinkPtr& link, const Error& error);
-  void on_up(const ProcUp& up);
-  void on_down(const ProcDown& down);
-  void on_host_broken(const net::Address& host, const Error& error);
-
-  net::EventLoop& loop_;
-  net::Token token_;
   ProcRef self_;
-  Handlers handlers_;
-  net::Listener listener_;
-
-  std::mutex mutex_;
-  std::map<net::Address, net::LinkPtr> hosts_;
+  net::LinkPtr agent_;
+  std::optional<ProcDown> orphaned_;
+  std::uint64_t last_flow_ = 0;
   std::map<ProcId, Route> routes_;
-  std::map<net::LinkPtr, ProcRef> peers_;
   RecentMap<ProcId, ProcDown> gone_{4096};
+  std::deque<std::pair<Packet, Bytes>> own_;
 };
 
 }  // namespace roost::actor

@@ -1,264 +1,286 @@
+// The runtime's traffic. Its part in the supervision tree is in runtime_owning.cpp.
+
 #include "actor/runtime.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
+#include <utility>
 
 #include "base/overloaded.hpp"
 #include "base/random.hpp"
+#include "base/text.hpp"
 
 namespace roost::actor {
 namespace {
 
-// How long the procs of an owner that has ended get to finish their letters.
-constexpr Duration orphan_grace = std::chrono::seconds(1);
+// A link mostly breaks because its proc died, and then the host agent soon tells the cause.
+constexpr Duration wait_for_cause = std::chrono::seconds(10);
+
+std::uint32_t in_milliseconds(Duration duration) {
+  return static_cast<std::uint32_t>(poll_timeout(duration));
+}
 
 }  // namespace
 
-Runtime::Runtime(net::Token token, ProcRef self, std::function<void()> on_orphaned)
-    : token_(std::move(token)),
-      self_(std::move(self)),
-      router_(loop_, token_, self_,
-              {.on_message = std::bind_front(&Runtime::on_message, this),
-               .on_down = std::bind_front(&Runtime::on_down, this),
-               .on_host_lost = [this, on_orphaned = std::move(on_orphaned)](const auto& host) {
-                 if (host != self_.host) return;
-                 orphaned_ = true;
-                 if (on_orphaned) on_orphaned();
-               }}) {
-  router_.start();
+Runtime::Runtime(Setup setup)
+    : token_(std::move(setup.token)),
+      self_(std::move(setup.self)),
+      on_orphaned_(std::move(setup.on_orphaned)),
+      router_(self_),
+      calls_(random_id() / 2),
+      residents_(
+          router_, !setup.is_controller,
+          {std::bind_front(&Runtime::after, this), std::bind_front(&Runtime::on_ended, this)}) {
+  const Turn turn(*this);
+  if (setup.is_controller) residents_.open_port(output_mailbox);
+  router_.start(net::Link::adopt(
+      loop_, std::move(setup.agent),
+      {[this](const net::LinkPtr&, net::Frame frame) { on_frame(std::move(frame)); },
+       [this](const net::LinkPtr&, const Error& error) { on_agent_lost(error); }},
+      &pump_));
 }
 
 Runtime::~Runtime() { loop_.stop(); }
 
-Runtime::CallPtr Runtime::spawn_procs(MailboxId owner, std::string name, const Destination& procs,
-                                      const Recipe& recipe, const Bytes& boot) {
-  {
-    const std::scoped_lock lock(mutex_);
-    supervision_.adopt(owner, std::move(name), procs);
-  }
-  const ProcMeshRef& mesh = procs.procs;
-  for (std::uint32_t host = 0; host < mesh.hosts.size(); ++host) {
-    router_.tell_host(mesh.hosts[host],
-                      SpawnProcs{mesh.id, host * mesh.per_host, mesh.per_host, recipe});
-  }
-  return send(procs, {.kind = LetterKind::boot}, boot, true);
+void Runtime::subscribe(MailboxId mailbox, const std::shared_ptr<Doorbell>& doorbell) {
+  const Turn turn(*this);
+  residents_.subscribe(mailbox, doorbell);
 }
 
-Runtime::CallPtr Runtime::spawn_actors(MailboxId owner, std::string name, const Destination& actors,
-                                       const Bytes& body) {
-  {
-    const std::scoped_lock lock(mutex_);
-    supervision_.adopt(owner, std::move(name), actors);
-  }
-  return send({actors.procs, actors.ranks, proc_mailbox},
-              {.kind = LetterKind::spawn, .subject = actors.mailbox}, body, true);
+void Runtime::note_wait(ActorId actor, const Destination& on, std::uint64_t call) {
+  const Turn turn(*this);
+  deadlocks_.note_wait(actor, on, call);
 }
 
-Runtime::CallPtr Runtime::stop_procs(const Destination& procs, const Bytes& reason,
-                                     Duration grace) {
-  {
-    const std::scoped_lock lock(mutex_);
-    supervision_.release_procs(procs.procs.id);
-  }
-  const auto grace_ms =
-      std::clamp<std::int64_t>(grace / std::chrono::milliseconds(1), 0, INT32_MAX);
-  for (const net::Address& host : procs.procs.hosts) {
-    router_.tell_host(host, StopProcs{procs.procs.id, static_cast<std::uint32_t>(grace_ms)});
-  }
-  // A proc does not reply to this, so its end is what answers the call.
-  return send(procs, {.kind = LetterKind::stop}, reason, true);
-}
-
-Runtime::CallPtr Runtime::stop_actors(const Destination& actors, const Bytes& reason) {
-  return send(actors, {.kind = LetterKind::stop}, reason, true);
-}
-
-bool Runtime::wait_for_credit(const Destination& to, Duration timeout) {
-  const auto has_credit = [&](std::uint32_t rank) {
-    const auto proc = outflows_.find({to.procs.id, rank});
-    return proc == outflows_.end() || proc->second[to.mailbox].has_credit();
+void Runtime::flush(Duration timeout) {
+  const auto all_sent = [this] {
+    const Turn turn(*this);
+    return router_.all_sent();
   };
-  std::unique_lock lock(mutex_);
-  return credit_changed_.wait_for(lock, timeout,
-                                  [&] { return std::ranges::all_of(to.ranks, has_credit); });
+  Doorbell never_rung;
+  for (const Time deadline = Clock::now() + timeout; !all_sent() && Clock::now() < deadline;) {
+    wait(never_rung, std::chrono::milliseconds(1));
+  }
 }
 
-Runtime::CallPtr Runtime::call(const Destination& to, const Bytes& body) {
-  return send(to, {.kind = LetterKind::message}, body, true);
+bool Runtime::has_credit(const Destination& to, const std::shared_ptr<Doorbell>& doorbell) {
+  const Turn turn(*this);
+  const bool everywhere = std::ranges::all_of(to.ranks, [&](std::uint32_t rank) {
+    return accounts_.has_credit({to.procs.id, rank}, to.mailbox);
+  });
+  if (!everywhere && doorbell) accounts_.subscribers().add(doorbell);
+  return everywhere;
 }
 
-void Runtime::cast(const Destination& to, LetterKind kind, const Bytes& body) {
-  send(to, {.kind = kind}, body, false);
+CallPtr Runtime::call(const Destination& to, Letter letter, const Bytes& body, Gather gather) {
+  const Turn turn(*this);
+  return send(to, std::move(letter), body, gather);
 }
 
-Runtime::CallPtr Runtime::send(const Destination& to, Letter letter, const Bytes& body,
-                               bool wants_reply) {
+void Runtime::cast(const Destination& to, Letter letter, const Bytes& body) {
+  const Turn turn(*this);
+  send(to, std::move(letter), body, std::nullopt);
+}
+
+CallPtr Runtime::send(const Destination& to, Letter letter, const Bytes& body,
+                      std::optional<Gather> gather) {
   net::check_frame_size(0, body.size());
+  CallPtr call = gather ? calls_.open(to, *gather) : nullptr;
   letter.mailbox = to.mailbox;
-  CallPtr call;
-  std::vector<std::uint64_t> sequences;
-  {
-    const std::scoped_lock lock(mutex_);
-    if (wants_reply) {
-      call = std::make_shared<Call>(to.ranks.size(), letter.kind == LetterKind::stop);
-      letter.call = ++last_call_;
-      calls_[letter.call] = {call, to.procs.id, to.ranks};
-    }
-    for (const std::uint32_t rank : to.ranks) {
-      auto& outflow = outflows_[{to.procs.id, rank}][to.mailbox];
-      sequences.push_back(outflow.send(net::credit_cost(body.size())));
-    }
+  letter.call = call ? call->id() : 0;
+  letter.merge = gather == Gather::merged && to.ranks.size() > 1;
+  for (std::uint32_t index = 0; index < to.ranks.size(); ++index) {
+    const ProcDown* down = router_.why_unreachable({to.procs.id, to.ranks[index]});
+    if (down == nullptr) continue;
+    calls_.record(letter.call, index, {Outcome::failed, Bytes::copy_of(down->cause)});
+    if (!call) residents_.alert(letter.sender, Bounce{letter.sender, letter.name, down->cause});
   }
-  // Written outside the lock. If threads overtake each other, the receiver restores the order.
-  for (letter.index = 0; letter.index < to.ranks.size(); ++letter.index) {
-    letter.sequence = sequences[letter.index];
-    router_.send(to.procs.at(to.ranks[letter.index]), letter, body);
+  // The living ranks are spared a call that has failed already, in which they might hang. Actors
+  // are spawned all the same, for the slices without a dead rank.
+  if (call && call->done() && letter.kind == LetterKind::message) return call;
+  for (const std::uint32_t rank : to.ranks) {
+    const ProcId proc{to.procs.id, rank};
+    if (router_.why_unreachable(proc) == nullptr) accounts_.spend(proc, to.mailbox, body.size());
   }
+  router_.send(to, std::move(letter), body);
   return call;
 }
 
 MailboxId Runtime::open_port() {
-  const std::scoped_lock lock(mutex_);
-  return mailboxes_.try_emplace(random_id()).first->first;
+  const Turn turn(*this);
+  return residents_.open_port();
 }
 
 void Runtime::close_port(MailboxId port) {
-  const std::scoped_lock lock(mutex_);
-  close_locked(port, {});
+  const Turn turn(*this);
+  residents_.close(port, {});
 }
 
-void Runtime::subscribe(MailboxId mailbox, const std::shared_ptr<Doorbell>& doorbell) {
-  const std::scoped_lock lock(mutex_);
-  if (Mailbox* open = open_mailbox_locked(mailbox)) open->subscribe(doorbell);
+std::optional<Delivery> Runtime::take(MailboxId port) {
+  const Turn turn(*this);
+  return residents_.take(port);
 }
 
-std::optional<Delivery> Runtime::take(MailboxId mailbox) {
-  const std::scoped_lock lock(mutex_);
-  Mailbox* open = open_mailbox_locked(mailbox);
-  auto taken = open != nullptr ? open->take() : std::nullopt;
-  if (!taken) return std::nullopt;
-  if (taken->credit > 0) router_.send(taken->delivery.from, Credit{mailbox, taken->credit});
-  return std::move(taken->delivery);
+std::optional<Delivery> Runtime::take_letter(ActorId actor) {
+  const Turn turn(*this);
+  deadlocks_.forget(actor);
+  return residents_.take_letter(actor);
 }
 
-std::optional<Failure> Runtime::take_failure(MailboxId mailbox) {
-  const std::scoped_lock lock(mutex_);
-  Mailbox* open = open_mailbox_locked(mailbox);
-  return open != nullptr ? open->take_failure() : std::nullopt;
+std::optional<Alert> Runtime::take_alert(ActorId actor) {
+  const Turn turn(*this);
+  return residents_.take_alert(actor);
 }
 
-void Runtime::reply(const Delivery& to, Outcome outcome, Bytes body) {
-  if (to.letter.call == 0) return;
+void Runtime::reply(const ReplyAddress& to, Outcome outcome, Bytes body) {
   net::check_frame_size(0, body.size());
-  router_.send(to.from, Reply{to.letter.call, to.letter.index, outcome}, std::move(body));
+  const Turn turn(*this);
+  residents_.reply(to, outcome, std::move(body));
 }
 
-void Runtime::end_actor(MailboxId actor, const std::string& cause, bool failed) {
-  std::vector<Destination> orphans;
-  {
-    const std::scoped_lock lock(mutex_);
-    const std::string reason = failed ? cause : "it was stopped: " + cause;
-    ended_.insert(actor, reason);
-    close_locked(actor, reason);
-    if (const auto owner = owners_.extract(actor)) {
-      router_.send(owner.mapped(), ActorEnded{actor, failed ? std::optional(cause) : std::nullopt});
-    }
-    orphans = supervision_.release_owned_by(actor);
+void Runtime::hand_over(const ReplyAddress& address) {
+  const Turn turn(*this);
+  residents_.forgive(address);
+}
+
+CallPtr Runtime::attach(const std::vector<net::Address>& hosts, const net::Token& token,
+                        Duration patience, Duration silence) {
+  for (const net::Address& host : hosts) net::check_address(host);
+  const Turn turn(*this);
+  CallPtr call = calls_.open(hosts);
+  for (std::uint32_t index = 0; index < hosts.size(); ++index) {
+    router_.order(self_.host,
+                  Attach{hosts[index], token, in_milliseconds(patience), in_milliseconds(silence)});
+    router_.order(hosts[index], Ping{call->id(), index});
   }
-  const Bytes reason = Bytes::copy_of("its owner has ended");
-  for (const Destination& orphan : orphans) {
-    if (orphan.mailbox == proc_mailbox) {
-      stop_procs(orphan, reason, orphan_grace);
-    } else {
-      stop_actors(orphan, reason);
-    }
-  }
+  return call;
 }
 
-bool Runtime::has_ended(MailboxId actor) {
-  const std::scoped_lock lock(mutex_);
-  return ended_.find(actor) != nullptr;
+CallPtr Runtime::shut_down(const std::vector<net::Address>& hosts) {
+  const Turn turn(*this);
+  CallPtr call = calls_.open(hosts);
+  for (const net::Address& host : hosts) router_.order(host, ShutDown{});
+  return call;
 }
 
-// A third party's message can overtake the order to spawn, so a mailbox starts at its first use.
-Mailbox* Runtime::open_mailbox_locked(MailboxId id) {
-  return ended_.find(id) != nullptr ? nullptr : &mailboxes_[id];
-}
-
-void Runtime::close_locked(MailboxId id, const std::string& reason) {
-  const auto mailbox = mailboxes_.extract(id);
-  if (!mailbox) return;
-  const auto [senders, letters] = mailbox.mapped().close();
-  for (const Delivery& letter : letters) reply(letter, Outcome::failed, Bytes::copy_of(reason));
-  for (const ProcRef& sender : senders) router_.send(sender, Closed{id});
-}
-
-void Runtime::on_message(const ProcRef& from, const PeerMessage& message, Bytes body) {
-  const std::scoped_lock lock(mutex_);
-  std::visit(
-      Overloaded{
-          [](const Hello&) {},
-          [&](const Letter& letter) { on_letter_locked({from, letter, std::move(body)}); },
-          [&](const Reply& answer) {
-            const auto pending = calls_.find(answer.call);
-            if (pending != calls_.end() &&
-                pending->second.call->record(answer.index, {answer.outcome, std::move(body)})) {
-              calls_.erase(pending);
-            }
-          },
-          [&](const Credit& credit) {
-            outflows_[from.id][credit.mailbox].refund(credit.amount);
-            credit_changed_.notify_all();
-          },
-          [&](const Closed& closed) {
-            outflows_[from.id].erase(closed.mailbox);
-            credit_changed_.notify_all();
-          },
-          [&](const ActorEnded& ended) {
-            if (auto failure = supervision_.actor_ended(from.id, ended.actor, ended.failure)) {
-              mailboxes_[failure->owner].put_failure(*failure);
-            }
-          }},
-      message);
-}
-
-void Runtime::on_letter_locked(Delivery delivery) {
-  const Letter& letter = delivery.letter;
-  const std::string* reason = ended_.find(letter.mailbox);
-  if (reason != nullptr ||
-      (letter.kind == LetterKind::post && !mailboxes_.contains(letter.mailbox))) {
-    if (reason != nullptr) reply(delivery, Outcome::failed, Bytes::copy_of(*reason));
-    router_.send(delivery.from, Closed{letter.mailbox});
+void Runtime::on_frame(net::Frame frame) {
+  Packet packet = packet_of(frame);
+  if (const auto* connected = std::get_if<Connected>(&packet)) {
+    on_connected(connected->peer, frame.descriptor);
     return;
   }
-  if (letter.kind == LetterKind::spawn) owners_[letter.subject] = delivery.from;
-  Mailbox& mailbox = mailboxes_[letter.mailbox];
-  mailbox.put(std::move(delivery));
+  const auto* notice = std::get_if<Notice>(&packet);
+  if (const auto* down = notice != nullptr ? std::get_if<ProcDown>(&notice->news) : nullptr) {
+    std::unique_lock lock(mutex_);
+    const net::LinkPtr link = router_.direct_link(down->proc);
+    lock.unlock();
+    if (link) link->drain();  // What the proc sent before it died still counts.
+  }
+  const Turn turn(*this);
+  receive(std::move(packet), frame.body.without_file());
+}
+
+void Runtime::on_connected(const ProcRef& peer, const SharedFd& socket) {
+  if (!socket) throw Error(Fault::protocol, "a direct link came without its socket");
+  const auto on_broken = [this, peer](const net::LinkPtr& link, const Error& error) {
+    const ProcDown down{peer.id, text("the link to its process broke: {}", error.what())};
+    after(wait_for_cause, [this, down, broken = std::weak_ptr(link)] {
+      const net::LinkPtr current = router_.direct_link(down.proc);
+      if (current && current == broken.lock()) on_down(down);
+    });
+  };
+  Fd own = Fd::checked(::fcntl(socket->get(), F_DUPFD_CLOEXEC, 0), "take a direct link");
+  const Turn turn(*this);
+  router_.attach(peer, net::Link::adopt(loop_, std::move(own),
+                                        {[this](const net::LinkPtr&, net::Frame frame) {
+                                           on_frame(std::move(frame));
+                                         },
+                                         on_broken},
+                                        &pump_));
+}
+
+void Runtime::on_agent_lost(const Error& error) {
+  orphaned_ = true;
+  if (on_orphaned_) on_orphaned_();
+  const std::string cause = text("its host agent was lost: {}", error.what());
+  const Turn turn(*this);
+  router_.lose_agent(cause);
+  calls_.host_down(std::nullopt, cause);
+  for (const ProcId& proc : router_.procs_on(std::nullopt)) on_down({proc, cause});
+}
+
+void Runtime::settle() {
+  for (bool quiet = false; !quiet;) {
+    quiet = true;
+    for (const Supervision::Effect& effect : supervision_.take_effects()) {
+      carry_out(effect);
+      quiet = false;
+    }
+    while (auto own = router_.take_own()) {
+      receive(std::move(own->first), own->second.without_file());
+      quiet = false;
+    }
+  }
+}
+
+void Runtime::after(Duration delay, std::function<void()> task) {
+  loop_.after(delay, [this, task = std::move(task)] {
+    const Turn turn(*this);
+    task();
+  });
+}
+
+void Runtime::receive(Packet packet, Bytes body) {
+  if (auto* mail = std::get_if<Mail>(&packet)) {
+    router_.receive(std::move(*mail), std::move(body),
+                    [this](Router::Arrival arrival) { on_arrival(std::move(arrival)); });
+  } else if (const auto* notice = std::get_if<Notice>(&packet)) {
+    on_notice(*notice, body);
+  } else if (const auto* lost = std::get_if<HostDown>(&packet)) {
+    for (const ProcId& proc : router_.procs_on(lost->host)) on_down({proc, lost->cause});
+    calls_.host_down(lost->host, lost->cause);
+  } else {
+    throw Error(Fault::protocol, "a proc received a message that is meant for a host agent");
+  }
+}
+
+void Runtime::on_arrival(Router::Arrival arrival) {
+  const ProcId from = arrival.from.id;
+  std::visit(
+      Overloaded{
+          [&](Letter& letter) {
+            ReplyAddress address{std::move(arrival.from), letter.call, arrival.index, letter.merge};
+            residents_.receive({std::move(letter), std::move(address), std::move(arrival.body)});
+          },
+          [&](Credit& credit) { accounts_.receive(from, credit); },
+          [&](EndActor& order) { residents_.receive(order); },
+          [&](ActorEnded& ended) { supervision_.actor_ended(from, ended, Clock::now()); },
+          [&](Probe& probe) { deadlocks_.receive(from, std::move(probe)); }},
+      arrival.message);
+}
+
+void Runtime::on_notice(const Notice& notice, const Bytes& body) {
+  std::visit(Overloaded{[&](const Replies& replies) {
+                          std::vector<Bytes> bodies = split_body(replies, body);
+                          for (std::size_t i = 0; i < bodies.size(); ++i) {
+                            calls_.record(replies.call, replies.parts[i].index,
+                                          {replies.parts[i].outcome, std::move(bodies[i])});
+                          }
+                        },
+                        [&](const ProcDown& down) { on_down(down); },
+                        [&](const Bounce& bounce) { residents_.alert(bounce.sender, bounce); }},
+             notice.news);
 }
 
 void Runtime::on_down(const ProcDown& down) {
-  std::vector<MailboxId> orphans;
-  {
-    const std::scoped_lock lock(mutex_);
-    // Owners first, so that one who wakes from a failed call finds the failure waiting.
-    for (const Failure& failure : supervision_.proc_down(down)) {
-      mailboxes_[failure.owner].put_failure(failure);
-    }
-    const Answer answer{Outcome::failed, Bytes::copy_of(down.cause)};
-    std::erase_if(calls_, [&](const auto& entry) {
-      const PendingCall& pending = entry.second;
-      if (pending.proc_mesh != down.proc.mesh) return false;
-      const auto rank = std::ranges::find(pending.ranks, down.proc.rank);
-      return rank != pending.ranks.end() &&
-             pending.call->record(static_cast<std::size_t>(rank - pending.ranks.begin()), answer);
-    });
-    outflows_.erase(down.proc);
-    credit_changed_.notify_all();
-    for (auto& [id, mailbox] : mailboxes_) mailbox.forget_sender(down.proc);
-    for (const auto& [actor, owner] : owners_) {
-      if (owner.id == down.proc) orphans.push_back(actor);
-    }
-  }
-  for (const MailboxId actor : orphans) end_actor(actor, "its owner has ended", false);
+  router_.forget(down);
+  // Owners first, so that one who wakes from a failed call finds the failure waiting.
+  supervision_.proc_down(down, Clock::now());
+  for (const Supervision::Effect& effect : supervision_.take_effects()) carry_out(effect);
+  calls_.proc_down(down);
+  accounts_.forget(down.proc);
+  residents_.proc_down(down.proc);
 }
 
 }  // namespace roost::actor

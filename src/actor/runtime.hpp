@@ -1,31 +1,39 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
-#include <utility>
+#include <vector>
 
+#include "actor/accounts.hpp"
 #include "actor/call.hpp"
-#include "actor/mailbox.hpp"
+#include "actor/deadlocks.hpp"
+#include "actor/residents.hpp"
 #include "actor/router.hpp"
 #include "actor/supervision.hpp"
+#include "net/pump.hpp"
+#include "net/shared_memory.hpp"
 
 namespace roost::actor {
 
 // One proc's part in a job: its mailboxes, its calls and the meshes that it owns. Message bodies
 // are opaque, and the actors' code runs elsewhere, on threads that take from the mailboxes. Every
-// function may be called from any thread, and only wait_for_credit blocks.
+// function may be called from any thread, and only wait() and flush() block.
 class Runtime {
  public:
-  using CallPtr = std::shared_ptr<Call>;
+  struct Setup {
+    net::Token token;
+    ProcRef self;
+    Fd agent;  // A socket to the host agent.
+    bool is_controller = false;
+    std::function<void()> on_orphaned;  // Runs if that agent is lost.
+  };
 
-  // `on_orphaned` runs on the runtime's thread if this proc's own host agent is lost.
-  Runtime(net::Token token, ProcRef self, std::function<void()> on_orphaned);
+  explicit Runtime(Setup setup);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime();
@@ -35,61 +43,102 @@ class Runtime {
   // Turns true before any failure that follows from it is reported.
   bool orphaned() const { return orphaned_; }
 
-  // Owning. Each call is answered once its procs or actors have started, or ended.
-  CallPtr spawn_procs(MailboxId owner, std::string name, const Destination& procs,
-                      const Recipe& recipe, const Bytes& boot);
-  CallPtr spawn_actors(MailboxId owner, std::string name, const Destination& actors,
-                       const Bytes& body);
-  CallPtr stop_procs(const Destination& procs, const Bytes& reason, Duration grace);
-  CallPtr stop_actors(const Destination& actors, const Bytes& reason);
+  // Waiting: subscribe a doorbell, look, and wait. The waiting thread reads the proc's sockets.
+  void wait(Doorbell& doorbell, Duration timeout, int also = -1) {
+    pump_.wait(doorbell, timeout, also);
+  }
+  void add_waiters_elsewhere(int change) { pump_.add_followers(change); }
+  void subscribe(MailboxId mailbox, const std::shared_ptr<Doorbell>& doorbell);
+  // See Deadlocks. Call it every second or so while an actor's letter is held up.
+  void note_wait(ActorId actor, const Destination& on, std::uint64_t call);
+  // Returns once all that was sent has left this process, or at the timeout.
+  void flush(Duration timeout);
 
-  // Sending. Wait for credit first, or the receivers' memory has no bound.
-  bool wait_for_credit(const Destination& to, Duration timeout);
-  CallPtr call(const Destination& to, const Bytes& body);
-  void cast(const Destination& to, LetterKind kind, const Bytes& body);
+  // Sending. Ask for credit first, or the receivers' memory has no bound. Without credit, the
+  // doorbell rings when there may be some.
+  Bytes join(std::span<const std::string_view> pieces) { return segments_.join(pieces); }
+  bool has_credit(const Destination& to, const std::shared_ptr<Doorbell>& doorbell);
+  CallPtr call(const Destination& to, Letter letter, const Bytes& body,
+               Gather gather = Gather::merged);
+  void cast(const Destination& to, Letter letter, const Bytes& body);
 
-  // Receiving.
+  // Ports.
   MailboxId open_port();
   void close_port(MailboxId port);
-  void subscribe(MailboxId mailbox, const std::shared_ptr<Doorbell>& doorbell);
-  std::optional<Delivery> take(MailboxId mailbox);
-  std::optional<Failure> take_failure(MailboxId mailbox);
-  void reply(const Delivery& to, Outcome outcome, Bytes body);
-  // Refuses the actor's letters from now on, stops what it owns, and tells its owner.
-  void end_actor(MailboxId actor, const std::string& cause, bool failed);
-  bool has_ended(MailboxId actor);
+  std::optional<Delivery> take(MailboxId port);
+
+  // An actor's life; see Residents. To end, it calls stop_owned() and waits for that, runs its
+  // cleanup after begin_cleanup(), and calls end_actor().
+  std::optional<Delivery> take_letter(ActorId actor);
+  std::optional<Alert> take_alert(ActorId actor);
+  void reply(const ReplyAddress& to, Outcome outcome, Bytes body);
+  // Another proc has been given the address, so the debtor's end no longer answers it.
+  void hand_over(const ReplyAddress& address);
+  void request_end(ActorId actor, Ending ending);
+  std::vector<CallPtr> stop_owned(ActorId actor, const Ending& ending, Duration grace);
+  void begin_cleanup(ActorId actor, const Ending& ending, Duration limit);
+  void end_actor(ActorId actor, const Ending& ending);
+  bool lives(ActorId actor);
+
+  // Owning. Each call is answered once its procs or actors have started, or ended.
+  CallPtr spawn(Blueprint mesh);
+  CallPtr stop_procs(const Destination& procs, const std::string& reason, Duration grace);
+  CallPtr stop_actors(const Destination& actors, const std::string& reason);
+
+  // Hosts. Each call has an answer for each, which says whether it was reached; after a shutdown
+  // that is `failed`.
+  CallPtr attach(const std::vector<net::Address>& hosts, const net::Token& token, Duration patience,
+                 Duration silence);
+  CallPtr shut_down(const std::vector<net::Address>& hosts);
 
  private:
-  struct PendingCall {
-    CallPtr call;
-    std::uint64_t proc_mesh = 0;
-    std::vector<std::uint32_t> ranks;
+  // The lock. Before it lets go, it carries out all that was set off under it.
+  class Turn {
+   public:
+    explicit Turn(Runtime& runtime) : runtime_(runtime), lock_(runtime.mutex_) {}
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() { runtime_.settle(); }
+
+   private:
+    Runtime& runtime_;
+    std::scoped_lock<std::mutex> lock_;
   };
 
-  CallPtr send(const Destination& to, Letter letter, const Bytes& body, bool wants_reply);
-  // Null once it is closed.
-  Mailbox* open_mailbox_locked(MailboxId id);
-  void close_locked(MailboxId id, const std::string& reason);
+  // On the reading thread.
+  void on_frame(net::Frame frame);
+  void on_connected(const ProcRef& peer, const SharedFd& socket);
+  void on_agent_lost(const Error& error);
 
-  // On the loop's thread.
-  void on_message(const ProcRef& from, const PeerMessage& message, Bytes body);
-  void on_letter_locked(Delivery delivery);
+  // All of these need the lock.
+  void settle();
+  void after(Duration delay, std::function<void()> task);
+  CallPtr send(const Destination& to, Letter letter, const Bytes& body,
+               std::optional<Gather> gather);
+  void receive(Packet packet, Bytes body);
+  void on_arrival(Router::Arrival arrival);
+  void on_notice(const Notice& notice, const Bytes& body);
   void on_down(const ProcDown& down);
+
+  void carry_out(const Supervision::Effect& effect);
+  CallPtr start(const Blueprint& mesh, std::optional<std::uint32_t> index);
+  CallPtr stop(const Destination& members, const std::string& reason, Duration grace);
+  void on_ended(ActorId actor);
 
   net::EventLoop loop_{"roost-actors"};
   net::Token token_;
   ProcRef self_;
+  std::function<void()> on_orphaned_;
   std::atomic<bool> orphaned_ = false;
-  Router router_;
+  net::Pump pump_{loop_};
+  net::Segments segments_{loop_};
 
-  std::mutex mutex_;  // Taken before the router's.
-  std::condition_variable credit_changed_;
-  std::map<MailboxId, Mailbox> mailboxes_;
-  RecentMap<MailboxId, std::string> ended_{std::size_t{1} << 16};  // Actors, with the reason.
-  std::map<MailboxId, ProcRef> owners_;                            // Of the live actors here.
-  std::map<ProcId, std::map<MailboxId, net::Outflow>> outflows_;
-  std::map<std::uint64_t, PendingCall> calls_;
-  std::uint64_t last_call_ = 0;
+  std::mutex mutex_;  // Taken after the pump's and before a link's.
+  Router router_;
+  PendingCalls calls_;
+  Accounts accounts_;
+  Residents residents_;
+  Deadlocks deadlocks_{router_, residents_, calls_, accounts_};
   Supervision supervision_;
 };
 

@@ -1,19 +1,23 @@
 #pragma once
 
+#include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "actor/host_protocol.hpp"
-#include "actor/refs.hpp"
+#include "actor/packets.hpp"
+#include "base/clock.hpp"
+#include "roost/restart.hpp"
 
 namespace roost::actor {
 
-// What an owner is told when one rank of one of its meshes fails.
+// What an owner is told when one rank of one of its meshes fails for good.
 struct Failure {
-  MailboxId owner = 0;
+  ActorId owner = 0;
   std::uint64_t mesh = 0;
   std::string mesh_name;
   std::uint32_t index = 0;  // In the mesh as it was spawned.
@@ -21,37 +25,90 @@ struct Failure {
   bool proc_died = false;
 };
 
-// The meshes that the actors of one proc own, and whom to tell when a part of one fails. Each rank
-// is reported at most once. No I/O and no locking.
+// All that it takes to start a mesh, or some of its ranks again.
+struct Blueprint {
+  ActorId owner = root_actor;
+  std::string name;
+  Destination members;  // The mailbox is `proc_mailbox` for a mesh of procs.
+  std::string extent;
+  Bytes body;  // Of the letter that boots the procs or spawns the actors.
+  std::optional<RestartPolicy> restart;
+  std::vector<Recipe> recipes;  // For procs: one for all, or one for each.
+  std::optional<ProcRef> output;
+
+  bool of_procs() const { return members.mailbox == proc_mailbox; }
+  std::uint64_t id() const { return of_procs() ? members.procs.id : members.mailbox; }
+};
+
+using BlueprintPtr = std::shared_ptr<const Blueprint>;
+
+// The meshes that the actors of one proc own: which of their ranks to restart and when, and whom to
+// tell of the others. Each rank is reported at most once. No I/O, no clock and no locking.
 class Supervision {
  public:
-  // `members.mailbox` is `proc_mailbox` for a mesh of procs.
-  void adopt(MailboxId owner, std::string name, Destination members);
+  struct Start {
+    BlueprintPtr mesh;
+    std::uint32_t index = 0;
+  };
+  struct End {
+    BlueprintPtr mesh;
+    std::uint32_t index = 0;
+    Ending ending;
+  };
+  // A failure that a restart will mend. Call tick() when it is due.
+  struct Restarting {
+    Failure failure;
+    std::size_t attempt = 0;
+    Time due;
+  };
+  using Effect = std::variant<Failure, Start, End, Restarting>;
 
-  // Forgets procs that are stopped on purpose, and the actors on them.
-  void release_procs(std::uint64_t proc_mesh);
-  // Forgets, and returns, what must stop because its owner has ended.
-  std::vector<Destination> release_owned_by(MailboxId owner);
+  void adopt(BlueprintPtr mesh);
+  // These procs are being stopped, so their ends are no failures and nothing on them restarts.
+  void expect_end_of_procs(std::uint64_t proc_mesh);
+  // The same for what an actor owns, which this returns.
+  std::vector<BlueprintPtr> expect_end_of_owned(ActorId owner);
+  // Forgets, and returns, what an ended actor still owned.
+  std::vector<BlueprintPtr> release_owned(ActorId owner);
 
-  std::vector<Failure> proc_down(const ProcDown& down);
-  std::optional<Failure> actor_ended(const ProcId& proc, MailboxId actor,
-                                     const std::optional<std::string>& failure);
+  void proc_down(const ProcDown& down, Time now);
+  void actor_ended(const ProcId& proc, const ActorEnded& ended, Time now);
+  void tick(Time now);
 
+  std::vector<Effect> take_effects() { return std::exchange(effects_, {}); }
   bool empty() const { return wards_.empty(); }
 
  private:
-  struct Ward {
-    MailboxId owner = 0;
-    std::string name;
-    Destination members;
-    std::map<std::uint32_t, std::uint32_t> live;  // From a proc's rank to the index in this mesh.
+  // The ranks that restart together: one, or all.
+  struct Group {
+    std::deque<Time> restarts;  // Within the policy's window.
+    std::optional<Time> due;
+    std::set<std::uint32_t> vacant;  // Indices that are to start again,
+    std::set<std::uint32_t> ending;  // and those among them whose end is not yet known.
   };
-  using Wards = std::map<std::uint64_t, Ward>;
 
-  // Null unless the ward had a live rank there. May erase the ward.
-  std::optional<Failure> strike(Wards::iterator ward, const ProcId& proc);
+  struct Ward {
+    BlueprintPtr mesh;
+    bool stopping = false;
+    std::map<std::uint32_t, std::uint32_t> live;  // From a proc's rank to the index in this mesh.
+    std::map<std::uint32_t, Group> groups;
+  };
 
-  Wards wards_;
+  struct Loss {
+    std::uint32_t rank = 0;
+    std::string cause;
+    bool proc_died = false;
+    bool is_fault = false;
+    bool may_return = false;
+  };
+
+  void lose(Ward& ward, const Loss& loss, Time now);
+  // False if the budget is spent.
+  bool plan_restart(Ward& ward, Group& group, const Failure& failure, Time now);
+  void expect_end(Ward& ward);
+
+  std::map<std::uint64_t, Ward> wards_;
+  std::vector<Effect> effects_;
 };
 
 }  // namespace roost::actor

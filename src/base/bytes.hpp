@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "base/fd.hpp"
 
 namespace roost {
 
@@ -14,8 +15,8 @@ namespace roost {
 class Bytes {
  public:
   Bytes() = default;
-  Bytes(std::shared_ptr<void> owner, std::span<std::byte> span)
-      : owner_(std::move(owner)), span_(span) {}
+  Bytes(std::shared_ptr<void> owner, std::span<std::byte> span, SharedFd file = {})
+      : owner_(std::move(owner)), span_(span), file_(std::move(file)) {}
 
   // Uninitialised, and aligned for vector instructions.
   static Bytes allocate(std::size_t size);
@@ -24,6 +25,9 @@ class Bytes {
   std::byte* data() const { return span_.data(); }
   std::size_t size() const { return span_.size(); }
   bool empty() const { return span_.empty(); }
+  // Set if this is a mapping of shared memory. Descriptors are few, so slices do without.
+  const SharedFd& file() const { return file_; }
+  Bytes without_file() const { return {owner_, span_}; }
 
   std::string_view chars() const { return {reinterpret_cast<const char*>(data()), size()}; }
   std::span<float> floats() const {
@@ -38,6 +42,7 @@ class Bytes {
  private:
   std::shared_ptr<void> owner_;
   std::span<std::byte> span_;
+  SharedFd file_;
 };
 
 }  // namespace roost

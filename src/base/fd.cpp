@@ -16,10 +16,13 @@ Fd Fd::checked(int result, std::string_view action) {
 }
 
 bool Fd::wait_readable(Duration timeout) const {
-  const std::int64_t milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
   pollfd request{.fd = number_, .events = POLLIN, .revents = 0};
-  return ::poll(&request, 1, static_cast<int>(std::clamp<std::int64_t>(milliseconds, 0, INT_MAX))) >
-         0;
+  return ::poll(&request, 1, poll_timeout(timeout)) > 0;
+}
+
+int poll_timeout(Duration timeout) {
+  const std::int64_t milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
+  return static_cast<int>(std::clamp<std::int64_t>(milliseconds, 0, INT_MAX));
 }
 
 }  // namespace roost

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <memory>
 #include <string_view>
 #include <utility>
 
@@ -35,5 +36,9 @@ class Fd {
  private:
   int number_ = -1;
 };
+
+using SharedFd = std::shared_ptr<const Fd>;
+
+int poll_timeout(Duration timeout);
 
 }  // namespace roost

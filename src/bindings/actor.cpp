@@ -1,120 +1,139 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "actor/runtime.hpp"
-#include "bindings/support.hpp"
+#include "actor/output_reader.hpp"
+#include "bindings/bodies.hpp"
 
 namespace roost::bindings {
 namespace {
 
-using actor::Answer;
-using actor::Call;
+using actor::ActorId;
+using actor::CallPtr;
 using actor::Delivery;
 using actor::Destination;
-using actor::Failure;
-using actor::LetterKind;
-using actor::MailboxId;
+using actor::Ending;
 using actor::Outcome;
-using actor::Recipe;
+using actor::OutputReader;
 using actor::Runtime;
 
-std::string string_of(const nb::bytes& bytes) { return std::string(chars_of(bytes)); }
+void bind_traffic(nb::class_<Runtime>& runtime) {
+  runtime
+      .def(
+          "wait",
+          [](Runtime& self, Doorbell& doorbell, double seconds, int also) {
+            self.wait(doorbell, to_duration(seconds), also);
+          },
+          ReleaseGil())
+      .def("add_waiters_elsewhere", &Runtime::add_waiters_elsewhere)
+      .def("subscribe", &Runtime::subscribe)
+      .def("note_wait", [](Runtime& self, ActorId actor, const Addressed& on,
+                           std::uint64_t call) { self.note_wait(actor, on.to, call); })
+      .def(
+          "flush", [](Runtime& self, double seconds) { self.flush(to_duration(seconds)); },
+          ReleaseGil())
+      .def("has_credit",
+           [](Runtime& self, const Addressed& to, const std::shared_ptr<Doorbell>& doorbell) {
+             return self.has_credit(to.to, doorbell);
+           })
+      // Without credit these two send nothing, and give None or False.
+      .def("try_call",
+           [](Runtime& self, const Addressed& to, nb::handle body,
+              actor::Gather gather) -> std::optional<CallPtr> {
+             if (!self.has_credit(to.to, nullptr)) return std::nullopt;
+             return self.call(to.to, to.letter, body_from(self, body), gather);
+           })
+      .def("try_cast",
+           [](Runtime& self, const Addressed& to, nb::handle body, ActorId sender) {
+             if (!self.has_credit(to.to, nullptr)) return false;
+             actor::Letter letter = to.letter;
+             letter.sender = sender;
+             self.cast(to.to, std::move(letter), body_from(self, body));
+             return true;
+           })
+      .def("open_port", &Runtime::open_port)
+      .def("close_port", &Runtime::close_port)
+      .def("take", &Runtime::take)
+      .def("reply_to",
+           [](Runtime& self, const Delivery& letter, nb::handle body) {
+             self.reply(letter.from, Outcome::returned, body_from(self, body));
+           })
+      .def("reply", [](Runtime& self, const actor::ReplyAddress& to, Outcome outcome,
+                       nb::handle body) { self.reply(to, outcome, body_from(self, body)); })
+      .def("hand_over", &Runtime::hand_over);
+}
 
-void bind_values(nb::module_& module) {
-  module.attr("PROC_MAILBOX") = actor::proc_mailbox;
-  nb::enum_<LetterKind>(module, "LetterKind")
-      .value("MESSAGE", LetterKind::message)
-      .value("POST", LetterKind::post)
-      .value("BOOT", LetterKind::boot)
-      .value("SPAWN", LetterKind::spawn)
-      .value("STOP", LetterKind::stop);
-  nb::enum_<Outcome>(module, "Outcome")
-      .value("RETURNED", Outcome::returned)
-      .value("RAISED", Outcome::raised)
-      .value("FAILED", Outcome::failed);
-
-  nb::class_<Destination>(module, "Destination")
-      .def("__init__",
-           [](Destination* self, std::uint64_t mesh, std::vector<std::string> hosts,
-              std::uint32_t per_host, std::vector<std::uint32_t> ranks, MailboxId mailbox) {
-             new (self) Destination{{mesh, std::move(hosts), per_host}, std::move(ranks), mailbox};
-           });
-  // Bytes, because neither paths nor variables need be text.
-  nb::class_<Recipe>(module, "Recipe")
-      .def("__init__", [](Recipe* self, const std::vector<nb::bytes>& command,
-                          const std::vector<nb::bytes>& environment, const nb::bytes& directory) {
-        new (self) Recipe{convert_each(command, string_of), convert_each(environment, string_of),
-                          string_of(directory)};
-      });
-  nb::class_<Delivery>(module, "Delivery")
-      .def_prop_ro("kind", [](const Delivery& self) { return self.letter.kind; })
-      .def_prop_ro("subject", [](const Delivery& self) { return self.letter.subject; })
-      .def_prop_ro("index", [](const Delivery& self) { return self.letter.index; })
-      .def_prop_ro("wants_reply", [](const Delivery& self) { return self.letter.call != 0; })
-      .def_prop_ro("body", [](const Delivery& self) { return to_python(self.body.chars()); });
-  nb::class_<Failure>(module, "Failure")
-      .def_ro("mesh_name", &Failure::mesh_name)
-      .def_ro("index", &Failure::index)
-      .def_ro("cause", &Failure::cause)
-      .def_ro("proc_died", &Failure::proc_died);
-  nb::class_<Answer>(module, "Answer")
-      .def_ro("outcome", &Answer::outcome)
-      .def_prop_ro("body", [](const Answer& self) { return to_python(self.body.chars()); });
-  nb::class_<Call>(module, "Call")
-      .def("subscribe", &Call::subscribe)
-      .def("done", &Call::done)
-      .def("answers", &Call::answers);
+void bind_lives(nb::class_<Runtime>& runtime) {
+  runtime.def("take_letter", &Runtime::take_letter)
+      .def("take_alert", &Runtime::take_alert)
+      .def("request_end", &Runtime::request_end)
+      .def("stop_owned",
+           [](Runtime& self, ActorId actor, const Ending& ending, double grace) {
+             return self.stop_owned(actor, ending, to_duration(grace));
+           })
+      .def("begin_cleanup",
+           [](Runtime& self, ActorId actor, const Ending& ending, double limit) {
+             self.begin_cleanup(actor, ending, to_duration(limit));
+           })
+      .def("end_actor", &Runtime::end_actor)
+      .def("lives", &Runtime::lives)
+      .def(
+          "spawn",
+          [](Runtime& self, ActorId owner, const Addressed& members, nb::handle body,
+             std::optional<RestartPolicy> restart, std::vector<actor::Recipe> recipes,
+             const std::optional<Destination>& output) {
+            actor::Blueprint mesh{owner,
+                                  members.letter.name,
+                                  members.to,
+                                  members.letter.extent,
+                                  body_from(self, body),
+                                  restart,
+                                  std::move(recipes)};
+            if (output) mesh.output = output->procs.at(output->ranks.at(0));
+            return self.spawn(std::move(mesh));
+          },
+          nb::arg("owner"), nb::arg("members"), nb::arg("body"), nb::arg("restart").none(),
+          nb::arg("recipes"), nb::arg("output").none())
+      .def("stop_procs",
+           [](Runtime& self, const Destination& procs, const std::string& reason, double grace) {
+             return self.stop_procs(procs, reason, to_duration(grace));
+           })
+      .def("stop_actors", &Runtime::stop_actors)
+      .def("attach",
+           [](Runtime& self, const std::vector<std::string>& hosts, const net::Token& token,
+              double patience, double silence) {
+             return self.attach(hosts, token, to_duration(patience), to_duration(silence));
+           })
+      .def("shut_down", &Runtime::shut_down);
 }
 
 }  // namespace
 
 void bind_actor(nb::module_& module) {
-  bind_values(module);
-  nb::class_<Runtime>(module, "Runtime")
-      .def_prop_ro("token", &Runtime::token)
+  nb::class_<Runtime> runtime(module, "Runtime");
+  runtime.def_prop_ro("token", &Runtime::token)
       .def_prop_ro("orphaned", &Runtime::orphaned)
       .def_prop_ro("host", [](const Runtime& self) { return self.self().host; })
       .def_prop_ro("mesh", [](const Runtime& self) { return self.self().id.mesh; })
-      .def_prop_ro("rank", [](const Runtime& self) { return self.self().id.rank; })
-      .def("spawn_procs",
-           [](Runtime& self, MailboxId owner, std::string name, const Destination& procs,
-              const Recipe& recipe, const nb::bytes& boot) {
-             return self.spawn_procs(owner, std::move(name), procs, recipe, from_python(boot));
+      .def_prop_ro("rank", [](const Runtime& self) { return self.self().id.rank; });
+  bind_traffic(runtime);
+  bind_lives(runtime);
+
+  nb::class_<OutputReader>(module, "OutputReader")
+      .def(nb::init<Runtime&>())
+      .def("wait", &OutputReader::wait, ReleaseGil())
+      .def("take",
+           [](OutputReader& self, bool all) {
+             return convert_each(self.take(all), [](const actor::PrintedLine& line) {
+               return std::pair(line.is_error, to_python(line.text));
+             });
            })
-      .def("spawn_actors",
-           [](Runtime& self, MailboxId owner, std::string name, const Destination& actors,
-              const nb::bytes& body) {
-             return self.spawn_actors(owner, std::move(name), actors, from_python(body));
-           })
-      .def("stop_procs",
-           [](Runtime& self, const Destination& procs, const nb::bytes& reason, double grace) {
-             return self.stop_procs(procs, from_python(reason), to_duration(grace));
-           })
-      .def("stop_actors",
-           [](Runtime& self, const Destination& actors, const nb::bytes& reason) {
-             return self.stop_actors(actors, from_python(reason));
-           })
-      .def("wait_for_credit",
-           [](Runtime& self, const Destination& to, double seconds) {
-             if (self.wait_for_credit(to, {})) return true;
-             const WithoutGil released;
-             return self.wait_for_credit(to, to_duration(seconds));
-           })
-      .def("call", [](Runtime& self, const Destination& to,
-                      const nb::bytes& body) { return self.call(to, from_python(body)); })
-      .def("cast", [](Runtime& self, const Destination& to, LetterKind kind,
-                      const nb::bytes& body) { self.cast(to, kind, from_python(body)); })
-      .def("open_port", &Runtime::open_port)
-      .def("close_port", &Runtime::close_port)
-      .def("subscribe", &Runtime::subscribe)
-      .def("take", &Runtime::take)
-      .def("take_failure", &Runtime::take_failure)
-      .def("reply", [](Runtime& self, const Delivery& to, Outcome outcome,
-                       const nb::bytes& body) { self.reply(to, outcome, from_python(body)); })
-      .def("end_actor", &Runtime::end_actor)
-      .def("has_ended", &Runtime::has_ended);
+      .def("set_window", [](OutputReader& self, std::uint64_t mesh, double seconds) {
+        self.set_window(mesh, to_duration(seconds));
+      });
 }
 
 }  // namespace roost::bindings

@@ -1,9 +1,10 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
-#include "actor/runtime.hpp"
-#include "base/random.hpp"
 #include "bindings/support.hpp"
 #include "host/local_agent.hpp"
+#include "host/process.hpp"
 #include "host/template.hpp"
 
 namespace roost::bindings {
@@ -13,31 +14,43 @@ namespace roost::bindings {
 void bind_host(nb::module_& module) {
   nb::class_<host::LocalAgent>(module, "LocalAgent")
       .def_prop_ro("pid", &host::LocalAgent::pid)
+      .def(
+          "wait",
+          [](const host::LocalAgent& self, double seconds) {
+            return self.wait(to_duration(seconds));
+          },
+          ReleaseGil())
       .def("stop", &host::LocalAgent::stop, ReleaseGil());
 
   module.def(
       "start_agent",
-      [](const actor::Recipe& recipe, const net::Token& token) {
-        return new host::LocalAgent(recipe, token);
+      [](const actor::Recipe& recipe, const net::Token& token, std::optional<std::string> listen,
+         const nb::bytes& program) {
+        std::string path(chars_of(program));
+        const WithoutGil released;
+        return new host::LocalAgent(recipe, token, std::move(listen), std::move(path));
       },
-      nb::rv_policy::reference, ReleaseGil());
+      nb::rv_policy::reference, nb::arg("recipe"), nb::arg("token"), nb::arg("listen").none(),
+      nb::arg("program"));
 
   module.def(
       "start_controller",
-      [](const host::LocalAgent& agent, const net::Token& token) {
-        return new actor::Runtime(token, {{random_id(), 0}, agent.address()}, {});
-      },
+      [](host::LocalAgent& agent) { return new actor::Runtime(agent.controller_setup()); },
       nb::rv_policy::reference);
 
   module.def(
       "serve_as_template",
       []() -> std::optional<actor::Runtime*> {
-        const auto launch =
+        auto setup =
             host::serve_as_template({PyOS_BeforeFork, PyOS_AfterFork_Parent, PyOS_AfterFork_Child});
-        if (!launch) return std::nullopt;
-        return new actor::Runtime(launch->token, launch->proc, host::end_orphaned_proc);
+        if (!setup) return std::nullopt;
+        return new actor::Runtime(std::move(*setup));
       },
       nb::rv_policy::reference);
+
+  module.def("check_address", &net::check_address);
+  module.def("bind_to_cpus", &host::bind_to_cpus);
+  module.def("bind_to_memory", &host::bind_to_memory);
 }
 
 }  // namespace roost::bindings

@@ -3,18 +3,13 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/support.hpp"
-#include "mesh/region.hpp"
 #include "net/codec.hpp"
+#include "roost/region.hpp"
 
 namespace roost::bindings {
 namespace {
 
 using mesh::Region;
-
-struct RegionState {
-  std::uint32_t offset = 0;
-  std::vector<Region::Dimension> dimensions;
-};
 
 template <auto field>
 auto of_each_dimension(const Region& region) {
@@ -34,13 +29,12 @@ void bind_mesh(nb::module_& module) {
       .def("ranks", &Region::ranks)
       .def("select", &Region::select)
       .def("narrow", &Region::narrow)
-      .def("__getstate__",
-           [](const Region& region) {
-             return to_python(net::encode(RegionState{region.offset(), region.dimensions()}));
-           })
+      .def("flatten", &Region::flatten)
+      .def("split", &Region::split)
+      .def("extent", &Region::extent)
+      .def("__getstate__", [](const Region& region) { return to_python(net::encode(region)); })
       .def("__setstate__", [](Region& region, const nb::bytes& bytes) {
-        auto state = net::decode<RegionState>(chars_of(bytes));
-        new (&region) Region(state.offset, std::move(state.dimensions));
+        new (&region) Region(net::decode<Region>(chars_of(bytes)));
       });
 }
 

@@ -28,13 +28,21 @@ void bind_base(nb::module_& module) {
   nb::register_exception_translator(translate, error);
 
   module.def("random_id", &random_id);
-  nb::class_<net::Token>(module, "Token").def_static("generate", &net::Token::generate);
+  nb::class_<net::Token>(module, "Token")
+      .def("__init__",
+           [](net::Token* self, const nb::bytes& secret) {
+             new (self) net::Token{std::string(chars_of(secret))};
+           })
+      .def_static("generate", &net::Token::generate);
   // Subscriptions are weak, so the Python object must hold the shared pointer that they refer to.
   nb::class_<Doorbell>(module, "Doorbell")
       .def(nb::new_([] { return std::make_shared<Doorbell>(); }))
       .def("fileno", &Doorbell::descriptor)
+      .def("ring", &Doorbell::ring)
+      .def("take_ring", &Doorbell::take_ring)
+      .def("listen", &Doorbell::listen)
       .def(
-          "wait", [](const Doorbell& bell, double seconds) { bell.wait(to_duration(seconds)); },
+          "wait", [](Doorbell& bell, double seconds) { bell.wait(to_duration(seconds)); },
           ReleaseGil());
 }
 
@@ -47,6 +55,8 @@ NB_MODULE(_core, module) {  // NOLINT
   nanobind::set_leak_warnings(false);
   bindings::bind_base(module);
   bindings::bind_mesh(module);
+  bindings::bind_bodies(module);
+  bindings::bind_messages(module);
   bindings::bind_actor(module);
   bindings::bind_host(module);
   bindings::bind_training(module);

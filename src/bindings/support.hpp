@@ -16,6 +16,8 @@ namespace roost::bindings {
 namespace nb = nanobind;
 
 void bind_mesh(nb::module_& module);
+void bind_bodies(nb::module_& module);
+void bind_messages(nb::module_& module);
 void bind_actor(nb::module_& module);
 void bind_host(nb::module_& module);
 void bind_training(nb::module_& module);
@@ -56,7 +58,6 @@ auto convert_each(const std::vector<T>& values, Convert convert) {
 }
 
 inline std::string_view chars_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-inline Bytes from_python(const nb::bytes& bytes) { return Bytes::copy_of(chars_of(bytes)); }
 inline nb::bytes to_python(std::string_view chars) { return nb::bytes(chars.data(), chars.size()); }
 
 }  // namespace roost::bindings

@@ -1,133 +1,188 @@
+// The lives of a host's procs. What the agent does with their mail is in agent_relay.cpp.
+
 #include "host/agent.hpp"
 
 #include <utility>
 #include <vector>
 
-#include "base/overloaded.hpp"
 #include "base/text.hpp"
-#include "net/codec.hpp"
 
 namespace roost::host {
 namespace {
 
-// A question about a proc can overtake the order to start it, but not by this much.
-constexpr Duration wait_for_unknown = std::chrono::seconds(30);
+using actor::Ending;
+using actor::Fate;
+using actor::ProcId;
+using actor::ProcRef;
 
-void tell(const net::LinkPtr& link, const actor::FromHost& message) {
-  link->send({net::encode(message), {}});
-}
+// Mail for a proc can overtake the order to start it, but not by this much.
+constexpr Duration wait_for_unknown = std::chrono::seconds(30);
+// A proc's socket mostly closes because the proc is ending.
+constexpr Duration wait_for_exit = std::chrono::seconds(10);
 
 }  // namespace
 
-Agent::Agent(net::EventLoop& loop, const net::Token& token)
+Agent::Agent(net::EventLoop& loop, const AgentSetup& setup, std::function<void()> on_shut_down)
     : loop_(loop),
-      listener_(
-          loop, net::fresh_unix_address(), token,
-          {.on_frame =
-               [this](const net::LinkPtr& link, const net::Frame& frame) {
-                 std::visit(
-                     Overloaded{
-                         [&](const actor::Register& request) { on_register(link, request); },
-                         [&](const actor::SpawnProcs& request) { on_spawn(link, request); },
-                         [&](const actor::StopProcs& request) { on_stop(request); },
-                         [&](const actor::WatchProc& request) { on_watch(link, request.proc); }},
-                     net::decode<actor::ToHost>(frame.head));
-               },
-           .on_broken =
-               [this](const net::LinkPtr& link, const Error&) {
-                 if (link->trusted()) on_link_gone(link);
-               }}),
-      nursery_(loop, token, listener_.address(), std::bind_front(&Agent::on_end, this)) {
-  listener_.start();
+      on_shut_down_(std::move(on_shut_down)),
+      peers_(loop, setup.token, setup.name,
+             {[this](actor::Packet packet, Bytes body) {
+                receive(std::move(packet), std::move(body), nullptr);
+              },
+              std::bind_front(&Agent::on_host_lost, this)}),
+      nursery_(loop, setup.token, setup.program,
+               [this](const ProcId& id, Nursery::Id child, const std::string& cause) {
+                 const auto proc = procs_.find(id);
+                 if (proc != procs_.end() && proc->second.child == child) on_end(id, cause);
+               }),
+      output_(loop,
+              [this](actor::Mail mail, Bytes body) {
+                mail.from.host = peers_.own_name();
+                route(std::move(mail), std::move(body));
+              }),
+      segments_(loop) {}
+
+void Agent::add_controller(const ProcId& id, Fd socket) {
+  link_up(id, procs_[id], std::move(socket));
 }
 
-void Agent::reap() {
-  // A proc that was told to stop can exit before the order that announces it has been read here.
-  std::vector<net::LinkPtr> links;
-  for (const auto& [id, proc] : procs_) {
-    if (proc.link) links.push_back(proc.link);
-  }
-  for (const net::LinkPtr& link : links) link->drain();
-  nursery_.reap();
-}
-
-void Agent::on_register(const net::LinkPtr& link, const actor::Register& request) {
-  if (ended_.find(request.proc) != nullptr) {
-    throw Error(Fault::disconnected, "the proc was given up");
-  }
-  Proc& proc = procs_[request.proc];
-  proc.address = request.address;
-  proc.link = link;
-  nursery_.watch_beacon(request.proc);
-  for (const auto& watcher : proc.watchers) {
-    tell(watcher, actor::ProcUp{request.proc, request.address});
-  }
-}
-
-void Agent::on_spawn(const net::LinkPtr& link, const actor::SpawnProcs& request) {
-  for (std::uint32_t index = 0; index < request.count; ++index) {
-    const actor::ProcId id{request.mesh, request.first_rank + index};
-    if (ended_.find(id) != nullptr || std::exchange(procs_[id].lease, link)) continue;
-    nursery_.launch(id, request.recipe);
+Agent::Proc* Agent::place_of(const ProcId& id) {
+  if (const auto known = procs_.find(id); known != procs_.end()) return &known->second;
+  if (ended_.find(id) != nullptr) return nullptr;
+  try {
+    if (procs_.size() > Beacons::count) {
+      throw Error(Fault::limit, text("a host runs at most {} procs", Beacons::count));
+    }
+    auto [ours, theirs] = net::socket_pair();
+    Proc proc{.far_end = std::move(theirs)};
+    link_up(id, proc, std::move(ours));
+    loop_.after(wait_for_unknown, [this, id] {
+      const auto still = procs_.find(id);
+      if (still != procs_.end() && !still->second.owner) {
+        on_end(id, "its process ended long ago, or was never started");
+      }
+    });
+    return &procs_.emplace(id, std::move(proc)).first->second;
+  } catch (const Error& error) {
+    ended_.insert(id, {id, text("its process could not start: {}", error.what())});
+    return nullptr;
   }
 }
 
-void Agent::on_stop(const actor::StopProcs& request) {
+void Agent::link_up(const ProcId& id, Proc& proc, Fd socket) {
+  const auto on_frame = [this, id](const net::LinkPtr&, net::Frame frame) {
+    receive(actor::packet_of(frame), std::move(frame.body), &id);
+  };
+  const auto on_broken = [this, id](const net::LinkPtr& link, const Error&) {
+    const auto broken = procs_.find(id);
+    if (broken == procs_.end() || broken->second.link != link) return;
+    if (const Nursery::Id child = broken->second.child; child != 0) {
+      // The nursery will know the cause.
+      loop_.after(wait_for_exit, [this, child] { nursery_.kill(child); });
+    } else {
+      on_end(id, "its process has ended");
+    }
+  };
+  proc.link = net::Link::adopt(loop_, std::move(socket), {on_frame, on_broken});
+}
+
+void Agent::spawn(const actor::Order& order, const actor::SpawnProcs& request) {
+  for (const std::uint32_t rank : request.ranks) {
+    const ProcId id{request.mesh, rank};
+    Proc* proc = place_of(id);
+    if (proc == nullptr || proc->child != 0) continue;
+    proc->owner = order.from;
+    proc->restartable = request.restartable;
+    proc->acquaintances.insert(order.from);
+    proc->child = nursery_.launch({id, order.host}, request.recipe, [this, id, request] {
+      std::vector<Fd> descriptors;
+      const auto waiting = procs_.find(id);
+      if (waiting == procs_.end() || !waiting->second.far_end) {
+        throw Error(Fault::aborted, "it was ended first");
+      }
+      descriptors.push_back(std::move(waiting->second.far_end));
+      for (const bool is_error : {false, true}) {
+        if (!request.output) break;
+        descriptors.push_back(
+            output_.open(*request.output, {id.mesh, request.name, id.rank, is_error}));
+      }
+      return descriptors;
+    });
+  }
+}
+
+void Agent::stop(const actor::StopProcs& request) {
+  const Ending stopped{Fate::stopped, "its process was stopped"};
   for (auto entry = procs_.lower_bound({request.mesh, 0});
        entry != procs_.end() && entry->first.mesh == request.mesh; ++entry) {
-    entry->second.stopping = true;
-    loop_.after(std::chrono::milliseconds(request.grace_ms),
-                [this, id = entry->first] { nursery_.kill(id); });
+    entry->second.ending = stopped;
+    const auto grace = std::chrono::milliseconds(entry->second.child == 0 ? 0 : request.grace_ms);
+    loop_.after(grace, [this, id = entry->first, stopped] { end(id, stopped); });
   }
 }
 
-void Agent::on_watch(const net::LinkPtr& link, const actor::ProcId& id) {
-  if (const auto* down = ended_.find(id)) {
-    tell(link, *down);
-    return;
+void Agent::end(const ProcId& id, const Ending& ending) {
+  const auto found = procs_.find(id);
+  if (found == procs_.end()) return;
+  Proc& proc = found->second;
+  if (ending.fate == Fate::recalled && (proc.child == 0 || proc.ending)) return;
+  proc.ending = ending;
+  if (proc.child == 0) {
+    on_end(id, ending.cause);
+  } else {
+    nursery_.kill(proc.child);
   }
-  const auto [entry, unknown] = procs_.try_emplace(id);
-  Proc& proc = entry->second;
-  proc.watchers.insert(link);
-  if (proc.address) tell(link, actor::ProcUp{id, *proc.address});
-  if (!unknown) return;
-  loop_.after(wait_for_unknown, [this, id] {
-    const auto still = procs_.find(id);
-    if (still != procs_.end() && !still->second.lease && !still->second.link) {
-      on_end(id, "its process ended long ago, or was never started");
-    }
-  });
 }
 
-void Agent::on_link_gone(const net::LinkPtr& link) {
-  std::vector<actor::ProcId> ended;
-  release(link);
-  for (const auto& [id, proc] : procs_) {
-    // For a child, the nursery knows more.
-    if (proc.link == link && !proc.lease) ended.push_back(id);
-  }
-  for (const actor::ProcId& id : ended) on_end(id, "its process has ended");
-}
-
-void Agent::on_end(const actor::ProcId& id, const std::string& cause) {
+void Agent::on_end(const ProcId& id, const std::string& cause) {
+  // What it sent and printed comes before the news of its end.
+  if (const Proc& ended = procs_.at(id); ended.child != 0) net::LinkPtr(ended.link)->drain();
   const auto entry = procs_.extract(id);
   if (!entry) return;
   const Proc& proc = entry.mapped();
-  const actor::ProcDown down{id, proc.stopping ? "its process was stopped" : cause, proc.stopping};
-  ended_.insert(id, down);
-  for (const auto& watcher : proc.watchers) tell(watcher, down);
-  if (proc.link) {
-    // A child of the proc may keep the socket open.
-    proc.link->close();
-    release(proc.link);
+  proc.link->close();  // A child of the proc may keep the socket open.
+  output_.flush(id);
+  route(replies_.release(id.mesh));
+
+  const auto& ending = proc.ending;
+  actor::ProcDown down{id, ending ? ending->cause : cause, ending && ending->fate != Fate::failed,
+                       proc.restartable && (!ending || ending->fate == Fate::recalled)};
+  if (!down.may_return) {
+    ended_.insert(id, down);
+  } else if (Proc* successor = place_of(id)) {
+    successor->owner = proc.owner;
+  } else {
+    down.may_return = false;
+  }
+  for (const ProcId& partner : proc.partners) {
+    if (const auto other = procs_.find(partner); other != procs_.end())
+      other->second.partners.erase(id);
+  }
+  for (const ProcRef& acquaintance : proc.acquaintances) route({acquaintance, down});
+  on_gone([&](const ProcRef& other) { return other.id == id; });
+}
+
+// Ends the leases and output of procs anywhere that have ended.
+void Agent::on_gone(const std::function<bool(const ProcRef&)>& is_gone) {
+  output_.forget_controllers(is_gone);
+  std::vector<ProcId> orphans;
+  for (const auto& [id, proc] : procs_) {
+    if (proc.owner && is_gone(*proc.owner)) orphans.push_back(id);
+  }
+  for (const ProcId& id : orphans) {
+    const Ending orphaned{Fate::failed, "its process was killed, because its owner's has ended"};
+    // Later, so that a long chain of owners does not become a deep recursion.
+    loop_.post([this, id, orphaned] { end(id, orphaned); });
   }
 }
 
-void Agent::release(const net::LinkPtr& link) {
+void Agent::on_host_lost(const actor::HostDown& down) {
+  const auto is_there = [&](const ProcRef& proc) { return proc.host == down.host; };
   for (auto& [id, proc] : procs_) {
-    proc.watchers.erase(link);
-    if (proc.lease == link) nursery_.kill(id);
+    std::erase_if(proc.acquaintances, is_there);
+    proc.link->send(actor::frame_of(down));
   }
+  on_gone(is_there);
 }
 
 }  // namespace roost::host

@@ -1,47 +1,73 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
+#include <string>
 
-#include "actor/host_protocol.hpp"
+#include "actor/packets.hpp"
 #include "base/recent_map.hpp"
 #include "host/nursery.hpp"
-#include "net/listener.hpp"
+#include "host/output_relay.hpp"
+#include "host/peers.hpp"
+#include "host/reply_merger.hpp"
+#include "net/shared_memory.hpp"
 
 namespace roost::host {
 
-// Serves the host protocol: knows where each proc of this host listens and whether it lives, and
-// ends procs whose lease has lapsed. Everything runs on the loop's thread.
+// Has a link to each proc of its host. It relays their mail, knows whether they live, and ends
+// those whose owners have ended. Everything runs on the loop's thread.
 class Agent {
  public:
-  Agent(net::EventLoop& loop, const net::Token& token);
+  Agent(net::EventLoop& loop, const AgentSetup& setup, std::function<void()> on_shut_down);
 
-  const net::Address& address() const { return listener_.address(); }
+  // For a proc that this agent did not start.
+  void add_controller(const actor::ProcId& id, Fd socket);
+  Peers& peers() { return peers_; }
   // Call at each SIGCHLD.
-  void reap();
+  void reap() { nursery_.reap(); }
 
  private:
+  // The place of one proc. It is made at the first word of the proc, so that mail can wait in its
+  // socket, and anew for each successor.
   struct Proc {
-    std::optional<net::Address> address;
-    std::set<net::LinkPtr> watchers;
-    net::LinkPtr link;   // Its own, once it has registered.
-    net::LinkPtr lease;  // Null for a proc that this agent did not start, such as a controller.
-    bool stopping = false;
+    net::LinkPtr link;
+    Fd far_end;  // Until the proc is launched.
+    std::set<actor::ProcRef> acquaintances;
+    std::set<actor::ProcId> partners;  // Those with a direct link to it.
+    std::optional<actor::ProcRef> owner;
+    Nursery::Id child = 0;
+    bool restartable = false;
+    std::optional<actor::Ending> ending;  // If it was asked for.
   };
 
-  void on_register(const net::LinkPtr& link, const actor::Register& request);
-  void on_spawn(const net::LinkPtr& link, const actor::SpawnProcs& request);
-  void on_stop(const actor::StopProcs& request);
-  void on_watch(const net::LinkPtr& link, const actor::ProcId& id);
-  void on_link_gone(const net::LinkPtr& link);
+  // Relaying, in agent_relay.cpp.
+  void receive(actor::Packet packet, Bytes body, const actor::ProcId* from);
+  void route(actor::Mail mail, Bytes body);
+  void deliver(const actor::Mail& mail, const actor::Mail::Leg& leg, const Bytes& body);
+  void route(actor::Notice notice, Bytes body = {});
+  void route(std::vector<ReplyMerger::Merged> merged);
+  void route(actor::Order order);
+  void connect(const actor::ProcRef& first, const actor::ProcId& second);
+
+  // Null if the proc has ended for good.
+  Proc* place_of(const actor::ProcId& id);
+  void link_up(const actor::ProcId& id, Proc& proc, Fd socket);
+  void spawn(const actor::Order& order, const actor::SpawnProcs& request);
+  void stop(const actor::StopProcs& request);
+  void end(const actor::ProcId& id, const actor::Ending& ending);
   void on_end(const actor::ProcId& id, const std::string& cause);
-  // Ends the link's watches and leases.
-  void release(const net::LinkPtr& link);
+  void on_gone(const std::function<bool(const actor::ProcRef&)>& is_gone);
+  void on_host_lost(const actor::HostDown& down);
 
   net::EventLoop& loop_;
-  net::Listener listener_;
+  std::function<void()> on_shut_down_;
+  Peers peers_;
   Nursery nursery_;
+  OutputRelay output_;
+  ReplyMerger replies_;
+  net::Segments segments_;
   std::map<actor::ProcId, Proc> procs_;
   RecentMap<actor::ProcId, actor::ProcDown> ended_{std::size_t{1} << 16};
 };

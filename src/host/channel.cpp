@@ -5,6 +5,8 @@
 #include <array>
 #include <cerrno>
 
+#include "net/socket.hpp"
+
 namespace roost::host {
 namespace {
 
@@ -26,17 +28,25 @@ void Channel::check_size(std::size_t encoded_size) {
   }
 }
 
-void Channel::send_bytes(std::string_view bytes) const {
+void Channel::send_bytes(std::string bytes, const std::vector<Fd>& descriptors) const {
   check_size(bytes.size());
-  while (::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) < 0 && errno == EINTR) {
+  std::vector<int> numbers;
+  numbers.reserve(descriptors.size());
+  for (const Fd& descriptor : descriptors) numbers.push_back(descriptor.get());
+  iovec piece{bytes.data(), bytes.size()};
+  while (net::send_with(socket_, {&piece, 1}, numbers) < 0) {
+    if (errno == ETOOMANYREFS) throw system_error("pass descriptors to a new process");
+    if (errno != EINTR) return;
   }
 }
 
-std::string Channel::receive_bytes() const {
+std::string Channel::receive_bytes(std::vector<Fd>* descriptors) const {
   std::string bytes(max_message_size, '\0');
+  std::vector<Fd> unwanted;
   ssize_t size = -1;
   do {
-    size = ::recv(socket_.get(), bytes.data(), bytes.size(), 0);
+    size = net::receive_with(socket_, std::as_writable_bytes(std::span(bytes)),
+                             descriptors != nullptr ? *descriptors : unwanted);
   } while (size < 0 && errno == EINTR);
   bytes.resize(size < 0 ? 0 : static_cast<std::size_t>(size));
   return bytes;

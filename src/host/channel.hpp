@@ -2,8 +2,8 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
 #include <utility>
+#include <vector>
 
 #include "base/fd.hpp"
 #include "net/codec.hpp"
@@ -21,23 +21,23 @@ class Channel {
 
   const Fd& socket() const { return socket_; }
 
-  // A peer that is gone shows in receive().
+  // A peer that is gone shows in receive(). Throws if the descriptors cannot be sent.
   template <typename Message>
-  void send(const Message& message) const {
-    send_bytes(net::encode(message));
+  void send(const Message& message, const std::vector<Fd>& descriptors = {}) const {
+    send_bytes(net::encode(message), descriptors);
   }
 
   // Blocks. Null once the other end is closed.
   template <typename Message>
-  std::optional<Message> receive() const {
-    const std::string bytes = receive_bytes();
+  std::optional<Message> receive(std::vector<Fd>* descriptors = nullptr) const {
+    const std::string bytes = receive_bytes(descriptors);
     if (bytes.empty()) return std::nullopt;
     return net::decode<Message>(bytes);
   }
 
  private:
-  void send_bytes(std::string_view bytes) const;
-  std::string receive_bytes() const;
+  void send_bytes(std::string bytes, const std::vector<Fd>& descriptors) const;
+  std::string receive_bytes(std::vector<Fd>* descriptors) const;
 
   Fd socket_;
 };

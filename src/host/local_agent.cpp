@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include "base/random.hpp"
 #include "base/text.hpp"
 #include "host/process.hpp"
 
@@ -21,26 +22,47 @@ bool wait_for_news(const Channel& channel) {
 
 }  // namespace
 
-LocalAgent::LocalAgent(const actor::Recipe& recipe, const net::Token& token) {
+LocalAgent::LocalAgent(const actor::Recipe& recipe, const net::Token& token,
+                       std::optional<std::string> listen, std::string program)
+    : setup_{token,
+             text("local-{:016x}", random_id()),
+             {random_id(), 0},
+             std::move(listen),
+             std::move(program)} {
   {
     auto [ours, theirs] = Channel::pair();
     pid_ = start_process(recipe, {theirs.socket().get()});
     channel_ = std::move(ours);
   }
-  channel_->send(token);
-  if (wait_for_news(*channel_)) address_ = channel_->receive<net::Address>().value_or("");
-  if (address_.empty()) {
+  std::vector<Fd> descriptors;
+  if (!setup_.listen) std::tie(controller_socket_, descriptors.emplace_back()) = net::socket_pair();
+  channel_->send(setup_, descriptors);
+  const auto started = wait_for_news(*channel_) ? channel_->receive<AgentStarted>() : std::nullopt;
+  if (!started || started->error) {
     stop();
-    throw Error(Fault::system, text("the host agent {} did not start", recipe.command.front()));
+    throw Error(Fault::system,
+                started ? started->error.value()
+                        : text("the host agent {} did not start", recipe.command.front()));
   }
 }
 
-void LocalAgent::stop() {
+actor::Runtime::Setup LocalAgent::controller_setup() {
+  ROOST_ASSERT(controller_socket_);
+  return {setup_.token, {setup_.controller, setup_.name}, std::move(controller_socket_), true};
+}
+
+bool LocalAgent::wait(Duration timeout) const {
+  return !channel_ || channel_->socket().wait_readable(timeout);
+}
+
+bool LocalAgent::stop() {
   const auto channel = std::exchange(channel_, std::nullopt);
-  if (!channel) return;
+  if (!channel) return true;
   ::shutdown(channel->socket().get(), SHUT_WR);
   if (!wait_for_news(*channel)) kill_group(pid_);  // Its end closes as it exits.
-  ::waitpid(pid_, nullptr, 0);
+  int wait_status = 0;
+  ::waitpid(pid_, &wait_status, 0);
+  return wait_status == 0;
 }
 
 }  // namespace roost::host

@@ -3,32 +3,40 @@
 #include <sys/types.h>
 
 #include <optional>
+#include <string>
 
-#include "actor/host_protocol.hpp"
+#include "actor/runtime.hpp"
 #include "host/channel.hpp"
-#include "net/handshake.hpp"
+#include "host/messages.hpp"
 
 namespace roost::host {
 
 // A host agent that this process starts, and that ends with it.
 class LocalAgent {
  public:
-  // `recipe` runs the roost-host program. Returns once the agent listens.
-  LocalAgent(const actor::Recipe& recipe, const net::Token& token);
+  // `recipe` runs serve_as_agent(). Returns once the agent serves. With `listen` it is a worker,
+  // for controllers elsewhere, whose procs run `program`.
+  LocalAgent(const actor::Recipe& recipe, const net::Token& token,
+             std::optional<std::string> listen = {}, std::string program = {});
   LocalAgent(const LocalAgent&) = delete;
   LocalAgent& operator=(const LocalAgent&) = delete;
   ~LocalAgent() { stop(); }
 
-  const net::Address& address() const { return address_; }
+  const net::Address& address() const { return setup_.name; }
   pid_t pid() const { return pid_; }
+  // Makes this process the controller. Once.
+  actor::Runtime::Setup controller_setup();
 
-  // Returns once the agent and all below it have ended.
-  void stop();
+  // True once the agent has ended by itself.
+  bool wait(Duration timeout) const;
+  // Returns once the agent and all below it have ended. True if it ended in good order.
+  bool stop();
 
  private:
+  AgentSetup setup_;
+  Fd controller_socket_;
   std::optional<Channel> channel_;
   pid_t pid_ = 0;
-  net::Address address_;
 };
 
 }  // namespace roost::host

@@ -3,6 +3,7 @@
 // What travels on a Channel.
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,9 +16,21 @@ namespace roost::host {
 constexpr int channel_descriptor = 3;
 constexpr int beacons_descriptor = 4;
 
-// A controller sends a net::Token to its agent, which answers with its net::Address.
+// To an agent from the process that starts it. A controller adds its end of a socket pair.
+struct AgentSetup {
+  net::Token token;
+  net::Address name;
+  actor::ProcId controller;
+  std::optional<std::string> listen;  // For other hosts: `BIND` or `ADVERTISED@BIND`.
+  std::string program;                // For the recipes that name none.
+};
 
-// From an agent to a template.
+struct AgentStarted {
+  std::optional<std::string> error;
+};
+
+// From an agent to a template. It comes with the proc's socket to the agent, and may come with
+// pipes for standard output and error.
 struct Launch {
   net::Token token;
   actor::ProcRef proc;

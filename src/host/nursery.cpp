@@ -8,7 +8,7 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
-#include "host/messages.hpp"
+
 #include "host/process.hpp"
 
 namespace roost::host {
@@ -20,32 +20,50 @@ std::string cause_of_death(pid_t pid, int wait_status) {
   return text("its process (pid {}) {}", pid, describe_exit(wait_status));
 }
 
+std::string could_not_start(std::string_view why) {
+  return text("its process could not start: {}", why);
+}
+
+void add_own_environment(std::vector<std::string>& variables) {
+  const auto name_of = [](std::string_view variable) {
+    return variable.substr(0, variable.find('='));
+  };
+  for (char** own = environ; *own != nullptr; ++own) {
+    if (std::ranges::find(variables, name_of(*own), name_of) == variables.end()) {
+      variables.emplace_back(*own);
+    }
+  }
+}
+
 }  // namespace
 
-Nursery::Nursery(net::EventLoop& loop, net::Token token, net::Address agent, OnEnd on_end)
+Nursery::Nursery(net::EventLoop& loop, net::Token token, std::string program, OnEnd on_end)
     : loop_(loop),
       token_(std::move(token)),
-      agent_(std::move(agent)),
+      program_(std::move(program)),
       on_end_(std::move(on_end)),
       free_beacons_(Beacons::count) {
   std::iota(free_beacons_.rbegin(), free_beacons_.rend(), 0);
 }
 
-void Nursery::launch(const actor::ProcId& proc, const actor::Recipe& recipe) {
+Nursery::Id Nursery::launch(const actor::ProcRef& proc, actor::Recipe recipe, Equip equip) {
+  const Id id = ++last_id_;
+  if (!recipe.command.empty() && recipe.command.front().empty()) recipe.command.front() = program_;
+  if (recipe.adds_to_host_environment) add_own_environment(recipe.environment);
   try {
     if (free_beacons_.empty()) {
       throw Error(Fault::limit, text("a host runs at most {} procs", Beacons::count));
     }
-    Channel::check_size(net::encode(Launch{token_, {proc, agent_}, 0, recipe.command}).size());
     Template& parent = template_for(recipe);
-    children_[proc].beacon = free_beacons_.back();
+    children_[id] = {proc, std::move(equip), free_beacons_.back()};
     beacons_.reset(free_beacons_.back());
     free_beacons_.pop_back();
-    parent.queue.push_back(proc);
+    parent.queue.push_back(id);
     if (parent.queue.size() == 1) order_next(parent);
   } catch (const Error& error) {
-    on_end_(proc, text("its process could not start: {}", error.what()));
+    report_later(proc.id, id, could_not_start(error.what()));
   }
+  return id;
 }
 
 Nursery::Template& Nursery::template_for(const actor::Recipe& recipe) {
@@ -67,11 +85,19 @@ Nursery::Template& Nursery::template_for(const actor::Recipe& recipe) {
 }
 
 void Nursery::order_next(Template& parent) {
-  if (parent.queue.empty()) return;
-  const actor::ProcId proc = parent.queue.front();
-  parent.channel.send(
-      Launch{token_, {proc, agent_}, children_.at(proc).beacon, parent.recipe.command, false});
-  await_report(parent);
+  for (; !parent.queue.empty(); parent.queue.pop_front()) {
+    const Id id = parent.queue.front();
+    const Child& child = children_.at(id);
+    try {
+      if (child.doomed) throw Error(Fault::aborted, "it was ended first");
+      parent.channel.send(Launch{token_, child.proc, child.beacon, parent.recipe.command},
+                          child.equip());
+      await_report(parent);
+      return;
+    } catch (const Error& error) {
+      loop_.post([this, id, cause = could_not_start(error.what())] { finish(id, cause); });
+    }
+  }
 }
 
 // reap() may have taken the report that caused a wake-up, so each wake-up looks again.
@@ -91,35 +117,34 @@ void Nursery::collect_reports(Template& parent) {
     parent.gone = true;  // Reaping it tells why.
     return;
   }
-  const actor::ProcId proc = parent.queue.front();
+  const Id id = parent.queue.front();
   parent.queue.pop_front();
   order_next(parent);
   if (report->pid == 0) {
-    finish(proc, text("its process could not start: {}", report->error));
+    finish(id, could_not_start(report->error));
     return;
   }
-  Child& child = children_.at(proc);
+  Child& child = children_.at(id);
   child.pid = report->pid;
-  by_pid_[child.pid] = proc;
+  by_pid_[child.pid] = id;
   if (child.doomed) kill_group(child.pid);
-  start_watcher(proc, child);
+  start_watcher(id, child);
 }
 
-void Nursery::watch_beacon(const actor::ProcId& proc) {
-  const auto child = children_.find(proc);
+void Nursery::watch_beacon(Id id) {
+  const auto child = children_.find(id);
   if (child == children_.end()) return;
   child->second.holds_beacon = true;
-  start_watcher(proc, child->second);
+  start_watcher(id, child->second);
 }
 
-void Nursery::start_watcher(const actor::ProcId& proc, Child& child) {
+void Nursery::start_watcher(Id id, Child& child) {
   if (child.pid == 0 || !child.holds_beacon || child.watcher.joinable()) return;
-  const auto watch = [this, proc, pid = child.pid,
+  const auto watch = [this, id, proc = child.proc.id, pid = child.pid,
                       beacon = child.beacon](const std::stop_token& stop) {
     if (!beacons_.wait_for_death(beacon, stop)) return;
-    if (const auto status = early_exit_status(pid)) {
-      loop_.post([this, proc, cause = cause_of_death(pid, *status)] { on_end_(proc, cause); });
-    }
+    if (const auto status = early_exit_status(pid))
+      report_later(proc, id, cause_of_death(pid, *status));
   };
   try {
     child.watcher = std::jthread(watch);
@@ -128,8 +153,8 @@ void Nursery::start_watcher(const actor::ProcId& proc, Child& child) {
   }
 }
 
-void Nursery::kill(const actor::ProcId& proc) {
-  const auto child = children_.find(proc);
+void Nursery::kill(Id id) {
+  const auto child = children_.find(id);
   if (child == children_.end()) return;
   child->second.doomed = true;
   if (child->second.pid != 0) {
@@ -137,8 +162,8 @@ void Nursery::kill(const actor::ProcId& proc) {
     return;
   }
   // Its template may be stuck, so nobody waits for that; and one that nobody needs is replaced.
-  loop_.post([this, proc] { on_end_(proc, "its process was ended before it had started"); });
-  const auto doomed = [&](const actor::ProcId& id) { return children_.at(id).doomed; };
+  report_later(child->second.proc.id, id, "its process was ended before it had started");
+  const auto doomed = [&](Id other) { return children_.at(other).doomed; };
   for (Template& parent : templates_) {
     if (parent.queue.empty() || !std::ranges::all_of(parent.queue, doomed)) continue;
     parent.gone = true;
@@ -167,16 +192,22 @@ void Nursery::on_reaped(pid_t pid, int wait_status) {
   const auto parent = std::ranges::find(templates_, pid, &Template::pid);
   if (parent == templates_.end()) return;
   const auto unborn = std::move(parent->queue);
-  const std::string cause = text("its process could not start: {} {}",
-                                 parent->recipe.command.front(), describe_exit(wait_status));
+  const std::string cause =
+      could_not_start(text("{} {}", parent->recipe.command.front(), describe_exit(wait_status)));
   templates_.erase(parent);
-  for (const actor::ProcId& proc : unborn) finish(proc, cause);
+  for (const Id id : unborn) finish(id, cause);
 }
 
-void Nursery::finish(actor::ProcId proc, const std::string& cause) {
-  on_end_(proc, cause);
-  free_beacons_.push_back(children_.at(proc).beacon);
-  children_.erase(proc);  // Joins the watcher, which frees the beacon.
+void Nursery::report_later(const actor::ProcId& proc, Id id, std::string cause) {
+  loop_.post([this, proc, id, cause = std::move(cause)] { on_end_(proc, id, cause); });
+}
+
+void Nursery::finish(Id id, const std::string& cause) {
+  const actor::ProcId proc = children_.at(id).proc.id;
+  const std::uint32_t beacon = children_.at(id).beacon;
+  children_.erase(id);  // Joins the watcher, which frees the beacon.
+  free_beacons_.push_back(beacon);
+  on_end_(proc, id, cause);
 }
 
 }  // namespace roost::host

@@ -11,9 +11,10 @@
 #include <thread>
 #include <vector>
 
-#include "actor/host_protocol.hpp"
+#include "actor/packets.hpp"
 #include "host/beacon.hpp"
 #include "host/channel.hpp"
+#include "host/messages.hpp"
 #include "net/event_loop.hpp"
 #include "net/handshake.hpp"
 
@@ -23,15 +24,20 @@ namespace roost::host {
 // subreaper. Everything runs on the loop's thread.
 class Nursery {
  public:
-  // May be called twice for one proc: when its beacon tells, and when it is reaped.
-  using OnEnd = std::function<void(const actor::ProcId&, const std::string& cause)>;
+  // Of one launch, since a proc's successor can start before the proc is reaped. Never 0.
+  using Id = std::uint64_t;
+  // May be called twice for one launch: when its beacon tells, and when it is reaped. Never from
+  // within launch() or kill().
+  using OnEnd = std::function<void(const actor::ProcId&, Id, const std::string& cause)>;
+  // Gives what a Launch comes with. It is called when the proc's turn has come.
+  using Equip = std::function<std::vector<Fd>()>;
 
-  Nursery(net::EventLoop& loop, net::Token token, net::Address agent, OnEnd on_end);
+  Nursery(net::EventLoop& loop, net::Token token, std::string program, OnEnd on_end);
 
-  void launch(const actor::ProcId& proc, const actor::Recipe& recipe);
+  Id launch(const actor::ProcRef& proc, actor::Recipe recipe, Equip equip);
   // Call once the proc has spoken, since it holds its beacon by then.
-  void watch_beacon(const actor::ProcId& proc);
-  void kill(const actor::ProcId& proc);
+  void watch_beacon(Id id);
+  void kill(Id id);
   // Call at each SIGCHLD.
   void reap();
 
@@ -41,12 +47,14 @@ class Nursery {
     pid_t pid = 0;
     Channel channel;
     std::unique_ptr<net::Watch> watch;
-    std::deque<actor::ProcId> queue;  // Only the first has been ordered.
+    std::deque<Id> queue;  // Only the first has been ordered.
     bool awaited = false;
     bool gone = false;  // Dead or killed, and not yet reaped.
   };
 
   struct Child {
+    actor::ProcRef proc;
+    Equip equip;
     std::uint32_t beacon = 0;
     pid_t pid = 0;  // 0 until the template reports it.
     bool holds_beacon = false;
@@ -58,19 +66,21 @@ class Nursery {
   void order_next(Template& parent);
   void await_report(Template& parent);
   void collect_reports(Template& parent);
-  void start_watcher(const actor::ProcId& proc, Child& child);
+  void start_watcher(Id id, Child& child);
   void on_reaped(pid_t pid, int wait_status);
-  void finish(actor::ProcId proc, const std::string& cause);
+  void report_later(const actor::ProcId& proc, Id id, std::string cause);
+  void finish(Id id, const std::string& cause);
 
   net::EventLoop& loop_;
   net::Token token_;
-  net::Address agent_;
+  std::string program_;
   OnEnd on_end_;
   Beacons beacons_;
   std::vector<std::uint32_t> free_beacons_;
   std::list<Template> templates_;  // The most recently used first.
-  std::map<actor::ProcId, Child> children_;
-  std::map<pid_t, actor::ProcId> by_pid_;
+  std::map<Id, Child> children_;
+  std::map<pid_t, Id> by_pid_;
+  Id last_id_ = 0;
 };
 
 }  // namespace roost::host

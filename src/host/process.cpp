@@ -2,7 +2,10 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/mempolicy.h>
+#include <sched.h>
 #include <spawn.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <cerrno>
@@ -93,9 +96,9 @@ pid_t start_process(const actor::Recipe& recipe, const std::vector<int>& descrip
                              POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
   pid_t pid = 0;
-  const int failure = ::posix_spawn(&pid, recipe.command.front().c_str(), &actions, &attributes,
-                                    null_terminated(recipe.command).data(),
-                                    null_terminated(recipe.environment).data());
+  const int failure = ::posix_spawnp(&pid, recipe.command.front().c_str(), &actions, &attributes,
+                                     null_terminated(recipe.command).data(),
+                                     null_terminated(recipe.environment).data());
   ::posix_spawnattr_destroy(&attributes);
   ::posix_spawn_file_actions_destroy(&actions);
   errno = failure;
@@ -149,6 +152,24 @@ void kill_all_descendants(Duration patience) {
     } while (reaped > 0);
     if (reaped < 0) return;
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+}
+
+void bind_to_cpus(const std::vector<unsigned>& cpus) {
+  cpu_set_t set{};
+  for (const unsigned cpu : cpus) CPU_SET(cpu, &set);
+  for (const pid_t thread : ids_listed_in("/proc/self/task")) {
+    if (::sched_setaffinity(thread, sizeof set, &set) != 0 && errno != ESRCH) {
+      throw system_error("bind the proc to its CPUs");
+    }
+  }
+}
+
+void bind_to_memory(const std::vector<unsigned>& nodes) {
+  cpu_set_t set{};  // A set of nodes has the same form.
+  for (const unsigned node : nodes) CPU_SET(node, &set);
+  if (::syscall(SYS_set_mempolicy, MPOL_BIND, &set, CPU_SETSIZE) != 0) {
+    throw system_error("bind the proc to its memory");
   }
 }
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "actor/host_protocol.hpp"
+#include "actor/packets.hpp"
 #include "base/clock.hpp"
 
 namespace roost::host {
@@ -33,5 +33,10 @@ void kill_group(pid_t child);
 void kill_all_descendants(Duration patience);
 
 std::size_t count_own_threads();
+
+// Keeps all of this process's threads on these CPUs.
+void bind_to_cpus(const std::vector<unsigned>& cpus);
+// Has the calling thread, and those that it starts, take memory from these NUMA nodes.
+void bind_to_memory(const std::vector<unsigned>& nodes);
 
 }  // namespace roost::host

@@ -9,6 +9,7 @@
 #include "base/log.hpp"
 #include "host/beacon.hpp"
 #include "host/channel.hpp"
+#include "host/messages.hpp"
 #include "host/process.hpp"
 
 namespace roost::host {
@@ -45,25 +46,32 @@ bool fork_proc(const Channel& agent) {
   ::_exit(0);
 }
 
-[[noreturn]] void start_afresh(Launch launch) {
+[[noreturn]] void start_afresh(Launch launch, const std::vector<Fd>& descriptors) {
   launch.in_this_process = true;
   const auto [ours, theirs] = Channel::pair();
-  ours.send(launch);
+  ours.send(launch, descriptors);
   ::dup2(theirs.socket().get(), channel_descriptor);
-  ::execv(launch.command.front().c_str(), null_terminated(launch.command).data());
+  ::execvp(launch.command.front().c_str(), null_terminated(launch.command).data());
   warn(system_error("start " + launch.command.front()).what());
   ::_exit(127);
 }
 
+// Ends a proc, and what it started, when its agent is gone.
+[[noreturn]] void end_orphaned_proc() {
+  if (::getpgrp() == ::getpid()) ::kill(0, SIGKILL);
+  ::_exit(1);
+}
+
 }  // namespace
 
-std::optional<Launch> serve_as_template(const ForkHooks& hooks) {
+std::optional<actor::Runtime::Setup> serve_as_template(const ForkHooks& hooks) {
   const Channel agent{Fd(channel_descriptor)};
   const Fd beacons(beacons_descriptor);
-  while (auto launch = agent.receive<Launch>()) {
+  for (std::vector<Fd> descriptors; auto launch = agent.receive<Launch>(&descriptors);
+       descriptors.clear()) {
     if (!launch->in_this_process) {
       if (!can_fork_safely()) {
-        if (fork_proc(agent)) start_afresh(*launch);
+        if (fork_proc(agent)) start_afresh(*launch, descriptors);
         continue;
       }
       hooks.before();
@@ -74,14 +82,13 @@ std::optional<Launch> serve_as_template(const ForkHooks& hooks) {
       hooks.in_child();
     }
     Beacons::hold_for_life(beacons, launch->beacon);
-    return launch;
+    if (descriptors.size() == 3) {
+      ::dup2(descriptors[1].get(), STDOUT_FILENO);
+      ::dup2(descriptors[2].get(), STDERR_FILENO);
+    }
+    return {{launch->token, launch->proc, std::move(descriptors.at(0)), false, end_orphaned_proc}};
   }
   return std::nullopt;
-}
-
-void end_orphaned_proc() {
-  if (::getpgrp() == ::getpid()) ::kill(0, SIGKILL);
-  ::_exit(1);
 }
 
 }  // namespace roost::host

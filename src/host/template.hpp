@@ -3,7 +3,7 @@
 #include <functional>
 #include <optional>
 
-#include "host/messages.hpp"
+#include "actor/runtime.hpp"
 
 namespace roost::host {
 
@@ -18,9 +18,6 @@ struct ForkHooks {
 // each proc, with its beacon held; and in the template, with nothing, when the agent is done with
 // it. A template that has threads is not safe to fork, so its procs run its command anew.
 // Main thread.
-std::optional<Launch> serve_as_template(const ForkHooks& hooks);
-
-// Ends a proc, and what it started, when its agent is gone.
-[[noreturn]] void end_orphaned_proc();
+std::optional<actor::Runtime::Setup> serve_as_template(const ForkHooks& hooks);
 
 }  // namespace roost::host

@@ -1,5 +1,6 @@
-#include "mesh/region.hpp"
+#include "roost/region.hpp"
 
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -91,6 +92,45 @@ Region Region::narrow(std::string_view label, std::uint32_t start, std::uint32_t
   region.offset_ += start * dimension.stride;
   dimension.size = ((stop - start - 1) / step) + 1;
   if (dimension.size > 1) dimension.stride *= step;
+  return region;
+}
+
+Region Region::flatten(std::string label) const {
+  Dimension flat{std::move(label), 1, 1};
+  for (const Dimension& dimension : std::views::reverse(dimensions_)) {
+    if (dimension.size == 1) continue;
+    if (flat.size == 1) flat.stride = dimension.stride;
+    if (dimension.stride != flat.stride * flat.size) {
+      throw Error(
+          Fault::invalid_argument,
+          text("cannot flatten a sparse mesh: the slice leaves gaps along '{}'", dimension.label));
+    }
+    flat.size *= dimension.size;
+  }
+  return {offset_, {flat}};
+}
+
+Region Region::split(std::string_view label, const std::vector<std::string>& labels,
+                     const std::vector<std::int64_t>& sizes) const {
+  std::vector<Dimension> dimensions = dimensions_;
+  const auto old = dimensions.begin() + static_cast<std::ptrdiff_t>(axis_of(label));
+  Region parts = whole(labels, sizes);
+  if (parts.size() != old->size) {
+    throw Error(Fault::invalid_argument,
+                text("'{}' has size {}, and its parts come to {}", label, old->size, parts.size()));
+  }
+  for (Dimension& part : parts.dimensions_) part.stride *= old->stride;
+  dimensions.insert(dimensions.erase(old), parts.dimensions_.begin(), parts.dimensions_.end());
+  return {offset_, std::move(dimensions)};
+}
+
+Region Region::extent() const {
+  Region region = *this;
+  region.offset_ = 0;
+  std::uint32_t stride = 1;
+  for (Dimension& dimension : std::views::reverse(region.dimensions_)) {
+    dimension.stride = std::exchange(stride, stride * dimension.size);
+  }
   return region;
 }
 

@@ -6,10 +6,13 @@
 
 #include "base/text.hpp"
 #include "net/codec.hpp"
+#include "net/shared_memory.hpp"
 
 namespace roost::net {
 namespace {
 
+constexpr std::size_t prefix_size = 17;
+constexpr std::size_t max_waiting_descriptors = 8;
 constexpr std::size_t first_body_capacity = std::size_t{1} << 20;
 
 // Moves bytes from `input` to `part`; true once `part` has `size` of them.
@@ -33,15 +36,15 @@ void check_frame_size(std::uint64_t head_size, std::uint64_t body_size) {
   }
 }
 
-std::string frame_opening(std::uint32_t sequence, const Frame& frame) {
+std::string frame_opening(std::uint32_t sequence, const Frame& frame, Attachment attachment) {
   check_frame_size(frame.head.size(), frame.body.size());
   const auto head_size = static_cast<std::uint32_t>(frame.head.size());
-  return encode(FramePrefix{sequence, head_size, frame.body.size()}) + frame.head;
+  return encode(FramePrefix{sequence, head_size, frame.body.size(), attachment}) + frame.head;
 }
 
 std::optional<Frame> FrameDecoder::feed(std::string_view& input) {
   if (!prefix_) {
-    if (!fill(prefix_bytes_, sizeof(FramePrefix), input)) return std::nullopt;
+    if (!fill(prefix_bytes_, prefix_size, input)) return std::nullopt;
     const auto prefix = decode<FramePrefix>(std::exchange(prefix_bytes_, {}));
     if (prefix.sequence != expected_sequence_) {
       throw Error(Fault::protocol, text("received frame {} where frame {} was due", prefix.sequence,
@@ -52,11 +55,34 @@ std::optional<Frame> FrameDecoder::feed(std::string_view& input) {
     prefix_ = prefix;
   }
   if (!fill(head_, prefix_->head_size, input)) return std::nullopt;
+  if (prefix_->attachment == Attachment::body) {
+    return attach({std::exchange(head_, {})}, std::exchange(prefix_, std::nullopt).value());
+  }
   const auto window = body_window();
   const std::size_t count = std::min(window.size(), input.size());
   if (count > 0) std::memcpy(window.data(), input.data(), count);
   input.remove_prefix(count);
   return body_filled(count);
+}
+
+void FrameDecoder::add_descriptor(Fd descriptor) {
+  if (descriptors_.size() >= max_waiting_descriptors) {
+    throw Error(Fault::protocol, "a peer sent descriptors without messages");
+  }
+  descriptors_.push_back(std::move(descriptor));
+}
+
+Frame FrameDecoder::attach(Frame frame, const FramePrefix& prefix) {
+  if (prefix.attachment == Attachment::none) return frame;
+  if (descriptors_.empty()) throw Error(Fault::protocol, "a message lacks its descriptor");
+  auto descriptor = std::make_shared<const Fd>(std::move(descriptors_.front()));
+  descriptors_.pop_front();
+  if (prefix.attachment == Attachment::body) {
+    frame.body = map_shared(std::move(descriptor), prefix.body_size);
+  } else {
+    frame.descriptor = std::move(descriptor);
+  }
+  return frame;
 }
 
 std::span<std::byte> FrameDecoder::body_window() {
@@ -81,9 +107,9 @@ std::optional<Frame> FrameDecoder::body_filled(std::size_t count) {
   body_received_ += count;
   if (body_received_ < prefix_->body_size) return std::nullopt;
   const std::span<std::byte> body(body_.get(), std::exchange(body_received_, 0));
-  prefix_.reset();
   body_capacity_ = 0;
-  return Frame{std::exchange(head_, {}), Bytes(std::move(body_), body)};
+  return attach({std::exchange(head_, {}), Bytes(std::move(body_), body)},
+                std::exchange(prefix_, std::nullopt).value());
 }
 
 }  // namespace roost::net

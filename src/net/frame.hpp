@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
@@ -19,19 +20,26 @@ constexpr std::uint64_t max_body_size = std::uint64_t{16} << 30;
 struct Frame {
   std::string head;
   Bytes body;
+  SharedFd descriptor;
 };
+
+// What the descriptor that travels beside a frame is.
+enum class Attachment : std::uint8_t { none, descriptor, body };
+constexpr Attachment last_value(Attachment /*unused*/) { return Attachment::body; }
 
 // What precedes each frame on the wire.
 struct FramePrefix {
   std::uint32_t sequence = 0;  // Counts the link's frames in one direction, and wraps.
   std::uint32_t head_size = 0;
   std::uint64_t body_size = 0;
+  Attachment attachment = Attachment::none;
 };
 
 void check_frame_size(std::uint64_t head_size, std::uint64_t body_size);
 
-// The prefix and head of a frame, which its body must follow.
-std::string frame_opening(std::uint32_t sequence, const Frame& frame);
+// The prefix and head of a frame, which its body must follow unless that is attached.
+std::string frame_opening(std::uint32_t sequence, const Frame& frame,
+                          Attachment attachment = Attachment::none);
 
 // Cuts a byte stream into frames. Memory grows with the bytes that arrive, not with the sizes that
 // a prefix claims.
@@ -39,6 +47,8 @@ class FrameDecoder {
  public:
   // Takes bytes from the front of `input`, up to the end of one frame.
   std::optional<Frame> feed(std::string_view& input);
+  // Before the end of the frame that it belongs to.
+  void add_descriptor(Fd descriptor);
 
   // Lets a large body skip a copy: read into the window, then report how much came. The window is
   // empty outside a body.
@@ -50,6 +60,9 @@ class FrameDecoder {
     void operator()(void* block) const { std::free(block); }
   };
 
+  Frame attach(Frame frame, const FramePrefix& prefix);
+
+  std::deque<Fd> descriptors_;
   std::uint32_t expected_sequence_ = 0;
   std::string prefix_bytes_;
   std::optional<FramePrefix> prefix_;

@@ -29,10 +29,11 @@ bool equal_in_constant_time(std::string_view left, std::string_view right) {
 
 Token Token::generate() { return {random_bytes(32)}; }
 
-Handshake::Handshake(Role role, Token token, std::string acceptor_address, std::string nonce)
+Handshake::Handshake(Role role, Token token, std::vector<std::string> acceptor_addresses,
+                     std::string nonce)
     : role_(role),
       token_(std::move(token)),
-      acceptor_address_(std::move(acceptor_address)),
+      acceptor_addresses_(std::move(acceptor_addresses)),
       nonce_(std::move(nonce)),
       output_(std::string(magic) + encode(protocol_version) + nonce_) {
   ROOST_ASSERT(nonce_.size() == nonce_size);
@@ -46,16 +47,22 @@ void Handshake::feed(std::string_view& input) {
   check_greeting();
 
   if (role_ == Role::dialer && before < greeting_size && received_.size() >= greeting_size) {
-    output_ += proof_by(Role::dialer);
+    output_ += proof_by(Role::dialer, acceptor_addresses_.front());
   }
   if (done_ || received_.size() < greeting_size + proof_size) return;
   const Role peer = role_ == Role::dialer ? Role::acceptor : Role::dialer;
-  if (!equal_in_constant_time(std::string_view(received_).substr(greeting_size), proof_by(peer))) {
+  const auto proven = std::ranges::find_if(acceptor_addresses_, [&](const std::string& address) {
+    return equal_in_constant_time(std::string_view(received_).substr(greeting_size),
+                                  proof_by(peer, address));
+  });
+  if (proven == acceptor_addresses_.end()) {
     throw Error(Fault::unauthorized, "the peer does not have this job's token");
   }
-  if (role_ == Role::acceptor) output_ += proof_by(Role::acceptor);
+  if (role_ == Role::acceptor) output_ += proof_by(Role::acceptor, *proven);
   done_ = true;
 }
+
+bool Handshake::greeted() const { return received_.size() >= greeting_size; }
 
 std::string Handshake::take_output() { return std::exchange(output_, {}); }
 
@@ -74,11 +81,11 @@ void Handshake::check_greeting() const {
   }
 }
 
-std::string Handshake::proof_by(Role prover) const {
+std::string Handshake::proof_by(Role prover, const std::string& address) const {
   const std::string theirs = received_.substr(nonce_offset, nonce_size);
   const std::string nonces = role_ == Role::dialer ? nonce_ + theirs : theirs + nonce_;
   return hmac_sha256(token_.secret,
-                     (prover == Role::dialer ? "dialer" : "acceptor") + nonces + acceptor_address_);
+                     (prover == Role::dialer ? "dialer" : "acceptor") + nonces + address);
 }
 
 }  // namespace roost::net

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace roost::net {
 
@@ -24,20 +25,22 @@ class Handshake {
  public:
   static constexpr std::size_t nonce_size = 32;
 
-  Handshake(Role role, Token token, std::string acceptor_address, std::string nonce);
+  // A dialer gives the one address that it dialled, and an acceptor all that lead to it.
+  Handshake(Role role, Token token, std::vector<std::string> acceptor_addresses, std::string nonce);
 
   // Takes the handshake's bytes from the front of `input`. Throws if the peer is a stranger.
   void feed(std::string_view& input);
   std::string take_output();
+  bool greeted() const;
   bool done() const { return done_; }
 
  private:
   void check_greeting() const;
-  std::string proof_by(Role prover) const;
+  std::string proof_by(Role prover, const std::string& address) const;
 
   Role role_;
   Token token_;
-  std::string acceptor_address_;
+  std::vector<std::string> acceptor_addresses_;
   std::string nonce_;
   std::string received_;  // The peer's greeting, then its proof.
   std::string output_;

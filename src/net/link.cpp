@@ -8,6 +8,7 @@
 
 #include "base/random.hpp"
 #include "base/text.hpp"
+#include "net/pump.hpp"
 
 namespace roost::net {
 namespace {
@@ -19,16 +20,21 @@ constexpr Duration dialer_timeout = 10min;
 constexpr Duration acceptor_timeout = 10s;
 
 // A backstop: the layers above bound their traffic by credit.
-constexpr std::size_t max_queued_frames = std::size_t{1} << 20;
+constexpr std::size_t max_queued_frames = std::size_t{1} << 22;
 constexpr std::size_t read_size = std::size_t{64} << 10;
 constexpr int reads_per_turn = 16;  // So that one busy link cannot starve the others.
 constexpr int reads_per_drain = 1024;
+
+Handshake fresh_handshake(Role role, const Token& token, std::vector<Address> acceptor) {
+  return {role, token, std::move(acceptor), random_bytes(Handshake::nonce_size)};
+}
 
 }  // namespace
 
 LinkPtr Link::dial(EventLoop& loop, const Address& address, const Token& token,
                    LinkHandlers handlers) {
-  auto link = std::make_shared<Link>(loop, Role::dialer, address, token, std::move(handlers));
+  auto link = std::make_shared<Link>(loop, fresh_handshake(Role::dialer, token, {address}),
+                                     std::move(handlers));
   loop.post([link, address] {
     try {
       link->open(begin_connect(address), dialer_timeout);
@@ -39,18 +45,31 @@ LinkPtr Link::dial(EventLoop& loop, const Address& address, const Token& token,
   return link;
 }
 
-LinkPtr Link::accept(EventLoop& loop, Fd socket, const Address& own, const Token& token,
+LinkPtr Link::accept(EventLoop& loop, Fd socket, std::vector<Address> aliases, const Token& token,
                      LinkHandlers handlers) {
-  auto link = std::make_shared<Link>(loop, Role::acceptor, own, token, std::move(handlers));
+  aliases.push_back(bound_address(socket));
+  auto link = std::make_shared<Link>(
+      loop, fresh_handshake(Role::acceptor, token, std::move(aliases)), std::move(handlers));
   link->open(std::move(socket), acceptor_timeout);
   return link;
 }
 
-Link::Link(EventLoop& loop, Role role, const Address& acceptor, const Token& token,
-           LinkHandlers handlers)
-    : loop_(loop),
-      handlers_(std::move(handlers)),
-      handshake_(role, token, acceptor, random_bytes(Handshake::nonce_size)) {}
+LinkPtr Link::adopt(EventLoop& loop, Fd socket, LinkHandlers handlers, Pump* pump) {
+  auto link = std::make_shared<Link>(loop, std::nullopt, std::move(handlers));
+  link->socket_ = std::move(socket);
+  link->may_write_ = true;
+  link->pump_ = pump;
+  if (pump != nullptr) {
+    pump->add(link->socket_, [link] { link->read_turn(); });
+  } else {
+    link->watch_.emplace(loop, link->socket_);
+    loop.post([link] { link->read_and_wait(); });
+  }
+  return link;
+}
+
+Link::Link(EventLoop& loop, std::optional<Handshake> handshake, LinkHandlers handlers)
+    : loop_(loop), handlers_(std::move(handlers)), handshake_(std::move(handshake)) {}
 
 void Link::open(Fd socket, Duration handshake_timeout) {
   const std::scoped_lock lock(mutex_);
@@ -78,15 +97,22 @@ void Link::send(Frame frame) {
   const std::scoped_lock lock(mutex_);
   if (closed_) return;
   if (queue_.size() >= max_queued_frames) {
-    loop_.post([self = shared_from_this()] {
-      self->break_with({Fault::limit, "the peer has stopped reading its messages"});
-    });
-    ++next_sequence_;  // The peer must not take a later frame for this one.
+    ::shutdown(socket_.get(), SHUT_RDWR);  // The reading side reports it.
     return;
   }
-  queue_.push_back({frame_opening(next_sequence_, frame), std::move(frame.body)});
+  ROOST_ASSERT(!frame.descriptor || !handshake_);
+  Attachment attachment = frame.descriptor ? Attachment::descriptor : Attachment::none;
+  if (!handshake_ && !frame.descriptor && frame.body.file()) attachment = Attachment::body;
+  std::string opening = frame_opening(next_sequence_, frame, attachment);
+  if (attachment == Attachment::body) frame.descriptor = std::exchange(frame.body, {}).file();
+  queue_.push_back({std::move(opening), std::move(frame.body), std::move(frame.descriptor)});
   ++next_sequence_;
   flush_locked();
+}
+
+bool Link::all_sent() {
+  const std::scoped_lock lock(mutex_);
+  return queue_.empty();
 }
 
 void Link::close() {
@@ -96,6 +122,7 @@ void Link::close() {
   // Reaches the peer even if a forked child holds a copy of the descriptor.
   if (socket_) ::shutdown(socket_.get(), SHUT_RDWR);
   loop_.post([self = shared_from_this()] {
+    if (self->pump_ != nullptr) self->pump_->remove(self->socket_);
     const std::scoped_lock release(self->mutex_);
     self->watch_.reset();
     self->socket_ = Fd();
@@ -107,9 +134,13 @@ void Link::drain() {
   }
 }
 
-void Link::read_and_wait() {
+void Link::read_turn() {
   for (int turn = 0; turn < reads_per_turn && read_some(); ++turn) {
   }
+}
+
+void Link::read_and_wait() {
+  read_turn();
   if (!closed_ && watch_) {
     watch_->when_readable([self = shared_from_this()] { self->read_and_wait(); });
   }
@@ -123,17 +154,22 @@ bool Link::read_some() {
     const bool direct = target.size() >= staging.size();
     if (!direct) target = staging;
 
-    const ssize_t result = ::recv(socket_.get(), target.data(), target.size(), 0);
+    std::vector<Fd> descriptors;
+    const ssize_t result = receive_with(socket_, target, descriptors);
     if (result == 0) throw Error(Fault::disconnected, "the peer closed the connection");
     if (result < 0 && errno == EAGAIN) return false;
     if (result < 0) throw Error(Fault::disconnected, system_error("read from the peer").what());
     const auto count = static_cast<std::size_t>(result);
+    bytes_received_ += count;
+    if (!handshake_) {
+      for (Fd& descriptor : descriptors) decoder_.add_descriptor(std::move(descriptor));
+    }
     if (direct) {
       deliver(decoder_.body_filled(count));
     } else {
       consume({reinterpret_cast<const char*>(staging.data()), count});
     }
-    return count == target.size();
+    return count == target.size() || !descriptors.empty();  // A read stops at descriptors.
   } catch (const Error& error) {
     break_with(error);
     return false;
@@ -141,17 +177,15 @@ bool Link::read_some() {
 }
 
 void Link::consume(std::string_view input) {
-  if (!handshake_.done()) {
-    handshake_.feed(input);
+  if (handshake_ && !handshake_->done()) {
+    handshake_->feed(input);
     // A new socket always has room for these few bytes.
-    const std::string output = handshake_.take_output();
+    const std::string output = handshake_->take_output();
     if (!output.empty() && ::send(socket_.get(), output.data(), output.size(), MSG_NOSIGNAL) < 0) {
       throw Error(Fault::disconnected, system_error("greet the peer").what());
     }
-    if (!handshake_.done()) return;
-    const std::scoped_lock lock(mutex_);
-    may_write_ = true;
-    flush_locked();
+    if (!handshake_->done()) return;
+    resume();
   }
   while (!input.empty() && !closed_) deliver(decoder_.feed(input));
 }
@@ -160,44 +194,49 @@ void Link::deliver(std::optional<Frame> frame) {
   if (frame) handlers_.on_frame(shared_from_this(), std::move(*frame));
 }
 
+void Link::break_with(const Error& error) {
+  if (closed_) return;
+  close();
+  if (handlers_.on_broken) handlers_.on_broken(shared_from_this(), error);
+}
+
 void Link::flush_locked() {
   while (may_write_ && !queue_.empty()) {
-    std::array<iovec, 64> pieces{};
-    msghdr message{};
-    message.msg_iov = pieces.data();
-    std::size_t skip = front_sent_;
-    const auto add = [&](void* data, std::size_t size) {
-      const std::size_t skipped = std::min(skip, size);
-      skip -= skipped;
-      if (skipped == size) return;
-      pieces[message.msg_iovlen++] = {static_cast<char*>(data) + skipped, size - skipped};
-    };
-    for (Outgoing& frame : queue_) {
-      if (message.msg_iovlen + 2 > pieces.size()) break;
-      add(frame.opening.data(), frame.opening.size());
-      add(frame.body.data(), frame.body.size());
-    }
-
-    const ssize_t sent = ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
-    if (sent >= 0) {
+    if (const ssize_t sent = write_some_locked(); sent >= 0) {
       consume_sent_locked(static_cast<std::size_t>(sent));
       continue;
     }
     may_write_ = false;
-    if (errno != EAGAIN) {
+    if (errno == EAGAIN) {
+      loop_.post([self = shared_from_this()] { self->resume_when_writable(); });
+    } else if (errno == ETOOMANYREFS) {
+      // The user has too many descriptors in flight, and no event tells when that ends.
+      loop_.after(10ms, [self = shared_from_this()] { self->resume(); });
+    } else {
       // The reading side reports this, after the peer's last frames.
       ::shutdown(socket_.get(), SHUT_RDWR);
-      return;
     }
-    loop_.post([self = shared_from_this()] {
-      if (!self->watch_) return;
-      self->watch_->when_writable([self] {
-        const std::scoped_lock lock(self->mutex_);
-        self->may_write_ = true;
-        self->flush_locked();
-      });
-    });
   }
+}
+
+ssize_t Link::write_some_locked() {
+  std::array<iovec, 128> pieces;  // NOLINT(*-member-init): `add` fills it.
+  std::size_t count = 0;
+  std::size_t skip = front_sent_;
+  const auto add = [&](void* data, std::size_t size) {
+    const std::size_t skipped = std::min(skip, size);
+    skip -= skipped;
+    if (skipped < size) pieces[count++] = {static_cast<char*>(data) + skipped, size - skipped};
+  };
+  for (Outgoing& frame : queue_) {
+    // A descriptor travels with the first byte of a write.
+    if (count + 2 > pieces.size() || (frame.descriptor && count > 0)) break;
+    add(frame.opening.data(), frame.opening.size());
+    add(frame.body.data(), frame.body.size());
+  }
+  const SharedFd& attached = queue_.front().descriptor;
+  const int descriptor = attached && front_sent_ == 0 ? attached->get() : -1;
+  return send_with(socket_, {pieces.data(), count}, {&descriptor, descriptor < 0 ? 0U : 1U});
 }
 
 void Link::consume_sent_locked(std::size_t count) {
@@ -210,10 +249,25 @@ void Link::consume_sent_locked(std::size_t count) {
   }
 }
 
-void Link::break_with(const Error& error) {
+void Link::resume_when_writable() {
   if (closed_) return;
-  close();
-  if (handlers_.on_broken) handlers_.on_broken(shared_from_this(), error);
+  try {
+    if (!watch_) watch_.emplace(loop_, socket_);
+  } catch (const Error&) {
+    ::shutdown(socket_.get(), SHUT_RDWR);
+    return;
+  }
+  watch_->when_writable([self = shared_from_this()] {
+    // A watch wakes the loop's thread at every arrival too, which is what the pump avoids.
+    if (self->pump_ != nullptr) self->watch_.reset();
+    self->resume();
+  });
+}
+
+void Link::resume() {
+  const std::scoped_lock lock(mutex_);
+  may_write_ = true;
+  flush_locked();
 }
 
 }  // namespace roost::net

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "base/error.hpp"
 #include "net/event_loop.hpp"
@@ -16,9 +17,11 @@
 namespace roost::net {
 
 class Link;
+class Pump;
 using LinkPtr = std::shared_ptr<Link>;
 
-// Both run on the loop's thread, with no lock held.
+// Both run on the reading thread, with none of the link's locks held. That is the loop's thread,
+// or for a link with a pump whichever thread reads for the pump.
 struct LinkHandlers {
   // Throwing an Error breaks the link.
   std::function<void(const LinkPtr&, Frame)> on_frame;
@@ -33,47 +36,62 @@ class Link : public std::enable_shared_from_this<Link> {
   // Returns at once; a failure to connect breaks the link.
   static LinkPtr dial(EventLoop& loop, const Address& address, const Token& token,
                       LinkHandlers handlers);
-  static LinkPtr accept(EventLoop& loop, Fd socket, const Address& own, const Token& token,
-                        LinkHandlers handlers);
+  // The dialer must have meant the socket's own address, or one of `aliases`.
+  static LinkPtr accept(EventLoop& loop, Fd socket, std::vector<Address> aliases,
+                        const Token& token, LinkHandlers handlers);
+  // For one end of a socket pair. Nobody else can connect to that, so it needs no proof. Only such
+  // a link carries descriptors and shared memory.
+  static LinkPtr adopt(EventLoop& loop, Fd socket, LinkHandlers handlers, Pump* pump = nullptr);
 
-  Link(EventLoop& loop, Role role, const Address& acceptor, const Token& token,
-       LinkHandlers handlers);
+  Link(EventLoop& loop, std::optional<Handshake> handshake, LinkHandlers handlers);
 
   // Any thread. Writes from the calling thread and never blocks: what the socket does not take is
   // queued. The body must not change until it has arrived or the link is closed.
   void send(Frame frame);
+  bool all_sent();
   // Any thread. Drops what is queued.
   void close();
 
-  // Loop thread. Hands over the frames that have arrived so far.
+  // For the reading thread. drain() hands over the frames that have arrived so far.
   void drain();
-  bool trusted() const { return handshake_.done(); }
+  bool trusted() const { return !handshake_ || handshake_->done(); }
+  bool greeted() const { return !handshake_ || handshake_->greeted(); }
+  std::uint64_t bytes_received() const { return bytes_received_; }
 
  private:
+  struct Outgoing {
+    std::string opening;
+    Bytes body;
+    SharedFd descriptor;
+  };
+
   void open(Fd socket, Duration handshake_timeout);
   void read_and_wait();
+  void read_turn();
   // True if more may be waiting.
   bool read_some();
   void consume(std::string_view input);
   void deliver(std::optional<Frame> frame);
-  void flush_locked();
-  void consume_sent_locked(std::size_t count);
   void break_with(const Error& error);
 
-  struct Outgoing {
-    std::string opening;
-    Bytes body;
-  };
+  void flush_locked();
+  ssize_t write_some_locked();
+  void consume_sent_locked(std::size_t count);
+  void resume_when_writable();
+  void resume();
 
-  // Loop thread only.
   EventLoop& loop_;
+  Pump* pump_ = nullptr;
+
+  // Reading thread only.
   LinkHandlers handlers_;
-  Handshake handshake_;
+  std::optional<Handshake> handshake_;
   FrameDecoder decoder_;
+  std::uint64_t bytes_received_ = 0;
 
   std::mutex mutex_;
-  Fd socket_;  // Changed only by the loop's thread, which may read it without the lock.
-  std::optional<Watch> watch_;
+  Fd socket_;  // Readers need no lock: it is closed on the loop's thread, after the pump lets go.
+  std::optional<Watch> watch_;  // Loop thread. With a pump, only while the socket is full.
   std::deque<Outgoing> queue_;
   std::size_t front_sent_ = 0;
   std::uint32_t next_sequence_ = 0;

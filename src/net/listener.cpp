@@ -13,10 +13,12 @@ constexpr int accepts_per_turn = 16;
 
 }  // namespace
 
-Listener::Listener(EventLoop& loop, const Address& address, Token token, LinkHandlers handlers)
+Listener::Listener(EventLoop& loop, const Address& address, Token token, LinkHandlers handlers,
+                   std::vector<Address> aliases)
     : loop_(loop),
       token_(std::move(token)),
       handlers_(std::move(handlers)),
+      aliases_(std::move(aliases)),
       socket_(listen_on(address)),
       address_(bound_address(socket_)),
       watch_(loop, socket_) {}
@@ -31,7 +33,7 @@ void Listener::accept_waiting() {
       Fd socket = accept_from(socket_);
       if (!socket) break;
       make_room();
-      unproven_.push_back(Link::accept(loop_, std::move(socket), address_, token_, handlers_));
+      unproven_.push_back(Link::accept(loop_, std::move(socket), aliases_, token_, handlers_));
     }
     watch_.when_readable([this] { accept_waiting(); });
   } catch (const Error& error) {

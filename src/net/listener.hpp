@@ -10,8 +10,10 @@ namespace roost::net {
 // Accepts links and gives each the same handlers.
 class Listener {
  public:
-  // Listens at once, but accepts nobody before start().
-  Listener(EventLoop& loop, const Address& address, Token token, LinkHandlers handlers);
+  // Listens at once, but accepts nobody before start(). Dialers may also come through
+  // `aliases`, such as a forwarded port.
+  Listener(EventLoop& loop, const Address& address, Token token, LinkHandlers handlers,
+           std::vector<Address> aliases = {});
 
   // Call once all that the handlers use is constructed.
   void start();
@@ -24,6 +26,7 @@ class Listener {
   EventLoop& loop_;
   Token token_;
   LinkHandlers handlers_;
+  std::vector<Address> aliases_;
   Fd socket_;
   Address address_;
   Watch watch_;

@@ -1,15 +1,19 @@
 #include "net/socket.hpp"
 
 #include <arpa/inet.h>
+#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include <array>
 #include <cerrno>
 #include <charconv>
 #include <cstddef>
+#include <cstring>
+#include <memory>
 #include <string_view>
 
 #include "base/error.hpp"
@@ -19,9 +23,10 @@
 namespace roost::net {
 namespace {
 
-constexpr std::string_view unix_scheme = "ipc://@";
+constexpr std::string_view unix_scheme = "ipc://";
 constexpr std::string_view tcp_scheme = "tcp://";
-constexpr std::size_t unix_name_offset = offsetof(sockaddr_un, sun_path) + 1;
+constexpr std::size_t unix_path_offset = offsetof(sockaddr_un, sun_path);
+constexpr std::size_t max_descriptors = 4;
 
 struct Endpoint {
   sockaddr_storage storage{};
@@ -33,61 +38,132 @@ struct Endpoint {
   }
 };
 
-bool parse_unix(std::string_view name, Endpoint& endpoint) {
-  auto* local = endpoint.as<sockaddr_un>();
-  if (name.empty() || name.size() >= sizeof local->sun_path) return false;
-  local->sun_family = AF_UNIX;
-  name.copy(&local->sun_path[1], name.size());
-  endpoint.size = static_cast<socklen_t>(unix_name_offset + name.size());
-  return true;
+struct Control {
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(max_descriptors * sizeof(int))> bytes{};
+};
+
+Error malformed(std::string_view address) {
+  return {Fault::invalid_argument,
+          text("'{}' is not an address; write tcp://HOST:PORT, or ipc://PATH with a path of up to "
+               "107 bytes",
+               address)};
 }
 
-bool parse_tcp(std::string_view host_and_port, Endpoint& endpoint) {
-  const std::size_t colon = host_and_port.rfind(':');
-  if (colon == std::string_view::npos) return false;
-  const std::string host(host_and_port.substr(0, colon));
-  const char* end = host_and_port.data() + host_and_port.size();
-  std::uint16_t port = 0;
-  const auto parsed = std::from_chars(host_and_port.data() + colon + 1, end, port);
-  auto* internet = endpoint.as<sockaddr_in>();
-  internet->sin_family = AF_INET;
-  internet->sin_port = htons(port);
-  endpoint.size = sizeof *internet;
-  return parsed.ec == std::errc() && parsed.ptr == end &&
-         ::inet_pton(AF_INET, host.c_str(), &internet->sin_addr) == 1;
-}
-
-Endpoint parse(std::string_view address) {
+Endpoint parse_unix(std::string_view address) {
+  const std::string_view path = address.substr(unix_scheme.size());
   Endpoint endpoint;
-  if ((address.starts_with(unix_scheme) &&
-       parse_unix(address.substr(unix_scheme.size()), endpoint)) ||
-      (address.starts_with(tcp_scheme) && parse_tcp(address.substr(tcp_scheme.size()), endpoint))) {
-    return endpoint;
+  auto* local = endpoint.as<sockaddr_un>();
+  if (path.empty() || path == "@" || path.size() >= sizeof local->sun_path) {
+    throw malformed(address);
   }
-  throw Error(Fault::invalid_argument,
-              text("'{}' is not an address; write tcp://IPV4:PORT or ipc://@NAME", address));
+  local->sun_family = AF_UNIX;
+  path.copy(&local->sun_path[0], path.size());
+  if (path.front() == '@') local->sun_path[0] = '\0';
+  endpoint.size = static_cast<socklen_t>(unix_path_offset + path.size());
+  return endpoint;
+}
+
+std::pair<std::string, std::string> host_and_port(std::string_view address) {
+  const std::size_t colon = address.rfind(':');
+  if (!address.starts_with(tcp_scheme) || colon <= tcp_scheme.size()) throw malformed(address);
+  std::string_view host = address.substr(tcp_scheme.size(), colon - tcp_scheme.size());
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  std::uint16_t port = 0;
+  const char* end = address.data() + address.size();
+  const auto parsed = std::from_chars(address.data() + colon + 1, end, port);
+  if (parsed.ec != std::errc() || parsed.ptr != end) throw malformed(address);
+  return {std::string(host), std::to_string(port)};
+}
+
+std::vector<Endpoint> look_up(std::string_view address, int flags) {
+  if (address.starts_with(unix_scheme)) return {parse_unix(address)};
+  const auto [host, port] = host_and_port(address);
+  const addrinfo hints{.ai_flags = flags | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int failure = ::getaddrinfo(host.c_str(), port.c_str(), &hints, &found); failure != 0) {
+    throw Error(Fault::system, text("cannot look up {}: {}", host, ::gai_strerror(failure)));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
+  std::vector<Endpoint> endpoints;
+  for (; found != nullptr; found = found->ai_next) {
+    endpoints.push_back({.size = found->ai_addrlen});
+    std::memcpy(&endpoints.back().storage, found->ai_addr, found->ai_addrlen);
+  }
+  return endpoints;
+}
+
+Endpoint parse(std::string_view address) { return look_up(address, AI_NUMERICHOST).front(); }
+
+Address name_of(Endpoint endpoint) {
+  if (endpoint.storage.ss_family == AF_UNIX) {
+    std::string path(&endpoint.as<sockaddr_un>()->sun_path[0], endpoint.size - unix_path_offset);
+    if (path.starts_with('\0')) path.front() = '@';
+    return text("{}{}", unix_scheme, path.substr(0, path.find('\0')));
+  }
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  ::getnameinfo(endpoint.as<sockaddr>(), endpoint.size, host.data(), host.size(), port.data(),
+                port.size(), NI_NUMERICHOST | NI_NUMERICSERV);
+  std::string name = host.data();
+  // An IPv6 socket shows its IPv4 connections in this form.
+  if (name.starts_with("::ffff:") && name.find('.') != std::string::npos) name.erase(0, 7);
+  if (name.find(':') != std::string::npos) name = text("[{}]", name);
+  return text("{}{}:{}", tcp_scheme, name, std::string_view(port.data()));
+}
+
+void set_option(const Fd& socket, int level, int option, int value) {
+  ::setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
 Fd open_socket(const Endpoint& endpoint) {
   const int family = endpoint.storage.ss_family;
   Fd socket =
       Fd::checked(::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open a socket");
-  if (family == AF_INET) {
-    const int on = 1;  // Accepted sockets inherit this.
-    ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-  }
+  if (family != AF_UNIX) set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);  // Accepted ones too.
   return socket;
+}
+
+// A killed process leaves its socket's file, and nobody could listen there again.
+void remove_if_abandoned(const Address& address, Endpoint endpoint) {
+  struct stat status{};
+  if (endpoint.storage.ss_family == AF_UNIX &&
+      ::lstat(&endpoint.as<sockaddr_un>()->sun_path[0], &status) == 0 && S_ISSOCK(status.st_mode) &&
+      ::connect(open_socket(endpoint).get(), endpoint.as<sockaddr>(), endpoint.size) != 0 &&
+      errno == ECONNREFUSED) {
+    remove_file_of(address);
+  }
 }
 
 }  // namespace
 
-Address fresh_unix_address() { return text("{}roost-{:016x}", unix_scheme, random_id()); }
+Address fresh_unix_address() { return text("{}@roost-{:016x}", unix_scheme, random_id()); }
 
 Address any_loopback_port() { return text("{}127.0.0.1:0", tcp_scheme); }
 
+void check_address(const Address& address) {
+  if (address.starts_with(unix_scheme)) {
+    parse_unix(address);
+  } else {
+    host_and_port(address);
+  }
+}
+
+std::vector<Address> resolve(const Address& address) {
+  if (address.starts_with("tcp://*:")) {
+    const std::string port = host_and_port(address).second;
+    return {"tcp://[::]:" + port, "tcp://0.0.0.0:" + port};
+  }
+  std::vector<Address> addresses;
+  for (const Endpoint& endpoint : look_up(address, 0)) addresses.push_back(name_of(endpoint));
+  return addresses;
+}
+
 Fd listen_on(const Address& address) {
   Endpoint endpoint = parse(address);
+  remove_if_abandoned(address, endpoint);
   Fd socket = open_socket(endpoint);
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (endpoint.storage.ss_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (::bind(socket.get(), endpoint.as<sockaddr>(), endpoint.size) != 0 ||
       ::listen(socket.get(), SOMAXCONN) != 0) {
     throw system_error(text("listen on {}", address));
@@ -100,15 +176,13 @@ Address bound_address(const Fd& socket) {
   if (::getsockname(socket.get(), endpoint.as<sockaddr>(), &endpoint.size) != 0) {
     throw system_error("read a socket's address");
   }
-  if (endpoint.storage.ss_family == AF_UNIX) {
-    const std::string_view name(&endpoint.as<sockaddr_un>()->sun_path[1],
-                                endpoint.size - unix_name_offset);
-    return text("{}{}", unix_scheme, name);
+  return name_of(endpoint);
+}
+
+void remove_file_of(const Address& address) {
+  if (address.starts_with(unix_scheme) && address[unix_scheme.size()] != '@') {
+    ::unlink(&address[unix_scheme.size()]);
   }
-  const auto* internet = endpoint.as<sockaddr_in>();
-  std::array<char, INET_ADDRSTRLEN> host{};
-  ::inet_ntop(AF_INET, &internet->sin_addr, host.data(), host.size());
-  return text("{}{}:{}", tcp_scheme, std::string_view(host.data()), ntohs(internet->sin_port));
 }
 
 Fd accept_from(const Fd& listener) {
@@ -127,6 +201,52 @@ Fd begin_connect(const Address& address) {
     throw system_error(text("connect to {}", address));
   }
   return socket;
+}
+
+std::pair<Fd, Fd> socket_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw system_error("create a socket pair");
+  }
+  return {Fd(ends[0]), Fd(ends[1])};
+}
+
+ssize_t send_with(const Fd& socket, std::span<iovec> pieces, std::span<const int> descriptors) {
+  ROOST_ASSERT(descriptors.size() <= max_descriptors);
+  Control control;
+  msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+  if (!descriptors.empty()) {
+    message.msg_control = control.bytes.data();
+    message.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
+    auto* header = reinterpret_cast<cmsghdr*>(control.bytes.data());
+    header->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(header), descriptors.data(), descriptors.size_bytes());
+  }
+  return ::sendmsg(socket.get(), &message, MSG_NOSIGNAL);
+}
+
+ssize_t receive_with(const Fd& socket, std::span<std::byte> buffer, std::vector<Fd>& descriptors) {
+  Control control;
+  iovec piece{buffer.data(), buffer.size()};
+  msghdr message{.msg_iov = &piece,
+                 .msg_iovlen = 1,
+                 .msg_control = control.bytes.data(),
+                 .msg_controllen = control.bytes.size()};
+  const ssize_t count = ::recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC);
+  if (count < 0) return count;
+  if (const cmsghdr* header = CMSG_FIRSTHDR(&message); header && header->cmsg_type == SCM_RIGHTS) {
+    std::array<int, max_descriptors> numbers{};
+    const std::size_t size = header->cmsg_len - CMSG_LEN(0);
+    std::memcpy(numbers.data(), CMSG_DATA(header), size);
+    for (const int number : std::span(numbers).first(size / sizeof(int))) {
+      descriptors.emplace_back(number);
+    }
+  }
+  if ((message.msg_flags & MSG_CTRUNC) == 0) return count;
+  errno = EMFILE;
+  return -1;
 }
 
 }  // namespace roost::net

@@ -1,14 +1,14 @@
 import asyncio
 import os
-import queue
 import random
 import signal
 import sys
 import threading
+import traceback
 
 import pytest
 
-import roost.actor
+from actors import Worker
 from roost.actor import (
     Actor,
     ActorError,
@@ -20,70 +20,9 @@ from roost.actor import (
     this_host,
     this_proc,
 )
-from support import PATIENCE, is_running, wait_for
+from support import wait_for
 
-
-class Worker(Actor):
-    def __init__(self, start=0):
-        self.seen = [start]
-
-    @endpoint
-    def add(self, value):
-        self.seen.append(value)
-        return sum(self.seen)
-
-    @endpoint
-    def history(self):
-        return self.seen
-
-    @endpoint
-    def run(self, function):
-        return function()
-
-
-class Owner(Actor):
-    def __init__(self, port, verdict=True):
-        self.port, self.verdict = port, verdict
-        self.children = this_host().spawn_procs({"n": 2}).spawn("children", Worker)
-
-    @endpoint
-    def child_pids(self):
-        return list(self.children.run.call(os.getpid).get().values())
-
-    @endpoint
-    def wait_forever(self):
-        self.port.send("waiting")
-        Channel.open()[1].recv().get()
-
-    def __supervise__(self, failure):
-        self.port.send(failure)
-        return self.verdict
-
-
-@pytest.fixture(autouse=True)
-def unowned(monkeypatch):
-    failures = queue.Queue()
-    monkeypatch.setattr(roost.actor, "unhandled_fault_hook", failures.put)
-    yield failures
-    assert failures.empty(), failures.get()
-
-
-@pytest.fixture
-def spawn_procs():
-    meshes = []
-
-    def spawn(*args, **kwargs):
-        meshes.append(this_host().spawn_procs(*args, **kwargs))
-        return meshes[-1]
-
-    yield spawn
-    for mesh in meshes:
-        mesh.stop(timeout=0).get(PATIENCE)
-
-
-@pytest.fixture
-def workers(spawn_procs):
-    return spawn_procs({"rows": 2, "columns": 3}).spawn("workers", Worker, start=10)
+pytestmark = pytest.mark.usefixtures("unowned")
 
 
 def test_a_call_gathers_every_rank_in_order(workers):
@@ -217,7 +156,8 @@ def test_a_fast_sender_waits_for_a_slow_actor(spawn_procs):
             sent.append(1)
 
     def waits_for_credit():
-        return sys._current_frames()[sender.ident].f_code.co_name == "wait_for_credit"
+        stack = traceback.extract_stack(sys._current_frames()[sender.ident])
+        return "wait_for_credit" in [frame.name for frame in stack]
 
     sender = threading.Thread(target=flood)
     sender.start()
@@ -230,98 +170,6 @@ def test_a_fast_sender_waits_for_a_slow_actor(spawn_procs):
 def test_a_message_larger_than_the_mailbox_passes(spawn_procs):
     data = random.randbytes(40 << 20)
     assert spawn_procs().spawn("big", Worker).run.call_one(lambda: data).get() == data
-
-
-def test_a_dead_rank_fails_a_call_at_once_and_spares_other_slices(workers, unowned):
-    def die_or_wait():
-        if current_rank().rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        threading.Event().wait()
-
-    with pytest.raises(SupervisionError, match=r"descendants have failed.*SIGKILL"):
-        workers.slice(rows=0).run.call(die_or_wait).get()
-    failure = unowned.get(timeout=PATIENCE)
-    assert (failure.mesh_name, failure.rank, failure.proc_died) == ("workers", 1, True)
-    assert len(workers.slice(rows=1).add.call(1).get()) == 3
-
-
-def test_an_exception_under_broadcast_fails_the_actor_and_not_its_proc(spawn_procs, unowned):
-    procs = spawn_procs()
-    victim, neighbour = procs.spawn("victim", Worker), procs.spawn("neighbour", Worker)
-    victim.run.broadcast(lambda: {}["missing"])
-    assert "KeyError: 'missing'" in unowned.get(timeout=PATIENCE).report()
-    with pytest.raises(SupervisionError, match="KeyError"):
-        victim.add.call_one(1).get()
-    assert neighbour.add.call_one(1).get() == 1
-
-
-def test_a_failed_start_shows_its_exception(spawn_procs, unowned):
-    class Broken(Worker):
-        def __init__(self):
-            raise OSError("no disk")
-
-    for mesh, text in [
-        (spawn_procs().spawn("a", Broken), "OSError: no disk"),
-        (spawn_procs(bootstrap=lambda: 1 / 0).spawn("b", Worker), "ZeroDivisionError"),
-        (spawn_procs(preload=["no_such_module"]).spawn("c", Worker), "no_such_module"),
-    ]:
-        with pytest.raises(SupervisionError, match=text):
-            mesh.add.call_one(1).get()
-        assert "Traceback" in unowned.get(timeout=PATIENCE).cause
-    with pytest.raises(ActorError, match="ZeroDivisionError"):
-        spawn_procs(bootstrap=lambda: 1 / 0).initialized.get()
-
-
-def test_an_owner_supervises_while_its_endpoint_waits(spawn_procs):
-    port, inbox = Channel.open()
-    owner = spawn_procs().spawn("owner", Owner, port)
-    pids = owner.child_pids.call_one().get()
-    owner.wait_forever.call_one()
-    assert inbox.recv().get() == "waiting"
-    for rank in (1, 0):
-        os.kill(pids[rank], signal.SIGKILL)
-        failure = inbox.recv().get()
-        assert (failure.mesh_name, failure.rank) == ("children", rank)
-
-
-def test_an_unhandled_failure_climbs_and_ends_the_owners_meshes(spawn_procs, unowned):
-    port, _inbox = Channel.open()
-    owner = spawn_procs().spawn("owner", Owner, port, verdict=False)
-    pids = owner.child_pids.call_one().get()
-    waiting = owner.wait_forever.call_one()
-    os.kill(pids[0], signal.SIGKILL)
-    failure = unowned.get(timeout=PATIENCE)
-    assert failure.mesh_name == "owner"
-    assert "'children' has failed" in failure.cause
-    with pytest.raises(SupervisionError):
-        waiting.get()
-    wait_for(lambda: not is_running(pids[1]))
-
-
-def test_an_async_owner_supervises(spawn_procs):
-    class AsyncOwner(Actor):
-        def __init__(self):
-            self.failed = asyncio.get_running_loop().create_future()
-
-        @endpoint
-        async def provoke(self):
-            this_host().spawn_procs().spawn("child", Worker).run.broadcast(lambda: os._exit(7))
-            return await self.failed
-
-        async def __supervise__(self, failure):
-            self.failed.set_result(failure.cause)
-            return True
-
-    assert "status 7" in spawn_procs().spawn("owner", AsyncOwner).provoke.call_one().get()
-
-
-def test_stopping_procs_lets_their_actors_finish():
-    procs = this_host().spawn_procs()
-    worker = procs.spawn("worker", Worker)
-    pid, last = worker.run.call_one(os.getpid), worker.add.call_one(1)
-    procs.stop().get()
-    assert last.get() == 1
-    assert not is_running(pid.get())
 
 
 def test_forks_of_a_template_have_its_modules_and_their_own_random_numbers(spawn_procs):

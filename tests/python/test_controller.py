@@ -2,14 +2,15 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
-from support import REPOSITORY, Command, wait_for
+from support import Command, wait_for
 
 PROGRAM = """
 import os, subprocess, sys, threading
-from roost.actor import Actor, endpoint, this_host
+from roost.actor import Actor, context, endpoint, shutdown_context, this_host
 
 class Parent(Actor):
     @endpoint
@@ -19,6 +20,13 @@ class Parent(Actor):
     @endpoint
     def hang(self):
         threading.Event().wait()
+
+    @endpoint
+    def keep(self, value):
+        self.kept = value
+
+    def __cleanup__(self, error):
+        print(f"cleanup of {context().actor_instance.rank.rank}:", getattr(self, "kept", None))
 
     @endpoint
     def crash(self):
@@ -66,8 +74,24 @@ def test_an_unhandled_failure_ends_the_program_with_its_report(tmp_path):
         assert not command.processes()
 
 
-def test_the_example_runs(tmp_path):
-    with Command(tmp_path, REPOSITORY / "examples/supervised_workers.py") as command:
-        lines = command.finish().stdout.splitlines()
-    assert lines[0] == lines[-1] == "[0, 1, 4, 9]"
-    assert "status 1" in lines[1]
+def test_a_killed_controller_leaves_no_file_or_shared_memory(tmp_path):
+    code = f"{PROGRAM}parents.keep.call(bytearray(8 << 20)).get(); {WAIT}"
+    before = set(Path("/dev/shm").iterdir())
+    (scratch := tmp_path / "scratch").mkdir()
+    with Command(tmp_path, "-c", code, env={"TMPDIR": str(scratch)}) as command:
+        wait_for(lambda: "ready" in command.stdout)
+        sockets = [
+            each for process in command.processes() for each in process.net_connections("all")
+        ]
+        assert not [each for each in sockets if each.laddr]  # Nothing listens, or has a name.
+        command.process.kill()
+        wait_for(lambda: not command.processes())
+    assert (set(Path("/dev/shm").iterdir()) - before, list(scratch.iterdir())) == (set(), [])
+
+
+@pytest.mark.parametrize("ending", ["", "shutdown_context().get(); print('down')"])
+def test_at_the_end_actors_finish_their_messages_and_clean_up(tmp_path, ending):
+    with Command(tmp_path, "-c", f"{PROGRAM}parents.keep.broadcast('kept'); {ending}") as command:
+        printed = command.finish().stdout
+    assert all(f"cleanup of {rank}: kept" in printed for rank in range(3))
+    assert printed.endswith("down\n") == bool(ending)

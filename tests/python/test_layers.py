@@ -16,6 +16,7 @@ LAYERS = [
     "quorum",
     "heal",
     "replica",
+    "api",
     "bindings",
 ]
 SOURCES = sorted((REPOSITORY / "src").rglob("*.?pp"))
@@ -38,6 +39,13 @@ def test_asio_and_python_stay_in_their_places():
         names = " ".join(includes(path))
         assert "boost/asio" not in names or path.name == "event_loop.cpp", path
         assert "nanobind" not in names or path.parent.name == "bindings", path
+
+
+def test_the_public_headers_need_only_the_standard_library():
+    for path in (REPOSITORY / "include").rglob("*.hpp"):
+        assert all(name.startswith("roost/") or name.isidentifier() for name in includes(path)), (
+            path
+        )
 
 
 def test_the_protocol_has_no_clock_thread_or_socket():

@@ -198,7 +198,7 @@ def test_only_local_sockets_are_open_and_each_demands_the_token(tmp_path):
             assert ipaddress.ip_address(connection.laddr.ip).is_loopback
             if connection.status == psutil.CONN_LISTEN:
                 listeners.add((connection.family, tuple(connection.laddr)))
-        assert len(listeners) == 20  # Eleven procs, the lighthouse, and two for each trainer.
+        assert len(listeners) == 9  # The lighthouse, and two for each trainer.
 
         for family, address in listeners:
             with socket.socket(family) as stranger:

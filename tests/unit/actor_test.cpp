@@ -21,12 +21,12 @@ struct Controller {
   auto await(Poll poll) {
     for (const Time deadline = Clock::now() + patience; Clock::now() < deadline;) {
       if (auto result = poll()) return result;
-      doorbell->wait(patience);
+      runtime.wait(*doorbell, patience);
     }
     throw std::runtime_error("nothing happened");
   }
 
-  std::vector<std::optional<Answer>> finish(const Runtime::CallPtr& call) {
+  std::vector<std::optional<Answer>> finish(const CallPtr& call) {
     call->subscribe(doorbell);
     await([&] { return call->done(); });
     return call->answers();
@@ -34,21 +34,20 @@ struct Controller {
 
   std::string ask(const Destination& to, std::string_view question) {
     return std::string(
-        finish(runtime.call(to, Bytes::copy_of(question))).at(0).value().body.chars());
+        finish(runtime.call(to, {}, Bytes::copy_of(question))).at(0).value().body.chars());
   }
 
   Failure next_failure() {
-    runtime.subscribe(root, doorbell);
-    return await([&] { return runtime.take_failure(root); }).value();
+    runtime.subscribe(proc_mailbox, doorbell);
+    return std::get<Failure>(await([&] { return runtime.take_alert(root_actor); }).value());
   }
 
-  Destination spawn(Runtime& owner, std::uint32_t count,
-                    const char* program = ROOST_ECHO_PROGRAM) const {
+  Destination spawn(std::uint32_t count, const char* program = ROOST_ECHO_PROGRAM) {
     Destination mesh{{random_id(), {agent.address()}, count}, std::vector<std::uint32_t>(count)};
     std::iota(mesh.ranks.begin(), mesh.ranks.end(), 0);
-    owner.spawn_procs(root, "procs", mesh, {{program}, {}, {}}, {});
+    runtime.spawn({.name = "procs", .members = mesh, .recipes = {{{program}}}});
     mesh.mailbox = random_id();
-    owner.spawn_actors(root, "echoes", mesh, {});
+    runtime.spawn({.name = "echoes", .members = mesh});
     return mesh;
   }
 
@@ -59,8 +58,7 @@ struct Controller {
 
   net::Token token = net::Token::generate();
   host::LocalAgent agent{{{ROOST_HOST_PROGRAM}, {}, {}}, token};
-  Runtime runtime{token, {{random_id(), 0}, agent.address()}, {}};
-  MailboxId root = runtime.open_port();
+  Runtime runtime{agent.controller_setup()};
   std::shared_ptr<Doorbell> doorbell = std::make_shared<Doorbell>();
 };
 
@@ -69,40 +67,40 @@ struct Controller {
 BOOST_FIXTURE_TEST_SUITE(actor_test, Controller)
 
 BOOST_AUTO_TEST_CASE(a_mesh_can_be_called_before_it_exists) {
-  const auto answers = finish(runtime.call(spawn(runtime, 4), Bytes::copy_of("hello")));
+  const auto answers = finish(runtime.call(spawn(4), {}, Bytes::copy_of("hello")));
   BOOST_REQUIRE(answers.size() == 4);
   for (const auto& answer : answers) BOOST_CHECK(answer.value().body.chars() == "hello");
 }
 
 BOOST_AUTO_TEST_CASE(a_death_reaches_the_owner_once_and_callers_every_time) {
-  const Destination mesh = spawn(runtime, 3);
+  const Destination mesh = spawn(3);
   ::kill(std::stoi(ask(only(mesh, 1), "pid")), SIGKILL);
   const Failure failure = next_failure();
   BOOST_CHECK(failure.mesh_name == "echoes" && failure.index == 1 && failure.proc_died);
   BOOST_CHECK(contains(failure.cause, "SIGKILL"));
   BOOST_CHECK(contains(ask(only(mesh, 1), "hello"), "SIGKILL"));
   BOOST_CHECK(ask(only(mesh, 0), "hello") == "hello");
-  BOOST_CHECK(!runtime.take_failure(root));
+  BOOST_CHECK(!runtime.take_alert(root_actor));
 
   BOOST_CHECK(contains(ask(only(mesh, 2), "exit"), "exited with status 3"));
   BOOST_CHECK(next_failure().index == 2);
 }
 
 BOOST_AUTO_TEST_CASE(a_stop_is_no_failure_and_ends_even_a_frozen_proc) {
-  Destination mesh = spawn(runtime, 2);
+  Destination mesh = spawn(2);
   ::kill(std::stoi(ask(only(mesh, 0), "pid")), SIGSTOP);
   mesh.mailbox = proc_mailbox;
   for (const auto& answer : finish(runtime.stop_procs(mesh, {}, {}))) {
     BOOST_CHECK_EQUAL(answer.value().body.chars(), "its process was stopped");
   }
-  BOOST_CHECK(!runtime.take_failure(root));
+  BOOST_CHECK(!runtime.take_alert(root_actor));
 }
 
 // The agent then reaps and reads its template's reports at the same time.
 BOOST_AUTO_TEST_CASE(procs_start_while_others_die) {
   for (int round = 0; round < 200; ++round) {
-    Destination mesh = spawn(runtime, 6);
-    for (const auto& answer : finish(runtime.call(mesh, {}))) {
+    Destination mesh = spawn(6);
+    for (const auto& answer : finish(runtime.call(mesh, {}, {}))) {
       BOOST_REQUIRE(answer.value().outcome == Outcome::returned);
     }
     mesh.mailbox = proc_mailbox;
@@ -111,40 +109,29 @@ BOOST_AUTO_TEST_CASE(procs_start_while_others_die) {
 }
 
 BOOST_AUTO_TEST_CASE(a_program_that_cannot_start_fails_its_procs) {
-  spawn(runtime, 1, "/no/such/program");
+  spawn(1, "/no/such/program");
   BOOST_CHECK(contains(next_failure().cause, "cannot start /no/such/program"));
-  spawn(runtime, 1, "/bin/false");
+  spawn(1, "/bin/false");
   BOOST_CHECK(contains(next_failure().cause, "/bin/false exited with status 1"));
 }
 
 BOOST_AUTO_TEST_CASE(a_template_that_never_answers_does_not_hold_up_a_stop) {
   const Destination mesh{{random_id(), {agent.address()}, 1}, {0}};
-  runtime.spawn_procs(root, "stuck", mesh, {{"/bin/sleep", "600"}, {}, {}}, {});
+  runtime.spawn({.name = "stuck", .members = mesh, .recipes = {{{"/bin/sleep", "600"}}}});
   BOOST_CHECK(finish(runtime.stop_procs(mesh, {}, {})).at(0).value().outcome == Outcome::failed);
 }
 
 BOOST_AUTO_TEST_CASE(closing_a_full_port_frees_its_senders) {
   const Destination port{{runtime.self().id.mesh, {agent.address()}, 1}, {0}, runtime.open_port()};
   for (int round = 0; round < 3; ++round) {
-    runtime.cast(port, LetterKind::post, pattern_of(net::credit_window));
+    runtime.cast(port, {.kind = LetterKind::post}, pattern_of(net::credit_window));
     runtime.close_port(port.mailbox);
-    BOOST_CHECK(runtime.wait_for_credit(port, patience));
+    BOOST_CHECK(runtime.has_credit(port, nullptr));
   }
-}
-
-BOOST_AUTO_TEST_CASE(procs_end_with_their_owner) {
-  Destination mesh;
-  {
-    Runtime owner(token, {{random_id(), 0}, agent.address()}, {});
-    mesh = spawn(owner, 1);
-    BOOST_CHECK(ask(mesh, "hello") == "hello");
-    mesh.mailbox = random_id();  // Nobody answers here.
-  }
-  BOOST_CHECK(contains(ask(mesh, "hello"), "SIGKILL"));
 }
 
 BOOST_AUTO_TEST_CASE(the_agent_leaves_no_process_behind) {
-  const Destination mesh = spawn(runtime, 1);
+  const Destination mesh = spawn(1);
   const pid_t proc = std::stoi(ask(mesh, "pid"));
   const pid_t daemon = std::stoi(ask(mesh, "daemon"));
   BOOST_REQUIRE(exists(proc) && exists(daemon));
@@ -157,32 +144,26 @@ BOOST_AUTO_TEST_CASE(a_full_mailbox_holds_up_its_senders_and_keeps_their_order) 
   const Bytes data = pattern_of(std::size_t{2} << 20U);
   std::size_t sent = 0;
   const auto send_one = [&] {
-    runtime.cast(port, LetterKind::post, data.slice(0, 1'000'000 + sent++));
+    runtime.cast(port, {.kind = LetterKind::post}, data.slice(0, 1'000'000 + sent++));
   };
-  while (runtime.wait_for_credit(port, {})) send_one();
+  while (runtime.has_credit(port, nullptr)) send_one();
   BOOST_CHECK(sent == 17);
 
   const std::jthread sender([&] {
-    while (sent < 60 && runtime.wait_for_credit(port, patience)) send_one();
+    const auto own = std::make_shared<Doorbell>();
+    while (sent < 60) {
+      if (runtime.has_credit(port, own)) {
+        send_one();
+      } else {
+        runtime.wait(*own, patience);
+      }
+    }
   });
   runtime.subscribe(port.mailbox, doorbell);
   for (std::size_t i = 0; i < 60; ++i) {
     const auto delivery = await([&] { return runtime.take(port.mailbox); });
     BOOST_REQUIRE(delivery.value().body.size() == 1'000'000 + i);
   }
-}
-
-BOOST_AUTO_TEST_CASE(an_owner_that_ends_takes_only_its_own_meshes) {
-  Supervision supervision;
-  const ProcMeshRef procs{10, {"host"}, 2};
-  supervision.adopt(1, "procs", {procs, {0, 1}, proc_mailbox});
-  supervision.adopt(2, "guests", {procs, {1}, 20});
-  const auto failures = supervision.proc_down({{10, 1}, "died"});
-  BOOST_REQUIRE(failures.size() == 2);
-  BOOST_CHECK(failures[0].owner == 1 && failures[0].index == 1);
-  BOOST_CHECK(failures[1].owner == 2 && failures[1].index == 0);
-  BOOST_CHECK(supervision.release_owned_by(2).empty());
-  BOOST_CHECK(supervision.release_owned_by(1).size() == 1 && supervision.empty());
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -1,6 +1,6 @@
 #include <boost/test/unit_test.hpp>
 
-#include "mesh/region.hpp"
+#include "roost/region.hpp"
 #include "support.hpp"
 
 namespace roost::test {

@@ -1,9 +1,12 @@
+#include <sys/stat.h>
+
 #include <boost/test/unit_test.hpp>
 
 #include "net/codec.hpp"
 #include "net/flow.hpp"
 #include "net/frame.hpp"
 #include "net/handshake.hpp"
+#include "net/shared_memory.hpp"
 #include "quorum/messages.hpp"
 #include "support.hpp"
 
@@ -100,8 +103,8 @@ BOOST_AUTO_TEST_CASE(a_claimed_size_takes_no_memory) {
 
 BOOST_AUTO_TEST_CASE(the_handshake_succeeds_with_the_same_token) {
   const Token token = Token::generate();
-  Handshake dialer(Role::dialer, token, "address", nonce('a'));
-  Handshake acceptor(Role::acceptor, token, "address", nonce('b'));
+  Handshake dialer(Role::dialer, token, {"address"}, nonce('a'));
+  Handshake acceptor(Role::acceptor, token, {"address"}, nonce('b'));
   for (int round = 0; round < 2; ++round) {
     pass_bytewise(dialer, acceptor);
     pass_bytewise(acceptor, dialer);
@@ -110,8 +113,8 @@ BOOST_AUTO_TEST_CASE(the_handshake_succeeds_with_the_same_token) {
 }
 
 BOOST_AUTO_TEST_CASE(a_stranger_gets_no_proof) {
-  Handshake dialer(Role::dialer, Token::generate(), "address", nonce('a'));
-  Handshake acceptor(Role::acceptor, Token::generate(), "address", nonce('b'));
+  Handshake dialer(Role::dialer, Token::generate(), {"address"}, nonce('a'));
+  Handshake acceptor(Role::acceptor, Token::generate(), {"address"}, nonce('b'));
   pass_bytewise(acceptor, dialer);
   BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(dialer, acceptor); }));
   BOOST_CHECK(!acceptor.done() && acceptor.take_output().empty());
@@ -119,21 +122,21 @@ BOOST_AUTO_TEST_CASE(a_stranger_gets_no_proof) {
 
 BOOST_AUTO_TEST_CASE(a_proof_cannot_be_reflected_or_replayed) {
   const Token token = Token::generate();
-  Handshake dialer(Role::dialer, token, "address", nonce('a'));
+  Handshake dialer(Role::dialer, token, {"address"}, nonce('a'));
   pass_bytewise(dialer, dialer);
   BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(dialer, dialer); }));
 
-  Handshake recorded(Role::dialer, token, "address", nonce('a'));
-  Handshake first(Role::acceptor, token, "address", nonce('b'));
+  Handshake recorded(Role::dialer, token, {"address"}, nonce('a'));
+  Handshake first(Role::acceptor, token, {"address"}, nonce('b'));
   pass_bytewise(first, recorded);
-  Handshake second(Role::acceptor, token, "address", nonce('c'));
+  Handshake second(Role::acceptor, token, {"address"}, nonce('c'));
   BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(recorded, second); }));
 }
 
 BOOST_AUTO_TEST_CASE(a_proof_is_good_only_at_the_address_that_was_dialled) {
   const Token token = Token::generate();
-  Handshake dialer(Role::dialer, token, "address", nonce('a'));
-  Handshake elsewhere(Role::acceptor, token, "another", nonce('b'));
+  Handshake dialer(Role::dialer, token, {"address"}, nonce('a'));
+  Handshake elsewhere(Role::acceptor, token, {"another"}, nonce('b'));
   pass_bytewise(elsewhere, dialer);
   BOOST_CHECK(fails_with(Fault::unauthorized, [&] { pass_bytewise(dialer, elsewhere); }));
 }
@@ -141,33 +144,68 @@ BOOST_AUTO_TEST_CASE(a_proof_is_good_only_at_the_address_that_was_dialled) {
 BOOST_AUTO_TEST_CASE(another_protocol_is_refused_at_its_first_bytes) {
   for (const std::string& greeting :
        {std::string("G"), "ROOST\r\n\x1a" + encode(protocol_version + 1)}) {
-    Handshake acceptor(Role::acceptor, Token::generate(), "address", nonce('a'));
+    Handshake acceptor(Role::acceptor, Token::generate(), {"address"}, nonce('a'));
     std::string_view input = greeting;
     BOOST_CHECK(fails_with(Fault::protocol, [&] { acceptor.feed(input); }));
   }
 }
 
-BOOST_AUTO_TEST_CASE(an_inflow_restores_order_and_drops_repeats) {
+BOOST_AUTO_TEST_CASE(an_inflow_restores_order_and_drops_repeats_and_abandoned_flows) {
   Inflow<char> inflow;
   std::string delivered;
-  for (const int sequence : {2, 0, 0, 3, 2, 1, 1, 4}) {
-    inflow.receive(static_cast<std::uint64_t>(sequence), static_cast<char>('a' + sequence));
-    while (const auto next = inflow.next_in_order()) delivered += *next;
+  const auto receive = [&](std::uint64_t flow, std::uint64_t sequence, char message) {
+    inflow.receive({flow, sequence}, message, [&](char next) { delivered += next; });
+  };
+  receive(1, 3, 'x');
+  for (const unsigned sequence : {2U, 0U, 0U, 3U, 2U, 1U, 1U, 4U}) {
+    receive(2, sequence, static_cast<char>('a' + sequence));
   }
+  receive(1, 5, 'x');
   BOOST_CHECK(delivered == "abcde");
-  BOOST_CHECK(fails_with(Fault::protocol, [&] { inflow.receive(1'000'000, 'z'); }));
+  BOOST_CHECK(fails_with(Fault::protocol, [&] {
+    for (std::uint64_t ahead = 0; ahead <= Inflow<char>::max_held_back; ++ahead)
+      receive(2, 6 + ahead, 'z');
+  }));
 }
 
 BOOST_AUTO_TEST_CASE(credit_runs_out_and_comes_back) {
-  Outflow outflow;
-  Inflow<char> inflow;
+  Spending spending;
+  Debt debt;
   for (const std::uint64_t cost : {credit_cost(0), credit_cost(100'000), 10 * credit_window}) {
     std::uint64_t sent = 0;
-    for (; outflow.has_credit(); ++sent) outflow.send(cost);
+    for (; spending.has_credit(); ++sent) spending.spend(cost);
     BOOST_CHECK(sent >= 1 && (sent - 1) * cost < credit_window);
-    for (; sent > 0; --sent) outflow.refund(inflow.consumed(cost));
-    BOOST_CHECK(outflow.has_credit());
+    for (; sent > 0; --sent) spending.refund(debt.consumed(cost));
+    BOOST_CHECK(spending.has_credit());
   }
+}
+
+BOOST_AUTO_TEST_CASE(shared_memory_is_used_again_only_when_nobody_maps_it) {
+  EventLoop loop("test");
+  Segments segments(loop);
+  const auto inode_of = [](const Bytes& body) {
+    struct stat status{};
+    ::fstat(body.file()->get(), &status);
+    return status.st_ino;
+  };
+  const auto filled_with = [&](char filler) {
+    const std::string half(min_shared_size, filler);
+    return segments.join(std::array<std::string_view, 2>{half, half});
+  };
+  Bytes first = filled_with('a');
+  const auto inode = inode_of(first);
+  first = first.without_file();
+  const Bytes second = filled_with('b');
+  BOOST_CHECK(inode_of(second) != inode && first.chars().back() == 'a');
+  first = {};
+  const Bytes third = filled_with('c');
+  BOOST_CHECK(third.chars().front() == 'c' && second.chars().front() == 'b');
+
+  const Bytes other_reader = map_shared(second.file(), second.size());
+  other_reader.data()[0] = std::byte{'x'};
+  BOOST_CHECK(second.chars().front() == 'b');
+  BOOST_CHECK(fails_with(Fault::protocol, [&] { map_shared(second.file(), second.size() + 1); }));
+  loop.stop();
 }
 
 BOOST_AUTO_TEST_SUITE_END()

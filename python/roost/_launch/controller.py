@@ -19,7 +19,9 @@ from roost._launch.run_folder import FORMAT, EventLog, RunFolder
 from roost._launch.settings import JobSettings
 from roost._launch.supervisors import CHECKS_PER_SILENCE_TIMEOUT, JobActor
 from roost.actor import Channel, this_proc
-from roost.actor._runtime import process, shut_down
+from roost.actor._runtime import process
+from roost.actor._shutdown import shut_down
+from roost.config import configure
 
 _TICK_SECONDS = 0.1
 # Word of the end can overtake word of what caused it.
@@ -100,7 +102,9 @@ class _Controller:
     def run(self, run_id: str, program: Program, folder: RunFolder) -> Summary:
         began = time.monotonic()
         try:
-            port, inbox = Channel.open()
+            configure(enable_log_forwarding=False)  # Trainers write to the terminal, or to logs.
+            port, inbox = Channel[Event].open()
+            port.return_undeliverable = False
             agent = process().agent
             assert agent is not None
             self._handle(Started("host", socket.gethostname(), agent.pid))

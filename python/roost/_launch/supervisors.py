@@ -14,7 +14,7 @@ from roost._launch.drills import Strike
 from roost._launch.events import Fault, Halted, Retired
 from roost._launch.plan import Plan
 from roost._launch.restarts import RestartBudget
-from roost._launch.workers import LighthouseActor, Saboteur, TrainerActor
+from roost._launch.workers import JobMember, LighthouseActor, Saboteur, TrainerActor
 from roost.actor import Actor, Future, MeshFailure, SupervisionError, endpoint, this_host
 
 A = TypeVar("A", bound=Actor)
@@ -57,7 +57,7 @@ def _fault_from(failure: MeshFailure, role: str, replica: int | None) -> Fault:
     return Fault(role, replica, kind, failure.cause, socket.gethostname())
 
 
-class ReplicaActor(Actor):
+class ReplicaActor(JobMember):
     """Starts one replica's trainer, and starts it again in place after each fault."""
 
     def __init__(self, plan: Plan, replica: int, first_incarnation: int, job: JobActor) -> None:
@@ -127,7 +127,7 @@ class ReplicaActor(Actor):
         self._trainer.actor.run.broadcast()
 
 
-class JobActor(Actor):
+class JobActor(JobMember):
     """The top of the job's supervision tree."""
 
     _lighthouse: Child[LighthouseActor]

@@ -13,7 +13,7 @@ from roost._core import Reason, Removal, RoostError, describe
 from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired
 from roost._launch.membership import Dismissed, JobOver, Membership, grant, start_lighthouse
 from roost._launch.plan import Plan
-from roost.actor import Actor, endpoint
+from roost.actor import Actor, UndeliverableMessage, endpoint
 from roost.actor._errors import format_traceback
 from roost.actor._main_thread import on_main_thread, wind_down
 from roost.actor._runtime import process
@@ -24,7 +24,14 @@ if TYPE_CHECKING:
 _LEAVE_TIMEOUT_SECONDS = 10
 
 
-class TrainerActor(Actor):
+class JobMember(Actor):
+    """Writes to others that may have died at any moment, which their supervisors see to."""
+
+    def _handle_undeliverable_message(self, message: UndeliverableMessage) -> bool:
+        return True
+
+
+class TrainerActor(JobMember):
     """Runs the job's program, as one incarnation of one replica."""
 
     def __init__(self, plan: Plan, replica: int, incarnation: int, owner: ReplicaActor) -> None:
@@ -101,7 +108,7 @@ class TrainerActor(Actor):
             self._owner.trainer_worked.broadcast()
 
 
-class LighthouseActor(Actor):
+class LighthouseActor(JobMember):
     """Holds the lighthouse, which runs on a native thread, and passes on what it decides."""
 
     def __init__(self, plan: Plan, owner: JobActor) -> None:

@@ -1,38 +1,34 @@
-"""Runs one actor on its own thread: its constructor, its letters, and its meshes' failures."""
+"""Runs one actor on its own thread: its constructor, its letters, its alerts and its end."""
 
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
 import functools
 import inspect
 import math
-import pickle
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from roost import _core
-from roost._core import Delivery, LetterKind, Outcome
-from roost.actor._context import message_rank, running_actor
-from roost.actor._endpoint import is_async
-from roost.actor._errors import MeshFailure, format_traceback, pack_exception
-from roost.actor._pickling import dumps
+from roost._core import Delivery, Ending, Fate
+from roost.actor._context import Instance, running
+from roost.actor._errors import MeshFailure, UndeliverableMessage, format_traceback
+from roost.actor._future import Ends
+from roost.actor._methods import endpoints_of, is_async
+from roost.actor._pickling import pack, unpack
+from roost.actor._port import DroppingPort, ResponsePort
 from roost.actor._runtime import Process
-from roost.actor._waiting import block, suspend, while_blocked
+from roost.actor._waiting import Pending, block, new_event_loop, suspend, this_thread
+from roost.config import _seconds
 
-T = TypeVar("T")
+Alert = _core.Failure | _core.Bounce
 
 
 class _Ended(BaseException):
-    """Unwinds an actor that has ended while it was waiting."""
-
-
-def run_to_end(coroutine: Coroutine[Any, Any, None]) -> None:
-    """Runs a coroutine that never suspends, without an event loop."""
-    with contextlib.suppress(StopIteration):
-        coroutine.send(None)
-        raise AssertionError("the coroutine suspended")
+    """Unwinds an actor that must end while it is waiting."""
 
 
 def complete(result: Any) -> Any:
@@ -40,130 +36,298 @@ def complete(result: Any) -> Any:
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
-class ActorThread(threading.Thread):
-    """Sync and async actors share this code. For a sync one it blocks instead of suspending."""
+def _run_to_end(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Runs a coroutine that never suspends, without an event loop."""
+    for _ in coroutine.__await__():
+        raise AssertionError("the coroutine suspended")
 
-    def __init__(self, here: Process, order: Delivery) -> None:
-        super().__init__(name="roost-actor", daemon=True)
-        self.actor_id = order.subject
-        self._here = here
-        self._core = here.core
-        self._subscribe = functools.partial(here.core.subscribe, self.actor_id)
-        self._unanswered: Delivery | None = order
-        self._instance: Any = None
-        self._is_async = False
-        self._supervising = False
 
-    def run(self) -> None:
-        running_actor.set(self.actor_id)
-        assert self._unanswered is not None
+def start_actor(here: Process, order: Delivery, on_end: Callable[[], None]) -> None:
+    def run() -> None:
         try:
-            self.name, extent, cls, args, kwargs = pickle.loads(self._unanswered.body)
-            message_rank.set((self._unanswered.index, extent))
-            self._is_async = is_async(cls)
-            construct = functools.partial(cls, *args, **kwargs)
-            if self._is_async:
-                asyncio.run(self._live_async(construct))
-            else:
-                while_blocked(self._supervise_while_blocked)
-                self._construct(construct)
-                run_to_end(self._handle_letters())
-        except _Ended:
-            self._fail("it ended while it was waiting")
+            creator, cls, args, kwargs = unpack(order.take_body())
+            instance = Instance(here, order, here.root.proc_mesh, creator)
+            running.set((instance, order))
+            life = (_AsyncLife if is_async(cls) else _SyncLife)(instance, order, cls)
+            constructor: list[Callable[[], Any]] = [functools.partial(cls, *args, **kwargs)]
+            del args, kwargs
+            life.live(constructor)
         except BaseException as error:
-            self._fail(format_traceback(error))
-
-    def _construct(self, construct: Callable[[], Any]) -> None:
-        self._instance = construct()
-        self._answer(Outcome.RETURNED, b"")
-
-    async def _live_async(self, construct: Callable[[], Any]) -> None:
-        self._construct(construct)
-        tasks = [
-            asyncio.ensure_future(self._handle_letters()),
-            asyncio.ensure_future(self._handle_failures()),
-        ]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            here.core.end_actor(order.actor, Ending(Fate.FAILED, format_traceback(error)))
         finally:
-            for task in tasks:
-                task.add_done_callback(lambda task: task.cancelled() or task.exception())
-        done.pop().result()
+            on_end()
 
-    async def _next(self, take: Callable[[int], T | None]) -> T:
-        def poll() -> T | None:
-            if self._core.has_ended(self.actor_id):
-                raise _Ended
-            return take(self.actor_id)
+    threading.Thread(target=run, name=order.name, daemon=True).start()
 
-        if self._is_async:
-            return await suspend(poll, self._subscribe)
-        taken = block(poll, self._subscribe, math.inf)
-        assert taken is not None
-        return taken
 
-    async def _handle_letters(self) -> None:
-        while True:
-            letter = self._unanswered = await self._next(self._core.take)
-            if letter.kind is LetterKind.STOP:
-                self._core.end_actor(self.actor_id, letter.body.decode(), False)
-                self._answer(Outcome.RETURNED, b"")
+class _Life:
+    """What sync and async actors share. For a sync one these coroutines block, never suspend."""
+
+    def __init__(self, instance: Instance, order: Delivery, cls: type) -> None:
+        self._instance = instance
+        self._order = order
+        self._here = instance._here
+        self._core = instance._here.core
+        self._id = instance._id
+        self._concurrent = {name for name, each in endpoints_of(cls).items() if each.concurrent}
+        self._actor: Any = None
+        self._alerts: collections.deque[Alert] = collections.deque()
+        self._ending: Ending | None = None
+        self._error: BaseException | None = None
+        self._core.subscribe(instance._mailbox, this_thread.doorbell)
+
+    def live(self, constructor: list[Callable[[], Any]]) -> None:
+        """The constructor is in a list, to be taken out: nothing must hold on to its arguments."""
+        raise NotImplementedError
+
+    async def _result_of(self, result: Any) -> Any:
+        raise NotImplementedError
+
+    async def _wait_until(self, ends: Ends, timeout: float) -> None:
+        raise NotImplementedError
+
+    def _construct(self, constructor: list[Callable[[], Any]]) -> None:
+        self._actor = constructor.pop()()
+        if not self._instance._aborted:
+            self._core.reply_to(self._order, pack(None))
+
+    async def _handle(self, letter: Delivery) -> None:
+        running.set((self._instance, letter))
+        port, escapes = None, False
+        try:
+            args, kwargs, explicit_port, port = unpack(letter.take_body())
+            method = getattr(self._actor, letter.name)
+            if explicit_port:
+                escapes = True
+                args = (port or self._response_port(letter), *args)
+            result = method(*args, **kwargs)
+            if hasattr(type(result), "send") and inspect.iscoroutine(result):
+                result = await self._result_of(result)
+            if explicit_port or self._instance._aborted:
                 return
-            await self._call_endpoint(letter)
-            del letter  # An idle actor holds on to nothing.
-            if self._is_async:
-                await asyncio.sleep(0)  # A full mailbox must not starve the actor's other tasks.
-
-    async def _call_endpoint(self, letter: Delivery) -> None:
-        try:
-            method, extent, args, kwargs = pickle.loads(letter.body)
-            message_rank.set((letter.index, extent))
-            result = getattr(self._instance, method)(*args, **kwargs)
-            if self._is_async:
-                result = await result
-            self._answer(Outcome.RETURNED, dumps(result) if letter.wants_reply else b"")
+            if port is not None:
+                port.send(result)
+            elif letter.wants_reply:
+                self._core.reply_to(letter, pack(result))
         except Exception as error:
-            if not letter.wants_reply:
+            if escapes or (port is None and not letter.wants_reply):
                 raise
-            self._answer(Outcome.RAISED, pack_exception(error))
+            if not self._instance._aborted:
+                name = f"{self._instance.name}.{letter.name}"
+                (port or self._response_port(letter))._raise_remotely(error, name)
 
-    async def _handle_failures(self) -> None:
-        while True:
-            await self._supervise(await self._next(self._core.take_failure))
+    def _response_port(self, letter: Delivery) -> Any:
+        return ResponsePort(letter.reply_address) if letter.wants_reply else DroppingPort()
 
-    def _supervise_while_blocked(self) -> None:
-        if self._core.has_ended(self.actor_id):
-            raise _Ended
-        if self._supervising or self._instance is None:
-            return
-        self._supervising = True
+    def _collect_alerts(self) -> bool:
+        """True if there were any. Until they are collected, they hold the letters back."""
+        found = False
+        while (alert := self._core.take_alert(self._id)) is not None:
+            if isinstance(alert, Ending):
+                self._ending = self._ending or alert
+                raise _Ended
+            found = True
+            # Once the whole proc or job is being taken down, nothing is anybody's failure.
+            if not self._here.ending:
+                self._alerts.append(alert)
+        return found
+
+    async def _attend(self, alert: Alert) -> None:
+        event: MeshFailure | UndeliverableMessage
+        if isinstance(alert, _core.Failure):
+            event, hook = MeshFailure._from_core(alert), "__supervise__"
+            cause = f"it did not handle the failure of a mesh that it owns.\n{event.report()}"
+        else:
+            event = UndeliverableMessage(self._instance.actor_id, alert.name, alert.cause)
+            hook, cause = "_handle_undeliverable_message", str(event)
         try:
-            while (failure := self._core.take_failure(self.actor_id)) is not None:
-                run_to_end(self._supervise(failure))
-        finally:
-            self._supervising = False
-
-    async def _supervise(self, reported: _core.Failure) -> None:
-        if self._here.ending:  # The whole job is being taken down, which is nobody's failure.
-            raise _Ended
-        failure = MeshFailure._from_core(reported)
-        cause = f"it did not handle the failure of a mesh that it owns.\n{failure.report()}"
-        try:
-            handled = getattr(self._instance, "__supervise__", lambda failure: False)(failure)
-            if inspect.iscoroutine(handled):
-                handled = await handled if self._is_async else complete(handled)
+            handled = getattr(self._actor, hook, lambda event: False)(event)
+            if inspect.isawaitable(handled):
+                handled = await self._result_of(handled)
             if handled:
                 return
         except Exception as error:
-            cause += f"\nIts __supervise__ raised:\n{format_traceback(error)}"
-        self._fail(cause)
+            cause += f"\nIts {hook} raised:\n{format_traceback(error)}"
+        self._ending = self._ending or Ending(Fate.FAILED, cause)
+        self._core.request_end(self._id, self._ending)
         raise _Ended
 
-    def _answer(self, outcome: Outcome, body: bytes) -> None:
-        if self._unanswered is not None:
-            self._core.reply(self._unanswered, outcome, body)
-            self._unanswered = None
+    def _fail(self, error: BaseException) -> None:
+        if self._ending is None and not isinstance(error, _Ended):
+            self._ending, self._error = Ending(Fate.FAILED, format_traceback(error)), error
 
-    def _fail(self, cause: str) -> None:
-        self._core.end_actor(self.actor_id, cause, True)
-        self._answer(Outcome.FAILED, cause.encode())
+    def _stop_owned(self) -> Coroutine[Any, Any, None]:
+        assert self._ending is not None
+        this_thread.meanwhile = self._instance._in_hand = None
+        grace = _seconds("stop_actor_timeout")
+        ends = Ends(self._here, self._core.stop_owned(self._id, self._ending, grace))
+        return self._wait_until(ends, grace + 1)
+
+    async def _clean_up_and_end(self) -> None:
+        ending = self._ending
+        assert ending is not None
+        if (cleanup := getattr(self._actor, "__cleanup__", None)) and self._core.lives(self._id):
+            failed = ending.fate is Fate.FAILED
+            self._core.begin_cleanup(self._id, ending, _seconds("cleanup_timeout"))
+            try:
+                await self._result_of(
+                    cleanup(self._error or RuntimeError(ending.cause) if failed else None)
+                )
+            except BaseException as error:
+                before = f"{ending.cause}\nAfter that, " if failed else ""
+                cause = f"{before}its __cleanup__ raised:\n{format_traceback(error)}"
+                ending = Ending(Fate.FAILED, cause)
+        self._core.end_actor(self._id, ending)
+
+
+class _SyncLife(_Life):
+    _attending = False
+
+    def live(self, constructor: list[Callable[[], Any]]) -> None:
+        this_thread.meanwhile = self._meanwhile
+        try:
+            self._construct(constructor)
+            _run_to_end(self._handle_letters())
+        except BaseException as error:
+            self._fail(error)
+        _run_to_end(self._stop_owned())
+        _run_to_end(self._clean_up_and_end())
+
+    async def _handle_letters(self) -> None:
+        core, instance, doorbell = self._core, self._instance, this_thread.doorbell
+        while True:
+            if self._alerts:
+                self._meanwhile()
+            if (letter := core.take_letter(self._id)) is not None:
+                instance._in_hand = letter
+                await self._handle(letter)
+            elif not self._meanwhile():
+                core.wait(doorbell, math.inf, -1)
+
+    def _meanwhile(self) -> bool:
+        """True if anything has happened, after which there may be letters without a ring."""
+        found = self._collect_alerts()
+        if not self._alerts or self._attending or self._actor is None:
+            return found
+        self._attending = True
+        try:
+            while self._alerts:
+                _run_to_end(self._attend(self._alerts.popleft()))
+        finally:
+            self._attending = False
+        return True
+
+    async def _result_of(self, result: Any) -> Any:
+        return complete(result)
+
+    async def _wait_until(self, ends: Ends, timeout: float) -> None:
+        block(ends, timeout)
+
+
+class _Next(Pending[Any]):
+    """The next of something that comes through an actor's mailbox."""
+
+    def __init__(
+        self, instance: Instance, take: Callable[[], Any], peek: Callable[[], bool]
+    ) -> None:
+        self._here = instance._here
+        self._mailbox = instance._mailbox
+        self._take = take
+        self._peek = peek
+
+    def _subscribe(self, doorbell: _core.Doorbell) -> None:
+        self._here.core.subscribe(self._mailbox, doorbell)
+
+    def _poll(self) -> Any:
+        return self._take()
+
+    def _may_be_ready(self) -> bool:
+        return self._peek()
+
+
+class _AsyncLife(_Life):
+    def live(self, constructor: list[Callable[[], Any]]) -> None:
+        this_thread.meanwhile = self._collect_alerts
+        self._loop = loop = new_event_loop(self._core)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._over = asyncio.Event()
+        asyncio.set_event_loop(loop)
+        try:
+            loop.run_until_complete(self._live(constructor))
+            for task in (left := asyncio.all_tasks(loop)):
+                task.cancel()
+            if left:
+                loop.run_until_complete(asyncio.wait(left, timeout=_seconds("cleanup_timeout")))
+            loop.run_until_complete(loop.shutdown_asyncgens())
+        finally:
+            loop.close()
+
+    async def _live(self, constructor: list[Callable[[], Any]]) -> None:
+        try:
+            self._construct(constructor)
+        except BaseException as error:
+            self._fail(error)
+        else:
+            self._start(self._handle_letters)
+            self._start(self._handle_alerts)
+            await self._over.wait()
+        stopping = self._stop_owned()
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_seconds("cleanup_timeout"))
+        await stopping
+        await self._clean_up_and_end()
+
+    def _start(self, work: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
+        """Whatever escapes the work ends the actor."""
+
+        async def guarded() -> None:
+            try:
+                await work(*args)
+            except BaseException as error:
+                self._fail(error)
+                self._over.set()
+
+        task = self._loop.create_task(guarded())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _handle_letters(self) -> None:
+        letters = _Next(self._instance, self._take_letter, lambda: True)
+        while not self._over.is_set():
+            letter = await suspend(letters, may_deadlock=False)
+            if letter.name in self._concurrent:
+                self._start(self._handle, letter)
+            else:
+                self._instance._in_hand = letter
+                await self._handle(letter)
+            self._instance._in_hand = None
+            # A concurrent endpoint starts in its turn, and a full mailbox starves no other task.
+            await asyncio.sleep(0)
+
+    def _take_letter(self) -> Delivery | None:
+        while (letter := self._core.take_letter(self._id)) is None and self._collect_alerts():
+            pass
+        return letter
+
+    async def _handle_alerts(self) -> None:
+        alerts = _Next(self._instance, self._take_alert, self._has_alert)
+        while True:
+            await self._attend(await suspend(alerts, may_deadlock=False))
+
+    def _take_alert(self) -> Alert | None:
+        self._collect_alerts()
+        return self._alerts.popleft() if self._alerts else None
+
+    def _has_alert(self) -> bool:
+        with contextlib.suppress(_Ended):
+            self._collect_alerts()
+        return bool(self._alerts or self._ending)
+
+    async def _result_of(self, result: Any) -> Any:
+        return await result
+
+    async def _wait_until(self, ends: Ends, timeout: float) -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(ends, timeout)

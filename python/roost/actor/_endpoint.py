@@ -1,118 +1,177 @@
-"""Endpoints: the methods of an actor that messages can call, and the ways to call them."""
+"""The ways to call a method of the actors of a mesh."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import pickle
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
 
 from roost import _core
-from roost.actor._future import Future, when_returned
-from roost.actor._pickling import dumps
-from roost.actor._runtime import process
+from roost.actor._context import running_actor_id
+from roost.actor._errors import error_from
+from roost.actor._future import CallFuture, Future, in_background
+from roost.actor._methods import Method, check_arguments
+from roost.actor._pickling import Body, Packed, pack, unpack
+from roost.actor._runtime import Process, process
+from roost.actor._sending import call, cast
 from roost.actor._value_mesh import ValueMesh
 
 if TYPE_CHECKING:
     from roost.actor._actor import ActorMesh
+    from roost.actor._port import Port
 
 P = ParamSpec("P")
 R = TypeVar("R")
-T = TypeVar("T")
+A = TypeVar("A")
+
+
+def _unpack_only(bodies: list[Body]) -> Any:
+    return unpack(bodies[0])
 
 
 class Endpoint(Generic[P, R]):
     """One method of the actors of a mesh. Each way of calling it sends at once."""
 
-    def __init__(self, mesh: ActorMesh, name: str, signature: inspect.Signature) -> None:
+    def __init__(self, mesh: ActorMesh, name: str, method: Method) -> None:
         self._mesh = mesh
-        self._name = name
-        self._signature = signature
+        self._name = (mesh._name, name)
+        self._method = method
+        self._size = len(mesh)
+        self._to = mesh._addressed(_core.LetterKind.MESSAGE, name)
+        # A response port may be handed to another proc, whose reply no host would wait for.
+        self._gather = _core.Gather.UNMERGED if method.explicit_port else _core.Gather.MERGED
+        self._accepted: set[Any] = set()  # The shapes of arguments that fit the signature.
 
     def call(self, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         """Calls every actor of the mesh and gathers their results."""
-        extent = self._mesh.extent
-        return self._call(
-            args, kwargs, lambda bodies: ValueMesh(extent, [pickle.loads(b) for b in bodies])
-        )
+        gather = functools.partial(ValueMesh._of_bodies, self._mesh._region)
+        return self._call(self._to, self._pack(args, kwargs), gather)
 
     def call_one(self, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls the only actor of the mesh."""
-        if len(self._mesh) != 1:
+        if self._size != 1:
             raise ValueError(
-                f"call_one needs exactly 1 actor, and the mesh {self._mesh.extent} has "
-                f"{len(self._mesh)}; slice it, or use call"
+                f"Can only use 'call_one' on a mesh of exactly 1 actor, and {self._mesh.extent} "
+                f"has {self._size}; slice it, or use call or choose"
             )
-        return self._call(args, kwargs, lambda bodies: pickle.loads(bodies[0]))
+        return self._call(self._to, self._pack(args, kwargs), _unpack_only)
+
+    def choose(self, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Calls one actor, picked at random."""
+        return self._call(self._to_random_rank(), self._pack(args, kwargs), _unpack_only)
 
     def broadcast(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """Calls every actor and wants no reply. An exception there fails the actor."""
-        to, body = self._prepare(args, kwargs)
-        process().core.cast(to, _core.LetterKind.MESSAGE, body)
+        cast(process(), self._to, self._name[0], self._pack(args, kwargs), running_actor_id())
 
-    def __call__(self, *args: object, **kwargs: object) -> None:
-        raise TypeError(f"call the endpoint {self._name} with .call, .call_one or .broadcast")
+    def stream(self, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
+        """Calls every actor, and gives a future for the first reply, the second, and so on."""
+        here = process()
+        started = call(here, self._to, self._name[0], self._pack(args, kwargs), _core.Gather.EACH)
+        return (_Arrival(here, started, self, earlier) for earlier in range(self._size))
 
-    def _call(self, args: Any, kwargs: Any, decode: Callable[[list[bytes]], T]) -> Future[T]:
-        call = process().core.call(*self._prepare(args, kwargs))
-        return when_returned(call, self._mesh._name, self._name, decode)
-
-    def _prepare(self, args: Any, kwargs: Any) -> tuple[_core.Destination, bytes]:
-        check_arguments(self._signature, self._name, args, kwargs)
-        body = dumps((self._name, self._mesh.extent, args, kwargs))
-        to = self._mesh._destination()
-        process().wait_for_credit(to, self._mesh._name)
-        return to, body
-
-
-def check_arguments(signature: inspect.Signature, name: str, args: Any, kwargs: Any) -> None:
-    try:
-        signature.bind(None, *args, **kwargs)
-    except TypeError as error:
-        raise TypeError(f"{name}(): {error}") from None
-
-
-class EndpointMethod(Generic[P, R]):
-    """What `@endpoint` leaves in an actor's class."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.__doc__ = function.__doc__
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(f"call the endpoint {self._name[1]} with .call, .call_one or .broadcast")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EndpointMethod, (self.function,)
+        return Endpoint, (self._mesh, self._name[1], self._method)
 
-    @functools.cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+    def __repr__(self) -> str:
+        return f"Endpoint({'.'.join(self._name)}, {self._mesh.extent})"
 
-    if TYPE_CHECKING:
-        # A mesh is typed as its actors' class, so that editors complete `mesh.method.call`.
-        def __get__(self, instance: object, owner: type) -> Endpoint[P, R]: ...
+    def _call(
+        self, to: _core.Addressed, body: Packed, convert: Callable[[list[Body]], A]
+    ) -> Future[A]:
+        here = process()
+        started = call(here, to, self._name[0], body, self._gather)
+        return CallFuture(here, started, to, self._name, convert)
 
-    else:
+    def _pack(self, args: Any, kwargs: Any, port: Port[R] | None = None) -> Packed:
+        method = self._method
+        shape = (len(args), *kwargs) if kwargs else len(args)
+        if shape not in self._accepted:
+            given = (None,) * (1 + method.explicit_port + len(args))
+            check_arguments(method.parameters, self._name[1], given, kwargs)
+            if len(self._accepted) < 64:
+                self._accepted.add(shape)
+        return pack((args, kwargs, method.explicit_port, port))
 
-        def __get__(self, instance: object, owner: type) -> object:
-            return self if instance is None else self.function.__get__(instance, owner)
-
-
-@overload
-def endpoint(function: Callable[Concatenate[Any, P], Awaitable[R]]) -> EndpointMethod[P, R]: ...
-@overload
-def endpoint(function: Callable[Concatenate[Any, P], R]) -> EndpointMethod[P, R]: ...
-def endpoint(function: Callable[..., Any]) -> EndpointMethod[Any, Any]:
-    """Lets messages call a method of an actor."""
-    return EndpointMethod(function)
-
-
-def endpoints_of(cls: type) -> dict[str, EndpointMethod[Any, Any]]:
-    members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
-    return {name: value for name, value in members.items() if isinstance(value, EndpointMethod)}
+    def _to_random_rank(self) -> _core.Addressed:
+        # Not by `random`, whose state is the user's.
+        index = _core.random_id() % self._size
+        return self._mesh._addressed(_core.LetterKind.MESSAGE, self._name[1], index)
 
 
-def is_async(cls: type) -> bool:
-    kinds = {inspect.iscoroutinefunction(each.function) for each in endpoints_of(cls).values()}
-    if len(kinds) > 1:
-        raise ValueError(f"{cls.__name__} mixes both async and sync endpoints; use one kind")
-    return True in kinds
+class _Arrival(CallFuture[R]):
+    def __init__(
+        self, here: Process, started: _core.Call, endpoint: Endpoint[..., R], earlier: int
+    ) -> None:
+        super().__init__(here, started, endpoint._to, endpoint._name, _unpack_only)
+        self._earlier = earlier
+
+    def _take(self) -> Any:
+        return self._call.arrival(self._earlier)
+
+    def _decode(self, arrived: Any) -> R:
+        index, outcome, body = arrived
+        if outcome is not _core.Outcome.RETURNED:
+            raise error_from(index, outcome, body, *self._name)
+        return self._convert([body])
+
+    def _may_be_ready(self) -> bool:
+        return True
+
+
+class NotAnEndpoint:
+    """A method of the actors of a mesh that lacks `@endpoint`."""
+
+    def __init__(self, mesh: ActorMesh, name: str) -> None:
+        self._mesh = mesh
+        self._name = name
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise RuntimeError(
+            f"the method {self._name} of {self._mesh._class_name} is not annotated as an endpoint; "
+            "add @endpoint, or wrap it in as_endpoint(...)"
+        )
+
+    call = call_one = choose = broadcast = stream = __call__
+
+
+def as_endpoint(
+    method: Any, *, propagate: Any = None, explicit_response_port: bool = False
+) -> Endpoint[..., Any]:
+    """Makes `mesh.method` callable although it lacks `@endpoint`."""
+    if not isinstance(method, NotAnEndpoint):
+        raise ValueError(
+            f"expected a method of a spawned mesh that lacks @endpoint, not {method!r}"
+        )
+    return Endpoint(method._mesh, method._name, Method(None, False, explicit_response_port))
+
+
+def send(
+    endpoint: Endpoint[..., R],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    port: Port[R] | None = None,
+    selection: Literal["all", "choose"] = "all",
+) -> None:
+    """Calls all actors, or a random one, and has their results and errors sent to `port`."""
+    if selection not in ("all", "choose"):
+        raise ValueError(f"the selection is 'all' or 'choose', not {selection!r}")
+    to = endpoint._to if selection == "all" else endpoint._to_random_rank()
+    body = endpoint._pack(tuple(args), dict(kwargs), port)
+    cast(process(), to, endpoint._name[0], body, running_actor_id())
+
+
+class Accumulator(Generic[P, R, A]):
+    """Folds the results of an endpoint from the left, in the order in which they arrive."""
+
+    def __init__(self, endpoint: Endpoint[P, R], identity: A, combine: Callable[[A, R], A]) -> None:
+        self._endpoint = endpoint
+        self._identity = identity
+        self._combine = combine
+
+    def accumulate(self, *args: P.args, **kwargs: P.kwargs) -> Future[A]:
+        results = (future.get() for future in self._endpoint.stream(*args, **kwargs))
+        return in_background(lambda: functools.reduce(self._combine, results, self._identity))

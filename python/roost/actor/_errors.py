@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass
 
 from roost import _core
-from roost.actor._pickling import dumps
+from roost.actor._pickling import Body, dumps, unpack
 
 
 class ActorError(Exception):
@@ -52,6 +52,28 @@ class MeshFailure:
         return f"MeshFailure: {self.report()}"
 
 
+@dataclass(frozen=True)
+class UndeliverableMessage:
+    """A broadcast or a port's message that found nobody to take it."""
+
+    _sender: str
+    _name: str
+    _cause: str
+
+    def sender(self) -> str:
+        return self._sender
+
+    def dest(self) -> str:
+        """The endpoint's name, or `port.send`."""
+        return self._name
+
+    def error_msg(self) -> str:
+        return self._cause
+
+    def __str__(self) -> str:
+        return f"it sent an undeliverable message to {self._name}: {self._cause}"
+
+
 def format_traceback(error: BaseException) -> str:
     """The traceback without Roost's own frames at its top, as text that can be encoded."""
     frames = error.__traceback__
@@ -64,18 +86,36 @@ def format_traceback(error: BaseException) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def pack_exception(error: BaseException) -> bytes:
+def pack_exception(error: BaseException, wrapped_as: str | None) -> bytes:
+    """The receiver raises an ActorError for the call `wrapped_as`, or else the error itself."""
     # Pickled apart, so that the traceback arrives even if the exception cannot.
     pickled = b""
     with contextlib.suppress(Exception):
         pickled = dumps(error)
-    return pickle.dumps((pickled, repr(error), format_traceback(error)))
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return pickle.dumps((pickled, summary, format_traceback(error), wrapped_as))
 
 
-def unpack_exception(body: bytes, call_name: str) -> ActorError:
-    pickled, summary, remote_traceback = pickle.loads(body)
+def unpack_exception(body: Body) -> BaseException:
+    pickled, summary, remote_traceback, wrapped_as = pickle.loads(body)
+    original: BaseException
     try:
-        original = pickle.loads(pickled)
+        original = unpack(pickled)
     except Exception:
         original = RuntimeError(summary)
-    return ActorError(original, f"Actor call {call_name} failed.\n{remote_traceback}")
+    if wrapped_as is None:
+        return original
+    return ActorError(original, f"Actor call {wrapped_as} failed.\n{remote_traceback}")
+
+
+def error_from(
+    rank: int, outcome: _core.Outcome, body: Body, mesh_name: str, method: str
+) -> BaseException:
+    """For a rank's answer that is no result."""
+    if outcome is _core.Outcome.RAISED:
+        return unpack_exception(body)
+    return SupervisionError(
+        f"The actor {mesh_name} and all its descendants have failed. "
+        f"Rank {rank} of the call: {bytes(body).decode(errors='replace')}",
+        endpoint=f"{mesh_name}.{method}()",
+    )

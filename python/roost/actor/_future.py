@@ -2,89 +2,208 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextvars
+import functools
 import math
 import threading
-from collections.abc import Callable, Generator
-from typing import Any, Generic, TypeVar
+import warnings
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from roost import _core
-from roost.actor._errors import SupervisionError, unpack_exception
-from roost.actor._waiting import Subscribe, block, suspend
+from roost.actor._errors import error_from
+from roost.actor._pickling import Body
+from roost.actor._runtime import Process, process
+from roost.actor._waiting import Pending, block, suspend
 
+P = ParamSpec("P")
 R = TypeVar("R")
-Raw = TypeVar("Raw")
+
+Outcome = tuple[Any, BaseException | None]
 
 
-class Future(Generic[R]):
+class Future(Pending[Outcome], Generic[R]):
     """The outcome of something under way. Call `get()` or `await` it, any number of times."""
 
-    _poll: Callable[[], Any]
-    _subscribe: Subscribe
-    _decode: Callable[[Any], R]
-    _lock: threading.RLock
-    _outcome: tuple[Any, Exception | None] | None
+    __slots__ = ("__weakref__", "_lock", "_outcome")
 
     def __init__(self) -> None:
         raise TypeError("futures come from Roost's own calls and cannot be constructed")
 
-    @staticmethod
-    def _of(
-        poll: Callable[[], Raw | None], subscribe: Subscribe, decode: Callable[[Raw], R]
-    ) -> Future[R]:
-        future: Future[R] = object.__new__(Future)
-        future._poll, future._subscribe, future._decode = poll, subscribe, decode
-        future._lock = threading.RLock()
-        future._outcome = None
-        return future
-
     def get(self, timeout: float | None = None) -> R:
         """Blocks for the result. A TimeoutError cancels nothing, and one may wait again."""
-        if timeout is not None and not 0 <= timeout < math.inf:
-            raise ValueError(f"the timeout must be a finite number of seconds, not {timeout}")
-        outcome = block(self._settle, self._subscribe, math.inf if timeout is None else timeout)
-        if outcome is None:
-            raise TimeoutError(f"no result within {timeout} s")
-        return self._unwrap(outcome)
+        return self._unwrap(self._outcome or self._wait(timeout))
+
+    result = get
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Blocks, and returns what `get` would raise."""
+        return (self._outcome or self._wait(timeout))[1]
+
+    def as_asyncio(self) -> asyncio.Future[R]:
+        """The same as a future of the running loop. Cancelling that cancels nothing else."""
+        return asyncio.get_running_loop().create_task(self._wait_async())
 
     def __await__(self) -> Generator[Any, None, R]:
-        return self._unwrap((yield from suspend(self._settle, self._subscribe).__await__()))
+        return self._wait_async().__await__()
 
-    def _settle(self) -> tuple[Any, Exception | None] | None:
+    def __reduce__(self) -> Any:
+        raise TypeError("a Future cannot be sent; send its result, or use a Channel")
+
+    def _begin(self, here: Process) -> None:
+        self._here = here
+        self._lock = threading.RLock()
+        self._outcome: Outcome | None = None
+
+    def _take(self) -> Any:
+        """What has arrived, or None. It is called until it gives something, under the lock."""
+        raise NotImplementedError
+
+    def _decode(self, arrived: Any) -> R:
+        raise NotImplementedError
+
+    def _poll(self) -> Outcome | None:
         with self._lock:
-            if self._outcome is None and (raw := self._poll()) is not None:
+            if self._outcome is None and (arrived := self._take()) is not None:
                 try:
-                    self._outcome = (self._decode(raw), None)
+                    self._outcome = (self._decode(arrived), None)
                 except Exception as error:
                     self._outcome = (None, error)
             return self._outcome
 
-    def _unwrap(self, outcome: tuple[R, Exception | None]) -> R:
+    def _wait(self, timeout: float | None) -> Outcome:
+        if timeout is None:
+            timeout = math.inf
+        elif not 0 <= timeout < math.inf:
+            raise ValueError(f"the timeout must be a finite number of seconds, not {timeout}")
+        if asyncio._get_running_loop() is not None:
+            warnings.warn("Future.get() blocks the running event loop; await it", stacklevel=3)
+        try:
+            if (outcome := block(self, timeout)) is None:
+                raise TimeoutError(f"no result within {timeout} s")
+        except BaseException:
+            self._abandon()
+            raise
+        return outcome
+
+    async def _wait_async(self) -> R:
+        try:
+            outcome = await suspend(self)
+        except BaseException:
+            self._abandon()
+            raise
+        return self._unwrap(outcome)
+
+    def _unwrap(self, outcome: tuple[R, BaseException | None]) -> R:
         value, error = outcome
         if error is not None:
             raise error.with_traceback(None)
         return value
 
 
-def when_answered(call: _core.Call, decode: Callable[[list[_core.Answer | None]], R]) -> Future[R]:
-    return Future._of(lambda: call.answers() if call.done() else None, call.subscribe, decode)
+class CallFuture(Future[R]):
+    """Decodes what all ranks returned, or raises the error of the lowest that did not."""
+
+    __slots__ = ("_call", "_convert", "_name", "_to")
+
+    def __init__(
+        self,
+        here: Process,
+        call: _core.Call,
+        to: _core.Addressed | None,
+        name: tuple[str, str],
+        convert: Callable[[list[Body]], R],
+    ) -> None:
+        self._begin(here)
+        self._call = call
+        self._to = to
+        self._name = name
+        self._convert = convert
+
+    def _take(self) -> Any:
+        return self._call.results()
+
+    def _decode(self, arrived: Any) -> R:
+        if type(arrived) is list:
+            return self._convert(arrived)
+        raise error_from(*arrived, *self._name)
+
+    def _subscribe(self, doorbell: _core.Doorbell) -> None:
+        self._call.subscribe(doorbell)
+
+    def _may_be_ready(self) -> bool:
+        return self._call.done()
+
+    def _note_wait(self, actor: int) -> None:
+        if self._to is not None:
+            self._here.core.note_wait(actor, self._to, self._call.id)
 
 
-def when_returned(
-    call: _core.Call, mesh_name: str, method: str, decode: Callable[[list[bytes]], R]
-) -> Future[R]:
-    """Decodes what the ranks returned, or raises the error of the lowest that did not."""
+class Ends(Future[None]):
+    """Resolves once the calls are over, however they went."""
 
-    def check(answers: list[_core.Answer | None]) -> R:
-        for rank, answer in enumerate(answers):
-            if answer is None or answer.outcome is _core.Outcome.RETURNED:
-                continue
-            if answer.outcome is _core.Outcome.RAISED:
-                raise unpack_exception(answer.body, f"{mesh_name}.{method}")
-            raise SupervisionError(
-                f"The actor {mesh_name} and all its descendants have failed. "
-                f"Rank {rank} of the call: {answer.body.decode(errors='replace')}",
-                endpoint=f"{mesh_name}.{method}()",
-            )
-        return decode([answer.body for answer in answers if answer is not None])
+    def __init__(self, here: Process, calls: Sequence[_core.Call]) -> None:
+        self._begin(here)
+        self._calls = calls
 
-    return when_answered(call, check)
+    def _take(self) -> Any:
+        return all(call.done() for call in self._calls) or None
+
+    def _decode(self, arrived: Any) -> None:
+        return None
+
+    def _subscribe(self, doorbell: _core.Doorbell) -> None:
+        for call in self._calls:
+            call.subscribe(doorbell)
+
+
+class Promise(Future[R]):
+    """Is resolved by Python code."""
+
+    def __init__(self, here: Process) -> None:
+        self._begin(here)
+        self._doorbells: list[_core.Doorbell] = []
+
+    def _resolve(self, action: Callable[[], R]) -> Promise[R]:
+        outcome: Outcome
+        try:
+            outcome = (action(), None)
+        except BaseException as error:
+            outcome = (None, error)
+        with self._lock:
+            self._outcome = outcome
+            for doorbell in self._doorbells:
+                doorbell.ring()
+        return self
+
+    def _take(self) -> None:
+        return None
+
+    def _subscribe(self, doorbell: _core.Doorbell) -> None:
+        with self._lock:
+            if doorbell not in self._doorbells:
+                self._doorbells.append(doorbell)
+
+
+def resolved(value: R) -> Future[R]:
+    return Promise[R](process())._resolve(lambda: value)
+
+
+def in_background(action: Callable[[], R]) -> Future[R]:
+    """Runs `action` on a thread of its own, as part of the calling actor."""
+    promise = Promise[R](process())
+    arguments = (promise._resolve, action)
+    threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
+    return promise
+
+
+def returns_future(function: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Future[R]]:
+    """Has an async function start at its call, on a loop of its own, and return a Future."""
+
+    @functools.wraps(function)
+    def start(*args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        coroutine = function(*args, **kwargs)
+        return in_background(lambda: asyncio.run(coroutine))
+
+    return start

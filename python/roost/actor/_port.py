@@ -2,59 +2,186 @@
 
 from __future__ import annotations
 
-import functools
-import pickle
+import threading
 import weakref
 from typing import Any, Generic, NoReturn, TypeVar
 
 from roost import _core
+from roost.actor._context import running, running_actor_id
+from roost.actor._errors import pack_exception, unpack_exception
 from roost.actor._future import Future
-from roost.actor._pickling import dumps
-from roost.actor._runtime import Procs, process
+from roost.actor._pickling import Packed, pack, unpack
+from roost.actor._runtime import Proc, Process, process
+from roost.actor._sending import cast
 
 T = TypeVar("T")
 
+_VALUE, _EXCEPTION = "port.send", "port.exception"
+_NO_DIMENSIONS = _core.Region.whole([], [])
+
 
 class Port(Generic[T]):
-    """The sending end of a channel. It can itself be sent to any proc."""
+    """Where to send values. It can itself be sent to any proc."""
 
-    def __init__(self, procs: Procs, rank: int, mailbox: int) -> None:
-        self._procs = procs
-        self._rank = rank
-        self._mailbox = mailbox
+    return_undeliverable = True
+    """If false, what is sent after the receiver has gone is dropped, and is no failure."""
+    _once = False
+    _used = False
 
     def send(self, value: T) -> None:
-        """Waits only while the receiver is full. The value is dropped if the receiver is gone."""
-        to = self._procs.destination([self._rank], self._mailbox)
-        body = dumps(value)
-        process().wait_for_credit(to, "the port's receiver")
-        process().core.cast(to, _core.LetterKind.POST, body)
+        """Waits only while the receiver's mailbox is full."""
+        self._send_once(_VALUE, pack(value))
+
+    def exception(self, exception: BaseException) -> None:
+        """Has the receiver raise it."""
+        self._send_once(_EXCEPTION, pack_exception(exception, wrapped_as=None))
+
+    def _send_once(self, name: str, body: Packed) -> None:
+        if self._used:
+            raise RuntimeError("this port takes one message, and was already used")
+        self._deliver(name, body)
+        self._used = self._once
+
+    def _deliver(self, name: str, body: Packed) -> None:
+        raise NotImplementedError
+
+    def _raise_remotely(self, error: Exception, call_name: str) -> None:
+        self._send_once(_EXCEPTION, pack_exception(error, wrapped_as=call_name))
+
+
+class _ChannelPort(Port[T]):
+    def __init__(self, proc: Proc, mailbox: int, once: bool) -> None:
+        self._proc = proc
+        self._mailbox = mailbox
+        self._once = once
+
+    def _deliver(self, name: str, body: Packed) -> None:
+        rank = 0 if (current := running.get()) is None else current[1].index
+        receiver = self._proc.destination(self._mailbox)
+        to = _core.Addressed(receiver, _core.LetterKind.POST, name, _NO_DIMENSIONS, rank)
+        sender = running_actor_id() if self.return_undeliverable else 0
+        cast(process(), to, "the port's receiver", body, sender)
+
+
+class ResponsePort(Port[T]):
+    """Answers one call."""
+
+    _once = True
+
+    def __init__(self, address: _core.ReplyAddress) -> None:
+        self._address = address
+
+    def _deliver(self, name: str, body: Packed) -> None:
+        outcome = _core.Outcome.RETURNED if name == _VALUE else _core.Outcome.RAISED
+        process().core.reply(self._address, outcome, body)
+
+    def __getstate__(self) -> dict[str, Any]:
+        process().core.hand_over(self._address)
+        return vars(self)
+
+
+class DroppingPort(Port[T]):
+    """The response port of a broadcast. An exception has nobody to go to, and fails the sender."""
+
+    def send(self, value: T) -> None:
+        pass
+
+    def exception(self, exception: BaseException) -> None:
+        raise exception
 
 
 class PortReceiver(Generic[T]):
     """The receiving end of a channel. Dropping it closes the channel."""
 
-    def __init__(self, core: _core.Runtime, mailbox: int) -> None:
-        self._core = core
+    def __init__(self, here: Process, mailbox: int, once: bool) -> None:
+        self._here = here
         self._mailbox = mailbox
-        weakref.finalize(self, core.close_port, mailbox)
+        self._once = once
+        self._close = weakref.finalize(self, here.core.close_port, mailbox)
+        self._close.atexit = False
+        self._lock = threading.RLock()
+        self._line: weakref.WeakKeyDictionary[_Received[Any], None] = weakref.WeakKeyDictionary()
 
     def recv(self) -> Future[T]:
-        """Takes the next value when the future is waited for, so an abandoned one loses none."""
-        return Future._of(
-            lambda: self._core.take(self._mailbox),
-            functools.partial(self._core.subscribe, self._mailbox),
-            lambda delivery: pickle.loads(delivery.body),
-        )
+        """Futures get values in the order of these calls. One that times out gives up its place."""
+        return _Received(self, ranked=False)
+
+    def ranked(self) -> RankedPortReceiver[T]:
+        return RankedPortReceiver(self)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a PortReceiver cannot be sent; send its Port")
 
 
-class Channel:
+class RankedPortReceiver(Generic[T]):
+    """Gives each value with the rank that its sender had in the message that it was handling."""
+
+    def __init__(self, receiver: PortReceiver[T]) -> None:
+        self._receiver = receiver
+
+    def recv(self) -> Future[tuple[int, T]]:
+        return _Received(self._receiver, ranked=True)
+
+
+class _Received(Future[T]):
+    """Takes nothing until it or a later one is waited for, so an abandoned one loses nothing."""
+
+    def __init__(self, receiver: PortReceiver[Any], ranked: bool) -> None:
+        if not receiver._close.alive:
+            raise ValueError("this channel takes one message, and was already used")
+        self._begin(receiver._here)
+        self._receiver = receiver
+        self._ranked = ranked
+        self._letter: _core.Delivery | None = None
+        self._doorbell: _core.Doorbell | None = None
+        with receiver._lock:
+            receiver._line[self] = None
+
+    def _subscribe(self, doorbell: _core.Doorbell) -> None:
+        self._doorbell = doorbell
+        self._here.core.subscribe(self._receiver._mailbox, doorbell)
+
+    def _take(self) -> Any:
+        receiver = self._receiver
+        with receiver._lock:
+            if self._letter is None:
+                receiver._line.setdefault(self)
+            while self._letter is None:
+                if not receiver._close.alive:
+                    return ValueError("this channel takes one message, and was already used")
+                if (letter := self._here.core.take(receiver._mailbox)) is None:
+                    return None
+                first = next(iter(receiver._line))
+                del receiver._line[first]
+                first._letter = letter
+                if first is not self and first._doorbell is not None:
+                    first._doorbell.ring()
+                if receiver._once:
+                    receiver._close()
+            return self._letter
+
+    def _decode(self, arrived: Any) -> Any:
+        if isinstance(arrived, ValueError):
+            raise arrived
+        if arrived.name == _EXCEPTION:
+            raise unpack_exception(arrived.take_body())
+        value = unpack(arrived.take_body())
+        return (arrived.index, value) if self._ranked else value
+
+    def _abandon(self) -> None:
+        with self._receiver._lock:
+            self._receiver._line.pop(self, None)
+
+
+class Channel(Generic[T]):
     @staticmethod
-    def open() -> tuple[Port[Any], PortReceiver[Any]]:
+    def open(once: bool = False) -> tuple[Port[T], PortReceiver[T]]:
         """Values arrive in the order in which each process sent them."""
         here = process()
         mailbox = here.core.open_port()
-        return Port(here.procs, here.core.rank, mailbox), PortReceiver(here.core, mailbox)
+        return _ChannelPort(here.proc, mailbox, once), PortReceiver(here, mailbox, once)
+
+    @staticmethod
+    def open_ranked(once: bool = False) -> tuple[Port[T], RankedPortReceiver[T]]:
+        port, receiver = Channel[T].open(once)
+        return port, receiver.ranked()

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import math
-import pickle
 import signal
 import sys
 import threading
+import time
 
-from roost import _core
-from roost._core import PROC_MAILBOX, Delivery, LetterKind, Outcome
-from roost.actor._context import message_rank
-from roost.actor._dispatch import ActorThread, complete
-from roost.actor._errors import MeshFailure, format_traceback, pack_exception
+from roost import _core, config
+from roost._core import PROC_MAILBOX, ROOT_ACTOR, Delivery, Ending, Fate, LetterKind, Outcome
+from roost.actor._binding import apply_binding
+from roost.actor._context import Instance
+from roost.actor._controllers import note_failure
+from roost.actor._dispatch import complete, start_actor
+from roost.actor._errors import MeshFailure, UndeliverableMessage, format_traceback, pack_exception
+from roost.actor._future import Ends
 from roost.actor._main_thread import exit_now, on_main_thread, release_main_thread
-from roost.actor._runtime import Process, shut_down
+from roost.actor._output import OutputPrinter
+from roost.actor._pickling import pack, unpack
+from roost.actor._proc_mesh import controller_mesh
+from roost.actor._recipes import start_agent
+from roost.actor._runtime import Process
+from roost.actor._shutdown import shut_down
 from roost.actor._waiting import block
+
+# The main thread gets one interrupt, however many ranks fail at about the same time.
+_QUIET_SECONDS = 5
 
 
 def unhandled_fault_hook(failure: MeshFailure) -> None:
@@ -28,102 +40,146 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
     sys.exit(1)
 
 
-class ProcServer:
+def become_controller() -> Process:
+    agent = start_agent(_core.Token.generate(), None)
+    core = _core.start_controller(agent)
+    here = Process(core, agent, OutputPrinter(core))
+    here.controller = here.proc
+    here.root = Instance(here, None, controller_mesh(here), None)
+    serve_in_background(here)
+    atexit.register(shut_down, gracefully=True)
+    return here
+
+
+def serve_in_background(here: Process) -> None:
+    threading.Thread(target=_ProcServer(here).serve, name="roost-proc", daemon=True).start()
+
+
+class _ProcServer:
     def __init__(self, here: Process) -> None:
         self._here = here
         self._core = here.core
-        self._actors: list[ActorThread] = []
-        # Until the bootstrap has run. A third party's order can overtake the owner's first letter.
-        self._held_back: list[Delivery] | None = [] if here.agent is None else None
+        self._actors: dict[int, int] = {}  # The mailbox of each.
         self._boot_failure: str | None = None
-        self._has_interrupted = False  # One interrupt, however many ranks have failed.
+        self._last_interrupt = -math.inf
 
     def serve(self) -> None:
         """Returns when the proc is told to stop and its actors have."""
+        doorbell = _core.Doorbell()
+        self._core.subscribe(PROC_MAILBOX, doorbell)
         while True:
-            event = block(self._poll, self._subscribe, math.inf)
-            if isinstance(event, _core.Failure):
-                self._on_unowned_failure(MeshFailure._from_core(event))
-            elif event is None:
-                continue
-            elif event.kind is LetterKind.BOOT:
-                self._boot(event)
-            elif event.kind is LetterKind.SPAWN:
-                self._spawn(event)
-            else:
-                self._stop_actors(event.body)
+            if (alert := self._core.take_alert(ROOT_ACTOR)) is not None:
+                assert not isinstance(alert, Ending)
+                self._on_alert(alert)
+            elif (order := self._core.take_letter(ROOT_ACTOR)) is None:
+                # Not through the runtime: it would keep the sockets from the actors.
+                doorbell.wait(math.inf)
+            elif order.kind is LetterKind.BOOT:
+                self._boot(order)
+            elif order.kind is LetterKind.SPAWN:
+                self._spawn(order)
+            elif order.kind is LetterKind.TASK:
+                self._run_task(order)
+            elif self._here.agent is None:
+                self._stop(bytes(order.take_body()).decode())
                 return
 
-    def _poll(self) -> Delivery | _core.Failure | None:
-        return self._core.take_failure(self._here.root) or self._core.take(PROC_MAILBOX)
-
-    def _subscribe(self, doorbell: _core.Doorbell) -> None:
-        self._core.subscribe(PROC_MAILBOX, doorbell)
-        self._core.subscribe(self._here.root, doorbell)
-
     def _boot(self, order: Delivery) -> None:
+        here = self._here
         try:
-            on_main_thread(lambda: _bootstrap(order))
-            self._core.reply(order, Outcome.RETURNED, b"")
+            here.controller, mesh, settings, bindings, preload, bootstrap = unpack(
+                order.take_body()
+            )
+            here.root = Instance(here, None, mesh, None)
+            config.configure(**settings)
+            binding = bindings[self._core.rank % len(bindings)]
+            apply_binding(binding)
+
+            def prepare() -> None:
+                apply_binding(binding)
+                for module in preload:  # The template has tried; this shows why one failed.
+                    importlib.import_module(module)
+                if (function := unpack(bootstrap)) is not None:
+                    complete(function())
+
+            on_main_thread(prepare)
+            self._core.reply_to(order, pack(None))
         except BaseException as error:
             self._boot_failure = f"its proc's bootstrap raised:\n{format_traceback(error)}"
-            self._core.reply(order, Outcome.RAISED, pack_exception(error))
-        held_back, self._held_back = self._held_back or [], None
-        for spawn in held_back:
-            self._spawn(spawn)
+            self._reply_with(error, order, f"{order.name}.bootstrap")
 
     def _spawn(self, order: Delivery) -> None:
-        if self._held_back is not None:
-            self._held_back.append(order)
-        elif self._boot_failure is not None:
-            self._core.end_actor(order.subject, self._boot_failure, True)
-            self._core.reply(order, Outcome.FAILED, self._boot_failure.encode())
+        actor = order.actor
+        if self._boot_failure is not None:
+            self._core.end_actor(actor, Ending(Fate.FAILED, self._boot_failure))
+        elif self._core.lives(actor):
+            self._actors[actor] = order.subject
+            try:
+                start_actor(self._here, order, lambda: self._forget(actor))
+            except RuntimeError as error:
+                self._core.end_actor(actor, Ending(Fate.FAILED, f"it got no thread: {error}"))
+
+    def _forget(self, actor: int) -> None:
+        self._actors.pop(actor, None)
+
+    def _run_task(self, order: Delivery) -> None:
+        try:
+            self._core.reply_to(order, pack(unpack(order.take_body())()))
+        except Exception as error:
+            self._reply_with(error, order, order.name)
+
+    def _reply_with(self, error: BaseException, order: Delivery, name: str) -> None:
+        self._core.reply(order.reply_address, Outcome.RAISED, pack_exception(error, name))
+
+    def _stop(self, reason: str) -> None:
+        here, grace = self._here, config._seconds("stop_actor_timeout")
+        here.ending = True
+        mailboxes = list(self._actors.values())
+        calls = [self._core.stop_actors(here.proc.destination(each), reason) for each in mailboxes]
+        block(Ends(here, calls))  # The host agent kills this process when its time is up.
+        block(
+            Ends(here, self._core.stop_owned(ROOT_ACTOR, Ending(Fate.STOPPED, reason), grace)),
+            grace,
+        )
+        release_main_thread()
+
+    def _on_alert(self, alert: _core.Failure | _core.Bounce) -> None:
+        if isinstance(alert, _core.Failure):
+            failure = MeshFailure._from_core(alert)
+            note_failure(alert.mesh, failure)
         else:
-            self._actors = [actor for actor in self._actors if actor.is_alive()]
-            self._actors.append(ActorThread(self._here, order))
-            self._actors[-1].start()
-
-    def _stop_actors(self, reason: bytes) -> None:
-        for actor in self._actors:
-            here = self._here.procs.destination([self._core.rank], actor.actor_id)
-            self._core.stop_actors(here, reason)
-        for actor in self._actors:
-            actor.join()  # The host agent kills this process when its time is up.
-
-    def _on_unowned_failure(self, failure: MeshFailure) -> None:
-        if self._here.ending or self._has_interrupted:
+            lost = UndeliverableMessage(self._here.root.actor_id, alert.name, alert.cause)
+            failure = MeshFailure("root", 0, str(lost), False)
+            if self._here.agent is None and not self._here.ending:
+                # It came from some thread of a proc, which its actors should not pay for.
+                print(f"roost: {lost}", file=sys.stderr)
+                return
+        if self._here.ending:
+            # The order in which meshes stop makes some fail each other, which is no news.
+            if not failure.proc_died and "stopped" not in failure.cause and not self._here.ended:
+                self._print(f"Failure at exit. {failure.report()}")
             return
         try:
             sys.modules["roost.actor"].unhandled_fault_hook(failure)
         except BaseException as error:
-            self._has_interrupted = True
-            print(f"Unhandled failure. {failure.report()}", file=sys.stderr, flush=True)
+            if time.monotonic() - self._last_interrupt < _QUIET_SECONDS:
+                return
+            self._last_interrupt = time.monotonic()
+            self._print(f"Unhandled failure. {failure.report()}")
             if not isinstance(error, SystemExit):
-                print(format_traceback(error), file=sys.stderr, flush=True)
+                self._print(format_traceback(error))
             _interrupt_main_thread()
 
-
-def _bootstrap(order: Delivery) -> None:
-    extent, preload, bootstrap = pickle.loads(order.body)
-    message_rank.set((order.index, extent))
-    for module in preload:  # The template has tried; this shows why one failed.
-        importlib.import_module(module)
-    if bootstrap is not None:
-        complete(bootstrap())
+    def _print(self, text: str) -> None:
+        if self._here.output is not None:
+            self._here.output.flush()  # What the proc said last may explain it.
+        print(text, file=sys.stderr, flush=True)
 
 
 def _interrupt_main_thread() -> None:
     main = threading.main_thread().ident
     if main is not None and callable(signal.getsignal(signal.SIGINT)):
         signal.pthread_kill(main, signal.SIGINT)
-    else:
+    elif "ipykernel" not in sys.modules:  # A notebook ignores the signal between cells.
         shut_down()
         exit_now(1)
-
-
-def serve_in_background(here: Process) -> None:
-    def serve() -> None:
-        ProcServer(here).serve()
-        release_main_thread()
-
-    threading.Thread(target=serve, name="roost-proc", daemon=True).start()

@@ -1,33 +1,60 @@
-"""Meshes of hosts and of procs."""
+"""Meshes of procs."""
 
 from __future__ import annotations
 
-import inspect
-import json
-import os
-import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+import copy
+import functools
+import logging
+import math
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from roost import _core
 from roost.actor._actor import Actor, ActorMesh, RemoteMesh
-from roost.actor._endpoint import check_arguments, endpoints_of, is_async
-from roost.actor._future import Future, when_answered, when_returned
-from roost.actor._pickling import dumps
-from roost.actor._runtime import Procs, make_recipe, process
-from roost.actor._shape import Mesh
+from roost.actor._context import context
+from roost.actor._future import CallFuture, Ends, Future
+from roost.actor._left_out import left_out
+from roost.actor._methods import check_arguments, endpoints_of, is_async, parameters_of
+from roost.actor._output import set_logging, set_window
+from roost.actor._pickling import pack, unpack
+from roost.actor._restart import Restart, policy_of
+from roost.actor._runtime import Process, Procs, process
+from roost.actor._sending import call, wait_for_credit
+from roost.config import _seconds
+
+if TYPE_CHECKING:
+    from roost.actor._host_mesh import HostMesh
 
 A = TypeVar("A", bound=Actor)
+R = TypeVar("R")
 
-# The search path comes first, so that the proc finds Roost, and all else, where its spawner did.
-_TEMPLATE_PROGRAM = (
-    "import json, os, sys; sys.path[:] = json.loads(os.environ['ROOST_SYS_PATH']); "
-    "from roost.actor._template import main; main()"
-)
+_NO_DIMENSIONS = _core.Region.whole([], [])
 
 
 class ProcMesh(RemoteMesh):
     """Processes that can hold actors."""
+
+    def __init__(
+        self,
+        name: str,
+        procs: Procs,
+        region: _core.Region,
+        hosts: HostMesh | None,
+        restart: Restart | None = None,
+        forwards_output: bool = False,
+    ) -> None:
+        super().__init__(name, procs, region, _core.PROC_MAILBOX)
+        self._hosts = hosts
+        self._restart = restart
+        self._forwards_output = forwards_output
+
+    @property
+    def host_mesh(self) -> HostMesh:
+        """The hosts that the whole mesh was spawned on."""
+        from roost.actor._host_mesh import HostMesh  # Which spawns these.
+
+        return self._hosts or HostMesh(self._procs.hosts, _NO_DIMENSIONS)
 
     def spawn(self, name: str, cls: type[A], /, *args: Any, **kwargs: Any) -> A:
         """Starts `cls(*args, **kwargs)` on each proc. The caller owns the actors.
@@ -35,90 +62,100 @@ class ProcMesh(RemoteMesh):
         Returns an ActorMesh that can be used at once. It is typed as `cls` for editors.
         """
         if not (isinstance(cls, type) and issubclass(cls, Actor)):
-            raise ValueError(f"{cls!r} must be a subclass of roost.actor.Actor")
+            raise ValueError(f"{cls!r} must subclass roost.actor.Actor")
         is_async(cls)
         mesh = ActorMesh(name, self._procs, self._region, cls)
-        if taken := sorted(endpoints_of(cls).keys() & set(dir(mesh))):
+        if taken := sorted(endpoints_of(cls).keys() & {*dir(ActorMesh), *vars(mesh)}):
             raise ValueError(f"the endpoint {taken[0]!r} is named like an attribute of meshes")
         if cls.__init__ is not object.__init__:
-            check_arguments(inspect.signature(cls.__init__), cls.__name__, args, kwargs)
+            check_arguments(parameters_of(cls.__init__), cls.__name__, (None, *args), kwargs)
         elif args or kwargs:
             raise TypeError(f"{cls.__name__}() takes no arguments")
 
-        body = dumps((name, self.extent, cls, args, kwargs))
-        here = process()
-        here.wait_for_credit(self._destination(), self._name)
-        call = here.core.spawn_actors(here.owner, name, mesh._destination(), body)
-        mesh._started = when_returned(call, name, "__init__", lambda bodies: True)
+        here, owner = process(), context().actor_instance
+        body = pack((owner.actor_id, cls, args, kwargs))
+        wait_for_credit(here, self._addressed(_core.LetterKind.SPAWN, name), self._name)
+        to = mesh._addressed(_core.LetterKind.SPAWN, name)
+        started = here.core.spawn(owner._id, to, body, policy_of(self._restart), [], None)
+        mesh._started = CallFuture(here, started, None, (name, "__init__"), lambda bodies: True)
         return cast(A, mesh)
 
-    def stop(self, reason: str = "stopped by its owner", *, timeout: float = 10) -> Future[None]:
+    def with_restart(self, restart: Restart | None) -> ProcMesh:
+        """The same procs, with another policy for the actors that are spawned through the result."""
+        policy_of(restart)
+        twin = copy.copy(self)
+        twin._restart = restart
+        return twin
+
+    def stop(
+        self, reason: str = "stopped by its owner", *, timeout: float | None = None
+    ) -> Future[None]:
         """Ends the procs once their actors are idle, and kills them after `timeout` seconds."""
         here = process()
+        if timeout is None:
+            timeout = _seconds("stop_actor_timeout")
+        elif not 0 <= timeout < math.inf:
+            raise ValueError(f"the timeout must be a finite number of seconds, not {timeout}")
         if self._procs.id == here.core.mesh and len(self) == 1:
             raise ValueError("a proc cannot stop itself; its owner can")
+        if self._procs.id == here.controller.mesh:
+            raise ValueError("the controller's own process cannot be stopped")
         if len(self) != len(self._procs.hosts) * self._procs.per_host:
             raise ValueError("a slice of a proc mesh cannot be stopped; stop the whole mesh")
-        call = here.core.stop_procs(self._destination(), reason.encode(), timeout)
-        return when_answered(call, lambda answers: None)
+        return Ends(here, [here.core.stop_procs(self._destination(), reason, timeout)])
 
-
-class HostMesh(Mesh):
-    """Machines that can start procs."""
-
-    def __init__(self, agents: Sequence[str], region: _core.Region) -> None:
-        self._agents = agents
-        self._region = region
-
-    def spawn_procs(
+    async def logging_option(
         self,
-        per_host: Mapping[str, int] | None = None,
-        bootstrap: Callable[[], Awaitable[None] | None] | None = None,
-        name: str | None = None,
-        *,
-        preload: Sequence[str] = (),
-        env: Mapping[str, str] | None = None,
-    ) -> ProcMesh:
-        """Starts procs on each host and returns at once. The caller owns them.
+        stream_to_client: bool = False,
+        aggregate_window_sec: float | None = None,
+        level: int = logging.INFO,
+    ) -> None:
+        """Chooses where the procs' output goes, and the level of their root logger.
 
         Args:
-            per_host: the labels and sizes of the dimensions that each host adds.
-            bootstrap: runs in each proc before any actor.
-            name: what failures call the mesh.
-            preload: modules to import once, in the template that the procs are forked from.
-            env: variables to set, beside this process's own, before anything is imported.
+            stream_to_client: to the controller, or else to the standard streams of their hosts.
+            aggregate_window_sec: for how long lines are held to be merged. None merges nothing.
         """
-        if isinstance(preload, str):
-            raise TypeError(f"preload takes a list of modules: [{preload!r}]")
-        if not isinstance(per_host, Mapping | None):
-            raise TypeError(f"per_host takes labelled sizes, such as {{'workers': {per_host!r}}}")
-        per_host = per_host or {}
-        region = _core.Region.whole(
-            [*self._region.labels, *per_host], [*self._region.sizes, *per_host.values()]
+        if not 0 <= level <= 255:
+            raise ValueError(f"Invalid logging level: {level}; it is from 0 to 255")
+        if not 0 <= (window := aggregate_window_sec or 0) < math.inf:
+            raise ValueError(f"the window must be a finite number of seconds, not {window}")
+        if stream_to_client and not self._forwards_output:
+            warnings.warn("these procs were spawned without enable_log_forwarding", stacklevel=2)
+        await on_controller("logging_option", functools.partial(set_window, self._procs.id, window))
+        here, to = process(), self._addressed(_core.LetterKind.TASK, "logging_option")
+        await _run_task(
+            here, to, self._name, functools.partial(set_logging, stream_to_client, level)
         )
-        hosts = tuple(self._agents[rank] for rank in self._region.ranks())
-        procs = Procs(_core.random_id(), hosts, len(region) // len(hosts))
-        mesh = ProcMesh(name or "procs", procs, region, _core.PROC_MAILBOX)
 
-        search_path = json.dumps([os.fspath(entry) for entry in sys.path])
-        recipe = make_recipe(
-            [sys.executable, "-c", _TEMPLATE_PROGRAM, *preload],
-            {**os.environ, **(env or {}), "ROOST_SYS_PATH": search_path},
-        )
-        boot = dumps((mesh.extent, list(preload), bootstrap))
-        here = process()
-        call = here.core.spawn_procs(here.owner, mesh._name, mesh._destination(), recipe, boot)
-        mesh._started = when_returned(call, mesh._name, "bootstrap", lambda bodies: True)
-        return mesh
+    def sync_workspace(self, *args: Any, **kwargs: Any) -> NoReturn:
+        left_out("sync_workspace")
+
+    async def __aenter__(self) -> ProcMesh:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.stop()
 
 
-def this_host() -> HostMesh:
-    """The machine that the caller runs on, as a mesh without dimensions."""
-    return HostMesh([process().core.host], _core.Region.whole([], []))
+def controller_mesh(here: Process) -> ProcMesh:
+    return ProcMesh("controller", Procs(here.core.mesh, (here.core.host,), 1), _NO_DIMENSIONS, None)
+
+
+def _run_task(here: Process, to: _core.Addressed, name: str, task: Callable[[], R]) -> Future[R]:
+    started = call(here, to, name, pack(task), _core.Gather.MERGED)
+    return CallFuture(here, started, None, (name, "task"), lambda bodies: unpack(bodies[0]))
+
+
+def on_controller(name: str, task: Callable[[], R]) -> Future[R]:
+    """Runs a short task in the controller's process, outside any actor."""
+    here = process()
+    controller = here.controller.destination(_core.PROC_MAILBOX)
+    to = _core.Addressed(controller, _core.LetterKind.TASK, name, _NO_DIMENSIONS, 0)
+    return _run_task(here, to, "the controller", task)
 
 
 def this_proc() -> ProcMesh:
     """The caller's own process, as a mesh without dimensions."""
-    here = process()
-    region = _core.Region.whole(["procs"], [here.procs.per_host]).select("procs", here.core.rank)
-    return ProcMesh("this_proc", here.procs, region, _core.PROC_MAILBOX)
+    # What an actor spawns beside itself ends with it, so the proc's policy is not for that.
+    return process().root.proc.with_restart(None)

@@ -11,8 +11,11 @@ import traceback
 
 from roost import _core
 from roost.actor._main_thread import exit_now, serve_until_released, wind_down
+from roost.actor._output import remember_host_streams
 from roost.actor._proc import serve_in_background
-from roost.actor._runtime import adopt
+from roost.actor._runtime import Process, adopt
+
+_FLUSH_SECONDS = 10
 
 
 def main() -> None:
@@ -26,14 +29,18 @@ def main() -> None:
     gc.freeze()  # Or each proc's first collection would copy the template's whole heap.
     gc.enable()
 
+    remember_host_streams()
     core = _core.serve_as_template()
     if core is None:
         exit_now(0)
     _reseed_generators()
-    serve_in_background(adopt(core))
+    here = Process(core)
+    adopt(here)
+    serve_in_background(here)
     try:
         serve_until_released()
         wind_down()
+        core.flush(_FLUSH_SECONDS)
     except SystemExit as request:
         exit_now(request.code if isinstance(request.code, int) else int(request.code is not None))
     except BaseException:

@@ -3,91 +3,162 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
+import selectors
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
-from roost._core import Doorbell
+from roost import _core
+from roost.actor._context import running
+from roost.actor._runtime import Process
 
 T = TypeVar("T")
 
-Subscribe = Callable[[Doorbell], None]
-
 # Python runs signal handlers only on the main thread, which a signal need not have woken.
 _SIGNAL_CHECK_SECONDS = 0.25
+# An actor that has waited this long asks whether it waits in a circle.
+_SUSPICION_SECONDS = 1.0
+
+
+class Pending(Generic[T]):
+    """Something to wait for."""
+
+    __slots__ = ("_here",)
+    _here: Process
+
+    def _poll(self) -> T | None:
+        raise NotImplementedError
+
+    def _subscribe(self, doorbell: _core.Doorbell) -> None:
+        raise NotImplementedError
+
+    def _may_be_ready(self) -> bool:
+        """Whether to wake a task that waits for it. It must take nothing."""
+        return True
+
+    def _note_wait(self, actor: int) -> None:
+        """Tells the runtime whom the actor waits for, if that is another actor."""
+
+    def _abandon(self) -> None:
+        """The wait has ended without a result."""
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.doorbell = Doorbell()
-        self.meanwhile: Callable[[], None] | None = None
+        self.doorbell = _core.Doorbell()
+        # Runs whenever the thread is about to block, or wakes up.
+        self.meanwhile: Callable[[], object] | None = None
 
 
-_thread = _ThreadState()
+this_thread = _ThreadState()
 # A descriptor that a fork shares would let one process take the other's rings.
-os.register_at_fork(after_in_child=lambda: setattr(_thread, "doorbell", Doorbell()))
+os.register_at_fork(after_in_child=lambda: setattr(this_thread, "doorbell", _core.Doorbell()))
 
 
-def while_blocked(action: Callable[[], None]) -> None:
-    """Has this thread run `action` whenever it is about to block, or wakes up."""
-    _thread.meanwhile = action
+def _suspect_deadlock(pending: Pending[Any]) -> None:
+    if (current := running.get()) is not None and current[0]._in_hand is current[1]:
+        pending._note_wait(current[0]._id)
 
 
-def run_meanwhile() -> None:
-    if _thread.meanwhile is not None:
-        _thread.meanwhile()
-
-
-def block(poll: Callable[[], T | None], subscribe: Subscribe, timeout: float) -> T | None:
-    """Returns what `poll` gives once that is not None, or None at the timeout."""
-    deadline = time.monotonic() + timeout
-    on_main = threading.current_thread() is threading.main_thread()
-    subscribe(_thread.doorbell)
+def block(pending: Pending[T], timeout: float = math.inf) -> T | None:
+    """Returns what `pending` gives once that is not None, or None at the timeout."""
+    doorbell, meanwhile = this_thread.doorbell, this_thread.meanwhile
+    wait = pending._here.core.wait
+    now = time.monotonic()
+    deadline, suspicious = now + timeout, now + _SUSPICION_SECONDS
+    pending._subscribe(doorbell)
     while True:
-        run_meanwhile()
-        if (result := poll()) is not None:
+        if meanwhile is not None:
+            meanwhile()
+        if (result := pending._poll()) is not None:
             return result
-        left = deadline - time.monotonic()
-        if left <= 0:
+        if now > deadline:
             return None
-        _thread.doorbell.wait(min(left, _SIGNAL_CHECK_SECONDS) if on_main else left)
+        if now >= suspicious:
+            suspicious = now + _SUSPICION_SECONDS
+            _suspect_deadlock(pending)
+        wait(doorbell, min(deadline - now, _SIGNAL_CHECK_SECONDS), -1)
+        now = time.monotonic()
 
 
-class _LoopWaker:
+class Waker:
     """Wakes the tasks of one event loop that wait for the runtime."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.doorbell = Doorbell()
-        self.sleepers: set[asyncio.Future[None]] = set()
-        loop.add_reader(self.doorbell.fileno(), self._wake)
+    def __init__(self) -> None:
+        self.doorbell = _core.Doorbell()
+        self.sleepers: dict[asyncio.Future[None], Pending[Any]] = {}
+        self.reads_sockets = False
 
-    def _wake(self) -> None:
-        self.doorbell.wait(0)
-        for sleeper in self.sleepers:
-            if not sleeper.done():
+    def wake(self) -> None:
+        for sleeper, pending in self.sleepers.items():
+            if not sleeper.done() and pending._may_be_ready():
                 sleeper.set_result(None)
 
+    def on_readable(self) -> None:
+        self.doorbell.listen()
+        self.wake()
 
-_wakers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopWaker] = (
-    weakref.WeakKeyDictionary()
-)
+
+class _RuntimeSelector(selectors.EpollSelector):
+    """Sleeps in the runtime, so that the loop's own thread reads the messages that it waits for."""
+
+    def __init__(self, core: _core.Runtime, waker: Waker) -> None:
+        super().__init__()
+        self._core = core
+        self._waker = waker
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None or timeout > 0:
+            self._core.wait(self._waker.doorbell, timeout or math.inf, self.fileno())
+            self._waker.wake()
+        elif self._waker.doorbell.take_ring():
+            self._waker.wake()
+        return super().select(0)
 
 
-async def suspend(poll: Callable[[], T | None], subscribe: Subscribe) -> T:
+_wakers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Waker] = weakref.WeakKeyDictionary()
+
+
+def new_event_loop(core: _core.Runtime) -> asyncio.AbstractEventLoop:
+    waker = Waker()
+    waker.reads_sockets = True
+    loop = asyncio.SelectorEventLoop(_RuntimeSelector(core, waker))
+    _wakers[loop] = waker
+    return loop
+
+
+def _waker_of(loop: asyncio.AbstractEventLoop) -> Waker:
+    if (waker := _wakers.get(loop)) is None:
+        waker = _wakers[loop] = Waker()
+        waker.doorbell.listen()
+        loop.add_reader(waker.doorbell.fileno(), waker.on_readable)
+    return waker
+
+
+async def suspend(pending: Pending[T], may_deadlock: bool = True) -> T:
     """Like `block`, but lets the running event loop go on."""
     loop = asyncio.get_running_loop()
-    if loop not in _wakers:
-        _wakers[loop] = _LoopWaker(loop)
-    waker = _wakers[loop]
-    subscribe(waker.doorbell)
-    while (result := poll()) is None:
+    waker = _waker_of(loop)
+    core = pending._here.core
+    pending._subscribe(waker.doorbell)
+    while (result := pending._poll()) is None:
         sleeper = loop.create_future()
-        waker.sleepers.add(sleeper)
+        waker.sleepers[sleeper] = pending
+        timer = None
+        if may_deadlock and running.get() is not None:
+            timer = loop.call_later(_SUSPICION_SECONDS, _suspect_deadlock, pending)
+        if not waker.reads_sockets:
+            core.add_waiters_elsewhere(1)
         try:
             await sleeper
         finally:
-            waker.sleepers.discard(sleeper)
+            del waker.sleepers[sleeper]
+            if timer is not None:
+                timer.cancel()
+            if not waker.reads_sockets:
+                core.add_waiters_elsewhere(-1)
     return result

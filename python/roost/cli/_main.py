@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import click
 
 from roost import RoostError
+from roost._compat import execute
 from roost._launch.controller import JobFailed
 from roost._launch.display import printable
 from roost._launch.options import InputError
@@ -50,6 +51,16 @@ def run(script: str, arguments: tuple[str, ...], **values: Any) -> None:
     job = settings_from(JobSettings, values)
     _require("torch")
     run_script(job, script, arguments)
+
+
+@commands.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def compat(command: tuple[str, ...]) -> None:
+    """Run a command in which `import monarch` gives Roost: roost compat -- python program.py"""
+    try:
+        execute(command)
+    except OSError as error:
+        raise InputError(f"cannot run {command[0]!r}: {error.strerror}") from None
 
 
 def _require(*packages: str) -> None:

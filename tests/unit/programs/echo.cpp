@@ -1,5 +1,5 @@
-// A template without Python. Each of its procs answers every call with the call's own body, ends
-// at "exit", and starts a child that leaves its process group at "daemon".
+// A template for the runtime's own tests. Each of its procs answers every call with the call's own
+// body, ends at "exit", and starts a child that leaves its process group at "daemon".
 
 #include <exception>
 #include <memory>
@@ -7,7 +7,6 @@
 
 #include "actor/runtime.hpp"
 #include "base/log.hpp"
-#include "base/text.hpp"
 #include "host/template.hpp"
 
 namespace {
@@ -31,20 +30,23 @@ std::string answer_to(std::string_view question) {
 
 [[noreturn]] void serve(actor::Runtime& runtime) {
   const auto doorbell = std::make_shared<Doorbell>();
-  std::set<actor::MailboxId> mailboxes{actor::proc_mailbox};
+  runtime.subscribe(actor::proc_mailbox, doorbell);
+  std::set<actor::ActorId> actors{actor::root_actor};
   for (;;) {
     bool idle = true;
-    for (const actor::MailboxId mailbox : mailboxes) {
-      runtime.subscribe(mailbox, doorbell);
-      const auto delivery = runtime.take(mailbox);
+    for (const actor::ActorId actor : actors) {
+      const auto delivery = runtime.take_letter(actor);
       if (!delivery) continue;
       idle = false;
       if (delivery->letter.kind == LetterKind::stop) ::_exit(0);
-      if (delivery->letter.kind == LetterKind::spawn) mailboxes.insert(delivery->letter.subject);
-      runtime.reply(*delivery, actor::Outcome::returned,
+      if (delivery->letter.kind == LetterKind::spawn) {
+        actors.insert(delivery->from.debtor);
+        runtime.subscribe(delivery->letter.subject, doorbell);
+      }
+      runtime.reply(delivery->from, actor::Outcome::returned,
                     Bytes::copy_of(answer_to(delivery->body.chars())));
     }
-    if (idle) doorbell->wait(std::chrono::minutes(1));
+    if (idle) runtime.wait(*doorbell, std::chrono::minutes(1));
   }
 }
 
@@ -52,9 +54,9 @@ std::string answer_to(std::string_view question) {
 
 int main() {
   try {
-    const auto launch = host::serve_as_template({});
-    if (!launch) return 0;
-    actor::Runtime runtime(launch->token, launch->proc, host::end_orphaned_proc);
+    auto setup = host::serve_as_template({});
+    if (!setup) return 0;
+    actor::Runtime runtime(std::move(*setup));
     serve(runtime);
   } catch (const std::exception& error) {
     warn(error.what());

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 namespace roost::mesh {
@@ -17,6 +18,7 @@ class Region {
     std::string label;
     std::uint32_t size = 0;
     std::uint32_t stride = 0;
+    auto fields() { return std::tie(label, size, stride); }
     bool operator==(const Dimension&) const = default;
   };
 
@@ -39,6 +41,16 @@ class Region {
   Region narrow(std::string_view label, std::uint32_t start, std::uint32_t stop,
                 std::uint32_t step) const;
 
+  // One dimension in place of all. The ranks must be evenly spaced.
+  Region flatten(std::string label) const;
+  // Several dimensions in place of one, the first of them outermost.
+  Region split(std::string_view label, const std::vector<std::string>& labels,
+               const std::vector<std::int64_t>& sizes) const;
+
+  // The same labels and sizes, over ranks from 0.
+  Region extent() const;
+
+  auto fields() { return std::tie(offset_, dimensions_); }
   bool operator==(const Region&) const = default;
 
  private:

@@ -1,0 +1,94 @@
+"""Roost's actors against Monarch's, Ray's and the machine's floors, in one run.
+
+Usage: actors.py PEERS_PYTHON CPP_LATENCY_PROGRAM. Run it on a machine that does nothing else, and
+in a network namespace, as `make bench` does: the peers listen on ports and may report usage.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from actor_cases import median_seconds
+
+# The name of each figure, its unit and that unit's size, and by how much Roost is to be ahead.
+ROWS = {
+    "round_trip": ("round trip of a small call", "µs", 1e-6, 5),
+    "awaited": ("the same, awaited", "µs", 1e-6, None),
+    "pipelined": ("pipelined small call", "µs", 1e-6, 10),
+    "call_16": ("call on 16 procs", "ms", 1e-3, 5),
+    "tensor": ("64 MiB tensor argument", "ms", 1e-3, 3),
+    "array": ("64 MiB array argument", "ms", 1e-3, None),
+    "spawn": ("spawn 16 procs to the first reply", "s", 1, 10),
+    "kill_idle": ("SIGKILL to the error, idle proc", "ms", 1e-3, 2),
+    "kill_large": ("SIGKILL to the error, 1 GiB proc", "ms", 1e-3, 2),
+    "idle_memory": ("idle proc, memory (PSS)", "MiB", 1, 2),
+    "idle_cpu": ("idle proc, CPU", "%", 1e-2, None),
+}
+
+
+def bare_round_trip(rounds: int = 20_000) -> float:
+    ours, theirs = socket.socketpair()
+    if (child := os.fork()) == 0:
+        ours.close()
+        while request := theirs.recv(4096):
+            theirs.send(pickle.dumps(pickle.loads(request)))
+        os._exit(0)
+
+    def ask() -> None:
+        ours.send(pickle.dumps(("echo", (1,), {})))
+        pickle.loads(ours.recv(4096))
+
+    with ours, theirs:
+        seconds = median_seconds(ask, rounds)
+    os.waitpid(child, 0)
+    return seconds
+
+
+def measure(python: str, runtime: str) -> dict[str, float]:
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "OTEL_SDK_DISABLED": "true"}
+    with tempfile.NamedTemporaryFile("r") as result:
+        command = [python, str(Path(__file__).with_name("actor_cases.py")), runtime, result.name]
+        done = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True)
+        if not (figures := result.read()):
+            sys.exit(f"{runtime} failed:\n{done.stderr}")
+        return dict(json.loads(figures))
+
+
+def main(peers_python: str, cpp_latency: str) -> None:
+    floor, roost = bare_round_trip(), measure(sys.executable, "roost")
+    cpp = json.loads(subprocess.run([cpp_latency], capture_output=True, check=True).stdout)
+    monarch, ray = measure(peers_python, "monarch"), measure(peers_python, "ray")
+
+    print("| | Roost | Monarch | Ray | better peer / Roost | target |\n|---|---|---|---|---|---|")
+    for key, (name, unit, size, target) in ROWS.items():
+        cells = [
+            f"{each[key] / size:,.{0 if each[key] / size >= 100 else 2}f} {unit}"
+            for each in (roost, monarch, ray)
+        ]
+        lead = min(monarch[key], ray[key]) / roost[key] if key != "idle_cpu" else None
+        verdict = (
+            ""
+            if lead is None or target is None
+            else f"{target}{'' if lead >= target else ', missed'}"
+        )
+        print(
+            f"| {name} | {' | '.join(cells)} | {'' if lead is None else f'{lead:.1f}'} | {verdict} |"
+        )
+    print(
+        f"\nA pickled round trip on a bare socket takes {floor * 1e6:.0f} µs, and Roost's call "
+        f"{roost['round_trip'] / floor:.1f} times that (target: at most 3)."
+    )
+    print(
+        f"Between C++ procs a call takes {cpp['call']:.0f} µs, and a bare socket {cpp['floor']:.0f} µs."
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

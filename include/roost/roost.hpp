@@ -1,0 +1,8 @@
+#pragma once
+
+// Typed actors on meshes of processes, with supervision. See docs/cpp.md.
+
+#include "roost/error.hpp"
+#include "roost/future.hpp"
+#include "roost/mesh.hpp"
+#include "roost/program.hpp"

@@ -1,0 +1,10 @@
+"""What `import monarch` finds under `roost compat`."""
+
+import importlib
+
+from roost._compat import install
+
+install()
+actor = importlib.import_module("monarch.actor")
+config = importlib.import_module("monarch.config")
+configure = config.configure

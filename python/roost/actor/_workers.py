@@ -1,0 +1,174 @@
+"""Workers: host agents that listen for controllers on other machines."""
+
+from __future__ import annotations
+
+import codecs
+import enum
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from roost import _core
+from roost.actor._future import CallFuture, Future, in_background
+from roost.actor._host_mesh import Attachment, HostMesh
+from roost.actor._left_out import left_out
+from roost.actor._recipes import start_agent
+from roost.actor._runtime import process, started_process
+from roost.config import _seconds
+
+TokenFile = str | os.PathLike[str] | None
+
+_TRUST_ALL = "trust_all_connections"
+_TOKEN_SIZES = range(16, 1025)
+
+
+def _token(token_file: TokenFile, ca: object, private_key: object) -> _core.Token:
+    if private_key is not None or ca not in (None, _TRUST_ALL):
+        raise NotImplementedError(
+            "Roost has no TLS; give token_file in place of ca and private_key"
+        )
+    if ca is not None:
+        if token_file is not None:
+            raise ValueError(f"give either token_file or ca={_TRUST_ALL!r}")
+        warnings.warn(
+            f"with ca={_TRUST_ALL!r}, anyone who can reach a worker can run code on it; "
+            "give token_file instead",
+            stacklevel=3,
+        )
+        return _core.Token(_TRUST_ALL.encode())
+    if not (path := token_file or os.environ.get("ROOST_TOKEN_FILE")):
+        raise ValueError(
+            "workers demand the job's token: put the same secret in a file on each machine, and "
+            "name it with token_file or the variable ROOST_TOKEN_FILE"
+        )
+    return _core.Token(_read_token(Path(path)))
+
+
+def _read_token(path: Path) -> bytes:
+    with path.open("rb") as file:
+        saved = file.read(8 * _TOKEN_SIZES.stop)
+        if os.fstat(file.fileno()).st_mode & 0o077:
+            warnings.warn(f"other users can read the token; run chmod 600 {path}", stacklevel=4)
+    is_utf16 = saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        token = saved.decode("utf-16" if is_utf16 else "utf-8-sig").strip()
+    except UnicodeDecodeError:
+        token = ""
+    if len(token) not in _TOKEN_SIZES or len(token.splitlines()) != 1:
+        raise ValueError(
+            f"{path} must hold one line of text, of {_TOKEN_SIZES.start} to {_TOKEN_SIZES[-1]} "
+            "characters; `openssl rand -hex 32` prints a good token"
+        )
+    return token.encode()
+
+
+def _serve(agent: _core.LocalAgent) -> None:
+    try:
+        while not agent.wait(0.5):
+            pass
+    finally:
+        in_good_order = agent.stop()
+    if not in_good_order:
+        raise _core.RoostError("the worker's host agent was killed, or has crashed")
+
+
+def _listen(address: str, token: _core.Token) -> _core.LocalAgent:
+    _core.check_address(address.partition("@tcp://")[0])
+    return start_agent(token, address)
+
+
+def run_worker_loop_until_shutdown(
+    *, address: str, token_file: TokenFile = None, ca: Any = None, private_key: Any = None
+) -> None:
+    """Serves this machine as a host, until a controller shuts it down.
+
+    Args:
+        address: `tcp://HOST:PORT` or `ipc://PATH`; or `ADVERTISED@BIND`, each in such a form.
+        token_file: holds the job's token. By default the variable ROOST_TOKEN_FILE names it.
+        ca: "trust_all_connections" does without a token.
+    """
+    _serve(_listen(address, _token(token_file, ca, private_key)))
+
+
+def run_worker_loop_forever(
+    *, address: str, token_file: TokenFile = None, ca: Any = None, private_key: Any = None
+) -> NoReturn:
+    """Like `run_worker_loop_until_shutdown`, and then ends the program."""
+    _serve(_listen(address, _token(token_file, ca, private_key)))
+    sys.exit(0)
+
+
+def start_worker_loop_forever(
+    *, address: str, token_file: TokenFile = None, ca: Any = None, private_key: Any = None
+) -> Future[None]:
+    """Like `run_worker_loop_until_shutdown`, but returns once the worker listens."""
+    agent = _listen(address, _token(token_file, ca, private_key))
+    return in_background(lambda: _serve(agent))
+
+
+def attach_to_workers(
+    *,
+    workers: Sequence[str | Future[str]],
+    token_file: TokenFile = None,
+    ca: Any = None,
+    private_key: Any = None,
+    name: str | None = None,
+) -> HostMesh:
+    """Gives the mesh `{hosts: n}` of the workers at these addresses, which may still be starting."""
+    if isinstance(workers, str) or not workers:
+        raise ValueError(f"workers takes a list of one address or more, not {workers!r}")
+    token = _token(token_file, ca, private_key)
+    addresses = [worker if isinstance(worker, str) else worker.get() for worker in workers]
+    return _attach([address.partition("@tcp://")[0] for address in addresses], token, name)
+
+
+def _attach(addresses: list[str], token: _core.Token, name: str | None) -> HostMesh:
+    here = process()
+    patience, silence = _seconds("mesh_attach_config_timeout"), _seconds("host_silence_timeout")
+    reaching = here.core.attach(addresses, token, patience, silence)
+    reached = CallFuture(here, reaching, None, (name or "hosts", "attach"), lambda bodies: True)
+    return HostMesh(addresses, _core.Region.whole(["hosts"], [len(addresses)]), Attachment(reached))
+
+
+def hosts_from_config(name: str) -> HostMesh:
+    """Two workers on this machine, which end with this process: a cluster to try programs on."""
+    token = process().core.token
+    addresses = [f"ipc://@roost-{_core.random_id():016x}" for _ in range(2)]
+    for address in addresses:
+        agent = _listen(address, token)
+        process().workers.append(agent)
+    return _attach(addresses, token, name)
+
+
+class ChannelTransport(enum.Enum):
+    Unix = "ipc"
+    Local = "ipc"  # noqa: PIE796
+    TcpWithHostname = "tcp"
+    TcpWithLocalhost = "tcp"  # noqa: PIE796
+    Tls = "tls"
+
+
+_transport = "ipc"
+
+
+def enable_transport(transport: ChannelTransport | str) -> None:
+    """Only checks its argument: workers answer over the connections that the controller opens."""
+    global _transport
+    chosen = transport.value if isinstance(transport, ChannelTransport) else transport
+    if "tls" in chosen.partition(":")[0]:
+        left_out("the tls transport")
+    if chosen not in ("ipc", "tcp"):
+        _core.check_address(chosen)
+    if chosen != _transport and started_process() is not None:
+        raise RuntimeError("enable_transport() must be called before any other use of Roost")
+    _transport = chosen
+
+
+def attach(addr: str) -> None:
+    """Only checks its argument: a controller never has to be reachable, but must reach workers."""
+    _core.check_address(addr)
+    if started_process() is not None:
+        raise RuntimeError("attach() must be called before any other use of Roost")

@@ -1,0 +1,182 @@
+"""Settings of the actor runtime. Procs get those that their spawner has when it spawns them."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import functools
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+__all__ = [
+    "clear_runtime_config",
+    "configure",
+    "configured",
+    "get_global_config",
+    "get_runtime_config",
+    "parametrize_config",
+    "parametrize_config_pointwise",
+]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A text is a duration.
+_DEFAULTS: Mapping[str, str | bool] = {
+    "cleanup_timeout": "3s",
+    "enable_log_forwarding": True,
+    "host_silence_timeout": "30s",
+    "mailbox_timeout": "10m",
+    "mesh_attach_config_timeout": "1m",
+    "process_exit_timeout": "5s",
+    "stop_actor_timeout": "10s",
+}
+
+# Monarch's other keys. They are kept, whatever their values, and have no effect.
+_WITHOUT_EFFECT = """
+    actor_queue_dispatch actor_spawn_max_idle channel_net_rx_buffer_full_check_interval
+    channel_reconnect_timeout channel_tcp_congestion channel_tcp_keepalive_idle
+    codec_max_frame_length default_encoding default_transport enable_dest_actor_reordering_buffer
+    enable_file_capture enable_otel_metrics enable_otel_tracing enable_recorder_tracing
+    enable_sqlite_tracing enable_unawaited_python_task_traceback file_log_level force_file_log
+    forwarder_flush_timeout get_actor_state_max_idle get_proc_state_max_idle
+    host_spawn_ready_timeout max_cast_dimension_size max_cast_fanout mesh_admin_addr
+    mesh_admin_config_dump_bridge_timeout mesh_admin_max_concurrent_resolves
+    mesh_admin_pyspy_bridge_timeout mesh_admin_pyspy_client_timeout
+    mesh_admin_pyspy_max_profile_duration mesh_admin_pyspy_timeout mesh_admin_query_child_timeout
+    mesh_admin_resolve_actor_timeout mesh_admin_single_host_timeout mesh_admin_tree_timeout
+    mesh_bootstrap_enable_pdeathsig mesh_orphan_timeout mesh_proc_spawn_max_idle
+    mesh_terminate_concurrency mesh_terminate_timeout message_ack_every_n_messages
+    message_ack_time_interval message_delivery_timeout message_latency_sampling_rate
+    message_ttl_default monarch_log_suffix otel_metric_export_interval
+    pending_actor_delivery_timeout prefix_with_rank proc_launcher_kind proc_stop_max_idle
+    process_memory_metric_interval pyspy_bin rdma_allow_tcp_fallback rdma_cq_poller_per_device
+    rdma_disable_ibverbs rdma_host_odp rdma_ibverbs_target rdma_max_chunk_size_mb
+    rdma_max_nics_per_buffer rdma_min_stripe_size_kb rdma_peer_device_affinity rdma_qp_init_timeout
+    rdma_qps_per_cq rdma_qps_per_peer rdma_runtime_worker_threads rdma_tcp_fallback_parallelism
+    read_log_buffer scuba_log_enter_exit sequencer_max_locked_keys server_heartbeat_interval
+    small_write_threshold split_max_buffer_age split_max_buffer_size stop_grace_period
+    supervision_watchdog_timeout tail_log_lines terminated_snapshot_retention tokio_worker_threads
+    use_direct_spawn
+""".split()  # noqa: SIM905
+
+_UNITS = {
+    spelling: seconds
+    for seconds, spellings in {
+        1e-9: "ns",
+        1e-6: "us",
+        1e-3: "ms msec millis",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+    }.items()
+    for spelling in spellings.split()
+}
+_DURATION_PART = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,15})?)\s*([a-z]+)\s*")
+
+_overrides: dict[str, Any] = {}
+
+
+def configure(**settings: Any) -> None:
+    """Changes settings for this process and the procs that it spawns from now on."""
+    for key, value in settings.items():
+        _check(key, value)
+    _overrides.update(settings)
+
+
+@contextlib.contextmanager
+def configured(**settings: Any) -> Iterator[dict[str, Any]]:
+    """Changes settings for the length of a `with` block, and gives all that are then in force."""
+    before = get_runtime_config()
+    configure(**settings)
+    try:
+        yield get_global_config()
+    finally:
+        clear_runtime_config()
+        _overrides.update(before)
+
+
+def get_global_config() -> dict[str, Any]:
+    """The defaults, and over them what was configured."""
+    return {**_DEFAULTS, **_overrides}
+
+
+def get_runtime_config() -> dict[str, Any]:
+    """Only what was configured."""
+    return dict(_overrides)
+
+
+def clear_runtime_config() -> None:
+    _overrides.clear()
+
+
+def parametrize_config(**choices: Iterable[Any]) -> Callable[[F], F]:
+    """Runs a pytest test under every combination of the settings."""
+    return _under_each(list(choices), list(itertools.product(*choices.values())))
+
+
+def parametrize_config_pointwise(**choices: Sequence[Any]) -> Callable[[F], F]:
+    """Runs a pytest test under the first value of each setting, then the second, and so on."""
+    if len({len(values) for values in choices.values()}) > 1:
+        raise ValueError("every setting needs the same number of values")
+    return _under_each(list(choices), list(zip(*choices.values(), strict=True)))
+
+
+def _under_each(keys: Sequence[str], rows: Sequence[Sequence[Any]]) -> Callable[[F], F]:
+    import pytest
+
+    if not keys or not rows:
+        raise ValueError("give at least one setting, and at least one value for each")
+    cases = [dict(zip(keys, row, strict=True)) for row in rows]
+    names = ["-".join(f"{key}={value}" for key, value in case.items()) for case in cases]
+
+    def decorate(test: F) -> F:
+        def run(*args: Any, _roost_config: dict[str, Any], **kwargs: Any) -> Any:
+            with configured(**_roost_config):
+                return test(*args, **kwargs)
+
+        async def run_async(*args: Any, _roost_config: dict[str, Any], **kwargs: Any) -> Any:
+            with configured(**_roost_config):
+                return await test(*args, **kwargs)
+
+        wrapper: Any = functools.wraps(test)(
+            run_async if inspect.iscoroutinefunction(test) else run
+        )
+        signature = inspect.signature(test)
+        extra = inspect.Parameter("_roost_config", inspect.Parameter.KEYWORD_ONLY)
+        wrapper.__signature__ = signature.replace(
+            parameters=[*signature.parameters.values(), extra]
+        )
+        return cast(F, pytest.mark.parametrize("_roost_config", cases, ids=names)(wrapper))
+
+    return decorate
+
+
+def _check(key: str, value: Any) -> None:
+    if key not in _DEFAULTS:
+        if key in _WITHOUT_EFFECT:
+            return
+        near = difflib.get_close_matches(key, [*_DEFAULTS, *_WITHOUT_EFFECT], 1)
+        hint = f"; did you mean {near[0]}?" if near else ""
+        raise ValueError(f"invalid configuration key: `{key}`{hint}")
+    if isinstance(_DEFAULTS[key], bool):
+        if not isinstance(value, bool):
+            raise TypeError(f"invalid value {value!r} for `{key}`; give True or False")
+    elif not isinstance(value, str) or _parse_duration(value) is None:
+        raise TypeError(f"invalid value {value!r} for `{key}`; give a duration, such as '1m 30s'")
+
+
+def _parse_duration(text: str) -> float | None:
+    seconds, position = None, 0
+    while (part := _DURATION_PART.match(text, position)) and part[2] in _UNITS:
+        seconds, position = (seconds or 0) + float(part[1]) * _UNITS[part[2]], part.end()
+    return seconds if position == len(text) else None
+
+
+def _seconds(key: str) -> float:
+    seconds = _parse_duration(get_global_config()[key])
+    assert seconds is not None
+    return seconds

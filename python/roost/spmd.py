@@ -1,0 +1,128 @@
+"""Runs programs that were written for torchrun on a mesh of procs."""
+
+from __future__ import annotations
+
+import enum
+import os
+import runpy
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from roost.actor import Actor, Future, ProcMesh, context, endpoint, returns_future
+from roost.actor._main_thread import on_main_thread
+from roost.actor._runtime import process
+
+__all__ = ["AddrType", "SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
+
+
+class AddrType(enum.Enum):
+    """Asks for an IP address in place of a host's name."""
+
+    Default = socket.AF_UNSPEC
+    IPv4 = socket.AF_INET
+    IPv6 = socket.AF_INET6
+
+
+class SPMDActor(Actor):
+    """One rank of such a program. The last dimension of its mesh is the one within a host."""
+
+    @endpoint
+    def get_host_port(self, use_ipaddr: AddrType | None = None) -> tuple[str, int]:
+        """This host as the others reach it, and a port that is free on it."""
+        host = urlsplit(process().core.host).hostname if _is_on_network() else "localhost"
+        family = socket.AF_UNSPEC if use_ipaddr is None else use_ipaddr.value
+        family, _, _, _, address = socket.getaddrinfo(host, 0, family, socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.bind(("", 0))
+            return str(host if use_ipaddr is None else address[0]), probe.getsockname()[1]
+
+    @endpoint
+    def setup_env(self, master_addr: str, master_port: int) -> None:
+        """Sets the variables that torchrun sets."""
+        _set_variables(master_addr, master_port)
+
+    @endpoint
+    def main(self, master_addr: str, master_port: int, script_args: Sequence[str]) -> bool:
+        """Sets them, and runs `["script.py", ...]` or `["-m", "module", ...]` as the main program."""
+        if isinstance(script_args, str) or list(script_args) in ([], ["-m"]):
+            raise ValueError(
+                "No script or module specified; give ['script.py', ...] or ['-m', ...]"
+            )
+        _set_variables(master_addr, master_port)
+        if process().agent is None:
+            on_main_thread(lambda: _run_as_main(*script_args))
+        else:
+            _run_as_main(*script_args)
+        return True
+
+
+def _is_on_network() -> bool:
+    return process().core.host.startswith("tcp://")
+
+
+def _set_variables(master_addr: str, master_port: int) -> None:
+    point = context().actor_instance.rank
+    rank, world = point.rank, point.extent.nelements
+    local_world = point.extent.sizes[-1] if point.extent else 1
+    variables = {
+        "MASTER_ADDR": master_addr,
+        "MASTER_PORT": master_port,
+        "RANK": rank,
+        "WORLD_SIZE": world,
+        "LOCAL_RANK": rank % local_world,
+        "LOCAL_WORLD_SIZE": local_world,
+        "GROUP_RANK": rank // local_world,
+        "GROUP_WORLD_SIZE": world // local_world,
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": world,
+        "ROLE_NAME": "rank",
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+
+
+def _run_as_main(program: str, *arguments: str) -> None:
+    try:
+        if program == "-m":
+            sys.argv = list(arguments)
+            runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = [program, *arguments]
+            sys.path.insert(0, str(Path(program).resolve().parent))
+            runpy.run_path(program, run_name="__main__")
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            raise RuntimeError(f"{sys.argv[0]} exited with {request.code!r}") from None
+
+
+async def setup_torch_elastic_env_async(
+    proc_mesh: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: AddrType | None = None,
+) -> None:
+    """Sets torchrun's variables in every proc. Without an address and port, rank 0 picks them."""
+    if (master_addr is None) != (master_port is None):
+        raise AssertionError("give both master_addr and master_port, or neither")
+    ranks = proc_mesh.with_restart(None).spawn("spmd", SPMDActor)
+    try:
+        if master_addr is None or master_port is None:
+            first = ranks.slice(**dict.fromkeys(ranks.extent, 0))
+            master_addr, master_port = await first.get_host_port.call_one(use_ipaddr)
+        await ranks.setup_env.call(master_addr, master_port)
+    finally:
+        await ranks.stop()
+
+
+def setup_torch_elastic_env(
+    proc_mesh: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: AddrType | None = None,
+) -> None:
+    """The same, blocking."""
+    start = returns_future(setup_torch_elastic_env_async)
+    done: Future[None] = start(proc_mesh, master_addr, master_port, use_ipaddr)
+    done.get()

@@ -1,0 +1,181 @@
+#pragma once
+
+// The heads of frames between procs and host agents. Every proc has a link to its own agent, and
+// agents have links to each other. Two procs of one host may also have a direct link.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "actor/messages.hpp"
+#include "net/flow.hpp"
+#include "net/frame.hpp"
+#include "net/handshake.hpp"
+
+namespace roost::actor {
+
+struct Target {
+  std::uint32_t rank = 0;
+  std::uint32_t index = 0;  // Its position among those addressed.
+  net::Position position;
+};
+
+// One message for some ranks of a mesh. Each agent on the way splits it among the next hops. The
+// first message of a flow acquaints the two procs: each is told of the other's end.
+struct Mail {
+  struct Leg {
+    net::Address host;
+    std::vector<Target> targets;
+  };
+
+  ProcRef from;
+  std::uint64_t mesh = 0;
+  std::vector<Leg> legs;
+  PeerMessage message;
+};
+
+enum class Outcome : std::uint8_t {
+  returned,
+  raised,  // The actor lives on.
+  failed,  // The actor is gone, and the body says why.
+};
+constexpr Outcome last_value(Outcome /*unused*/) { return Outcome::failed; }
+
+// The frame's body is the parts' bodies, end to end.
+struct Replies {
+  struct Part {
+    std::uint32_t index = 0;
+    Outcome outcome = Outcome::returned;
+    std::uint64_t size = 0;
+  };
+
+  std::uint64_t call = 0;
+  std::vector<Part> parts;
+};
+
+// It comes after all that the proc sent.
+struct ProcDown {
+  ProcId proc;
+  std::string cause;
+  bool requested = false;
+  bool may_return = false;  // Mail from now on waits for a successor, or for another ProcDown.
+};
+
+// A letter that wanted no reply has found nobody to take it.
+struct Bounce {
+  ActorId sender = 0;
+  std::string name;
+  std::string cause;
+};
+
+// For one proc, outside the order of its mail.
+struct Notice {
+  ProcRef to;
+  std::variant<Replies, ProcDown, Bounce> news;
+};
+
+// How to start the template that forks a proc. Procs with equal recipes share a template.
+struct Recipe {
+  std::vector<std::string> command;      // An empty first word stands for the host's own program.
+  std::vector<std::string> environment;  // NAME=VALUE
+  std::string directory;                 // Empty for the agent's.
+  bool adds_to_host_environment = false;
+  bool operator==(const Recipe&) const = default;
+};
+
+// The procs are leased to the sender: they are killed when it ends.
+struct SpawnProcs {
+  std::uint64_t mesh = 0;
+  std::vector<std::uint32_t> ranks;
+  Recipe recipe;
+  std::string name;
+  bool restartable = false;
+  std::optional<ProcRef> output;  // Who gets what they print. Otherwise they share the agent's.
+};
+
+// The end of these procs is no fault. Those left after the grace are killed.
+struct StopProcs {
+  std::uint64_t mesh = 0;
+  std::uint32_t grace_ms = 0;
+};
+
+// Kills a restartable proc, or gives up its place. Only one that is recalled may return.
+struct EndProc {
+  ProcId proc;
+  Ending ending;
+};
+
+// Asks for a direct link to another proc of the sender's host.
+struct Connect {
+  ProcId peer;
+};
+
+struct Ping {
+  std::uint64_t call = 0;
+  std::uint32_t index = 0;
+};
+
+// Tells the sender's own agent how to reach another.
+struct Attach {
+  net::Address host;
+  net::Token token;
+  std::uint32_t patience_ms = 0;
+  std::uint32_t silence_ms = 0;
+};
+
+struct ShutDown {};
+
+using Request = std::variant<SpawnProcs, StopProcs, EndProc, Connect, Ping, Attach, ShutDown>;
+
+struct Order {
+  ProcRef from;
+  net::Address host;
+  Request request;
+};
+
+// From a proc to its agent, once it holds its beacon.
+struct Ready {};
+
+// From an agent to its procs. The frame's descriptor is the link.
+struct Connected {
+  ProcRef peer;
+};
+
+// From an agent to its procs.
+struct HostDown {
+  net::Address host;
+  std::string cause;
+};
+
+// Between agents: first from the dialer, and then back.
+struct Greeting {
+  net::Address from;
+  net::Address to;
+  std::uint32_t silence_ms = 0;
+};
+
+struct Heartbeat {};
+
+using Packet = std::variant<Mail, Notice, Order, Ready, Connected, HostDown, Greeting, Heartbeat>;
+
+// The body of a letter to `output_mailbox`.
+struct Output {
+  std::uint64_t mesh = 0;
+  std::string mesh_name;
+  std::uint32_t rank = 0;
+  bool is_error = false;
+  std::vector<std::string> lines;
+};
+
+// The codec for these is large, so it is compiled once.
+net::Frame frame_of(const Packet& packet, Bytes body = {});
+Packet packet_of(const net::Frame& frame);
+Bytes body_of(const Output& output);
+Output output_of(const Bytes& body);
+
+// The bodies of the parts. Throws if they do not fit.
+std::vector<Bytes> split_body(const Replies& replies, const Bytes& body);
+
+}  // namespace roost::actor

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "actor/runtime.hpp"
+#include "bindings/support.hpp"
+
+namespace roost::bindings {
+
+// From `bytes`, or from a list of buffers to put end to end.
+Bytes body_from(actor::Runtime& runtime, nb::handle pieces);
+// To `bytes` if it is small, and otherwise to a writable memoryview, without a copy.
+nb::object body_to_python(const Bytes& body);
+
+// Where a Python Endpoint or Port sends, kept in this form so that a send converts only its body.
+struct Addressed {
+  actor::Destination to;
+  actor::Letter letter;
+};
+
+}  // namespace roost::bindings

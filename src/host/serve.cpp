@@ -1,0 +1,97 @@
+#include "host/serve.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/syscall.h>
+
+#include <array>
+#include <csignal>
+#include <cstdlib>
+#include <exception>
+
+#include "base/log.hpp"
+#include "host/agent.hpp"
+#include "host/messages.hpp"
+#include "host/process.hpp"
+
+namespace roost::host {
+namespace {
+
+Fd take_over_signals() {
+  sigset_t signals;
+  ::sigemptyset(&signals);
+  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP}) ::sigaddset(&signals, signal);
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return Fd::checked(::signalfd(-1, &signals, SFD_CLOEXEC), "wait for signals");
+}
+
+void raise_descriptor_limit() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// Returns when the controller ends or lets go, or at a signal to end.
+void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, Agent& agent) {
+  // The channel alone would stay open in a forked child of the controller. Old kernels lack this.
+  const Fd parent(static_cast<int>(::syscall(SYS_pidfd_open, ::getppid(), 0)));
+  std::array<pollfd, 3> events{{{controller.socket().get(), POLLIN, 0},
+                                {parent.get(), POLLIN, 0},
+                                {signals.get(), POLLIN, 0}}};
+  for (;;) {
+    if (::poll(events.data(), events.size(), -1) <= 0) continue;
+    if (events[0].revents != 0 || events[1].revents != 0) return;
+    signalfd_siginfo signal{};
+    if (::read(signals.get(), &signal, sizeof signal) < 0 || signal.ssi_signo != SIGCHLD) return;
+    loop.post([&agent] { agent.reap(); });
+  }
+}
+
+[[noreturn]] void run() {
+  const Channel starter{Fd(channel_descriptor)};
+  std::vector<Fd> descriptors;
+  const auto setup = starter.receive<AgentSetup>(&descriptors);
+  if (!setup) {
+    warn("roost-host is started by Roost itself; run `roost --help` instead");
+    ::_exit(2);
+  }
+  ::fcntl(channel_descriptor, F_SETFD, FD_CLOEXEC);
+  if (::prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) throw system_error("become a subreaper");
+  raise_descriptor_limit();
+  const Fd signals = take_over_signals();
+
+  net::EventLoop loop("roost-host");
+  Agent agent(loop, *setup, [] { ::kill(::getpid(), SIGTERM); });
+  try {
+    if (setup->listen) agent.peers().listen(*setup->listen);
+  } catch (const Error& error) {
+    starter.send(AgentStarted{error.what()});
+    ::_exit(1);
+  }
+  if (!descriptors.empty()) {
+    loop.post([&] { agent.add_controller(setup->controller, std::move(descriptors.front())); });
+  }
+  starter.send(AgentStarted{});
+  serve(starter, signals, loop, agent);
+  loop.stop();
+  kill_all_descendants(std::chrono::seconds(30));
+  agent.peers().close();
+  ::_exit(0);  // Without destructors, since a thread may still be waiting for a name server.
+}
+
+}  // namespace
+
+void serve_as_agent() {
+  try {
+    run();
+  } catch (const std::exception& error) {
+    warn(error.what());
+    ::_exit(1);
+  }
+}
+
+}  // namespace roost::host

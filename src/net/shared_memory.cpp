@@ -1,0 +1,144 @@
+#include "net/shared_memory.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <utility>
+
+#include "base/text.hpp"
+#include "net/frame.hpp"
+
+namespace roost::net {
+namespace {
+
+constexpr std::size_t max_kept = 8;
+constexpr Duration keep_for = std::chrono::seconds(1);
+// A process may have about 65,000 mappings, and receivers can hold on to any number of bodies.
+constexpr std::size_t max_mappings = 16'384;
+
+std::atomic<std::size_t> mappings = 0;
+
+Fd create_file() {
+  return Fd::checked(::memfd_create("roost-message", MFD_CLOEXEC), "create shared memory");
+}
+
+// Empty where /proc is missing.
+Fd open_for_readers(const Fd& file) {
+  Fd reader(::open(text("/proc/self/fd/{}", file.get()).c_str(), O_RDONLY | O_CLOEXEC));
+  return reader && ::flock(reader.get(), LOCK_SH | LOCK_NB) == 0 ? std::move(reader) : Fd();
+}
+
+bool is_unread(const Fd& file) {
+  return ::flock(file.get(), LOCK_EX | LOCK_NB) == 0 && ::flock(file.get(), LOCK_UN) == 0;
+}
+
+// True on Linux itself. Where an imitation of it differs, reuse would overwrite live tensors.
+bool mappings_hold_locks() {
+  static const bool they_do = [] {
+    const Fd file = create_file();
+    void* page = ::mmap(nullptr, 1, PROT_READ, MAP_PRIVATE, open_for_readers(file).get(), 0);
+    if (page == MAP_FAILED) return false;
+    const bool held = !is_unread(file);
+    ::munmap(page, 1);
+    return held;
+  }();
+  return they_do;
+}
+
+// `transfer` is pread or pwrite, which may each stop short.
+template <typename Byte, typename Transfer>
+void transfer_all(Transfer transfer, const Fd& file, Byte* data, std::size_t size,
+                  std::size_t offset) {
+  for (std::size_t done = 0; done < size;) {
+    const ssize_t count =
+        transfer(file.get(), data + done, size - done, static_cast<off_t>(offset + done));
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) throw system_error("copy a message through shared memory");
+    done += static_cast<std::size_t>(count);
+  }
+}
+
+}  // namespace
+
+Bytes map_shared(SharedFd file, std::size_t size) {
+  struct stat status{};
+  if (size == 0 || ::fstat(file->get(), &status) != 0 || std::cmp_less(status.st_size, size)) {
+    throw Error(Fault::protocol, "a peer's shared memory is smaller than its message");
+  }
+  if (mappings >= max_mappings) {
+    const Bytes copy = Bytes::allocate(size);
+    transfer_all(::pread, *file, copy.data(), size, 0);
+    return copy;
+  }
+  void* start =
+      ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file->get(), 0);
+  if (start == MAP_FAILED) throw system_error("map a message");
+  ++mappings;
+  std::shared_ptr<void> owner(start, [size](void* mapped) {
+    ::munmap(mapped, size);
+    --mappings;
+  });
+  return {std::move(owner), {static_cast<std::byte*>(start), size}, std::move(file)};
+}
+
+Bytes Segments::join(std::span<const std::string_view> pieces) {
+  std::size_t size = 0;
+  for (const std::string_view piece : pieces) size += piece.size();
+  check_frame_size(0, size);
+  if (size < min_shared_size) {
+    const Bytes body = Bytes::allocate(size);
+    char* end = reinterpret_cast<char*>(body.data());
+    for (const std::string_view piece : pieces) end += piece.copy(end, piece.size());
+    return body;
+  }
+
+  Fd file = take_unread(size);
+  if (::ftruncate(file.get(), static_cast<off_t>(size)) != 0) {
+    throw system_error("size shared memory");
+  }
+  std::size_t offset = 0;
+  for (const std::string_view piece : pieces) {
+    transfer_all(::pwrite, file, piece.data(), piece.size(), offset);
+    offset += piece.size();
+  }
+  Fd reader = mappings_hold_locks() ? open_for_readers(file) : Fd();
+  if (!reader) return map_shared(std::make_shared<Fd>(std::move(file)), size);
+  keep(std::move(file), size);
+  return map_shared(std::make_shared<Fd>(std::move(reader)), size);
+}
+
+Fd Segments::take_unread(std::size_t size) {
+  const std::scoped_lock lock(mutex_);
+  const auto fits = std::ranges::find_if(kept_, [&](const Segment& segment) {
+    return segment.size >= size / 2 && segment.size / 2 <= size && is_unread(segment.file);
+  });
+  if (fits == kept_.end()) return create_file();
+  Fd file = std::move(fits->file);
+  kept_.erase(fits);
+  return file;
+}
+
+void Segments::keep(Fd file, std::size_t size) {
+  const std::scoped_lock lock(mutex_);
+  if (kept_.size() == max_kept) kept_.erase(kept_.begin());
+  kept_.push_back({std::move(file), size, Clock::now()});
+  if (!std::exchange(sweeping_, true)) loop_.after(keep_for, [this] { drop_stale(); });
+}
+
+void Segments::drop_stale() {
+  std::vector<Segment> stale;  // Freeing pages is slow, so it comes after the lock.
+  const std::scoped_lock lock(mutex_);
+  while (!kept_.empty() && Clock::now() - kept_.front().written >= keep_for) {
+    stale.push_back(std::move(kept_.front()));
+    kept_.erase(kept_.begin());
+  }
+  sweeping_ = !kept_.empty();
+  if (sweeping_) loop_.after(keep_for, [this] { drop_stale(); });
+}
+
+}  // namespace roost::net

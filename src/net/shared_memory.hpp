@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <mutex>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "base/bytes.hpp"
+#include "base/fd.hpp"
+#include "net/event_loop.hpp"
+
+namespace roost::net {
+
+// From this size on, a body crosses a unix socket as the descriptor of a file in memory.
+constexpr std::size_t min_shared_size = std::size_t{1} << 20;
+
+// The start of such a file. Writes to it stay private. It remembers the file, to pass it on.
+Bytes map_shared(SharedFd file, std::size_t size);
+
+// Makes bodies, the large ones in shared memory. The files have no names, so none can be left
+// behind. Any thread.
+//
+// Fresh pages cost several times as much as copying into them, so a file is used again once its
+// readers are done. They all hold one read-only description of it, with a shared lock, and the
+// kernel drops that lock with the last descriptor or mapping: also if a reader dies.
+class Segments {
+ public:
+  explicit Segments(EventLoop& loop) : loop_(loop) {}
+
+  Bytes join(std::span<const std::string_view> pieces);
+
+ private:
+  struct Segment {
+    Fd file;
+    std::size_t size = 0;
+    Time written;
+  };
+
+  Fd take_unread(std::size_t size);
+  void keep(Fd file, std::size_t size);
+  void drop_stale();
+
+  EventLoop& loop_;
+  std::mutex mutex_;
+  std::vector<Segment> kept_;  // Oldest first.
+  bool sweeping_ = false;
+};
+
+}  // namespace roost::net
