@@ -75,6 +75,7 @@ bench: bench-actors bench-recovery
 
 bench-actors: install build/peers/.installed
 	cmake --build build/dev --target roost-latency
+	python -m compileall -q python  # As pip has done for the peers.
 	$(ISOLATED) python bench/actors.py build/peers/bin/python build/dev/tests/roost-latency
 	python bench/actor_scaling.py
 

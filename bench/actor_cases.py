@@ -56,7 +56,7 @@ class Meshes:
 
     def __init__(self, package: str) -> None:
         self.api: Any = importlib.import_module(f"{package}.actor")
-        self.api.unhandled_fault_hook = lambda failure: None
+        vars(self.api)["unhandled_fault_hook"] = lambda failure: None
         public = {name: each for name, each in vars(Methods).items() if name[0] != "_"}
         endpoints = {name: self.api.endpoint(each) for name, each in public.items()}
         self.cls = type("Subject", (self.api.Actor,), endpoints)
@@ -99,7 +99,7 @@ class Ray:
     def get(self, future: Any) -> Any:
         return self.ray.get(future)
 
-    get_all = get  # type: ignore[assignment]
+    get_all = get
 
     def call_all(self, group: Any, name: str, *args: Any) -> list[Any]:
         return list(self.ray.get([getattr(actor, name).remote(*args) for actor in group]))
@@ -169,19 +169,16 @@ def measure(runtime: Runtime) -> dict[str, float]:
     batch = median_seconds(lambda: runtime.get_all([echo(1) for _ in range(PIPELINED)]), 3)
     figures["pipelined"] = batch / PIPELINED
 
-    # Ray shares arrays and copies tensors, so each runtime gets to use the form that suits it best.
-    tensor = importlib.import_module("torch").ones(TENSOR_BYTES // 4).view(dtype=torch_bytes())
+    # Both forms, because Ray shares arrays and copies tensors.
+    torch = importlib.import_module("torch")
+    tensor = torch.ones(TENSOR_BYTES, dtype=torch.uint8)
     figures["tensor"] = median_seconds(lambda: get(touch(tensor)), 9)
     figures["array"] = median_seconds(lambda: get(touch(tensor.numpy())), 9)
     for name, ballast in (("kill_idle", 0), ("kill_large", 1 << 30)):
         figures[name] = statistics.median(
-            seconds_to_notice_kill(runtime, ballast) for _ in range(7)
+            seconds_to_notice_kill(runtime, ballast) for _ in range(5)
         )
     return figures
-
-
-def torch_bytes() -> Any:
-    return importlib.import_module("torch").uint8
 
 
 if __name__ == "__main__":

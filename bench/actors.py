@@ -7,6 +7,7 @@ in a network namespace, as `make bench` does: the peers listen on ports and may 
 from __future__ import annotations
 
 import json
+import math
 import os
 import pickle
 import socket
@@ -68,25 +69,15 @@ def main(peers_python: str, cpp_latency: str) -> None:
 
     print("| | Roost | Monarch | Ray | better peer / Roost | target |\n|---|---|---|---|---|---|")
     for key, (name, unit, size, target) in ROWS.items():
-        cells = [
-            f"{each[key] / size:,.{0 if each[key] / size >= 100 else 2}f} {unit}"
-            for each in (roost, monarch, ray)
-        ]
-        lead = min(monarch[key], ray[key]) / roost[key] if key != "idle_cpu" else None
-        verdict = (
-            ""
-            if lead is None or target is None
-            else f"{target}{'' if lead >= target else ', missed'}"
-        )
-        print(
-            f"| {name} | {' | '.join(cells)} | {'' if lead is None else f'{lead:.1f}'} | {verdict} |"
-        )
+        values = [each[key] / size for each in (roost, monarch, ray)]
+        cells = [f"{value:,.{0 if value >= 100 else 2}f} {unit}" for value in values]
+        lead = min(values[1:]) / values[0] if values[0] else math.inf
+        verdict = "" if target is None else f"{target}{'' if lead >= target else ', missed'}"
+        print(f"| {name} | {' | '.join(cells)} | {lead:.1f} | {verdict} |")
     print(
         f"\nA pickled round trip on a bare socket takes {floor * 1e6:.0f} µs, and Roost's call "
-        f"{roost['round_trip'] / floor:.1f} times that (target: at most 3)."
-    )
-    print(
-        f"Between C++ procs a call takes {cpp['call']:.0f} µs, and a bare socket {cpp['floor']:.0f} µs."
+        f"{roost['round_trip'] / floor:.1f} times that (target: at most 3).\nBetween C++ procs a "
+        f"call takes {cpp['call']:.0f} µs, and a byte on a bare socket {cpp['floor']:.0f} µs."
     )
 
 

@@ -9,6 +9,7 @@
 #include <bit>
 #include <chrono>
 #include <cstdint>
+#include <cstring>
 #include <map>
 #include <memory>
 #include <optional>
@@ -79,11 +80,14 @@ class Nesting {
 // NOLINTBEGIN(misc-no-recursion): Nesting bounds it.
 class Encoder {
  public:
-  std::string finish() { return std::move(output_); }
+  std::string finish() {
+    output_.resize(size_);
+    return std::move(output_);
+  }
 
   template <Scalar T>
   void put(const T& value) {
-    output_.append(reinterpret_cast<const char*>(&value), sizeof value);
+    append(&value, sizeof value);
   }
   template <Composite T>
   void put(const T& value) {
@@ -97,14 +101,14 @@ class Encoder {
   }
   void put(const std::string& value) {
     put_count(value.size());
-    output_ += value;
+    append(value.data(), value.size());
   }
   template <typename T>
   void put(const std::vector<T>& values) {
     const Nesting nesting(depth_);
     put_count(values.size());
     if constexpr (Number<T>) {
-      output_.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));
+      if (!values.empty()) append(values.data(), values.size() * sizeof(T));
     } else {
       for (const T& value : values) put(value);
     }
@@ -133,12 +137,19 @@ class Encoder {
   }
 
  private:
+  // Unlike std::string::append, this is inlined, to a comparison and a store for a number.
+  void append(const void* data, std::size_t size) {
+    if (size > output_.size() - size_) output_.resize((2 * size_) + size + 256);
+    std::memcpy(output_.data() + size_, data, size);
+    size_ += size;
+  }
   void put_count(std::size_t count) {
     if (count > UINT32_MAX) throw Error(Fault::limit, "a message field has over 2^32 elements");
     put(static_cast<std::uint32_t>(count));
   }
 
   std::string output_;
+  std::size_t size_ = 0;
   int depth_ = 0;
 };
 
@@ -156,7 +167,7 @@ class Decoder {
       static_assert(sizeof(T) == 1);
       value = static_cast<T>(tag(static_cast<std::size_t>(last_value(T{}))));
     } else {
-      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
+      std::memcpy(&value, take(sizeof value).data(), sizeof value);
     }
   }
   template <Composite T>

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import functools
 import inspect
 import itertools
@@ -159,6 +158,8 @@ def _check(key: str, value: Any) -> None:
     if key not in _DEFAULTS:
         if key in _WITHOUT_EFFECT:
             return
+        import difflib  # Late, since every template would pay for it.
+
         near = difflib.get_close_matches(key, [*_DEFAULTS, *_WITHOUT_EFFECT], 1)
         hint = f"; did you mean {near[0]}?" if near else ""
         raise ValueError(f"invalid configuration key: `{key}`{hint}")

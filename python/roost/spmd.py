@@ -46,7 +46,7 @@ class SPMDActor(Actor):
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: Sequence[str]) -> bool:
-        """Sets them, and runs `["script.py", ...]` or `["-m", "module", ...]` as the main program."""
+        """Sets them, and runs `["script.py", ...]` or `["-m", "module", ...]` as main."""
         if isinstance(script_args, str) or list(script_args) in ([], ["-m"]):
             raise ValueError(
                 "No script or module specified; give ['script.py', ...] or ['-m', ...]"

@@ -177,6 +177,11 @@ std::optional<Alert> Residents::take_alert(ActorId actor) {
   return alert;
 }
 
+bool Residents::has_alert(ActorId actor) const {
+  const auto found = actors_.find(actor);
+  return found == actors_.end() || found->second.ending || !found->second.alerts.empty();
+}
+
 void Residents::reply(const ReplyAddress& to, Outcome outcome, Bytes body) {
   if (to.call == 0) return;
   forgive(to);

@@ -44,6 +44,7 @@ class Residents {
   // it has an alert.
   std::optional<Delivery> take_letter(ActorId actor);
   std::optional<Alert> take_alert(ActorId actor);
+  bool has_alert(ActorId actor) const;
   void reply(const ReplyAddress& to, Outcome outcome, Bytes body);
   void forgive(const ReplyAddress& debt);
 

@@ -133,6 +133,11 @@ std::optional<Alert> Runtime::take_alert(ActorId actor) {
   return residents_.take_alert(actor);
 }
 
+bool Runtime::has_alert(ActorId actor) {
+  const Turn turn(*this);
+  return residents_.has_alert(actor);
+}
+
 void Runtime::reply(const ReplyAddress& to, Outcome outcome, Bytes body) {
   net::check_frame_size(0, body.size());
   const Turn turn(*this);

@@ -71,6 +71,7 @@ class Runtime {
   // cleanup after begin_cleanup(), and calls end_actor().
   std::optional<Delivery> take_letter(ActorId actor);
   std::optional<Alert> take_alert(ActorId actor);
+  bool has_alert(ActorId actor);
   void reply(const ReplyAddress& to, Outcome outcome, Bytes body);
   // Another proc has been given the address, so the debtor's end no longer answers it.
   void hand_over(const ReplyAddress& address);

@@ -7,34 +7,39 @@
 
 namespace roost {
 
-Doorbell::Doorbell()
-    : event_(Fd::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")) {}
-
-void Doorbell::ring() {
-  if (state_.exchange(State::rung) == State::asleep) ::eventfd_write(event_.get(), 1);
+Fd create_event() {
+  return Fd::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd");
 }
 
-Doorbell::Woken Doorbell::wait(Duration timeout, int first, int second) {
-  if (state_.exchange(State::asleep) == State::rung) {
-    take_ring();
-    return {.otherwise = true};
-  }
+void clear_event(const Fd& event) {
+  eventfd_t rings = 0;
+  ::eventfd_read(event.get(), &rings);
+}
+
+Doorbell::Doorbell() : event_(create_event()) {}
+
+void Doorbell::ring() {
+  if (const int event = state_.exchange(rung); event >= 0) ::eventfd_write(event, 1);
+}
+
+bool Doorbell::sleep_on(const Fd& event) {
+  if (state_.exchange(event.get()) != rung) return true;
+  take_ring();
+  return false;
+}
+
+bool Doorbell::wait(Duration timeout, int first, int second) {
+  if (!sleep_on(event_)) return false;
   std::array<pollfd, 3> events{
       {{first, POLLIN, 0}, {second, POLLIN, 0}, {event_.get(), POLLIN, 0}}};
   const int ready = ::poll(events.data(), events.size(), poll_timeout(timeout));
-  if (events[2].revents != 0) clear_event();
-  const bool by_first = events[0].revents != 0;
-  return {by_first, take_ring() || !by_first || ready > 1};
+  if (events[2].revents != 0) clear_event(event_);
+  return !take_ring() && events[0].revents != 0 && ready == 1;
 }
 
 void Doorbell::listen() {
-  clear_event();
-  state_ = State::asleep;
-}
-
-void Doorbell::clear_event() const {
-  eventfd_t rings = 0;
-  ::eventfd_read(event_.get(), &rings);
+  clear_event(event_);
+  state_ = event_.get();
 }
 
 void Subscribers::add(const std::shared_ptr<Doorbell>& doorbell) {

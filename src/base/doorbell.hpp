@@ -1,7 +1,7 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
+
 #include <memory>
 #include <vector>
 
@@ -19,26 +19,27 @@ class Doorbell : public std::enable_shared_from_this<Doorbell> {
   void ring();  // Any thread.
 
   // Sleeps until a ring since the last wait, the timeout, or a signal, or until one of the other
-  // descriptors is readable. A negative one is ignored.
-  struct Woken {
-    bool by_first = false;
-    bool otherwise = false;
-  };
-  Woken wait(Duration timeout, int first = -1, int second = -1);
-  bool take_ring() { return state_.exchange(State::awake) == State::rung; }
+  // descriptors is readable. A negative one is ignored. True if only `first` has woken it.
+  bool wait(Duration timeout, int first = -1, int second = -1);
+  bool take_ring() { return state_.exchange(awake) == rung; }
+  // For a thread that is about to sleep by other means: until take_ring(), a ring writes to this
+  // eventfd. False if there has been a ring already.
+  bool sleep_on(const Fd& event);
 
   // For a foreign event loop: the next ring makes descriptor() readable. Call it again each time.
   void listen();
   int descriptor() const { return event_.get(); }
 
  private:
-  enum class State : std::uint8_t { awake, asleep, rung };
-
-  void clear_event() const;
+  static constexpr int awake = -1;
+  static constexpr int rung = -2;
 
   Fd event_;
-  std::atomic<State> state_ = State::awake;
+  std::atomic<int> state_ = awake;  // Or the eventfd that the thread sleeps on.
 };
+
+Fd create_event();
+void clear_event(const Fd& event);
 
 // The doorbells to ring when something changes. The holder provides the locking.
 class Subscribers {

@@ -28,6 +28,21 @@ void bind_traffic(nb::class_<Runtime>& runtime) {
             self.wait(doorbell, to_duration(seconds), also);
           },
           ReleaseGil())
+      // These two are the short way through a wait. They give up at the first thing out of the way.
+      .def("wait_for_call",
+           [](Runtime& self, actor::Call& call, Doorbell& doorbell, double seconds) {
+             if (call.done()) return;
+             const WithoutGil released;
+             call.subscribe(doorbell.shared_from_this());
+             if (!call.done()) self.wait(doorbell, to_duration(seconds));
+           })
+      .def("wait_for_letter",
+           [](Runtime& self, ActorId actor, Doorbell& doorbell) {
+             if (auto letter = self.take_letter(actor)) return letter;
+             const WithoutGil released;
+             if (!self.has_alert(actor)) self.wait(doorbell, std::chrono::hours(24));
+             return self.take_letter(actor);
+           })
       .def("add_waiters_elsewhere", &Runtime::add_waiters_elsewhere)
       .def("subscribe", &Runtime::subscribe)
       .def("note_wait", [](Runtime& self, ActorId actor, const Addressed& on,

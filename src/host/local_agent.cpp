@@ -12,6 +12,9 @@
 namespace roost::host {
 namespace {
 
+// Every message carries it, so it is short enough for a string to hold without allocating.
+net::Address local_name() { return text("local{:010x}", random_id() >> 24U); }
+
 bool wait_for_news(const Channel& channel) {
   const Time deadline = Clock::now() + std::chrono::minutes(1);
   while (Clock::now() < deadline) {
@@ -24,11 +27,7 @@ bool wait_for_news(const Channel& channel) {
 
 LocalAgent::LocalAgent(const actor::Recipe& recipe, const net::Token& token,
                        std::optional<std::string> listen, std::string program)
-    : setup_{token,
-             text("local-{:016x}", random_id()),
-             {random_id(), 0},
-             std::move(listen),
-             std::move(program)} {
+    : setup_{token, local_name(), {random_id(), 0}, std::move(listen), std::move(program)} {
   {
     auto [ours, theirs] = Channel::pair();
     pid_ = start_process(recipe, {theirs.socket().get()});

@@ -50,6 +50,8 @@ class FrameDecoder {
   // Before the end of the frame that it belongs to.
   void add_descriptor(Fd descriptor);
 
+  bool is_within_frame() const { return prefix_.has_value(); }
+
   // Lets a large body skip a copy: read into the window, then report how much came. The window is
   // empty outside a body.
   std::span<std::byte> body_window();

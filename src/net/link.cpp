@@ -60,7 +60,10 @@ LinkPtr Link::adopt(EventLoop& loop, Fd socket, LinkHandlers handlers, Pump* pum
   link->may_write_ = true;
   link->pump_ = pump;
   if (pump != nullptr) {
-    pump->add(link->socket_, [link] { link->read_turn(); });
+    pump->add(link->socket_, [link] {
+      link->read_turn();
+      return link->decoder_.is_within_frame();
+    });
   } else {
     link->watch_.emplace(loop, link->socket_);
     loop.post([link] { link->read_and_wait(); });

@@ -1,8 +1,8 @@
 #include "net/pump.hpp"
 
-#include <sys/epoll.h>
+#include <sched.h>
 
-#include <array>
+#include <algorithm>
 #include <span>
 #include <utility>
 
@@ -14,6 +14,13 @@ namespace {
 // A leader that leaves is mostly back within microseconds. Unless others are waiting, the loop's
 // thread stays out for this long, or it would wake for messages that the leader is about to read.
 constexpr Duration wait_for_leader = std::chrono::milliseconds(5);
+// While nobody waits, it also pauses between two reads, so that a stream of replies comes in
+// batches.
+constexpr Duration batching_pause = std::chrono::microseconds(500);
+
+// Waking a sleeping core costs more than a whole small call. So a leader whose last wait was about
+// this short looks for this long before it sleeps, and gives way to any thread that wants the core.
+constexpr Duration max_spin = std::chrono::microseconds(100);
 
 Fd create_set() { return Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll set"); }
 
@@ -27,13 +34,21 @@ void control(const Fd& set, int operation, const Fd& member, std::uint32_t event
 }  // namespace
 
 Pump::Pump(EventLoop& loop)
-    : loop_(loop), sockets_(create_set()), gate_(create_set()), gate_watch_(loop, gate_) {
+    : loop_(loop),
+      sockets_(create_set()),
+      gate_(create_set()),
+      gate_watch_(loop, gate_),
+      wake_(create_event()) {
+  add(wake_, [this] {
+    clear_event(wake_);
+    return false;
+  });
   control(gate_, EPOLL_CTL_ADD, sockets_, 0);
   set_background_locked(true);
   loop_.post([this] { read_in_background(); });
 }
 
-void Pump::add(const Fd& socket, std::function<void()> read) {
+void Pump::add(const Fd& socket, std::function<bool()> read) {
   const std::scoped_lock lock(mutex_);
   control(sockets_, EPOLL_CTL_ADD, socket, EPOLLIN);
   readers_[socket.get()] = std::move(read);
@@ -73,46 +88,83 @@ bool Pump::try_to_lead() {
 }
 
 bool Pump::lead(Doorbell& doorbell, Time deadline, int also) {
-  for (;;) {
-    const auto woken = doorbell.wait(deadline - Clock::now(), sockets_.get(), also);
-    if (woken.by_first) read_ready();
-    if (doorbell.take_ring() || woken.otherwise || Clock::now() >= deadline) return true;
+  const Time start = Clock::now();
+  const Time spin_ends = answers_come_quickly_ ? std::min(deadline, start + max_spin) : start;
+  for (Time now = start;;) {
+    bool has_read = false;
+    if (now < spin_ends) {
+      has_read = read_ready();
+      if (!has_read) ::sched_yield();
+    } else if (also < 0) {
+      has_read = sleep_and_read(doorbell, deadline - now);
+    } else if (doorbell.wait(deadline - now, sockets_.get(), also)) {
+      read_ready();
+      has_read = true;
+    }
+    const bool was_woken = now >= spin_ends && !has_read;
+    now = Clock::now();
+    answers_come_quickly_ = now - start < 2 * max_spin;
+    if (doorbell.take_ring() || was_woken || now >= deadline) return true;
     const std::scoped_lock lock(mutex_);
-    if (followers_ > 0) return false;
+    if (has_read && followers_ > 0) return false;
   }
+}
+
+// False if it was woken otherwise.
+bool Pump::sleep_and_read(Doorbell& doorbell, Duration timeout) {
+  if (!doorbell.sleep_on(wake_)) return false;
+  Events events;  // NOLINT(*-member-init): epoll_wait fills it.
+  const int count =
+      ::epoll_wait(sockets_.get(), events.data(), events.size(), poll_timeout(timeout));
+  const bool rung = doorbell.take_ring();
+  return read(events, count) && !rung;
 }
 
 void Pump::resign() {
   const std::scoped_lock lock(mutex_);
   led_ = false;
-  if (followers_ > 0) {
-    set_background_locked(true);
-  } else if (!std::exchange(background_due_, true)) {
-    loop_.after(wait_for_leader, [this] {
-      const std::scoped_lock later(mutex_);
-      background_due_ = false;
-      set_background_locked(!led_);
-    });
-  }
+  pause_background_locked(wait_for_leader);
 }
 
-void Pump::read_ready() {
+void Pump::pause_background_locked(Duration pause) {
+  set_background_locked(followers_ > 0);
+  if (followers_ > 0 || std::exchange(background_due_, true)) return;
+  loop_.after(pause, [this] {
+    const std::scoped_lock lock(mutex_);
+    background_due_ = false;
+    set_background_locked(!led_);
+  });
+}
+
+bool Pump::read_ready() {
+  Events events;  // NOLINT(*-member-init): epoll_wait fills it.
+  return read(events, ::epoll_wait(sockets_.get(), events.data(), events.size(), 0));
+}
+
+bool Pump::read(const Events& events, int count) {
+  if (count <= 0) return false;
   const std::scoped_lock reading(reading_);
-  std::array<epoll_event, 64> events;  // NOLINT(*-member-init): epoll_wait fills it.
-  const int count = ::epoll_wait(sockets_.get(), events.data(), events.size(), 0);
-  for (const epoll_event& event : std::span(events).first(count < 0 ? 0U : unsigned(count))) {
+  for (const epoll_event& event : std::span(events).first(static_cast<std::size_t>(count))) {
     std::unique_lock lock(mutex_);
-    const auto& read = readers_.at(event.data.fd);
+    const auto reader = readers_.find(event.data.fd);
+    if (reader == readers_.end()) continue;
     lock.unlock();
-    read();
+    if (!reader->second()) continue;
+    lock.lock();
+    in_the_middle_ = true;
   }
+  return true;
 }
 
 void Pump::read_in_background() {
   std::unique_lock lock(mutex_);
   const bool wanted = background_;
   lock.unlock();
-  if (wanted) read_ready();
+  if (wanted && read_ready()) {
+    lock.lock();
+    if (!std::exchange(in_the_middle_, false) && !led_) pause_background_locked(batching_pause);
+    lock.unlock();
+  }
   gate_watch_.when_readable([this] { read_in_background(); });
 }
 

@@ -63,6 +63,22 @@ void transfer_all(Transfer transfer, const Fd& file, Byte* data, std::size_t siz
   }
 }
 
+Bytes map(const Fd& file, std::size_t size, int flags, SharedFd to_pass_on) {
+  void* start = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, file.get(), 0);
+  if (start == MAP_FAILED) throw system_error("map a message");
+  ++mappings;
+  std::shared_ptr<void> owner(start, [size](void* mapped) {
+    ::munmap(mapped, size);
+    --mappings;
+  });
+  return {std::move(owner), {static_cast<std::byte*>(start), size}, std::move(to_pass_on)};
+}
+
+void copy_into(const Bytes& target, std::span<const std::string_view> pieces) {
+  char* end = reinterpret_cast<char*>(target.data());
+  for (const std::string_view piece : pieces) end += piece.copy(end, piece.size());
+}
+
 }  // namespace
 
 Bytes map_shared(SharedFd file, std::size_t size) {
@@ -75,15 +91,8 @@ Bytes map_shared(SharedFd file, std::size_t size) {
     transfer_all(::pread, *file, copy.data(), size, 0);
     return copy;
   }
-  void* start =
-      ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file->get(), 0);
-  if (start == MAP_FAILED) throw system_error("map a message");
-  ++mappings;
-  std::shared_ptr<void> owner(start, [size](void* mapped) {
-    ::munmap(mapped, size);
-    --mappings;
-  });
-  return {std::move(owner), {static_cast<std::byte*>(start), size}, std::move(file)};
+  const Fd& mapped = *file;
+  return map(mapped, size, MAP_PRIVATE | MAP_NORESERVE, std::move(file));
 }
 
 Bytes Segments::join(std::span<const std::string_view> pieces) {
@@ -92,41 +101,47 @@ Bytes Segments::join(std::span<const std::string_view> pieces) {
   check_frame_size(0, size);
   if (size < min_shared_size) {
     const Bytes body = Bytes::allocate(size);
-    char* end = reinterpret_cast<char*>(body.data());
-    for (const std::string_view piece : pieces) end += piece.copy(end, piece.size());
+    copy_into(body, pieces);
     return body;
   }
 
-  Fd file = take_unread(size);
-  if (::ftruncate(file.get(), static_cast<off_t>(size)) != 0) {
-    throw system_error("size shared memory");
+  Segment segment = take_unread(size);
+  if (size <= segment.size) {
+    if (segment.mapping.empty()) {
+      segment.mapping = map(segment.file, segment.size, MAP_SHARED | MAP_POPULATE, nullptr);
+    }
+    copy_into(segment.mapping, pieces);
+  } else {
+    // Writing fills fresh pages without faulting on each, and without zeroing them first.
+    segment = {std::move(segment.file)};
+    for (const std::string_view piece : pieces) {
+      transfer_all(::pwrite, segment.file, piece.data(), piece.size(), segment.size);
+      segment.size += piece.size();
+    }
   }
-  std::size_t offset = 0;
-  for (const std::string_view piece : pieces) {
-    transfer_all(::pwrite, file, piece.data(), piece.size(), offset);
-    offset += piece.size();
-  }
-  Fd reader = mappings_hold_locks() ? open_for_readers(file) : Fd();
-  if (!reader) return map_shared(std::make_shared<Fd>(std::move(file)), size);
-  keep(std::move(file), size);
+  Fd reader = mappings_hold_locks() ? open_for_readers(segment.file) : Fd();
+  if (!reader) return map_shared(std::make_shared<Fd>(std::move(segment.file)), size);
+  keep(std::move(segment));
   return map_shared(std::make_shared<Fd>(std::move(reader)), size);
 }
 
-Fd Segments::take_unread(std::size_t size) {
+Segments::Segment Segments::take_unread(std::size_t size) {
   const std::scoped_lock lock(mutex_);
+  // A receiver that keeps the message keeps the whole file, so that must not be much larger.
   const auto fits = std::ranges::find_if(kept_, [&](const Segment& segment) {
-    return segment.size >= size / 2 && segment.size / 2 <= size && is_unread(segment.file);
+    return segment.size >= size / 2 && segment.size <= size + (size / 4) && is_unread(segment.file);
   });
-  if (fits == kept_.end()) return create_file();
-  Fd file = std::move(fits->file);
+  if (fits == kept_.end()) return {create_file()};
+  Segment segment = std::move(*fits);
   kept_.erase(fits);
-  return file;
+  return segment;
 }
 
-void Segments::keep(Fd file, std::size_t size) {
+void Segments::keep(Segment segment) {
+  segment.written = Clock::now();
   const std::scoped_lock lock(mutex_);
   if (kept_.size() == max_kept) kept_.erase(kept_.begin());
-  kept_.push_back({std::move(file), size, Clock::now()});
+  kept_.push_back(std::move(segment));
   if (!std::exchange(sweeping_, true)) loop_.after(keep_for, [this] { drop_stale(); });
 }
 

@@ -34,11 +34,13 @@ class Segments {
   struct Segment {
     Fd file;
     std::size_t size = 0;
+    Bytes mapping;  // For writing. It has one from its second use on.
     Time written;
   };
 
-  Fd take_unread(std::size_t size);
-  void keep(Fd file, std::size_t size);
+  // A fresh one has size 0.
+  Segment take_unread(std::size_t size);
+  void keep(Segment segment);
   void drop_stale();
 
   EventLoop& loop_;

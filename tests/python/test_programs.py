@@ -103,9 +103,7 @@ def test_a_notebook_spawns_awaits_shows_output_and_survives_a_fault(tmp_path):
     try:
         client.start_channels()
         client.wait_for_ready(PATIENCE)
-        run(
-            "import os, signal\nfrom roost.actor import *\nprocs = this_host().spawn_procs({'n': 2})"
-        )
+        run("import os\nfrom roost.actor import *\nprocs = this_host().spawn_procs({'n': 2})")
         for version in (1, 2):
             run(
                 "class Greeter(Actor):\n"

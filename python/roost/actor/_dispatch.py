@@ -7,9 +7,9 @@ import collections
 import contextlib
 import functools
 import inspect
-import math
 import threading
 from collections.abc import Callable, Coroutine
+from types import CoroutineType
 from typing import Any
 
 from roost import _core
@@ -101,7 +101,7 @@ class _Life:
                 escapes = True
                 args = (port or self._response_port(letter), *args)
             result = method(*args, **kwargs)
-            if hasattr(type(result), "send") and inspect.iscoroutine(result):
+            if type(result) is CoroutineType:
                 result = await self._result_of(result)
             if explicit_port or self._instance._aborted:
                 return
@@ -194,28 +194,25 @@ class _SyncLife(_Life):
         _run_to_end(self._clean_up_and_end())
 
     async def _handle_letters(self) -> None:
-        core, instance, doorbell = self._core, self._instance, this_thread.doorbell
+        wait_for_letter, doorbell = self._core.wait_for_letter, this_thread.doorbell
+        self._meanwhile()  # The alerts that came while it was being constructed.
         while True:
-            if self._alerts:
+            if (letter := wait_for_letter(self._id, doorbell)) is None:
                 self._meanwhile()
-            if (letter := core.take_letter(self._id)) is not None:
-                instance._in_hand = letter
+            else:
+                self._instance._in_hand = letter
                 await self._handle(letter)
-            elif not self._meanwhile():
-                core.wait(doorbell, math.inf, -1)
 
-    def _meanwhile(self) -> bool:
-        """True if anything has happened, after which there may be letters without a ring."""
-        found = self._collect_alerts()
-        if not self._alerts or self._attending or self._actor is None:
-            return found
+    def _meanwhile(self) -> None:
+        self._collect_alerts()
+        if self._attending or self._actor is None:
+            return
         self._attending = True
         try:
             while self._alerts:
                 _run_to_end(self._attend(self._alerts.popleft()))
         finally:
             self._attending = False
-        return True
 
     async def _result_of(self, result: Any) -> Any:
         return complete(result)

@@ -83,7 +83,9 @@ class Endpoint(Generic[P, R]):
         self, to: _core.Addressed, body: Packed, convert: Callable[[list[Body]], A]
     ) -> Future[A]:
         here = process()
-        started = call(here, to, self._name[0], body, self._gather)
+        started = here.core.try_call(to, body, self._gather)
+        if started is None:
+            started = call(here, to, self._name[0], body, self._gather)
         return CallFuture(here, started, to, self._name, convert)
 
     def _pack(self, args: Any, kwargs: Any, port: Port[R] | None = None) -> Packed:
@@ -120,6 +122,8 @@ class _Arrival(CallFuture[R]):
 
     def _may_be_ready(self) -> bool:
         return True
+
+    _wait = Future._wait  # It need not wait for the whole call.
 
 
 class NotAnEndpoint:

@@ -8,6 +8,7 @@ import functools
 import math
 import threading
 import warnings
+from asyncio import _get_running_loop
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -15,7 +16,7 @@ from roost import _core
 from roost.actor._errors import error_from
 from roost.actor._pickling import Body
 from roost.actor._runtime import Process, process
-from roost.actor._waiting import Pending, block, suspend
+from roost.actor._waiting import Pending, block, suspend, this_thread
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,14 +27,17 @@ Outcome = tuple[Any, BaseException | None]
 class Future(Pending[Outcome], Generic[R]):
     """The outcome of something under way. Call `get()` or `await` it, any number of times."""
 
-    __slots__ = ("__weakref__", "_lock", "_outcome")
+    __slots__ = ("__weakref__", "_outcome")
 
     def __init__(self) -> None:
         raise TypeError("futures come from Roost's own calls and cannot be constructed")
 
     def get(self, timeout: float | None = None) -> R:
         """Blocks for the result. A TimeoutError cancels nothing, and one may wait again."""
-        return self._unwrap(self._outcome or self._wait(timeout))
+        value, error = self._outcome or self._wait(timeout)
+        if error is not None:
+            raise error.with_traceback(None)
+        return value  # type: ignore[no-any-return]
 
     result = get
 
@@ -53,32 +57,32 @@ class Future(Pending[Outcome], Generic[R]):
 
     def _begin(self, here: Process) -> None:
         self._here = here
-        self._lock = threading.RLock()
         self._outcome: Outcome | None = None
 
     def _take(self) -> Any:
-        """What has arrived, or None. It is called until it gives something, under the lock."""
+        """What has arrived, or None. Threads may race through this and `_decode`."""
         raise NotImplementedError
 
     def _decode(self, arrived: Any) -> R:
         raise NotImplementedError
 
     def _poll(self) -> Outcome | None:
-        with self._lock:
-            if self._outcome is None and (arrived := self._take()) is not None:
-                try:
-                    self._outcome = (self._decode(arrived), None)
-                except Exception as error:
-                    self._outcome = (None, error)
-            return self._outcome
+        if self._outcome is None and (arrived := self._take()) is not None:
+            outcome: Outcome
+            try:
+                outcome = (self._decode(arrived), None)
+            except Exception as error:
+                outcome = (None, error)
+            self._outcome = self._outcome or outcome
+        return self._outcome
 
     def _wait(self, timeout: float | None) -> Outcome:
         if timeout is None:
             timeout = math.inf
         elif not 0 <= timeout < math.inf:
             raise ValueError(f"the timeout must be a finite number of seconds, not {timeout}")
-        if asyncio._get_running_loop() is not None:
-            warnings.warn("Future.get() blocks the running event loop; await it", stacklevel=3)
+        if _get_running_loop() is not None:
+            warnings.warn("Future.get() blocks the running event loop; await it", stacklevel=4)
         try:
             if (outcome := block(self, timeout)) is None:
                 raise TimeoutError(f"no result within {timeout} s")
@@ -89,17 +93,11 @@ class Future(Pending[Outcome], Generic[R]):
 
     async def _wait_async(self) -> R:
         try:
-            outcome = await suspend(self)
+            await suspend(self)
         except BaseException:
             self._abandon()
             raise
-        return self._unwrap(outcome)
-
-    def _unwrap(self, outcome: tuple[R, BaseException | None]) -> R:
-        value, error = outcome
-        if error is not None:
-            raise error.with_traceback(None)
-        return value
+        return self.get()
 
 
 class CallFuture(Future[R]):
@@ -115,11 +113,22 @@ class CallFuture(Future[R]):
         name: tuple[str, str],
         convert: Callable[[list[Body]], R],
     ) -> None:
-        self._begin(here)
+        self._here = here
+        self._outcome = None
         self._call = call
         self._to = to
         self._name = name
         self._convert = convert
+
+    def _wait(self, timeout: float | None) -> Outcome:
+        # Most calls end within one wait, which this takes without the rest of the machinery.
+        if timeout is None and self._to is not None and _get_running_loop() is None:
+            if (meanwhile := this_thread.meanwhile) is not None:
+                meanwhile()
+            self._here.core.wait_for_call(self._call, this_thread.doorbell, 0.05)
+            if (outcome := self._poll()) is not None:
+                return outcome
+        return super()._wait(timeout)
 
     def _take(self) -> Any:
         return self._call.results()
@@ -127,7 +136,8 @@ class CallFuture(Future[R]):
     def _decode(self, arrived: Any) -> R:
         if type(arrived) is list:
             return self._convert(arrived)
-        raise error_from(*arrived, *self._name)
+        rank, outcome, body = arrived
+        raise error_from(rank, outcome, body, *self._name)
 
     def _subscribe(self, doorbell: _core.Doorbell) -> None:
         self._call.subscribe(doorbell)
@@ -163,6 +173,7 @@ class Promise(Future[R]):
 
     def __init__(self, here: Process) -> None:
         self._begin(here)
+        self._lock = threading.Lock()
         self._doorbells: list[_core.Doorbell] = []
 
     def _resolve(self, action: Callable[[], R]) -> Promise[R]:

@@ -120,7 +120,7 @@ class HostMesh(Mesh):
         return twin
 
     def stop(self) -> Future[None]:
-        """Stops the procs that were spawned through this mesh. The workers can be attached again."""
+        """Stops the procs that were spawned through this mesh. Its workers stay, for others."""
         return Ends(process(), self._release("stop"))
 
     def shutdown(self) -> Future[None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import (
@@ -86,6 +85,7 @@ class _Decorator:
     @overload
     def __call__(
         self,
+        /,
         *,
         explicit_response_port: Literal[True],
         propagate: Any = None,
@@ -94,6 +94,7 @@ class _Decorator:
     @overload
     def __call__(
         self,
+        /,
         *,
         explicit_response_port: Literal[False] = False,
         propagate: Any = None,
@@ -108,9 +109,9 @@ class _Decorator:
         propagate: Any = None,
         instrument: bool = True,
     ) -> Any:
-        mark = functools.partial(
-            EndpointMethod, explicit_port=explicit_response_port, concurrent=self._concurrent
-        )
+        def mark(method: Callable[..., Any]) -> EndpointMethod[Any, Any]:
+            return EndpointMethod(method, explicit_response_port, self._concurrent)
+
         return mark if function is None else mark(function)
 
 
@@ -125,7 +126,7 @@ concurrent_endpoint = _Decorator(
     True, "Like `endpoint`, but the method runs as a task, so that later messages go on."
 )
 
-Parameters = tuple[tuple[str, int, bool], ...]
+Parameters = tuple[tuple[str, Any, bool], ...]
 """The name and kind of each parameter, and whether it has a default."""
 
 
@@ -143,17 +144,17 @@ def parameters_of(function: Callable[..., Any]) -> Parameters | None:
         listed = inspect.signature(function, follow_wrapped=False).parameters.values()
     except (TypeError, ValueError):
         return None
-    return tuple((each.name, int(each.kind), each.default is not each.empty) for each in listed)
+    return tuple((each.name, each.kind, each.default is not each.empty) for each in listed)
 
 
 def check_arguments(parameters: Parameters | None, name: str, args: Any, kwargs: Any) -> None:
     """`args` includes stand-ins for `self` and a response port."""
     if parameters is None:
         return
-    kinds, empty = type(inspect.Parameter.KEYWORD_ONLY), inspect.Parameter.empty
+    empty = inspect.Parameter.empty
     signature = inspect.Signature(
         [
-            inspect.Parameter(label, kinds(kind), default=None if has_default else empty)
+            inspect.Parameter(label, kind, default=None if has_default else empty)
             for label, kind, has_default in parameters
         ]
     )

@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from roost import _core
 from roost.actor._context import running, running_actor_id
 from roost.actor._errors import pack_exception, unpack_exception
-from roost.actor._future import Future
+from roost.actor._future import Future, Outcome
 from roost.actor._pickling import Packed, pack, unpack
 from roost.actor._runtime import Proc, Process, process
 from roost.actor._sending import cast
@@ -132,6 +132,7 @@ class _Received(Future[T]):
         self._begin(receiver._here)
         self._receiver = receiver
         self._ranked = ranked
+        self._lock = threading.RLock()
         self._letter: _core.Delivery | None = None
         self._doorbell: _core.Doorbell | None = None
         with receiver._lock:
@@ -140,6 +141,10 @@ class _Received(Future[T]):
     def _subscribe(self, doorbell: _core.Doorbell) -> None:
         self._doorbell = doorbell
         self._here.core.subscribe(self._receiver._mailbox, doorbell)
+
+    def _poll(self) -> Outcome | None:
+        with self._lock:  # A letter's body can be taken only once.
+            return super()._poll()
 
     def _take(self) -> Any:
         receiver = self._receiver

@@ -81,7 +81,7 @@ class ProcMesh(RemoteMesh):
         return cast(A, mesh)
 
     def with_restart(self, restart: Restart | None) -> ProcMesh:
-        """The same procs, with another policy for the actors that are spawned through the result."""
+        """The same procs, with another policy for the actors spawned through the result."""
         policy_of(restart)
         twin = copy.copy(self)
         twin._restart = restart

@@ -126,7 +126,7 @@ class Mesh:
         return self._over(self._region.flatten(name))
 
     def split(self, **parts: int | Sequence[str]) -> Self:
-        """Replaces dimensions by several: `split(gpus=("dp", "tp"), tp=2)` infers the size of dp."""
+        """Replaces dimensions by several: `split(gpus=("dp", "tp"), tp=2)` infers dp's size."""
         region, extent = self._region, self.extent
         sizes = {label: size for label, size in parts.items() if label not in extent}
         for label, size in sizes.items():
@@ -140,7 +140,9 @@ class Mesh:
             names = parts[label]
             if isinstance(names, int | str) or not names:
                 raise ValueError(f"{label!r} takes a tuple of new labels, not {names!r}")
-            region = region.split(f"{label} (old)", list(names), _infer(extent[label], names, sizes))
+            region = region.split(
+                f"{label} (old)", list(names), _infer(extent[label], names, sizes)
+            )
             unused -= set(names)
         if unused:
             raise ValueError(f"unused size constraints: {sorted(unused)}")

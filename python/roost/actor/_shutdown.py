@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 
 from roost import _core
@@ -28,7 +29,9 @@ def shut_down(gracefully: bool = False) -> None:
         try:
             if gracefully:
                 grace = _seconds("process_exit_timeout")
-                ending = _core.Ending(_core.Fate.STOPPED, "the controller is ending")
+                # After an uncaught exception or Ctrl-C, nobody wants the queued messages handled.
+                fate = _core.Fate.FAILED if _has_crashed() else _core.Fate.STOPPED
+                ending = _core.Ending(fate, "the controller is ending")
                 block(
                     Ends(here, here.core.stop_owned(_core.ROOT_ACTOR, ending, grace)), grace + 0.5
                 )
@@ -39,6 +42,10 @@ def shut_down(gracefully: bool = False) -> None:
             for agent in (here.agent, *here.workers):
                 agent.stop()
             here.output.flush()
+
+
+def _has_crashed() -> bool:
+    return hasattr(sys, "last_value") and not threading.main_thread().is_alive()
 
 
 def shutdown_context() -> Future[None]:

@@ -117,7 +117,7 @@ def attach_to_workers(
     private_key: Any = None,
     name: str | None = None,
 ) -> HostMesh:
-    """Gives the mesh `{hosts: n}` of the workers at these addresses, which may still be starting."""
+    """Gives the mesh `{hosts: n}` of the workers at these addresses, which may be starting."""
     if isinstance(workers, str) or not workers:
         raise ValueError(f"workers takes a list of one address or more, not {workers!r}")
     token = _token(token_file, ca, private_key)
