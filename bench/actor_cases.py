@@ -42,8 +42,13 @@ class Methods:
         time.sleep(600)
 
 
+class AsyncMethods:
+    async def echo(self, value: Any) -> Any:
+        return value
+
+
 class Runtime(Protocol):
-    def spawn(self, count: int) -> Any: ...
+    def spawn(self, count: int, methods: type = Methods) -> Any: ...
     def member(self, group: Any, rank: int) -> Any: ...
     def method(self, actor: Any, name: str) -> Callable[..., Any]: ...
     def get(self, future: Any) -> Any: ...
@@ -57,13 +62,16 @@ class Meshes:
     def __init__(self, package: str) -> None:
         self.api: Any = importlib.import_module(f"{package}.actor")
         vars(self.api)["unhandled_fault_hook"] = lambda failure: None
-        public = {name: each for name, each in vars(Methods).items() if name[0] != "_"}
-        endpoints = {name: self.api.endpoint(each) for name, each in public.items()}
-        self.cls = type("Subject", (self.api.Actor,), endpoints)
         self.api.this_host()
 
-    def spawn(self, count: int) -> Any:
-        return self.api.this_host().spawn_procs({"n": count}).spawn("subject", self.cls)
+    def actor_class(self, methods: type = Methods) -> type:
+        public = {name: each for name, each in vars(methods).items() if name[0] != "_"}
+        endpoints = {name: self.api.endpoint(each) for name, each in public.items()}
+        return type("Subject", (self.api.Actor,), endpoints)
+
+    def spawn(self, count: int, methods: type = Methods) -> Any:
+        procs = self.api.this_host().spawn_procs({"n": count})
+        return procs.spawn("subject", self.actor_class(methods))
 
     def member(self, group: Any, rank: int) -> Any:
         return group.slice(n=rank)
@@ -85,10 +93,10 @@ class Ray:
     def __init__(self) -> None:
         self.ray: Any = importlib.import_module("ray")
         self.ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
-        self.cls = self.ray.remote(num_cpus=0)(Methods)
 
-    def spawn(self, count: int) -> Any:
-        return [self.cls.remote() for _ in range(count)]
+    def spawn(self, count: int, methods: type = Methods) -> Any:
+        cls = self.ray.remote(num_cpus=0)(methods)
+        return [cls.remote() for _ in range(count)]
 
     def member(self, group: Any, rank: int) -> Any:
         return group[rank]
@@ -148,13 +156,15 @@ async def median_awaited(send: Callable[..., Any], rounds: int) -> float:
     return statistics.median(times)
 
 
-def measure(runtime: Runtime) -> dict[str, float]:
+def measure(runtime: Runtime, only_spawn: bool) -> dict[str, float]:
     figures = {}
     # First, so that nothing is warm.
     start = now()
     group = runtime.spawn(16)
     pids = runtime.call_all(group, "pid")
     figures["spawn"] = now() - start
+    if only_spawn:
+        return figures
     time.sleep(3)
     before = sum(map(cpu_seconds, pids))
     time.sleep(3)
@@ -165,7 +175,8 @@ def measure(runtime: Runtime) -> dict[str, float]:
     one = runtime.member(group, 0)
     echo, touch, get = runtime.method(one, "echo"), runtime.method(one, "touch"), runtime.get
     figures["round_trip"] = median_seconds(lambda: get(echo(1)), 5000)
-    figures["awaited"] = asyncio.run(median_awaited(echo, 2000))
+    async_echo = runtime.method(runtime.member(runtime.spawn(1, AsyncMethods), 0), "echo")
+    figures["awaited"] = asyncio.run(median_awaited(async_echo, 2000))
     batch = median_seconds(lambda: runtime.get_all([echo(1) for _ in range(PIPELINED)]), 3)
     figures["pipelined"] = batch / PIPELINED
 
@@ -182,5 +193,6 @@ def measure(runtime: Runtime) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    name, result = sys.argv[1:]
-    Path(result).write_text(json.dumps(measure(Ray() if name == "ray" else Meshes(name))))
+    name, result, *options = sys.argv[1:]
+    measured = measure(Ray() if name == "ray" else Meshes(name), "--only-spawn" in options)
+    Path(result).write_text(json.dumps(measured))

@@ -13,7 +13,7 @@ def over_procs(runtime: Meshes) -> None:
     for count in (16, 64, 256):
         start = now()
         procs = runtime.api.this_host().spawn_procs({"n": count})
-        group = procs.spawn("subject", runtime.cls)
+        group = procs.spawn("subject", runtime.actor_class())
         pids = runtime.call_all(group, "pid")
         spawn = (now() - start) / count
         call = median_seconds(lambda: runtime.call_all(group, "echo", 1), 200) / count  # noqa: B023

@@ -10,7 +10,9 @@ import json
 import math
 import os
 import pickle
+import select
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,7 +23,7 @@ from actor_cases import median_seconds
 # The name of each figure, its unit and that unit's size, and by how much Roost is to be ahead.
 ROWS = {
     "round_trip": ("round trip of a small call", "µs", 1e-6, 5),
-    "awaited": ("the same, awaited", "µs", 1e-6, None),
+    "awaited": ("the same, awaited, to an async actor", "µs", 1e-6, None),
     "pipelined": ("pipelined small call", "µs", 1e-6, 10),
     "call_16": ("call on 16 procs", "ms", 1e-3, 5),
     "tensor": ("64 MiB tensor argument", "ms", 1e-3, 3),
@@ -34,36 +36,51 @@ ROWS = {
 }
 
 
-def bare_round_trip(rounds: int = 20_000) -> float:
+def bare_round_trip(spinning: bool = False) -> float:
+    """A spinning end never sleeps. Roost's do not either, while answers come quickly."""
     ours, theirs = socket.socketpair()
+
+    def receive(end: socket.socket) -> bytes:
+        while spinning and not select.select([end], [], [], 0)[0]:
+            os.sched_yield()
+        return end.recv(4096)
+
     if (child := os.fork()) == 0:
         ours.close()
-        while request := theirs.recv(4096):
+        while request := receive(theirs):
             theirs.send(pickle.dumps(pickle.loads(request)))
         os._exit(0)
 
     def ask() -> None:
         ours.send(pickle.dumps(("echo", (1,), {})))
-        pickle.loads(ours.recv(4096))
+        pickle.loads(receive(ours))
 
     with ours, theirs:
-        seconds = median_seconds(ask, rounds)
+        seconds = median_seconds(ask, 20_000)
     os.waitpid(child, 0)
     return seconds
 
 
-def measure(python: str, runtime: str) -> dict[str, float]:
+def run_cases(python: str, runtime: str, *options: str) -> dict[str, float]:
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "OTEL_SDK_DISABLED": "true"}
     with tempfile.NamedTemporaryFile("r") as result:
-        command = [python, str(Path(__file__).with_name("actor_cases.py")), runtime, result.name]
+        cases = Path(__file__).with_name("actor_cases.py")
+        command = [python, str(cases), runtime, result.name, *options]
         done = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True)
         if not (figures := result.read()):
             sys.exit(f"{runtime} failed:\n{done.stderr}")
         return dict(json.loads(figures))
 
 
+def measure(python: str, runtime: str) -> dict[str, float]:
+    # A program has only one cold start.
+    runs = [run_cases(python, runtime, *options) for options in ([], *[["--only-spawn"]] * 2)]
+    return runs[0] | {"spawn": statistics.median(run["spawn"] for run in runs)}
+
+
 def main(peers_python: str, cpp_latency: str) -> None:
-    floor, roost = bare_round_trip(), measure(sys.executable, "roost")
+    floor, spinning = bare_round_trip(), bare_round_trip(spinning=True)
+    roost = measure(sys.executable, "roost")
     cpp = json.loads(subprocess.run([cpp_latency], capture_output=True, check=True).stdout)
     monarch, ray = measure(peers_python, "monarch"), measure(peers_python, "ray")
 
@@ -76,7 +93,8 @@ def main(peers_python: str, cpp_latency: str) -> None:
         print(f"| {name} | {' | '.join(cells)} | {lead:.1f} | {verdict} |")
     print(
         f"\nA pickled round trip on a bare socket takes {floor * 1e6:.0f} µs, and Roost's call "
-        f"{roost['round_trip'] / floor:.1f} times that (target: at most 3).\nBetween C++ procs a "
+        f"{roost['round_trip'] / floor:.1f} times that (target: at most 3). With ends "
+        f"that spin it takes {spinning * 1e6:.0f} µs.\nBetween C++ procs a "
         f"call takes {cpp['call']:.0f} µs, and a byte on a bare socket {cpp['floor']:.0f} µs."
     )
 

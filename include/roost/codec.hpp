@@ -167,7 +167,8 @@ class Decoder {
       static_assert(sizeof(T) == 1);
       value = static_cast<T>(tag(static_cast<std::size_t>(last_value(T{}))));
     } else {
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      const std::string_view bytes = take(sizeof value);
+      std::memcpy(&value, bytes.data(), bytes.size());
     }
   }
   template <Composite T>

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import os
 import runpy
 import socket
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from roost.actor import Actor, Future, ProcMesh, context, endpoint, returns_future
+from roost.actor import Actor, Future, Point, ProcMesh, context, endpoint, returns_future
 from roost.actor._main_thread import on_main_thread
 from roost.actor._runtime import process
 
@@ -32,17 +33,12 @@ class SPMDActor(Actor):
     @endpoint
     def get_host_port(self, use_ipaddr: AddrType | None = None) -> tuple[str, int]:
         """This host as the others reach it, and a port that is free on it."""
-        host = urlsplit(process().core.host).hostname if _is_on_network() else "localhost"
-        family = socket.AF_UNSPEC if use_ipaddr is None else use_ipaddr.value
-        family, _, _, _, address = socket.getaddrinfo(host, 0, family, socket.SOCK_STREAM)[0]
-        with socket.socket(family) as probe:
-            probe.bind(("", 0))
-            return str(host if use_ipaddr is None else address[0]), probe.getsockname()[1]
+        return _host_and_port(use_ipaddr)
 
     @endpoint
     def setup_env(self, master_addr: str, master_port: int) -> None:
         """Sets the variables that torchrun sets."""
-        _set_variables(master_addr, master_port)
+        _set_variables(context().actor_instance.rank, master_addr, master_port)
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: Sequence[str]) -> bool:
@@ -51,7 +47,7 @@ class SPMDActor(Actor):
             raise ValueError(
                 "No script or module specified; give ['script.py', ...] or ['-m', ...]"
             )
-        _set_variables(master_addr, master_port)
+        _set_variables(context().actor_instance.rank, master_addr, master_port)
         if process().agent is None:
             on_main_thread(lambda: _run_as_main(*script_args))
         else:
@@ -59,12 +55,22 @@ class SPMDActor(Actor):
         return True
 
 
-def _is_on_network() -> bool:
-    return process().core.host.startswith("tcp://")
+def _host_and_port(use_ipaddr: AddrType | None) -> tuple[str, int]:
+    agent = process().core.host
+    host = urlsplit(agent).hostname if agent.startswith("tcp://") else "localhost"
+    family = socket.AF_UNSPEC if use_ipaddr is None else use_ipaddr.value
+    family, _, _, _, address = socket.getaddrinfo(host, 0, family, socket.SOCK_STREAM)[0]
+    with socket.socket(family) as probe:
+        probe.bind(("", 0))
+        return str(host if use_ipaddr is None else address[0]), probe.getsockname()[1]
 
 
-def _set_variables(master_addr: str, master_port: int) -> None:
-    point = context().actor_instance.rank
+def _set_variables_within(procs: ProcMesh, master_addr: str, master_port: int) -> None:
+    index = procs._region.ranks().index(process().core.rank)
+    _set_variables(Point(index, procs.extent), master_addr, master_port)
+
+
+def _set_variables(point: Point, master_addr: str, master_port: int) -> None:
     rank, world = point.rank, point.extent.nelements
     local_world = point.extent.sizes[-1] if point.extent else 1
     variables = {
@@ -106,14 +112,12 @@ async def setup_torch_elastic_env_async(
     """Sets torchrun's variables in every proc. Without an address and port, rank 0 picks them."""
     if (master_addr is None) != (master_port is None):
         raise AssertionError("give both master_addr and master_port, or neither")
-    ranks = proc_mesh.with_restart(None).spawn("spmd", SPMDActor)
-    try:
-        if master_addr is None or master_port is None:
-            first = ranks.slice(**dict.fromkeys(ranks.extent, 0))
-            master_addr, master_port = await first.get_host_port.call_one(use_ipaddr)
-        await ranks.setup_env.call(master_addr, master_port)
-    finally:
-        await ranks.stop()
+    if master_addr is None or master_port is None:
+        first = proc_mesh.slice(**dict.fromkeys(proc_mesh.extent, 0))
+        master_addr, master_port = await first._run(functools.partial(_host_and_port, use_ipaddr))
+    await proc_mesh._set_up(
+        functools.partial(_set_variables_within, proc_mesh, master_addr, master_port)
+    )
 
 
 def setup_torch_elastic_env(

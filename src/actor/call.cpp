@@ -13,7 +13,7 @@ void Call::record(std::size_t index, Answer answer) {
   answers_[index] = std::move(answer);
   arrivals_.push_back(index);
   done_ = fatal || arrivals_.size() == answers_.size();
-  if (done_ || gather_ == Gather::each) subscribers_.ring();
+  if (done_ || gather_ == Gather::each) subscribers_.ring(id_);
 }
 
 void Call::subscribe(const std::shared_ptr<Doorbell>& doorbell) {
@@ -52,10 +52,19 @@ void PendingCalls::record(std::uint64_t call, std::size_t index, Answer answer) 
   if (pending->second.call->done()) calls_.erase(pending);
 }
 
+void PendingCalls::delegate(std::uint64_t call, std::uint32_t index, const ProcId& to) {
+  const auto pending = calls_.find(call);
+  if (pending != calls_.end() && index < pending->second.ranks.size())
+    pending->second.delegates[index] = to;
+}
+
 void PendingCalls::proc_down(const ProcDown& down) {
   const Answer answer{Outcome::failed, Bytes::copy_of(down.cause)};
   std::erase_if(calls_, [&](const auto& entry) {
-    const auto& [call, mesh, ranks, hosts] = entry.second;
+    const auto& [call, mesh, ranks, hosts, delegates] = entry.second;
+    for (const auto& [index, delegate] : delegates) {
+      if (delegate == down.proc) call->record(index, answer);
+    }
     const auto rank = std::ranges::lower_bound(ranks, down.proc.rank);
     if (mesh == down.proc.mesh && rank != ranks.end() && *rank == down.proc.rank) {
       call->record(static_cast<std::size_t>(rank - ranks.begin()), answer);

@@ -68,6 +68,8 @@ class PendingCalls {
   bool contains(std::uint64_t call) const { return calls_.contains(call); }
 
   void record(std::uint64_t call, std::size_t index, Answer answer);
+  // From now on the death of that proc fails the answer too.
+  void delegate(std::uint64_t call, std::uint32_t index, const ProcId& to);
   void proc_down(const ProcDown& down);
   // Without a host, all of them.
   void host_down(const std::optional<net::Address>& host, const std::string& cause);
@@ -78,6 +80,7 @@ class PendingCalls {
     std::uint64_t mesh = agent_mesh;
     std::vector<std::uint32_t> ranks;  // Ascending, as in every region.
     std::vector<net::Address> hosts;
+    std::map<std::uint32_t, ProcId> delegates;
   };
 
   std::uint64_t last_id_;

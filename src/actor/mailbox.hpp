@@ -18,7 +18,7 @@ struct ReplyAddress {
   std::uint64_t call = 0;  // 0 if no reply is wanted.
   std::uint32_t index = 0;
   bool merge = false;
-  ActorId debtor = 0;  // Whose end would answer it instead, on the proc that was called.
+  ActorId debtor = 0;  // Whose end would answer it instead.
 };
 
 struct Delivery {

@@ -64,6 +64,16 @@ struct EndActor {
 struct ActorEnded {
   MailboxId actor = 0;
   Ending ending;
+  bool for_good = false;  // Its mailbox has closed.
+};
+
+// From a proc that has been handed the answering of a call: to the caller, who must know whose
+// death to mind, and to the proc that owed the answer before.
+struct Takeover {
+  ProcId caller;
+  std::uint64_t call = 0;
+  std::uint32_t index = 0;
+  ActorId debtor = 0;
 };
 
 // Goes from a waiting actor to the one that it waits for. If it comes back, they wait in a circle.
@@ -76,6 +86,6 @@ struct Probe {
   std::uint64_t call = 0;  // 0 if the sender waits for credit.
 };
 
-using PeerMessage = std::variant<Letter, Credit, EndActor, ActorEnded, Probe>;
+using PeerMessage = std::variant<Letter, Credit, EndActor, ActorEnded, Takeover, Probe>;
 
 }  // namespace roost::actor

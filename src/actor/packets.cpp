@@ -20,6 +20,7 @@ std::vector<Bytes> split_body(const Replies& replies, const Bytes& body) {
   std::vector<Bytes> bodies;
   bodies.reserve(replies.parts.size());
   std::size_t offset = 0;
+  if (body.empty()) return std::vector<Bytes>(replies.parts.size());  // Also if it was lost.
   for (const Replies::Part& part : replies.parts) {
     if (part.size > body.size() - offset) throw Error(Fault::protocol, "a reply is cut short");
     bodies.push_back(body.slice(offset, part.size));

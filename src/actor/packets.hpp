@@ -135,7 +135,7 @@ struct Order {
   Request request;
 };
 
-// From a proc to its agent, once it holds its beacon.
+// From a proc: to its agent once it holds its beacon, and first on a direct link.
 struct Ready {};
 
 // From an agent to its procs. The frame's descriptor is the link.

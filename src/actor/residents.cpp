@@ -15,6 +15,24 @@ constexpr Duration wait_for_notice = std::chrono::seconds(1);
 // Failures are bounded by the ranks that an actor owns, but bounces are not.
 constexpr std::size_t max_bounces = 1024;
 
+// Causes travel in the heads of frames, and grow as they climb the tree.
+constexpr std::size_t max_cause_size = std::size_t{64} << 10;
+
+// Drops the middle, at the boundaries of UTF-8 characters.
+void shorten(std::string& cause) {
+  if (cause.size() <= max_cause_size) return;
+  const auto boundary = [&](std::size_t place) {
+    while (place > 0 && (static_cast<unsigned char>(cause[place]) & 0xC0U) == 0x80U) --place;
+    return place;
+  };
+  cause = cause.substr(0, boundary(max_cause_size / 2)) + " [...] " +
+          cause.substr(boundary(cause.size() - (max_cause_size / 2)));
+}
+
+Residents::CallKey key_of(const ReplyAddress& address) {
+  return {address.caller.id, address.call, address.index};
+}
+
 std::string describe(const Ending& ending) {
   return ending.fate == Fate::stopped ? "it was stopped: " + ending.cause : ending.cause;
 }
@@ -71,7 +89,8 @@ void Residents::admit(Delivery& order) {
   Actor& actor = actors_[id];
   actor.mailbox = letter.subject;
   actor.name = text("{}[{}]", letter.name, order.index());
-  owe(id, actor, order.from);
+  owe(id, order.from);
+  actor.current = key_of(order.from);
 }
 
 void Residents::receive(const EndActor& order) {
@@ -152,18 +171,26 @@ std::optional<Delivery> Residents::take_letter(ActorId actor) {
   }
   auto delivery = take(taker.mailbox);
   if (!delivery || actor == root_actor) return delivery;
-  owe(actor, taker, delivery->from);
+  owe(actor, delivery->from);
+  taker.current = key_of(delivery->from);
   if (delivery->letter.kind != LetterKind::stop) return delivery;
-  // Its end answers the letter.
+  // Its end answers the letter, and is for good even if its cleanup fails.
+  addresses_.at(taker.mailbox).restartable = false;
   taker.ending = {Fate::stopped, std::string(delivery->body.chars())};
   return std::nullopt;
 }
 
-void Residents::owe(ActorId id, Actor& actor, ReplyAddress& debt) {
-  debt.debtor = id;
-  if (debt.call == 0) return;
-  actor.current = {debt.caller.id, debt.call};
-  actor.debts.emplace(actor.current, debt);
+void Residents::owe(ActorId actor, ReplyAddress& debt) {
+  debt.debtor = actor;
+  const auto found = actors_.find(actor);
+  if (debt.call != 0 && found != actors_.end()) found->second.debts[key_of(debt)] = {debt};
+}
+
+void Residents::lend(const ReplyAddress& debt) {
+  const auto actor = actors_.find(debt.debtor);
+  if (actor == actors_.end()) return;
+  const auto owed = actor->second.debts.find(key_of(debt));
+  if (owed != actor->second.debts.end()) owed->second.lent = true;
 }
 
 std::optional<Alert> Residents::take_alert(ActorId actor) {
@@ -184,14 +211,14 @@ bool Residents::has_alert(ActorId actor) const {
 
 void Residents::reply(const ReplyAddress& to, Outcome outcome, Bytes body) {
   if (to.call == 0) return;
-  forgive(to);
+  forgive(to.debtor, key_of(to));
   Replies replies{to.call, {{to.index, outcome, body.size()}}};
   router_.notify({to.caller, std::move(replies)}, std::move(body), to.merge);
 }
 
-void Residents::forgive(const ReplyAddress& debt) {
-  const auto actor = actors_.find(debt.debtor);
-  if (actor != actors_.end()) actor->second.debts.erase({debt.caller.id, debt.call});
+void Residents::forgive(ActorId actor, const CallKey& call) {
+  const auto found = actors_.find(actor);
+  if (found != actors_.end()) found->second.debts.erase(call);
 }
 
 void Residents::refuse(const Delivery& delivery, const std::string& reason) {
@@ -212,12 +239,12 @@ void Residents::request_end(ActorId actor, Ending ending, Duration patience) {
   hooks_.after(patience, [this, actor, deadline = ++ended.deadlines] {
     const auto late = actors_.find(actor);
     if (late != actors_.end() && late->second.deadlines == deadline) {
-      end(actor, Ending(late->second.ending.value()));
+      end(actor, late->second.ending.value());
     }
   });
 }
 
-void Residents::end(ActorId actor, const Ending& ending) {
+void Residents::end(ActorId actor, Ending ending) {
   if (actor == root_actor) return;
   const auto ended = actors_.extract(actor);
   if (!ended) return;
@@ -225,12 +252,15 @@ void Residents::end(ActorId actor, const Ending& ending) {
   Address& address = addresses_.at(mailbox);
   address.actor = 0;
   address.mailbox.subscribers().ring();
-  if (address.owner) router_.send(*address.owner, ActorEnded{mailbox, ending});
+  shorten(ending.cause);
+  const bool for_good = !address.restartable || ending.fate == Fate::stopped;
+  if (address.owner) router_.send(*address.owner, ActorEnded{mailbox, ending, for_good});
   const std::string reason = describe(ending);
   for (const auto& [key, debt] : ended.mapped().debts) {
-    reply(debt, Outcome::failed, Bytes::copy_of(reason));
+    if (debt.lent && ending.fate == Fate::stopped) continue;
+    reply(debt.address, Outcome::failed, Bytes::copy_of(reason));
   }
-  if (!address.restartable || ending.fate == Fate::stopped) {
+  if (for_good) {
     closed_.insert(mailbox, reason);
     close(mailbox, reason);
   }
@@ -241,7 +271,7 @@ ActorId Residents::holder_of(MailboxId mailbox, const ProcId& caller, std::uint6
   const auto address = addresses_.find(mailbox);
   if (address == addresses_.end() || address->second.actor == 0) return 0;
   const Actor& actor = actors_.at(address->second.actor);
-  const CallKey key{caller, call};
+  const CallKey key{caller, call, std::get<2>(actor.current)};
   const bool holds = call == 0 || (actor.current == key && actor.debts.contains(key)) ||
                      address->second.mailbox.holds(caller, call);
   return holds ? address->second.actor : 0;

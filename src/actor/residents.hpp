@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <variant>
 #include <vector>
 
@@ -21,6 +22,8 @@ using Alert = std::variant<Ending, Failure, Bounce>;
 // The actors and ports of one proc, and their mailboxes. The holder provides the locking.
 class Residents {
  public:
+  using CallKey = std::tuple<ProcId, std::uint64_t, std::uint32_t>;  // Caller, call and index.
+
   struct Hooks {
     // Runs the task later, under the holder's lock.
     std::function<void(Duration, std::function<void()>)> after;
@@ -46,12 +49,15 @@ class Residents {
   std::optional<Alert> take_alert(ActorId actor);
   bool has_alert(ActorId actor) const;
   void reply(const ReplyAddress& to, Outcome outcome, Bytes body);
-  void forgive(const ReplyAddress& debt);
+  // A reply address is being sent on, so a mere stop of its debtor does not answer it.
+  void lend(const ReplyAddress& debt);
+  void owe(ActorId actor, ReplyAddress& debt);
+  void forgive(ActorId actor, const CallKey& call);
 
   // Alerts the actor, and ends it without its help if it has not done so in time. Only a failure
   // replaces an earlier ending.
   void request_end(ActorId actor, Ending ending, Duration patience);
-  void end(ActorId actor, const Ending& ending);
+  void end(ActorId actor, Ending ending);
   bool lives(ActorId actor) const { return actors_.contains(actor); }
 
   std::string name_of(ActorId actor) const { return actors_.at(actor).name; }
@@ -60,8 +66,6 @@ class Residents {
   ActorId holder_of(MailboxId mailbox, const ProcId& caller, std::uint64_t call) const;
 
  private:
-  using CallKey = std::pair<ProcId, std::uint64_t>;
-
   struct Address {
     Mailbox mailbox;
     bool claimed = false;  // By a port, or by an order to spawn.
@@ -70,13 +74,18 @@ class Residents {
     bool restartable = false;
   };
 
+  struct Debt {
+    ReplyAddress address;
+    bool lent = false;
+  };
+
   struct Actor {
     MailboxId mailbox = 0;
     std::string name;
     std::deque<Alert> alerts;
     std::optional<Ending> ending;
     std::uint64_t deadlines = 0;  // Only the last one counts.
-    std::map<CallKey, ReplyAddress> debts;
+    std::map<CallKey, Debt> debts;
     CallKey current;
   };
 
@@ -84,7 +93,6 @@ class Residents {
   Address* find_or_open(MailboxId mailbox);
   void admit(Delivery& order);
   void refuse(const Delivery& delivery, const std::string& reason);
-  static void owe(ActorId id, Actor& actor, ReplyAddress& debt);
 
   Router& router_;
   bool awaits_boot_;

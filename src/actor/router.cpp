@@ -49,7 +49,7 @@ void Router::send(const Destination& to, PeerMessage message, const Bytes& body)
   if (last == nullptr) return;
 
   const bool single = to.ranks.size() == 1;
-  const bool direct = single && last->direct && may_go_direct(mail.message);
+  const bool direct = single && last->confirmed && may_go_direct(mail.message);
   const bool worth_a_link = single && last->host == self_.host && is_traffic(mail.message);
   (direct ? last->direct : agent_)->send(frame_of(std::move(mail), body));
   if (worth_a_link && !direct && !std::exchange(last->asked_for_direct, true)) {
@@ -66,8 +66,9 @@ void Router::notify(Notice notice, Bytes body, bool through_agent) {
     own_.emplace_back(std::move(notice), std::move(body));
     return;
   }
-  const net::LinkPtr direct = through_agent ? nullptr : direct_link(notice.to.id);
-  (direct ? direct : agent_)->send(frame_of(std::move(notice), std::move(body)));
+  const bool go_direct = !through_agent && is_confirmed(notice.to.id);
+  const net::LinkPtr link = go_direct ? direct_link(notice.to.id) : agent_;
+  link->send(frame_of(std::move(notice), std::move(body)));
 }
 
 void Router::order(const net::Address& host, Request request) {
@@ -85,8 +86,10 @@ void Router::receive(Mail mail, Bytes body, const std::function<void(Arrival)>& 
   if (mail.legs.size() != 1 || mail.legs.front().targets.size() != 1) {
     throw Error(Fault::protocol, "received mail for other procs");
   }
-  if (gone(mail.from.id) != nullptr) return;
   const Target target = mail.legs.front().targets.front();
+  // No mail follows a proc's end, so this one was only out of reach.
+  if (target.position.sequence == 0) gone_.erase(mail.from.id);
+  if (gone(mail.from.id) != nullptr) return;
   Route& route = route_to(mail.from.id, mail.from.host);
   route.inflow.receive(
       target.position,
@@ -100,12 +103,23 @@ std::optional<std::pair<Packet, Bytes>> Router::take_own() {
   return packet;
 }
 
-void Router::attach(const ProcRef& peer, net::LinkPtr link) {
+void Router::attach(const ProcRef& peer, const net::LinkPtr& link) {
   if (gone(peer.id) != nullptr) {
     link->close();
     return;
   }
-  route_to(peer.id, peer.host).direct = std::move(link);
+  route_to(peer.id, peer.host).direct = link;
+  link->send(frame_of(Ready{}));
+}
+
+void Router::confirm(const ProcId& peer) {
+  const auto route = routes_.find(peer);
+  if (route != routes_.end()) route->second.confirmed = route->second.direct != nullptr;
+}
+
+bool Router::is_confirmed(const ProcId& peer) const {
+  const auto route = routes_.find(peer);
+  return route != routes_.end() && route->second.confirmed;
 }
 
 net::LinkPtr Router::direct_link(const ProcId& peer) const {

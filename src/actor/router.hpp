@@ -23,7 +23,8 @@ class Router {
     Bytes body;
   };
 
-  explicit Router(ProcRef self) : self_(std::move(self)) {}
+  // Flows count up from `last_flow`, which must pass all those of the proc's predecessors.
+  Router(ProcRef self, std::uint64_t last_flow) : self_(std::move(self)), last_flow_(last_flow) {}
   void start(net::LinkPtr agent);
 
   // Skips the ranks that are known to be gone.
@@ -37,7 +38,11 @@ class Router {
   // What the proc has sent to itself.
   std::optional<std::pair<Packet, Bytes>> take_own();
 
-  void attach(const ProcRef& peer, net::LinkPtr link);
+  // A link carries nothing before the peer has confirmed it: one that is out of descriptors never
+  // gets its end.
+  void attach(const ProcRef& peer, const net::LinkPtr& link);
+  void confirm(const ProcId& peer);
+  bool is_confirmed(const ProcId& peer) const;
   net::LinkPtr direct_link(const ProcId& peer) const;
   std::vector<ProcId> procs_on(const std::optional<net::Address>& host) const;
   void forget(const ProcDown& down);
@@ -52,15 +57,17 @@ class Router {
     net::Position next;
     net::Inflow<Arrival> inflow;
     net::LinkPtr direct;
+    bool confirmed = false;
     bool asked_for_direct = false;
   };
 
   Route& route_to(const ProcId& proc, const net::Address& host);
 
   ProcRef self_;
+  std::uint64_t last_flow_;
   net::LinkPtr agent_;
   std::optional<ProcDown> orphaned_;
-  std::uint64_t last_flow_ = 0;
+
   std::map<ProcId, Route> routes_;
   RecentMap<ProcId, ProcDown> gone_{4096};
   std::deque<std::pair<Packet, Bytes>> own_;

@@ -2,8 +2,6 @@
 
 #include "actor/runtime.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -27,7 +25,8 @@ Runtime::Runtime(Setup setup)
     : token_(std::move(setup.token)),
       self_(std::move(setup.self)),
       on_orphaned_(std::move(setup.on_orphaned)),
-      router_(self_),
+      // A predecessor ran on this host, and began fewer flows than it lived nanoseconds.
+      router_(self_, static_cast<std::uint64_t>(Clock::now().time_since_epoch().count())),
       calls_(random_id() / 2),
       residents_(
           router_, !setup.is_controller,
@@ -36,7 +35,7 @@ Runtime::Runtime(Setup setup)
   if (setup.is_controller) residents_.open_port(output_mailbox);
   router_.start(net::Link::adopt(
       loop_, std::move(setup.agent),
-      {[this](const net::LinkPtr&, net::Frame frame) { on_frame(std::move(frame)); },
+      {[this](const net::LinkPtr&, const net::Frame& frame) { on_frame(nullptr, frame); },
        [this](const net::LinkPtr&, const Error& error) { on_agent_lost(error); }},
       &pump_));
 }
@@ -66,9 +65,11 @@ void Runtime::flush(Duration timeout) {
 
 bool Runtime::has_credit(const Destination& to, const std::shared_ptr<Doorbell>& doorbell) {
   const Turn turn(*this);
-  const bool everywhere = std::ranges::all_of(to.ranks, [&](std::uint32_t rank) {
-    return accounts_.has_credit({to.procs.id, rank}, to.mailbox);
-  });
+  // A letter to a proc that is about to be killed should wait for its successor.
+  const bool everywhere = !supervision_.is_recalling(to.procs.id) &&
+                          std::ranges::all_of(to.ranks, [&](std::uint32_t rank) {
+                            return accounts_.has_credit({to.procs.id, rank}, to.mailbox);
+                          });
   if (!everywhere && doorbell) accounts_.subscribers().add(doorbell);
   return everywhere;
 }
@@ -144,9 +145,18 @@ void Runtime::reply(const ReplyAddress& to, Outcome outcome, Bytes body) {
   residents_.reply(to, outcome, std::move(body));
 }
 
-void Runtime::hand_over(const ReplyAddress& address) {
+void Runtime::lend(const ReplyAddress& address) {
   const Turn turn(*this);
-  residents_.forgive(address);
+  residents_.lend(address);
+}
+
+void Runtime::take_over(ReplyAddress& address, const ProcRef& lender, ActorId actor) {
+  const Turn turn(*this);
+  Takeover takeover{address.caller.id, address.call, address.index, address.debtor};
+  if (lender.id != self_.id || address.debtor != actor) router_.send(lender, takeover);
+  takeover.debtor = 0;
+  router_.send(address.caller, takeover);
+  residents_.owe(actor, address);
 }
 
 CallPtr Runtime::attach(const std::vector<net::Address>& hosts, const net::Token& token,
@@ -169,10 +179,10 @@ CallPtr Runtime::shut_down(const std::vector<net::Address>& hosts) {
   return call;
 }
 
-void Runtime::on_frame(net::Frame frame) {
+void Runtime::on_frame(const ProcId* peer, const net::Frame& frame) {
   Packet packet = packet_of(frame);
   if (const auto* connected = std::get_if<Connected>(&packet)) {
-    on_connected(connected->peer, frame.descriptor);
+    if (frame.descriptor) on_connected(connected->peer, std::move(*frame.descriptor));
     return;
   }
   const auto* notice = std::get_if<Notice>(&packet);
@@ -183,26 +193,27 @@ void Runtime::on_frame(net::Frame frame) {
     if (link) link->drain();  // What the proc sent before it died still counts.
   }
   const Turn turn(*this);
-  receive(std::move(packet), frame.body.without_file());
+  if (peer != nullptr && std::holds_alternative<Ready>(packet)) {
+    router_.confirm(*peer);
+  } else {
+    receive(std::move(packet), frame.body.without_file());
+  }
 }
 
-void Runtime::on_connected(const ProcRef& peer, const SharedFd& socket) {
-  if (!socket) throw Error(Fault::protocol, "a direct link came without its socket");
+void Runtime::on_connected(const ProcRef& peer, Fd socket) {
+  const auto on_its_frame = [this, id = peer.id](const net::LinkPtr&, const net::Frame& frame) {
+    on_frame(&id, frame);
+  };
   const auto on_broken = [this, peer](const net::LinkPtr& link, const Error& error) {
     const ProcDown down{peer.id, text("the link to its process broke: {}", error.what())};
     after(wait_for_cause, [this, down, broken = std::weak_ptr(link)] {
-      const net::LinkPtr current = router_.direct_link(down.proc);
-      if (current && current == broken.lock()) on_down(down);
+      if (router_.is_confirmed(down.proc) && router_.direct_link(down.proc) == broken.lock())
+        on_down(down);
     });
   };
-  Fd own = Fd::checked(::fcntl(socket->get(), F_DUPFD_CLOEXEC, 0), "take a direct link");
   const Turn turn(*this);
-  router_.attach(peer, net::Link::adopt(loop_, std::move(own),
-                                        {[this](const net::LinkPtr&, net::Frame frame) {
-                                           on_frame(std::move(frame));
-                                         },
-                                         on_broken},
-                                        &pump_));
+  router_.attach(peer,
+                 net::Link::adopt(loop_, std::move(socket), {on_its_frame, on_broken}, &pump_));
 }
 
 void Runtime::on_agent_lost(const Error& error) {
@@ -261,6 +272,10 @@ void Runtime::on_arrival(Router::Arrival arrival) {
           [&](Credit& credit) { accounts_.receive(from, credit); },
           [&](EndActor& order) { residents_.receive(order); },
           [&](ActorEnded& ended) { supervision_.actor_ended(from, ended, Clock::now()); },
+          [&](Takeover& it) {
+            residents_.forgive(it.debtor, {it.caller, it.call, it.index});
+            if (it.debtor == 0) calls_.delegate(it.call, it.index, from);
+          },
           [&](Probe& probe) { deadlocks_.receive(from, std::move(probe)); }},
       arrival.message);
 }

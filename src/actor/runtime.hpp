@@ -73,8 +73,9 @@ class Runtime {
   std::optional<Alert> take_alert(ActorId actor);
   bool has_alert(ActorId actor);
   void reply(const ReplyAddress& to, Outcome outcome, Bytes body);
-  // Another proc has been given the address, so the debtor's end no longer answers it.
-  void hand_over(const ReplyAddress& address);
+  // For the sender of a reply address, and for its receiver, whose end answers it from then on.
+  void lend(const ReplyAddress& address);
+  void take_over(ReplyAddress& address, const ProcRef& lender, ActorId actor);
   void request_end(ActorId actor, Ending ending);
   std::vector<CallPtr> stop_owned(ActorId actor, const Ending& ending, Duration grace);
   void begin_cleanup(ActorId actor, const Ending& ending, Duration limit);
@@ -83,6 +84,7 @@ class Runtime {
 
   // Owning. Each call is answered once its procs or actors have started, or ended.
   CallPtr spawn(Blueprint mesh);
+  void replace_boot(std::uint64_t proc_mesh, const Bytes& body);
   CallPtr stop_procs(const Destination& procs, const std::string& reason, Duration grace);
   CallPtr stop_actors(const Destination& actors, const std::string& reason);
 
@@ -99,7 +101,7 @@ class Runtime {
     explicit Turn(Runtime& runtime) : runtime_(runtime), lock_(runtime.mutex_) {}
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
-    ~Turn() { runtime_.settle(); }
+    ~Turn() { runtime_.settle(); }  // NOLINT(*-exception-escape): only a bug can throw there.
 
    private:
     Runtime& runtime_;
@@ -107,8 +109,9 @@ class Runtime {
   };
 
   // On the reading thread.
-  void on_frame(net::Frame frame);
-  void on_connected(const ProcRef& peer, const SharedFd& socket);
+  // `peer` is null for the link to the agent.
+  void on_frame(const ProcId* peer, const net::Frame& frame);
+  void on_connected(const ProcRef& peer, Fd socket);
   void on_agent_lost(const Error& error);
 
   // All of these need the lock.

@@ -16,6 +16,7 @@ using namespace std::chrono_literals;
 constexpr Duration orphan_grace = 1s;
 // For an actor that has been told to end: to notice it, or to get from one stage to the next.
 constexpr Duration slack = 5s;
+constexpr std::size_t max_name_size = 1024;
 
 Destination only(const Destination& members, std::uint32_t index) {
   return Destination::of(members.procs.at(members.ranks.at(index)), members.mailbox);
@@ -25,6 +26,9 @@ Destination only(const Destination& members, std::uint32_t index) {
 
 CallPtr Runtime::spawn(Blueprint mesh) {
   net::check_frame_size(0, mesh.body.size());
+  if (mesh.name.size() > max_name_size) {
+    throw Error(Fault::invalid_argument, text("a mesh's name has at most {} bytes", max_name_size));
+  }
   const auto blueprint = std::make_shared<Blueprint>(std::move(mesh));
   const Turn turn(*this);
   if (!residents_.lives(blueprint->owner)) {
@@ -66,6 +70,11 @@ CallPtr Runtime::start(const Blueprint& mesh, std::optional<std::uint32_t> index
               index ? std::nullopt : std::optional(Gather::merged));
 }
 
+void Runtime::replace_boot(std::uint64_t proc_mesh, const Bytes& body) {
+  const Turn turn(*this);
+  supervision_.replace_body(proc_mesh, body.without_file());
+}
+
 CallPtr Runtime::stop_procs(const Destination& procs, const std::string& reason, Duration grace) {
   const Turn turn(*this);
   return stop(procs, reason, grace);
@@ -84,6 +93,8 @@ CallPtr Runtime::stop(const Destination& members, const std::string& reason, Dur
       router_.order(host,
                     StopProcs{members.procs.id, static_cast<std::uint32_t>(poll_timeout(grace))});
     }
+  } else {
+    supervision_.expect_end_of_actors(members);
   }
   return send(members, {.kind = LetterKind::stop}, Bytes::copy_of(reason), Gather::each);
 }
@@ -142,18 +153,17 @@ void Runtime::carry_out(const Supervision::Effect& effect) {
       Overloaded{[&](const Failure& failure) { residents_.alert(failure.owner, failure); },
                  [&](const Supervision::Start& order) { start(*order.mesh, order.index); },
                  [&](const Supervision::End& order) {
-                   const Destination member = only(order.mesh->members, order.index);
-                   if (!order.mesh->of_procs()) {
-                     router_.send(member, EndActor{member.mailbox, order.ending});
-                     return;
+                   if (order.mailbox == proc_mailbox) {
+                     router_.order(order.proc.host, EndProc{order.proc.id, order.ending});
+                   } else {
+                     router_.send(order.proc, EndActor{order.mailbox, order.ending});
                    }
-                   const ProcRef proc = member.procs.at(member.ranks.front());
-                   router_.order(proc.host, EndProc{proc.id, order.ending});
                  },
                  [&](const Supervision::Restarting& restart) {
                    const Failure& failure = restart.failure;
-                   warn(text("restarting rank {} of the mesh '{}' (restart {}): {}", failure.index,
-                             failure.mesh_name, restart.attempt, failure.cause));
+                   if (restart.is_news)
+                     warn(text("restarting rank {} of the mesh '{}' (restart {}): {}",
+                               failure.index, failure.mesh_name, restart.attempt, failure.cause));
                    after(restart.due - Clock::now(), [this] { supervision_.tick(Clock::now()); });
                  }},
       effect);

@@ -51,8 +51,8 @@ class Supervision {
     std::uint32_t index = 0;
   };
   struct End {
-    BlueprintPtr mesh;
-    std::uint32_t index = 0;
+    ProcRef proc;
+    MailboxId mailbox = proc_mailbox;
     Ending ending;
   };
   // A failure that a restart will mend. Call tick() when it is due.
@@ -60,13 +60,18 @@ class Supervision {
     Failure failure;
     std::size_t attempt = 0;
     Time due;
+    bool is_news = true;  // Not for an actor that returns with its proc.
   };
   using Effect = std::variant<Failure, Start, End, Restarting>;
 
   void adopt(BlueprintPtr mesh);
-  // These procs are being stopped, so their ends are no failures and nothing on them restarts.
+  // For the ranks that start from now on.
+  void replace_body(std::uint64_t mesh, Bytes body);
+  // These procs are being stopped, so nothing on them restarts.
   void expect_end_of_procs(std::uint64_t proc_mesh);
-  // The same for what an actor owns, which this returns.
+  // These actors are being stopped, so they do not restart. A failure is still reported.
+  void expect_end_of_actors(const Destination& actors);
+  // The same as the first for what an actor owns, which this returns.
   std::vector<BlueprintPtr> expect_end_of_owned(ActorId owner);
   // Forgets, and returns, what an ended actor still owned.
   std::vector<BlueprintPtr> release_owned(ActorId owner);
@@ -74,6 +79,9 @@ class Supervision {
   void proc_down(const ProcDown& down, Time now);
   void actor_ended(const ProcId& proc, const ActorEnded& ended, Time now);
   void tick(Time now);
+
+  // Whether some of these procs are being killed, to start again with their mesh.
+  bool is_recalling(std::uint64_t proc_mesh) const;
 
   std::vector<Effect> take_effects() { return std::exchange(effects_, {}); }
   bool empty() const { return wards_.empty(); }
@@ -92,6 +100,7 @@ class Supervision {
     bool stopping = false;
     std::map<std::uint32_t, std::uint32_t> live;  // From a proc's rank to the index in this mesh.
     std::map<std::uint32_t, Group> groups;
+    std::set<std::uint32_t> retiring;  // Ranks.
   };
 
   struct Loss {
@@ -106,8 +115,12 @@ class Supervision {
   // False if the budget is spent.
   bool plan_restart(Ward& ward, Group& group, const Failure& failure, Time now);
   void expect_end(Ward& ward);
+  static End end_of(const Blueprint& mesh, std::uint32_t index, Ending ending);
+  void bury(End end);
 
   std::map<std::uint64_t, Ward> wards_;
+  // The actors that have ended on each proc, which a successor of that proc must be told of.
+  std::map<ProcId, std::deque<End>> buried_;
   std::vector<Effect> effects_;
 };
 

@@ -25,6 +25,10 @@ struct Ended {
   Ending ending;
 };
 
+[[noreturn]] void unwind(const Ending& ending) {
+  throw Ended{ending};  // NOLINT(*-exception-baseclass)
+}
+
 const std::shared_ptr<Doorbell>& own_doorbell() {
   thread_local const auto doorbell = std::make_shared<Doorbell>();
   return doorbell;
@@ -113,7 +117,7 @@ bool Life::attend() {
   if (ending_) return false;
   bool found = false;
   for (; auto alert = runtime_.take_alert(id_); found = true) {
-    if (auto* ending = std::get_if<Ending>(&*alert)) throw Ended{std::move(*ending)};
+    if (auto* ending = std::get_if<Ending>(&*alert)) unwind(*ending);
     alerts_.push_back(std::move(*alert));
   }
   if (attending_ || !behaviour_.object) return found;
@@ -142,7 +146,7 @@ void Life::attend_to(const actor::Alert& alert) const {
   }
   const Ending ending{Fate::failed, cause};
   runtime_.request_end(id_, ending);
-  throw Ended{ending};
+  unwind(ending);
 }
 
 void Life::end(Ending ending) {

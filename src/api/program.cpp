@@ -55,9 +55,10 @@ actor::Recipe own_recipe(const char* flag) {
 }
 
 void print_output(bool all) {
-  if (!globals().output) return;
+  auto& output = globals().output;
+  if (!output) return;
   const std::scoped_lock lock(globals().mutex);
-  for (const actor::PrintedLine& line : globals().output->take(all)) {
+  for (const actor::PrintedLine& line : output->take(all)) {
     const std::string whole = line.text + '\n';
     std::fwrite(whole.data(), 1, whole.size(), line.is_error ? stderr : stdout);
   }
@@ -92,6 +93,16 @@ void stop_owned(Duration grace) {
   wait_for_all(process().runtime.stop_owned(actor::root_actor, {}, grace), grace + 500ms);
 }
 
+void start_thread(actor::Runtime& runtime, actor::Delivery order) {
+  const actor::ActorId actor = order.from.debtor;
+  try {
+    std::thread(live, std::move(order)).detach();
+  } catch (const std::system_error& error) {
+    runtime.end_actor(actor,
+                      {actor::Fate::failed, std::string("it got no thread: ") + error.what()});
+  }
+}
+
 // Returns when the proc is told to stop and its actors have.
 void serve_proc(Process& here) {
   actor::Runtime& runtime = here.runtime;
@@ -113,7 +124,7 @@ void serve_proc(Process& here) {
       if (!runtime.lives(order->from.debtor)) continue;
       std::erase_if(actors, [&](const auto& entry) { return !runtime.lives(entry.first); });
       actors[order->from.debtor] = order->letter.subject;
-      std::thread(live, std::move(*order)).detach();
+      start_thread(runtime, std::move(*order));
     } else if (!globals().agent) {
       std::vector<actor::CallPtr> ends;
       ends.reserve(actors.size());

@@ -48,7 +48,7 @@ detail::Construct api::constructor_named(const std::string& name) {
 detail::Invoke api::method_named(const std::string& name) { return find<detail::Invoke>(name); }
 
 std::string api::readable(const std::string& method) {
-  const std::string mangled = method.substr(0, method.find(' '));
+  std::string mangled = method.substr(0, method.find(' '));
   const std::unique_ptr<char, void (*)(void*)> plain(
       abi::__cxa_demangle(mangled.c_str(), nullptr, nullptr, nullptr), std::free);
   if (!plain) return mangled;

@@ -18,7 +18,17 @@ void clear_event(const Fd& event) {
 
 Doorbell::Doorbell() : event_(create_event()) {}
 
-void Doorbell::ring() {
+std::vector<std::uint64_t> Doorbell::take_tags() {
+  keeps_tags_ = true;
+  const std::scoped_lock lock(tags_mutex_);
+  return std::exchange(tags_, {});
+}
+
+void Doorbell::ring(std::uint64_t tag) {
+  if (tag != 0 && keeps_tags_) {
+    const std::scoped_lock lock(tags_mutex_);
+    tags_.push_back(tag);
+  }
   if (const int event = state_.exchange(rung); event >= 0) ::eventfd_write(event, 1);
 }
 
@@ -50,9 +60,9 @@ void Subscribers::add(const std::shared_ptr<Doorbell>& doorbell) {
   doorbells_.push_back(doorbell);
 }
 
-void Subscribers::ring() const {
+void Subscribers::ring(std::uint64_t tag) const {
   for (const auto& known : doorbells_) {
-    if (const auto doorbell = known.lock()) doorbell->ring();
+    if (const auto doorbell = known.lock()) doorbell->ring(tag);
   }
 }
 

@@ -2,7 +2,9 @@
 
 #include <atomic>
 
+#include <cstdint>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "base/clock.hpp"
@@ -16,7 +18,10 @@ class Doorbell : public std::enable_shared_from_this<Doorbell> {
  public:
   Doorbell();
 
-  void ring();  // Any thread.
+  // Any thread. A tag says what has changed, for a thread that waits for very many things.
+  void ring(std::uint64_t tag = 0);
+  // Tags are kept from the first call of this on.
+  std::vector<std::uint64_t> take_tags();
 
   // Sleeps until a ring since the last wait, the timeout, or a signal, or until one of the other
   // descriptors is readable. A negative one is ignored. True if only `first` has woken it.
@@ -34,6 +39,9 @@ class Doorbell : public std::enable_shared_from_this<Doorbell> {
   static constexpr int awake = -1;
   static constexpr int rung = -2;
 
+  std::atomic<bool> keeps_tags_ = false;
+  std::mutex tags_mutex_;
+  std::vector<std::uint64_t> tags_;
   Fd event_;
   std::atomic<int> state_ = awake;  // Or the eventfd that the thread sleeps on.
 };
@@ -45,7 +53,7 @@ void clear_event(const Fd& event);
 class Subscribers {
  public:
   void add(const std::shared_ptr<Doorbell>& doorbell);
-  void ring() const;
+  void ring(std::uint64_t tag = 0) const;
 
  private:
   std::vector<std::weak_ptr<Doorbell>> doorbells_;

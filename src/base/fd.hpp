@@ -37,7 +37,7 @@ class Fd {
   int number_ = -1;
 };
 
-using SharedFd = std::shared_ptr<const Fd>;
+using SharedFd = std::shared_ptr<Fd>;
 
 int poll_timeout(Duration timeout);
 

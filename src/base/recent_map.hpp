@@ -23,6 +23,8 @@ class RecentMap {
     }
   }
 
+  void erase(const Key& key) { entries_.erase(key); }
+
   const Value* find(const Key& key) const {
     const auto found = entries_.find(key);
     return found == entries_.end() ? nullptr : &found->second;

@@ -78,7 +78,11 @@ void bind_traffic(nb::class_<Runtime>& runtime) {
            })
       .def("reply", [](Runtime& self, const actor::ReplyAddress& to, Outcome outcome,
                        nb::handle body) { self.reply(to, outcome, body_from(self, body)); })
-      .def("hand_over", &Runtime::hand_over);
+      .def("lend", &Runtime::lend)
+      .def("take_over", [](Runtime& self, actor::ReplyAddress& address, const Destination& lender,
+                           ActorId actor) {
+        self.take_over(address, lender.procs.at(lender.ranks.at(0)), actor);
+      });
 }
 
 void bind_lives(nb::class_<Runtime>& runtime) {
@@ -116,6 +120,8 @@ void bind_lives(nb::class_<Runtime>& runtime) {
            [](Runtime& self, const Destination& procs, const std::string& reason, double grace) {
              return self.stop_procs(procs, reason, to_duration(grace));
            })
+      .def("replace_boot", [](Runtime& self, std::uint64_t mesh,
+                              nb::handle body) { self.replace_boot(mesh, body_from(self, body)); })
       .def("stop_actors", &Runtime::stop_actors)
       .def("attach",
            [](Runtime& self, const std::vector<std::string>& hosts, const net::Token& token,

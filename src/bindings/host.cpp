@@ -48,6 +48,15 @@ void bind_host(nb::module_& module) {
       },
       nb::rv_policy::reference);
 
+  // Python's own exit handlers can neither see nor change the status.
+  module.def("fail_at_exit", [] {
+    ::on_exit(
+        [](int status, void*) {
+          std::fflush(nullptr);
+          if (status == 0) ::_exit(1);
+        },
+        nullptr);
+  });
   module.def("check_address", &net::check_address);
   module.def("bind_to_cpus", &host::bind_to_cpus);
   module.def("bind_to_memory", &host::bind_to_memory);

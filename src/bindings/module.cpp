@@ -1,4 +1,5 @@
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
 
 #include "base/doorbell.hpp"
 #include "base/random.hpp"
@@ -38,7 +39,8 @@ void bind_base(nb::module_& module) {
   nb::class_<Doorbell>(module, "Doorbell")
       .def(nb::new_([] { return std::make_shared<Doorbell>(); }))
       .def("fileno", &Doorbell::descriptor)
-      .def("ring", &Doorbell::ring)
+      .def("ring", [](Doorbell& bell) { bell.ring(); })
+      .def("take_tags", &Doorbell::take_tags)
       .def("take_ring", &Doorbell::take_ring)
       .def("listen", &Doorbell::listen)
       .def(

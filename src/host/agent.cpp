@@ -31,9 +31,12 @@ Agent::Agent(net::EventLoop& loop, const AgentSetup& setup, std::function<void()
               },
               std::bind_front(&Agent::on_host_lost, this)}),
       nursery_(loop, setup.token, setup.program,
-               [this](const ProcId& id, Nursery::Id child, const std::string& cause) {
-                 const auto proc = procs_.find(id);
-                 if (proc != procs_.end() && proc->second.child == child) on_end(id, cause);
+               [this](const ProcId& id, Nursery::Id child, const std::string& cause, bool crashed) {
+                 const auto entry = procs_.find(id);
+                 if (entry == procs_.end() || entry->second.child != child) return;
+                 Proc& proc = entry->second;
+                 if (crashed && proc.ending && !proc.killed) proc.ending = {Fate::failed, cause};
+                 on_end(id, cause);
                }),
       output_(loop,
               [this](actor::Mail mail, Bytes body) {
@@ -117,7 +120,11 @@ void Agent::stop(const actor::StopProcs& request) {
        entry != procs_.end() && entry->first.mesh == request.mesh; ++entry) {
     entry->second.ending = stopped;
     const auto grace = std::chrono::milliseconds(entry->second.child == 0 ? 0 : request.grace_ms);
-    loop_.after(grace, [this, id = entry->first, stopped] { end(id, stopped); });
+    const Ending late{Fate::stopped,
+                      text("its process was stopped, and killed after {} s", in_seconds(grace))};
+    loop_.after(grace, [this, id = entry->first, ending = grace > Duration() ? late : stopped] {
+      end(id, ending);
+    });
   }
 }
 
@@ -130,6 +137,7 @@ void Agent::end(const ProcId& id, const Ending& ending) {
   if (proc.child == 0) {
     on_end(id, ending.cause);
   } else {
+    proc.killed = true;
     nursery_.kill(proc.child);
   }
 }

@@ -39,6 +39,7 @@ class Agent {
     std::optional<actor::ProcRef> owner;
     Nursery::Id child = 0;
     bool restartable = false;
+    bool killed = false;
     std::optional<actor::Ending> ending;  // If it was asked for.
   };
 

@@ -161,7 +161,7 @@ void Agent::connect(const ProcRef& first, const ProcId& second) {
     to.partners.insert(peer.id);
     to.acquaintances.insert(peer);
     net::Frame frame = actor::frame_of(actor::Connected{peer});
-    frame.descriptor = std::make_shared<const Fd>(std::move(end));
+    frame.descriptor = std::make_shared<Fd>(std::move(end));
     to.link->send(std::move(frame));
   };
   hand(one->second, {second, first.host}, std::move(ends.first));

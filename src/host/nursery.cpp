@@ -144,7 +144,7 @@ void Nursery::start_watcher(Id id, Child& child) {
                       beacon = child.beacon](const std::stop_token& stop) {
     if (!beacons_.wait_for_death(beacon, stop)) return;
     if (const auto status = early_exit_status(pid))
-      report_later(proc, id, cause_of_death(pid, *status));
+      report_later(proc, id, cause_of_death(pid, *status), true);
   };
   try {
     child.watcher = std::jthread(watch);
@@ -186,7 +186,7 @@ void Nursery::reap() {
 
 void Nursery::on_reaped(pid_t pid, int wait_status) {
   if (const auto proc = by_pid_.extract(pid)) {
-    finish(proc.mapped(), cause_of_death(pid, wait_status));
+    finish(proc.mapped(), cause_of_death(pid, wait_status), wait_status != 0);
     return;
   }
   const auto parent = std::ranges::find(templates_, pid, &Template::pid);
@@ -198,16 +198,17 @@ void Nursery::on_reaped(pid_t pid, int wait_status) {
   for (const Id id : unborn) finish(id, cause);
 }
 
-void Nursery::report_later(const actor::ProcId& proc, Id id, std::string cause) {
-  loop_.post([this, proc, id, cause = std::move(cause)] { on_end_(proc, id, cause); });
+void Nursery::report_later(const actor::ProcId& proc, Id id, std::string cause, bool crashed) {
+  loop_.post(
+      [this, proc, id, cause = std::move(cause), crashed] { on_end_(proc, id, cause, crashed); });
 }
 
-void Nursery::finish(Id id, const std::string& cause) {
+void Nursery::finish(Id id, const std::string& cause, bool crashed) {
   const actor::ProcId proc = children_.at(id).proc.id;
   const std::uint32_t beacon = children_.at(id).beacon;
   children_.erase(id);  // Joins the watcher, which frees the beacon.
   free_beacons_.push_back(beacon);
-  on_end_(proc, id, cause);
+  on_end_(proc, id, cause, crashed);
 }
 
 }  // namespace roost::host

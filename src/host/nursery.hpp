@@ -28,7 +28,8 @@ class Nursery {
   using Id = std::uint64_t;
   // May be called twice for one launch: when its beacon tells, and when it is reaped. Never from
   // within launch() or kill().
-  using OnEnd = std::function<void(const actor::ProcId&, Id, const std::string& cause)>;
+  using OnEnd =
+      std::function<void(const actor::ProcId&, Id, const std::string& cause, bool crashed)>;
   // Gives what a Launch comes with. It is called when the proc's turn has come.
   using Equip = std::function<std::vector<Fd>()>;
 
@@ -68,8 +69,8 @@ class Nursery {
   void collect_reports(Template& parent);
   void start_watcher(Id id, Child& child);
   void on_reaped(pid_t pid, int wait_status);
-  void report_later(const actor::ProcId& proc, Id id, std::string cause);
-  void finish(Id id, const std::string& cause);
+  void report_later(const actor::ProcId& proc, Id id, std::string cause, bool crashed = false);
+  void finish(Id id, const std::string& cause, bool crashed = false);
 
   net::EventLoop& loop_;
   net::Token token_;

@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 
 // For a host that nobody here has attached. One that is in the job should be listening by now.
 constexpr Duration default_patience = 10s;
+constexpr Duration patience_with_the_lost = 1s;
 constexpr Duration retry_pause = 50ms;
 // Silence is counted in checks, so that time for which this agent was held up does not count.
 constexpr int checks_per_silence = 10;
@@ -63,7 +64,8 @@ void Peers::attach(const actor::Attach& order) {
 
 void Peers::send(const net::Address& host, net::Frame frame) {
   const auto known = peers_.find(host);
-  Peer& peer = known != peers_.end() ? known->second : peer_for(host, token_, default_patience);
+  const Duration patience = lost_.find(host) != nullptr ? patience_with_the_lost : default_patience;
+  Peer& peer = known != peers_.end() ? known->second : peer_for(host, token_, patience);
   if (peer.links.empty()) {
     peer.backlog.push_back(std::move(frame));
   } else {
@@ -98,7 +100,7 @@ void Peers::dial(const net::Address& host, Peer& peer) {
     return;
   }
   // A name server can take long. The agent lives until its process ends, so the thread may too.
-  std::thread([this, host, serial = peer.serial, attempt = peer.attempts++] {
+  const auto resolve = [this, host, serial = peer.serial, attempt = peer.attempts++] {
     std::string address;
     std::string error;
     try {
@@ -116,7 +118,12 @@ void Peers::dial(const net::Address& host, Peer& peer) {
         dial_resolved(host, same->second, address);
       }
     });
-  }).detach();
+  };
+  try {
+    std::thread(resolve).detach();
+  } catch (const std::system_error& error) {
+    retry(host, peer, error.what());
+  }
 }
 
 void Peers::dial_resolved(const net::Address& host, Peer& peer, const net::Address& address) {
@@ -213,6 +220,7 @@ void Peers::check_life(const net::Address& host, Peer& peer) {
 
 void Peers::lose(net::Address host, const std::string& cause) {
   peers_.erase(host);
+  lost_.insert(host, true);
   std::erase_if(names_, [&](const auto& entry) {
     if (entry.second == host) entry.first->close();
     return entry.second == host;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "actor/packets.hpp"
+#include "base/recent_map.hpp"
 #include "net/listener.hpp"
 
 namespace roost::host {
@@ -75,6 +76,7 @@ class Peers {
   std::optional<net::Listener> listener_;
   std::map<net::Address, Peer> peers_;
   std::map<net::LinkPtr, net::Address> names_;  // Of the links that have been greeted, or dialled.
+  RecentMap<net::Address, bool> lost_{4096};
   std::uint64_t last_serial_ = 0;
 };
 

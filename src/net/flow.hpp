@@ -59,7 +59,7 @@ class Inflow {
 
   // Delivers what is now in order. Drops repeats and what belongs to an abandoned flow.
   template <typename Deliver>
-  void receive(Position position, Message message, Deliver deliver) {
+  void receive(Position position, Message message, const Deliver& deliver) {
     if (position.flow > next_.flow) {
       next_ = {position.flow, 0};
       held_back_.clear();

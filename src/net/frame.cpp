@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/log.hpp"
 #include "base/text.hpp"
 #include "net/codec.hpp"
 #include "net/shared_memory.hpp"
@@ -75,9 +76,15 @@ void FrameDecoder::add_descriptor(Fd descriptor) {
 Frame FrameDecoder::attach(Frame frame, const FramePrefix& prefix) {
   if (prefix.attachment == Attachment::none) return frame;
   if (descriptors_.empty()) throw Error(Fault::protocol, "a message lacks its descriptor");
-  auto descriptor = std::make_shared<const Fd>(std::move(descriptors_.front()));
+  auto descriptor = std::make_shared<Fd>(std::move(descriptors_.front()));
   descriptors_.pop_front();
-  if (prefix.attachment == Attachment::body) {
+  if (!*descriptor) {
+    // The link's other frames are unharmed. Whoever wanted this one's body finds it empty.
+    if (prefix.attachment == Attachment::body)
+      warn(
+          "a large message was lost, because this process has too many open files; raise the limit "
+          "with `ulimit -n`");
+  } else if (prefix.attachment == Attachment::body) {
     frame.body = map_shared(std::move(descriptor), prefix.body_size);
   } else {
     frame.descriptor = std::move(descriptor);

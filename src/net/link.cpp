@@ -175,8 +175,10 @@ bool Link::read_some() {
     return count == target.size() || !descriptors.empty();  // A read stops at descriptors.
   } catch (const Error& error) {
     break_with(error);
-    return false;
+  } catch (const std::bad_alloc&) {
+    break_with({Fault::limit, "this process is out of memory"});
   }
+  return false;
 }
 
 void Link::consume(std::string_view input) {

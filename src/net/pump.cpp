@@ -39,10 +39,7 @@ Pump::Pump(EventLoop& loop)
       gate_(create_set()),
       gate_watch_(loop, gate_),
       wake_(create_event()) {
-  add(wake_, [this] {
-    clear_event(wake_);
-    return false;
-  });
+  control(sockets_, EPOLL_CTL_ADD, wake_, EPOLLIN);
   control(gate_, EPOLL_CTL_ADD, sockets_, 0);
   set_background_locked(true);
   loop_.post([this] { read_in_background(); });
@@ -55,8 +52,7 @@ void Pump::add(const Fd& socket, std::function<bool()> read) {
 }
 
 void Pump::remove(const Fd& socket) {
-  const std::scoped_lock reading(reading_);
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock both(reading_, mutex_);
   ::epoll_ctl(sockets_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
   readers_.erase(socket.get());
 }
@@ -93,12 +89,12 @@ bool Pump::lead(Doorbell& doorbell, Time deadline, int also) {
   for (Time now = start;;) {
     bool has_read = false;
     if (now < spin_ends) {
-      has_read = read_ready();
+      has_read = read_ready(true);
       if (!has_read) ::sched_yield();
     } else if (also < 0) {
       has_read = sleep_and_read(doorbell, deadline - now);
     } else if (doorbell.wait(deadline - now, sockets_.get(), also)) {
-      read_ready();
+      read_ready(true);
       has_read = true;
     }
     const bool was_woken = now >= spin_ends && !has_read;
@@ -117,7 +113,7 @@ bool Pump::sleep_and_read(Doorbell& doorbell, Duration timeout) {
   const int count =
       ::epoll_wait(sockets_.get(), events.data(), events.size(), poll_timeout(timeout));
   const bool rung = doorbell.take_ring();
-  return read(events, count) && !rung;
+  return read(events, count, true) && !rung;
 }
 
 void Pump::resign() {
@@ -136,16 +132,18 @@ void Pump::pause_background_locked(Duration pause) {
   });
 }
 
-bool Pump::read_ready() {
+bool Pump::read_ready(bool as_leader) {
   Events events;  // NOLINT(*-member-init): epoll_wait fills it.
-  return read(events, ::epoll_wait(sockets_.get(), events.data(), events.size(), 0));
+  return read(events, ::epoll_wait(sockets_.get(), events.data(), events.size(), 0), as_leader);
 }
 
-bool Pump::read(const Events& events, int count) {
+bool Pump::read(const Events& events, int count, bool as_leader) {
   if (count <= 0) return false;
   const std::scoped_lock reading(reading_);
   for (const epoll_event& event : std::span(events).first(static_cast<std::size_t>(count))) {
     std::unique_lock lock(mutex_);
+    // The loop's thread may be late here, and must not take what is to wake a new leader.
+    if (event.data.fd == wake_.get() && (as_leader || !led_)) clear_event(wake_);
     const auto reader = readers_.find(event.data.fd);
     if (reader == readers_.end()) continue;
     lock.unlock();
@@ -160,7 +158,7 @@ void Pump::read_in_background() {
   std::unique_lock lock(mutex_);
   const bool wanted = background_;
   lock.unlock();
-  if (wanted && read_ready()) {
+  if (wanted && read_ready(false)) {
     lock.lock();
     if (!std::exchange(in_the_middle_, false) && !led_) pause_background_locked(batching_pause);
     lock.unlock();

@@ -38,10 +38,10 @@ class Pump {
   bool lead(Doorbell& doorbell, Time deadline, int also);
   void resign();
   // False if no socket was ready.
-  bool read_ready();
+  bool read_ready(bool as_leader);
 
   bool sleep_and_read(Doorbell& doorbell, Duration timeout);
-  bool read(const Events& events, int count);
+  bool read(const Events& events, int count, bool as_leader);
   void read_in_background();
   void pause_background_locked(Duration pause);
   void set_background_locked(bool on);

@@ -244,9 +244,8 @@ ssize_t receive_with(const Fd& socket, std::span<std::byte> buffer, std::vector<
       descriptors.emplace_back(number);
     }
   }
-  if ((message.msg_flags & MSG_CTRUNC) == 0) return count;
-  errno = EMFILE;
-  return -1;
+  if ((message.msg_flags & MSG_CTRUNC) != 0) descriptors.emplace_back();
+  return count;
 }
 
 }  // namespace roost::net

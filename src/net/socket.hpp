@@ -36,7 +36,8 @@ Fd accept_from(const Fd& listener);
 Fd begin_connect(const Address& address);
 std::pair<Fd, Fd> socket_pair();
 
-// sendmsg and recvmsg with a few descriptors, which only unix sockets can carry.
+// sendmsg and recvmsg with a few descriptors, which only unix sockets can carry. An empty one
+// stands for those that the receiver had no room for.
 ssize_t send_with(const Fd& socket, std::span<iovec> pieces, std::span<const int> descriptors);
 ssize_t receive_with(const Fd& socket, std::span<std::byte> buffer, std::vector<Fd>& descriptors);
 

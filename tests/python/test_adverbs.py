@@ -4,6 +4,7 @@ import asyncio
 import functools
 import operator
 import os
+import sys
 import threading
 
 import pytest
@@ -294,3 +295,40 @@ def test_a_controller_is_one_actor_for_the_whole_job(workers, unowned):
     assert unowned.get(timeout=PATIENCE).mesh_name == "tally"
     with pytest.raises(ActorError, match="broken"):
         get_or_spawn_controller("tally", Worker).get()
+
+
+@pytest.mark.parametrize("end", [lambda: os._exit(1), sys.exit])
+def test_a_call_fails_if_whoever_holds_its_response_port_does(spawn_procs, unowned, end):
+    deferrer, helper = spawn_procs().spawn("deferrer", Deferrer), spawn_procs().spawn("h", Worker)
+    with pytest.raises(SupervisionError):
+        deferrer.through.call_one(lambda port: helper.run.broadcast(lambda _: end(), port)).get(30)
+    assert unowned.get(timeout=PATIENCE).mesh_name == "h"
+    with pytest.raises(SupervisionError, match="pickle"):
+        deferrer.through.call_one(lambda port: helper.run.call(port, threading.Lock())).get(30)
+    assert unowned.get(timeout=PATIENCE).mesh_name == "deferrer"
+
+
+def test_a_cancelled_recv_gives_its_value_back():
+    async def main():
+        port, receiver = Channel.open()
+        first = receiver.recv().as_asyncio()
+        await asyncio.sleep(0)
+        port.send(1)
+        port.send(2)
+        first.cancel()
+        return sorted([await receiver.recv(), await receiver.recv()])
+
+    assert asyncio.run(main()) == [1, 2]
+
+
+def test_a_cancelled_task_in_a_concurrent_endpoint_is_an_ordinary_error(spawn_procs):
+    class Impatient(Gate):
+        @concurrent_endpoint
+        async def give_up(self):
+            (task := asyncio.ensure_future(self.open.wait())).cancel()
+            await task
+
+    impatient = spawn_procs().spawn("impatient", Impatient)
+    with pytest.raises(ActorError, match="CancelledError"):
+        impatient.give_up.call_one().get()
+    assert impatient.release.call_one().get() == []

@@ -2,11 +2,10 @@
 
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
-from support import Command, wait_for
+from support import PATIENCE, Command, wait_for
 
 PROGRAM = """
 import os, subprocess, sys, threading
@@ -24,6 +23,7 @@ class Parent(Actor):
     @endpoint
     def keep(self, value):
         self.kept = value
+        return value
 
     def __cleanup__(self, error):
         print(f"cleanup of {context().actor_instance.rank.rank}:", getattr(self, "kept", None))
@@ -45,7 +45,7 @@ def test_no_process_outlives_a_signal_to_the_controller(tmp_path, number):
         wait_for(lambda: "ready" in command.stdout)
         assert len(command.processes()) == 9  # With the agent, the template and the daemons.
         os.killpg(command.process.pid, number)
-        assert command.process.wait() == -number
+        assert command.process.wait(PATIENCE) == -number
         wait_for(lambda: not command.processes())
 
 
@@ -69,14 +69,14 @@ def test_exit_with_calls_in_flight_is_clean(tmp_path):
 def test_an_unhandled_failure_ends_the_program_with_its_report(tmp_path):
     code = f"{PROGRAM}parents.slice(n=2).crash.broadcast(); threading.Event().wait()"
     with Command(tmp_path, "-c", code) as command:
-        assert command.process.wait() != 0
+        assert command.process.wait(PATIENCE) != 0
         assert "Rank 2 of the mesh 'parents' has failed" in command.stderr
         assert not command.processes()
 
 
 def test_a_killed_controller_leaves_no_file_or_shared_memory(tmp_path):
-    code = f"{PROGRAM}parents.keep.call(bytearray(8 << 20)).get(); {WAIT}"
-    before = set(Path("/dev/shm").iterdir())
+    code = f"{PROGRAM}import numpy; parents.keep.call(numpy.ones(1 << 20)).get(); {WAIT}"
+
     (scratch := tmp_path / "scratch").mkdir()
     with Command(tmp_path, "-c", code, env={"TMPDIR": str(scratch)}) as command:
         wait_for(lambda: "ready" in command.stdout)
@@ -84,9 +84,13 @@ def test_a_killed_controller_leaves_no_file_or_shared_memory(tmp_path):
             each for process in command.processes() for each in process.net_connections("all")
         ]
         assert not [each for each in sockets if each.laddr]  # Nothing listens, or has a name.
+        shared = {
+            m.path for p in command.processes() for m in p.memory_maps() if "roost-m" in m.path
+        }
+        assert [path.startswith("/memfd:") for path in shared] == [True]  # It has no file either.
         command.process.kill()
         wait_for(lambda: not command.processes())
-    assert (set(Path("/dev/shm").iterdir()) - before, list(scratch.iterdir())) == (set(), [])
+    assert not list(scratch.iterdir())
 
 
 @pytest.mark.parametrize("ending", ["", "shutdown_context().get(); print('down')"])
@@ -95,3 +99,33 @@ def test_at_the_end_actors_finish_their_messages_and_clean_up(tmp_path, ending):
         printed = command.finish().stdout
     assert all(f"cleanup of {rank}: kept" in printed for rank in range(3))
     assert printed.endswith("down\n") == bool(ending)
+
+
+@pytest.mark.parametrize(
+    ("at_exit", "last_line", "status", "text"),
+    [
+        ("parents.keep.broadcast(Unlucky())", "", 1, "ValueError: invalid literal"),
+        ("parents.crash.broadcast()", "", 1, "exited with status 9"),
+        ("parents.crash.broadcast()", "sys.exit(4)", 4, "exited with status 9"),
+        ("parents.hang.broadcast()", "configure(process_exit_timeout='1s')", 0, "killed actors"),
+    ],
+)
+def test_what_goes_wrong_at_the_end_is_reported(tmp_path, at_exit, last_line, status, text):
+    extra = (
+        "from roost.config import configure\n"
+        "class Unlucky:\n    def __reduce__(self): return int, ('stopped',)\n"
+        # So that the failure is sure to come once the program has ended.
+        "import atexit; atexit.register(lambda: %s)\n"
+    )
+    with Command(tmp_path, "-c", PROGRAM + extra % at_exit + last_line) as command:
+        assert text in command.finish(status).stderr
+
+
+def test_a_class_that_comes_back_keeps_its_own_globals(tmp_path):
+    code = (
+        "SCALE = 1\nclass Config:\n    def scale(self): return SCALE\n"
+        "assert type(parents.keep.call(Config()).get().get(0)) is Config\n"
+        "SCALE = 2\nassert Config().scale() == 2"
+    )
+    with Command(tmp_path, "-c", PROGRAM + code) as command:
+        command.finish()

@@ -1,10 +1,14 @@
 """What can be in a message, how large it may be, and how it travels."""
 
+import contextlib
+import errno
 import gc
 import mmap
 import os
 import pickle
 import random
+import resource
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -179,3 +183,22 @@ def test_a_full_mailbox_times_out_and_blocks_neither_replies_nor_failures(spawn_
     with pytest.raises(SupervisionError):
         waiting.get()
     assert {unowned.get(timeout=PATIENCE).mesh_name for _ in range(2)} == {"stuck", "other"}
+
+
+def test_running_out_of_descriptors_for_a_while_harms_only_large_messages(spawn_procs):
+    def hoard():
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+        )
+        sys.hoard = []
+        with contextlib.suppress(OSError):
+            while True:
+                sys.hoard.append(os.dup(1))
+
+    workers = spawn_procs({"n": 2}).spawn("workers", Worker)
+    workers.run.call(hoard).get()
+    one = workers.slice(n=0)
+    assert [one.add.call_one(1).get() for _ in range(3)] == [1, 2, 3]
+    assert one.run.call_one(len, bytes(2 << 20)).exception().exception.errno == errno.EMFILE
+    one.run.call_one(lambda: [os.close(each) for each in sys.hoard]).get()
+    assert one.run.call_one(len, bytes(2 << 20)).get() == 2 << 20

@@ -1,14 +1,19 @@
 """Restart policies."""
 
+import asyncio
+import logging
 import os
 import random
 import signal
+import sys
 import threading
+import weakref
 
 import pytest
 
 from actors import AsyncWorker, Worker, throw
 from roost.actor import Channel, Restart, SupervisionError, context, current_rank, this_host
+from roost.spmd import setup_torch_elastic_env
 from support import PATIENCE, is_running, wait_for
 
 pytestmark = pytest.mark.usefixtures("unowned")
@@ -64,7 +69,6 @@ def test_a_whole_mesh_of_procs_restarts_even_if_its_other_ranks_hang(spawn_procs
     os.kill(before[2], signal.SIGKILL)
     fails(hung, "restarting with its mesh")
     wait_for(lambda: not any(map(is_running, before)))
-    wait_for(lambda: workers.add.call(0).exception() is None)
     assert values(workers.add.call(0)) == [0, 0, 0]
 
 
@@ -113,7 +117,7 @@ def test_stopping_calls_off_a_restart():
     fails(worker.run.call_one(os._exit, 1), "status 1")
     waiting = worker.add.call_one(1)
     procs.stop().get(30)
-    fails(waiting, "stopped|between two restarts")
+    fails(waiting, "stopped")
 
 
 @pytest.mark.parametrize("scope", ["rank", "mesh"])
@@ -141,3 +145,65 @@ def test_a_policy_is_checked():
             Restart(**bad)
     with pytest.raises(TypeError, match="Restart"):
         this_host().spawn_procs(restart=True)
+
+
+def test_the_first_call_after_a_whole_mesh_has_failed_waits_for_its_return(spawn_procs):
+    workers = spawn_procs({"n": 4}, restart=Restart("mesh", 10, backoff=0)).spawn("w", Worker)
+    for _ in range(5):
+        assert values(workers.add.call(1)) == [1] * 4
+        fails(workers.slice(n=1).run.call_one(os._exit, 1), "status 1")
+
+
+def test_a_restarted_sender_is_not_mistaken_for_its_predecessor(spawn_procs):
+    pair = spawn_procs({"n": 2}, restart=Restart(backoff=0)).spawn("pair", Worker)
+    sender, receiver = pair.slice(n=0), pair.slice(n=1)
+    targets = pair.slice(n=slice(1, 2))
+
+    def send_across_the_receivers_death():
+        pid = receiver.run.call_one(os.getpid).get()
+        for count in range(3000):
+            if count == 50:
+                os.kill(pid, signal.SIGKILL)
+            pair.add.broadcast(0)
+
+    sender.run.call_one(send_across_the_receivers_death).get()
+    fails(sender.run.call_one(os._exit, 1), "status 1")
+    sender.run.call_one(lambda: [targets.add.broadcast(1) for _ in range(3000)]).get()
+    assert sender.run.call_one(lambda: receiver.add.call_one(0).get()).get(PATIENCE) == 3000
+
+
+def test_an_actor_that_was_stopped_stays_so(spawn_procs, unowned):
+    class Untidy(Worker):
+        def __cleanup__(self, error):
+            raise OSError("untidy")
+
+    procs = spawn_procs(restart=Restart())
+    stopped, other = procs.spawn("stopped", Untidy), procs.spawn("other", Worker)
+    stopped.stop().get()
+    assert "untidy" in unowned.get(timeout=PATIENCE).cause
+    for _ in range(3):
+        with pytest.raises(SupervisionError, match="untidy"):
+            stopped.add.call_one(1).get(30)
+        fails(other.run.call_one(os._exit, 1), "status 1")
+
+
+def test_a_successor_finds_its_predecessors_memory_freed(spawn_procs):
+    class Model(Worker):
+        def __init__(self):
+            earlier = getattr(sys, "earlier_model", lambda: None)
+            self.seen = [earlier() is None]
+            sys.earlier_model = weakref.ref(self)
+
+    model = spawn_procs().with_restart(Restart(backoff=0)).spawn("model", Model)
+    model.run.broadcast(throw, MemoryError())
+    assert model.history.call_one().get() == [True]
+
+
+def test_a_successor_has_the_variables_and_logging_that_were_set_up(spawn_procs):
+    procs = spawn_procs({"n": 3}, restart=Restart())
+    setup_torch_elastic_env(procs.slice(n=slice(1, 3)))
+    asyncio.run(procs.logging_option(True, level=logging.DEBUG))
+    workers = procs.spawn("workers", Worker)
+    fails(workers.slice(n=2).run.call_one(os._exit, 1), "status 1")
+    seen = values(workers.run.call(lambda: (os.getenv("RANK"), logging.getLogger().level)))
+    assert seen == [(None, 10), ("0", 10), ("1", 10)]

@@ -342,3 +342,32 @@ def test_stopping_procs_lets_their_actors_finish():
     procs.stop().get()
     assert last.get() == 1
     assert not is_running(pid.get())
+
+
+def test_a_cause_of_any_length_arrives(spawn_procs, unowned):
+    victim = spawn_procs().spawn("victim", Worker)
+    victim.run.broadcast(lambda: throw(ValueError("é" * 10_000_000 + " the end")))
+    assert unowned.get(timeout=PATIENCE).cause.endswith("é the end")
+    with pytest.raises(SupervisionError, match="the end"):
+        victim.add.call_one(1).get()
+
+
+def test_a_forked_child_does_not_speak_for_the_actor(spawn_procs):
+    def fork(in_child):
+        if (pid := os.fork()) == 0:
+            return in_child()
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    worker = spawn_procs().spawn("worker", Worker)
+    assert [worker.run.call_one(fork, end).get() for end in (lambda: sys.exit(3), str)] == [3, 0]
+
+
+def test_the_fault_hook_can_use_the_runtime(spawn_procs, monkeypatch):
+    port, inbox = Channel.open()
+
+    def hook(failure):
+        port.send(this_proc().spawn("helper", Worker).add.call_one(1).get())
+
+    monkeypatch.setattr("roost.actor.unhandled_fault_hook", hook)
+    spawn_procs().spawn("victim", Worker).run.broadcast(sys.exit)
+    assert inbox.recv().get(PATIENCE) == 1

@@ -41,9 +41,9 @@ struct Tree {
                        return text("start {} {}", it.mesh->name, it.index);
                      },
                      [](const Supervision::End& it) {
-                       return text("{} {} {}",
-                                   it.ending.fate == Fate::recalled ? "recall" : "give up",
-                                   it.mesh->name, it.index);
+                       return text(
+                           "{} {} {}", it.ending.fate == Fate::recalled ? "recall" : "give up",
+                           it.mailbox == proc_mailbox ? "procs" : "actors", it.proc.id.rank);
                      },
                      [this](const Supervision::Restarting& it) {
                        return text("wait {} ms", (it.due - now) / 1ms);
@@ -58,7 +58,7 @@ struct Tree {
     return effects();
   }
   std::string actor_ended(std::uint32_t rank, Fate fate) {
-    supervision.actor_ended({procs, rank}, {actors, {fate, "ended"}}, now);
+    supervision.actor_ended({procs, rank}, {actors, {fate, "ended"}, fate == Fate::stopped}, now);
     return effects();
   }
   std::string pass(Duration time) {
@@ -137,8 +137,15 @@ BOOST_AUTO_TEST_CASE(a_stop_is_no_failure_and_calls_off_a_restart) {
   BOOST_CHECK_EQUAL(actor_ended(0, Fate::failed), "wait 100 ms");
   supervision.expect_end_of_procs(procs);
   BOOST_CHECK_EQUAL(pass(1s), "give up actors 0");
-  BOOST_CHECK_EQUAL(proc_down(1, false), "");
+  BOOST_CHECK_EQUAL(proc_down(1, false, true), "");
   BOOST_CHECK(supervision.empty());
+}
+
+BOOST_AUTO_TEST_CASE(an_actor_that_is_being_stopped_stays_away_from_every_successor_of_its_proc) {
+  adopt(1, actors, {0}, RestartPolicy{});
+  supervision.expect_end_of_actors({{procs, {"host"}, 3}, {0}, actors});
+  BOOST_CHECK_EQUAL(proc_down(0, true), "give up actors 0; tell 1 of actors 0");
+  BOOST_CHECK_EQUAL(proc_down(0, true), "give up actors 0");
 }
 
 BOOST_AUTO_TEST_CASE(equal_lines_merge_and_each_rank_keeps_its_order) {

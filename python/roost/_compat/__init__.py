@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -15,15 +16,13 @@ from typing import NoReturn
 from roost.actor._left_out import left_out
 
 # Programs import from Monarch's private modules too, since it exports some names nowhere else.
-_STAND_INS = {
+# Each of these is a package, and any module in it has the names of one of Roost's.
+_PRIVATE = {
     "monarch._src.actor": "roost.actor",
     "monarch._src.spmd": "roost.spmd",
-    "monarch._rust_bindings.monarch_hyperactor.config": "roost.config",
     "monarch._rust_bindings.monarch_hyperactor": "roost.actor",
-    "monarch._src": "roost",
-    "monarch._rust_bindings": "roost",
-    "monarch.tools.network": "roost.spmd",
 }
+_EMPTY_PACKAGES = ("monarch._src", "monarch._rust_bindings", "monarch.tools", *_PRIVATE)
 _LEFT_OUT = {
     "monarch.tools.": "TorchX and the tools around it",
     "monarch.distributed_telemetry": "SQL telemetry",
@@ -47,33 +46,34 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     ) -> importlib.machinery.ModuleSpec | None:
         if not name.startswith("monarch."):
             return None
-        return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        if name in _EMPTY_PACKAGES or _stand_in_for(name) or _feature_of(name):
+            return importlib.machinery.ModuleSpec(name, self, is_package=name in _EMPTY_PACKAGES)
+        public = importlib.util.find_spec(_public_name(name))
+        return None if public is None else importlib.machinery.ModuleSpec(name, self)
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        public = "roost" + name.removeprefix("monarch")
-        stand_in = next((new for old, new in _STAND_INS.items() if _is_within(name, old)), None)
-        if stand_in is not None:
-            # A module of its own, or importing from it would add names to Roost's.
-            vars(module)["__getattr__"] = importlib.import_module(stand_in).__getattribute__
-        elif feature := next((v for k, v in _LEFT_OUT.items() if name.startswith(k)), None):
+        if (stand_in := _stand_in_for(name)) is not None:
+            source = importlib.import_module(stand_in)
+            vars(module).update({each: getattr(source, each) for each in source.__all__})
+        elif (feature := _feature_of(name)) is not None:
             left_out(feature)
-        elif name != "monarch.tools":
-            sys.modules[name] = _import_public(public, name)
+        elif name not in _EMPTY_PACKAGES:
+            sys.modules[name] = importlib.import_module(_public_name(name))
 
 
-def _is_within(name: str, package: str) -> bool:
-    return name == package or name.startswith(package + ".")
+def _public_name(name: str) -> str:
+    return "roost" + name.removeprefix("monarch")
 
 
-def _import_public(public: str, name: str) -> ModuleType:
-    try:
-        return importlib.import_module(public)
-    except ModuleNotFoundError as error:
-        if error.name is None or not _is_within(public, error.name):
-            raise
-        message = f"Roost has no counterpart of {name}; see docs/monarch.md"
-        raise ModuleNotFoundError(message, name=name) from None
+def _stand_in_for(name: str) -> str | None:
+    if name == "monarch.tools.network":
+        return "roost.spmd"
+    return _PRIVATE.get(name.rpartition(".")[0])
+
+
+def _feature_of(name: str) -> str | None:
+    return next((feature for start, feature in _LEFT_OUT.items() if name.startswith(start)), None)
 
 
 def install() -> None:

@@ -1,5 +1,6 @@
 """Actors on meshes of processes, with supervision. See docs/actors.md."""
 
+from roost import config
 from roost.actor._actor import Actor, ActorMesh
 from roost.actor._context import (
     Context,
@@ -61,6 +62,7 @@ __all__ = [
     "attach",
     "attach_to_workers",
     "concurrent_endpoint",
+    "config",
     "context",
     "current_actor_name",
     "current_rank",

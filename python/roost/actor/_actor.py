@@ -74,7 +74,10 @@ class RemoteMesh(Mesh):
         return _core.Addressed(to, kind, name, self._region, index or 0)
 
     def _own_state(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if type(value) is not Endpoint}
+        # A copy, since another thread may be adding an endpoint.
+        return {
+            key: value for key, value in vars(self).copy().items() if type(value) is not Endpoint
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self._own_state(), "_started": None}

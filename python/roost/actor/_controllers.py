@@ -20,7 +20,7 @@ _causes: dict[int, str] = {}
 
 def get_or_spawn_controller(name: str, cls: type[A], /, *args: Any, **kwargs: Any) -> Future[A]:
     """The job's actor of that name. The first to ask for it decides its class and arguments."""
-    return on_controller(name, functools.partial(_look_up, name, cls, args, kwargs))
+    return on_controller(functools.partial(_look_up, name, cls, args, kwargs))
 
 
 def _look_up(name: str, cls: type[A], args: Any, kwargs: Any) -> A:

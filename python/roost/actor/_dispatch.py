@@ -6,6 +6,7 @@ import asyncio
 import collections
 import contextlib
 import functools
+import gc
 import inspect
 import threading
 from collections.abc import Callable, Coroutine
@@ -17,6 +18,7 @@ from roost._core import Delivery, Ending, Fate
 from roost.actor._context import Instance, running
 from roost.actor._errors import MeshFailure, UndeliverableMessage, format_traceback
 from roost.actor._future import Ends
+from roost.actor._main_thread import exit_now, exit_status_for
 from roost.actor._methods import endpoints_of, is_async
 from roost.actor._pickling import pack, unpack
 from roost.actor._port import DroppingPort, ResponsePort
@@ -103,13 +105,23 @@ class _Life:
             result = method(*args, **kwargs)
             if type(result) is CoroutineType:
                 result = await self._result_of(result)
+            if self._here.forked:
+                exit_now(0)
             if explicit_port or self._instance._aborted:
                 return
             if port is not None:
                 port.send(result)
             elif letter.wants_reply:
                 self._core.reply_to(letter, pack(result))
-        except Exception as error:
+        except BaseException as error:
+            if self._here.forked:  # The child of a fork must not speak for the actor.
+                exit_now(exit_status_for(error))
+            # Cancelling a task that a concurrent endpoint awaits is no grave fault.
+            cancelled = isinstance(error, asyncio.CancelledError) and self._ending is None
+            if not isinstance(error, Exception) and not (
+                cancelled and letter.name in self._concurrent
+            ):
+                raise
             if escapes or (port is None and not letter.wants_reply):
                 raise
             if not self._instance._aborted:
@@ -177,6 +189,10 @@ class _Life:
                 before = f"{ending.cause}\nAfter that, " if failed else ""
                 cause = f"{before}its __cleanup__ raised:\n{format_traceback(error)}"
                 ending = Ending(Fate.FAILED, cause)
+        if ending.fate is not Fate.STOPPED:
+            # A successor must not find its memory taken by what tracebacks keep alive.
+            self._actor = self._error = cleanup = None
+            gc.collect()
         self._core.end_actor(self._id, ending)
 
 

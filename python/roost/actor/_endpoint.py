@@ -120,9 +120,6 @@ class _Arrival(CallFuture[R]):
             raise error_from(index, outcome, body, *self._name)
         return self._convert([body])
 
-    def _may_be_ready(self) -> bool:
-        return True
-
     _wait = Future._wait  # It need not wait for the whole call.
 
 

@@ -114,8 +114,11 @@ def error_from(
     """For a rank's answer that is no result."""
     if outcome is _core.Outcome.RAISED:
         return unpack_exception(body)
+    cause = bytes(body).decode(errors="replace")
+    if not method:  # No actor was called.
+        return SupervisionError(f"Rank {rank} of {mesh_name}: {cause}")
     return SupervisionError(
         f"The actor {mesh_name} and all its descendants have failed. "
-        f"Rank {rank} of the call: {bytes(body).decode(errors='replace')}",
+        f"Rank {rank} of the call: {cause}",
         endpoint=f"{mesh_name}.{method}()",
     )

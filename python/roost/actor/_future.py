@@ -35,9 +35,12 @@ class Future(Pending[Outcome], Generic[R]):
     def get(self, timeout: float | None = None) -> R:
         """Blocks for the result. A TimeoutError cancels nothing, and one may wait again."""
         value, error = self._outcome or self._wait(timeout)
-        if error is not None:
+        if error is None:
+            return value  # type: ignore[no-any-return]
+        try:
             raise error.with_traceback(None)
-        return value  # type: ignore[no-any-return]
+        finally:
+            del self, error  # Or the traceback would form a cycle that holds the caller's frames.
 
     result = get
 
@@ -142,8 +145,8 @@ class CallFuture(Future[R]):
     def _subscribe(self, doorbell: _core.Doorbell) -> None:
         self._call.subscribe(doorbell)
 
-    def _may_be_ready(self) -> bool:
-        return self._call.done()
+    def _tag(self) -> int:
+        return self._call.id
 
     def _note_wait(self, actor: int) -> None:
         if self._to is not None:

@@ -95,7 +95,10 @@ class HostMesh(Mesh):
             for command in self._commands(bootstrap_command, mesh)
         ]
         settings = config.get_runtime_config()
-        body = pack((here.controller, mesh, settings, bindings, list(preload), dumps(bootstrap)))
+        plan = (here.controller, mesh, settings, bindings, list(preload), dumps(bootstrap))
+        body = pack((plan, []))
+        if restart is not None:
+            mesh._boot = (plan, [])
         output = here.controller.destination(_core.PROC_MAILBOX) if forwards else None
         to = mesh._addressed(_core.LetterKind.BOOT, mesh._name)
         started = here.core.spawn(running_actor_id(), to, body, policy_of(restart), recipes, output)

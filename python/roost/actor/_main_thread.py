@@ -10,6 +10,7 @@ import os
 import queue
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -53,6 +54,14 @@ def wind_down() -> None:
         if issubclass(type(value), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):
                 value.flush()
+
+
+def exit_status_for(error: BaseException) -> int:
+    """What Python does with an exception that nothing has caught."""
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    traceback.print_exception(error)
+    return 1
 
 
 def exit_now(status: int) -> NoReturn:

@@ -6,6 +6,8 @@ that it refers to, and then each of those at an aligned offset.
 
 from __future__ import annotations
 
+import errno
+import functools
 import importlib
 import io
 import marshal
@@ -13,6 +15,7 @@ import pickle
 import struct
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -53,7 +56,16 @@ class _Unpickler(pickle.Unpickler):
         # Threads that enter one package by different submodules take its import locks in opposite
         # orders, and Python then lets one of them see it half imported.
         importlib.import_module(module.partition(".")[0])
-        return super().find_class(module, name)
+        found = super().find_class(module, name)
+        if name == "_class_setstate" and module.startswith("cloudpickle"):
+            return functools.partial(_fill_unless_original, found)
+        return found
+
+
+def _fill_unless_original(fill: Callable[[type, Any], type], cls: type, state: Any) -> type:
+    """A class that comes back to the process that defined it keeps its own methods and globals."""
+    is_original = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
+    return cls if is_original else fill(cls, state)
 
 
 def pack(value: object) -> Packed:
@@ -92,6 +104,8 @@ def dumps(value: object) -> bytes:
 
 
 def unpack(body: Body) -> Any:
+    if not body:
+        raise OSError(errno.EMFILE, "a large message was lost for lack of a free file descriptor")
     if body[0] != _MARK[0]:
         return pickle.loads(body)
     (count,) = struct.unpack_from("<I", body, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import threading
 import weakref
 from typing import Any, Generic, NoReturn, TypeVar
@@ -45,7 +46,7 @@ class Port(Generic[T]):
     def _deliver(self, name: str, body: Packed) -> None:
         raise NotImplementedError
 
-    def _raise_remotely(self, error: Exception, call_name: str) -> None:
+    def _raise_remotely(self, error: BaseException, call_name: str) -> None:
         self._send_once(_EXCEPTION, pack_exception(error, wrapped_as=call_name))
 
 
@@ -75,9 +76,18 @@ class ResponsePort(Port[T]):
         outcome = _core.Outcome.RETURNED if name == _VALUE else _core.Outcome.RAISED
         process().core.reply(self._address, outcome, body)
 
-    def __getstate__(self) -> dict[str, Any]:
-        process().core.hand_over(self._address)
-        return vars(self)
+    def __reduce__(self) -> tuple[Any, ...]:
+        here = process()
+        here.core.lend(self._address)
+        return ResponsePort._take_over, (self._address, here.proc, self._used)
+
+    @staticmethod
+    def _take_over(address: _core.ReplyAddress, lender: Proc, used: bool) -> ResponsePort[Any]:
+        port = ResponsePort[Any](address)
+        port._used = used
+        if not used:
+            process().core.take_over(address, lender.destination(0), running_actor_id())
+        return port
 
 
 class DroppingPort(Port[T]):
@@ -100,6 +110,8 @@ class PortReceiver(Generic[T]):
         self._close = weakref.finalize(self, here.core.close_port, mailbox)
         self._close.atexit = False
         self._lock = threading.RLock()
+        # Letters that were taken for futures that then gave up.
+        self._returned: collections.deque[_core.Delivery] = collections.deque()
         self._line: weakref.WeakKeyDictionary[_Received[Any], None] = weakref.WeakKeyDictionary()
 
     def recv(self) -> Future[T]:
@@ -127,7 +139,7 @@ class _Received(Future[T]):
     """Takes nothing until it or a later one is waited for, so an abandoned one loses nothing."""
 
     def __init__(self, receiver: PortReceiver[Any], ranked: bool) -> None:
-        if not receiver._close.alive:
+        if not receiver._close.alive and not receiver._returned:
             raise ValueError("this channel takes one message, and was already used")
         self._begin(receiver._here)
         self._receiver = receiver
@@ -152,9 +164,11 @@ class _Received(Future[T]):
             if self._letter is None:
                 receiver._line.setdefault(self)
             while self._letter is None:
-                if not receiver._close.alive:
+                if receiver._returned:
+                    letter: _core.Delivery | None = receiver._returned.popleft()
+                elif not receiver._close.alive:
                     return ValueError("this channel takes one message, and was already used")
-                if (letter := self._here.core.take(receiver._mailbox)) is None:
+                elif (letter := self._here.core.take(receiver._mailbox)) is None:
                     return None
                 first = next(iter(receiver._line))
                 del receiver._line[first]
@@ -174,8 +188,15 @@ class _Received(Future[T]):
         return (arrived.index, value) if self._ranked else value
 
     def _abandon(self) -> None:
-        with self._receiver._lock:
-            self._receiver._line.pop(self, None)
+        receiver = self._receiver
+        with self._lock, receiver._lock:
+            receiver._line.pop(self, None)
+            if self._letter is not None and self._outcome is None:
+                receiver._returned.append(self._letter)
+                self._letter = None
+                for waiting in receiver._line:
+                    if waiting._doorbell is not None:
+                        waiting._doorbell.ring()
 
 
 class Channel(Generic[T]):

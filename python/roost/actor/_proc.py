@@ -5,10 +5,13 @@ from __future__ import annotations
 import atexit
 import importlib
 import math
+import queue
 import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from typing import Any
 
 from roost import _core, config
 from roost._core import PROC_MAILBOX, ROOT_ACTOR, Delivery, Ending, Fate, LetterKind, Outcome
@@ -45,7 +48,7 @@ def become_controller() -> Process:
     core = _core.start_controller(agent)
     here = Process(core, agent, OutputPrinter(core))
     here.controller = here.proc
-    here.root = Instance(here, None, controller_mesh(here), None)
+    here.root = Instance(here, None, controller_mesh(here.controller), None)
     serve_in_background(here)
     atexit.register(shut_down, gracefully=True)
     return here
@@ -62,6 +65,8 @@ class _ProcServer:
         self._actors: dict[int, int] = {}  # The mailbox of each.
         self._boot_failure: str | None = None
         self._last_interrupt = -math.inf
+        # The hook has a thread of its own, so that it can wait for what this one serves.
+        self._unhandled: queue.SimpleQueue[MeshFailure] | None = None
 
     def serve(self) -> None:
         """Returns when the proc is told to stop and its actors have."""
@@ -87,9 +92,8 @@ class _ProcServer:
     def _boot(self, order: Delivery) -> None:
         here = self._here
         try:
-            here.controller, mesh, settings, bindings, preload, bootstrap = unpack(
-                order.take_body()
-            )
+            plan, tasks = unpack(order.take_body())
+            here.controller, mesh, settings, bindings, preload, bootstrap = plan
             here.root = Instance(here, None, mesh, None)
             config.configure(**settings)
             binding = bindings[self._core.rank % len(bindings)]
@@ -101,6 +105,9 @@ class _ProcServer:
                     importlib.import_module(module)
                 if (function := unpack(bootstrap)) is not None:
                     complete(function())
+                for ranks, task in tasks:
+                    if self._core.rank in ranks:
+                        task()
 
             on_main_thread(prepare)
             self._core.reply_to(order, pack(None))
@@ -126,7 +133,7 @@ class _ProcServer:
         try:
             self._core.reply_to(order, pack(unpack(order.take_body())()))
         except Exception as error:
-            self._reply_with(error, order, order.name)
+            self._reply_with(error, order, f"{self._here.root.proc_mesh._name}.{order.name}")
 
     def _reply_with(self, error: BaseException, order: Delivery, name: str) -> None:
         self._core.reply(order.reply_address, Outcome.RAISED, pack_exception(error, name))
@@ -155,12 +162,24 @@ class _ProcServer:
                 print(f"roost: {lost}", file=sys.stderr)
                 return
         if self._here.ending:
-            # The order in which meshes stop makes some fail each other, which is no news.
-            if not failure.proc_died and "stopped" not in failure.cause and not self._here.ended:
+            if not _follows_from_a_stop(failure) and not self._here.ended:
                 self._print(f"Failure at exit. {failure.report()}")
+                if self._here.agent is not None and _hook() is unhandled_fault_hook:
+                    _core.fail_at_exit()
             return
+        if self._unhandled is None:
+            self._unhandled = queue.SimpleQueue()
+            failures = iter(self._unhandled.get, None)
+            threading.Thread(target=self._run_hooks, args=(failures,), daemon=True).start()
+        self._unhandled.put(failure)
+
+    def _run_hooks(self, failures: Iterator[MeshFailure]) -> None:
+        for failure in failures:
+            self._run_hook(failure)
+
+    def _run_hook(self, failure: MeshFailure) -> None:
         try:
-            sys.modules["roost.actor"].unhandled_fault_hook(failure)
+            _hook()(failure)
         except BaseException as error:
             if time.monotonic() - self._last_interrupt < _QUIET_SECONDS:
                 return
@@ -168,12 +187,27 @@ class _ProcServer:
             self._print(f"Unhandled failure. {failure.report()}")
             if not isinstance(error, SystemExit):
                 self._print(format_traceback(error))
-            _interrupt_main_thread()
+            if threading.main_thread().is_alive():
+                _interrupt_main_thread()
+            else:
+                _core.fail_at_exit()
 
     def _print(self, text: str) -> None:
         if self._here.output is not None:
             self._here.output.flush()  # What the proc said last may explain it.
         print(text, file=sys.stderr, flush=True)
+
+
+def _hook() -> Any:
+    return sys.modules["roost.actor"].unhandled_fault_hook
+
+
+def _follows_from_a_stop(failure: MeshFailure) -> bool:
+    """Meshes that stop together fail each other's last messages, which is no news."""
+    last = failure.cause.rpartition("\n")[2]
+    return last.startswith("it sent an undeliverable") or (
+        "SupervisionError: " in last and "was stopped" in last
+    )
 
 
 def _interrupt_main_thread() -> None:

@@ -19,7 +19,7 @@ from roost.actor._methods import check_arguments, endpoints_of, is_async, parame
 from roost.actor._output import set_logging, set_window
 from roost.actor._pickling import pack, unpack
 from roost.actor._restart import Restart, policy_of
-from roost.actor._runtime import Process, Procs, process
+from roost.actor._runtime import Proc, Procs, process
 from roost.actor._sending import call, wait_for_credit
 from roost.config import _seconds
 
@@ -48,6 +48,8 @@ class ProcMesh(RemoteMesh):
         self._hosts = hosts
         self._restart = restart
         self._forwards_output = forwards_output
+        # For procs that restart, in their owner: how they boot, and the tasks that follow that.
+        self._boot: tuple[Any, list[tuple[set[int], Callable[[], object]]]] | None = None
 
     @property
     def host_mesh(self) -> HostMesh:
@@ -122,11 +124,25 @@ class ProcMesh(RemoteMesh):
             raise ValueError(f"the window must be a finite number of seconds, not {window}")
         if stream_to_client and not self._forwards_output:
             warnings.warn("these procs were spawned without enable_log_forwarding", stacklevel=2)
-        await on_controller("logging_option", functools.partial(set_window, self._procs.id, window))
-        here, to = process(), self._addressed(_core.LetterKind.TASK, "logging_option")
-        await _run_task(
-            here, to, self._name, functools.partial(set_logging, stream_to_client, level)
-        )
+        await on_controller(functools.partial(set_window, self._procs.id, window))
+        await self._set_up(functools.partial(set_logging, stream_to_client, level))
+
+    def _set_up(self, task: Callable[[], object]) -> Future[object]:
+        """Runs a task in each proc, and from the owner's process also in its successors."""
+        here = process()
+        if self._boot is not None:
+            self._boot[1].append((set(self._region.ranks()), task))
+            here.core.replace_boot(self._procs.id, pack(self._boot))
+        return self._run(task)
+
+    def _run(self, task: Callable[[], R]) -> Future[R]:
+        """Runs a short task in each proc, outside any actor, and gives the first one's result."""
+        here, to = process(), self._addressed(_core.LetterKind.TASK, "setup")
+        started = call(here, to, self._name, pack(task), _core.Gather.MERGED)
+        return CallFuture(here, started, None, (self._name, "setup"), lambda all: unpack(all[0]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_boot": None}
 
     def sync_workspace(self, *args: Any, **kwargs: Any) -> NoReturn:
         left_out("sync_workspace")
@@ -138,21 +154,13 @@ class ProcMesh(RemoteMesh):
         await self.stop()
 
 
-def controller_mesh(here: Process) -> ProcMesh:
-    return ProcMesh("controller", Procs(here.core.mesh, (here.core.host,), 1), _NO_DIMENSIONS, None)
+def controller_mesh(controller: Proc) -> ProcMesh:
+    procs = Procs(controller.mesh, (controller.host,), 1)
+    return ProcMesh("controller", procs, _NO_DIMENSIONS, None)
 
 
-def _run_task(here: Process, to: _core.Addressed, name: str, task: Callable[[], R]) -> Future[R]:
-    started = call(here, to, name, pack(task), _core.Gather.MERGED)
-    return CallFuture(here, started, None, (name, "task"), lambda bodies: unpack(bodies[0]))
-
-
-def on_controller(name: str, task: Callable[[], R]) -> Future[R]:
-    """Runs a short task in the controller's process, outside any actor."""
-    here = process()
-    controller = here.controller.destination(_core.PROC_MAILBOX)
-    to = _core.Addressed(controller, _core.LetterKind.TASK, name, _NO_DIMENSIONS, 0)
-    return _run_task(here, to, "the controller", task)
+def on_controller(task: Callable[[], R]) -> Future[R]:
+    return controller_mesh(process().controller)._run(task)
 
 
 def this_proc() -> ProcMesh:

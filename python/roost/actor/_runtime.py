@@ -48,6 +48,8 @@ class Process:
     """Those that this process has started on its own machine."""
     ending: bool = False
     ended: bool = False
+    forked: bool = False
+    """True in the child of a fork, to which the runtime does not belong."""
 
     if TYPE_CHECKING:
         # A proc learns these from its first letter, before any of the user's code runs.
@@ -88,6 +90,8 @@ def adopt(here: Process) -> None:
 
 def _forget_in_forked_child() -> None:
     global _process, _lock
+    if _process is not None:
+        _process.forked = True
     _process, _lock = None, threading.Lock()
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
 
 from roost import _core
 from roost.actor._future import Ends, Future, in_background
-from roost.actor._runtime import process, started_process
+from roost.actor._proc_mesh import on_controller
+from roost.actor._runtime import Process, process, started_process
 from roost.actor._waiting import block
 from roost.config import _seconds
 
@@ -28,13 +30,7 @@ def shut_down(gracefully: bool = False) -> None:
         here.ending = True
         try:
             if gracefully:
-                grace = _seconds("process_exit_timeout")
-                # After an uncaught exception or Ctrl-C, nobody wants the queued messages handled.
-                fate = _core.Fate.FAILED if _has_crashed() else _core.Fate.STOPPED
-                ending = _core.Ending(fate, "the controller is ending")
-                block(
-                    Ends(here, here.core.stop_owned(_core.ROOT_ACTOR, ending, grace)), grace + 0.5
-                )
+                _stop_meshes(here)
         except KeyboardInterrupt:
             pass
         finally:
@@ -42,6 +38,20 @@ def shut_down(gracefully: bool = False) -> None:
             for agent in (here.agent, *here.workers):
                 agent.stop()
             here.output.flush()
+
+
+def _stop_meshes(here: Process) -> None:
+    grace = _seconds("process_exit_timeout")
+    # After an uncaught exception or Ctrl-C, nobody wants the queued messages handled.
+    fate = _core.Fate.FAILED if _has_crashed() else _core.Fate.STOPPED
+    calls = here.core.stop_owned(_core.ROOT_ACTOR, _core.Ending(fate, "the controller ends"), grace)
+    started = time.monotonic()
+    block(Ends(here, calls), grace + 0.5)
+    if time.monotonic() - started >= grace > 0:
+        message = f"roost: killed actors that were busy past process_exit_timeout ({grace:g} s)"
+        print(message, file=sys.stderr)
+    # The thread that reports failures takes this only once it has none left.
+    block(on_controller(int), 1)
 
 
 def _has_crashed() -> bool:

@@ -7,10 +7,9 @@ import gc
 import importlib
 import io
 import sys
-import traceback
 
 from roost import _core
-from roost.actor._main_thread import exit_now, serve_until_released, wind_down
+from roost.actor._main_thread import exit_now, exit_status_for, serve_until_released, wind_down
 from roost.actor._output import remember_host_streams
 from roost.actor._proc import serve_in_background
 from roost.actor._runtime import Process, adopt
@@ -41,11 +40,8 @@ def main() -> None:
         serve_until_released()
         wind_down()
         core.flush(_FLUSH_SECONDS)
-    except SystemExit as request:
-        exit_now(request.code if isinstance(request.code, int) else int(request.code is not None))
-    except BaseException:
-        traceback.print_exc()
-        exit_now(1)
+    except BaseException as error:
+        exit_now(exit_status_for(error))
     exit_now(0)
 
 

@@ -16,12 +16,13 @@ class _Unpacked:
     """Unpacks each body when it is first asked for."""
 
     def __init__(self, bodies: list[Body]) -> None:
-        self._bodies = bodies
+        self._bodies = dict(enumerate(bodies))
         self._values: dict[int, Any] = {}
 
     def __getitem__(self, rank: int) -> Any:
-        if rank not in self._values:
-            self._values.setdefault(rank, unpack(self._bodies[rank]))
+        if (body := self._bodies.get(rank)) is not None:
+            self._values.setdefault(rank, unpack(body))
+            self._bodies.pop(rank, None)
         return self._values[rank]
 
 
@@ -51,18 +52,18 @@ class ValueMesh(Mesh, Generic[R]):
             raise KeyError(f"expected the labels {self.extent.labels}, not {list(coordinates)}")
         return self.slice(**coordinates).get(0)
 
-    def values(self) -> Iterator[R]:
-        return (self._values[rank] for rank in self._region.ranks())
+    def values(self) -> list[R]:
+        return [self._values[rank] for rank in self._region.ranks()]
 
     def items(self) -> Iterator[tuple[Point, R]]:
         extent = self.extent
-        return ((Point(rank, extent), value) for rank, value in enumerate(self.values()))
+        return ((Point(rank, extent), self.get(rank)) for rank in range(len(self)))
 
     def __iter__(self) -> Iterator[tuple[Point, R]]:
         return self.items()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ValueMesh, (self.extent, list(self.values()))
+        return ValueMesh, (self.extent, self.values())
 
     def __repr__(self) -> str:
-        return f"ValueMesh({self.extent}, {list(self.values())!r})"
+        return f"ValueMesh({self.extent}, {self.values()!r})"

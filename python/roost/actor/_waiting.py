@@ -40,6 +40,10 @@ class Pending(Generic[T]):
         """Whether to wake a task that waits for it. It must take nothing."""
         return True
 
+    def _tag(self) -> int:
+        """What the doorbell is rung with when this may be ready, or 0 to look at every ring."""
+        return 0
+
     def _note_wait(self, actor: int) -> None:
         """Tells the runtime whom the actor waits for, if that is another actor."""
 
@@ -90,13 +94,15 @@ class Waker:
 
     def __init__(self) -> None:
         self.doorbell = _core.Doorbell()
-        self.sleepers: dict[asyncio.Future[None], Pending[Any]] = {}
+        self.doorbell.take_tags()
+        self.sleepers: dict[int, dict[asyncio.Future[None], Pending[Any]]] = {}  # By tag.
         self.reads_sockets = False
 
     def wake(self) -> None:
-        for sleeper, pending in self.sleepers.items():
-            if not sleeper.done() and pending._may_be_ready():
-                sleeper.set_result(None)
+        for tag in (0, *self.doorbell.take_tags()):
+            for sleeper, pending in self.sleepers.get(tag, {}).items():
+                if not sleeper.done() and pending._may_be_ready():
+                    sleeper.set_result(None)
 
     def on_readable(self) -> None:
         self.doorbell.listen()
@@ -143,11 +149,11 @@ async def suspend(pending: Pending[T], may_deadlock: bool = True) -> T:
     """Like `block`, but lets the running event loop go on."""
     loop = asyncio.get_running_loop()
     waker = _waker_of(loop)
-    core = pending._here.core
+    core, tag = pending._here.core, pending._tag()
     pending._subscribe(waker.doorbell)
     while (result := pending._poll()) is None:
         sleeper = loop.create_future()
-        waker.sleepers[sleeper] = pending
+        waker.sleepers.setdefault(tag, {})[sleeper] = pending
         timer = None
         if may_deadlock and running.get() is not None:
             timer = loop.call_later(_SUSPICION_SECONDS, _suspect_deadlock, pending)
@@ -156,7 +162,9 @@ async def suspend(pending: Pending[T], may_deadlock: bool = True) -> T:
         try:
             await sleeper
         finally:
-            del waker.sleepers[sleeper]
+            del waker.sleepers[tag][sleeper]
+            if not waker.sleepers[tag]:
+                del waker.sleepers[tag]
             if timer is not None:
                 timer.cancel()
             if not waker.reads_sockets:

@@ -129,7 +129,7 @@ def _attach(addresses: list[str], token: _core.Token, name: str | None) -> HostM
     here = process()
     patience, silence = _seconds("mesh_attach_config_timeout"), _seconds("host_silence_timeout")
     reaching = here.core.attach(addresses, token, patience, silence)
-    reached = CallFuture(here, reaching, None, (name or "hosts", "attach"), lambda bodies: True)
+    reached = CallFuture(here, reaching, None, (name or "the hosts", ""), lambda bodies: True)
     return HostMesh(addresses, _core.Region.whole(["hosts"], [len(addresses)]), Attachment(reached))
 
 
