@@ -100,6 +100,11 @@ class DroppingPort(Port[T]):
         raise exception
 
 
+def _close_port(here: Process, mailbox: int) -> None:
+    if not here.forked:  # A child would write into its parent's links.
+        here.core.close_port(mailbox)
+
+
 class PortReceiver(Generic[T]):
     """The receiving end of a channel. Dropping it closes the channel."""
 
@@ -107,7 +112,7 @@ class PortReceiver(Generic[T]):
         self._here = here
         self._mailbox = mailbox
         self._once = once
-        self._close = weakref.finalize(self, here.core.close_port, mailbox)
+        self._close = weakref.finalize(self, _close_port, here, mailbox)
         self._close.atexit = False
         self._lock = threading.RLock()
         # Letters that were taken for futures that then gave up.
