@@ -57,9 +57,13 @@ fuzz: $(VENV)/.build
 	cd build/fuzz && tests/roost-fuzz corpus -dict="$(CURDIR)/tests/fuzz/wire.dict" \
 	  -max_total_time=$(FUZZ_SECONDS) -malloc_limit_mb=16 -verbosity=0 -print_final_stats=1
 
+# What the compiler is given: a whole layer at a time, and nothing of nanobind's own.
+LIST_UNITS := import json; units = json.load(open("build/dev/compile_commands.json")); \
+  print(*(unit["file"] for unit in units if "nanobind" not in unit["output"]), sep="\n")
+
 lint: install $(VENV)/.lint
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/dev
+	@python -c '$(LIST_UNITS)' | xargs -d '\n' -n 1 -P $(JOBS) clang-tidy --quiet -p build/dev
 	ruff format --check
 	ruff check
 	mypy

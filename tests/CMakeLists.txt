@@ -1,6 +1,7 @@
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(roost-unit EXCLUDE_FROM_ALL ${unit_sources})
 target_link_libraries(roost-unit PRIVATE roost_runtime)
+target_compile_options(roost-unit PRIVATE -O0)  # It takes longer to compile than to run.
 target_compile_definitions(roost-unit PRIVATE
   ROOST_HOST_PROGRAM="$<TARGET_FILE:roost-host>" ROOST_ECHO_PROGRAM="$<TARGET_FILE:roost-echo>")
 
@@ -10,6 +11,7 @@ target_link_libraries(roost-echo PRIVATE roost_runtime)
 file(GLOB sim_sources CONFIGURE_DEPENDS sim/*.cpp)
 add_executable(roost-sim EXCLUDE_FROM_ALL ${sim_sources})
 target_link_libraries(roost-sim PRIVATE roost_runtime)
+set_target_properties(roost-sim PROPERTIES UNITY_BUILD ON)
 
 add_executable(roost-latency EXCLUDE_FROM_ALL ../bench/latency.cpp)
 add_executable(roost-example EXCLUDE_FROM_ALL ../examples/cpp/counters.cpp)
