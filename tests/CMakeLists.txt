@@ -1,7 +1,9 @@
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(roost-unit EXCLUDE_FROM_ALL ${unit_sources})
 target_link_libraries(roost-unit PRIVATE roost_runtime)
-target_compile_options(roost-unit PRIVATE -O0)  # It takes longer to compile than to run.
+if(NOT ROOST_SANITIZE)
+  target_compile_options(roost-unit PRIVATE -O0)  # It takes longer to compile than to run.
+endif()
 target_compile_definitions(roost-unit PRIVATE
   ROOST_HOST_PROGRAM="$<TARGET_FILE:roost-host>" ROOST_ECHO_PROGRAM="$<TARGET_FILE:roost-echo>")
 
