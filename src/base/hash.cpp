@@ -18,4 +18,10 @@ std::uint64_t hash_of(std::initializer_list<std::uint64_t> words) {
   return hash.result();
 }
 
+std::uint64_t checksum(std::string_view data) {
+  boost::hash2::xxhash_64 hash;
+  hash.update(data.data(), data.size());
+  return hash.result();
+}
+
 }  // namespace roost

@@ -11,5 +11,6 @@ std::string hmac_sha256(std::string_view key, std::string_view message);
 
 // Not cryptographic. The same on every machine.
 std::uint64_t hash_of(std::initializer_list<std::uint64_t> words);
+std::uint64_t checksum(std::string_view data);
 
 }  // namespace roost

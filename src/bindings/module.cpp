@@ -61,5 +61,6 @@ NB_MODULE(_core, module) {  // NOLINT
   bindings::bind_messages(module);
   bindings::bind_actor(module);
   bindings::bind_host(module);
+  bindings::bind_lighthouse(module);
   bindings::bind_training(module);
 }

@@ -10,6 +10,7 @@
 
 #include "base/bytes.hpp"
 #include "base/clock.hpp"
+#include "quorum/view.hpp"
 
 namespace roost::bindings {
 
@@ -20,7 +21,11 @@ void bind_bodies(nb::module_& module);
 void bind_messages(nb::module_& module);
 void bind_actor(nb::module_& module);
 void bind_host(nb::module_& module);
+void bind_lighthouse(nb::module_& module);
 void bind_training(nb::module_& module);
+
+using SettingPairs = std::vector<std::pair<std::string, std::string>>;
+std::vector<quorum::Setting> settings_from(const SettingPairs& pairs);
 
 // Like nb::gil_scoped_release, but safe in daemon threads. Before Python 3.14, one that asks for
 // the GIL during interpreter exit is unwound, which would abort the process. It is parked instead.

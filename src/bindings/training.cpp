@@ -1,158 +1,238 @@
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings/support.hpp"
-#include "quorum/lighthouse_server.hpp"
+#include "base/hash.hpp"
+#include "bindings/tensors.hpp"
+#include "net/codec.hpp"
 #include "replica/participant.hpp"
 
 namespace roost::bindings {
 namespace {
 
-using quorum::LighthouseServer;
-using quorum::Reason;
+using replica::Crew;
 using replica::Participant;
 namespace turn = replica::turn;
+namespace task = quorum::task;
 
-// Tensors cross by DLPack, so nothing here depends on torch's version.
-using ByteArray = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+nb::bytes bytes_to_python(const Bytes& bytes) { return to_python(bytes.chars()); }
 
-nb::object lend(const Bytes& bytes) {
-  auto* held = new Bytes(bytes);
-  const nb::capsule owner(held,
-                          [](void* pointer) noexcept { delete static_cast<Bytes*>(pointer); });
-  return nb::cast(
-      nb::ndarray<nb::array_api, std::uint8_t, nb::ndim<1>>(held->data(), {held->size()}, owner));
+std::optional<std::string> to_string(const std::optional<nb::bytes>& bytes) {
+  return bytes ? std::optional(std::string(chars_of(*bytes))) : std::nullopt;
 }
 
-Bytes borrow(const ByteArray& array) {
-  return {std::make_shared<ByteArray>(array),
-          {reinterpret_cast<std::byte*>(array.data()), array.size()}};
-}
-
-void bind_lighthouse(nb::module_& module) {
-  module.attr("MAX_SHARES") = quorum::max_shares;
-  nb::enum_<Reason>(module, "Reason")
-      .value("DIED", Reason::died)
-      .value("LEFT", Reason::left)
-      .value("DISCONNECTED", Reason::disconnected)
-      .value("SILENT", Reason::silent)
-      .value("HUNG", Reason::hung)
-      .value("CUT_OFF", Reason::cut_off)
-      .value("EVICTED", Reason::evicted)
-      .value("MISMATCH", Reason::mismatch)
-      .value("NO_LIGHTHOUSE", Reason::no_lighthouse)
-      .value("STATE_LOST", Reason::state_lost)
-      .value("TOO_FEW_REPLICAS", Reason::too_few_replicas)
-      .value("JOB_OVER", Reason::job_over);
-  module.def("describe", &quorum::describe);
-
-  nb::class_<quorum::Removal>(module, "Removal")
-      .def_prop_ro("replica", [](const quorum::Removal& self) { return self.member.replica; })
-      .def_prop_ro("incarnation",
-                   [](const quorum::Removal& self) { return self.member.incarnation; })
-      .def_ro("reason", &quorum::Removal::reason)
-      .def_ro("detail", &quorum::Removal::detail);
-
-  nb::class_<LighthouseServer>(module, "Lighthouse")
-      .def(
-          "__init__",
-          [](LighthouseServer* self, const nb::bytes& view_store, const net::Token& token,
-             std::uint32_t replicas, std::uint32_t min_replicas, double silence_timeout,
-             double hang_timeout) {
-            new (self) LighthouseServer({.min_replicas = min_replicas,
-                                         .start_replicas = replicas,
-                                         .silence_timeout = to_duration(silence_timeout),
-                                         .hang_timeout = to_duration(hang_timeout)},
-                                        quorum::ViewStore(chars_of(view_store)), token);
-          },
-          nb::arg("view_store"), nb::arg("token"), nb::arg("replicas"), nb::arg("min_replicas"),
-          nb::arg("silence_timeout"), nb::arg("hang_timeout"))
-      .def("report_death",
-           [](LighthouseServer& self, std::uint32_t replica, std::uint64_t incarnation) {
-             self.report_death({replica, incarnation});
-           })
-      .def(
-          "next_event",
-          [](LighthouseServer& self, double seconds) {
-            return self.next_event(to_duration(seconds));
-          },
-          ReleaseGil());
+void bind_vectors(nb::module_& module) {
+  module.def(
+      "checksum",
+      [](const std::vector<ByteArray>& arrays) {
+        const WithoutGil released;
+        std::uint64_t sum = 0;
+        for (const ByteArray& array : arrays)
+          sum = hash_of({sum, checksum(view_of(array).chars())});
+        return sum;
+      },
+      nb::sig("def checksum(arrays: collections.abc.Sequence[object], /) -> int"));
+  module.def("hash_of",
+             [](const std::vector<std::uint64_t>& words) { return checksum(net::encode(words)); });
+  module.def(
+      "divide",
+      [](const ByteArray& vector, float divisor) {
+        const WithoutGil released;
+        return device::cpu().divide(view_of(vector), divisor);
+      },
+      nb::sig("def divide(vector: object, divisor: float, /) -> bool"));
+  module.def(
+      "copy_parts",
+      [](const std::vector<ByteArray>& arrays) {
+        std::vector<Bytes> parts = convert_each(arrays, view_of);
+        {
+          const WithoutGil released;
+          const heal::Layout layout(heal::sizes_of(parts));
+          parts = layout.parts_of(layout.cut(parts, {0, layout.size()}));
+        }
+        return convert_each(parts, lend);
+      },
+      nb::sig("def copy_parts(arrays: collections.abc.Sequence[object], /) -> list[object]"));
 }
 
 void bind_turns(nb::module_& module) {
   nb::class_<turn::Idle>(module, "Idle");    // NOLINT(bugprone-unused-raii)
   nb::class_<turn::Offer>(module, "Offer");  // NOLINT(bugprone-unused-raii)
-  nb::class_<turn::Begin>(module, "Begin").def_ro("step", &turn::Begin::step);
-  nb::class_<turn::Compute>(module, "Compute").def_ro("share", &turn::Compute::share);
+  nb::class_<task::Audit>(module, "Audit");  // NOLINT(bugprone-unused-raii)
+  nb::class_<task::Found>(module, "Found").def_ro("lost", &task::Found::lost);
+  nb::class_<task::Proceed>(module, "Proceed").def_ro("replaying", &task::Proceed::replaying);
+  nb::class_<task::Leave>(module, "Leave").def_ro("last", &task::Leave::last);
+  nb::class_<task::Compute>(module, "Compute")
+      .def_ro("share", &task::Compute::share)
+      .def_prop_ro("plan", [](const task::Compute& self) {
+        return convert_each(self.plan,
+                            [](auto range) { return std::pair(range.begin, range.end); });
+      });
   nb::class_<turn::Restore>(module, "Restore")
-      .def_ro("step", &turn::Restore::step)
-      .def_ro("donor", &turn::Restore::donor)
+      .def_ro("donors", &turn::Restore::donors)
+      .def_prop_ro("head", [](const turn::Restore& self) { return bytes_to_python(self.head); })
       .def_prop_ro("parts",
                    [](const turn::Restore& self) { return convert_each(self.parts, lend); });
+  nb::class_<replica::SeatNotes>(module, "SeatNotes")
+      .def_ro("replica", &replica::SeatNotes::replica)
+      .def_prop_ro("note", [](const replica::SeatNotes& self) { return to_python(self.note); })
+      .def_prop_ro("shares", [](const replica::SeatNotes& self) {
+        return convert_each(self.shares, [](const auto& share) {
+          return std::pair(share.first, to_python(share.second));
+        });
+      });
   nb::class_<turn::Commit>(module, "Commit")
-      .def_ro("step", &turn::Commit::step)
-      .def_ro("replicas", &turn::Commit::replicas)
+      .def_ro("kind", &turn::Commit::kind)
+      .def_ro("notes", &turn::Commit::notes)
       .def_ro("leader", &turn::Commit::leader)
-      .def_prop_ro("notes",
-                   [](const turn::Commit& self) { return convert_each(self.notes, to_python); });
+      .def_prop_ro("sum", [](const turn::Commit& self) { return lend(self.sum); });
   nb::class_<quorum::Dismissal>(module, "Dismissal")
       .def_ro("reason", &quorum::Dismissal::reason)
       .def_ro("detail", &quorum::Dismissal::detail);
 }
 
-void bind_participant(nb::module_& module) {
-  using Pair = std::pair<std::string, std::string>;
-  nb::class_<Participant>(module, "Participant")
+void bind_settings(nb::module_& module) {
+  nb::class_<Crew>(module, "Crew")
+      .def(nb::new_([](std::uint32_t rank, std::uint32_t size, const net::Address& address,
+                       const net::Token& token) {
+        return std::make_shared<Crew>(rank, size, address, token);
+      }))
+      .def_prop_ro("address", &Crew::address);
+  nb::class_<quorum::Charter>(module, "Charter")
       .def(
           "__init__",
-          [](Participant* self, const nb::bytes& view_store, const net::Token& token,
-             std::uint32_t replica, std::uint64_t incarnation, std::uint32_t shares,
-             std::size_t floats, const std::vector<Pair>& settings) {
-            const auto to_setting = [](const Pair& pair) {
-              return quorum::Setting{pair.first, pair.second};
-            };
-            new (self) Participant({.id = {replica, incarnation},
-                                    .view_store = std::string(chars_of(view_store)),
-                                    .shares = shares,
-                                    .floats = floats,
-                                    .settings = convert_each(settings, to_setting)},
-                                   token);
+          [](quorum::Charter* self, std::uint32_t shares, bool elastic, bool replays, bool striped,
+             const SettingPairs& settings) {
+            new (self) quorum::Charter{shares, elastic, replays, striped, settings_from(settings)};
           },
-          nb::arg("view_store"), nb::arg("token"), nb::arg("replica"), nb::arg("incarnation"),
-          nb::arg("shares"), nb::arg("floats"), nb::arg("settings"))
+          nb::arg("shares"), nb::arg("elastic"), nb::arg("replays"), nb::arg("striped"),
+          nb::arg("settings"));
+  nb::class_<quorum::Seat>(module, "Seat")
+      .def_prop_ro("replica", [](const quorum::Seat& self) { return self.member.replica; })
+      .def_ro("name", &quorum::Seat::name)
+      .def_ro("joined", &quorum::Seat::joined);
+}
+
+void construct_participant(Participant* self, std::shared_ptr<Crew> crew, const net::Token& token,
+                           const net::Address& lighthouse, const nb::bytes& view_store,
+                           const net::Address& listen, bool shares_memory, std::uint32_t replica,
+                           std::uint64_t incarnation, const std::string& name,
+                           const quorum::Charter& charter, std::uint64_t progress,
+                           std::size_t floats, double patience, int hang_signal) {
+  const replica::ParticipantSettings settings{{replica, incarnation},
+                                              lighthouse,
+                                              std::string(chars_of(view_store)),
+                                              listen,
+                                              shares_memory,
+                                              name,
+                                              charter,
+                                              progress,
+                                              floats,
+                                              to_duration(patience),
+                                              hang_signal};
+  const WithoutGil released;
+  new (self) Participant(std::move(crew), settings, token);
+}
+
+void bind_participant(nb::module_& module) {
+  nb::class_<Participant>(module, "Participant")
+      .def("__init__", &construct_participant, nb::arg("crew"), nb::arg("token"),
+           nb::arg("lighthouse"), nb::arg("view_store"), nb::arg("listen"),
+           nb::arg("shares_memory"), nb::arg("replica"), nb::arg("incarnation"), nb::arg("name"),
+           nb::arg("charter"), nb::arg("progress"), nb::arg("floats"), nb::arg("patience"),
+           nb::arg("hang_signal"))
+      .def("enter", &Participant::enter, nb::arg("keeps_state"))
+      .def(
+          "begin",
+          [](Participant& self, std::uint64_t kind, std::size_t floats, bool dealt, bool quantized,
+             bool idle, std::uint64_t digest, const nb::bytes& note) {
+            self.begin({kind, floats, dealt, quantized, idle, digest, std::string(chars_of(note))});
+          },
+          nb::arg("kind"), nb::arg("floats"), nb::arg("dealt"), nb::arg("quantized"),
+          nb::arg("idle"), nb::arg("digest"), nb::arg("note"))
       .def(
           "next_turn",
           [](Participant& self, double seconds) { return self.next_turn(to_duration(seconds)); },
           ReleaseGil())
-      .def("restored", &Participant::restored)
+      .def("founded", &Participant::founded, ReleaseGil())
+      .def("restored", &Participant::restored, ReleaseGil())
       .def(
           "offer",
-          [](Participant& self, const std::vector<ByteArray>& parts) {
-            self.offer(convert_each(parts, borrow));
+          [](Participant& self, const nb::bytes& head, const std::vector<ByteArray>& parts) {
+            const Bytes copy = Bytes::copy_of(chars_of(head));
+            const WithoutGil released;
+            self.offer(copy, convert_each(parts, view_of));
           },
-          nb::sig("def offer(self, parts: collections.abc.Sequence[object], /) -> None"))
-      .def("share_vector", [](Participant& self) { return lend(self.share_vector()); })
-      .def("computed",
-           [](Participant& self, std::uint32_t share, const nb::bytes& note) {
-             std::string copy(chars_of(note));
-             const WithoutGil released;
-             self.computed(share, std::move(copy));
-           })
-      .def("result", [](const Participant& self) { return lend(self.result()); })
+          nb::sig(
+              "def offer(self, head: bytes, parts: collections.abc.Sequence[object], /) -> None"))
+      .def("settle", &Participant::settle, ReleaseGil())
+      .def("audited", &Participant::audited)
+      .def("warmed", &Participant::warmed, ReleaseGil())
+      .def("set_patient", &Participant::set_patient)
+      .def("open_vector", [](Participant& self) { return lend(self.open_vector()); })
+      .def("filled", &Participant::filled, ReleaseGil())
       .def(
-          "leave", [](Participant& self, double seconds) { self.leave(to_duration(seconds)); },
+          "computed",
+          [](Participant& self, const std::optional<nb::bytes>& note) {
+            auto copy = to_string(note);
+            const WithoutGil released;
+            self.computed(std::move(copy));
+          },
+          nb::arg("note").none())
+      .def("overlap", &Participant::overlap, ReleaseGil())
+      .def("seats",
+           [](Participant& self) {
+             const auto view = self.view();
+             return view ? std::pair(view->epoch, view->seats)
+                         : std::pair(std::uint64_t{0}, std::vector<quorum::Seat>());
+           })
+      .def_prop_ro("round", &Participant::round)
+      .def("allocate",
+           [](Participant& self, std::size_t size) { return lend(self.allocate(size)); })
+      .def(
+          "all_reduce",
+          [](Participant& self, std::uint64_t epoch, const ByteArray& vector, bool quantized) {
+            const WithoutGil released;
+            self.all_reduce(epoch, view_of(vector), quantized, std::nullopt);
+          },
+          nb::sig("def all_reduce(self, epoch: int, vector: object, quantized: bool, /) -> None"))
+      .def("all_gather",
+           [](Participant& self, std::uint64_t epoch, const nb::bytes& note) {
+             const auto copy = to_string(note);
+             std::vector<Bytes> notes;
+             {
+               const WithoutGil released;
+               notes = self.all_reduce(epoch, {}, false, copy);
+             }
+             return convert_each(notes, bytes_to_python);
+           })
+      .def("confer",
+           [](Participant& self, const nb::bytes& word) {
+             std::vector<std::string> words{std::string(chars_of(word))};
+             {
+               const WithoutGil released;
+               words = self.confer(std::move(words.front()));
+             }
+             return convert_each(words, to_python);
+           })
+      .def("ask_to_leave", &Participant::ask_to_leave)
+      .def(
+          "leave",
+          [](Participant& self, bool finished, double seconds) {
+            self.leave(finished, to_duration(seconds));
+          },
           ReleaseGil());
 }
 
 }  // namespace
 
 void bind_training(nb::module_& module) {
-  bind_lighthouse(module);
+  bind_vectors(module);
   bind_turns(module);
+  bind_settings(module);
   bind_participant(module);
 }
 

@@ -1,60 +1,64 @@
 #include "collective/exchange.hpp"
 
+#include <algorithm>
+#include <thread>
 #include <utility>
 
+#include "base/hash.hpp"
+#include "base/random.hpp"
 #include "net/codec.hpp"
+#include "net/shared_memory.hpp"
 
 namespace roost::collective {
 
 Exchange::Exchange(net::EventLoop& loop, const net::Address& address, net::Token token,
-                   OnBroken on_broken)
+                   bool shares_memory, OnBroken on_broken)
     : loop_(loop),
       token_(std::move(token)),
       on_broken_(std::move(on_broken)),
-      listener_(loop, address, token_,
-                {.on_frame = [this](const net::LinkPtr&,
-                                    net::Frame frame) { on_frame(std::move(frame)); },
-                 .on_broken = {}}) {}
+      listener_(loop, address, token_, inbound_handlers()),
+      local_listener_(loop, net::fresh_unix_address(), token_, inbound_handlers()),
+      endpoint_{random_id(), listener_.address(), shares_memory ? net::local_domain() : "",
+                local_listener_.address()},
+      stage_(allocate(TreeReduce::stage_size())) {}
 
-std::vector<Bytes> Exchange::all_reduce(const Attempt& attempt, std::uint32_t rank,
-                                        const std::vector<net::Address>& ranks,
-                                        const PartialSums& sums, const Bytes& note,
-                                        const Bytes& result, const std::stop_token& stop) {
-  {
-    const std::scoped_lock lock(mutex_);
-    advance_locked(attempt);
-  }
-  hang_up_unless(attempt.epoch);
-  if (links_.empty()) dial(attempt.epoch, rank, ranks);
-
-  TreeReduce reduce(rank, static_cast<std::uint32_t>(ranks.size()), sums, note, result,
-                    [&](std::uint32_t to, const Piece& piece, Bytes body) {
-                      links_[to]->send({net::encode(Label{attempt, rank, piece}), std::move(body)});
-                    });
-  while (!reduce.done()) {
-    Parcel parcel = next_parcel(attempt, stop);
-    reduce.receive(parcel.label.from, parcel.label.piece, std::move(parcel.body));
-  }
-  std::vector<Bytes> notes;
-  for (const auto& [from, bytes] : reduce.notes()) notes.push_back(bytes);
-  return notes;
+net::LinkHandlers Exchange::inbound_handlers() {
+  return {.on_frame = [this](const net::LinkPtr&, net::Frame frame) { on_frame(std::move(frame)); },
+          .pump = &pump_};
 }
 
-void Exchange::hang_up_unless(std::uint64_t epoch) {
-  if (epoch == links_epoch_) return;
-  for (const auto& link : std::exchange(links_, {})) {
-    if (link) link->close();
-  }
+void Exchange::start() {
+  listener_.start();
+  local_listener_.start();
 }
 
-void Exchange::dial(std::uint64_t epoch, std::uint32_t rank,
-                    const std::vector<net::Address>& ranks) {
-  links_epoch_ = epoch;
-  links_.resize(ranks.size());
-  for (std::uint32_t peer = 0; peer < ranks.size(); ++peer) {
-    if (peer == rank) continue;
-    links_[peer] = net::Link::dial(
-        loop_, ranks[peer], token_,
+Bytes Exchange::allocate(std::size_t size) {
+  return endpoint_.domain.empty() ? device::cpu().allocate(size) : regions_.allocate(size);
+}
+
+bool Exchange::is_near(const Endpoint& other) const {
+  return !endpoint_.domain.empty() && other.domain == endpoint_.domain;
+}
+
+void Exchange::enter(std::uint64_t epoch, std::vector<Endpoint> ranks) {
+  for (const Route& route : routes_) {
+    if (route.link) route.link->close();
+  }
+  epoch_ = epoch;
+  ranks_ = std::move(ranks);
+  routes_.assign(ranks_.size(), {});
+  auto stale = regions_.take_stale(epoch, [&](std::uint64_t owner) {
+    return std::ranges::count(ranks_, owner, &Endpoint::id) > 0;
+  });
+  // The last to unmap a dead rank's memory waits for the kernel to free it.
+  if (!stale.empty()) std::thread([stale = std::move(stale)] {}).detach();
+
+  for (std::uint32_t peer = 0; peer < ranks_.size(); ++peer) {
+    const Endpoint& other = ranks_[peer];
+    if (other.id == endpoint_.id) continue;
+    routes_[peer].near = is_near(other);
+    routes_[peer].link = net::Link::dial(
+        loop_, is_near(other) ? other.local_address : other.address, token_,
         {.on_frame = [](const net::LinkPtr&,
                         const net::Frame&) { throw Error(Fault::protocol, "unexpected reply"); },
          .on_broken = [this, epoch, peer](const net::LinkPtr&,
@@ -62,28 +66,89 @@ void Exchange::dial(std::uint64_t epoch, std::uint32_t rank,
   }
 }
 
+std::vector<Bytes> Exchange::all_reduce(Call call, const Supply& supply,
+                                        const std::stop_token& stop) {
+  ROOST_ASSERT(call.attempt.epoch == epoch_);
+  const Terms& terms = call.terms;
+  const std::uint64_t kind =
+      hash_of({call.kind, terms.result.size(), terms.leaves, terms.quantized ? 1U : 0U});
+  const bool stages_addends = std::ranges::any_of(routes_, &Route::near) && !terms.nodes.empty() &&
+                              !regions_.locate(terms.nodes.begin()->second);
+  TreeReduce reduce(device::cpu(), call.rank, static_cast<std::uint32_t>(ranks_.size()),
+                    std::move(call.terms), stage_, stages_addends,
+                    [&](std::uint32_t to, const Piece& piece, Bytes body) {
+                      send(to, {call.attempt, kind, call.rank, piece}, std::move(body));
+                    });
+  const std::stop_callback on_stop(stop, [this] { wake(); });
+  while (!stop.stop_requested()) {
+    reduce.release(supply.size);
+    if (supply.has_note) reduce.add_note(supply.note);
+    if (reduce.done()) {
+      std::vector<Bytes> notes;
+      for (const auto& [from, note] : reduce.notes()) notes.push_back(note);
+      return notes;
+    }
+    auto parcel = next_parcel(call.attempt, reduce);
+    if (!parcel) {
+      pump_.wait(doorbell_, std::chrono::seconds(1));
+    } else if (parcel->label.kind == kind) {
+      reduce.receive(parcel->label.from, parcel->label.piece, std::move(parcel->body));
+    } else {
+      throw Error(Fault::protocol,
+                  "the replicas are at different points of the program; all must take the same "
+                  "steps, and make the same calls of once or of all-reduce in the same order");
+    }
+  }
+  throw Error(Fault::aborted, "the job's membership changed during an all-reduce");
+}
+
+void Exchange::send(std::uint32_t to, Label label, Bytes body) {
+  Route& route = routes_.at(to);
+  SharedFd file;
+  if (auto location = route.near ? regions_.locate(body) : std::nullopt) {
+    label.place = location->place;
+    if (route.regions_sent.insert(location->place.region).second) file = std::move(location->file);
+    body = {};
+  }
+  route.link->send({net::encode(label), std::move(body), std::move(file)});
+}
+
+// On whichever thread reads.
 void Exchange::on_frame(net::Frame frame) {
   Parcel parcel{net::decode<Label>(frame.head), std::move(frame.body)};
+  const Attempt attempt = parcel.label.attempt;
   const std::scoped_lock lock(mutex_);
-  advance_locked(parcel.label.attempt);
-  if (parcel.label.attempt != newest_) return;
-  parcels_.push_back(std::move(parcel));
-  arrived_.notify_one();
+  if (attempt.epoch < newest_epoch_) return;
+  if (std::exchange(newest_epoch_, attempt.epoch) != attempt.epoch) {
+    parcels_.clear();
+    reached_.clear();
+  }
+  if (const auto& place = parcel.label.place) {
+    parcel.body = regions_.resolve(*place, frame.descriptor, attempt.epoch);
+  }
+  reached_[parcel.label.from] = attempt;
+  parcels_[attempt].push_back(std::move(parcel));
+  wake();
 }
 
-void Exchange::advance_locked(const Attempt& attempt) {
-  if (attempt <= newest_) return;
-  newest_ = attempt;
-  parcels_.clear();
-}
-
-Exchange::Parcel Exchange::next_parcel(const Attempt& attempt, const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  arrived_.wait(lock, stop, [&] { return newest_ == attempt && !parcels_.empty(); });
-  if (stop.stop_requested()) throw Error(Fault::aborted, "the all-reduce was aborted");
-  Parcel parcel = std::move(parcels_.front());
-  parcels_.pop_front();
-  return parcel;
+std::optional<Exchange::Parcel> Exchange::next_parcel(const Attempt& attempt,
+                                                      const TreeReduce& reduce) {
+  const std::scoped_lock lock(mutex_);
+  parcels_.erase(parcels_.begin(), parcels_.lower_bound(attempt));
+  if (const auto queue = parcels_.find(attempt);
+      queue != parcels_.end() && !queue->second.empty()) {
+    Parcel parcel = std::move(queue->second.front());
+    queue->second.pop_front();
+    return parcel;
+  }
+  // A link keeps its order, so nothing more will come from such a rank.
+  for (const auto& [rank, reached] : reached_) {
+    if (reached.epoch == attempt.epoch && reached > attempt && rank < ranks_.size() &&
+        reduce.awaits(rank)) {
+      throw Error(Fault::aborted, "another replica has given up an all-reduce");
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace roost::collective

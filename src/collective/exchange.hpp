@@ -1,16 +1,20 @@
 #pragma once
 
-#include <condition_variable>
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <set>
 #include <stop_token>
 #include <string>
 #include <vector>
 
 #include "collective/attempt.hpp"
+#include "collective/endpoint.hpp"
+#include "collective/shared_regions.hpp"
 #include "collective/tree_reduce.hpp"
 #include "net/listener.hpp"
+#include "net/pump.hpp"
 
 namespace roost::collective {
 
@@ -21,55 +25,86 @@ class Exchange {
   // Runs on the loop's thread. An all-reduce that lacks a link waits until it is aborted.
   using OnBroken = std::function<void(std::uint64_t epoch, std::uint32_t rank, const Error&)>;
 
-  Exchange(net::EventLoop& loop, const net::Address& address, net::Token token, OnBroken on_broken);
+  struct Call {
+    Attempt attempt;
+    std::uint64_t kind = 0;  // Ranks that differ in this are running different code.
+    std::uint32_t rank = 0;
+    Terms terms;
+  };
 
-  void start() { listener_.start(); }
-  const net::Address& address() const { return listener_.address(); }
+  // How far the caller is with what it brings. Another thread may raise it during the all-reduce,
+  // and then calls wake().
+  struct Supply {
+    std::atomic<std::size_t> size = 0;
+    Bytes note;
+    std::atomic<bool> has_note = false;
+  };
 
-  // Blocks, for one thread at a time. Fills `result` with the sum of all ranks' partial sums, and
-  // returns their notes. At a stop it throws Fault::aborted at once.
-  //
-  // After a success, neither `sums` nor `result` may change until every rank has succeeded or
-  // the links are hung up: pieces are sent from where they lie.
-  std::vector<Bytes> all_reduce(const Attempt& attempt, std::uint32_t rank,
-                                const std::vector<net::Address>& ranks, const PartialSums& sums,
-                                const Bytes& note, const Bytes& result,
-                                const std::stop_token& stop);
+  Exchange(net::EventLoop& loop, const net::Address& address, net::Token token, bool shares_memory,
+           OnBroken on_broken);
 
-  // On the thread that calls all_reduce. Drops the links, unless they belong to `epoch`.
-  void hang_up_unless(std::uint64_t epoch);
+  void start();
+  const Endpoint& endpoint() const { return endpoint_; }
+
+  // Any thread. Ranks on this host read addends from such memory without a copy.
+  Bytes allocate(std::size_t size);
+  void wake() { doorbell_.ring(); }
+
+  // The rest is for one thread at a time.
+
+  // Drops the links of an earlier epoch, with all that they have yet to send.
+  void enter(std::uint64_t epoch, std::vector<Endpoint> ranks);
+  std::uint64_t epoch() const { return epoch_; }
+
+  // Blocks. Fills the result with the sum of all ranks' nodes, and returns their notes. Throws
+  // Fault::aborted at a stop, or if a rank has gone on to a later attempt without finishing this.
+  std::vector<Bytes> all_reduce(Call call, const Supply& supply, const std::stop_token& stop);
 
  private:
   struct Label {
     Attempt attempt;
+    std::uint64_t kind = 0;
     std::uint32_t from = 0;
     Piece piece;
+    std::optional<Place> place;
   };
   struct Parcel {
     Label label;
     Bytes body;
   };
+  // Each rank sends on links that it dialled, and receives on links that it accepted.
+  struct Route {
+    net::LinkPtr link;
+    bool near = false;
+    std::set<std::uint32_t> regions_sent;
+  };
 
-  void dial(std::uint64_t epoch, std::uint32_t rank, const std::vector<net::Address>& ranks);
+  net::LinkHandlers inbound_handlers();
+  bool is_near(const Endpoint& other) const;
+  void send(std::uint32_t to, Label label, Bytes body);
   void on_frame(net::Frame frame);
-  void advance_locked(const Attempt& attempt);
-  Parcel next_parcel(const Attempt& attempt, const std::stop_token& stop);
+  std::optional<Parcel> next_parcel(const Attempt& attempt, const TreeReduce& reduce);
 
   net::EventLoop& loop_;
   net::Token token_;
   OnBroken on_broken_;
+  net::Pump pump_{loop_};
+  Doorbell doorbell_;
   net::Listener listener_;
+  net::Listener local_listener_;
+  Endpoint endpoint_;
+  SharedRegions regions_{endpoint_.id};
+  Bytes stage_;
 
-  // Each rank sends on links that it dialled, and receives on links that it accepted.
-  std::uint64_t links_epoch_ = 0;
-  std::vector<net::LinkPtr> links_;
+  std::uint64_t epoch_ = 0;
+  std::vector<Endpoint> ranks_;
+  std::vector<Route> routes_;
 
-  // Only the newest attempt's parcels are kept: once anybody has moved on, an older attempt is
-  // either complete everywhere or abandoned.
+  // Only the newest epoch's parcels are kept, and no rank can be more than an attempt ahead.
   std::mutex mutex_;
-  std::condition_variable_any arrived_;
-  Attempt newest_;
-  std::deque<Parcel> parcels_;
+  std::uint64_t newest_epoch_ = 0;
+  std::map<Attempt, std::deque<Parcel>> parcels_;
+  std::map<std::uint32_t, Attempt> reached_;  // By rank.
 };
 
 }  // namespace roost::collective

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <vector>
 
@@ -8,29 +9,39 @@
 
 namespace roost::collective {
 
-// The sums that one replica holds of the shares that it has computed in this step. Two siblings are
-// added as soon as both exist, so a contiguous range takes at most 2 log2(shares) vectors.
+using Nodes = std::map<ShareRange, Bytes>;
+
+// The sums that one replica holds of the shares that it has computed in this round. Two siblings
+// are added as soon as both exist, so a contiguous range takes at most 2 log2(shares) vectors.
 class PartialSums {
  public:
-  PartialSums(const device::Device& device, std::uint32_t shares, std::size_t floats)
-      : device_(device), shares_(shares), floats_(floats) {}
+  // `allocate` gives vectors that are large enough for any round. They are used again and again.
+  PartialSums(const device::Device& device, std::uint32_t shares, std::function<Bytes()> allocate)
+      : device_(device), shares_(shares), allocate_(std::move(allocate)) {}
 
-  // A vector to fill and give to add(). It is reused from step to step.
-  Bytes fresh_vector();
-  void add(std::uint32_t share, Bytes vector);
-  void clear();
+  void begin_round(std::size_t size);
 
-  const std::map<ShareRange, Bytes>& nodes() const { return nodes_; }
-  const device::Device& device() const { return device_; }
-  std::uint32_t shares() const { return shares_; }
-  std::size_t floats() const { return floats_; }
+  // Returns the share's vector, which the caller fills from the front. nodes() counts it at once,
+  // but holds the sums only as far as filled() has been told.
+  Bytes open(std::uint32_t share);
+  void filled(std::size_t size);
+
+  const Nodes& nodes() const { return nodes_; }
 
  private:
+  struct Merge {
+    Bytes left;  // Takes the sum.
+    Bytes right;
+  };
+
   const device::Device& device_;
   std::uint32_t shares_;
-  std::size_t floats_;
-  std::map<ShareRange, Bytes> nodes_;
-  std::vector<Bytes> spare_;
+  std::function<Bytes()> allocate_;
+  std::size_t size_ = 0;
+  Nodes nodes_;
+  std::vector<Merge> merges_;  // Of the open share, from the leaf up.
+  std::size_t merged_ = 0;
+  std::vector<Bytes> vectors_;
 };
 
 }  // namespace roost::collective

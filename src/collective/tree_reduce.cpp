@@ -11,10 +11,13 @@ namespace {
 // Large enough to be worth a frame, and small enough to be summed in cache.
 constexpr std::size_t min_chunk_floats = std::size_t{4} << 10;
 constexpr std::size_t max_chunk_floats = std::size_t{64} << 10;
+constexpr std::size_t max_owned_by_all = std::size_t{64} << 10;  // Bytes times ranks.
 
 // How many chunks a rank sends each owner ahead of the totals that it has. This bounds what an
-// owner holds, so links need not stop reading.
+// owner holds, so links need not stop reading. It also frees the stage: an owner that has all
+// addends of a chunk knows that everybody is done with its total of a window earlier.
 constexpr std::uint64_t window_per_owner = 4;
+constexpr std::uint64_t addend_slots = 64;
 
 std::size_t divide_up(std::size_t dividend, std::size_t divisor) {
   return (dividend + divisor - 1) / divisor;
@@ -26,37 +29,70 @@ void require(bool condition) {
 
 }  // namespace
 
-TreeReduce::TreeReduce(std::uint32_t rank, std::uint32_t ranks, const PartialSums& sums,
-                       const Bytes& note, Bytes result, Send send)
-    : rank_(rank),
+std::size_t TreeReduce::stage_size() {
+  return (window_per_owner + addend_slots) * max_chunk_floats * sizeof(float);
+}
+
+TreeReduce::TreeReduce(const device::Device& device, std::uint32_t rank, std::uint32_t ranks,
+                       Terms terms, Bytes stage, bool stages_addends, Send send)
+    : device_(device),
+      rank_(rank),
       ranks_(ranks),
-      sums_(sums),
-      result_(std::move(result)),
+      terms_(std::move(terms)),
+      stage_(std::move(stage)),
       send_(std::move(send)),
-      chunk_size_(sizeof(float) *
-                  std::clamp(divide_up(sums.floats(), ranks), min_chunk_floats, max_chunk_floats)),
-      finished_(divide_up(result_.size(), chunk_size_)) {
-  ROOST_ASSERT(rank < ranks && result_.size() == sums.floats() * sizeof(float));
-  notes_[rank] = note;
-  send_to_others(Note{}, note);
+      owned_by_all_(terms_.result.size() * ranks <= max_owned_by_all && !terms_.quantized),
+      stages_addends_(stages_addends && terms_.nodes.size() == 1 &&
+                      window_per_owner * ranks <= addend_slots),
+      chunk_size_(owned_by_all_
+                      ? max_owned_by_all
+                      : sizeof(float) * std::clamp(divide_up(terms_.result.floats().size(), ranks),
+                                                   min_chunk_floats, max_chunk_floats)),
+      finished_(divide_up(terms_.result.size(), chunk_size_)) {
+  ROOST_ASSERT(rank < ranks && stage_.size() == stage_size());
+  const auto owned_by = [&](std::uint32_t owner) {
+    return (finished_.size() + ranks - 1 - owner) / ranks;
+  };
+  for (std::uint32_t peer = 0; peer < ranks; ++peer) {
+    const std::size_t chunks = owned_by_all_ ? finished_.size() : owned_by(rank) + owned_by(peer);
+    awaited_.push_back(peer == rank ? 0 : chunks + (terms_.with_notes ? 1 : 0));
+  }
+}
+
+void TreeReduce::release(std::size_t size) {
+  released_chunks_ = size == terms_.result.size() ? finished_.size() : size / chunk_size_;
   fill_window();
 }
 
+void TreeReduce::add_note(const Bytes& note) {
+  if (notes_.emplace(rank_, note).second) send_to_others(Note{}, note);
+}
+
+bool TreeReduce::done() const {
+  return first_unfinished_ == finished_.size() && (!terms_.with_notes || notes_.size() == ranks_);
+}
+
 void TreeReduce::receive(std::uint32_t from, const Piece& piece, Bytes body) {
-  const auto check = [&](std::uint64_t chunk, std::uint32_t owner) {
-    require(chunk < finished_.size() && !finished_[chunk] && owner_of(chunk) == owner &&
-            body.size() == chunk_of(result_, chunk).size());
+  const auto check = [&](std::uint64_t chunk, std::uint32_t owner, bool has_body) {
+    require(chunk < finished_.size() && !finished_[chunk] && owner_of(chunk) == owner);
+    const Bytes plain = chunk_of(terms_.result, chunk);
+    const std::size_t size =
+        terms_.quantized ? device::quantized_size(plain.floats().size()) : plain.size();
+    require(body.size() == (has_body ? size : 0));
   };
-  require(from < ranks_ && from != rank_);
-  std::visit(Overloaded{[&](const Note&) { require(notes_.emplace(from, std::move(body)).second); },
+  require(from < ranks_ && awaits(from));
+  std::visit(Overloaded{[&](const Note&) {
+                          require(terms_.with_notes && notes_.emplace(from, body).second);
+                          --awaited_[from];
+                        },
                         [&](const Addend& addend) {
-                          check(addend.chunk, rank_);
-                          gather(addend, std::move(body));
+                          check(addend.chunk, rank_, addend.of > 0);
+                          gather(from, addend, std::move(body));
                         },
                         [&](const Total& total) {
-                          check(total.chunk, from);
-                          sums_.device().copy(chunk_of(result_, total.chunk), body);
-                          finish(total.chunk);
+                          check(total.chunk, from, true);
+                          --awaited_[from];
+                          finish(total.chunk, body);
                         }},
              piece);
   fill_window();
@@ -67,8 +103,13 @@ Bytes TreeReduce::chunk_of(const Bytes& vector, std::uint64_t chunk) const {
   return vector.slice(offset, std::min(chunk_size_, vector.size() - offset));
 }
 
+Bytes TreeReduce::slot(std::size_t index, std::uint64_t chunk) const {
+  return stage_.slice(index * max_chunk_floats * sizeof(float),
+                      chunk_of(terms_.result, chunk).size());
+}
+
 std::uint32_t TreeReduce::owner_of(std::uint64_t chunk) const {
-  return static_cast<std::uint32_t>(chunk % ranks_);
+  return owned_by_all_ ? rank_ : static_cast<std::uint32_t>(chunk % ranks_);
 }
 
 void TreeReduce::send_to_others(const Piece& piece, const Bytes& body) const {
@@ -76,54 +117,91 @@ void TreeReduce::send_to_others(const Piece& piece, const Bytes& body) const {
 }
 
 void TreeReduce::fill_window() {
-  while (next_to_send_ < finished_.size() &&
+  const auto count = static_cast<std::uint32_t>(terms_.nodes.size());
+  while (next_to_send_ < released_chunks_ &&
          next_to_send_ < first_unfinished_ + (window_per_owner * ranks_)) {
     const std::uint64_t chunk = next_to_send_++;
-    for (const auto& [node, vector] : sums_.nodes()) {
-      if (owner_of(chunk) == rank_) {
-        gather({chunk, node}, chunk_of(vector, chunk));
-      } else {
-        send_(owner_of(chunk), Addend{chunk, node}, chunk_of(vector, chunk));
-      }
+    if (count == 0) contribute({chunk, {}, 0}, {});
+    for (const auto& [node, vector] : terms_.nodes) {
+      const Bytes body = chunk_of(vector, chunk);
+      contribute({chunk, node, count}, terms_.quantized ? device_.quantize(body) : body);
     }
   }
 }
 
-void TreeReduce::gather(const Addend& addend, Bytes body) {
-  Gathering& gathering = gatherings_[addend.chunk];
-  require(!finished_[addend.chunk] && addend.node.begin < addend.node.end &&
-          gathering.addends.emplace(addend.node, std::move(body)).second);
-  gathering.shares += addend.node.size();
-  if (gathering.shares < sums_.shares()) return;
-  // If the sizes add up and sum_node finds every leaf covered, no share was counted twice.
-  require(gathering.shares == sums_.shares());
-
-  const Bytes total = chunk_of(result_, addend.chunk);
-  const Bytes root = sum_node(gathering, {0, sums_.shares()}, total, 0);
-  if (root.data() != total.data()) sums_.device().copy(total, root);
-  gatherings_.erase(addend.chunk);
-  send_to_others(Total{addend.chunk}, total);
-  finish(addend.chunk);
+void TreeReduce::contribute(const Addend& addend, const Bytes& body) {
+  const std::uint32_t owner = owner_of(addend.chunk);
+  // Nothing tells when the others have used it, hence the copy.
+  if (owned_by_all_ && ranks_ > 1) send_to_others(addend, Bytes::copy_of(body.chars()));
+  if (owner == rank_) {
+    gather(rank_, addend, body);
+  } else if (stages_addends_ && !terms_.quantized) {
+    const Bytes copy =
+        slot(window_per_owner + (addend.chunk % (window_per_owner * ranks_)), addend.chunk);
+    device_.copy(copy, body);
+    send_(owner, addend, copy);
+  } else {
+    send_(owner, addend, body);
+  }
 }
 
-// Returns the addend for `node` if there is one, and otherwise `target`, holding the sum.
-// NOLINTNEXTLINE(misc-no-recursion): the depth is log2(shares).
-Bytes TreeReduce::sum_node(const Gathering& gathering, ShareRange node, const Bytes& target,
-                           std::size_t depth) {
-  if (const auto held = gathering.addends.find(node); held != gathering.addends.end()) {
-    return held->second;
+void TreeReduce::gather(std::uint32_t from, const Addend& addend, Bytes body) {
+  Gathering& gathering = gatherings_[addend.chunk];
+  if (addend.of > 0) require(gathering.addends.emplace(addend.node, std::move(body)).second);
+  if (++gathering.counts[from] != std::max(addend.of, 1U)) return;
+  if (from != rank_) --awaited_[from];
+  if (++gathering.complete_ranks < ranks_) return;
+  total_up(addend.chunk, std::move(gatherings_.extract(addend.chunk).mapped().addends));
+}
+
+void TreeReduce::total_up(std::uint64_t chunk, Nodes addends) {
+  Bytes total = slot((chunk / ranks_) % window_per_owner, chunk);
+  if (terms_.quantized) {
+    for (auto& [node, body] : addends) {
+      const Bytes quantized = std::exchange(body, device_.allocate(total.size()));
+      device_.dequantize(body, quantized);
+    }
   }
-  require(node.size() > 1);
-  Bytes& scratch = scratch_[depth];
-  if (scratch.empty()) scratch = sums_.device().allocate(chunk_size_);
-  const Bytes left = sum_node(gathering, left_child(node), target, depth + 1);
-  const Bytes right =
-      sum_node(gathering, right_child(node), scratch.slice(0, target.size()), depth + 1);
-  sums_.device().add(target, left, right);
+  const auto root = sum_node(addends, {0, terms_.leaves}, total, 0);
+  require(addends.empty());  // One that is left over lies inside another, or is not a node.
+  if (!root) {
+    device_.zero(total);
+  } else if (root->data() != total.data()) {
+    device_.copy(total, *root);
+  }
+  if (terms_.quantized) total = device_.quantize(total);
+  if (!owned_by_all_) send_to_others(Total{chunk}, total);
+  finish(chunk, total);
+}
+
+// Takes the addends below `node`. Returns the only one, or `target` holding their sum, or null.
+// NOLINTNEXTLINE(misc-no-recursion): the depth is log2(shares).
+std::optional<Bytes> TreeReduce::sum_node(Nodes& addends, ShareRange node, const Bytes& target,
+                                          std::size_t depth) {
+  if (auto held = addends.extract(node)) return std::move(held.mapped());
+  const auto first = addends.lower_bound({node.begin, 0});
+  if (node.size() <= 1 || first == addends.end() || first->first.begin >= node.end) {
+    return std::nullopt;
+  }
+  const auto left = sum_node(addends, left_child(node), target, depth + 1);
+  Bytes spare = target;
+  if (left && left->data() == target.data()) {
+    Bytes& scratch = scratch_[depth];
+    if (scratch.empty()) scratch = device_.allocate(chunk_size_);
+    spare = scratch.slice(0, target.size());
+  }
+  const auto right = sum_node(addends, right_child(node), spare, depth + 1);
+  if (!left || !right) return left ? left : right;
+  device_.add(target, *left, *right);
   return target;
 }
 
-void TreeReduce::finish(std::uint64_t chunk) {
+void TreeReduce::finish(std::uint64_t chunk, const Bytes& total) {
+  if (terms_.quantized) {
+    device_.dequantize(chunk_of(terms_.result, chunk), total);
+  } else {
+    device_.copy(chunk_of(terms_.result, chunk), total);
+  }
   finished_[chunk] = true;
   while (first_unfinished_ < finished_.size() && finished_[first_unfinished_]) ++first_unfinished_;
 }

@@ -1,3 +1,8 @@
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
 #include <cstring>
 
 #include "device/device.hpp"
@@ -19,9 +24,70 @@ ROOST_WIDEST_VECTORS void add_floats(float* sum, const float* left, const float*
   for (std::size_t i = 0; i < count; ++i) sum[i] = left[i] + right[i];
 }
 
+// Zero times a float is zero only if that is finite, and a sum of zeros is exact in any order.
+ROOST_WIDEST_VECTORS bool divide_floats(float* values, std::size_t count, float divisor) {
+  float zeros = 0;
+#pragma omp simd reduction(+ : zeros)
+  for (std::size_t i = 0; i < count; ++i) {
+    values[i] /= divisor;
+    zeros += values[i] * 0;
+  }
+  return zeros == 0;
+}
+
+// Returns the scale.
+ROOST_WIDEST_VECTORS float quantize_block(std::int8_t* levels, const float* values,
+                                          std::size_t count) {
+  float largest = 0;
+  float zeros = 0;
+#pragma omp simd reduction(max : largest) reduction(+ : zeros)
+  for (std::size_t i = 0; i < count; ++i) {
+    largest = std::abs(values[i]) > largest ? std::abs(values[i]) : largest;
+    zeros += values[i] * 0;
+  }
+  const float scale = (largest / INT8_MAX) + zeros;
+  if (!std::isnormal(scale)) {
+    std::memset(levels, 0, count);
+    return scale;
+  }
+#pragma omp simd
+  for (std::size_t i = 0; i < count; ++i) {
+    levels[i] = static_cast<std::int8_t>((values[i] / scale) + std::copysign(0.5F, values[i]));
+  }
+  return scale;
+}
+
+ROOST_WIDEST_VECTORS void dequantize_block(float* values, const std::int8_t* levels,
+                                           std::size_t count, float scale) {
+#pragma omp simd
+  for (std::size_t i = 0; i < count; ++i) values[i] = static_cast<float>(levels[i]) * scale;
+}
+
+// Calls `visit` with each block's levels, floats, size and scale. The scales lie first.
+template <typename Visit>
+void for_each_block(const Bytes& vector, const Bytes& quantized, Visit visit) {
+  const std::size_t floats = vector.floats().size();
+  ROOST_ASSERT(quantized.size() == quantized_size(floats));
+  auto* levels = reinterpret_cast<std::int8_t*>(quantized.data() + quantized.size() - floats);
+  for (std::size_t block = 0; block < blocks_in(floats); ++block) {
+    const std::size_t start = block * quantized_block;
+    visit(levels + start, vector.floats().data() + start, std::min(quantized_block, floats - start),
+          quantized.floats()[block]);
+  }
+}
+
 class Cpu final : public Device {
  public:
-  Bytes allocate(std::size_t size) const override { return Bytes::allocate(size); }
+  // Touching fresh memory costs several times less in huge pages.
+  Bytes allocate(std::size_t size) const override {
+    constexpr std::size_t huge_page = std::size_t{2} << 20;
+    if (size < 2 * huge_page) return Bytes::allocate(size);
+    void* start = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) throw system_error("allocate memory");
+    ::madvise(start, size, MADV_HUGEPAGE);
+    return {std::shared_ptr<void>(start, [size](void* mapped) { ::munmap(mapped, size); }),
+            {static_cast<std::byte*>(start), size}};
+  }
 
   void copy(const Bytes& to, const Bytes& from) const override {
     ROOST_ASSERT(to.size() == from.size());
@@ -32,6 +98,28 @@ class Cpu final : public Device {
     ROOST_ASSERT(sum.size() == left.size() && sum.size() == right.size());
     add_floats(sum.floats().data(), left.floats().data(), right.floats().data(),
                sum.floats().size());
+  }
+
+  void zero(const Bytes& vector) const override { std::ranges::fill(vector.floats(), 0.0F); }
+
+  bool divide(const Bytes& vector, float divisor) const override {
+    return divide_floats(vector.floats().data(), vector.floats().size(), divisor);
+  }
+
+  Bytes quantize(const Bytes& vector) const override {
+    Bytes quantized = allocate(quantized_size(vector.floats().size()));
+    for_each_block(vector, quantized,
+                   [](std::int8_t* levels, const float* values, std::size_t count, float& scale) {
+                     scale = quantize_block(levels, values, count);
+                   });
+    return quantized;
+  }
+
+  void dequantize(const Bytes& vector, const Bytes& quantized) const override {
+    for_each_block(vector, quantized,
+                   [](const std::int8_t* levels, float* values, std::size_t count, float scale) {
+                     dequantize_block(values, levels, count, scale);
+                   });
   }
 };
 

@@ -58,12 +58,8 @@ LinkPtr Link::adopt(EventLoop& loop, Fd socket, LinkHandlers handlers, Pump* pum
   auto link = std::make_shared<Link>(loop, std::nullopt, std::move(handlers));
   link->socket_ = std::move(socket);
   link->may_write_ = true;
-  link->pump_ = pump;
   if (pump != nullptr) {
-    pump->add(link->socket_, [link] {
-      link->read_turn();
-      return link->decoder_.is_within_frame();
-    });
+    link->read_through(*pump);
   } else {
     link->watch_.emplace(loop, link->socket_);
     loop.post([link] { link->read_and_wait(); });
@@ -103,7 +99,6 @@ void Link::send(Frame frame) {
     ::shutdown(socket_.get(), SHUT_RDWR);  // The reading side reports it.
     return;
   }
-  ROOST_ASSERT(!frame.descriptor || !handshake_);
   Attachment attachment = frame.descriptor ? Attachment::descriptor : Attachment::none;
   if (!handshake_ && !frame.descriptor && frame.body.file()) attachment = Attachment::body;
   std::string opening = frame_opening(next_sequence_, frame, attachment);
@@ -142,9 +137,21 @@ void Link::read_turn() {
   }
 }
 
+void Link::read_through(Pump& pump) {
+  pump_ = &pump;
+  pump.add(socket_, [self = shared_from_this()] {
+    self->read_turn();
+    return self->decoder_.is_within_frame();
+  });
+}
+
 void Link::read_and_wait() {
   read_turn();
-  if (!closed_ && watch_) {
+  if (closed_ || !watch_) return;
+  if (handlers_.pump != nullptr && trusted()) {
+    watch_.reset();
+    read_through(*handlers_.pump);
+  } else {
     watch_->when_readable([self = shared_from_this()] { self->read_and_wait(); });
   }
 }
@@ -164,9 +171,8 @@ bool Link::read_some() {
     if (result < 0) throw Error(Fault::disconnected, system_error("read from the peer").what());
     const auto count = static_cast<std::size_t>(result);
     bytes_received_ += count;
-    if (!handshake_) {
-      for (Fd& descriptor : descriptors) decoder_.add_descriptor(std::move(descriptor));
-    }
+    // The first may come in one read with the end of the handshake.
+    for (Fd& descriptor : descriptors) decoder_.add_descriptor(std::move(descriptor));
     if (direct) {
       deliver(decoder_.body_filled(count));
     } else {

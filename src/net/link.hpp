@@ -27,6 +27,8 @@ struct LinkHandlers {
   std::function<void(const LinkPtr&, Frame)> on_frame;
   // Once, unless close() came first.
   std::function<void(const LinkPtr&, const Error&)> on_broken;
+  // Takes over the reading of a dialled or accepted link once its peer is trusted.
+  Pump* pump = nullptr;
 };
 
 // An authenticated connection that carries frames in order. No frame is sent or decoded before the
@@ -40,13 +42,14 @@ class Link : public std::enable_shared_from_this<Link> {
   static LinkPtr accept(EventLoop& loop, Fd socket, std::vector<Address> aliases,
                         const Token& token, LinkHandlers handlers);
   // For one end of a socket pair. Nobody else can connect to that, so it needs no proof. Only such
-  // a link carries descriptors and shared memory.
+  // a link passes bodies as shared memory.
   static LinkPtr adopt(EventLoop& loop, Fd socket, LinkHandlers handlers, Pump* pump = nullptr);
 
   Link(EventLoop& loop, std::optional<Handshake> handshake, LinkHandlers handlers);
 
   // Any thread. Writes from the calling thread and never blocks: what the socket does not take is
-  // queued. The body must not change until it has arrived or the link is closed.
+  // queued. The body must not change until it has arrived or the link is closed. A descriptor
+  // needs a unix socket.
   void send(Frame frame);
   bool all_sent();
   // Any thread. Drops what is queued.
@@ -66,6 +69,7 @@ class Link : public std::enable_shared_from_this<Link> {
   };
 
   void open(Fd socket, Duration handshake_timeout);
+  void read_through(Pump& pump);
   void read_and_wait();
   void read_turn();
   // True if more may be waiting.

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <fstream>
 #include <utility>
 
 #include "base/text.hpp"
@@ -63,9 +64,10 @@ void transfer_all(Transfer transfer, const Fd& file, Byte* data, std::size_t siz
   }
 }
 
-Bytes map(const Fd& file, std::size_t size, int flags, SharedFd to_pass_on) {
-  void* start = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, file.get(), 0);
-  if (start == MAP_FAILED) throw system_error("map a message");
+Bytes map(const Fd& file, std::size_t size, int flags, SharedFd to_pass_on,
+          int access = PROT_READ | PROT_WRITE) {
+  void* start = ::mmap(nullptr, size, access, flags, file.get(), 0);
+  if (start == MAP_FAILED) throw system_error("map shared memory");
   ++mappings;
   std::shared_ptr<void> owner(start, [size](void* mapped) {
     ::munmap(mapped, size);
@@ -93,6 +95,29 @@ Bytes map_shared(SharedFd file, std::size_t size) {
   }
   const Fd& mapped = *file;
   return map(mapped, size, MAP_PRIVATE | MAP_NORESERVE, std::move(file));
+}
+
+Bytes allocate_shared(std::size_t size) {
+  if (size == 0) return {};
+  const auto file = std::make_shared<Fd>(create_file());
+  if (::ftruncate(file->get(), static_cast<off_t>(size)) != 0) {
+    throw system_error("allocate shared memory");
+  }
+  return map(*file, size, MAP_SHARED, file);
+}
+
+Bytes view_shared(const Fd& file) {
+  struct stat status{};
+  if (::fstat(file.get(), &status) != 0) throw system_error("map a peer's memory");
+  return map(file, static_cast<std::size_t>(status.st_size), MAP_SHARED, nullptr, PROT_READ);
+}
+
+std::string local_domain() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat network{};
+  if (boot.empty() || ::stat("/proc/self/ns/net", &network) != 0) return {};
+  return text("{}/{}", boot, network.st_ino);
 }
 
 Bytes Segments::join(std::span<const std::string_view> pieces) {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <mutex>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -17,6 +18,13 @@ constexpr std::size_t min_shared_size = std::size_t{1} << 20;
 
 // The start of such a file. Writes to it stay private. It remembers the file, to pass it on.
 Bytes map_shared(SharedFd file, std::size_t size);
+
+// Zeroed memory whose later contents are seen by all who map its file with view_shared().
+Bytes allocate_shared(std::size_t size);
+// The whole file, for reading only.
+Bytes view_shared(const Fd& file);
+// The same for processes that can reach each other's unix sockets. Empty if that cannot be told.
+std::string local_domain();
 
 // Makes bodies, the large ones in shared memory. The files have no names, so none can be left
 // behind. Any thread.

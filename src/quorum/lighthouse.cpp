@@ -1,4 +1,4 @@
-// What the lighthouse hears and says. What it decides is in lighthouse_decisions.cpp.
+// What the lighthouse hears and says. What it decides is in the two files beside this.
 
 #include "quorum/lighthouse.hpp"
 
@@ -9,14 +9,21 @@
 namespace roost::quorum {
 namespace {
 
-// False for the reports that a healthy step consists of.
-bool is_news(const Report& before, const Report& after) {
-  return before.epoch != after.epoch || before.state.has_value() != after.state.has_value() ||
-         (after.snapshot && !before.snapshot) || before.unreachable != after.unreachable ||
-         before.leaving != after.leaving;
+// False for the reports that a healthy round consists of.
+bool is_news(const Report& before, const Report& after, bool job_waits) {
+  return before.epoch != after.epoch || before.unreachable != after.unreachable ||
+         before.leaving != after.leaving || before.silent_rank != after.silent_rank ||
+         (job_waits && before.can_offer != after.can_offer) ||
+         (after.profile && (before.state != after.state || before.learning != after.learning));
 }
 
 }  // namespace
+
+bool has_waited(std::optional<Time>& since, bool condition, Duration limit, Time now) {
+  if (!condition) since.reset();
+  if (condition && !since) since = now;
+  return since && now - *since > limit;
+}
 
 Duration LighthouseSettings::heartbeat() const {
   using std::chrono::milliseconds;
@@ -28,6 +35,7 @@ Lighthouse::Lighthouse(LighthouseSettings settings, net::Address address, Record
       address_(std::move(address)),
       term_(stored.term + 1),
       roster_(settings.silence_timeout),
+      lessons_(term_, settings.hang_timeout),
       last_tick_(now),
       view_(std::make_shared<const View>(stored.view)),
       committed_(view_->base) {
@@ -55,12 +63,24 @@ void Lighthouse::on_report(Report report, Time now) {
   }
   if (peer->report && report.sequence <= peer->report->sequence) return;
 
-  const bool news = !peer->report || is_news(*peer->report, report);
-  const bool had_voted = peer->voted_for_step_after(committed_, view_->epoch);
+  const bool first = !peer->report;
+  const bool news = first || is_news(*peer->report, report, view_->paused || view_->founding);
+  const bool had_voted = peer->voted_for_round_after(committed_, view_->epoch);
   peer->report = std::move(report);
-  if (!had_voted && peer->voted_for_step_after(committed_, view_->epoch)) ++votes_;
+  if (!had_voted && peer->voted_for_round_after(committed_, view_->epoch)) ++votes_;
   must_decide_ = must_decide_ || news || votes_ >= view_->seats.size();
-  if (news && !view_->index_of(peer->id)) direct(*peer);
+  if (first) bury_namesakes(*peer);
+  if (news && !view_->index_of(peer->id) && dismissal_of_unseated(*peer)) direct(*peer);
+}
+
+// Without a supervisor, this is the only word that a member will not come back.
+void Lighthouse::bury_namesakes(const Peer& newcomer) {
+  const auto& profile = newcomer.report.value().profile;
+  if (!profile || profile->name.empty()) return;
+  for (const Seat& seat : view_->seats) {
+    Peer* peer = roster_.find(seat.member);
+    if (seat.name == profile->name && peer != nullptr && !peer->connected) peer->dead = true;
+  }
 }
 
 void Lighthouse::on_disconnect(const MemberId& member) {
@@ -91,8 +111,10 @@ void Lighthouse::on_stored(bool swapped, Time now) {
   }
   phase_ = Phase::leading;
   trouble_since_.reset();
-  for (auto& [replica, peer] : roster_.peers()) peer.donor.reset();
-  begin_step(view_->base);
+  founding_since_.reset();
+  if (!view_->paused || view_->founding) stalled_since_.reset();
+  lessons_.review(learners(now), *view_, now);
+  begin_round(view_->base, now);
 }
 
 void Lighthouse::tick(Time now) {
@@ -105,16 +127,18 @@ void Lighthouse::tick(Time now) {
   }
   must_decide_ = true;
   direct_all();
-  report_silent_joiners(now);
+  report_silent_learners(now);
+  if (!proposed_) roster_.forget_unheard_since(now - settings_.stall_timeout, *view_);
 }
 
 // They hold nobody up, but their supervisor has no other way to learn that they are frozen.
-void Lighthouse::report_silent_joiners(Time now) {
+void Lighthouse::report_silent_learners(Time now) {
   for (auto& [replica, peer] : roster_.peers()) {
-    const bool waiting = (!peer.report || peer.report->profile) && !view_->index_of(peer.id);
-    if (waiting && roster_.absence(peer.id, now) == Reason::silent &&
+    if ((peer.report && !peer.report->profile) || view_->index_of(peer.id)) continue;
+    auto absence = roster_.absence(peer.id, now);
+    if (absence && absence->reason == Reason::silent &&
         !std::exchange(peer.silence_reported, true)) {
-      effects_.removals.push_back({peer.id, Reason::silent});
+      effects_.removals.push_back(std::move(*absence));
     }
   }
 }
@@ -125,7 +149,36 @@ Lighthouse::Effects Lighthouse::take_effects(Time now) {
     must_decide_ = false;
     decide(now);
   }
+  const Lessons::Outcome outcome = lessons_.take_outcome();
+  if (outcome.changed) direct_all();
+  effects_.removals.insert(effects_.removals.end(), outcome.expelled.begin(),
+                           outcome.expelled.end());
+  effects_.pauses = outcome.pauses;
   return std::exchange(effects_, {});
+}
+
+Lighthouse::Peers Lighthouse::learners(Time now) {
+  Peers waiting;
+  for (auto& [replica, peer] : roster_.peers()) {
+    if (peer.report && peer.report->profile && !view_->index_of(peer.id) &&
+        !roster_.absence(peer.id, now) && !dismissal_of_unseated(peer)) {
+      waiting.push_back(&peer);
+    }
+  }
+  return waiting;
+}
+
+// No commit will come to begin a lesson with, so those who stand still give it.
+void Lighthouse::teach_while_waiting(const Roll& roll, const Peers& learners) {
+  std::vector<MemberId> donors;
+  for (const Peer* peer : roll.present) {
+    const auto& report = peer->report;
+    if (report && report->can_offer && report->epoch == view_->epoch &&
+        report->state == committed_) {
+      donors.push_back(peer->id);
+    }
+  }
+  lessons_.begin(learners, donors, view_->charter, committed_);
 }
 
 void Lighthouse::propose(View view) {
@@ -133,10 +186,17 @@ void Lighthouse::propose(View view) {
   proposed_ = std::move(view);
 }
 
-void Lighthouse::begin_step(const Mark& state) {
+void Lighthouse::begin_round(const Mark& state, Time now) {
   if (state != committed_) {
     retries_ = 0;
     blame_.clear();
+  }
+  // No member knows of this commit yet, so all hear of a lesson or a hold at the same point.
+  if (const Peers waiting = learners(now); state.round > committed_.round && !waiting.empty()) {
+    std::vector<MemberId> donors;
+    for (const Seat& seat : view_->seats) donors.push_back(seat.member);
+    lessons_.begin(waiting, donors, view_->charter, state);
+    lessons_.on_commit(waiting, state, view_->charter, now);
   }
   committed_ = state;
   votes_ = 0;
@@ -144,9 +204,8 @@ void Lighthouse::begin_step(const Mark& state) {
   direct_all();
 }
 
-void Lighthouse::stall(Reason reason, Time now) {
-  if (!stalled_since_) stalled_since_ = now;
-  if (now - *stalled_since_ > settings_.stall_timeout) end(reason);
+bool Lighthouse::has_stalled(Time now) {
+  return has_waited(stalled_since_, true, settings_.stall_timeout, now);
 }
 
 void Lighthouse::end(Reason reason) {
@@ -158,22 +217,28 @@ void Lighthouse::end(Reason reason) {
 
 void Lighthouse::direct(const MemberId& member, std::optional<Orders> orders,
                         std::optional<Dismissal> dismissal) {
-  const auto heartbeat_ms = settings_.heartbeat() / std::chrono::milliseconds(1);
+  constexpr std::chrono::milliseconds unit(1);
   effects_.directives.emplace_back(
-      member, Directive{term_, ++directives_sent_, static_cast<std::uint32_t>(heartbeat_ms),
-                        std::move(orders), std::move(dismissal)});
+      member,
+      Directive{term_, ++directives_sent_, static_cast<std::uint32_t>(settings_.heartbeat() / unit),
+                static_cast<std::uint64_t>(settings_.silence_timeout / unit), std::move(orders),
+                std::move(dismissal)});
 }
 
 void Lighthouse::direct(const Peer& peer) {
+  const bool seated = view_->index_of(peer.id).has_value();
   if (view_->ending) {
     direct(peer.id, {}, Dismissal{*view_->ending, {}});
   } else if (phase_ == Phase::recovering || !peer.report) {
     direct(peer.id, {}, {});
-  } else if (view_->index_of(peer.id)) {
-    const bool has_view = peer.report->epoch == view_->epoch;
-    direct(peer.id, Orders{view_->epoch, committed_, has_view ? nullptr : view_, peer.donor}, {});
+  } else if (auto dismissal = seated ? std::nullopt : dismissal_of_unseated(peer)) {
+    direct(peer.id, {}, std::move(dismissal));
   } else {
-    direct(peer.id, {}, dismissal_of_unseated(*peer.report));
+    const bool needs_view = seated && peer.report->epoch != view_->epoch;
+    direct(peer.id,
+           Orders{view_->epoch, committed_, needs_view ? view_ : nullptr,
+                  lessons_.involving(peer.id), view_->founding, lessons_.holding()},
+           {});
   }
 }
 
@@ -184,14 +249,17 @@ void Lighthouse::direct_all() {
   }
 }
 
-std::optional<Dismissal> Lighthouse::dismissal_of_unseated(const Report& report) const {
-  if (report.leaving) return Dismissal{Reason::left, {}};
+std::optional<Dismissal> Lighthouse::dismissal_of_unseated(const Peer& peer) const {
+  const Report& report = peer.report.value();
+  if (report.leaving != Leaving::no) return Dismissal{Reason::left, {}};
+  if (peer.expelled) return peer.expelled;
   if (!report.profile) {
     const auto removal = std::ranges::find(view_->removed, report.member, &Removal::member);
-    return Dismissal{removal == view_->removed.end() ? Reason::evicted : removal->reason, {}};
+    if (removal == view_->removed.end()) return Dismissal{Reason::evicted, {}};
+    return Dismissal{removal->reason, removal->detail};
   }
   if (view_->epoch == 0) return std::nullopt;
-  const auto difference = first_difference(*report.profile, *view_);
+  const auto difference = first_difference(report.profile->charter, view_->charter);
   return difference ? std::optional(Dismissal{Reason::mismatch, *difference}) : std::nullopt;
 }
 

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "quorum/roster.hpp"
+#include "quorum/lessons.hpp"
 
 namespace roost::quorum {
 
@@ -33,6 +33,7 @@ class Lighthouse {
     std::optional<Record> store;
     std::vector<std::pair<MemberId, Directive>> directives;
     std::vector<Removal> removals;  // May repeat those that a predecessor gave.
+    std::vector<Pause> pauses;
     std::optional<Reason> ending;
   };
 
@@ -52,48 +53,57 @@ class Lighthouse {
   bool deposed() const { return phase_ == Phase::deposed; }
 
  private:
+  using Peers = Lessons::Peers;
   enum class Phase : std::uint8_t { claiming, recovering, leading, deposed };
 
   // The seats of the current view, sorted by whether they can go on.
   struct Roll {
-    std::vector<Peer*> present;
+    Peers present;
     std::vector<Removal> absent;
 
     void remove(const Peer* peer, Reason reason, std::string detail = {});
   };
 
+  // lighthouse_decisions.cpp
   void decide(Time now);
   Roll call_roll(Time now);
-  std::optional<Mark> recover(const Roll& roll, Time now);
-  Mark tally();
-  bool holds(const Peer& peer, const Mark& state) const;
+  std::optional<Mark> recover(const Roll& roll);
+  std::optional<Mark> tally(Roll& roll);
+  void decide_founding(const Roll& roll, const Peers& learners, const Peers& ready, Time now);
+  void decide_without_holder(const Roll& roll, const Mark& base, Time now);
+  void watch_pause(const Roll& roll, const Mark& base, Time now);
+  bool is_finished(const Roll& roll, const Mark& base);
+  void found(Time now);
+  View next_view(const Roll& roll, const Peers& joiners, const Mark& base);
+
+  // lighthouse_evictions.cpp
   bool is_ready(const Peer& peer, const Mark& base) const;
   bool retry_due(Roll& roll, const Mark& base, Time now);
   void assign_blame(const Roll& roll);
-  void remove_most_blamed(Roll& roll, const Mark& base);
-  void decide_without_holder(const Roll& roll, const Mark& base, Time now);
-  bool is_finished(const Roll& roll, const Mark& base);
-  void found(const Roll& roll, Time now);
-  void match_donors(const Roll& roll);
-  std::vector<Peer*> joiners(Time now);
-  View next_view(const Roll& roll, const std::vector<Peer*>& joiners, const Mark& base);
-  void propose(View view);
-  void begin_step(const Mark& state);
-  void stall(Reason reason, Time now);
-  void end(Reason reason);
+  void remove_most_blamed(Roll& roll);
+  bool remove_minority(Roll& roll);
 
+  // lighthouse.cpp
+  Peers learners(Time now);
+  void teach_while_waiting(const Roll& roll, const Peers& learners);
+  void propose(View view);
+  void begin_round(const Mark& state, Time now);
+  bool has_stalled(Time now);
+  void end(Reason reason);
   void direct(const MemberId& member, std::optional<Orders> orders,
               std::optional<Dismissal> dismissal);
   void direct(const Peer& peer);
   void direct_all();
-  void report_silent_joiners(Time now);
-  std::optional<Dismissal> dismissal_of_unseated(const Report& report) const;
+  void bury_namesakes(const Peer& newcomer);
+  void report_silent_learners(Time now);
+  std::optional<Dismissal> dismissal_of_unseated(const Peer& peer) const;
 
   LighthouseSettings settings_;
   net::Address address_;
   std::uint64_t term_;
   Phase phase_ = Phase::claiming;
   Roster roster_;
+  Lessons lessons_;
   Effects effects_;
   std::uint64_t directives_sent_ = 0;
   Time last_tick_;
@@ -106,10 +116,13 @@ class Lighthouse {
   std::size_t votes_ = 0;                    // A count that says when to call tally().
   std::uint32_t retries_ = 0;                // Since the last commit.
   std::map<MemberId, std::uint32_t> blame_;  // For those retries.
-  std::optional<Time> first_joiner_since_;
+  std::optional<Time> founding_since_;       // The first joiner came, and later the founder's view.
   std::optional<Time> ready_since_;
   std::optional<Time> trouble_since_;
   std::optional<Time> stalled_since_;
 };
+
+// Whether `condition` has been true for longer than `limit`. `since` keeps the time between calls.
+bool has_waited(std::optional<Time>& since, bool condition, Duration limit, Time now);
 
 }  // namespace roost::quorum

@@ -8,22 +8,13 @@
 namespace roost::quorum {
 namespace {
 
-// A step that fails this often among members who all look alive costs one of them its seat.
-constexpr std::uint32_t max_retries = 2;
-
 bool may_return(const Removal& removal) {
   return removal.reason != Reason::died && removal.reason != Reason::left;
 }
 
-bool has_waited(std::optional<Time>& since, bool condition, Duration limit, Time now) {
-  if (!condition) since.reset();
-  if (condition && !since) since = now;
-  return since && now - *since > limit;
-}
-
 void deal_evenly(View& view) {
   for (std::size_t index = 0; index < view.seats.size(); ++index) {
-    view.seats[index].first_shares = even_part(view.shares, view.seats.size(), index);
+    view.seats[index].first_shares = view.even_shares(index);
   }
 }
 
@@ -31,7 +22,7 @@ void deal_leftovers(View& view) {
   std::vector<ShareList> plan;
   plan.reserve(view.seats.size());
   for (Seat& seat : view.seats) plan.push_back(std::move(seat.first_shares));
-  plan = fill_gaps(view.shares, std::move(plan));
+  plan = fill_gaps(view.charter.shares, std::move(plan));
   for (std::size_t index = 0; index < plan.size(); ++index) {
     view.seats[index].first_shares = std::move(plan[index]);
   }
@@ -39,49 +30,54 @@ void deal_leftovers(View& view) {
 
 }  // namespace
 
-void Lighthouse::Roll::remove(const Peer* peer, Reason reason, std::string detail) {
-  absent.push_back({peer->id, reason, std::move(detail)});
-  std::erase(present, peer);
-}
-
 void Lighthouse::decide(Time now) {
   Roll roll = call_roll(now);
   const bool recovering = phase_ == Phase::recovering;
-  const std::optional<Mark> base = recovering ? recover(roll, now) : tally();
+  const std::optional<Mark> base = recovering ? recover(roll) : tally(roll);
   if (!base) return;
-  if (std::ranges::none_of(roll.present, [&](const Peer* peer) { return holds(*peer, *base); })) {
+
+  const Peers waiting = learners(now);
+  lessons_.review(waiting, *view_, now);
+  const bool job_waits = view_->paused || view_->founding;
+  const Peers ready = lessons_.caught_up(waiting, *base, job_waits || roll.present.empty());
+  if (roll.present.empty() && ready.empty()) {
     decide_without_holder(roll, *base, now);
     return;
   }
-
-  const bool step_done = *base != committed_;
-  const bool retry = !recovering && !step_done && retry_due(roll, *base, now);
-  const std::vector<Peer*> newcomers = joiners(now);
-  // Joiners wait for the step's end, when they can be dealt a fair part of the next.
-  if (recovering || retry || !roll.absent.empty() ||
-      (!newcomers.empty() && (step_done || view_->paused))) {
-    propose(next_view(roll, newcomers, *base));
-  } else if (step_done) {
-    begin_step(*base);
-  } else {
-    match_donors(roll);
+  if (view_->founding) {
+    decide_founding(roll, waiting, ready, now);
+    return;
   }
 
-  // Once a member has finished, the others may only be busy with their own last work.
-  const auto wants_a_step = [&](const Peer* peer) { return is_ready(*peer, *base); };
-  if (view_->paused && !proposed_ &&
-      (!view_->finished || std::ranges::any_of(roll.present, wants_a_step))) {
-    stall(Reason::too_few_replicas, now);
-  } else {
+  const bool round_done = *base != committed_;
+  const bool retry = !recovering && !round_done && retry_due(roll, *base, now);
+  if (recovering || retry || !roll.absent.empty() || !ready.empty()) {
+    propose(next_view(roll, ready, *base));
+  } else if (round_done) {
+    begin_round(*base, now);
+  } else if (view_->paused) {
+    teach_while_waiting(roll, waiting);
+  }
+  watch_pause(roll, *base, now);
+}
+
+// Once a member has finished, the others may only be busy with their own last work.
+void Lighthouse::watch_pause(const Roll& roll, const Mark& base, Time now) {
+  const auto wants_a_round = [&](const Peer* peer) {
+    return is_ready(*peer, base) || (peer->report && peer->report->can_offer);
+  };
+  if (!view_->paused || (view_->finished && std::ranges::none_of(roll.present, wants_a_round))) {
     stalled_since_.reset();
+  } else if (!proposed_ && has_stalled(now)) {
+    end(Reason::too_few_replicas);
   }
 }
 
 Lighthouse::Roll Lighthouse::call_roll(Time now) {
   Roll roll;
   for (const Seat& seat : view_->seats) {
-    if (const auto reason = roster_.absence(seat.member, now)) {
-      roll.absent.push_back({seat.member, *reason});
+    if (auto absence = roster_.absence(seat.member, now)) {
+      roll.absent.push_back(std::move(*absence));
     } else {
       roll.present.push_back(roster_.find(seat.member));
     }
@@ -91,10 +87,10 @@ Lighthouse::Roll Lighthouse::call_roll(Time now) {
 
 // Works out how far the stored view got, from the members that are fenced. Null until it can tell.
 //
-// A predecessor may have committed one step more than they know of, but only with the vote of each.
-// So if all hold the step's result it is committed here too, and if one does not, nobody ever
-// committed it or will.
-std::optional<Mark> Lighthouse::recover(const Roll& roll, Time now) {
+// A predecessor may have committed one round more than they know of, but only with the vote of
+// each, and the same weights in each vote. So if all hold the round's result it is committed here
+// too, and if one does not, nobody ever committed it or will.
+std::optional<Mark> Lighthouse::recover(const Roll& roll) {
   if (!std::ranges::all_of(roll.present,
                            [](const Peer* peer) { return peer->report.has_value(); })) {
     return std::nullopt;
@@ -104,208 +100,132 @@ std::optional<Mark> Lighthouse::recover(const Roll& roll, Time now) {
     const Peer* peer = roster_.find(seat.member);
     if (peer == nullptr || !peer->report) continue;
     witnesses.push_back(peer);
+    // A founder may not have heard yet that the history it knows is over.
     const auto& state = peer->report->state;
-    if (state && state->step > committed_.step) committed_ = *state;
+    if (state && state->round > committed_.round && !view_->founding) committed_ = *state;
   }
-  if (witnesses.empty()) {
-    if (std::ranges::any_of(roll.absent, may_return)) {
-      stall(Reason::state_lost, now);
-    } else {
-      end(Reason::state_lost);
-    }
-    return std::nullopt;
-  }
-  const bool all_hold = std::ranges::all_of(witnesses, [&](const Peer* peer) {
-    return peer->voted_for_step_after(committed_, view_->epoch);
+  const bool all_hold = !witnesses.empty() && std::ranges::all_of(witnesses, [&](const Peer* peer) {
+    return peer->voted_for_round_after(committed_, view_->epoch) &&
+           peer->report.value().digest == witnesses.front()->report.value().digest;
   });
   return all_hold ? committed_.next(view_->epoch) : committed_;
 }
 
-// The newest state, counting a step that every seat has voted for.
-Mark Lighthouse::tally() {
-  votes_ = static_cast<std::size_t>(std::ranges::count_if(view_->seats, [&](const Seat& seat) {
+// The newest state, counting a round that every seat has voted for. Null if the job must end.
+std::optional<Mark> Lighthouse::tally(Roll& roll) {
+  std::vector<std::uint64_t> digests;
+  for (const Seat& seat : view_->seats) {
     const Peer* peer = roster_.find(seat.member);
-    return peer != nullptr && peer->voted_for_step_after(committed_, view_->epoch);
-  }));
-  return votes_ > 0 && votes_ == view_->seats.size() ? committed_.next(view_->epoch) : committed_;
-}
-
-bool Lighthouse::holds(const Peer& peer, const Mark& state) const {
-  return peer.holds(state) || (state.step == 0 && view_->founder == peer.id.replica);
-}
-
-bool Lighthouse::is_ready(const Peer& peer, const Mark& base) const {
-  return peer.report && peer.report->epoch == view_->epoch && peer.report->ready &&
-         peer.report->state == base;
-}
-
-// Whether the step is stuck although its members look alive. Removes those who are to blame.
-bool Lighthouse::retry_due(Roll& roll, const Mark& base, Time now) {
-  const auto ready = [&](const Peer* peer) { return is_ready(*peer, base); };
-  const auto complains = [&](const Peer* peer) {
-    return peer->report && peer->report->epoch == view_->epoch &&
-           !peer->report->unreachable.empty();
-  };
-  const bool overdue =
-      has_waited(ready_since_, !view_->paused && std::ranges::any_of(roll.present, ready),
-                 settings_.hang_timeout, now);
-  // A link mostly breaks because a member died, and then word of that comes within the wait.
-  const bool troubled = has_waited(trouble_since_, std::ranges::any_of(roll.present, complains),
-                                   settings_.heartbeat(), now);
-  if (!roll.absent.empty() || (!overdue && !troubled)) return false;
-
-  if (overdue) {
-    for (const Peer* peer : std::vector(roll.present)) {
-      if (!ready(peer)) roll.remove(peer, Reason::hung);
+    if (peer != nullptr && peer->voted_for_round_after(committed_, view_->epoch)) {
+      digests.push_back(peer->report.value().digest);
     }
   }
-  if (!roll.absent.empty()) return true;
-  assign_blame(roll);
-  if (++retries_ > max_retries) remove_most_blamed(roll, base);
-  return true;
-}
-
-// Either end of a broken link may be at fault, so the one that is on the most of them is.
-void Lighthouse::assign_blame(const Roll& roll) {
-  for (const Peer* peer : roll.present) {
-    if (!peer->report || peer->report->epoch != view_->epoch) continue;
-    if (!peer->report->holds_result) blame_[peer->id] += 1;
-    for (const MemberId& other : peer->report->unreachable) {
-      blame_[peer->id] += 2;
-      blame_[other] += 2;
-    }
+  votes_ = digests.size();
+  if (votes_ == 0 || votes_ < view_->seats.size()) return committed_;
+  if (std::cmp_equal(std::ranges::count(digests, digests.front()), votes_)) {
+    return committed_.next(view_->epoch);
   }
-}
-
-void Lighthouse::remove_most_blamed(Roll& roll, const Mark& base) {
-  const auto holders =
-      std::ranges::count_if(roll.present, [&](const Peer* peer) { return holds(*peer, base); });
-  const auto guilt = [&](const Peer* peer) {
-    return std::pair(blame_[peer->id], !holds(*peer, base));
-  };
-  const Peer* worst = nullptr;
-  std::string link_error;
-  for (const Peer* peer : roll.present) {
-    if (link_error.empty() && peer->report) link_error = peer->report->link_error;
-    if (holders == 1 && holds(*peer, base)) continue;
-    if (worst == nullptr || guilt(peer) >= guilt(worst)) worst = peer;
-  }
-  if (worst != nullptr) roll.remove(worst, Reason::cut_off, std::move(link_error));
-  retries_ = 0;
-  blame_.clear();
+  if (remove_minority(roll)) return committed_;
+  end(Reason::no_majority);
+  return std::nullopt;
 }
 
 bool Lighthouse::is_finished(const Roll& roll, const Mark& base) {
   return (view_->finished && base == view_->base) ||
          std::ranges::any_of(roll.absent, [&](const Removal& removal) {
-           return removal.reason == Reason::left && roster_.find(removal.member)->holds(base);
+           const Peer* peer = roster_.find(removal.member);
+           return removal.reason == Reason::left &&
+                  peer->report.value().leaving == Leaving::finished && peer->holds(base);
          });
 }
 
-void Lighthouse::decide_without_holder(const Roll& roll, const Mark& base, Time now) {
-  const bool recovering = phase_ == Phase::recovering;
-  // The last holders keep their seats for as long as they might come back and be needed.
-  if (base.step > 0 && !is_finished(roll, base) && std::ranges::any_of(roll.absent, may_return)) {
-    stall(Reason::state_lost, now);
+// All who came for the start are seated together, so that each has its part of the first round.
+void Lighthouse::decide_founding(const Roll& roll, const Peers& learners, const Peers& ready,
+                                 Time now) {
+  if (phase_ == Phase::recovering) {
+    View view = next_view(roll, {}, committed_);
+    view.founding = true;
+    propose(std::move(view));
     return;
   }
-  // A joiner may have healed from the last holder just in time. In a view without that donor no
-  // other can, so once they all report that view, it is certain that nobody has the state.
-  if (recovering || !roll.absent.empty()) {
-    propose(next_view(roll, {}, base));
-    return;
-  }
-  if (!std::ranges::all_of(roll.present, [&](const Peer* peer) {
-        return peer->report && peer->report->epoch == view_->epoch;
-      })) {
-    return;
-  }
-  if (view_->finished) {
-    end(Reason::job_over);
-  } else if (base.step > 0) {
-    end(Reason::state_lost);
+  const bool overdue = has_waited(founding_since_, true, settings_.hang_timeout, now);
+  const auto has_state = [&](const Peer* peer) { return peer->holds(committed_); };
+  if (roll.present.empty() ||
+      (has_state(roll.present.front()) && (ready.size() == learners.size() || overdue))) {
+    propose(next_view(roll, ready, committed_));
   } else {
-    found(roll, now);
+    teach_while_waiting(roll, learners);
   }
 }
 
-// Begins the job, or begins it again if nothing was ever committed, from one member's own state.
-void Lighthouse::found(const Roll& roll, Time now) {
-  std::vector<Peer*> newcomers = joiners(now);
-  const bool waited =
-      has_waited(first_joiner_since_, !newcomers.empty(), settings_.start_timeout, now);
-  if (roll.present.empty() && newcomers.empty()) return;
-
-  View terms = *view_;
-  if (view_->epoch == 0) {
-    if (newcomers.size() < settings_.start_replicas && !waited) return;
-    const Profile& first = newcomers.front()->report.value().profile.value();
-    terms.shares = first.shares;
-    terms.settings = first.settings;
-    std::erase_if(newcomers, [&](const Peer* peer) {
-      return first_difference(peer->report.value().profile.value(), terms).has_value();
-    });
+void Lighthouse::decide_without_holder(const Roll& roll, const Mark& base, Time now) {
+  if (roll.absent.empty()) {
+    if (view_->finished) {
+      end(Reason::job_over);
+    } else {
+      found(now);
+    }
+    return;
   }
-  View view = next_view(roll, newcomers, Mark::genesis(view_->epoch + 1));
-  view.shares = terms.shares;
-  view.settings = std::move(terms.settings);
-  view.founder = view.seats.front().member.replica;
-  deal_evenly(view);
+  // The last holders keep their seats for as long as they might come back and be needed.
+  if (!view_->founding && !is_finished(roll, base) &&
+      std::ranges::any_of(roll.absent, may_return) && !has_stalled(now)) {
+    return;
+  }
+  View view = next_view(roll, {}, base);
+  view.lost = view.lost || base.round > 0 || (phase_ == Phase::recovering && !view_->founding);
   propose(std::move(view));
 }
 
-void Lighthouse::match_donors(const Roll& roll) {
-  std::vector<Donor> donors;
-  for (const Peer* peer : roll.present) {
-    if (peer->report && peer->report->state == committed_ && peer->report->snapshot) {
-      donors.push_back({peer->id, *peer->report->snapshot});
+// Begins the job from one member's own state, or begins it again from that one's checkpoint.
+void Lighthouse::found(Time now) {
+  Peers candidates = learners(now);
+  const std::size_t present = candidates.size();
+  std::erase_if(candidates,
+                [](const Peer* peer) { return !peer->report.value().learning.can_found; });
+  const bool waited =
+      has_waited(founding_since_, !candidates.empty(), settings_.start_timeout, now);
+  if (candidates.empty()) {
+    if (has_waited(stalled_since_, present > 0, settings_.stall_timeout, now)) {
+      end(Reason::state_lost);
     }
+    return;
   }
-  if (donors.empty()) return;
-  for (Peer* peer : roll.present) {
-    if (peer->donor || holds(*peer, committed_)) continue;
-    // The epoch is in the choice so that a retry turns to another donor.
-    peer->donor = donors[(peer->id.replica + view_->epoch) % donors.size()];
-    direct(*peer);
-  }
+  if (present < settings_.start_replicas && !waited) return;
+
+  Peer* founder = std::ranges::max(candidates, {}, [](const Peer* peer) {
+    return peer->report.value().profile.value().progress;
+  });
+  View view = next_view({}, {founder}, Mark::genesis(view_->epoch + 1));
+  view.charter = founder->report.value().profile.value().charter;
+  view.founding = true;
+  propose(std::move(view));
 }
 
-std::vector<Peer*> Lighthouse::joiners(Time now) {
-  std::vector<Peer*> waiting;
-  for (auto& [replica, peer] : roster_.peers()) {
-    if (peer.report && peer.report->profile && !view_->index_of(peer.id) &&
-        !roster_.absence(peer.id, now) && !dismissal_of_unseated(*peer.report)) {
-      waiting.push_back(&peer);
-    }
-  }
-  return waiting;
-}
-
-View Lighthouse::next_view(const Roll& roll, const std::vector<Peer*>& joiners, const Mark& base) {
+View Lighthouse::next_view(const Roll& roll, const Peers& joiners, const Mark& base) {
   View view{.epoch = view_->epoch + 1,
             .base = base,
-            .shares = view_->shares,
-            .settings = view_->settings,
-            .needs_snapshot = !joiners.empty(),
+            .charter = view_->charter,
+            .full_size = settings_.start_replicas,
+            .lost = view_->lost,
             .finished = is_finished(roll, base),
             .removed = roll.absent};
   for (const Peer* peer : roll.present) {
     const std::size_t index = view_->index_of(peer->id).value();
     Seat& seat = view.seats.emplace_back(view_->seats[index]);
-    seat.first_shares = view_->shares_of(index, committed_.step + 1);
-    if (!holds(*peer, base)) view.needs_snapshot = true;
-    if (base == view_->base && view_->founder == peer->id.replica) view.founder = view_->founder;
+    seat.first_shares = view_->shares_of(index, committed_.round + 1);
   }
   for (const Peer* peer : joiners) {
-    view.seats.push_back({peer->id, peer->report.value().profile.value().address, view.epoch, {}});
+    const Profile& profile = peer->report.value().profile.value();
+    view.seats.push_back({peer->id, profile.name, profile.ranks, view.epoch, base.round, {}});
   }
   std::ranges::sort(view.seats, {}, &Seat::member);
   view.paused = view.seats.size() < settings_.min_replicas;
-  // No member has begun the step after a commit that is announced only with this view.
-  if (base == committed_) {
-    deal_leftovers(view);
-  } else {
+  // No member has begun the round after a commit that is announced only with this view.
+  if (base != committed_ || view_->founding) {
     deal_evenly(view);
+  } else if (!view.charter.elastic) {
+    deal_leftovers(view);
   }
   return view;
 }

@@ -10,12 +10,17 @@ namespace {
 constexpr int max_claims = 8;
 constexpr std::size_t max_events = 1U << 16;
 
+bool is_possible(const Profile& profile) {
+  return profile.charter.shares > 0 && profile.charter.shares <= max_shares &&
+         !profile.ranks.empty() && profile.ranks.size() == profile.intakes.size();
+}
+
 }  // namespace
 
 LighthouseServer::LighthouseServer(const LighthouseSettings& settings, ViewStore store,
-                                   const net::Token& token)
+                                   const net::Address& address, const net::Token& token)
     : store_(std::move(store)),
-      listener_(loop_, net::fresh_unix_address(), token,
+      listener_(loop_, address, token,
                 {.on_frame = std::bind_front(&LighthouseServer::on_frame, this),
                  .on_broken = [this](const net::LinkPtr& link, const Error&) { on_broken(link); }}),
       lighthouse_(claim(settings)) {
@@ -58,9 +63,8 @@ std::optional<LighthouseServer::Event> LighthouseServer::next_event(Duration tim
 
 void LighthouseServer::on_frame(const net::LinkPtr& link, const net::Frame& frame) {
   auto report = net::decode<Report>(frame.head);
-  const bool bad_profile =
-      report.profile && (report.profile->shares == 0 || report.profile->shares > max_shares);
-  if (bad_profile || members_.emplace(link, report.member).first->second != report.member) {
+  if ((report.profile && !is_possible(*report.profile)) ||
+      members_.emplace(link, report.member).first->second != report.member) {
     throw Error(Fault::protocol, "a member sent an impossible report");
   }
   links_[report.member] = link;
@@ -104,9 +108,10 @@ void LighthouseServer::carry_out(const Lighthouse::Effects& effects) {
     const auto link = links_.find(member);
     if (link != links_.end()) link->second->send({net::encode(directive), {}});
   }
-  if (effects.removals.empty() && !effects.ending) return;
+  if (effects.removals.empty() && effects.pauses.empty() && !effects.ending) return;
   const std::scoped_lock lock(mutex_);
   events_.insert(events_.end(), effects.removals.begin(), effects.removals.end());
+  events_.insert(events_.end(), effects.pauses.begin(), effects.pauses.end());
   if (effects.ending) events_.emplace_back(*effects.ending);
   while (events_.size() > max_events) events_.pop_front();
   changed_.notify_all();

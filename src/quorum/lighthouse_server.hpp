@@ -16,15 +16,17 @@ namespace roost::quorum {
 // Runs a Lighthouse on a thread of its own. Members find its address in the view store.
 class LighthouseServer {
  public:
-  // For whoever supervises the job: a member was removed, or the job has ended.
-  using Event = std::variant<Removal, Reason>;
+  // For whoever supervises the job: a member was removed or waited for, or the job has ended.
+  using Event = std::variant<Removal, Pause, Reason>;
 
-  LighthouseServer(const LighthouseSettings& settings, ViewStore store, const net::Token& token);
+  LighthouseServer(const LighthouseSettings& settings, ViewStore store, const net::Address& address,
+                   const net::Token& token);
   LighthouseServer(const LighthouseServer&) = delete;
   LighthouseServer& operator=(const LighthouseServer&) = delete;
   ~LighthouseServer() { loop_.stop(); }
 
   // Any thread.
+  const net::Address& address() const { return listener_.address(); }
   void report_death(const MemberId& member);
   // Null at the timeout. Throws once this lighthouse can no longer serve.
   std::optional<Event> next_event(Duration timeout);

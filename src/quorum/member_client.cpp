@@ -16,18 +16,25 @@ constexpr int missed_heartbeats_before_search = 4;
 
 }  // namespace
 
-MemberClient::MemberClient(net::EventLoop& loop, ViewStore store, net::Token token, Member member)
-    : loop_(loop), store_(std::move(store)), token_(std::move(token)), member_(std::move(member)) {
+MemberClient::MemberClient(net::EventLoop& loop, Locate locate, net::Token token, Member member,
+                           OnChange on_change)
+    : loop_(loop),
+      locate_(std::move(locate)),
+      token_(std::move(token)),
+      on_change_(std::move(on_change)),
+      member_(std::move(member)) {}
+
+void MemberClient::start() {
   loop_.post([this] { tick(); });
 }
 
-MemberClient::Assignment MemberClient::await_task(
-    Duration timeout, const std::function<bool(const Member&)>& pointless) {
+Task MemberClient::await_task(Duration timeout) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, timeout, [&] {
-    return !std::holds_alternative<task::Wait>(member_.next_task()) || !pointless(member_);
-  });
-  return {member_.next_task(), member_.epoch(), stop_.get_token(), member_.state()};
+  changed_.wait_for(lock, timeout,
+                    [&] { return !std::holds_alternative<task::Wait>(member_.next_task()); });
+  Task task = member_.take_task();
+  settle_locked();
+  return task;
 }
 
 void MemberClient::update(const std::function<void(Member&)>& change) {
@@ -42,10 +49,14 @@ void MemberClient::settle_locked() {
       link_->send({net::encode(*report), {}});
     }
   }
-  if (std::exchange(stop_epoch_, member_.epoch()) != member_.epoch()) {
-    std::exchange(stop_, {}).request_stop();
+  Standing standing{member_.view(), member_.lessons(), member_.dismissal()};
+  if (standing.view != standing_.view || standing.lessons != standing_.lessons ||
+      standing.dismissal.has_value() != standing_.dismissal.has_value()) {
+    standing_ = std::move(standing);
+    on_change_(standing_);
+    // Tells the lighthouse at once, if it was not the one to decide.
+    if (standing_.dismissal && link_) link_->close();
   }
-  if (member_.dismissed()) stop_.request_stop();
   changed_.notify_all();
 }
 
@@ -55,7 +66,7 @@ void MemberClient::tick() {
   update([&](Member& member) {
     member.tick(Clock::now());
     heartbeat = member.heartbeat();
-    dismissed = member.dismissed();
+    dismissed = member.dismissal().has_value();
   });
   if (dismissed) return;
   // A lighthouse that is frozen keeps its connections, and may have a successor.
@@ -66,12 +77,12 @@ void MemberClient::tick() {
 void MemberClient::find_lighthouse() {
   net::Address address;
   try {
-    address = store_.load().record.lighthouse;
+    address = locate_();
   } catch (const Error& error) {
     warn(error.what());
   }
   const std::scoped_lock lock(mutex_);
-  if (address.empty() || member_.dismissed() || (link_ && address == lighthouse_)) return;
+  if (address.empty() || member_.dismissal() || (link_ && address == lighthouse_)) return;
   if (link_) link_->close();
   lighthouse_ = address;
   link_ = net::Link::dial(

@@ -3,29 +3,33 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
-#include <stop_token>
 
 #include "net/link.hpp"
 #include "quorum/member.hpp"
-#include "quorum/view_store.hpp"
 
 namespace roost::quorum {
 
-// Connects a Member to whichever lighthouse the view store names. Heartbeats come from the loop's
-// thread, so a busy trainer does not stop them. The public functions may be called from any thread.
+// What calls that are under way must heed.
+struct Standing {
+  std::shared_ptr<const View> view;  // Null without a seat.
+  std::vector<std::uint64_t> lessons;
+  std::optional<Dismissal> dismissal;
+};
+
+// Connects a Member to the current lighthouse. Heartbeats come from the loop's thread, so a busy
+// trainer does not stop them. The public functions may be called from any thread.
 class MemberClient {
  public:
-  struct Assignment {
-    Task task;
-    std::uint64_t epoch = 0;
-    std::stop_token stop;  // Fires when the epoch ends or the member is dismissed.
-    std::optional<Mark> state;
-  };
+  using Locate = std::function<net::Address()>;  // Empty while there is no lighthouse.
+  // Runs under the lock, before anybody can get a task that follows from the change.
+  using OnChange = std::function<void(const Standing&)>;
 
-  MemberClient(net::EventLoop& loop, ViewStore store, net::Token token, Member member);
+  MemberClient(net::EventLoop& loop, Locate locate, net::Token token, Member member,
+               OnChange on_change);
 
-  // Waits while `pointless` holds and the member's task is to wait, or until the timeout.
-  Assignment await_task(Duration timeout, const std::function<bool(const Member&)>& pointless);
+  void start();
+  // Gives task::Wait only at the timeout.
+  Task await_task(Duration timeout);
   // Runs `change` under the lock, and sends what follows from it.
   void update(const std::function<void(Member&)>& change);
 
@@ -35,8 +39,9 @@ class MemberClient {
   void settle_locked();
 
   net::EventLoop& loop_;
-  ViewStore store_;
+  Locate locate_;
   net::Token token_;
+  OnChange on_change_;
 
   // Loop thread only.
   net::Address lighthouse_;
@@ -47,8 +52,7 @@ class MemberClient {
   std::condition_variable changed_;
   Member member_;
   net::LinkPtr link_;
-  std::stop_source stop_;
-  std::uint64_t stop_epoch_ = 0;
+  Standing standing_;
 };
 
 }  // namespace roost::quorum

@@ -9,15 +9,30 @@
 #include <vector>
 
 #include "quorum/view.hpp"
-#include "rdma/handle.hpp"
 
 namespace roost::quorum {
 
 struct Profile {
-  net::Address address;
-  std::uint32_t shares = 0;
-  std::vector<Setting> settings;
+  std::string name;  // If there is one, it is the same after a restart.
+  std::vector<collective::Endpoint> ranks;
+  std::vector<net::Address> intakes;  // Where each rank hears from its donors.
+  Charter charter;
+  std::uint64_t progress = 0;  // Of those who could found the job, the furthest does.
 };
+
+// How far a member without a seat is.
+struct Learning {
+  std::uint64_t lesson = 0;  // The newest that it has heard of.
+  bool asking = true;        // It has no use for that one, and is ready for another.
+  std::string error;         // If that one failed through no fault of its size.
+  bool can_found = true;
+  bool warm = false;     // It has been through the training code once.
+  bool crowded = false;  // Its buffer of updates is filling up.
+  bool operator==(const Learning&) const = default;
+};
+
+enum class Leaving : std::uint8_t { no, early, finished };
+constexpr Leaving last_value(Leaving /*unused*/) { return Leaving::finished; }
 
 // From a member.
 struct Report {
@@ -27,27 +42,38 @@ struct Report {
   std::uint64_t sequence = 0;
   std::uint64_t epoch = 0;         // 0 until it has a seat.
   std::optional<Profile> profile;  // Until it has a seat.
+  Learning learning;               // Likewise.
 
   std::optional<Mark> state;
-  bool ready = false;  // It has computed its shares of the next step.
-  // Its vote: it holds the sum for the next step, and keeps it until the lighthouse decides.
+  bool can_offer = false;  // A joiner could start from its trainer's state as it is.
+  bool ready = false;      // It has done its part of the next round.
+  bool idle = false;       // That part took no work, so it says nothing of how long others need.
+  bool patient = false;    // It runs something that has no deadline.
+  // Its vote: it holds the sum for the next round, and keeps it until the lighthouse decides.
   bool holds_result = false;
-  std::optional<rdma::Handle> snapshot;  // Of `state`.
-  std::vector<MemberId> unreachable;     // Those that it could not exchange data with.
-  std::string link_error;                // Why not, for the first of them.
-  bool leaving = false;
+  std::uint64_t digest = 0;           // Of the weights that it votes with.
+  std::vector<MemberId> unreachable;  // Those that it could not exchange data with.
+  std::string link_error;             // Why not, for the first of them.
+  std::optional<std::uint32_t> silent_rank;
+  Leaving leaving = Leaving::no;
 };
 
-struct Donor {
-  MemberId member;
-  rdma::Handle snapshot;
+// Each donor sends the learner its stripe of the state at the next point where a joiner can start,
+// and then of each round's result. Lessons are not stored, and end with their lighthouse.
+struct Lesson {
+  std::uint64_t id = 0;  // Rises, also from one lighthouse to the next.
+  MemberId learner;
+  std::vector<net::Address> intakes;
+  std::vector<MemberId> donors;
 };
 
 struct Orders {
   std::uint64_t epoch = 0;
   Mark committed;
-  std::shared_ptr<const View> view;  // Left out for a member that has it.
-  std::optional<Donor> donor;
+  std::shared_ptr<const View> view;  // For a seat that lacks it.
+  std::vector<Lesson> lessons;       // Those that the member has a part in.
+  bool founding = false;
+  bool hold = false;  // Begin no further step, so that a learner can catch up.
 };
 
 struct Dismissal {
@@ -60,6 +86,7 @@ struct Directive {
   std::uint64_t term = 0;
   std::uint64_t sequence = 0;
   std::uint32_t heartbeat_ms = 0;
+  std::uint64_t silence_ms = 0;
   std::optional<Orders> orders;
   std::optional<Dismissal> dismissal;
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-// Who computes which shares of a step.
+// Who computes which shares of a round.
 
 #include <cstdint>
 #include <vector>

@@ -12,7 +12,7 @@ bool Peer::holds(const Mark& state) const {
          (report->holds_result && report->state->next(report->epoch) == state);
 }
 
-bool Peer::voted_for_step_after(const Mark& state, std::uint64_t epoch) const {
+bool Peer::voted_for_round_after(const Mark& state, std::uint64_t epoch) const {
   return report && report->holds_result && report->epoch == epoch && report->state == state;
 }
 
@@ -28,27 +28,43 @@ Peer* Roster::find(const MemberId& id) {
   return entry != peers_.end() && entry->second.id == id ? &entry->second : nullptr;
 }
 
-std::optional<Reason> Roster::absence(const MemberId& id, Time now) const {
+std::optional<Removal> Roster::absence(const MemberId& id, Time now) const {
   const Peer& peer = peers_.at(id.replica);
-  if (peer.id != id) return Reason::died;
-  if (peer.report && peer.report->leaving) return Reason::left;
-  if (peer.dead) return Reason::died;
-  if (!peer.connected) return Reason::disconnected;
-  if (now - peer.heard > silence_timeout_) return Reason::silent;
+  if (peer.id != id) return Removal{id, Reason::died};
+  if (peer.report && peer.report->leaving != Leaving::no) return Removal{id, Reason::left};
+  if (peer.dead) return Removal{id, Reason::died};
+  if (!peer.connected) return Removal{id, Reason::disconnected};
+  if (now - peer.heard > silence_timeout_) return Removal{id, Reason::silent};
+  if (peer.report && peer.report->silent_rank) {
+    return Removal{id, Reason::silent, text("rank {}", *peer.report->silent_rank)};
+  }
   return std::nullopt;
+}
+
+void Roster::forget_unheard_since(Time time, const View& view) {
+  std::erase_if(peers_, [&](const auto& entry) {
+    return entry.second.heard < time &&
+           std::ranges::none_of(
+               view.seats, [&](const Seat& seat) { return seat.member.replica == entry.first; });
+  });
 }
 
 void Roster::forgive_silence(Time now) {
   for (auto& [replica, peer] : peers_) peer.heard = now;
 }
 
-std::optional<std::string> first_difference(const Profile& newcomer, const View& job) {
+std::optional<std::string> first_difference(const Charter& newcomer, const Charter& job) {
   if (newcomer.shares != job.shares) {
     return text("shares is {} here and {} in the job", newcomer.shares, job.shares);
   }
-  const auto [ours, theirs] = std::ranges::mismatch(newcomer.settings, job.settings);
-  const bool has_ours = ours != newcomer.settings.end();
-  const bool has_theirs = theirs != job.settings.end();
+  return first_difference(newcomer.settings, job.settings);
+}
+
+std::optional<std::string> first_difference(const std::vector<Setting>& newcomer,
+                                            const std::vector<Setting>& job) {
+  const auto [ours, theirs] = std::ranges::mismatch(newcomer, job);
+  const bool has_ours = ours != newcomer.end();
+  const bool has_theirs = theirs != job.end();
   if (!has_ours && !has_theirs) return std::nullopt;
   if (!has_ours) return text("the job has {}, which is missing here", theirs->name);
   if (!has_theirs) return text("the job has no {}", ours->name);

@@ -19,14 +19,14 @@ struct Peer {
   bool silence_reported = false;  // While it was waiting for a seat.
   // Only one that was sent to this lighthouse, so its sender is fenced off from older ones.
   std::optional<Report> report;
-  std::optional<Donor> donor;
+  std::optional<Dismissal> expelled;  // Before it had a seat.
 
   // Whether it has `state`, or can reach it with the result that it holds.
   bool holds(const Mark& state) const;
-  bool voted_for_step_after(const Mark& state, std::uint64_t epoch) const;
+  bool voted_for_round_after(const Mark& state, std::uint64_t epoch) const;
 };
 
-// All replicas that a lighthouse has heard of.
+// All replicas that a lighthouse has heard of lately.
 class Roster {
  public:
   explicit Roster(Duration silence_timeout) : silence_timeout_(silence_timeout) {}
@@ -36,8 +36,10 @@ class Roster {
   Peer* find(const MemberId& id);
 
   // Null for a member that can take part.
-  std::optional<Reason> absence(const MemberId& id, Time now) const;
+  std::optional<Removal> absence(const MemberId& id, Time now) const;
   void forgive_silence(Time now);
+  // Those without a seat, that is. Members that choose a new number at each start add up.
+  void forget_unheard_since(Time time, const View& view);
 
   std::map<std::uint32_t, Peer>& peers() { return peers_; }
 
@@ -47,6 +49,8 @@ class Roster {
 };
 
 // The first way in which a newcomer differs from the job, if there is one.
-std::optional<std::string> first_difference(const Profile& newcomer, const View& job);
+std::optional<std::string> first_difference(const std::vector<Setting>& newcomer,
+                                            const std::vector<Setting>& job);
+std::optional<std::string> first_difference(const Charter& newcomer, const Charter& job);
 
 }  // namespace roost::quorum

@@ -8,7 +8,7 @@ namespace roost::quorum {
 
 Mark Mark::genesis(std::uint64_t epoch) { return {0, hash_of({epoch})}; }
 
-Mark Mark::next(std::uint64_t epoch) const { return {step + 1, hash_of({history, step, epoch})}; }
+Mark Mark::next(std::uint64_t epoch) const { return {round + 1, hash_of({history, round, epoch})}; }
 
 std::string describe(Reason reason) {
   switch (reason) {
@@ -24,6 +24,14 @@ std::string describe(Reason reason) {
       return "it had not finished the step when the hang timeout ran out";
     case Reason::cut_off:
       return "its connections to other replicas kept failing";
+    case Reason::diverged:
+      return "its weights differ from the other replicas'";
+    case Reason::lost_track:
+      return "it lost its donors while it was catching up";
+    case Reason::no_majority:
+      return "the replicas' weights differ, and no majority agrees. Give the Replica all that "
+             "outlives a step as its state, and update it on every replica alike. If that is so, "
+             "suspect the hardware, and resume from the last checkpoint";
     case Reason::evicted:
       return "the job went on without it";
     case Reason::mismatch:
@@ -46,9 +54,17 @@ std::optional<std::size_t> View::index_of(const MemberId& member) const {
   return static_cast<std::size_t>(seat - seats.begin());
 }
 
-ShareList View::shares_of(std::size_t index, std::uint64_t step) const {
-  if (step == base.step + 1) return seats.at(index).first_shares;
-  return even_part(shares, seats.size(), index);
+ShareList View::shares_of(std::size_t index, std::uint64_t round) const {
+  return round == base.round + 1 ? seats.at(index).first_shares : even_shares(index);
+}
+
+ShareList View::even_shares(std::size_t index) const {
+  const std::size_t parts = std::max<std::size_t>(seats.size(), charter.elastic ? full_size : 0);
+  return even_part(charter.shares, parts, index);
+}
+
+bool View::audits(std::uint64_t round) const {
+  return std::ranges::any_of(seats, [&](const Seat& seat) { return seat.joined + 1 == round; });
 }
 
 }  // namespace roost::quorum

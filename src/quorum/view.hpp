@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "net/socket.hpp"
+#include "collective/endpoint.hpp"
 #include "quorum/plan.hpp"
 
 namespace roost::quorum {
@@ -19,13 +19,14 @@ struct MemberId {
   auto operator<=>(const MemberId&) const = default;
 };
 
-// Names a state of training by its step and by the commits that led to it.
+// Names a state of training by the commits that led to it. A *round* is what one commit decides: a
+// step, a sync, or the result of a function that one replica ran.
 struct Mark {
-  std::uint64_t step = 0;
+  std::uint64_t round = 0;
   std::uint64_t history = 0;
 
   static Mark genesis(std::uint64_t epoch);
-  // The state after the next step, as it was attempted in `epoch`.
+  // The state after the next round, as it was attempted in `epoch`.
   Mark next(std::uint64_t epoch) const;
   bool operator==(const Mark&) const = default;
 };
@@ -37,6 +38,15 @@ struct Setting {
   bool operator==(const Setting&) const = default;
 };
 
+// What all members of a job have in common.
+struct Charter {
+  std::uint32_t shares = 0;
+  bool elastic = false;  // A member's shares are lost with it, rather than dealt to the others.
+  bool replays = true;   // A joiner can catch up. Otherwise the others wait for it.
+  bool striped = true;   // All members have the same state, so each can donate a part.
+  std::vector<Setting> settings;
+};
+
 // Why a member is out, or why the job is.
 enum class Reason : std::uint8_t {
   died,
@@ -45,9 +55,12 @@ enum class Reason : std::uint8_t {
   silent,
   hung,
   cut_off,   // Its links to other members keep failing.
+  diverged,  // Its weights are not the majority's.
   evicted,   // For one of the above, no longer known.
   mismatch,  // Its settings are not the job's.
+  lost_track,
   no_lighthouse,
+  no_majority,
   state_lost,
   too_few_replicas,
   job_over,
@@ -63,11 +76,14 @@ struct Removal {
   std::string detail;
 };
 
+// Every seat holds the view's base or a later state: a joiner gets one only once it has caught up.
 struct Seat {
   MemberId member;
-  net::Address address;     // For all-reduces.
-  std::uint64_t since = 0;  // The epoch from which it has been a member without a break.
-  ShareList first_shares;   // For the step after the base, which an earlier view may have begun.
+  std::string name;
+  std::vector<collective::Endpoint> ranks;
+  std::uint64_t since = 0;   // The epoch from which it has been a member without a break.
+  std::uint64_t joined = 0;  // The round of that epoch's base.
+  ShareList first_shares;    // For the round after the base, which an earlier view may have begun.
 };
 
 // A membership. It is stored before any member sees it. Commits are not stored: each needs the vote
@@ -76,19 +92,22 @@ struct View {
   std::uint64_t epoch = 0;  // 0 before the job has begun.
   Mark base;                // The newest state when the view began.
   std::vector<Seat> seats;  // In the order of their replicas.
-  std::uint32_t shares = 0;
-  std::vector<Setting> settings;
+  Charter charter;
+  std::uint32_t full_size = 0;  // An elastic seat has the shares that it would among this many.
 
-  std::optional<std::uint32_t> founder;  // At step 0: the replica whose own state is the base.
-  bool needs_snapshot = false;           // Some seat may lack the base.
-  bool paused = false;                   // There are too few seats to train.
-  bool finished = false;                 // A member left of its own accord, holding the base.
-  std::vector<Removal> removed;          // Since the view before.
+  bool founding = false;  // The only seat's own state is the base, and it teaches the others.
+  bool lost = false;      // Committed state was lost, so a founder needs a checkpoint.
+  bool paused = false;    // There are too few seats to train.
+  bool finished = false;  // A member came to the program's end, holding the base.
+  std::vector<Removal> removed;  // Since the view before.
   // Stored like any decision, so that a lighthouse that was replaced cannot end the job.
   std::optional<Reason> ending;
 
   std::optional<std::size_t> index_of(const MemberId& member) const;
-  ShareList shares_of(std::size_t index, std::uint64_t step) const;
+  ShareList shares_of(std::size_t index, std::uint64_t round) const;
+  ShareList even_shares(std::size_t index) const;
+  // Whether a seat is new in that round, so that the weights must be compared in full.
+  bool audits(std::uint64_t round) const;
 };
 
 // What the view store holds.

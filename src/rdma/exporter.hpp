@@ -2,7 +2,6 @@
 
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "net/listener.hpp"
 #include "rdma/handle.hpp"
@@ -17,21 +16,15 @@ class Exporter {
 
   void start() { listener_.start(); }
   Handle expose(Bytes memory);
-  // Ends reads that are under way, so that the memory may change as soon as this returns.
+  // Reads that are under way go on, and keep the memory alive.
   void withdraw(const Handle& handle);
 
  private:
-  struct Buffer {
-    Bytes memory;
-    std::set<net::LinkPtr> readers;
-  };
-
   void serve(const net::LinkPtr& link, const net::Frame& frame);
-  void forget(const net::LinkPtr& link);
 
   net::Listener listener_;
   std::mutex mutex_;
-  std::map<std::uint64_t, Buffer> buffers_;
+  std::map<std::uint64_t, Bytes> buffers_;
 };
 
 }  // namespace roost::rdma

@@ -1,17 +1,35 @@
 #include "replica/participant.hpp"
 
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
 #include <utility>
 
+#include "base/hash.hpp"
+#include "base/log.hpp"
 #include "base/overloaded.hpp"
 #include "base/text.hpp"
 #include "net/codec.hpp"
+#include "quorum/view_store.hpp"
 
 namespace roost::replica {
 
 using quorum::Member;
 namespace task = quorum::task;
+using Answers = std::vector<Answer>;
 
 namespace {
+
+// For a stuck trainer to notice its dismissal, where no supervisor kills it first.
+constexpr Duration time_to_notice = std::chrono::seconds(10);
+// A joiner has no part in the all-reduces between a commit and the next entry.
+constexpr std::uint64_t first_operation_after_entry = std::uint64_t{1} << 32U;
+
+struct UpdateHead {
+  std::uint64_t kind = 0;
+  std::vector<SeatNotes> notes;
+};
 
 std::uint32_t checked_shares(std::uint32_t shares) {
   if (shares >= 1 && shares <= quorum::max_shares) return shares;
@@ -19,123 +37,231 @@ std::uint32_t checked_shares(std::uint32_t shares) {
               text("a step has from 1 to {} shares, not {}", quorum::max_shares, shares));
 }
 
+quorum::MemberClient::Locate locator(const ParticipantSettings& settings) {
+  if (!settings.lighthouse.empty()) return [address = settings.lighthouse] { return address; };
+  return
+      [store = quorum::ViewStore(settings.view_store)] { return store.load().record.lighthouse; };
+}
+
 }  // namespace
 
-Participant::Participant(const ParticipantSettings& settings, const net::Token& token)
-    : token_(token),
-      sums_(device::cpu(), checked_shares(settings.shares), settings.floats),
-      result_(sums_.fresh_vector()),
-      exchange_(data_loop_, net::any_loopback_port(), token,
-                [this](std::uint64_t epoch, std::uint32_t rank, const Error& error) {
-                  on_link_broken(epoch, rank, error);
-                }),
-      exporter_(data_loop_, net::any_loopback_port(), token),
-      client_(control_loop_, quorum::ViewStore(settings.view_store), token,
-              Member(settings.id, {exchange_.address(), settings.shares, settings.settings},
-                     settings.patience, Clock::now())) {
-  exchange_.start();
-  exporter_.start();
+Participant::Participant(std::shared_ptr<Crew> crew, const ParticipantSettings& settings,
+                         const net::Token& token)
+    : id_(settings.id),
+      hang_signal_(settings.hang_signal),
+      trainer_thread_(::gettid()),
+      delegate_(std::move(crew), std::bind_front(&Participant::on_standing, this)),
+      reducer_(data_loop_, settings.listen, token, settings.shares_memory,
+               checked_shares(settings.charter.shares), settings.floats, delegate_),
+      donor_(data_loop_, settings.listen, token, settings.id, delegate_.crew().rank()),
+      intake_(data_loop_, settings.listen, token,
+              [this] { delegate_.raise(Delegate::Crowded{}); }) {
+  reducer_.start();
+  donor_.start();
+  intake_.start();
+  delegate_.start({settings.id, locator(settings), settings.patience}, token,
+                  {settings.name,
+                   {reducer_.endpoint()},
+                   {intake_.address()},
+                   settings.charter,
+                   settings.progress});
 }
 
 Participant::~Participant() {
-  control_loop_.stop();
+  delegate_.stop();
   data_loop_.stop();
 }
 
-Turn Participant::next_turn(Duration timeout) {
-  const auto assignment =
-      client_.await_task(timeout, [&](const Member& member) { return state_ || !member.state(); });
-  exchange_.hang_up_unless(assignment.epoch);
-  if (!state_ && assignment.state) {
-    state_ = assignment.state;
-    return turn::Begin{assignment.state->step};
-  }
-  return std::visit(
-      Overloaded{[](const task::Wait&) -> Turn { return turn::Idle{}; },
-                 [&](const task::Heal& heal) { return fetch(heal, assignment.stop); },
-                 [](const task::Offer&) -> Turn { return turn::Offer{}; },
-                 [](const task::Compute& compute) -> Turn { return turn::Compute{compute.share}; },
-                 [&](const task::Reduce& attempt) -> Turn {
-                   reduce(attempt, assignment.stop);
-                   return turn::Idle{};
-                 },
-                 [&](const task::Apply& commit) { return apply(commit); },
-                 [](const quorum::Dismissal& dismissal) -> Turn { return dismissal; }},
-      assignment.task);
+void Participant::enter(bool keeps_state) {
+  delegate_.update([&](Member& member) { member.enter(keeps_state); });
 }
 
-Turn Participant::fetch(const task::Heal& task, const std::stop_token& stop) {
+void Participant::begin(const RoundTerms& terms) {
+  reducer_.begin(terms, id_.replica);
+  terms_ = terms;
+  audit_ = 0;
+  delegate_.update([&](Member& member) { member.begin({terms.dealt, terms.idle}); });
+}
+
+Turn Participant::next_turn(Duration timeout) {
+  const quorum::Task next = delegate_.next_task(timeout);
+  reducer_.catch_up();
+  return std::visit(Overloaded{[](const task::Wait&) -> Turn { return turn::Idle{}; },
+                               [&](const task::Follow& wanted) -> Turn {
+                                 follow(wanted.lesson, timeout);
+                                 return turn::Idle{};
+                               },
+                               [&](const task::Restore& wanted) { return restore(wanted); },
+                               [&](const task::Replay&) { return replay(); },
+                               [&](const task::Offer& wanted) -> Turn {
+                                 to_offer_ = wanted.lessons;
+                                 return turn::Offer{};
+                               },
+                               [&](const task::Proceed& wanted) -> Turn {
+                                 operations_ = first_operation_after_entry;
+                                 return wanted;
+                               },
+                               [&](const task::Compute& wanted) -> Turn {
+                                 computing_ = wanted;
+                                 return wanted;
+                               },
+                               [&](const task::Reduce& wanted) -> Turn {
+                                 reduce(wanted);
+                                 return turn::Idle{};
+                               },
+                               [&](const task::Apply& wanted) { return apply(wanted); },
+                               [&](const quorum::Dismissal& dismissal) -> Turn {
+                                 knows_of_dismissal_ = true;
+                                 return dismissal;
+                               },
+                               [](const auto& other) -> Turn { return other; }},
+                    next);
+}
+
+void Participant::founded() {
+  state_ = view()->base;
+  delegate_.finish({}, [](Member& member, const Answers&) { member.founded(); });
+}
+
+void Participant::follow(const quorum::Lesson& lesson, Duration timeout) {
+  if (std::exchange(received_in_, lesson.id) != lesson.id) received_.reset();
+  Answer answer;
   try {
-    auto parts = heal::pull(data_loop_, token_, task.donor.snapshot, task.state, stop);
-    restoring_epoch_ = task.epoch;
-    return turn::Restore{task.state.step, task.donor.member.replica, std::move(parts)};
-  } catch (const Error& error) {
-    client_.update(
-        [&](Member& member) { member.unreachable(task.epoch, task.donor.member, error.what()); });
-    return turn::Idle{};
+    if (!received_) received_ = intake_.next(lesson.id, timeout);
+  } catch (const heal::FellBehind&) {
+    answer.failure = "";
+  } catch (const std::exception& error) {
+    answer.failure = error.what();
   }
+  answer.done = received_.has_value();
+  if (received_) answer.state = received_->state;
+  delegate_.finish(answer, [&](Member& member, const Answers& answers) {
+    for (const Answer& each : answers) {
+      if (each.failure) member.lesson_failed(lesson.id, *each.failure);
+    }
+    if (std::ranges::all_of(answers, &Answer::done)) member.received(lesson.id, answer.state);
+  });
+}
+
+Turn Participant::restore(const task::Restore& task) {
+  heal::Shipment snapshot = std::exchange(received_, std::nullopt).value();
+  state_ = snapshot.state;
+  turn::Restore turn{{}, std::move(snapshot.head), std::move(snapshot.parts)};
+  for (const quorum::MemberId& donor : task.donors) turn.donors.push_back(donor.replica);
+  return turn;
 }
 
 void Participant::restored() {
-  client_.update([&](Member& member) { member.healed(restoring_epoch_); });
+  delegate_.finish({}, [](Member& member, const Answers&) { member.restored(); });
 }
 
-void Participant::offer(const heal::Parts& parts) {
-  ROOST_ASSERT(state_.has_value());
-  const rdma::Handle& handle = offer_.emplace(exporter_, *state_, parts).handle();
-  client_.update([&](Member& member) { member.offered(handle); });
+Turn Participant::replay() {
+  const heal::Shipment update = std::exchange(received_, std::nullopt).value();
+  ROOST_ASSERT(update.state.round == state_.round + 1);
+  state_ = update.state;
+  auto [kind, notes] = net::decode<UpdateHead>(update.head.chars());
+  delegate_.update([](Member& member) { member.replayed(); });
+  return turn::Commit{kind, std::move(notes), false, update.parts.at(0)};
 }
 
-Bytes Participant::share_vector() {
-  if (share_vector_.data() == nullptr) share_vector_ = sums_.fresh_vector();
-  return share_vector_;
+void Participant::offer(Bytes head, std::vector<Bytes> parts) {
+  donor_.offer(to_offer_, {state_, std::move(head), std::move(parts)});
+  delegate_.update([&](Member& member) { member.offered(to_offer_); });
 }
 
-void Participant::computed(std::uint32_t share, std::string note) {
-  sums_.add(share, std::exchange(share_vector_, {}));
-  own_notes_.push_back({share, std::move(note)});
-  client_.update([&](Member& member) { member.computed(share); });
+void Participant::audited(std::uint64_t digest) {
+  audit_ = digest;
+  delegate_.update([](Member& member) { member.audited(); });
 }
 
-void Participant::reduce(const task::Reduce& task, const std::stop_token& stop) {
-  std::vector<net::Address> ranks;
-  for (const quorum::Seat& seat : task.view->seats) ranks.push_back(seat.address);
-  std::vector<Bytes> gathered;
-  try {
-    gathered = exchange_.all_reduce(task.attempt, task.rank, ranks, sums_,
-                                    Bytes::copy_of(net::encode(own_notes_)), result_, stop);
-  } catch (const Error& error) {
-    if (error.kind() == Fault::aborted) return;
-    throw;
-  }
-  all_notes_.assign(sums_.shares(), {});
-  for (const Bytes& notes : gathered) {
-    for (auto& [share, note] : net::decode<std::vector<ShareNote>>(notes.chars())) {
-      all_notes_.at(share) = std::move(note);
-    }
-  }
-  client_.update([&](Member& member) { member.reduced(task.attempt); });
+void Participant::warmed() {
+  delegate_.finish({}, [](Member& member, const Answers&) { member.warmed(); });
+}
+
+void Participant::set_patient(bool patient) {
+  delegate_.update([&](Member& member) { member.set_patient(patient); });
+}
+
+Bytes Participant::open_vector() {
+  Bytes vector = reducer_.open(computing_ ? computing_->share : 0);
+  if (computing_ && computing_->then) reducer_.launch(*computing_->then, false);
+  return vector;
+}
+
+void Participant::computed(std::optional<std::string> note) {
+  const std::uint32_t share = std::exchange(computing_, std::nullopt).value().share;
+  const bool took_work = note.has_value();
+  if (note) reducer_.add_note(share, std::move(*note));
+  delegate_.finish({}, [&](Member& member, const Answers&) { member.computed(share, took_work); });
+}
+
+void Participant::overlap() {
+  if (const auto task = delegate_.peek_reduce()) reducer_.launch(*task, true);
+}
+
+void Participant::reduce(const task::Reduce& task) {
+  // A view that has gone on without its newcomer asks for no audit, and may have had one.
+  const auto current = view();
+  const bool audits = current && current->audits(task.attempt.round);
+  const Answer answer{reducer_.reduce(task), hash_of({terms_.digest, audits ? audit_ : 0})};
+  delegate_.finish(answer, [&](Member& member, const Answers& answers) {
+    std::uint64_t digest = 0;
+    for (const Answer& each : answers) digest = hash_of({digest, each.digest});
+    if (std::ranges::all_of(answers, &Answer::done)) member.reduced(task.attempt, digest);
+  });
 }
 
 Turn Participant::apply(const task::Apply& task) {
-  offer_.reset();
-  sums_.clear();
-  own_notes_.clear();
   state_ = task.state;
-  client_.update([](Member& member) { member.applied(); });
-  return turn::Commit{task.state.step, task.replicas, task.leader, std::move(all_notes_)};
+  operations_ = 0;
+  donor_.settle();
+  if (donor_.is_teaching()) {
+    const std::string head = net::encode(UpdateHead{terms_.kind, reducer_.notes()});
+    donor_.publish({state_, Bytes::copy_of(head), {reducer_.result()}});
+  }
+  delegate_.update([](Member& member) { member.applied(); });
+  return turn::Commit{terms_.kind, reducer_.notes(), task.leader, reducer_.result()};
 }
 
-void Participant::leave(Duration timeout) {
-  client_.update([](Member& member) { member.leave(); });
-  client_.await_task(timeout, [](const Member&) { return true; });
+std::vector<Bytes> Participant::all_reduce(std::uint64_t epoch, const Bytes& vector, bool quantized,
+                                           const std::optional<std::string>& note) {
+  const auto set_blocked = [this](bool blocked) {
+    delegate_.update([&](Member& member) { member.set_blocked(blocked); });
+  };
+  set_blocked(true);
+  try {
+    auto notes =
+        reducer_.all_reduce({epoch, state_.round + 1, operations_++}, id_, vector, quantized, note);
+    set_blocked(false);
+    return notes;
+  } catch (const Error&) {
+    set_blocked(false);
+    throw;
+  }
 }
 
-// On the data loop's thread.
-void Participant::on_link_broken(std::uint64_t epoch, std::uint32_t rank, const Error& error) {
-  client_.update([&](Member& member) {
-    if (member.epoch() == epoch)
-      member.unreachable(epoch, member.view()->seats.at(rank).member, error.what());
+void Participant::leave(bool finished, Duration timeout) {
+  knows_of_dismissal_ = true;
+  donor_.settle();
+  delegate_.finish({}, [&](Member& member, const Answers&) {
+    member.leave(finished ? quorum::Leaving::finished : quorum::Leaving::early);
+  });
+  delegate_.next_task(timeout);
+}
+
+// On the member's thread or the crew's, or on the trainer's.
+void Participant::on_standing(const quorum::Standing& standing) {
+  const auto lessons = standing.dismissal ? std::vector<std::uint64_t>() : standing.lessons;
+  donor_.keep_only(lessons);
+  intake_.keep_only(lessons);
+  if (!standing.dismissal || hang_signal_ == 0) return;
+  const quorum::Reason reason = standing.dismissal->reason;
+  if (reason == quorum::Reason::hung) ::tgkill(::getpid(), trainer_thread_, hang_signal_);
+  if (reason != quorum::Reason::hung && reason != quorum::Reason::died) return;
+  data_loop_.after(time_to_notice, [this, reason] {
+    if (knows_of_dismissal_) return;
+    warn(text("ending this process, which is stuck and out of the job: {}", describe(reason)));
+    ::_exit(1);
   });
 }
 

@@ -1,109 +1,137 @@
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "collective/exchange.hpp"
-#include "heal/snapshot.hpp"
-#include "quorum/member_client.hpp"
+#include "heal/donor.hpp"
+#include "heal/intake.hpp"
+#include "replica/reducer.hpp"
 
 namespace roost::replica {
 
-// What the trainer has to do next.
+// What the trainer has to do next. See quorum::task for those that it shares with the member.
 namespace turn {
 
 struct Idle {};  // Nothing yet; ask again.
 
 struct Restore {  // Load this state, then call restored().
-  std::uint64_t step = 0;
-  std::uint32_t donor = 0;
-  heal::Parts parts;
-};
-
-struct Begin {  // Once, before any of those below: the replica holds the state after `step`.
-  std::uint64_t step = 0;
+  std::vector<std::uint32_t> donors;
+  Bytes head;
+  std::vector<Bytes> parts;
 };
 
 struct Offer {};  // Call offer().
 
-struct Compute {  // Fill share_vector(), then call computed().
-  std::uint32_t share = 0;
-};
-
-struct Commit {  // result() is the step's sum, until the next step's all-reduce.
-  std::uint64_t step = 0;
-  std::vector<std::uint32_t> replicas;
+struct Commit {
+  std::uint64_t kind = 0;
+  std::vector<SeatNotes> notes;  // In the order of the seats.
   bool leader = false;
-  std::vector<std::string> notes;  // One per share, in order.
+  Bytes sum;  // The trainer's, until it opens a vector or asks for a turn in the next round.
 };
 
 }  // namespace turn
 
-using Turn = std::variant<turn::Idle, turn::Restore, turn::Begin, turn::Offer, turn::Compute,
-                          turn::Commit, quorum::Dismissal>;
+using Turn = std::variant<turn::Idle, quorum::task::Found, turn::Restore, turn::Offer,
+                          quorum::task::Proceed, quorum::task::Leave, quorum::task::Compute,
+                          quorum::task::Audit, turn::Commit, quorum::Dismissal>;
 
 struct ParticipantSettings {
   quorum::MemberId id;
+  // The lighthouse is at this address or, if there is none, wherever the view store says.
+  net::Address lighthouse;
   std::string view_store;
-  std::uint32_t shares = 1;
-  std::size_t floats = 0;
-  std::vector<quorum::Setting> settings;
+  net::Address listen = net::any_loopback_port();
+  bool shares_memory = true;
+
+  std::string name;
+  quorum::Charter charter;
+  std::uint64_t progress = 0;
+  std::size_t floats = 0;  // Of the largest round.
+
   Duration patience = std::chrono::minutes(10);
+  int hang_signal = 0;  // Sent to the trainer's thread if it is evicted as hung.
 };
 
-// One replica's part in a training job. It does the member's tasks that need no model, such as the
+// One rank's part in a training job. It does the member's tasks that need no model, such as the
 // all-reduce and fetching a snapshot, with all their retries, and hands the others to the trainer.
-// For the trainer's thread alone.
+// For the trainer's thread alone. All ranks of a replica make the same calls.
 class Participant {
  public:
-  Participant(const ParticipantSettings& settings, const net::Token& token);
+  Participant(std::shared_ptr<Crew> crew, const ParticipantSettings& settings,
+              const net::Token& token);
   Participant(const Participant&) = delete;
   Participant& operator=(const Participant&) = delete;
   ~Participant();
 
-  // The timeout does not cut an all-reduce or a transfer short; only the lighthouse does.
+  // See quorum::Member.
+  void enter(bool keeps_state);
+  void begin(const RoundTerms& terms);
+  // The timeout does not cut an all-reduce short; only the lighthouse does.
   Turn next_turn(Duration timeout);
 
+  void founded();
   void restored();
-  // The parts must not change before the next Commit.
-  void offer(const heal::Parts& parts);
-  Bytes share_vector();
-  // Every replica gets the note with the Commit.
-  void computed(std::uint32_t share, std::string note);
-  const Bytes& result() const { return result_; }
+  // The parts must not change before the next Commit, or a call of settle().
+  void offer(Bytes head, std::vector<Bytes> parts);
+  void settle() { donor_.settle(); }
+  void audited(std::uint64_t digest);
+  void warmed();
+  void set_patient(bool patient);
 
-  // Tells the job that this replica is done, and waits for that to be recorded.
-  void leave(Duration timeout);
+  // The vector of the share being computed, or of the seat in a round that is not dealt. It is
+  // filled from the front, and what is filled may be on its way at once.
+  Bytes open_vector();
+  void filled(std::size_t floats) { reducer_.filled(floats); }
+  // Every replica gets the note with the Commit. Without one the share is left out.
+  void computed(std::optional<std::string> note);
+  // Lets the all-reduce of a round that is not dealt run until the next turn.
+  void overlap();
+
+  // Between rounds, for a trainer that averages by itself. Any one thread at a time.
+  std::shared_ptr<const quorum::View> view() { return delegate_.seating().view; }
+  std::uint64_t round() const { return state_.round; }
+  Bytes allocate(std::size_t size) { return reducer_.allocate(size); }
+  std::vector<Bytes> all_reduce(std::uint64_t epoch, const Bytes& vector, bool quantized,
+                                const std::optional<std::string>& note);
+
+  // Every rank's word, or none once the replica is dismissed.
+  std::vector<std::string> confer(std::string word) {
+    return delegate_.crew().confer(std::move(word));
+  }
+  // Any thread, on any rank.
+  void ask_to_leave() { delegate_.raise(Delegate::WantsToLeave{}); }
+  // Tells the job that this replica is going, and waits for that to be recorded.
+  void leave(bool finished, Duration timeout);
 
  private:
-  struct ShareNote {
-    std::uint32_t share = 0;
-    std::string note;
-  };
-
-  Turn fetch(const quorum::task::Heal& task, const std::stop_token& stop);
-  void reduce(const quorum::task::Reduce& task, const std::stop_token& stop);
+  void follow(const quorum::Lesson& lesson, Duration timeout);
+  Turn restore(const quorum::task::Restore& task);
+  Turn replay();
+  void reduce(const quorum::task::Reduce& task);
   Turn apply(const quorum::task::Apply& task);
-  void on_link_broken(std::uint64_t epoch, std::uint32_t rank, const Error& error);
+  void on_standing(const quorum::Standing& standing);
 
-  // Two threads, so that heartbeats never queue behind gradients.
-  net::EventLoop control_loop_{"roost-member"};
   net::EventLoop data_loop_{"roost-data"};
-  net::Token token_;
-  collective::PartialSums sums_;
-  Bytes result_;
-  collective::Exchange exchange_;
-  rdma::Exporter exporter_;
-  quorum::MemberClient client_;
+  quorum::MemberId id_;
+  int hang_signal_;
+  pid_t trainer_thread_;
+  Delegate delegate_;
+  Reducer reducer_;
+  heal::Donor donor_;
+  heal::Intake intake_;
+  std::atomic<bool> knows_of_dismissal_ = false;
 
-  std::optional<quorum::Mark> state_;  // Null until the Begin.
-  std::uint64_t restoring_epoch_ = 0;
-  std::optional<heal::Offer> offer_;
-  Bytes share_vector_;
-  std::vector<ShareNote> own_notes_;
-  std::vector<std::string> all_notes_;
+  quorum::Mark state_;
+  std::uint64_t operations_ = 0;
+  RoundTerms terms_;
+  std::uint64_t audit_ = 0;
+  std::optional<quorum::task::Compute> computing_;
+  std::vector<quorum::Lesson> to_offer_;
+  std::uint64_t received_in_ = 0;  // The lesson.
+  std::optional<heal::Shipment> received_;
 };
 
 }  // namespace roost::replica

@@ -1,21 +1,35 @@
-"""The main thread of a job's controller: it logs, shows, runs the drills and calls the end."""
+"""The main thread of a job's controller: it follows the events, runs the drills and calls the end."""
 
 from __future__ import annotations
 
-import math
+import signal
 import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
-from roost._launch.display import open_display
-from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired, Started
-from roost._launch.membership import new_run_id
+from roost._launch.chronicle import Chronicle
+from roost._launch.display import open_display, say
+from roost._launch.endings import Ending, failure
+from roost._launch.events import (
+    Checkpointed,
+    Committed,
+    Event,
+    Fault,
+    Halted,
+    Joined,
+    Resumed,
+    Retired,
+    Started,
+)
+from roost._launch.membership import Checkpoints, Directions, Rerun, new_run_id
+from roost._launch.options import InputError
 from roost._launch.plan import Plan, Program
 from roost._launch.progress import Progress, State
 from roost._launch.restarts import BugDetector
-from roost._launch.run_folder import FORMAT, EventLog, RunFolder
+from roost._launch.run_folder import FORMAT, Earlier, EventLog, RunFolder
 from roost._launch.settings import JobSettings
 from roost._launch.supervisors import CHECKS_PER_SILENCE_TIMEOUT, JobActor
 from roost.actor import Channel, this_proc
@@ -24,12 +38,10 @@ from roost.actor._shutdown import shut_down
 from roost.config import configure
 
 _TICK_SECONDS = 0.1
-# Word of the end can overtake word of what caused it.
-_WAIT_FOR_CAUSE_SECONDS = 0.5
-
-
-class JobFailed(Exception):
-    """The job stopped without finishing. The message begins with the first cause."""
+_WAIT_FOR_ANSWER_SECONDS = 30
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
+# A trainer that reports one of these has only heard that the job cannot go on.
+_CONSEQUENCES = ("state_lost", "too_few_replicas", "no_majority")
 
 
 @dataclass(frozen=True)
@@ -52,24 +64,36 @@ def run_job(
     settings: JobSettings,
     program: Program,
     folder: RunFolder,
+    earlier: Earlier | None,
     *,
     recorded: Mapping[str, Any],
     total_steps: int | None = None,
     prepare: Callable[[], None] = lambda: None,
     results: Callable[[], Mapping[str, Any]] = dict,
+    rerun: Rerun | None = None,
+    observe: Callable[[Event], None] = lambda event: None,
 ) -> tuple[Summary, Mapping[str, Any]]:
     """Claims the folder and runs the job. No process of it is left when this returns or raises.
 
     `prepare` runs once the folder is claimed. `recorded` and `results` go into the log's first and
-    last events.
+    last events. `observe` sees what is logged, and may end the job by raising.
     """
-    log = folder.claim()
+    log = folder.claim(earlier)
     try:
-        run_id = new_run_id()
-        resolved = {**asdict(settings), "out": str(folder.path), **recorded}
-        log.write("run_started", format=FORMAT, run_id=run_id, **resolved)
+        run_id = new_run_id() if earlier is None else earlier.started["run_id"]
+        resolved = {**asdict(settings), "out": str(folder.path), "directory": str(Path.cwd())}
+        log.write("run_started", format=FORMAT, run_id=run_id, **resolved, **recorded)
         prepare()
-        summary = _Controller(settings, log, total_steps).run(run_id, program, folder)
+        directions = Directions(
+            settings.batch,
+            settings.method(),
+            Checkpoints(folder.checkpoints, settings.checkpoint_every, settings.keep_checkpoints),
+            earlier is not None and earlier.resumable,
+            settings.hash_every,
+            rerun,
+        )
+        controller = _Controller(settings, folder, log, total_steps, observe)
+        summary = controller.run(run_id, program, directions)
         outputs = results()
         log.write("run_finished", **asdict(summary), **outputs)
         return summary, outputs
@@ -84,22 +108,44 @@ def run_job(
         log.close()
 
 
+def add_replicas(folder: RunFolder, count: int) -> None:
+    if not (folder.is_running() and folder.work.is_dir()):
+        raise InputError(f"no job is running in {folder.path}")
+    request = folder.request_replicas(count)
+    deadline = time.monotonic() + _WAIT_FOR_ANSWER_SECONDS
+    while request.exists() and time.monotonic() < deadline:
+        time.sleep(_TICK_SECONDS / 5)
+    if request.exists() or not folder.is_running():
+        request.unlink(missing_ok=True)
+        raise InputError(f"the job in {folder.path} has ended, or does not answer")
+    say(f"Replicas added: {count}. They join once they have healed.")
+
+
 class _Controller:
-    def __init__(self, settings: JobSettings, log: EventLog, total_steps: int | None) -> None:
+    def __init__(
+        self,
+        settings: JobSettings,
+        folder: RunFolder,
+        log: EventLog,
+        total_steps: int | None,
+        observe: Callable[[Event], None],
+    ) -> None:
         self._settings = settings
-        self._log = log
+        self._folder = folder
+        self._observe = observe
         self._drills = settings.drills()
         self._progress = Progress(settings.replicas)
         self._display = open_display(self._progress, total_steps)
+        self._chronicle = Chronicle(log, self._display)
+        self._ending = Ending(settings, self._progress)
         self._bugs = BugDetector()
         self._struck: set[int] = set()  # By a drill, and not yet known to be down.
-        self._halt: tuple[float, str] | None = None
-        self._first_finish: float | None = None
-        self._finished_at: dict[int, int] = {}  # The last step of each replica that has finished.
         self._faults_survived = 0
-        self._last_check = time.monotonic()
+        self._last_check = self._last_look = time.monotonic()
+        self._usual_handlers: dict[int, Any] = {}
+        self._signal: int | None = None
 
-    def run(self, run_id: str, program: Program, folder: RunFolder) -> Summary:
+    def run(self, run_id: str, program: Program, directions: Directions) -> Summary:
         began = time.monotonic()
         try:
             configure(enable_log_forwarding=False)  # Trainers write to the terminal, or to logs.
@@ -108,12 +154,15 @@ class _Controller:
             agent = process().agent
             assert agent is not None
             self._handle(Started("host", socket.gethostname(), agent.pid))
-            view_store = folder.work / "views"
-            view_store.mkdir()
-            plan = Plan(run_id, self._settings, program, view_store, folder.logs, port)
+            folder = self._folder
+            plan = Plan(run_id, self._settings, program, directions, folder.work, folder.logs, port)
+            plan.view_store.mkdir()
             job = this_proc().spawn("job", JobActor, plan)
             job.start.broadcast(job)
-            while not self._is_over():
+            self._usual_handlers = {
+                each: signal.signal(each, self._on_signal) for each in _INTERRUPTS
+            }
+            while not self._ending.is_over(time.monotonic()):
                 try:
                     event = inbox.recv().get(_TICK_SECONDS)
                 except TimeoutError:
@@ -121,119 +170,90 @@ class _Controller:
                 self._check_host()
                 if event is not None:
                     self._handle(event)
+                self._heed_signal(job)
                 self._prompt_supervisor(job)
-                self._run_drills(job)
+                if not self._ending.has_begun:
+                    self._add_requested(job)
+                    self._run_drills(job)
                 self._display.refresh()
         finally:
+            self._restore_handlers()
             self._display.close()
         progress = self._progress
         loss = None if progress.last is None else progress.last.loss
         seconds = time.monotonic() - began
         return Summary(progress.step, loss, seconds, progress.faults, progress.seconds_lost)
 
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._signal = number
+        self._restore_handlers()  # So that a second one ends the job at once.
+
+    def _restore_handlers(self) -> None:
+        for number, handler in self._usual_handlers.items():
+            signal.signal(number, handler)
+
+    def _heed_signal(self, job: JobActor) -> None:
+        if self._signal is None:
+            return
+        number, self._signal = self._signal, None
+        if self._ending.on_interrupt(number, time.monotonic()):
+            self._display.note("writing a checkpoint; interrupt again to stop without it", "yellow")
+            job.wind_down.broadcast()
+
     def _check_host(self) -> None:
         if process().core.orphaned:
             fault = Fault("host", None, "crash", "its host agent was lost", socket.gethostname())
-            self._log.write("fault", **_fields_of(fault))
-            raise _failure(fault, "every process of the job has ended with that")
+            self._chronicle.record(fault)
+            raise failure(fault, "every process of the job has ended with that")
 
     def _handle(self, event: Event) -> None:
+        progress, now = self._progress, time.monotonic()
+        news = [event]
         match event:
-            case Started():
-                self._on_started(event)
+            case Started(replica=int(replica)):
+                progress.on_trainer_started(replica)
             case Joined():
-                self._on_joined(event)
+                if not event.donors and event.exact_shares is not None:
+                    replicas = self._settings.replicas
+                    self._chronicle.warn_if_a_loss_doubles_the_step(event.exact_shares, replicas)
+                news = [event] if progress.on_joined(event) else []
             case Committed():
-                for step in self._progress.on_committed(event, time.monotonic()):
-                    self._on_step(step)
-            case Fault():
-                self._on_fault(event)
+                news = list(progress.on_committed(event, now))
+            case Checkpointed():
+                self._ending.on_checkpoint(event.step, event.on_leaving)
+            case Resumed():
+                self._ending.on_resumed(event.step, now)
+                progress.on_resumed(event.step)
+            case Fault() if event.kind in _CONSEQUENCES:
+                self._ending.halt(event.cause, now)
+                return
             case Retired():
-                self._on_retired(event)
+                progress.on_retired(event)
+                self._ending.on_retired(event, now)
             case Halted():
-                self._halt = self._halt or (time.monotonic(), event.reason)
-
-    def _on_started(self, started: Started) -> None:
-        place = {}
-        if started.replica is not None:
-            place = {"replica": started.replica, "rank": 0}
-            self._progress.on_trainer_started(started.replica)
-        self._log.write(
-            "proc_started", role=started.role, host=started.host, pid=started.pid, **place
-        )
-
-    def _on_joined(self, joined: Joined) -> None:
-        if not joined.donors:
-            self._warn_if_a_loss_doubles_the_step(joined.shares)
-        if self._progress.on_joined(joined):
-            self._log.write(
-                "healed",
-                replica=joined.replica,
-                step=joined.step,
-                bytes=joined.bytes,
-                donors=joined.donors,
-            )
-            self._display.note(
-                f"healed: replica {joined.replica} got step {joined.step} from replica "
-                f"{joined.donors[0]} ({joined.bytes / 1e6:.1f} MB)",
-                "green",
-            )
-
-    def _warn_if_a_loss_doubles_the_step(self, shares: int) -> None:
-        replicas = self._settings.replicas
-        # With two replicas, no number of shares helps.
-        if replicas > 2 and math.ceil(shares / (replicas - 1)) >= 2 * math.ceil(shares / replicas):
-            self._display.note(
-                f"warning: with {shares} shares on {replicas} replicas, a step takes twice as long "
-                "while one is down; more shares would soften that",
-                "yellow",
-            )
-
-    def _on_step(self, step: Committed) -> None:
-        self._log.write(
-            "step",
-            step=step.step,
-            loss=step.loss,
-            replicas=step.replicas,
-            shares=list(step.shares),
-            weight=step.weight,
-            skipped=step.skipped,
-        )
-        if step.skipped:
-            self._display.note(
-                f"step {step.step} was skipped: its gradient is not finite", "yellow"
-            )
+                self._ending.halt(event.reason, now)
+        for each in news:
+            self._chronicle.record(each)
+            self._observe(each)
+        if isinstance(event, Fault):
+            self._on_fault(event)
 
     def _on_fault(self, fault: Fault) -> None:
-        if fault.kind in ("state_lost", "too_few_replicas"):  # Not a cause, but the consequence.
-            self._handle(Halted(fault.cause))
-            return
         self._progress.on_fault(fault)
         if fault.replica is not None:
             self._struck.discard(fault.replica)
-        self._log.write("fault", **_fields_of(fault))
-        self._display.note(f"fault: {fault.victim}: {fault.cause.splitlines()[-1]}", "red")
-        if fault.origin is not None:
-            self._display.note(f"       {fault.origin}; the traceback is in events.jsonl", "red")
         # A replica that cannot start is no reason to stop others that are training.
-        if fault.position is None and self._progress.step > 0:
+        if fault.position is None and self._progress.replicas_in(State.TRAINING):
             return
-        if (first := self._bugs.earlier_twin(fault, time.monotonic())) is not None:
-            raise _failure(first, "the same exception came back, so a restart cannot cure it")
-
-    def _on_retired(self, retired: Retired) -> None:
-        self._progress.on_retired(retired)
-        if retired.how == "finished":
-            self._first_finish = self._first_finish or time.monotonic()
-            self._finished_at[retired.replica] = retired.completed
-        if retired.how != "abandoned":
+        if (first := self._bugs.earlier_twin(fault, time.monotonic())) is None:
             return
-        self._display.note(
-            f"replica {retired.replica} fails at every start, and is given up", "red"
-        )
-        left = self._settings.replicas - len(self._progress.replicas_in(State.ABANDONED))
-        if left < self._settings.min_replicas:
-            self._handle(Halted("fewer replicas are left than --min-replicas"))
+        if fault.kind == "diverged":
+            raise failure(
+                first,
+                "replicas keep diverging. Give the Replica all that outlives a step as its state "
+                "(optimizer, schedule), and update it on every replica alike",
+            )
+        raise failure(first, "the same exception came back, so a restart cannot cure it")
 
     def _prompt_supervisor(self, job: JobActor) -> None:
         if self._progress.faults > self._faults_survived and not self._progress.unsurvived:
@@ -242,64 +262,19 @@ class _Controller:
         interval = max(self._settings.silence_timeout, 1) / CHECKS_PER_SILENCE_TIMEOUT
         if time.monotonic() - self._last_check >= interval:
             self._last_check = time.monotonic()
-            job.check_lighthouse.broadcast()
+            job.check.broadcast(self._progress.replicas_in(State.STARTING, State.HEALING))
+
+    def _add_requested(self, job: JobActor) -> None:
+        if time.monotonic() - self._last_look >= _TICK_SECONDS:
+            self._last_look = time.monotonic()
+            for _ in range(self._folder.take_requests()):
+                job.add_replica.broadcast(self._progress.add_replica())
 
     def _run_drills(self, job: JobActor) -> None:
         for drill in self._drills:
             holders = set(self._progress.replicas_in(State.TRAINING)) - self._struck
             strike = drill.strike_if_due(time.monotonic(), self._progress.step, holders)
-            if strike is not None and self._first_finish is None:
+            if strike is not None:
                 job.strike.broadcast(strike)
                 if strike.replica is not None:
                     self._struck.add(strike.replica)
-
-    def _is_over(self) -> bool:
-        """Raises if it is over without success."""
-        progress, now = self._progress, time.monotonic()
-        first_cause = next(iter(progress.unsurvived), None)
-        if self._first_finish is None and not progress.active():
-            self._handle(Halted("every replica has ended, and none finished"))
-        if self._halt is not None:
-            if now - self._halt[0] > _WAIT_FOR_CAUSE_SECONDS:
-                raise _failure(first_cause, self._halt[1])
-            return False
-        if self._first_finish is None:
-            return False
-        for replica, step in self._finished_at.items():
-            if step < max(progress.step, *self._finished_at.values()):
-                raise JobFailed(
-                    f"The job stopped: replica {replica} ended at step {step} and others went on. "
-                    "All must leave the loop at the same step."
-                )
-        waited = now - self._first_finish > self._settings.silence_timeout
-        if progress.step < max(self._finished_at.values()) and not waited:
-            return False
-
-        # Those with the last step may have work left. The others came too late, or are stuck.
-        if any(not waited or progress.reached[r] == progress.step for r in progress.active()):
-            return False
-        for fault in progress.unsurvived:
-            if fault.kind == "exception" and fault.came_after(progress.step):
-                raise _failure(fault, "it came after the last step, so no restart could redo it")
-        return True
-
-
-def _fields_of(fault: Fault) -> dict[str, Any]:
-    fields = asdict(fault)
-    if (position := fields.pop("position")) is not None:
-        fields.update(step=position["step"], share=position["share"])
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _failure(first_cause: Fault | None, consequence: str) -> JobFailed:
-    if first_cause is None:
-        return JobFailed(f"The job stopped: {consequence}.")
-    place = [f"host {first_cause.host}"]
-    if first_cause.role == "trainer":
-        place.append("rank 0")
-    fields = _fields_of(first_cause)
-    place += [f"{name} {fields[name]}" for name in ("step", "share") if name in fields]
-    return JobFailed(
-        f"The first cause was in {first_cause.victim} ({', '.join(place)}):\n"
-        f"{first_cause.cause}\nThe job stopped: {consequence}."
-    )

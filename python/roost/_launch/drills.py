@@ -19,46 +19,51 @@ class Strike:
     signal: int
     replica: int | None
     """None for the lighthouse."""
+    rank: int = 0
 
 
 @dataclass
 class Drill:
     signal: int
+    ranks: int
     lighthouse: bool = False
     replica: int | None = None
+    rank: int | None = None
     step: int | None = None
     every: float | None = None
     _last: float | None = None
 
     @classmethod
-    def parse(cls, spec: str, replicas: int) -> Drill:
+    def parse(cls, spec: str, replicas: int, ranks: int = 1) -> Drill:
         try:
-            return cls._parse(spec, replicas)
+            return cls._parse(spec, replicas, ranks)
         except ValueError as error:
             raise InputError(f"--inject {spec!r}: {error}") from None
 
     @classmethod
-    def _parse(cls, spec: str, replicas: int) -> Drill:
+    def _parse(cls, spec: str, replicas: int, ranks: int = 1) -> Drill:
         kind, _, rest = spec.partition(":")
         if kind.strip() not in _SIGNALS:
             raise ValueError("it must begin with kill: or freeze:")
-        drill = cls(_SIGNALS[kind.strip()])
+        drill = cls(_SIGNALS[kind.strip()], ranks)
         for item in filter(None, rest.replace(" ", "").split(",")):
             key, _, value = item.partition("=")
             if key == "every" and (match := re.fullmatch(r"(\d*\.?\d+)(ms|s|m|h|)", value)):
                 drill.every = float(match[1]) * _SECONDS_IN[match[2]]
-            elif key in ("step", "replica") and value.isdecimal():
+            elif key in ("step", "replica", "rank") and value.isdecimal():
                 setattr(drill, key, int(value))
             elif key == "role" and value in ("trainer", "lighthouse"):
                 drill.lighthouse = value == "lighthouse"
             else:
                 raise ValueError(
-                    f"{item!r} is not like every=15s, step=40, replica=0 or role=lighthouse"
+                    f"{item!r} is not like every=15s, step=40, replica=0, rank=0 or role=lighthouse"
                 )
         if (drill.every is None) == (drill.step is None) or 0 in (drill.every, drill.step):
             raise ValueError("give either every= or step=, above 0")
-        if drill.lighthouse and drill.replica is not None:
-            raise ValueError("role=lighthouse goes without replica=")
+        if drill.lighthouse and (drill.replica, drill.rank) != (None, None):
+            raise ValueError("role=lighthouse goes without replica= and rank=")
+        if (drill.rank or 0) >= ranks:
+            raise ValueError(f"the ranks are numbered from 0 to {ranks - 1}")
         if drill.replica is not None and drill.replica >= replicas:
             raise ValueError(f"the replicas are numbered from 0 to {replicas - 1}")
         if replicas == 1 and not drill.lighthouse:
@@ -82,4 +87,5 @@ class Drill:
                 return None
             victim = random.choice(victims)
         self._last = now
-        return Strike(self.signal, victim)
+        rank = random.randrange(self.ranks) if self.rank is None else self.rank
+        return Strike(self.signal, victim, 0 if self.lighthouse else rank)

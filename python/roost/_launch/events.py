@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,16 +13,21 @@ class Started:
     host: str
     pid: int
     replica: int | None = None
+    rank: int = 0
 
 
 @dataclass(frozen=True)
 class Joined:
+    """The replica has its seat, and so holds the newest state."""
+
     replica: int
     step: int
     bytes: int
     donors: list[int]
     """Empty for the replica whose own state the job begins with."""
-    shares: int
+    replayed: int = 0
+    exact_shares: int | None = None
+    """If survivors will compute the shares of the dead."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,46 @@ class Committed:
     loss: float
     weight: float
     replicas: list[int]
-    shares: range
+    shares: Sequence[int]
     skipped: bool
+    digest: int | None = None
+    """Of the weights that the step began with."""
+    requeued: Sequence[int] = ()
+    """Shares of earlier steps whose replica was lost before every fragment had synced them."""
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """A loop has come to its end."""
+
+    step: int
+    digest: int
+
+
+@dataclass(frozen=True)
+class Checkpointed:
+    step: int
+    on_leaving: bool
+
+
+@dataclass(frozen=True)
+class CheckpointTrouble:
+    step: int
+    kind: Literal["damaged", "unwritten"]
+    cause: str
+
+
+@dataclass(frozen=True)
+class Resumed:
+    step: int
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The others stood still for a replica that could not catch up."""
+
+    replica: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -44,6 +88,7 @@ class Position:
     step: int
     share: int | None = None
     committed: bool = False
+    in_once: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +101,10 @@ class Fault:
     position: Position | None = None
     """Of a trainer that has joined, and lived to tell."""
     origin: str | None = None
-    """Of an exception: its type and where it was raised."""
+    """Of what may be a bug: an exception's type and where it was raised."""
+    rank: int | None = None
+    stack: str | None = None
+    """Of a trainer that hung."""
 
     def came_after(self, step: int) -> bool:
         """Whether it was in the code that follows that step's commit."""
@@ -72,7 +120,7 @@ class Retired:
     """The replica will not be started again."""
 
     replica: int
-    how: Literal["finished", "late", "abandoned"]
+    how: Literal["finished", "late", "left", "abandoned"]
     """It is late if it came after the job's end."""
     completed: int = 0
     """The last step of one that finished. This can overtake its report of that step."""
@@ -85,4 +133,30 @@ class Halted:
     reason: str
 
 
-Event = Started | Joined | Committed | Fault | Retired | Halted
+Event = (
+    Started
+    | Joined
+    | Committed
+    | Weighed
+    | Checkpointed
+    | CheckpointTrouble
+    | Resumed
+    | Paused
+    | Fault
+    | Retired
+    | Halted
+)
+
+
+def remark_on(event: Event) -> str | None:
+    """What a user must be told of checkpoints and pauses, under any launcher."""
+    match event:
+        case Resumed():
+            return f"resumed from the checkpoint of step {event.step}"
+        case CheckpointTrouble(kind="damaged"):
+            return f"the checkpoint of step {event.step} is damaged: {event.cause}"
+        case CheckpointTrouble():
+            return f"the checkpoint of step {event.step} could not be written: {event.cause}"
+        case Paused():
+            return f"paused for {event.seconds:.3f} s, so that replica {event.replica} could join"
+    return None

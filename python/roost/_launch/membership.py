@@ -1,4 +1,4 @@
-"""What a launcher hands to the `roost.ft.Replica` in its process."""
+"""What a launcher hands to the `roost.ft.Replica` in its process, and what stands in without one."""
 
 from __future__ import annotations
 
@@ -6,47 +6,109 @@ import ctypes
 import os
 import secrets
 import shutil
+import socket
+import sys
 import tempfile
+import time
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TextIO
 
 from roost import _core
-from roost._launch.events import Event, Position
-from roost._launch.settings import JobSettings
+from roost._launch.addresses import lighthouse_address, own_address_towards
+from roost._launch.algorithms import DiLoCo
+from roost._launch.events import Event, Position, remark_on
+from roost._tokens import user_token
+
+Broadcast = Callable[[Any], Any]
+"""Gives every rank of a replica the argument of rank 0."""
 
 
 class Dismissed(_core.RoostError):
     """The lighthouse has put this replica out of the job."""
 
-    def __init__(self, reason: _core.Reason, message: str) -> None:
+    def __init__(self, reason: _core.Reason, message: str, detail: str = "") -> None:
         super().__init__(message)
         self._reason = reason
+        self._detail = detail
 
 
 class JobOver(SystemExit):
     """Ends a replica that came after the job's end, before it can overwrite any result."""
 
 
+class Left(SystemExit):
+    """Ends a replica that was asked to leave."""
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Where and how often a job writes checkpoints. It resumes from the newest whole one there."""
+
+    folder: str | os.PathLike[str]
+    every: int = 100
+    keep: int = 3
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(number, int) for number in (self.every, self.keep)):
+            raise ValueError("every and keep must be whole numbers")
+        if self.every < 0 or self.keep < 1:
+            raise ValueError("every must not be negative, and keep must be at least 1")
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """Makes one replica repeat a run, with the shares that each of its steps had."""
+
+    last_step: int
+    shares: Mapping[int, Collection[int]]
+
+
+@dataclass(frozen=True)
+class Directions:
+    """What the launcher's flags say of the training loop."""
+
+    batch: str | None = None
+    sync: DiLoCo | str | None = None
+    checkpoints: Checkpoints | None = None
+    must_resume: bool = False
+    hash_every: int = 100
+    rerun: Rerun | None = None
+
+
 @dataclass(eq=False)
 class Membership:
-    run_id: str
-    view_store: Path
     token: _core.Token
     report: Callable[[Event], None]
+    run_id: str | None = None
+    view_store: Path | None = None
+    lighthouse_address: str = ""
+    listen: str = "tcp://127.0.0.1:0"
     replicas: int = 1
     replica: int = 0
     incarnation: int = 1
+    ranks: int | None = None
+    directions: Directions = field(default_factory=Directions)
+    stack_file: TextIO | None = None
+    """Gets the stack of a trainer that hangs."""
+    supervised: bool = False
     lighthouse: _core.Lighthouse | None = None
     """Only for a replica that is alone."""
 
     # Set by the Replica.
     participant: _core.Participant | None = None
     position: Position | None = None
+    asked_to_leave: bool = False
 
     def __post_init__(self) -> None:
         _live.add(self)
+
+    def ask_to_leave(self) -> None:
+        self.asked_to_leave = True
+        if self.participant is not None:
+            self.participant.ask_to_leave()
 
 
 _live: weakref.WeakSet[Membership] = weakref.WeakSet()
@@ -58,13 +120,7 @@ def grant(membership: Membership) -> None:
     _granted = membership
 
 
-def take_membership(shares: int) -> Membership:
-    if _granted is None:
-        return _alone()
-    if _granted.participant is not None:
-        raise RuntimeError("a process of a job can make only one Replica")
-    if _granted.replicas > shares:
-        raise ValueError(f"{_granted.replicas} replicas need at least as many shares, not {shares}")
+def granted() -> Membership | None:
     return _granted
 
 
@@ -72,29 +128,52 @@ def new_run_id() -> str:
     return secrets.token_hex(8)
 
 
-def start_lighthouse(
-    view_store: Path, token: _core.Token, settings: JobSettings
-) -> _core.Lighthouse:
-    return _core.Lighthouse(
-        bytes(view_store),
-        token,
-        replicas=settings.replicas,
-        min_replicas=settings.min_replicas,
-        silence_timeout=settings.silence_timeout,
-        hang_timeout=settings.hang_timeout,
+def at_lighthouse(address: str, replica: int, broadcast: Broadcast) -> Membership:
+    """For a replica that somebody else starts and restarts."""
+    resolved = lighthouse_address(address)
+    replica, incarnation = broadcast((replica, time.time_ns()))
+    return Membership(
+        _core.Token(user_token()),
+        _print_remark,
+        lighthouse_address=resolved,
+        listen=own_address_towards(resolved),
+        replica=replica,
+        incarnation=incarnation,
+        stack_file=sys.__stderr__,
     )
 
 
-def _alone() -> Membership:
-    """A job of one, with its lighthouse in this process, so that it runs the same code."""
-    view_store = Path(tempfile.mkdtemp(prefix="roost-"))
-    token = _core.Token.generate()
-    lighthouse = start_lighthouse(view_store, token, JobSettings(replicas=1))
-    membership = Membership(
-        new_run_id(), view_store, token, lambda event: None, lighthouse=lighthouse
-    )
-    weakref.finalize(membership, _remove, view_store, os.getpid())
+def alone(rank: int, ranks: int, broadcast: Broadcast) -> Membership:
+    """A job of one, with its lighthouse in rank 0's process, so that it runs the same code."""
+    membership = Membership(_core.Token(broadcast(secrets.token_bytes(32))), _print_remark)
+    if ranks > int(os.environ.get("LOCAL_WORLD_SIZE", ranks)):
+        master = os.environ.get("MASTER_ADDR", socket.gethostname())
+        membership.listen = own_address_towards(lighthouse_address(master))
+    if rank == 0:
+        membership.view_store = view_store = Path(tempfile.mkdtemp(prefix="roost-"))
+        weakref.finalize(membership, _remove, view_store, os.getpid())
+        membership.lighthouse = start_lighthouse(view_store, membership.token)
     return membership
+
+
+def start_lighthouse(
+    view_store: Path,
+    token: _core.Token,
+    *,
+    address: str = "",
+    replicas: int = 1,
+    min_replicas: int = 1,
+    start_timeout: float = 60,
+    silence_timeout: float = 5,
+    hang_timeout: float = 300,
+) -> _core.Lighthouse:
+    timeouts = (start_timeout, silence_timeout, hang_timeout)
+    return _core.Lighthouse(bytes(view_store), address, token, replicas, min_replicas, *timeouts)
+
+
+def _print_remark(event: Event) -> None:
+    if (remark := remark_on(event)) is not None:
+        print(f"roost: {remark}", file=sys.stderr, flush=True)
 
 
 def _remove(folder: Path, owner: int) -> None:

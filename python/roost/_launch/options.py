@@ -46,8 +46,9 @@ class Number(click.ParamType):  # type: ignore[type-arg]
         raise click.BadParameter(f"{problem}, not {value!r}", ctx, param)
 
 
-def option(default: T, kind: Any, help: str, metavar: str | None = None) -> T:
+def option(
+    default: T, kind: Any, help: str, metavar: str | None = None, aliases: tuple[str, ...] = ()
+) -> T:
     """A dataclass field with a flag of the same name. If the default is a tuple, it may repeat."""
-    return dataclasses.field(
-        default=default, metadata={"type": kind, "help": help, "metavar": metavar}
-    )
+    metadata = {"type": kind, "help": help, "metavar": metavar, "aliases": aliases}
+    return dataclasses.field(default=default, metadata=metadata)

@@ -16,10 +16,11 @@ class State(enum.Enum):
     DOWN = "down"
     FINISHED = "finished"
     LATE = "late"
+    LEFT = "left"
     ABANDONED = "abandoned"
 
 
-_RETIRED = (State.FINISHED, State.LATE, State.ABANDONED)
+_RETIRED = (State.FINISHED, State.LATE, State.LEFT, State.ABANDONED)
 # A step whose every report was lost must not hold back the log for good.
 _MAX_STEPS_AHEAD = 64
 
@@ -27,6 +28,7 @@ _MAX_STEPS_AHEAD = 64
 class Progress:
     def __init__(self, replicas: int) -> None:
         self.states = dict.fromkeys(range(replicas), State.STARTING)
+        self.step = 0
         self.last: Committed | None = None
         self.faults = 0
         self.unsurvived: list[Fault] = []
@@ -37,15 +39,12 @@ class Progress:
 
         self._early: dict[int, Committed] = {}
         self._last_time = 0.0
+        self._resumed_at = 0
         self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # Seconds and weight.
         self._undisturbed: deque[float] = deque(maxlen=200)
         self._disturbed: list[float] = []  # Until there are steps to compare them with.
         self._fault_in_step = False
         self._recovering: set[int] = set()
-
-    @property
-    def step(self) -> int:
-        return 0 if self.last is None else self.last.step
 
     @property
     def weight_per_second(self) -> float | None:
@@ -64,6 +63,15 @@ class Progress:
     def active(self) -> list[int]:
         return [replica for replica, state in self.states.items() if state not in _RETIRED]
 
+    def add_replica(self) -> int:
+        replica = len(self.states)
+        self.states[replica], self.reached[replica] = State.HEALING, -1
+        return replica
+
+    def on_resumed(self, step: int) -> None:
+        self.step = self._resumed_at = step
+        self._early.clear()
+
     def on_trainer_started(self, replica: int) -> None:
         if self.states[replica] is State.DOWN:
             self.states[replica] = State.HEALING
@@ -72,7 +80,8 @@ class Progress:
         """Whether it was a recovery, rather than the first weights being handed round."""
         self.states[joined.replica] = State.TRAINING
         self.reached[joined.replica] = joined.step
-        return bool(joined.donors) and (joined.step > 0 or joined.replica in self._recovering)
+        is_start = joined.step == self._resumed_at and joined.replica not in self._recovering
+        return bool(joined.donors) and not is_start
 
     def on_fault(self, fault: Fault) -> None:
         self.faults += 1
@@ -109,7 +118,7 @@ class Progress:
             usual = statistics.median(self._undisturbed)
             self._seconds_lost += sum(seconds - usual for seconds in self._disturbed)
             self._disturbed.clear()
-        self.last, self._last_time = step, now
+        self.step, self.last, self._last_time = step.step, step, now
         self._fault_in_step = False
         self._recovering -= {r for r in step.replicas if self.states[r] is State.TRAINING}
         # A report can trail an exception that was raised after its step.

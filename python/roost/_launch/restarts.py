@@ -46,7 +46,8 @@ class BugDetector:
         self._recent.append((now, fault))
         for seen in lately:
             # Outside a share every replica runs the same code, so only a restart is another try.
-            in_share = fault.position is not None and fault.position.share is not None
+            at = fault.position
+            in_share = at is not None and (at.share is not None or at.in_once)
             if seen.position == fault.position and (in_share or seen.replica == fault.replica):
                 return seen
         steps = {seen.position and seen.position.step for seen in (*lately, fault)}

@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import math
+import os
+import re
+import secrets
+import shlex
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from roost._launch.options import InputError, user_path
 
 FORMAT = 1
+_NOT_FLAGS = {
+    "script": "the script",
+    "arguments": "the arguments",
+    "data_sha256": "data whose SHA-256 is",
+}
+
+
+@dataclass(frozen=True)
+class Earlier:
+    started: Mapping[str, Any]
+    """The log's first event."""
+    finished: bool
+    resumable: bool
 
 
 class RunFolder:
@@ -48,30 +67,113 @@ class RunFolder:
                 if isinstance(event, dict):
                     yield event
 
-    def check_free(self, detail: str = "") -> None:
+    def is_running(self) -> bool:
+        try:
+            with self.events.open("rb") as log:
+                fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def earlier_run(self, deciding: Mapping[str, Any]) -> Earlier | None:
+        """What the folder holds of this very run. Refuses any other run, and one that is live."""
         self.nearest_existing()
+        if self.is_running():
+            raise self._in_use()
+        events = self.read_events()
+        started = next(events, {})
+        if started.get("event") != "run_started" or not isinstance(started.get("run_id"), str):
+            self._check_free()
+            return None
+        if started.get("format") != FORMAT:
+            raise InputError(f"{self.path} is from another version of Roost; upgrade to resume it")
+        self.compare(started, deciding)
+        names = {event.get("event") for event in events if isinstance(event.get("event"), str)}
+        resumable = "checkpoint" in names or bool(checkpoint_steps(self.checkpoints))
+        finished = "run_finished" in names or self.model.exists()
+        if "step" in names and not resumable and not finished:
+            raise self._taken(", which has not finished and has no checkpoint to resume from")
+        return Earlier(started, finished, resumable)
+
+    def compare(self, started: Mapping[str, Any], deciding: Mapping[str, Any]) -> None:
+        for key, value in json.loads(json.dumps(deciding)).items():
+            if key not in started:
+                raise self._taken(", of another command")
+            if started[key] != value:
+                name = _NOT_FLAGS.get(key, "--" + key.replace("_", "-"))
+                raise self._taken(f", with {name} {_shown(started[key])}, not {_shown(value)}")
+
+    def claim(self, earlier: Earlier | None) -> EventLog:
+        try:
+            self._root.mkdir(parents=True, exist_ok=True)
+            log = EventLog(self.events, fresh=earlier is None)
+            self.tidy()
+            for folder in (self.logs, self.checkpoints, self.work):
+                folder.mkdir(exist_ok=True)
+        except (FileExistsError, BlockingIOError):
+            raise self._in_use() from None
+        except OSError as error:
+            raise InputError(f"cannot make the run folder {self.path}: {error.strerror}") from None
+        return log
+
+    def tidy(self) -> None:
+        shutil.rmtree(self.work, ignore_errors=True)
+
+    def request_replicas(self, count: int) -> Path:
+        """The request's file, which the job removes when it takes it."""
+        request = self.work / f"add-{count}-{secrets.token_hex(8)}"
+        request.touch()
+        return request
+
+    def take_requests(self) -> int:
+        """How many replicas have been asked for."""
+        count = 0
+        for request in self.work.glob("add-*"):
+            request.unlink(missing_ok=True)
+            if match := re.fullmatch(r"add-(\d{1,4})-\w+", request.name):
+                count += int(match[1])
+        return count
+
+    def _check_free(self) -> None:
         if self.events.exists():
-            raise InputError(f"{self.path} holds another run{detail}; give --out a new folder")
+            raise self._taken("")
         for taken in (self.model, self.logs, self.checkpoints, self.work):
             if taken.exists() or taken.is_symlink():
                 raise InputError(
                     f"{self.path} has a {taken.name!r} already; give --out a new folder"
                 )
 
-    def claim(self) -> EventLog:
-        self.check_free()
-        try:
-            self._root.mkdir(parents=True, exist_ok=True)
-            log = EventLog(self.events)  # Exclusive, so that of two jobs only one gets the folder.
-            for folder in (self.logs, self.checkpoints, self.work):
-                folder.mkdir()
-        except OSError as error:
-            self.check_free()
-            raise InputError(f"cannot make the run folder {self.path}: {error.strerror}") from None
-        return log
+    def _taken(self, detail: str) -> InputError:
+        return InputError(f"{self.path} holds another run{detail}; give --out a new folder")
 
-    def tidy(self) -> None:
-        shutil.rmtree(self.work, ignore_errors=True)
+    def _in_use(self) -> InputError:
+        return InputError(f"another job is running in {self.path}; give --out a new folder")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return shlex.join(map(str, value)) or "none"
+    return "unset" if value is None else str(value)
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08d}"
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    """The newest first."""
+    names = (re.fullmatch(r"step-([0-9]{8,18})", path.name) for path in folder.glob("step-*"))
+    return sorted((int(name[1]) for name in names if name), reverse=True)
+
+
+def flush(*paths: Path) -> None:
+    """Waits until these files, or the entries of these folders, are on the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def is_run_folder(path: Path) -> bool:
@@ -88,8 +190,16 @@ def _fresh_path() -> Path:
 
 
 class EventLog:
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("xb", buffering=0)
+    """Holds the lock that keeps other jobs out of the folder."""
+
+    def __init__(self, path: Path, fresh: bool) -> None:
+        self._file = path.open("xb" if fresh else "ab+", buffering=0)
+        fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._in_line = (
+            not fresh and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n"
+        )
+        self.failure: OSError | None = None
+        """The last one. A full disk costs lines of the log, but does not stop the training."""
 
     def write(self, event: str, **fields: Any) -> None:
         # JSON has no NaN.
@@ -97,9 +207,12 @@ class EventLog:
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in fields.items()
         }
-        self._file.write(
-            json.dumps({"time": time.time(), "event": event, **fields}).encode() + b"\n"
-        )
+        line = json.dumps({"time": time.time(), "event": event, **fields}).encode() + b"\n"
+        line = b"\n" * self._in_line + line
+        try:
+            self._in_line = self._file.write(line) != len(line)
+        except OSError as error:
+            self.failure = error
 
     def close(self) -> None:
         self._file.close()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import importlib.machinery
+import importlib.util
 import runpy
 import sys
-from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from roost._launch.controller import run_job
@@ -14,22 +15,43 @@ from roost._launch.options import InputError
 from roost._launch.plan import Program
 from roost._launch.run_folder import RunFolder
 from roost._launch.settings import JobSettings
+from roost._launch.torchrun import torch_modules
 
 
-def run_script(settings: JobSettings, script: str, arguments: Sequence[str]) -> None:
-    if not Path(script).is_file():
-        raise InputError(f"the script {script} is not a file; write `roost run [flags] script.py`")
-    folder = RunFolder(settings.out)
-    main = functools.partial(_run_as_main, script, list(arguments))
-    # An optimizer's first step imports torch._dynamo, which takes longer than torch itself.
-    program = Program(main, preload=("roost.ft", "torch._dynamo"), quiet=False)
-    summary, _ = run_job(
-        settings, program, folder, recorded={"script": script, "arguments": list(arguments)}
-    )
+@dataclass(frozen=True)
+class Script:
+    script: str
+    module: bool
+    arguments: tuple[str, ...]
+
+    def program(self, settings: JobSettings, quiet: bool = False) -> Program:
+        if self.module:
+            # Only its top, since to look inside a package is to import it.
+            top = self.script.partition(".")[0]
+            is_here = importlib.machinery.PathFinder.find_spec(top, [str(Path.cwd())])
+            if not (top.isidentifier() and (is_here or importlib.util.find_spec(top))):
+                raise InputError(f"there is no module {self.script}")
+        elif not Path(self.script).is_file():
+            raise InputError(
+                f"the script {self.script} is not a file; write `roost run [flags] script.py`"
+            )
+        return Program(self._run_as_main, torch_modules(settings), quiet)
+
+    def _run_as_main(self) -> None:
+        sys.argv = [self.script, *self.arguments]
+        if self.module:
+            sys.path.insert(0, str(Path.cwd()))
+            runpy.run_module(self.script, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, str(Path(self.script).resolve().parent))
+            runpy.run_path(self.script, run_name="__main__")
+
+
+def run_script(settings: JobSettings, script: Script) -> None:
+    program, folder = script.program(settings), RunFolder(settings.out)
+    earlier = folder.earlier_run({**asdict(script), **settings.deciding()})
+    if earlier is not None and earlier.finished:
+        say(f"This run has finished already.\nRun folder: {folder.path}")
+        return
+    summary, _ = run_job(settings, program, folder, earlier, recorded=asdict(script))
     say(f"{summary}\nRun folder: {folder.path}")
-
-
-def _run_as_main(script: str, arguments: list[str]) -> None:
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, str(Path(script).resolve().parent))
-    runpy.run_path(script, run_name="__main__")

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 import click
 
+from roost._launch.algorithms import DiLoCo, LocalSGD
 from roost._launch.drills import Drill
 from roost._launch.options import InputError, Number, option
+
+_OF_LOCAL_SGD = ("every", "quantize")
 
 
 @dataclass(frozen=True)
@@ -15,11 +19,41 @@ class JobSettings:
     out: str | None = option(None, str, "The run folder.  [default: runs/DATE-TIME]", "DIR")
     replicas: int = option(4, Number(int, 1, 1024), "Whole copies of the model.")
     min_replicas: int = option(1, Number(int, 1), "Training pauses with fewer than this.")
-    procs_per_replica: int = option(1, Number(int, 1, 1), "Processes in a replica.")
+    procs_per_replica: int = option(
+        1,
+        Number(int, 1, 1024),
+        "Processes in a replica. Decides the bits.",
+        aliases=("--nproc-per-node", "--nproc_per_node"),
+    )
     threads: int = option(1, Number(int, 1, 1024), "Math threads in a proc. Decides the bits.")
-    batch: str = option("exact", click.Choice(["exact"]), "Every step sums all its shares.")
-    sync: str = option("step", click.Choice(["step"]), "Replicas average at every step.")
-    checkpoint_every: int = option(0, Number(int, 0, 0), "Steps between checkpoints; 0 is none.")
+    batch: str | None = option(
+        None,
+        click.Choice(["exact", "elastic"]),
+        "A step sums all its shares, or those of whoever is there.  [default: exact]",
+    )
+    sync: str | None = option(
+        None, click.Choice(["step", "localsgd", "diloco"]), "How replicas average.  [default: step]"
+    )
+    sync_every: int = option(DiLoCo.every, Number(int, 1), "Steps between syncs of a weight.")
+    sync_fragments: int = option(1, Number(int, 1), "DiLoCo: parts of the model that sync in turn.")
+    sync_delay: int = option(0, Number(int, 0), "DiLoCo: steps that a transfer may overlap.")
+    sync_alpha: float = option(
+        0.0, Number(float, 0, 1), "DiLoCo: how much a replica keeps its own."
+    )
+    sync_lr: float = option(DiLoCo.lr, Number(float, 0), "DiLoCo: of the outer step.")
+    sync_momentum: float = option(
+        DiLoCo.momentum, Number(float, 0, 1), "DiLoCo: of the outer step."
+    )
+    sync_quantize: bool = option(False, bool, "Transfer 8 bits for each weight at a sync.")
+    checkpoint_every: int = option(100, Number(int, 0), "Steps between checkpoints; 0 is none.")
+    keep_checkpoints: int = option(3, Number(int, 1), "How many of the newest are kept.")
+    hash_every: int = option(100, Number(int, 0), "Steps between full comparisons of the weights.")
+    max_restarts: int | None = option(
+        None,
+        Number(int, 0),
+        "Give a replica up after this many.  [default: no limit]",
+        aliases=("--max_restarts",),
+    )
     silence_timeout: float = option(
         5.0, Number(float, 0.1), "Evict a replica after this long without a heartbeat.", "SECONDS"
     )
@@ -37,6 +71,30 @@ class JobSettings:
                 f"--min-replicas {self.min_replicas} is more than --replicas {self.replicas}"
             )
         self.drills()
+        if isinstance(self.method(), DiLoCo) and self.batch == "exact":
+            raise InputError("--batch exact needs --sync step")
 
     def drills(self) -> list[Drill]:
-        return [Drill.parse(spec, self.replicas) for spec in self.inject]
+        return [Drill.parse(spec, self.replicas, self.procs_per_replica) for spec in self.inject]
+
+    def method(self) -> DiLoCo | str | None:
+        given = {
+            field.name.removeprefix("sync_"): getattr(self, field.name)
+            for field in fields(self)
+            if field.name.startswith("sync_") and getattr(self, field.name) != field.default
+        }
+        for name in given:
+            if self.sync != "diloco" and not (self.sync == "localsgd" and name in _OF_LOCAL_SGD):
+                either = "localsgd or " if name in _OF_LOCAL_SGD else ""
+                raise InputError(f"--sync-{name} needs --sync {either}diloco")
+        try:
+            if self.sync in ("localsgd", "diloco"):
+                return LocalSGD(**given) if self.sync == "localsgd" else DiLoCo(**given)
+        except ValueError as error:
+            raise InputError(f"--sync {self.sync}: {error}") from None
+        return self.sync
+
+    def deciding(self) -> dict[str, Any]:
+        """Those that alter the run, and so cannot change at a resume."""
+        names = ("procs_per_replica", "threads", "batch", "sync")
+        return {name: value for name, value in asdict(self).items() if name.startswith(names)}

@@ -8,13 +8,16 @@ from __future__ import annotations
 import itertools
 import socket
 import time
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from roost._launch.drills import Strike
 from roost._launch.events import Fault, Halted, Retired
 from roost._launch.plan import Plan
 from roost._launch.restarts import RestartBudget
-from roost._launch.workers import JobMember, LighthouseActor, Saboteur, TrainerActor
+from roost._launch.workers import JobMember, LighthouseActor, Saboteur, TrainerActor, Usher
 from roost.actor import Actor, Future, MeshFailure, SupervisionError, endpoint, this_host
 
 A = TypeVar("A", bound=Actor)
@@ -23,6 +26,7 @@ A = TypeVar("A", bound=Actor)
 _INCARNATIONS_PER_SUPERVISOR = 2**32
 # The lighthouse or a ReplicaActor that lived this long did not fail for lack of a start.
 _STABLE_SECONDS = 1.0
+_WAIT_FOR_STACKS_SECONDS = 2.0
 
 # Silence is counted in checks, so that time for which the controller was stopped does not count.
 CHECKS_PER_SILENCE_TIMEOUT = 5
@@ -45,8 +49,9 @@ class Child(Generic[A]):
     def was_stable(self) -> bool:
         return time.monotonic() - self._born > _STABLE_SECONDS
 
-    def sabotage(self, signal: int) -> None:
-        self._proc.spawn("saboteur", Saboteur, signal)
+    def visit(self, cls: type[Actor], *args: Any) -> None:
+        """Runs an actor's constructor beside the child, which may be busy."""
+        self._proc.spawn(f"visitor-{next(_child_numbers)}", cls, *args)
 
     def stop(self, timeout: float = 0) -> Future[None]:
         return self._proc.stop(timeout=timeout)
@@ -54,11 +59,12 @@ class Child(Generic[A]):
 
 def _fault_from(failure: MeshFailure, role: str, replica: int | None) -> Fault:
     kind = "crash" if failure.proc_died else "exception"
-    return Fault(role, replica, kind, failure.cause, socket.gethostname())
+    rank = failure.rank if role == "trainer" else None
+    return Fault(role, replica, kind, failure.cause, socket.gethostname(), rank=rank)
 
 
 class ReplicaActor(JobMember):
-    """Starts one replica's trainer, and starts it again in place after each fault."""
+    """Starts one replica's trainer procs, and starts them all again in place after each fault."""
 
     def __init__(self, plan: Plan, replica: int, first_incarnation: int, job: JobActor) -> None:
         self._plan = plan
@@ -66,7 +72,12 @@ class ReplicaActor(JobMember):
         self._incarnation = first_incarnation
         self._job = job
         self._budget = RestartBudget()
+        self._restarts = 0
+        self._winding_down = False
         self._trainer: Child[TrainerActor] | None = None
+        self._ended: dict[int, Retired] = {}  # By rank, like the next.
+        self._unjoined: dict[int, int] = {}  # The pids that the lighthouse may not be watching.
+        self._checks_frozen = 0
 
     @endpoint
     def start(self, own_mesh: ReplicaActor) -> None:
@@ -74,30 +85,73 @@ class ReplicaActor(JobMember):
         self._start_trainer()
 
     @endpoint
+    def trainer_started(self, incarnation: int, rank: int, pid: int) -> None:
+        if incarnation == self._incarnation:
+            self._unjoined[rank] = pid
+
+    @endpoint
+    def trainer_joined(self, incarnation: int) -> None:
+        if incarnation == self._incarnation:
+            self._unjoined.clear()
+
+    @endpoint
     def trainer_worked(self) -> None:
         self._budget.reset()
 
     @endpoint
     def trainer_failed(self, incarnation: int, fault: Fault) -> None:
-        if incarnation == self._incarnation:
-            self._restart(fault)
+        if incarnation == self._incarnation and self._trainer is not None:
+            self._restart(replace(fault, stack=self._stacks()) if fault.kind == "hung" else fault)
 
     @endpoint
-    def trainer_ended(self, incarnation: int, retired: Retired) -> None:
-        if incarnation == self._incarnation and self._trainer is not None:
+    def trainer_ended(self, incarnation: int, rank: int, retired: Retired) -> None:
+        if incarnation != self._incarnation or self._trainer is None:
+            return
+        self._ended[rank] = retired
+        if len(self._ended) == self._plan.settings.procs_per_replica:
             trainer, self._trainer = self._trainer, None
             trainer.stop(timeout=10).get()
-            self._plan.controller.send(retired)
+            self._plan.controller.send(self._ended[0])
 
     @endpoint
-    def sabotage(self, signal: int) -> None:
+    def check_trainer(self) -> None:
+        """Restarts one that has frozen before it could send its first heartbeat."""
+        frozen = [rank for rank, pid in self._unjoined.items() if _is_stopped(pid)]
+        self._checks_frozen = self._checks_frozen + 1 if frozen else 0
+        if self._checks_frozen > CHECKS_PER_SILENCE_TIMEOUT:
+            cause, host = "it froze while it was starting", socket.gethostname()
+            self._restart(Fault("trainer", self._replica, "silent", cause, host, rank=frozen[0]))
+
+    @endpoint
+    def sabotage(self, strike: Strike) -> None:
         if self._trainer is not None:
-            self._trainer.sabotage(signal)
+            self._trainer.visit(Saboteur, strike.signal, strike.rank)
+
+    @endpoint
+    def wind_down(self) -> None:
+        self._winding_down = True
+        if self._trainer is not None:
+            self._trainer.visit(Usher)
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         if self._trainer is not None and self._trainer.suffered(failure):
             self._restart(_fault_from(failure, "trainer", self._replica))
         return True
+
+    def _stacks(self) -> str:
+        """Each rank writes its own when it hears that it is evicted."""
+        ranks = range(self._plan.settings.procs_per_replica)
+        deadline = time.monotonic() + _WAIT_FOR_STACKS_SECONDS
+        stacks: list[str] = []
+        while time.monotonic() < deadline:
+            time.sleep(0.02)
+            paths = (self._plan.stack_file(self._replica, rank) for rank in ranks)
+            before, stacks = stacks, [path.read_text() if path.exists() else "" for path in paths]
+            if all(stacks) and stacks == before:
+                break
+        return "\n".join(
+            f"Rank {rank}: {_below_launcher(stack)}" for rank, stack in enumerate(stacks) if stack
+        )
 
     def _restart(self, fault: Fault) -> None:
         if self._trainer is None:
@@ -107,24 +161,44 @@ class ReplicaActor(JobMember):
         self._job.report_death.broadcast(self._replica, self._incarnation)
         self._trainer.stop()
         self._trainer = None
+        self._unjoined.clear()
         delay = self._budget.next_delay()
-        if delay is None:
+        if self._winding_down:
+            self._plan.controller.send(Retired(self._replica, "left"))
+        elif delay is None or self._restarts == self._plan.settings.max_restarts:
             self._plan.controller.send(Retired(self._replica, "abandoned"))
-            return
-        time.sleep(delay)
-        self._start_trainer()
+        else:
+            time.sleep(delay)
+            self._restarts += 1
+            self._start_trainer()
 
     def _start_trainer(self) -> None:
         self._incarnation += 1
+        self._ended.clear()
         threads = str(self._plan.settings.threads)
         self._trainer = Child(
             "trainer",
             TrainerActor,
             *(self._plan, self._replica, self._incarnation, self._own_mesh),
+            per_host={"ranks": self._plan.settings.procs_per_replica},
             preload=(__name__, *self._plan.program.preload),
             env={"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
         )
-        self._trainer.actor.run.broadcast()
+        self._trainer.actor.start.broadcast(self._trainer.actor, self._restarts)
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] == [b"T"]
+    except OSError:
+        return False
+
+
+def _below_launcher(stack: str) -> str:
+    """The newest call comes first, so the launcher's own are at the end."""
+    lines = stack.splitlines()
+    marks = ('"<frozen runpy>"', "/runpy.py", str(Path(__file__).parent))
+    return "\n".join(itertools.takewhile(lambda line: not any(m in line for m in marks), lines))
 
 
 class JobActor(JobMember):
@@ -137,8 +211,8 @@ class JobActor(JobMember):
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._replicas: dict[int, Child[ReplicaActor]] = {}
-        self._generations = [0] * plan.settings.replicas
-        self._budgets = {key: RestartBudget() for key in (None, *range(plan.settings.replicas))}
+        self._generations: dict[int, int] = defaultdict(int)
+        self._budgets: dict[int | None, RestartBudget] = defaultdict(RestartBudget)
 
     @endpoint
     def start(self, own_mesh: JobActor) -> None:
@@ -146,6 +220,15 @@ class JobActor(JobMember):
         self._start_lighthouse()
         for replica in range(self._plan.settings.replicas):
             self._start_replica(replica)
+
+    @endpoint
+    def add_replica(self, replica: int) -> None:
+        self._start_replica(replica)
+
+    @endpoint
+    def wind_down(self) -> None:
+        for child in self._replicas.values():
+            child.actor.wind_down.broadcast()
 
     @endpoint
     def report_death(self, replica: int, incarnation: int) -> None:
@@ -157,8 +240,10 @@ class JobActor(JobMember):
         self._replicas[replica].actor.trainer_failed.broadcast(incarnation, fault)
 
     @endpoint
-    def check_lighthouse(self) -> None:
-        """Replaces one that has frozen. The lighthouse itself watches the trainers."""
+    def check(self, starting: list[int]) -> None:
+        """Replaces a lighthouse that has frozen. That one watches the trainers that have joined."""
+        for replica in starting:
+            self._replicas[replica].actor.check_trainer.broadcast()
         try:
             self._ping.get(timeout=0)
         except SupervisionError:
@@ -182,9 +267,9 @@ class JobActor(JobMember):
     @endpoint
     def strike(self, strike: Strike) -> None:
         if strike.replica is None:
-            self._lighthouse.sabotage(strike.signal)
+            self._lighthouse.visit(Saboteur, strike.signal, 0)
         else:
-            self._replicas[strike.replica].actor.sabotage.broadcast(strike.signal)
+            self._replicas[strike.replica].actor.sabotage.broadcast(strike)
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         if self._lighthouse.suffered(failure):

@@ -9,11 +9,20 @@ import threading
 import traceback
 from typing import TYPE_CHECKING
 
-from roost._core import Reason, Removal, RoostError, describe
-from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired
-from roost._launch.membership import Dismissed, JobOver, Membership, grant, start_lighthouse
+from roost._core import Pause, Reason, Removal, RoostError, describe
+from roost._launch.events import Committed, Event, Fault, Halted, Joined, Paused, Retired
+from roost._launch.membership import (
+    Dismissed,
+    JobOver,
+    Left,
+    Membership,
+    grant,
+    granted,
+    start_lighthouse,
+)
 from roost._launch.plan import Plan
-from roost.actor import Actor, UndeliverableMessage, endpoint
+from roost._launch.torchrun import open_store, set_variables
+from roost.actor import Actor, UndeliverableMessage, current_rank, endpoint
 from roost.actor._errors import format_traceback
 from roost.actor._main_thread import on_main_thread, wind_down
 from roost.actor._runtime import process
@@ -32,35 +41,48 @@ class JobMember(Actor):
 
 
 class TrainerActor(JobMember):
-    """Runs the job's program, as one incarnation of one replica."""
+    """Runs the job's program, as one rank of one incarnation of a replica."""
 
     def __init__(self, plan: Plan, replica: int, incarnation: int, owner: ReplicaActor) -> None:
         self._plan = plan
         self._owner = owner
+        self._rank = rank = current_rank().rank
         self._has_worked = False
         self._completed = 0
+        self._store: object = None
         self._membership = Membership(
-            run_id=plan.run_id,
-            view_store=plan.view_store,
             token=process().core.token,
             report=self._report,
+            run_id=plan.run_id,
+            view_store=plan.view_store,
             replicas=plan.settings.replicas,
             replica=replica,
             incarnation=incarnation,
+            ranks=plan.settings.procs_per_replica,
+            directions=plan.directions,
+            stack_file=plan.stack_file(replica, rank).open("w"),
+            supervised=True,
         )
-        os.environ["ROOST_REPLICA"] = str(replica)
+        grant(self._membership)
         if plan.program.quiet:
             plan.write_output_to(f"replica-{replica}")
-        plan.announce("trainer", replica)
+        owner.trainer_started.broadcast(incarnation, rank, os.getpid())
+        plan.announce("trainer", replica, rank)
 
     @endpoint
-    def run(self) -> None:
+    def start(self, own_mesh: TrainerActor, restarts: int) -> None:
+        if self._rank == 0:
+            self._store, port = open_store() if self._plan.program.meets else (None, 0)
+            own_mesh.run.broadcast(port, restarts)
+
+    @endpoint
+    def run(self, port: int, restarts: int) -> None:
         member = self._membership
-        grant(member)
+        set_variables(self._plan, member.replica, self._rank, port, restarts)
         try:
             on_main_thread(self._run_program)
-        except JobOver:
-            self._owner.trainer_ended.broadcast(member.incarnation, Retired(member.replica, "late"))
+        except (JobOver, Left) as ending:
+            self._retire(Retired(member.replica, "left" if isinstance(ending, Left) else "late"))
         except BaseException as error:
             fault = self._fault_for(error)
             if self._plan.program.quiet:
@@ -71,9 +93,11 @@ class TrainerActor(JobMember):
                 reason = f"replica {member.replica} ended without making a roost.ft.Replica"
                 self._plan.controller.send(Halted(reason))
                 return
-            member.participant.leave(_LEAVE_TIMEOUT_SECONDS)
-            retired = Retired(member.replica, "finished", self._completed)
-            self._owner.trainer_ended.broadcast(member.incarnation, retired)
+            member.participant.leave(True, _LEAVE_TIMEOUT_SECONDS)
+            self._retire(Retired(member.replica, "finished", self._completed))
+
+    def _retire(self, retired: Retired) -> None:
+        self._owner.trainer_ended.broadcast(self._membership.incarnation, self._rank, retired)
 
     def _run_program(self) -> None:
         import torch
@@ -83,7 +107,7 @@ class TrainerActor(JobMember):
         try:
             self._plan.program.main()
         except SystemExit as request:
-            if isinstance(request, JobOver) or request.code not in (None, 0):
+            if isinstance(request, JobOver | Left) or request.code not in (None, 0):
                 raise
         wind_down()  # While it is a member, so that a freeze is still noticed.
 
@@ -91,21 +115,29 @@ class TrainerActor(JobMember):
         member = self._membership
         kind, cause, origin = "exception", format_traceback(error), None
         if isinstance(error, Dismissed) and error._reason is not Reason.MISMATCH:
-            kind, cause = error._reason.name.lower(), describe(error._reason)
+            kind, cause = error._reason.name.lower(), _cause_of(error._reason, error._detail)
+            origin = kind if error._reason is Reason.DIVERGED else None
         else:
             place = traceback.extract_tb(error.__traceback__)[-1]
             origin = f"{type(error).__qualname__} at {place.filename}:{place.lineno}"
-        return Fault(
-            "trainer", member.replica, kind, cause, socket.gethostname(), member.position, origin
-        )
+        rank = self._rank if kind == "exception" else None
+        host = socket.gethostname()
+        return Fault("trainer", member.replica, kind, cause, host, member.position, origin, rank)
 
     def _report(self, event: Event) -> None:
         self._plan.controller.send(event)
         if isinstance(event, Joined | Committed):
             self._completed = event.step
-        if isinstance(event, Committed) and not self._has_worked:
+        if isinstance(event, Joined):
+            self._owner.trainer_joined.broadcast(self._membership.incarnation)
+        elif isinstance(event, Committed) and self._membership.replica in event.replicas:
+            if not self._has_worked:
+                self._owner.trainer_worked.broadcast()
             self._has_worked = True
-            self._owner.trainer_worked.broadcast()
+
+
+def _cause_of(reason: Reason, detail: str) -> str:
+    return ": ".join(filter(None, [describe(reason), detail]))
 
 
 class LighthouseActor(JobMember):
@@ -115,7 +147,14 @@ class LighthouseActor(JobMember):
         self._plan = plan
         self._owner = owner
         plan.announce("lighthouse")
-        self._lighthouse = start_lighthouse(plan.view_store, process().core.token, plan.settings)
+        self._lighthouse = start_lighthouse(
+            plan.view_store,
+            process().core.token,
+            replicas=plan.settings.replicas,
+            min_replicas=plan.settings.min_replicas,
+            silence_timeout=plan.settings.silence_timeout,
+            hang_timeout=plan.settings.hang_timeout,
+        )
 
     @endpoint
     def serve(self, own_mesh: LighthouseActor) -> None:
@@ -141,13 +180,15 @@ class LighthouseActor(JobMember):
                 if isinstance(event, Removal):
                     if event.reason in (Reason.SILENT, Reason.HUNG, Reason.CUT_OFF):
                         self._evict(event)
+                elif isinstance(event, Pause):
+                    self._plan.controller.send(Paused(event.replica, event.seconds))
                 elif event is not None and event is not Reason.JOB_OVER:
                     self._plan.controller.send(Halted(describe(event)))
         except RoostError as error:
             own_mesh.give_up.broadcast(error)
 
     def _evict(self, removal: Removal) -> None:
-        cause = ": ".join(filter(None, [describe(removal.reason), removal.detail]))
+        cause = _cause_of(removal.reason, removal.detail)
         kind = removal.reason.name.lower()
         fault = Fault("trainer", removal.replica, kind, cause, socket.gethostname())
         self._owner.evict.broadcast(removal.replica, removal.incarnation, fault)
@@ -156,5 +197,14 @@ class LighthouseActor(JobMember):
 class Saboteur(Actor):
     """Carries out a drill from inside its victim, so that it can hit no other process."""
 
-    def __init__(self, signal: int) -> None:
-        os.kill(os.getpid(), signal)
+    def __init__(self, signal: int, rank: int) -> None:
+        if current_rank().rank == rank:
+            os.kill(os.getpid(), signal)
+
+
+class Usher(Actor):
+    """Asks its proc's trainer to leave. The TrainerActor is busy for as long as that runs."""
+
+    def __init__(self) -> None:
+        if (membership := granted()) is not None:
+            membership.ask_to_leave()

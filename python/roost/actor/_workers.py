@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import enum
 import os
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from roost import _core
+from roost._tokens import read_token
 from roost.actor._future import CallFuture, Future, in_background
 from roost.actor._host_mesh import Attachment, HostMesh
 from roost.actor._left_out import left_out
@@ -22,7 +22,6 @@ from roost.config import _seconds
 TokenFile = str | os.PathLike[str] | None
 
 _TRUST_ALL = "trust_all_connections"
-_TOKEN_SIZES = range(16, 1025)
 
 
 def _token(token_file: TokenFile, ca: object, private_key: object) -> _core.Token:
@@ -44,25 +43,7 @@ def _token(token_file: TokenFile, ca: object, private_key: object) -> _core.Toke
             "workers demand the job's token: put the same secret in a file on each machine, and "
             "name it with token_file or the variable ROOST_TOKEN_FILE"
         )
-    return _core.Token(_read_token(Path(path)))
-
-
-def _read_token(path: Path) -> bytes:
-    with path.open("rb") as file:
-        saved = file.read(8 * _TOKEN_SIZES.stop)
-        if os.fstat(file.fileno()).st_mode & 0o077:
-            warnings.warn(f"other users can read the token; run chmod 600 {path}", stacklevel=4)
-    is_utf16 = saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        token = saved.decode("utf-16" if is_utf16 else "utf-8-sig").strip()
-    except UnicodeDecodeError:
-        token = ""
-    if len(token) not in _TOKEN_SIZES or len(token.splitlines()) != 1:
-        raise ValueError(
-            f"{path} must hold one line of text, of {_TOKEN_SIZES.start} to {_TOKEN_SIZES[-1]} "
-            "characters; `openssl rand -hex 32` prints a good token"
-        )
-    return token.encode()
+    return _core.Token(read_token(Path(path)))
 
 
 def _serve(agent: _core.LocalAgent) -> None:

@@ -27,11 +27,12 @@ _MAX_CONFIG_BYTES = 1 << 20
 def flags_for(*classes: type[Any]) -> list[click.Parameter]:
     flags: list[click.Parameter] = [
         click.Option(
-            ["--" + field.name.replace("_", "-")],
+            [field.name, "--" + field.name.replace("_", "-"), *field.metadata["aliases"]],
             default=field.default,
             multiple=isinstance(field.default, tuple),
             show_default=field.default not in (None, ()),
-            **field.metadata,
+            is_flag=field.default is False or None,
+            **{key: field.metadata[key] for key in ("type", "help", "metavar")},
         )
         for cls in classes
         for field in dataclasses.fields(cls)

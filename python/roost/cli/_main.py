@@ -12,12 +12,17 @@ import click
 
 from roost import RoostError
 from roost._compat import execute
-from roost._launch.controller import JobFailed
+from roost._launch.controller import add_replicas
 from roost._launch.display import printable
-from roost._launch.options import InputError
-from roost._launch.script import run_script
+from roost._launch.endings import Interrupted, JobFailed
+from roost._launch.options import InputError, Number
+from roost._launch.run_folder import RunFolder
+from roost._launch.script import Script, run_script
 from roost._launch.settings import JobSettings
+from roost._launch.torchrun import replicas_for
+from roost._launch.verify import verification_of
 from roost.cli._flags import flags_for, settings_from
+from roost.cli._lighthouse import lighthouse
 from roost.train._settings import TrainSettings
 
 
@@ -44,19 +49,56 @@ def train(**values: Any) -> None:
 @commands.command(
     params=flags_for(JobSettings), context_settings={"allow_interspersed_args": False}
 )
+@click.option("--nnodes", metavar="[MIN:]N", help="As torchrun's: a replica for each node.")
+@click.option("-m", "--module", is_flag=True, help="SCRIPT names a module, as for python -m.")
+@click.option("--standalone", is_flag=True, hidden=True, expose_value=False)
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(script: str, arguments: tuple[str, ...], **values: Any) -> None:
+def run(
+    script: str, arguments: tuple[str, ...], module: bool, nnodes: str | None, **values: Any
+) -> None:
     """Run a script that uses roost.ft on several replicas, and restart those that fail."""
+    if nnodes is not None:
+        for name, count in replicas_for(nnodes).items():
+            source = click.get_current_context().get_parameter_source(name)
+            if source is click.core.ParameterSource.COMMANDLINE and values[name] != count:
+                raise InputError(f"--nnodes {nnodes} contradicts --{name.replace('_', '-')}")
+            values[name] = count
     job = settings_from(JobSettings, values)
     _require("torch")
-    run_script(job, script, arguments)
+    run_script(job, Script(script, module, arguments))
+
+
+@commands.command()
+@click.argument("folder", metavar="RUN")
+@click.option("--replicas", type=Number(int, 1, 1024), default=1, help="How many.  [default: 1]")
+def add(folder: str, replicas: int) -> None:
+    """Add replicas to the job that is running in a run folder."""
+    add_replicas(RunFolder(folder), replicas)
+
+
+@commands.command()
+@click.argument("folder", metavar="RUN")
+def verify(folder: str) -> None:
+    """Compute a run again on one replica, from its event log, and compare the bits."""
+    _require("torch")
+    with verification_of(folder) as verification:
+        if "script" in verification.started:
+            verification.run(verification.recorded(Script).program(verification.job, quiet=True))
+        else:
+            _require("transformers", "numpy")
+            from roost.train._command import verify_training
+
+            verify_training(verification, verification.recorded(TrainSettings))
+
+
+commands.add_command(lighthouse)
 
 
 @commands.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def compat(command: tuple[str, ...]) -> None:
-    """Run a command in which `import monarch` gives Roost: roost compat -- python program.py"""
+    """Run a command in which `monarch` and `torchft` are Roost: roost compat -- python x.py"""
     try:
         execute(command)
     except OSError as error:
@@ -88,6 +130,8 @@ def main() -> NoReturn:
         _exit("roost: " + str(error).replace("\n", "\\n"), 2)
     except JobFailed as error:
         _exit(str(error), 1)
+    except Interrupted as error:
+        _exit(f"roost: {error}", 128 + error.signal)
     except (RoostError, OSError) as error:
         _exit(f"roost: {error}", 1)
     except (KeyboardInterrupt, click.Abort):

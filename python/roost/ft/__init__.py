@@ -1,16 +1,23 @@
 """A training loop that goes on through faults and ends with the same bits. See docs/ft.md."""
 
+from roost._launch.algorithms import DiLoCo, LocalSGD
+from roost._launch.membership import Checkpoints
+from roost.ft._data import ShareKey, StreamKey
 from roost.ft._errors import DivergedError, EvictedError, MismatchError, StateLostError
 from roost.ft._replica import Replica
-from roost.ft._step import Share, ShareKey, Step
+from roost.ft._step import Share, Step
 
 __all__ = [
+    "Checkpoints",
+    "DiLoCo",
     "DivergedError",
     "EvictedError",
+    "LocalSGD",
     "MismatchError",
     "Replica",
     "Share",
     "ShareKey",
     "StateLostError",
     "Step",
+    "StreamKey",
 ]

@@ -11,23 +11,30 @@ class EvictedError(Dismissed):
 
 
 class MismatchError(Dismissed):
-    """This replica differs from the job in something that decides the bits."""
+    """This replica differs from the job or its checkpoint in something that decides the bits."""
 
 
 class StateLostError(Dismissed):
-    """The job cannot go on: no replica with the newest state is left, or too few are."""
+    """The job cannot go on: its state is lost and has no checkpoint, or too few replicas are left."""
 
 
-class DivergedError(RoostError):
-    """The shares of a step were computed with different weights."""
+class DivergedError(Dismissed):
+    """This replica's weights are not the majority's, or there is no majority."""
 
 
 def error_for(dismissal: Dismissal) -> RoostError | JobOver:
-    reason = dismissal.reason
+    reason, detail = dismissal.reason, dismissal.detail
+    cause = ": ".join(filter(None, [describe(reason), detail]))
     if reason is Reason.JOB_OVER:
         return JobOver()
     if reason is Reason.MISMATCH:
-        return MismatchError(reason, f"this replica cannot join: {dismissal.detail}")
+        return MismatchError(reason, f"this replica cannot join: {detail}")
     if reason in (Reason.STATE_LOST, Reason.TOO_FEW_REPLICAS):
-        return StateLostError(reason, describe(reason))
-    return EvictedError(reason, f"this replica is out of the job: {describe(reason)}")
+        return StateLostError(reason, cause)
+    if reason in (Reason.DIVERGED, Reason.NO_MAJORITY):
+        return DivergedError(reason, cause, detail)
+    return EvictedError(reason, f"this replica is out of the job: {cause}", detail)
+
+
+def state_lost(detail: str) -> StateLostError:
+    return StateLostError(Reason.STATE_LOST, f"{describe(Reason.STATE_LOST)}: {detail}", detail)

@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import pickle
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from roost import _core
-from roost._launch.events import Committed, Joined, Position
-from roost._launch.membership import take_membership
-from roost.ft._errors import error_for
-from roost.ft._gradients import GradientLayout
+from roost._launch.algorithms import DiLoCo
+from roost._launch.events import Position, Weighed
+from roost._launch.membership import Checkpoints, Left, Membership
+from roost.ft._data import Function, Prefetched, ShareKey, Source, StreamKey, Streams
+from roost.ft._diloco import Periodic
+from roost.ft._every_step import EveryStep
+from roost.ft._gradients import Gradients
+from roost.ft._joining import describe_terms, find_membership, resolve_method
+from roost.ft._keeper import Keeper
+from roost.ft._ranks import Ranks
+from roost.ft._rounds import Kind, Rounds
 from roost.ft._seeds import derive_seed, seed_generators
-from roost.ft._state import Snapshot, check_registered, restore
-from roost.ft._step import Share, ShareKey, Step, StepOutcome, merge_notes
+from roost.ft._session import Session, check_kind
+from roost.ft._state import RegisteredState
+from roost.ft._step import Share, Step
+from roost.ft._worker import Worker
 
-_MAX_SKIPPED_IN_A_ROW = 20
-_SIGNAL_CHECK_SECONDS = 0.25
-_OWN_STATE = "<roost>"
+if TYPE_CHECKING:
+    from roost.ft._checkpoints import Checkpointer
+
+T = TypeVar("T")
 
 
 class Replica:
-    """Joins the job, and returns once `model` and `state` hold the job's newest state.
+    """Joins the job, and returns once `model` and `state` are restored from a peer or a checkpoint.
 
     Under `roost run` it is one of several; in a plain process it is alone, and gives the same bits.
 
@@ -36,8 +46,14 @@ class Replica:
         state: all else that a peer needs to go on: dicts, and objects with `state_dict`.
         shares: how many pieces each step's batch has. It decides the bits.
         data: gives `share.batch`, from the key alone.
+        workers: processes that call `data` ahead of time.
+        streams: in place of `data`, gives an iterable of batches for each slot of a step.
         seed: the random generators are seeded from it for each share.
-        batch: "exact": every step sums all its shares.
+        batch: "exact", where every step sums all its shares, or "elastic".
+        sync: "step", or the settings of LocalSGD or DiLoCo.
+        data_group: the ranks of this replica that see different data.
+        scale_loss: for fp16. By default it is on if a parameter has that type.
+        checkpoints: in place of those that `roost run` keeps in its run folder.
     """
 
     def __init__(
@@ -47,153 +63,254 @@ class Replica:
         *,
         shares: int,
         data: Callable[[ShareKey], Any] | None = None,
+        workers: int = 0,
+        streams: Callable[[StreamKey], Iterable[Any]] | None = None,
         seed: int = 0,
-        batch: str = "exact",
+        batch: str | None = None,
+        sync: str | DiLoCo | None = None,
+        data_group: Any = None,
+        scale_loss: bool | None = None,
+        checkpoints: Checkpoints | None = None,
     ) -> None:
-        if batch != "exact":
-            raise ValueError(f"batch must be 'exact', not {batch!r}")
-        if not 1 <= operator.index(shares) <= _core.MAX_SHARES:
+        shares, self._seed = operator.index(shares), operator.index(seed)
+        if not 1 <= shares <= _core.MAX_SHARES:
             raise ValueError(f"shares must be from 1 to {_core.MAX_SHARES}, not {shares}")
-        if not isinstance(state, Mapping | None):
-            raise TypeError("state takes a dict of names, such as {'optimizer': optimizer}")
-        if data is not None and not callable(data):
-            raise TypeError("data takes a function that gives a share's batch from its ShareKey")
-        self._model = model
-        self._state = dict(state or {})
-        check_registered(self._state)
-        self._shares = operator.index(shares)
-        self._data = data
-        self._seed = operator.index(seed)
-        self._layout = GradientLayout(model)
-        # Healed along with the user's state.
-        self._own_state = {"skipped_in_a_row": 0}
-        self._state[_OWN_STATE] = self._own_state
-        self._step: Step | None = None
+        if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()):
+            raise TypeError("Roost does the job of DistributedDataParallel; give it the bare model")
+        registered = RegisteredState(model, state)
+        own = self._own = registered.own
+        own.update(run_id="", completed=0, last_step=None, once_results=[], cursors={}, worker={})
+        gradients = Gradients(model)
+        ranks = Ranks(data_group, gradients)
+        source = _source(data, workers, streams, shares, self._seed, own["cursors"])
+        membership = find_membership(ranks)
+        if membership.replicas > shares:
+            raise ValueError(
+                f"{membership.replicas} replicas need at least as many shares, not {shares}"
+            )
+        batch, method = resolve_method(batch, sync, membership.directions)
+        if method is not None and streams is not None:
+            raise ValueError("streams need sync='step', since a lost share cannot be read again")
+        if scale_loss is None:
+            scale_loss = any(p.dtype == torch.float16 for p in gradients.parameters)
 
-        self._membership = take_membership(self._shares)
-        self._participant = self._membership.participant = _core.Participant(
-            view_store=os.fsencode(self._membership.view_store),
-            token=self._membership.token,
-            replica=self._membership.replica,
-            incarnation=self._membership.incarnation,
-            shares=self._shares,
-            floats=self._layout.floats,
-            settings=self._settings(),
+        self._worker = worker = Worker(gradients, ranks, source, seed, scale_loss, own["worker"])
+        self._rounds: Rounds = (
+            EveryStep(worker, shares, own, membership.directions)
+            if method is None
+            else Periodic(worker, shares, own, method)
         )
-        self._completed = self._join()
+        arguments = {"shares": shares, "the seed": seed, "batch": batch, "scale_loss": scale_loss}
+        terms = describe_terms(registered, ranks, method, arguments)
+        checkpointer = _checkpointer(checkpoints, membership, ranks, registered, terms)
+        exact_shares = shares if batch == "exact" else None
+        self._keeper = keeper = Keeper(registered, self._rounds, checkpointer, exact_shares)
+        self._session = worker.session = keeper.session = Session(
+            membership,
+            keeper,
+            _core.Charter(shares, batch == "elastic", True, method is None, terms),
+            rank=ranks.rank,
+            ranks=ranks.size,
+            broadcast=ranks.broadcast,
+            floats=self._rounds.floats,
+        )
+        if checkpointer is not None:
+            checkpointer.session = self._session
+        if checkpointer is not None and not membership.supervised:
+            self._session.leave_at(signal.SIGTERM, signal.SIGINT)
+        elif membership.supervised or membership.lighthouse_address:
+            self._session.leave_at(signal.SIGTERM)
+
+        self._rerun = membership.directions.rerun
+        self._step: Step | None = None  # Until its body has ended.
+        self._loops = 0
+        self._once_calls = 0  # Outside the loops.
+        self._once_seeds = 0  # Since the last step began.
+        self._in_once = False
+        keeper.announce_unless(self._session.await_proceed())
+        keeper.settle()
+        membership.position = Position(self.completed, committed=True)
 
     @property
     def run_id(self) -> str:
-        """The same on all replicas of a job, and across their restarts."""
-        return self._membership.run_id
+        """The same on all replicas of a job, and across restarts and resumes."""
+        return str(self._own["run_id"])
 
     @property
     def completed(self) -> int:
         """The number of the last step that was committed."""
-        return self._completed
+        return int(self._own["completed"])
 
     def steps(self, total: int | None = None) -> Iterator[Step]:
         """The steps after `completed`, up to number `total`."""
-        while total is None or self._completed < total:
-            if self._step is not None:
-                self._step._committed()
-            # Taken here, before the loop's body can change anything, since a joiner starts here.
-            snapshot = Snapshot(self._model, self._state)
-            self._step = Step(self._completed + 1, functools.partial(self._run, snapshot))
-            self._membership.position = Position(self._step.number)
-            seed_generators(derive_seed(self._seed, "before", self._step.number))
-            yield self._step
+        self._loops += 1
+        try:
+            while self._begin_step(total):
+                assert self._step is not None
+                yield self._step
+        finally:
+            self._loops -= 1
+        if self.completed in (total, self._own["last_step"]):
+            self._end_loop()
 
-    def _settings(self) -> list[tuple[str, str]]:
-        """What must match on all replicas for their bits to."""
-        return [
-            ("the seed", str(self._seed)),
-            ("the number of math threads", str(torch.get_num_threads())),
-            ("the version of torch", str(torch.__version__)),
-            ("the CPU's instruction set", torch.backends.cpu.get_cpu_capability()),
-            ("the set of names in state", str(sorted(self._state.keys() - {_OWN_STATE}))),
-            *((f"parameter {name}", _describe(p)) for name, p in self._model.named_parameters()),
-        ]
+    def once(self, function: Callable[[], T]) -> T:
+        """One replica calls it, or another if that one dies, and all get its result.
 
-    def _next_turn(self) -> object:
-        while isinstance(turn := self._participant.next_turn(_SIGNAL_CHECK_SECONDS), _core.Idle):
-            pass
-        if isinstance(turn, _core.Dismissal):
-            raise error_for(turn)
-        return turn
+        All replicas must make the same calls. No deadline runs meanwhile.
+        """
+        if self._in_once or (self._step and self._step._begun and not self._step._outcome):
+            raise RuntimeError("once cannot be called inside a share, or inside another once")
+        results: list[bytes] = self._own["once_results"]
+        outside = self._loops == 0
+        if outside and self._keeper.is_passing_over and self._once_calls < len(results):
+            result = results[self._once_calls]
+        else:
+            if outside and self._step is not None and self._step._outcome:  # After a `break`.
+                self._end_step()
+                self._is_at_end(None)
+                self._rounds.end_loop()
+            result = self._agree_on(function)
+            if outside:
+                self._own["once_results"].append(result)
+        self._once_calls += outside
+        value: T = pickle.loads(result)
+        return value
 
-    def _join(self) -> int:
-        size, donors = 0, []
-        while isinstance(turn := self._next_turn(), _core.Restore):
-            parts = [from_dlpack(part) for part in turn.parts]
-            restore(self._model, self._state, parts)
-            self._participant.restored()
-            size, donors = sum(part.nbytes for part in parts), [turn.donor]
-        assert isinstance(turn, _core.Begin)
-        self._membership.position = Position(turn.step, committed=True)
-        self._membership.report(
-            Joined(self._membership.replica, turn.step, size, donors, self._shares)
-        )
-        return turn.step
+    def stop(self) -> None:
+        """Ends `steps` on all replicas: after this step if all call it, and else after the next.
 
-    def _run(self, snapshot: Snapshot, step: Step) -> Iterator[Share]:
-        numbers = range((step.number - 1) * self._shares, step.number * self._shares)
-        snapshot.check_unchanged()
-        while not isinstance(turn := self._next_turn(), _core.Commit):
-            if isinstance(turn, _core.Offer):
-                self._participant.offer(snapshot.parts())
-                continue
-            assert isinstance(turn, _core.Compute)
-            number = numbers[turn.share]
-            self._membership.position = Position(step.number, number)
-            key = ShareKey(number, 0, derive_seed(self._seed, number, 0))
-            self._layout.clear()
-            seed_generators(key.seed)
-            share = Share(key, None if self._data is None else self._data(key))
-            yield share
-            snapshot.check_unchanged()
-            absent = self._layout.move_into(_floats(self._participant.share_vector()))
-            self._participant.computed(turn.share, share._close(absent, self._layout.fingerprint()))
-        self._commit(step, numbers, turn)
+        Under LocalSGD and DiLoCo it ends at the next sync.
+        """
+        self._rounds.wants_stop = True
 
-    def _commit(self, step: Step, numbers: range, commit: _core.Commit) -> None:
-        self._membership.position = Position(step.number, committed=True)
-        note = merge_notes(commit.notes)
-        self._layout.clear()
-        total = _floats(self._participant.result())
-        skipped = not self._layout.install_mean(total, note.weight, set(note.absent))
-        metrics = {"loss": math.nan} | {
-            name: s / weight for name, (s, weight) in note.metrics.items()
-        }
-        step._outcome = StepOutcome(metrics, numbers, commit.leader, skipped)
-        self._completed = commit.step
+    def _is_at_end(self, total: int | None) -> bool:
+        if self._rerun is not None and self.completed >= self._rerun.last_step:
+            self._end_loop()
+        ends = [end for end in (total, self._own["last_step"]) if end is not None]
+        return bool(ends) and self.completed >= min(ends)
+
+    def _begin_step(self, total: int | None) -> bool:
+        self._end_step()
+        if not self._is_at_end(total):
+            self._rounds.agree_on_stop()
+        if self._is_at_end(total):
+            return False
+        self._session.membership.position = Position(self.completed + 1)
+        replaying = self._rounds.at_entry and self._keeper.enter()
+        if self._is_at_end(total):  # It has healed again, from a later step.
+            return False
+        self._keeper.is_passing_over = False
+        self._once_calls, self._once_seeds = len(self._own["once_results"]), 0
+        self._step = Step(self.completed + 1, self._rounds.begin_step(replaying), self._run)
+        self._seed_generators("before", self._step.number)
+        return True
+
+    def _run(self, step: Step, count: int | None) -> Iterator[Share]:
+        keeper, shares = self._keeper, self._rounds.run(step, count)
+        keeper.check_unchanged()
+        try:
+            while True:
+                yield next(shares)
+                keeper.check_unchanged()
+        except StopIteration as end:
+            outcome = end.value
+        keeper.settle()
+        step._outcome = outcome if self._rerun is None else replace(outcome, leader=False)
+        self._own["completed"] = step.number
+        keeper.count_step(step.number)
+        self._session.membership.position = Position(step.number, committed=True)
         # Or the generators would be left as this replica's last share happened to leave them.
-        seed_generators(derive_seed(self._seed, "after", step.number))
-        self._membership.report(
-            Committed(
-                self._membership.replica,
-                commit.step,
-                metrics["loss"],
-                note.weight,
-                commit.replicas,
-                numbers,
-                skipped,
+        self._seed_generators("after", step.number)
+        self._worker.check_progress()
+
+    def _end_step(self) -> None:
+        if self._step is not None:
+            self._step._committed()
+            self._step = None
+            self._rounds.between_steps()
+
+    def _end_loop(self) -> None:
+        self._rounds.end_loop()
+        self._keeper.write_if_due()
+        self._keeper.settle()
+        digest = _core.hash_of(self._session.confer(self._rounds.audit()))
+        self._session.report(Weighed(self.completed, digest))
+        if self._rerun is not None and self.completed >= self._rerun.last_step:
+            raise Left  # Before the program saves over the run's results.
+
+    def _agree_on(self, function: Callable[[], Any]) -> bytes:
+        """A round whose first share is the call, and that share's note the result."""
+        session, participant = self._session, self._session.participant
+        self._rounds.before_once()
+        self._once_seeds += 1
+        results: list[bytes] = []
+        while not results:
+            digest = self._rounds.digest()
+            participant.begin(
+                Kind.ONCE, 0, dealt=True, quantized=False, idle=False, digest=digest, note=b""
             )
-        )
-        in_a_row = self._own_state["skipped_in_a_row"] + 1 if skipped else 0
-        self._own_state["skipped_in_a_row"] = in_a_row
-        if in_a_row >= _MAX_SKIPPED_IN_A_ROW:
-            raise FloatingPointError(
-                f"the gradient has not been finite for {in_a_row} steps in a row; "
-                "lower the learning rate, or look for bad data"
-            )
+            while isinstance(turn := session.next_turn(), _core.Compute):
+                participant.computed(self._call(function) if turn.share == 0 else None)
+            assert isinstance(turn, _core.Commit)
+            results = [
+                note for seat in check_kind(turn, Kind.ONCE).notes for _, note in seat.shares
+            ]
+        self._seed_generators("after once", self.completed, self._once_seeds)
+        return results[0]
+
+    def _call(self, function: Callable[[], Any]) -> bytes:
+        membership, participant = self._session.membership, self._session.participant
+        position, membership.position = membership.position, Position(self.completed, in_once=True)
+        self._seed_generators("once", self.completed, self._once_seeds)
+        participant.set_patient(True)
+        self._in_once = True
+        try:
+            result = pickle.dumps(function())
+        finally:
+            self._in_once = False
+        self._session.confer(None)  # The other ranks may still be at it.
+        participant.set_patient(False)
+        membership.position = position
+        return result
+
+    def _seed_generators(self, *occasion: int | str) -> None:
+        seed_generators(derive_seed(self._seed, *occasion))
 
 
-def _describe(parameter: torch.Tensor) -> str:
-    strides = "" if parameter.is_contiguous() else f" with strides {list(parameter.stride())}"
-    frozen = "" if parameter.requires_grad else " frozen"
-    return f"{list(parameter.shape)} {parameter.dtype}{strides}{frozen}"
+def _source(
+    data: Any, workers: int, streams: Any, shares: int, seed: int, cursors: dict[int, Any]
+) -> Source:
+    if data is not None and not callable(data):
+        raise TypeError("data takes a function that gives a share's batch from its ShareKey")
+    if streams is not None and not callable(streams):
+        raise TypeError("streams takes a function that gives an iterable for a StreamKey")
+    if streams is not None and data is not None:
+        raise ValueError("give either data or streams")
+    if operator.index(workers) < 0 or (workers > 0 and data is None):
+        raise ValueError("workers must not be negative, and needs data")
+    if streams is not None:
+        return Streams(streams, shares, seed, cursors)
+    if data is None:
+        return Source()
+    return Prefetched(data, workers) if workers else Function(data)
 
 
-def _floats(vector: Any) -> torch.Tensor:
-    return from_dlpack(vector).view(torch.float32)
+def _checkpointer(
+    given: Checkpoints | None,
+    membership: Membership,
+    ranks: Ranks,
+    state: RegisteredState,
+    terms: list[tuple[str, str]],
+) -> Checkpointer | None:
+    if not isinstance(given, Checkpoints | None):
+        raise TypeError("checkpoints takes a roost.ft.Checkpoints(folder)")
+    options = given or membership.directions.checkpoints
+    if options is None or membership.directions.rerun is not None:
+        return None
+    from roost.ft._checkpoints import Checkpointer  # Its import takes a second.
+
+    checkpointer = Checkpointer(options, state, terms)
+    if given is not None:
+        job = membership.run_id or membership.lighthouse_address
+        checkpointer.claim(job or ranks.broadcast(f"{os.getpid()} {_core.random_id()}"))
+    return checkpointer

@@ -1,20 +1,27 @@
-"""Snapshots of a replica's model and registered state, from which a peer heals."""
+"""Snapshots of a replica's state, from which a peer heals and a checkpoint is written."""
 
 from __future__ import annotations
 
 import io
 import pickle
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
+
+from roost.ft._tensors import as_bytes, dense_strides, distribute, is_distributed, local_part
 
 # Tensors up to this size are copied, so counters may change anywhere in the loop.
 _COPY_LIMIT_BYTES = 4096
 
-# Which part holds a tensor, and its type, shape and strides.
-_Reference = tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...]]
+MeshName = tuple[str, tuple[int, ...], tuple[int, ...], tuple[str, ...] | None]
+
+
+def _tensor(*description: Any) -> Any:
+    """Checkpoints name this function. The unpickler puts a method of its own in its place."""
+    raise TypeError("a snapshot can be loaded only together with its tensors")
 
 
 class _Pickler(pickle.Pickler):
@@ -23,56 +30,146 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
         self.tensors: list[torch.Tensor] = []
-        self._known: dict[tuple[Any, ...], int] = {}
+        self.meshes: dict[MeshName, Any] = {}
+        self.indices: dict[tuple[Any, ...], int] = {}
+        self._mesh_names: dict[int, MeshName] = {}
 
-    def persistent_id(self, value: object) -> _Reference | None:
+    def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            return None
+            return NotImplemented
+        local = local_part(value)
+        if local.device.type != "cpu":
+            raise TypeError(f"it has a tensor on {local.device}, and Roost trains on the CPU only")
         # Tied weights appear under two names and travel once.
-        identity = (value.data_ptr(), value.dtype, value.shape, value.stride())
-        if identity not in self._known:
-            self._known[identity] = len(self.tensors)
-            self.tensors.append(value.detach())
-        return self._known[identity], value.dtype, tuple(value.shape), _dense_strides(value)
+        index = self.indices.setdefault(_identity(local), len(self.tensors))
+        if index == len(self.tensors):
+            self.tensors.append(value)
+        spread = self._spread_of(value) if is_distributed(value) else None
+        return _tensor, (index, local.dtype, tuple(local.shape), dense_strides(local), spread)
+
+    def _spread_of(self, tensor: Any) -> tuple[Any, ...]:
+        mesh = tensor.device_mesh
+        if id(mesh) not in self._mesh_names:
+            ranks = tuple(mesh.mesh.flatten().tolist())
+            name = (mesh.device_type, tuple(mesh.shape), ranks, mesh.mesh_dim_names)
+            self._mesh_names[id(mesh)], self.meshes[name] = name, mesh
+        return self._mesh_names[id(mesh)], tensor.placements, tuple(tensor.shape), tensor.stride()
+
+
+def _identity(local: torch.Tensor) -> tuple[Any, ...]:
+    return local.data_ptr(), local.dtype, local.shape, local.stride()
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, parts: Sequence[torch.Tensor]) -> None:
-        pickled = bytearray(parts[-1].nbytes)
-        torch.frombuffer(pickled, dtype=torch.uint8).copy_(parts[-1])
-        super().__init__(io.BytesIO(pickled))
+    def __init__(
+        self, head: bytes, parts: Sequence[torch.Tensor], own: Callable[[], Snapshot]
+    ) -> None:
+        super().__init__(io.BytesIO(head))
         self._parts = parts
+        self._own = own
+        self._meshes: Mapping[MeshName, Any] | None = None
 
-    def persistent_load(self, reference: _Reference) -> torch.Tensor:
-        index, dtype, shape, strides = reference
-        if self._parts[index].numel() == 0:
-            return torch.empty(shape, dtype=dtype)
-        return self._parts[index].view(dtype).as_strided(shape, strides)
+    def find_class(self, module: str, name: str) -> Any:
+        ours = (module, name) == ("roost.ft._state", "_tensor")
+        return self._tensor if ours else super().find_class(module, name)
+
+    def _tensor(
+        self, index: int, dtype: torch.dtype, shape: Any, strides: Any, spread: Any
+    ) -> torch.Tensor:
+        part = self._parts[index]
+        if part.numel() == 0:
+            local = torch.empty(shape, dtype=dtype)
+        elif part.dtype == dtype and part.shape == shape:  # From a checkpoint.
+            local = part
+            if part.stride() != strides:
+                local = torch.empty_strided(shape, strides, dtype=dtype).copy_(part)
+        else:
+            local = part.view(dtype).as_strided(shape, strides)
+        if spread is None:
+            return local
+        if self._meshes is None:
+            self._meshes = self._own().meshes
+        if spread[0] not in self._meshes:
+            raise ValueError(f"the state has a tensor on the device mesh {spread[0]}, unknown here")
+        whole: torch.Tensor = distribute(local, self._meshes[spread[0]], *spread[1:])
+        return whole
 
 
 class Snapshot:
-    """The state at the start of a step. It aliases large tensors, so taking one is cheap."""
+    """Any picklable value as it is now. It aliases large tensors, so taking one is cheap."""
 
-    def __init__(self, model: torch.nn.Module, state: Mapping[str, Any]) -> None:
-        contents = {name: _contents_of(value) for name, value in state.items()}
+    def __init__(self, contents: Any) -> None:
         file = io.BytesIO()
         pickler = _Pickler(file)
         try:
-            pickler.dump((model.state_dict(), contents))
+            pickler.dump(contents)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(
                 f"the replica's state must be picklable to heal a peer: {error}"
             ) from error
-        self._pickled = file.getvalue()
-        self._tensors = [t.clone() if t.nbytes <= _COPY_LIMIT_BYTES else t for t in pickler.tensors]
-        self._versions = [tensor._version for tensor in self._tensors]
-        self._buffers = {name: (b, b._version) for name, b in model.named_buffers()}
+        self.head = file.getvalue()
+        self.meshes = pickler.meshes
+        self.tensors: list[torch.Tensor] = []
+        self._indices = pickler.indices
+        self._aliased: list[tuple[torch.Tensor, int]] = []
+        for tensor in pickler.tensors:
+            local = local_part(tensor)
+            if local.nbytes <= _COPY_LIMIT_BYTES:
+                self.tensors.append(local.clone())
+            else:
+                self.tensors.append(local)
+                self._aliased.append((tensor, tensor._version))
 
     def parts(self) -> list[torch.Tensor]:
-        flat = [_as_bytes(tensor) for tensor in self._tensors]
-        return [*flat, torch.frombuffer(bytearray(self._pickled), dtype=torch.uint8)]
+        return [as_bytes(tensor) for tensor in self.tensors]
 
-    def check_unchanged(self) -> None:
+    def index_of(self, tensor: torch.Tensor) -> int | None:
+        return self._indices.get(_identity(local_part(tensor)))
+
+    def changed(self) -> list[torch.Tensor]:
+        return [tensor for tensor, version in self._aliased if tensor._version != version]
+
+
+def load_snapshot(head: bytes, parts: Sequence[Any], own: Callable[[], Snapshot]) -> Any:
+    """Device meshes are those of `own`, which is called only if one is needed."""
+    tensors = [part if isinstance(part, torch.Tensor) else from_dlpack(part) for part in parts]
+    return _Unpickler(head, tensors, own).load()
+
+
+class RegisteredState:
+    """A model, the user's further state, and Roost's own."""
+
+    def __init__(self, model: torch.nn.Module, state: Mapping[str, Any] | None) -> None:
+        if not isinstance(state, Mapping | None):
+            raise TypeError("state takes a dict of names, such as {'optimizer': optimizer}")
+        self.model = model
+        self.objects = dict(state or {})
+        self.own: dict[str, Any] = {}
+        """Only built-in types and tensors, since checkpoints hold it."""
+        for name, value in self.objects.items():
+            if not (isinstance(value, dict) or _has_state_dict(value)):
+                raise TypeError(
+                    f"state[{name!r}] is a {type(value).__name__}; give a dict, or an object with "
+                    "state_dict and load_state_dict"
+                )
+        self._weights: Mapping[str, Any] = {}
+        self._buffers: dict[str, tuple[torch.Tensor, int]] = {}
+
+    def snapshot(self) -> Snapshot:
+        self._weights = self.model.state_dict()
+        self._buffers = {name: (b, b._version) for name, b in self.model.named_buffers()}
+        contents = {name: _contents_of(value) for name, value in self.objects.items()}
+        return Snapshot((self._weights, contents, self.own))
+
+    def names_in(self, snapshot: Snapshot) -> list[str]:
+        """For the tensors of the newest snapshot."""
+        names = [f"state.{index}" for index in range(len(snapshot.tensors))]
+        for name, value in reversed(list(self._weights.items())):
+            if isinstance(value, torch.Tensor) and (index := snapshot.index_of(value)) is not None:
+                names[index] = f"model.{name}"
+        return names
+
+    def check_unchanged(self, snapshot: Snapshot) -> None:
         """Call before the step commits, so that a mistake shows at once and not at a fault."""
         changed = {name: b for name, (b, version) in self._buffers.items() if b._version != version}
         if changed:
@@ -81,35 +178,26 @@ class Snapshot:
                 "will depend on faults and on the number of replicas",
                 stacklevel=1,
             )
-        excused = {buffer.data_ptr() for buffer in changed.values()}
-        for tensor, version in zip(self._tensors, self._versions, strict=True):
-            if tensor._version != version and tensor.data_ptr() not in excused:
+        excused = {local_part(buffer).data_ptr() for buffer in changed.values()}
+        for tensor in snapshot.changed():
+            if local_part(tensor).data_ptr() not in excused:
                 raise RuntimeError(
                     f"a tensor of shape {list(tensor.shape)} in the model or its state changed "
                     "before the step was committed; change state only after the loop over "
                     "step.shares()"
                 )
 
-
-def check_registered(state: Mapping[str, Any]) -> None:
-    for name, value in state.items():
-        if not (isinstance(value, dict) or _has_state_dict(value)):
-            raise TypeError(
-                f"state[{name!r}] is a {type(value).__name__}; give a dict, or an object with "
-                "state_dict and load_state_dict"
-            )
-
-
-def restore(
-    model: torch.nn.Module, state: Mapping[str, Any], parts: Sequence[torch.Tensor]
-) -> None:
-    weights, contents = _Unpickler(parts).load()
-    model.load_state_dict(weights)
-    for name, target in state.items():
-        if _has_state_dict(target):
-            target.load_state_dict(contents[name])
-        else:
-            _into(target, contents[name])
+    def restore(self, head: bytes, parts: Sequence[Any]) -> None:
+        weights, contents, own = load_snapshot(head, parts, self.snapshot)
+        self.model.load_state_dict(weights)
+        _into(self.own, own)
+        for name, target in self.objects.items():
+            # A tensor that is kept must not keep the whole transfer alive.
+            fresh = _copied(contents[name])
+            if _has_state_dict(target):
+                target.load_state_dict(fresh)
+            else:
+                _into(target, fresh)
 
 
 def _has_state_dict(value: object) -> bool:
@@ -120,15 +208,15 @@ def _contents_of(value: Any) -> Any:
     return value.state_dict() if _has_state_dict(value) else dict(value)
 
 
-def _dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Its own, such as channels-last, unless it has gaps or overlaps."""
-    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    if (strides := _dense_strides(tensor)) != tensor.stride():
-        tensor = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+def _copied(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, dict):
+        for key, item in value.items():
+            value[key] = _copied(item)
+    elif isinstance(value, list):
+        value[:] = map(_copied, value)
+    return value
 
 
 def _into(old: Any, new: Any) -> Any:

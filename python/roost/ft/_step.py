@@ -3,50 +3,56 @@
 from __future__ import annotations
 
 import math
-import pickle
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from roost.ft._errors import DivergedError
+from roost.ft._data import ShareKey
 
 
-@dataclass(frozen=True)
-class ShareKey:
-    """All that a share's batch may depend on."""
-
-    number: int
-    """Counts the shares of the whole run, from 0."""
-    data_rank: int
-    seed: int
-    """Derived from the run's seed and the other two."""
-
-
-class ShareNote(NamedTuple):
-    """What every replica learns of a share, beside its gradient."""
+class Tally(NamedTuple):
+    """What is known of one share or of several, beside the gradient."""
 
     weight: float
     metrics: dict[str, tuple[float, float]]
     """For each, its sum times weights, and those weights."""
-    absent: list[int]
-    """The parameters that got no gradient."""
-    fingerprint: bytes
-    """Of the weights that the share was computed with."""
+    absent: list[int] | None
+    """The parameters that got no gradient. None for all."""
+
+    def means(self) -> dict[str, float]:
+        return {"loss": math.nan} | {name: s / weight for name, (s, weight) in self.metrics.items()}
+
+
+def merge(tallies: Iterable[Tally]) -> Tally:
+    """Sums in the given order, so that every replica gets the same bits."""
+    weights: list[float] = []
+    metrics: dict[str, tuple[float, float]] = {}
+    absent: set[int] | None = None
+    for tally in tallies:
+        weights.append(tally.weight)
+        for name, (total, weight) in tally.metrics.items():
+            so_far = metrics.get(name, (0.0, 0.0))
+            metrics[name] = (so_far[0] + total, so_far[1] + weight)
+        if tally.absent is not None:
+            absent = set(tally.absent) if absent is None else absent.intersection(tally.absent)
+    return Tally(math.fsum(weights), metrics, None if absent is None else sorted(absent))
 
 
 class Share:
     """A numbered piece of a step's batch."""
 
-    def __init__(self, key: ShareKey, batch: Any) -> None:
+    def __init__(
+        self, key: ShareKey, batch: Any, backward: Callable[[torch.Tensor, float, bool], None]
+    ) -> None:
         self.key = key
         self.number = key.number
         self.batch = batch
-        self._weight = 0.0
-        self._metrics: dict[str, tuple[float, float]] = {}
+        self._backward = backward
+        self._tallies: list[Tally] = []
         self._open = True
+        self._used = False
 
     def backward(
         self,
@@ -67,51 +73,30 @@ class Share:
         weight = _number(weight)
         if not 0 <= weight < math.inf:
             raise ValueError(f"the weight must be finite and not negative, not {weight}")
-        self._open = not last
-        if weight == 0:  # A mean over nothing is NaN, and must not spoil the step.
-            return
-        (loss * weight).backward()  # type: ignore[no-untyped-call]
-        self._weight += weight
-        for name, value in {"loss": loss, **metrics}.items():
-            total, weights = self._metrics.get(name, (0.0, 0.0))
-            self._metrics[name] = (total + _number(value) * weight, weights + weight)
+        self._open, self._used = not last, True
+        if weight > 0:  # A mean over nothing is NaN, and must not spoil the step.
+            sums = {k: (_number(v) * weight, weight) for k, v in {"loss": loss, **metrics}.items()}
+            self._tallies.append(Tally(weight, sums, None))
+        self._backward(loss, weight, last)
 
-    def _close(self, absent: list[int], fingerprint: bytes) -> bytes:
-        if self._open and not self._metrics:
+    def _close(self) -> Tally:
+        if not self._used:
             raise RuntimeError(
                 f"share {self.number} ended without share.backward(loss); call that in place of "
                 "loss.backward(), with weight=0 to leave a share out"
             )
         self._open = False
-        return pickle.dumps(tuple(ShareNote(self._weight, self._metrics, absent, fingerprint)))
+        return merge(self._tallies)
 
 
 def _number(value: float | torch.Tensor) -> float:
     return float(value.detach() if isinstance(value, torch.Tensor) else value)
 
 
-def merge_notes(notes: list[bytes]) -> ShareNote:
-    """Sums in the order of the shares, so that every replica gets the same bits."""
-    shares = [ShareNote(*pickle.loads(note)) for note in notes]
-    if len({share.fingerprint for share in shares}) > 1:
-        raise DivergedError(
-            "the replicas' weights differ. Give the Replica all that outlives a step as its state "
-            "(optimizer, scheduler), and update the weights on every replica alike, after the "
-            "loop over step.shares()"
-        )
-    metrics: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
-    for share in shares:
-        for name, (total, weight) in share.metrics.items():
-            metrics[name] = (metrics[name][0] + total, metrics[name][1] + weight)
-    absent = set(shares[0].absent).intersection(*(share.absent for share in shares))
-    weight = math.fsum(share.weight for share in shares)
-    return ShareNote(weight, dict(metrics), sorted(absent), shares[0].fingerprint)
-
-
 @dataclass(frozen=True)
 class StepOutcome:
     metrics: dict[str, float]
-    committed: range
+    committed: Sequence[int]
     leader: bool
     skipped: bool
 
@@ -119,21 +104,26 @@ class StepOutcome:
 class Step:
     """One update. Its outcome can be read once the loop over `shares()` has ended."""
 
-    def __init__(self, number: int, run: Callable[[Step], Iterator[Share]]) -> None:
+    def __init__(
+        self, number: int, replaying: bool, run: Callable[[Step, int | None], Iterator[Share]]
+    ) -> None:
         self.number = number
+        self.replaying = replaying
+        """This replica is catching up, and computes nothing that counts."""
         self._run = run
         self._begun = False
         self._outcome: StepOutcome | None = None
 
-    def shares(self) -> Iterator[Share]:
+    def shares(self, count: int | None = None) -> Iterator[Share]:
         """This replica's part of the step, which grows if a peer dies.
 
-        It ends when the step is committed, with the agreed mean gradient in `.grad`.
+        It ends when the step is committed, with the agreed mean gradient in `.grad`. With `count`,
+        the whole step has that many shares rather than all.
         """
         if self._begun:
             raise RuntimeError(f"the shares of step {self.number} can be gone through only once")
         self._begun = True
-        return self._run(self)
+        return self._run(self, count)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -141,13 +131,13 @@ class Step:
         return self._committed().metrics
 
     @property
-    def committed(self) -> range:
+    def committed(self) -> Sequence[int]:
         """The numbers of the shares in the update."""
         return self._committed().committed
 
     @property
     def leader(self) -> bool:
-        """True on one replica of the job."""
+        """True on one proc of the job."""
         return self._committed().leader
 
     @property

@@ -24,7 +24,8 @@ class Batches:
     def __call__(self, key: ShareKey) -> torch.Tensor:
         """Each row has one token more than a sequence: the last one's target."""
         rows = []
-        for number in range(key.number * self._share_size, (key.number + 1) * self._share_size):
+        first = (key.number * key.data_ranks + key.data_rank) * self._share_size
+        for number in range(first, first + self._share_size):
             epoch, position = divmod(number, self._sequences)
             start = shuffled(position, self._sequences, f"{self._seed}/{epoch}") * self._seq_len
             rows.append(self._tokens[start : start + self._seq_len + 1])

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
 from roost._launch.controller import run_job
 from roost._launch.display import say
+from roost._launch.endings import JobFailed
 from roost._launch.options import InputError
 from roost._launch.plan import Program
 from roost._launch.run_folder import RunFolder
 from roost._launch.settings import JobSettings
+from roost._launch.torchrun import torch_modules
+from roost._launch.verify import Verification
 from roost.train._corpus import write_tokens
 from roost.train._recipe import Recipe
 from roost.train._settings import TrainSettings
@@ -46,11 +49,46 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
     if warmup > settings.steps:
         raise InputError(f"--warmup {warmup} is more than --steps {settings.steps}")
     usual_lr = 3e-3 if settings.model == "llama3-tiny" else 3e-4
-    lr = usual_lr if settings.lr is None else settings.lr
+    settings = replace(settings, lr=usual_lr if settings.lr is None else settings.lr, warmup=warmup)
+    sync = job.sync or "step"
+    job = replace(job, sync=sync, batch=job.batch or ("exact" if sync == "step" else "elastic"))
     folder = RunFolder(job.out)
-    recorded = {**asdict(settings), "lr": lr, "warmup": warmup}
-    finished = _finished_run(folder, {**recorded, "threads": job.threads})
+    earlier = folder.earlier_run({**asdict(settings), **job.deciding()})
 
+    with _prepared(settings, job, folder) as (program, facts, prepare):
+        if earlier is not None:
+            folder.compare(earlier.started, facts)
+        if earlier is not None and earlier.finished:
+            say(f"This run has finished already.\n{_describe(folder, _hash_weights(folder))}")
+            return
+        summary, results = run_job(
+            job,
+            program,
+            folder,
+            earlier,
+            recorded={**asdict(settings), **facts},
+            total_steps=settings.steps,
+            prepare=prepare,
+            results=lambda: _hash_weights(folder),
+        )
+    say(f"{summary}\n{_describe(folder, results)}")
+
+
+def verify_training(verification: Verification, settings: TrainSettings) -> None:
+    saved = verification.finished.get("weights_sha256")
+    if saved and _hash_weights(verification.original)["weights_sha256"] != saved:
+        raise JobFailed(f"{verification.original.model} is not the model that the run saved.")
+    with _prepared(settings, verification.job, verification.scratch) as (program, facts, prepare):
+        if facts["data_sha256"] != verification.started.get("data_sha256"):
+            raise InputError("the data or the tokenizer has changed since the run")
+        verification.run(program, prepare)
+
+
+@contextlib.contextmanager
+def _prepared(
+    settings: TrainSettings, job: JobSettings, folder: RunFolder
+) -> Iterator[tuple[Program, dict[str, Any], Callable[[], None]]]:
+    """Gives the program, facts to record, and what to do once the folder is claimed."""
     origin = model_folder(settings.model)
     tokenizer_origin = tokenizer_folder(settings.tokenizer, origin)
     tokenizer = load_tokenizer(tokenizer_origin)
@@ -62,18 +100,11 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
                 f"the data has {corpus.tokens} tokens, and one sequence needs "
                 f"{settings.seq_len + 1}; give more text or a smaller --seq-len"
             )
-        if finished is not None:
-            if finished.get("data_sha256") != corpus.sha256:
-                folder.check_free(", on other data")
-            say(f"This run has finished already.\n{_describe(folder, _hash_weights(folder))}")
-            return
-        if corpus.empty_files:
-            say(f"Empty files left out: {len(corpus.empty_files)}, such as {corpus.empty_files[0]}")
-
         recipe = Recipe(
             settings=settings,
-            lr=lr,
-            warmup=warmup,
+            procs=job.procs_per_replica,
+            lr=settings.lr or 0.0,
+            warmup=settings.warmup or 0,
             model=model,
             tokenizer=tokenizer_origin,
             tokens=folder.work / "tokens",
@@ -83,6 +114,8 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
         )
 
         def prepare() -> None:
+            if empty := corpus.empty_files:
+                say(f"Empty files left out: {len(empty)}, such as {empty[0]}")
             say(
                 f"Training {settings.model} ({model.parameters / 1e6:,.2f} M parameters) on "
                 f"{corpus.tokens:,} tokens, in {folder.path}"
@@ -92,32 +125,9 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
                 shutil.copyfileobj(tokens, copy)
             tokens.close()
 
-        summary, results = run_job(
-            job,
-            Program(recipe.train, preload=("roost.train._trainer", model.module), quiet=True),
-            folder,
-            recorded={**recorded, "parameters": model.parameters, "data_sha256": corpus.sha256},
-            total_steps=settings.steps,
-            prepare=prepare,
-            results=lambda: _hash_weights(folder),
-        )
-    say(f"{summary}\n{_describe(folder, results)}")
-
-
-def _finished_run(folder: RunFolder, deciding: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """The first event of this very run, if the folder holds it whole. Refuses any other run."""
-    started = next(folder.read_events(), {})
-    if started.get("event") != "run_started":
-        folder.check_free()
-        return None
-    for key, value in json.loads(json.dumps(deciding)).items():
-        if key in started and started[key] != value:
-            folder.check_free(f", with --{key.replace('_', '-')} {started[key]}")
-    if "data_sha256" not in started:
-        folder.check_free()
-    if not (folder.model / "model.safetensors").is_file():
-        folder.check_free(", which has not finished and has no checkpoint to resume from")
-    return started
+        preload = (*torch_modules(job), "roost.train._trainer", model.module)
+        program = Program(recipe.train, preload, quiet=True, meets=job.procs_per_replica > 1)
+        yield program, {"parameters": model.parameters, "data_sha256": corpus.sha256}, prepare
 
 
 def _checked_model(

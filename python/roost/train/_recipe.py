@@ -12,6 +12,7 @@ from roost.train._sources import ModelSource
 @dataclass(frozen=True)
 class Recipe:
     settings: TrainSettings
+    procs: int
     lr: float
     warmup: int
     model: ModelSource

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import click
+
 from roost._core import MAX_SHARES
 from roost._launch.options import Number, option
 
@@ -22,10 +24,13 @@ class TrainSettings:
     data: tuple[str, ...] = option(
         (), str, "A text file or a folder of them. May repeat.  [default: Python's source]", "PATH"
     )
+    dtype: str = option(
+        "fp32", click.Choice(["fp32", "bf16", "fp16"]), "Of the arithmetic; the weights are fp32."
+    )
     steps: int = option(500, Number(int, 1, 2**40), "Updates to make.")
     seed: int = option(0, Number(int, 0, 2**32 - 1), "For the first weights and the data's order.")
     shares: int = option(8, Number(int, 1, MAX_SHARES), "Pieces of a step's batch.")
-    share_size: int = option(2, Number(int, 1, 2**20), "Sequences in a share.")
+    share_size: int = option(2, Number(int, 1, 2**20), "Sequences in a share, for each proc.")
     seq_len: int = option(128, Number(int, 1, 2**24), "Tokens in a sequence.")
     lr: float | None = option(
         None, Number(float, 0), "Peak learning rate.  [default: 3e-3 for llama3-tiny, else 3e-4]"

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
 import math
 import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 import roost.ft
+from roost._launch.run_folder import flush
 from roost.train._batches import Batches
 from roost.train._recipe import Recipe
 from roost.train._sources import ModelSource
 from roost.train._tokenizers import load_tokenizer
 
 _FINAL_LR_FRACTION = 0.1
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def train(recipe: Recipe) -> None:
@@ -28,6 +30,7 @@ def train(recipe: Recipe) -> None:
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     torch.manual_seed(settings.seed)
     model = build_model(recipe.model).train()
+    data_group = _shard(model, recipe.procs) if recipe.procs > 1 else None
     matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
     groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
@@ -50,19 +53,37 @@ def train(recipe: Recipe) -> None:
         shares=settings.shares,
         data=batches,
         seed=settings.seed,
+        data_group=data_group,
+        scale_loss=settings.dtype == "fp16",
     )
+    half = _HALF_TYPES.get(settings.dtype)
     print(f"pid {os.getpid()} has the state of step {replica.completed}")
     for step in replica.steps(settings.steps):
         for share in step.shares():
             inputs, targets = share.batch[:, :-1], share.batch[:, 1:]
-            logits = model(input_ids=inputs, use_cache=False).logits
+            with torch.autocast("cpu", half, enabled=half is not None):
+                logits = model(input_ids=inputs, use_cache=False).logits.float()
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
             share.backward(loss, weight=targets.numel())
         if settings.clip > 0:
             torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip)
         optimizer.step()
         schedule.step()
-    _save_unless_saved(model, recipe)
+    replica.once(lambda: _save(model, recipe))
+
+
+def _shard(model: Any, procs: int) -> Any:
+    """With FSDP2, a block at a time. Returns the ranks that see different data."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (procs,))
+    names = model._no_split_modules or ()
+    for block in reversed([each for each in model.modules() if type(each).__name__ in names]):
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return mesh
 
 
 def build_model(source: ModelSource) -> Any:
@@ -83,19 +104,21 @@ def lr_factor(done: int, warmup: int, steps: int) -> float:
     return _FINAL_LR_FRACTION + (1 - _FINAL_LR_FRACTION) * (1 + math.cos(math.pi * fraction)) / 2
 
 
-def _save_unless_saved(model: Any, recipe: Recipe) -> None:
-    """The replicas take turns, so that if the first dies while writing, the next does it."""
-    with (recipe.scratch / "save.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # A holder that freezes is evicted and killed.
-        if recipe.output.exists():
+def _save(model: Any, recipe: Recipe) -> None:
+    if recipe.procs > 1:
+        weights = {
+            name: value.full_tensor() if hasattr(value, "full_tensor") else value
+            for name, value in model.state_dict().items()
+        }
+        if torch.distributed.get_rank() != 0:
             return
-        draft = recipe.scratch / "model"
-        shutil.rmtree(draft, ignore_errors=True)
-        model.save_pretrained(draft, max_shard_size="1000GB")
-        shutil.copymode(draft / "config.json", draft / "model.safetensors")  # Else it is 0600.
-        load_tokenizer(recipe.tokenizer).save(draft)
-        for path in (*draft.iterdir(), draft):
-            descriptor = os.open(path, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
-        draft.rename(recipe.output)
+        model = build_model(recipe.model)  # FSDP2 has changed the other's class.
+        model.load_state_dict(weights)
+    if recipe.output.exists():  # Its writer died before it could say so.
+        return
+    draft = Path(tempfile.mkdtemp(dir=recipe.scratch), "model")
+    model.save_pretrained(draft, max_shard_size="1000GB")
+    shutil.copymode(draft / "config.json", draft / "model.safetensors")  # Else it is 0600.
+    load_tokenizer(recipe.tokenizer).save(draft)
+    flush(*draft.iterdir(), draft)
+    draft.rename(recipe.output)

@@ -1,0 +1,121 @@
+"""Writes a job's events to its log and to the display."""
+
+from __future__ import annotations
+
+import math
+
+from roost._launch.display import Display
+from roost._launch.endings import fields_of
+from roost._launch.events import (
+    Checkpointed,
+    CheckpointTrouble,
+    Committed,
+    Event,
+    Fault,
+    Joined,
+    Paused,
+    Resumed,
+    Retired,
+    Started,
+    Weighed,
+    remark_on,
+)
+from roost._launch.run_folder import EventLog
+
+
+class Chronicle:
+    def __init__(self, log: EventLog, display: Display) -> None:
+        self._log = log
+        self._display = display
+        self._last_weighed: Weighed | None = None
+        self._told_of_failure = False
+
+    def record(self, event: Event) -> None:
+        write, note = self._log.write, self._display.note
+        if (remark := remark_on(event)) is not None:
+            note(remark, "yellow")
+        match event:
+            case Started(role, host, pid, replica, rank):
+                place = {} if replica is None else {"replica": replica, "rank": rank}
+                write("proc_started", role=role, host=host, pid=pid, **place)
+            case Joined():
+                self._record_healing(event)
+            case Committed():
+                self._record_step(event)
+            case Fault():
+                self._record_fault(event)
+            case Weighed(step, digest) if event != self._last_weighed:
+                self._last_weighed = event
+                write("weights", step=step, digest=as_hex(digest))
+            case Checkpointed(step):
+                write("checkpoint", step=step)
+            case CheckpointTrouble(step, kind, cause):
+                write(f"checkpoint_{kind}", step=step, cause=cause)
+            case Resumed(step):
+                write("resumed", step=step)
+            case Paused(replica, seconds):
+                write("paused", replica=replica, seconds=seconds)
+            case Retired(replica, "left"):
+                write("left", replica=replica)
+                note(f"replica {replica} has left", "yellow")
+            case Retired(replica, "abandoned"):
+                note(f"replica {replica} keeps failing, and is given up", "red")
+        if self._log.failure is not None and not self._told_of_failure:
+            self._told_of_failure = True
+            note(f"warning: events.jsonl is losing lines: {self._log.failure.strerror}", "red")
+
+    def warn_if_a_loss_doubles_the_step(self, shares: int, replicas: int) -> None:
+        # With two replicas, no number of shares helps.
+        if replicas > 2 and math.ceil(shares / (replicas - 1)) >= 2 * math.ceil(shares / replicas):
+            self._display.note(
+                f"warning: with {shares} shares on {replicas} replicas, a step takes twice as long "
+                "while one is down; more shares would soften that",
+                "yellow",
+            )
+
+    def _record_healing(self, joined: Joined) -> None:
+        replica, step, size, donors = joined.replica, joined.step, joined.bytes, joined.donors
+        self._log.write(
+            "healed",
+            replica=replica,
+            step=step,
+            bytes=size,
+            donors=donors,
+            replayed=joined.replayed,
+        )
+        self._display.note(
+            f"healed: replica {replica} is back at step {step} ({size / 1e6:.1f} MB from "
+            f"{', '.join(map(str, donors))}; steps replayed: {joined.replayed})",
+            "green",
+        )
+
+    def _record_step(self, step: Committed) -> None:
+        if step.requeued:
+            self._log.write("partly_repeated", step=step.step, shares=list(step.requeued))
+        self._log.write(
+            "step",
+            step=step.step,
+            loss=step.loss,
+            replicas=step.replicas,
+            shares=list(step.shares),
+            weight=step.weight,
+            skipped=step.skipped,
+            **({} if step.digest is None else {"digest": as_hex(step.digest)}),
+        )
+        if step.skipped:
+            self._display.note(
+                f"step {step.step} was skipped: its gradient is not finite", "yellow"
+            )
+
+    def _record_fault(self, fault: Fault) -> None:
+        note = self._display.note
+        self._log.write("fault", **fields_of(fault))
+        note(f"fault: {fault.victim}: {fault.cause.splitlines()[-1]}", "red")
+        if fault.kind == "exception" and fault.origin is not None:
+            note(f"       {fault.origin}; the traceback is in events.jsonl", "red")
+        if fault.stack:
+            note(fault.stack, "red")
+
+
+def as_hex(digest: int) -> str:
+    return f"{digest:016x}"

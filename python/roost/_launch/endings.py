@@ -1,0 +1,135 @@
+"""When a job is over, and how that is told. No I/O."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import asdict
+from typing import Any
+
+from roost._launch.events import Fault, Retired
+from roost._launch.progress import Progress, State
+from roost._launch.settings import JobSettings
+
+# Word of the end can overtake word of what caused it.
+_WAIT_FOR_CAUSE_SECONDS = 0.5
+_MAX_RESUMES_WITHOUT_GAIN = 3
+
+
+class JobFailed(Exception):
+    """The job stopped without finishing. The message begins with the first cause."""
+
+
+class Interrupted(Exception):
+    def __init__(self, number: int, checkpoint: int | None) -> None:
+        advice = f"; the same command resumes from step {checkpoint}" if checkpoint else ""
+        super().__init__(f"interrupted{advice}")
+        self.signal = number
+
+
+class Ending:
+    def __init__(self, settings: JobSettings, progress: Progress) -> None:
+        self._settings = settings
+        self._progress = progress
+        self._halt: tuple[float, str] | None = None
+        self._first_finish: float | None = None
+        self._finished_at: dict[int, int] = {}  # The last step of each replica that has finished.
+        self._furthest = 0
+        self._resumes_without_gain = 0
+        self._interrupt: tuple[float, int] | None = None
+        self._checkpoint: int | None = None
+        self._is_saved = False
+
+    @property
+    def has_begun(self) -> bool:
+        return (self._first_finish, self._interrupt) != (None, None)
+
+    def halt(self, reason: str, now: float) -> None:
+        self._halt = self._halt or (now, reason)
+
+    def on_interrupt(self, number: int, now: float) -> bool:
+        """Whether there is a checkpoint to wait for."""
+        self._interrupt = (now, number)
+        holders = self._progress.replicas_in(State.TRAINING)
+        self._is_saved = not (self._settings.checkpoint_every and self._progress.step and holders)
+        return not self._is_saved
+
+    def on_checkpoint(self, step: int, on_leaving: bool) -> None:
+        self._checkpoint = max(step, self._checkpoint or 0)
+        self._is_saved |= on_leaving and self._interrupt is not None
+
+    def on_resumed(self, step: int, now: float) -> None:
+        """Call before the progress goes back."""
+        self._checkpoint = step
+        gained = self._progress.step > self._furthest
+        self._furthest = max(self._furthest, self._progress.step)
+        self._resumes_without_gain = 0 if gained else self._resumes_without_gain + 1
+        if self._resumes_without_gain >= _MAX_RESUMES_WITHOUT_GAIN:
+            self.halt(f"every replica keeps failing before step {self._furthest + 1}", now)
+
+    def on_retired(self, retired: Retired, now: float) -> None:
+        if retired.how == "finished":
+            self._first_finish = self._first_finish or now
+            self._finished_at[retired.replica] = retired.completed
+        left = len(self._progress.states) - len(self._progress.replicas_in(State.ABANDONED))
+        if left < self._settings.min_replicas:
+            self.halt("fewer replicas are left than --min-replicas", now)
+
+    def is_over(self, now: float) -> bool:
+        """Raises if it is over without success."""
+        progress = self._progress
+        if self._first_finish is None:
+            self._check_interrupt(now)
+            if not progress.active():
+                self.halt("every replica has ended, and none finished", now)
+        if self._halt is not None:
+            if now - self._halt[0] <= _WAIT_FOR_CAUSE_SECONDS:
+                return False
+            if not progress.active() and progress.replicas_in(State.LEFT):
+                raise Interrupted(signal.SIGTERM, self._checkpoint)
+            raise failure(next(iter(progress.unsurvived), None), self._halt[1])
+        if self._first_finish is None:
+            return False
+        for replica, step in self._finished_at.items():
+            if step < max(progress.step, *self._finished_at.values()):
+                raise JobFailed(
+                    f"The job stopped: replica {replica} ended at step {step} and others went on. "
+                    "All must leave the loop at the same step."
+                )
+        waited = now - self._first_finish > self._settings.silence_timeout
+        if progress.step < max(self._finished_at.values()) and not waited:
+            return False
+
+        # Those with the last step may have work left. The others came too late, or are stuck.
+        if any(not waited or progress.reached[r] == progress.step for r in progress.active()):
+            return False
+        for fault in progress.unsurvived:
+            if fault.kind == "exception" and fault.came_after(progress.step):
+                raise failure(fault, "it came after the last step, so no restart could redo it")
+        return True
+
+    def _check_interrupt(self, now: float) -> None:
+        if self._interrupt is None:
+            return
+        since, number = self._interrupt
+        gave_up = self._halt is not None and now - self._halt[0] > _WAIT_FOR_CAUSE_SECONDS
+        if self._is_saved or gave_up or now - since > self._settings.hang_timeout:
+            raise Interrupted(number, self._checkpoint)
+
+
+def fields_of(fault: Fault) -> dict[str, Any]:
+    fields = asdict(fault)
+    if (position := fields.pop("position")) is not None:
+        fields.update(step=position["step"], share=position["share"])
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def failure(first_cause: Fault | None, consequence: str) -> JobFailed:
+    if first_cause is None:
+        return JobFailed(f"The job stopped: {consequence}.")
+    fields = fields_of(first_cause)
+    place = [f"{key} {fields[key]}" for key in ("host", "rank", "step", "share") if key in fields]
+    cause = "\n".join(filter(None, [first_cause.cause, first_cause.stack]))
+    return JobFailed(
+        f"The first cause was in {first_cause.victim} ({', '.join(place)}):\n"
+        f"{cause}\nThe job stopped: {consequence}."
+    )

@@ -1,0 +1,63 @@
+"""Gives each replica what torchrun gives a job."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+
+from roost._launch.options import InputError
+from roost._launch.plan import Plan
+from roost._launch.settings import JobSettings
+
+_HOST = "127.0.0.1"
+
+
+def replicas_for(nnodes: str) -> dict[str, int]:
+    match = re.fullmatch(r"(?:(\d{1,4}):)?(\d{1,4})", nnodes.strip())
+    if match is None or not 1 <= int(match[1] or 1) <= int(match[2]) <= 1024:
+        raise InputError(f"--nnodes takes N or MIN:N, from 1 to 1024, not {nnodes!r}")
+    return {"replicas": int(match[2])} | ({"min_replicas": int(match[1])} if match[1] else {})
+
+
+def torch_modules(settings: JobSettings) -> tuple[str, ...]:
+    """What a trainer would otherwise spend seconds importing at each restart."""
+    sharding = ("torch.distributed.fsdp",) if settings.procs_per_replica > 1 else ()
+    # An optimizer's first step imports torch._dynamo.
+    return ("roost.ft", "roost.ft._checkpoints", "torch._dynamo", *sharding)
+
+
+def open_store() -> tuple[object, int]:
+    """Where the ranks meet. Left to itself, torch would listen on every interface."""
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    listener = socket.create_server((_HOST, 0))
+    port = listener.getsockname()[1]
+    descriptor = listener.detach()
+    return TCPStore(
+        _HOST, port, None, True, wait_for_workers=False, master_listen_fd=descriptor
+    ), port
+
+
+def set_variables(plan: Plan, replica: int, rank: int, port: int, restarts: int) -> None:
+    settings = plan.settings
+    variables = {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(
+            ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), settings.procs_per_replica
+        ),
+        "GROUP_RANK": 0,
+        "GROUP_WORLD_SIZE": 1,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": _HOST,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_RUN_ID": plan.run_id,
+        "TORCHELASTIC_RESTART_COUNT": restarts,
+        "TORCHELASTIC_MAX_RESTARTS": -1 if settings.max_restarts is None else settings.max_restarts,
+        "ROOST_REPLICA": replica,
+        "REPLICA_GROUP_ID": replica,
+        "NUM_REPLICA_GROUPS": settings.replicas,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -1,0 +1,137 @@
+"""Writes a replica's checkpoints in the background, and resumes from the newest whole one."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import shutil
+import threading
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from roost import _core
+from roost._launch.events import Checkpointed, CheckpointTrouble, Resumed
+from roost._launch.membership import Checkpoints
+from roost._launch.run_folder import checkpoint_path, checkpoint_steps
+from roost.ft import _checkpoint_files as files
+from roost.ft._errors import MismatchError, state_lost
+from roost.ft._session import Session
+from roost.ft._state import RegisteredState, Snapshot
+from roost.ft._tensors import dense_strides
+
+
+class Checkpointer:
+    session: Session
+
+    def __init__(
+        self, options: Checkpoints, state: RegisteredState, settings: list[tuple[str, str]]
+    ) -> None:
+        self.every = options.every
+        self._folder = Path(options.folder).absolute()
+        self._keep = options.keep
+        self._state = state
+        self._settings = settings
+        self._writer: threading.Thread | None = None
+        self._copied = threading.Event()
+        self._copied.set()
+        self._claim: IO[bytes] | None = None
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    def claim(self, job: str) -> None:
+        """Each process of a job holds a shared lock on that job's file, for as long as it lives."""
+        own = self._folder / f".job-{hashlib.sha256(job.encode()).hexdigest()[:16]}"
+        self._claim = own.open("ab+")
+        fcntl.flock(self._claim, fcntl.LOCK_SH)
+        for other in set(self._folder.glob(".job-*")) - {own}:
+            with other.open("ab+") as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    self._claim.close()
+                    raise _core.RoostError(
+                        f"another job keeps its checkpoints in {self._folder}; give each its own"
+                    ) from None
+                other.unlink(missing_ok=True)
+
+    def write(self, step: int, snapshot: Snapshot, on_leaving: bool = False) -> None:
+        """Waits for the one before. The state must stay as it is until settle() has returned."""
+        self.finish()
+        draft = files.draft_path(self._folder, step, self.session.confer(_core.random_id())[0])
+        self._copied.clear()
+        arguments = (step, draft, snapshot, self._state.names_in(snapshot), on_leaving)
+        self._writer = threading.Thread(target=self._write, args=arguments, name="roost-checkpoint")
+        self._writer.start()
+
+    def settle(self) -> None:
+        self._copied.wait()
+
+    def finish(self) -> None:
+        if self._writer is not None:
+            self._writer.join()
+
+    def resume(self) -> bool:
+        """False if there is no checkpoint at all."""
+        session = self.session
+        steps = session.confer(checkpoint_steps(self._folder))[0]
+        for step in steps:
+            path = checkpoint_path(self._folder, step)
+            manifest, problem = self._check(path)
+            problem = next(filter(None, session.confer(problem)), None)
+            if problem is None:
+                self._state.restore(*files.read_rank(path, session.rank, manifest["tensors"]))
+                if session.rank == 0:
+                    self._set_aside(steps[: steps.index(step)])
+                session.report(Resumed(step))
+                return True
+            session.report(CheckpointTrouble(step, "damaged", problem))
+        if steps:
+            raise state_lost(f"every checkpoint in {self._folder} is damaged")
+        return False
+
+    def _check(self, path: Path) -> tuple[dict[str, Any], str | None]:
+        try:
+            settings = [tuple(pair) for pair in files.checked_manifest(path, 0)["settings"]]
+            if (difference := _core.first_difference(self._settings, settings)) is not None:
+                raise MismatchError(_core.Reason.MISMATCH, f"cannot resume {path}: {difference}")
+            manifest = files.checked_manifest(path, self.session.rank)
+            files.check_files(path, self.session.rank, manifest)
+        except files.Damaged as damage:
+            return {}, str(damage)
+        return manifest, None
+
+    def _set_aside(self, damaged: list[int]) -> None:
+        """Their steps will be written again, and they must not count among those that are kept."""
+        for step in damaged:
+            path = checkpoint_path(self._folder, step)
+            path.rename(path.with_name(f"damaged-{step}-{_core.random_id():016x}"))
+
+    def _write(
+        self, step: int, draft: Path, snapshot: Snapshot, names: list[str], on_leaving: bool
+    ) -> None:
+        session = self.session
+        report = session.membership.report
+        try:
+            try:
+                copies = _core.copy_parts(snapshot.parts())
+            finally:
+                self._copied.set()
+            tensors = dict(zip(names, map(_typed, copies, snapshot.tensors), strict=True))
+            facts = {"step": step, "ranks": session.ranks, "settings": self._settings}
+            files.write_rank(draft, session.rank, facts, snapshot.head, tensors)
+            if files.publish_if_whole(draft, step, session.ranks):
+                files.prune(self._folder, self._keep, before_step=step)
+                report(Checkpointed(step, on_leaving))
+        except (OSError, MemoryError, _core.RoostError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            report(CheckpointTrouble(step, "unwritten", str(error)))
+
+
+def _typed(copy: Any, original: torch.Tensor) -> torch.Tensor:
+    if original.numel() == 0:
+        return original
+    return (
+        from_dlpack(copy).view(original.dtype).as_strided(original.shape, dense_strides(original))
+    )

@@ -1,0 +1,97 @@
+"""Works out which job a Replica belongs to, and on what terms."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+
+from roost._launch.algorithms import DiLoCo, LocalSGD
+from roost._launch.membership import Directions, Membership, alone, at_lighthouse, granted
+from roost.ft._ranks import Ranks
+from roost.ft._state import RegisteredState
+from roost.ft._tensors import is_distributed
+
+_MAX_REPLICA = 2**32 - 1
+
+
+def find_membership(ranks: Ranks) -> Membership:
+    if (membership := granted()) is not None:
+        return membership
+    if not (address := os.environ.get("ROOST_LIGHTHOUSE")):
+        return alone(ranks.rank, ranks.size, ranks.broadcast)
+    number = os.environ.get("ROOST_REPLICA", "").strip()
+    if not (number.isdecimal() and int(number) <= _MAX_REPLICA):
+        raise ValueError(
+            "with ROOST_LIGHTHOUSE, set ROOST_REPLICA to this replica's number: 0, 1 and so on, "
+            "and the same again after a restart"
+        )
+    return at_lighthouse(address, int(number), ranks.broadcast)
+
+
+def resolve_method(
+    batch: str | None, sync: str | DiLoCo | None, flags: Directions
+) -> tuple[str, DiLoCo | None]:
+    """From the script's arguments and the launcher's flags, which must not contradict each other."""
+    if sync in ("localsgd", "diloco"):
+        default = LocalSGD() if sync == "localsgd" else DiLoCo()
+        sync = flags.sync if type(flags.sync) is type(default) else default
+    if not (sync in (None, "step") or isinstance(sync, DiLoCo)):
+        raise ValueError(
+            f"sync must be 'step', 'localsgd', 'diloco' or their settings, not {sync!r}"
+        )
+    if batch not in (None, "exact", "elastic"):
+        raise ValueError(f"batch must be 'exact' or 'elastic', not {batch!r}")
+    for name, ours, theirs in (("batch", batch, flags.batch), ("sync", sync, flags.sync)):
+        if None not in (ours, theirs) and ours != theirs:
+            raise ValueError(f"the script has {name}={ours!r}, and --{name} says {theirs!r}")
+    batch, sync = batch or flags.batch, sync or flags.sync
+    if not isinstance(sync, DiLoCo):
+        return batch or "exact", None
+    if batch == "exact":
+        raise ValueError("batch='exact' needs sync='step'")
+    if flags.rerun is not None:
+        raise ValueError("only a run that syncs at every step can be verified")
+    return "elastic", sync
+
+
+def describe_terms(
+    state: RegisteredState, ranks: Ranks, sync: DiLoCo | None, arguments: dict[str, Any]
+) -> list[tuple[str, str]]:
+    """What must match on all replicas, and at a resume, for the bits to. Checkpoints hold it."""
+    terms = {
+        **arguments,
+        "sync": "step" if sync is None else "localsgd" if type(sync) is LocalSGD else "diloco",
+    }
+    if sync is not None:
+        numbers = {field.name: getattr(sync, field.name) for field in dataclasses.fields(sync)}
+        numbers["fragments"] = sync.fragment_count
+        terms |= {f"the sync's {name}": float(value) for name, value in numbers.items()}
+    terms |= {
+        "the number of procs in a replica": ranks.size,
+        "the size of the data group": len(ranks.data_peers),
+        "the number of math threads": torch.get_num_threads(),
+        "the version of torch": torch.__version__,
+        "the CPU's instruction set": torch.backends.cpu.get_cpu_capability(),
+        "the set of names in state": sorted(state.objects),
+    }
+    terms |= {f"parameter {name}": _describe(p) for name, p in state.model.named_parameters()}
+    for name, value in state.objects.items():
+        if isinstance(value, torch.optim.Optimizer):
+            terms[f"the class of {name}"] = type(value).__name__
+            for index, group in enumerate(value.param_groups):
+                terms |= {
+                    f"{key} in group {index} of {name}": setting
+                    for key, setting in sorted(group.items())
+                    if isinstance(setting, bool | int | float | tuple)
+                }
+    return [(name, str(value)) for name, value in terms.items()]
+
+
+def _describe(parameter: Any) -> str:
+    strides = "" if parameter.is_contiguous() else f" with strides {list(parameter.stride())}"
+    placed = f" placed {list(map(str, parameter.placements))}" if is_distributed(parameter) else ""
+    frozen = "" if parameter.requires_grad else " frozen"
+    return f"{list(parameter.shape)} {parameter.dtype}{strides}{placed}{frozen}"

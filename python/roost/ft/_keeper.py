@@ -1,0 +1,112 @@
+"""Looks after a Replica's state: what it offers, heals from, checkpoints and resumes from."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch.utils.dlpack import from_dlpack
+
+from roost import _core
+from roost._launch.events import Joined
+from roost._launch.membership import new_run_id
+from roost.ft._errors import state_lost
+from roost.ft._rounds import Rounds
+from roost.ft._session import Session
+from roost.ft._state import RegisteredState, Snapshot
+
+if TYPE_CHECKING:
+    from roost.ft._checkpoints import Checkpointer
+
+
+class Keeper:
+    """The Holder of a Replica's session."""
+
+    session: Session
+
+    def __init__(
+        self,
+        state: RegisteredState,
+        rounds: Rounds,
+        checkpointer: Checkpointer | None,
+        exact_shares: int | None,
+    ) -> None:
+        self._state = state
+        self._rounds = rounds
+        self._checkpointer = checkpointer
+        self._exact_shares = exact_shares
+        self._snapshot: Snapshot | None = None
+        self._checkpoint_due = False
+        self._announced = False
+        self._healed: tuple[int, list[int]] = (0, [])  # Bytes and donors.
+        self._restored_at = 0
+        self.is_passing_over = True
+        """The program has yet to get to the step that the state is of."""
+
+    def enter(self) -> bool:
+        """Waits until the next step may begin. Returns whether it is a replay."""
+        self._snapshot = None
+        self.write_if_due()
+        self.session.participant.enter(self._rounds.keeps_state)
+        replaying = self.session.await_proceed()
+        if self._rounds.keeps_state:
+            self.snapshot()  # Before the loop's body changes anything, since a joiner starts here.
+        self.announce_unless(replaying)
+        return replaying
+
+    def announce_unless(self, replaying: bool) -> None:
+        if not (replaying or self._announced):
+            self._announced = True
+            step, replica = self._state.own["completed"], self.session.membership.replica
+            replayed = step - self._restored_at
+            self.session.report(Joined(replica, step, *self._healed, replayed, self._exact_shares))
+
+    def check_unchanged(self) -> None:
+        if self._snapshot is not None:
+            self._state.check_unchanged(self._snapshot)
+
+    def settle(self) -> None:
+        """Waits for the copies that are made of the state, so that it may change."""
+        self.session.settle()
+        if self._checkpointer is not None:
+            self._checkpointer.settle()
+        self._snapshot = None
+
+    def count_step(self, step: int) -> None:
+        every = 0 if self._checkpointer is None else self._checkpointer.every
+        self._checkpoint_due |= every > 0 and step % every == 0
+
+    def write_if_due(self) -> None:
+        if self._checkpoint_due and self._rounds.leads and self._checkpointer is not None:
+            self._checkpointer.write(self._state.own["completed"], self.snapshot())
+        self._checkpoint_due = False
+
+    def snapshot(self) -> Snapshot:
+        if self._snapshot is None:
+            self._snapshot = self._state.snapshot()
+        return self._snapshot
+
+    def found(self, lost: bool) -> None:
+        membership, own = self.session.membership, self._state.own
+        if self._checkpointer is None or not self._checkpointer.resume():
+            if lost or membership.directions.must_resume:
+                raise state_lost("there is no checkpoint to resume from")
+            own["run_id"] = membership.run_id or self.session.confer(new_run_id())[0]
+        self._rounds.on_founding()
+        self._snapshot, self._healed, self._restored_at = None, (0, []), own["completed"]
+
+    def restore(self, turn: _core.Restore) -> None:
+        parts = [from_dlpack(part) for part in turn.parts]
+        self._state.restore(turn.head, parts)
+        size = sum(self.session.confer(len(turn.head) + sum(part.nbytes for part in parts)))
+        self._snapshot, self._healed = None, (size, turn.donors)
+        self._restored_at = self._state.own["completed"]
+        self.is_passing_over = True
+
+    def audit(self) -> int:
+        return self._rounds.audit()
+
+    def before_exit(self, last: bool) -> None:
+        checkpointer = self._checkpointer
+        if checkpointer is not None and checkpointer.every and (last or self._rounds.leads):
+            checkpointer.write(self._state.own["completed"], self.snapshot(), on_leaving=True)
+            checkpointer.finish()

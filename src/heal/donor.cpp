@@ -1,0 +1,114 @@
+#include "heal/donor.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "net/codec.hpp"
+
+namespace roost::heal {
+
+Donor::Donor(net::EventLoop& loop, const net::Address& address, const net::Token& token,
+             quorum::MemberId self, std::uint32_t rank)
+    : loop_(loop), token_(token), self_(self), rank_(rank), exporter_(loop, address, token) {}
+
+void Donor::offer(const std::vector<quorum::Lesson>& lessons, Shipment snapshot) {
+  settle();
+  std::vector<std::uint64_t> ids;
+  const std::scoped_lock lock(mutex_);
+  for (const quorum::Lesson& lesson : lessons) {
+    if (std::ranges::count(current_, lesson.id) == 0) continue;
+    Feed& feed = feeds_[ids.emplace_back(lesson.id)];
+    feed.stripe =
+        static_cast<std::uint32_t>(std::ranges::find(lesson.donors, self_) - lesson.donors.begin());
+    feed.stripes = static_cast<std::uint32_t>(lesson.donors.size());
+    feed.link = net::Link::dial(
+        loop_, lesson.intakes.at(rank_), token_,
+        {.on_frame = [this, id = lesson.id](const net::LinkPtr&,
+                                            const net::Frame& frame) { on_receipt(id, frame); },
+         .on_broken =
+             [this, id = lesson.id](const net::LinkPtr&, const Error&) {
+               const std::scoped_lock broken(mutex_);
+               end_locked(id);
+             }});
+  }
+  copying_ = std::async(std::launch::async, &Donor::ship, this, ids, std::move(snapshot));
+}
+
+void Donor::settle() {
+  if (copying_.valid()) copying_.get();
+}
+
+bool Donor::is_teaching() {
+  const std::scoped_lock lock(mutex_);
+  return !feeds_.empty();
+}
+
+void Donor::publish(const Shipment& update) {
+  settle();
+  std::unique_lock lock(mutex_);
+  const std::vector<std::uint64_t> lessons = current_;
+  lock.unlock();
+  ship(lessons, update);
+}
+
+void Donor::ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment) {
+  Notice notice{.state = shipment.state, .sizes = sizes_of(shipment.parts)};
+  const Layout layout(notice.sizes);
+  Bytes head;
+  Bytes stripe;
+  for (const std::uint64_t lesson : lessons) {
+    std::unique_lock lock(mutex_);
+    auto feed = feeds_.find(lesson);
+    if (feed == feeds_.end()) continue;
+    // Learners who came together have the same donors, and share one copy.
+    if (notice.stripe != feed->second.stripe || notice.stripes != feed->second.stripes) {
+      notice.stripe = feed->second.stripe;
+      notice.stripes = feed->second.stripes;
+      lock.unlock();
+      head = notice.stripe == 0 ? shipment.head : Bytes();
+      stripe = layout.cut(shipment.parts, layout.stripe(notice.stripe, notice.stripes));
+      notice.checksum = checksum_of(head, stripe);
+      lock.lock();
+      feed = feeds_.find(lesson);
+      if (feed == feeds_.end()) continue;
+    }
+    auto& [link, index, stripes, unread, snapshot_key] = feed->second;
+    Backlog backlog;
+    for (const auto& [key, handle] : unread) {
+      if (key != snapshot_key) backlog = {backlog.count + 1, backlog.bytes + handle.size};
+    }
+    if (backlog.is_over()) {
+      end_locked(lesson);
+      continue;
+    }
+    notice.lesson = lesson;
+    notice.handle = exporter_.expose(stripe);
+    unread[notice.handle.key] = notice.handle;
+    if (!snapshot_key) snapshot_key = notice.handle.key;
+    link->send({net::encode(notice), head});
+  }
+}
+
+void Donor::on_receipt(std::uint64_t lesson, const net::Frame& frame) {
+  const auto receipt = net::decode<Receipt>(frame.head);
+  const std::scoped_lock lock(mutex_);
+  const auto feed = feeds_.find(lesson);
+  if (feed == feeds_.end()) return;
+  if (const auto read = feed->second.unread.extract(receipt.key)) exporter_.withdraw(read.mapped());
+}
+
+void Donor::keep_only(const std::vector<std::uint64_t>& lessons) {
+  const std::scoped_lock lock(mutex_);
+  for (const std::uint64_t lesson : std::exchange(current_, lessons)) {
+    if (std::ranges::count(lessons, lesson) == 0) end_locked(lesson);
+  }
+}
+
+void Donor::end_locked(std::uint64_t lesson) {
+  const auto feed = feeds_.extract(lesson);
+  if (!feed) return;
+  feed.mapped().link->close();
+  for (const auto& [key, handle] : feed.mapped().unread) exporter_.withdraw(handle);
+}
+
+}  // namespace roost::heal

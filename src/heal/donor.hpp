@@ -1,0 +1,60 @@
+#pragma once
+
+#include <future>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "heal/shipment.hpp"
+#include "quorum/messages.hpp"
+#include "rdma/exporter.hpp"
+
+namespace roost::heal {
+
+// One rank's side of the lessons that its replica gives. It copies its stripes, so that training
+// goes on while they are read, and hangs up on a learner that leaves too many unread.
+class Donor {
+ public:
+  Donor(net::EventLoop& loop, const net::Address& address, const net::Token& token,
+        quorum::MemberId self, std::uint32_t rank);
+
+  void start() { exporter_.start(); }
+
+  // On the trainer's thread. offer() copies in the background: the parts must stay as they are
+  // until settle() has returned.
+  void offer(const std::vector<quorum::Lesson>& lessons, Shipment snapshot);
+  void settle();
+  bool is_teaching();
+  void publish(const Shipment& update);
+
+  // Any thread.
+  void keep_only(const std::vector<std::uint64_t>& lessons);
+
+ private:
+  struct Feed {
+    net::LinkPtr link;
+    std::uint32_t stripe = 0;
+    std::uint32_t stripes = 0;
+    std::map<std::uint64_t, rdma::Handle> unread;  // By key.
+    std::optional<std::uint64_t> snapshot_key;
+  };
+
+  void ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment);
+  void on_receipt(std::uint64_t lesson, const net::Frame& frame);
+  void end_locked(std::uint64_t lesson);
+
+  net::EventLoop& loop_;
+  net::Token token_;
+  quorum::MemberId self_;
+  std::uint32_t rank_;
+  rdma::Exporter exporter_;
+
+  std::mutex mutex_;
+  std::map<std::uint64_t, Feed> feeds_;  // By lesson.
+  std::vector<std::uint64_t> current_;
+
+  std::future<void> copying_;
+};
+
+}  // namespace roost::heal

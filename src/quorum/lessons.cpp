@@ -1,0 +1,122 @@
+#include "quorum/lessons.hpp"
+
+#include <algorithm>
+
+namespace roost::quorum {
+namespace {
+
+constexpr std::uint32_t max_failed_lessons = 3;
+constexpr std::uint32_t max_commits_without_gain = 8;
+
+}  // namespace
+
+void Lessons::review(const Peers& learners, const View& view, Time now) {
+  for (auto entry = courses_.begin(); entry != courses_.end();) {
+    const bool gone = std::ranges::count(learners, entry->first, &Peer::id) == 0;
+    if (gone) end_lesson(entry->first, entry->second, now);
+    entry = gone ? courses_.erase(entry) : std::next(entry);
+  }
+  for (Peer* learner : learners) {
+    Course& course = courses_[learner->id];
+    if (!course.lesson) continue;
+    const Learning& learning = learner->report.value().learning;
+    const auto is_seated = [&](const MemberId& donor) { return view.index_of(donor).has_value(); };
+    if (!std::ranges::all_of(course.lesson->donors, is_seated)) {
+      end_lesson(learner->id, course, now);
+    } else if (learning.lesson == course.lesson->id && learning.asking) {
+      end_lesson(learner->id, course, now);
+      if (!learning.error.empty() && ++course.failures > max_failed_lessons) {
+        expel(*learner, Reason::cut_off, learning.error);
+      }
+    } else if (course.held_since && now - *course.held_since > hold_timeout_) {
+      end_lesson(learner->id, course, now);
+      expel(*learner, Reason::hung, "the others were waiting for it to catch up");
+    }
+  }
+}
+
+void Lessons::begin(const Peers& learners, const std::vector<MemberId>& donors,
+                    const Charter& charter, const Mark& state) {
+  if (donors.empty()) return;
+  for (const Peer* learner : learners) {
+    Course& course = courses_[learner->id];
+    const Report& report = learner->report.value();
+    if (course.lesson || learner->expelled || !report.learning.asking) continue;
+    course.lesson = {++last_id_, learner->id, report.profile.value().intakes, donors};
+    course.first_round = state.round;
+    // After a failure that may have been one donor's, or that of stripes that do not fit together.
+    if (!charter.striped || course.failures > 1) {
+      course.lesson->donors = {donors[(learner->id.replica + course.failures) % donors.size()]};
+    }
+    outcome_.changed = true;
+  }
+}
+
+void Lessons::on_commit(const Peers& learners, const Mark& state, const Charter& charter,
+                        Time now) {
+  for (const Peer* learner : learners) {
+    Course& course = courses_[learner->id];
+    if (!course.lesson || course.held_since) continue;
+    if (!charter.replays && course.first_round != state.round) {
+      end_lesson(learner->id, course, now);
+      continue;
+    }
+    const Report& report = learner->report.value();
+    if (report.learning.warm && is_following(*learner)) {
+      const std::uint64_t lag = state.round - report.state.value().round;
+      course.commits_without_gain = lag < course.least_lag ? 0 : course.commits_without_gain + 1;
+      course.least_lag = std::min(course.least_lag, lag);
+    }
+    const bool crowded = report.learning.warm && report.learning.crowded;
+    if (!charter.replays || crowded || course.commits_without_gain >= max_commits_without_gain) {
+      course.held_since = now;
+    }
+  }
+}
+
+bool Lessons::is_following(const Peer& learner) const {
+  const auto course = courses_.find(learner.id);
+  const Report& report = learner.report.value();
+  return course != courses_.end() && course->second.lesson && report.state &&
+         report.learning.lesson == course->second.lesson.value().id && !report.learning.asking;
+}
+
+Lessons::Peers Lessons::caught_up(const Peers& learners, const Mark& state, bool job_waits) const {
+  Peers found;
+  for (Peer* learner : learners) {
+    if (is_following(*learner) && learner->holds(state) &&
+        (job_waits || learner->report.value().learning.warm)) {
+      found.push_back(learner);
+    }
+  }
+  return found;
+}
+
+std::vector<Lesson> Lessons::involving(const MemberId& member) const {
+  std::vector<Lesson> found;
+  for (const auto& [learner, course] : courses_) {
+    if (course.lesson &&
+        (learner == member || std::ranges::count(course.lesson->donors, member) > 0)) {
+      found.push_back(*course.lesson);
+    }
+  }
+  return found;
+}
+
+bool Lessons::holding() const {
+  return std::ranges::any_of(courses_,
+                             [](const auto& entry) { return entry.second.held_since.has_value(); });
+}
+
+void Lessons::end_lesson(const MemberId& learner, Course& course, Time now) {
+  if (course.held_since) outcome_.pauses.push_back({learner, now - *course.held_since});
+  outcome_.changed = outcome_.changed || course.lesson.has_value();
+  course = {.failures = course.failures};
+}
+
+void Lessons::expel(Peer& learner, Reason reason, const std::string& detail) {
+  learner.expelled = Dismissal{reason, detail};
+  outcome_.expelled.push_back({learner.id, reason, detail});
+}
+
+}  // namespace roost::quorum

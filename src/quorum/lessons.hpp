@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "quorum/roster.hpp"
+
+namespace roost::quorum {
+
+// The others stood still for a learner.
+struct Pause {
+  MemberId learner;
+  Duration duration{};
+};
+
+// The lighthouse's plan for the members without a seat: who learns from whom, who has caught up,
+// and when the others must wait. None of it bears on safety. No I/O, no clock and no locking.
+class Lessons {
+ public:
+  using Peers = std::vector<Peer*>;
+
+  struct Outcome {
+    bool changed = false;  // The members need new orders.
+    std::vector<Removal> expelled;
+    std::vector<Pause> pauses;
+  };
+
+  Lessons(std::uint64_t term, Duration hold_timeout)
+      : last_id_(term << 32U), hold_timeout_(hold_timeout) {}
+
+  // Ends the lessons that have failed, or have lost their learner or a donor.
+  void review(const Peers& learners, const View& view, Time now);
+  // The donors must all be about to reach the same point: just after a commit, or standing still.
+  void begin(const Peers& learners, const std::vector<MemberId>& donors, const Charter& charter,
+             const Mark& state);
+  void on_commit(const Peers& learners, const Mark& state, const Charter& charter, Time now);
+
+  // Those who hold `state`. Unless the job is waiting, a cold one would hold up its first step.
+  Peers caught_up(const Peers& learners, const Mark& state, bool job_waits) const;
+  std::vector<Lesson> involving(const MemberId& member) const;
+  bool holding() const;
+  Outcome take_outcome() { return std::exchange(outcome_, {}); }
+
+ private:
+  struct Course {
+    std::optional<Lesson> lesson;
+    std::uint64_t first_round = 0;
+    std::uint32_t failures = 0;
+    std::uint64_t least_lag = UINT64_MAX;
+    std::uint32_t commits_without_gain = 0;
+    std::optional<Time> held_since;
+  };
+
+  bool is_following(const Peer& learner) const;
+  void end_lesson(const MemberId& learner, Course& course, Time now);
+  void expel(Peer& learner, Reason reason, const std::string& detail);
+
+  std::uint64_t last_id_;
+  Duration hold_timeout_;
+  std::map<MemberId, Course> courses_;
+  Outcome outcome_;
+};
+
+}  // namespace roost::quorum

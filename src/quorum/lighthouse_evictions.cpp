@@ -1,0 +1,113 @@
+// Whom the lighthouse removes although they are heard from: the hung, the cut off and the diverged.
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.hpp"
+#include "quorum/lighthouse.hpp"
+
+namespace roost::quorum {
+namespace {
+
+// A round that fails this often among members who all look alive costs one of them its seat.
+constexpr std::uint32_t max_retries = 2;
+
+}  // namespace
+
+void Lighthouse::Roll::remove(const Peer* peer, Reason reason, std::string detail) {
+  absent.push_back({peer->id, reason, std::move(detail)});
+  std::erase(present, peer);
+}
+
+bool Lighthouse::is_ready(const Peer& peer, const Mark& base) const {
+  return peer.report && peer.report->epoch == view_->epoch && peer.report->ready &&
+         peer.report->state == base;
+}
+
+// Whether the round is stuck although its members look alive. Removes those who are to blame.
+bool Lighthouse::retry_due(Roll& roll, const Mark& base, Time now) {
+  const auto ready = [&](const Peer* peer) { return is_ready(*peer, base); };
+  const auto sets_pace = [&](const Peer* peer) {
+    return ready(peer) && !peer->report.value().idle;
+  };
+  const auto patient = [](const Peer* peer) { return peer->report && peer->report->patient; };
+  const auto complains = [&](const Peer* peer) {
+    return peer->report && peer->report->epoch == view_->epoch &&
+           !peer->report->unreachable.empty();
+  };
+  const bool due =
+      !view_->paused && !lessons_.holding() && std::ranges::none_of(roll.present, patient) &&
+      (std::ranges::any_of(roll.present, sets_pace) || std::ranges::all_of(roll.present, ready));
+  const bool overdue = has_waited(ready_since_, due, settings_.hang_timeout, now);
+  // A link mostly breaks because a member died, and then word of that comes within the wait.
+  const bool troubled = has_waited(trouble_since_, std::ranges::any_of(roll.present, complains),
+                                   settings_.heartbeat(), now);
+  if (!roll.absent.empty() || (!overdue && !troubled)) return false;
+
+  if (overdue) {
+    for (const Peer* peer : std::vector(roll.present)) {
+      if (!ready(peer)) roll.remove(peer, Reason::hung);
+    }
+  }
+  if (!roll.absent.empty()) return true;
+  assign_blame(roll);
+  if (++retries_ > max_retries) remove_most_blamed(roll);
+  return true;
+}
+
+// Either end of a broken link may be at fault, so the one that is on the most of them is.
+void Lighthouse::assign_blame(const Roll& roll) {
+  for (const Peer* peer : roll.present) {
+    if (!peer->report || peer->report->epoch != view_->epoch) continue;
+    if (!peer->report->holds_result) blame_[peer->id] += 1;
+    for (const MemberId& other : peer->report->unreachable) {
+      blame_[peer->id] += 2;
+      blame_[other] += 2;
+    }
+  }
+}
+
+void Lighthouse::remove_most_blamed(Roll& roll) {
+  const auto guilt = [&](const Peer* peer) {
+    return std::pair(blame_[peer->id], view_->seats[view_->index_of(peer->id).value()].since);
+  };
+  std::string link_error;
+  for (const Peer* peer : roll.present) {
+    if (link_error.empty() && peer->report) link_error = peer->report->link_error;
+  }
+  if (roll.present.size() > 1) {
+    roll.remove(std::ranges::max(roll.present, {}, guilt), Reason::cut_off, std::move(link_error));
+  }
+  retries_ = 0;
+  blame_.clear();
+}
+
+// For a round in which all have voted, with different weights. False if no majority agrees. Those
+// who have just healed have no say, unless all have.
+bool Lighthouse::remove_minority(Roll& roll) {
+  std::uint64_t seniority = UINT64_MAX;
+  for (const Seat& seat : view_->seats) {
+    if (seat.joined == committed_.round) seniority = std::min(seniority, seat.since);
+  }
+  if (std::ranges::any_of(view_->seats,
+                          [&](const Seat& seat) { return seat.joined < committed_.round; })) {
+    --seniority;
+  }
+  std::map<std::uint64_t, std::size_t> support;
+  std::size_t voters = 0;
+  for (const Seat& seat : view_->seats) {
+    if (seat.since > seniority) continue;
+    ++support[roster_.find(seat.member)->report.value().digest];
+    ++voters;
+  }
+  const auto [digest, count] =
+      *std::ranges::max_element(support, {}, [](const auto& entry) { return entry.second; });
+  if (2 * count <= voters) return false;
+  for (const Peer* peer : std::vector(roll.present)) {
+    if (peer->report.value().digest == digest) continue;
+    roll.remove(peer, Reason::diverged, text("{} of {} agree", count, view_->seats.size()));
+  }
+  return true;
+}
+
+}  // namespace roost::quorum

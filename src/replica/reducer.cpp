@@ -1,0 +1,133 @@
+#include "replica/reducer.hpp"
+
+#include <utility>
+
+#include "net/codec.hpp"
+
+namespace roost::replica {
+namespace {
+
+// Below this, starting a thread costs more than overlapping saves.
+constexpr std::size_t worth_overlapping = std::size_t{1} << 20;
+
+}  // namespace
+
+Reducer::Reducer(net::EventLoop& loop, const net::Address& address, const net::Token& token,
+                 bool shares_memory, std::uint32_t shares, std::size_t floats, Delegate& delegate)
+    : delegate_(delegate),
+      exchange_(loop, address, token, shares_memory,
+                [&delegate](std::uint64_t epoch, std::uint32_t seat, const Error& error) {
+                  delegate.raise(Delegate::Unreachable{epoch, seat, error.what()});
+                }),
+      shares_(shares),
+      sums_(device::cpu(), shares,
+            [this, floats] { return exchange_.allocate(floats * sizeof(float)); }),
+      result_(device::cpu().allocate(floats * sizeof(float))) {}
+
+Delegate::Seating Reducer::catch_up() {
+  Delegate::Seating seating = delegate_.seating();
+  if (!seating.view || seating.view->epoch == exchange_.epoch()) return seating;
+  run_.reset();  // Waits for it, which is short: its view's end has stopped it.
+  std::vector<collective::Endpoint> lane;
+  for (const quorum::Seat& seat : seating.view->seats) {
+    lane.push_back(seat.ranks.at(delegate_.crew().rank()));
+  }
+  exchange_.enter(seating.view->epoch, std::move(lane));
+  return seating;
+}
+
+void Reducer::begin(const RoundTerms& terms, std::uint32_t replica) {
+  if (terms.floats > result_.floats().size()) {
+    throw Error(Fault::invalid_argument, "a round's vector is larger than the replica's");
+  }
+  terms_ = terms;
+  own_notes_ = {replica, terms.note, {}};
+  filled_ = terms.floats;
+  sums_.begin_round(terms.floats * sizeof(float));
+}
+
+Bytes Reducer::open(std::uint32_t share) {
+  catch_up();
+  filled_ = 0;
+  return sums_.open(share);
+}
+
+void Reducer::filled(std::size_t floats) {
+  sums_.filled(floats * sizeof(float));
+  filled_ = floats;
+  if (!run_) return;
+  run_->supply.size = floats * sizeof(float);
+  exchange_.wake();
+}
+
+void Reducer::add_note(std::uint32_t share, std::string note) {
+  own_notes_.shares.emplace_back(share, std::move(note));
+}
+
+void Reducer::launch(const quorum::task::Reduce& task, bool complete) {
+  if (!complete && result().size() < worth_overlapping) return;
+  prepare(task, std::launch::async);
+  if (run_ && complete) complete_supply();
+}
+
+void Reducer::prepare(const quorum::task::Reduce& task, std::launch where) {
+  const auto [view, stop] = catch_up();
+  if (run_ || !view || view->epoch != task.attempt.epoch) return;
+  collective::Terms terms{shares_, sums_.nodes(), result(), terms_.quantized, true};
+  if (!terms_.dealt) {
+    terms.leaves = static_cast<std::uint32_t>(view->seats.size());
+    if (auto own = terms.nodes.extract({0, 1})) {
+      terms.nodes.emplace(collective::ShareRange{task.seat, task.seat + 1}, own.mapped());
+    }
+  }
+  run_ = std::make_unique<Run>();
+  run_->attempt = task.attempt;
+  run_->notes = std::async(where, &collective::Exchange::all_reduce, &exchange_,
+                           collective::Exchange::Call{task.attempt, terms_.kind, task.seat, terms},
+                           std::cref(run_->supply), stop);
+}
+
+void Reducer::complete_supply() {
+  if (run_->supply.has_note) return;
+  ROOST_ASSERT(filled_ == terms_.floats);
+  run_->supply.size = result().size();
+  run_->supply.note = Bytes::copy_of(net::encode(own_notes_));
+  run_->supply.has_note = true;
+  exchange_.wake();
+}
+
+bool Reducer::reduce(const quorum::task::Reduce& task) {
+  prepare(task, std::launch::deferred);
+  if (!run_ || run_->attempt != task.attempt) return false;
+  complete_supply();
+  const auto run = std::move(run_);
+  try {
+    notes_.clear();
+    for (const Bytes& note : run->notes.get())
+      notes_.push_back(net::decode<SeatNotes>(note.chars()));
+  } catch (const Error& error) {
+    if (error.kind() == Fault::aborted) return false;
+    throw;
+  }
+  return true;
+}
+
+std::vector<Bytes> Reducer::all_reduce(const quorum::Attempt& attempt, const quorum::MemberId& self,
+                                       const Bytes& vector, bool quantized,
+                                       const std::optional<std::string>& note) {
+  const auto [view, stop] = catch_up();
+  if (!view || view->epoch != attempt.epoch) {
+    throw Error(Fault::aborted, "the job's membership changed during the step");
+  }
+  const auto seat = static_cast<std::uint32_t>(view->index_of(self).value());
+  const collective::Exchange::Supply supply{vector.size(), Bytes::copy_of(note.value_or("")),
+                                            note.has_value()};
+  collective::Terms terms{static_cast<std::uint32_t>(view->seats.size()),
+                          {{{seat, seat + 1}, vector}},
+                          vector,
+                          quantized,
+                          note.has_value()};
+  return exchange_.all_reduce({attempt, note ? 1U : 0U, seat, std::move(terms)}, supply, stop);
+}
+
+}  // namespace roost::replica
