@@ -3,13 +3,19 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/text.hpp"
 #include "net/codec.hpp"
 
 namespace roost::heal {
 
 Donor::Donor(net::EventLoop& loop, const net::Address& address, const net::Token& token,
-             quorum::MemberId self, std::uint32_t rank)
-    : loop_(loop), token_(token), self_(self), rank_(rank), exporter_(loop, address, token) {}
+             quorum::MemberId self, std::uint32_t rank, OnUndelivered on_undelivered)
+    : loop_(loop),
+      token_(token),
+      self_(self),
+      rank_(rank),
+      on_undelivered_(std::move(on_undelivered)),
+      exporter_(loop, address, token) {}
 
 void Donor::offer(const std::vector<quorum::Lesson>& lessons, Shipment snapshot) {
   settle();
@@ -25,11 +31,8 @@ void Donor::offer(const std::vector<quorum::Lesson>& lessons, Shipment snapshot)
         loop_, lesson.intakes.at(rank_), token_,
         {.on_frame = [this, id = lesson.id](const net::LinkPtr&,
                                             const net::Frame& frame) { on_receipt(id, frame); },
-         .on_broken =
-             [this, id = lesson.id](const net::LinkPtr&, const Error&) {
-               const std::scoped_lock broken(mutex_);
-               end_locked(id);
-             }});
+         .on_broken = [this, id = lesson.id](const net::LinkPtr&,
+                                             const Error& error) { on_broken(id, error); }});
   }
   copying_ = std::async(std::launch::async, &Donor::ship, this, ids, std::move(snapshot));
 }
@@ -95,6 +98,17 @@ void Donor::on_receipt(std::uint64_t lesson, const net::Frame& frame) {
   const auto feed = feeds_.find(lesson);
   if (feed == feeds_.end()) return;
   if (const auto read = feed->second.unread.extract(receipt.key)) exporter_.withdraw(read.mapped());
+}
+
+void Donor::on_broken(std::uint64_t lesson, const Error& error) {
+  std::unique_lock lock(mutex_);
+  const auto feed = feeds_.find(lesson);
+  if (feed == feeds_.end()) return;
+  const auto& key = feed->second.snapshot_key;
+  const bool delivered = key && !feed->second.unread.contains(*key);
+  end_locked(lesson);
+  lock.unlock();
+  if (!delivered) on_undelivered_({lesson, text("a donor cannot reach it: {}", error.what())});
 }
 
 void Donor::keep_only(const std::vector<std::uint64_t>& lessons) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <future>
 #include <map>
 #include <memory>
@@ -16,8 +17,11 @@ namespace roost::heal {
 // goes on while they are read, and hangs up on a learner that leaves too many unread.
 class Donor {
  public:
+  // On the loop's thread, if a link breaks before the learner has read the snapshot.
+  using OnUndelivered = std::function<void(const quorum::Undelivered&)>;
+
   Donor(net::EventLoop& loop, const net::Address& address, const net::Token& token,
-        quorum::MemberId self, std::uint32_t rank);
+        quorum::MemberId self, std::uint32_t rank, OnUndelivered on_undelivered);
 
   void start() { exporter_.start(); }
 
@@ -42,12 +46,14 @@ class Donor {
 
   void ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment);
   void on_receipt(std::uint64_t lesson, const net::Frame& frame);
+  void on_broken(std::uint64_t lesson, const Error& error);
   void end_locked(std::uint64_t lesson);
 
   net::EventLoop& loop_;
   net::Token token_;
   quorum::MemberId self_;
   std::uint32_t rank_;
+  OnUndelivered on_undelivered_;
   rdma::Exporter exporter_;
 
   std::mutex mutex_;

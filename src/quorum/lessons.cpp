@@ -10,6 +10,12 @@ constexpr std::uint32_t max_commits_without_gain = 8;
 
 }  // namespace
 
+void Lessons::on_undelivered(const Undelivered& failure) {
+  for (auto& [learner, course] : courses_) {
+    if (course.lesson && course.lesson->id == failure.lesson) course.error = failure.error;
+  }
+}
+
 void Lessons::review(const Peers& learners, const View& view, Time now) {
   for (auto entry = courses_.begin(); entry != courses_.end();) {
     const bool gone = std::ranges::count(learners, entry->first, &Peer::id) == 0;
@@ -21,14 +27,17 @@ void Lessons::review(const Peers& learners, const View& view, Time now) {
     if (!course.lesson) continue;
     const Learning& learning = learner->report.value().learning;
     const auto is_seated = [&](const MemberId& donor) { return view.index_of(donor).has_value(); };
+    const bool given_up = learning.lesson == course.lesson->id && learning.asking;
     if (!std::ranges::all_of(course.lesson->donors, is_seated)) {
       end_lesson(learner->id, course, now);
-    } else if (learning.lesson == course.lesson->id && learning.asking) {
+    } else if (given_up || !course.error.empty()) {
+      const std::string error = given_up ? learning.error : course.error;
       end_lesson(learner->id, course, now);
-      if (!learning.error.empty() && ++course.failures > max_failed_lessons) {
-        expel(*learner, Reason::cut_off, learning.error);
+      if (!error.empty() && ++course.failures > max_failed_lessons) {
+        expel(*learner, Reason::cut_off, error);
       }
-    } else if (course.held_since && now - *course.held_since > hold_timeout_) {
+    } else if (course.held_since &&
+               now - std::max(*course.held_since, excused_until_) > hold_timeout_) {
       end_lesson(learner->id, course, now);
       expel(*learner, Reason::hung, "the others were waiting for it to catch up");
     }

@@ -30,6 +30,9 @@ class Lessons {
   Lessons(std::uint64_t term, Duration hold_timeout)
       : last_id_(term << 32U), hold_timeout_(hold_timeout) {}
 
+  void on_undelivered(const Undelivered& failure);
+  // For time in which no learner could have caught up.
+  void restart_hold_timeouts(Time now) { excused_until_ = now; }
   // Ends the lessons that have failed, or have lost their learner or a donor.
   void review(const Peers& learners, const View& view, Time now);
   // The donors must all be about to reach the same point: just after a commit, or standing still.
@@ -51,6 +54,7 @@ class Lessons {
     std::uint64_t least_lag = UINT64_MAX;
     std::uint32_t commits_without_gain = 0;
     std::optional<Time> held_since;
+    std::string error;  // As a donor has reported it.
   };
 
   bool is_following(const Peer& learner) const;
@@ -59,6 +63,7 @@ class Lessons {
 
   std::uint64_t last_id_;
   Duration hold_timeout_;
+  Time excused_until_;
   std::map<MemberId, Course> courses_;
   Outcome outcome_;
 };

@@ -13,6 +13,7 @@ namespace {
 bool is_news(const Report& before, const Report& after, bool job_waits) {
   return before.epoch != after.epoch || before.unreachable != after.unreachable ||
          before.leaving != after.leaving || before.silent_rank != after.silent_rank ||
+         before.undelivered != after.undelivered ||
          (job_waits && before.can_offer != after.can_offer) ||
          (after.profile && (before.state != after.state || before.learning != after.learning));
 }
@@ -69,6 +70,7 @@ void Lighthouse::on_report(Report report, Time now) {
   peer->report = std::move(report);
   if (!had_voted && peer->voted_for_round_after(committed_, view_->epoch)) ++votes_;
   must_decide_ = must_decide_ || news || votes_ >= view_->seats.size();
+  for (const Undelivered& failure : peer->report->undelivered) lessons_.on_undelivered(failure);
   if (first) bury_namesakes(*peer);
   if (news && !view_->index_of(peer->id) && dismissal_of_unseated(*peer)) direct(*peer);
 }
@@ -122,6 +124,7 @@ void Lighthouse::tick(Time now) {
   const Duration gap = now - std::exchange(last_tick_, now);
   if (gap > settings_.heartbeat() + settings_.silence_timeout / 2) {
     roster_.forgive_silence(now);
+    lessons_.restart_hold_timeouts(now);
     ready_since_.reset();
     stalled_since_.reset();
   }

@@ -9,7 +9,8 @@ namespace roost::quorum {
 namespace {
 
 bool may_return(const Removal& removal) {
-  return removal.reason != Reason::died && removal.reason != Reason::left;
+  return removal.reason != Reason::died && removal.reason != Reason::left &&
+         removal.reason != Reason::diverged;
 }
 
 void deal_evenly(View& view) {
@@ -37,6 +38,7 @@ void Lighthouse::decide(Time now) {
   if (!base) return;
 
   const Peers waiting = learners(now);
+  if (std::ranges::any_of(roll.present, &Peer::is_patient)) lessons_.restart_hold_timeouts(now);
   lessons_.review(waiting, *view_, now);
   const bool job_waits = view_->paused || view_->founding;
   const Peers ready = lessons_.caught_up(waiting, *base, job_waits || roll.present.empty());
@@ -64,7 +66,7 @@ void Lighthouse::decide(Time now) {
 // Once a member has finished, the others may only be busy with their own last work.
 void Lighthouse::watch_pause(const Roll& roll, const Mark& base, Time now) {
   const auto wants_a_round = [&](const Peer* peer) {
-    return is_ready(*peer, base) || (peer->report && peer->report->can_offer);
+    return is_ready(*peer, base) || peer->can_offer();
   };
   if (!view_->paused || (view_->finished && std::ranges::none_of(roll.present, wants_a_round))) {
     stalled_since_.reset();
@@ -88,8 +90,8 @@ Lighthouse::Roll Lighthouse::call_roll(Time now) {
 // Works out how far the stored view got, from the members that are fenced. Null until it can tell.
 //
 // A predecessor may have committed one round more than they know of, but only with the vote of
-// each, and the same weights in each vote. So if all hold the round's result it is committed here
-// too, and if one does not, nobody ever committed it or will.
+// each, and the same weights in each vote. So if all hold the round's result, and saw no other
+// weights in it, it is committed here too. Otherwise nobody ever committed it or will.
 std::optional<Mark> Lighthouse::recover(const Roll& roll) {
   if (!std::ranges::all_of(roll.present,
                            [](const Peer* peer) { return peer->report.has_value(); })) {
@@ -105,8 +107,7 @@ std::optional<Mark> Lighthouse::recover(const Roll& roll) {
     if (state && state->round > committed_.round && !view_->founding) committed_ = *state;
   }
   const bool all_hold = !witnesses.empty() && std::ranges::all_of(witnesses, [&](const Peer* peer) {
-    return peer->voted_for_round_after(committed_, view_->epoch) &&
-           peer->report.value().digest == witnesses.front()->report.value().digest;
+    return peer->voted_for_round_after(committed_, view_->epoch) && !peer->report.value().contested;
   });
   return all_hold ? committed_.next(view_->epoch) : committed_;
 }

@@ -30,13 +30,14 @@ bool Lighthouse::retry_due(Roll& roll, const Mark& base, Time now) {
   const auto sets_pace = [&](const Peer* peer) {
     return ready(peer) && !peer->report.value().idle;
   };
-  const auto patient = [](const Peer* peer) { return peer->report && peer->report->patient; };
   const auto complains = [&](const Peer* peer) {
     return peer->report && peer->report->epoch == view_->epoch &&
            !peer->report->unreachable.empty();
   };
+  // A pause stops only those who can offer their state. A round past that point must still end.
+  const bool stopped = view_->paused && std::ranges::any_of(roll.present, &Peer::can_offer);
   const bool due =
-      !view_->paused && !lessons_.holding() && std::ranges::none_of(roll.present, patient) &&
+      !stopped && !lessons_.holding() && std::ranges::none_of(roll.present, &Peer::is_patient) &&
       (std::ranges::any_of(roll.present, sets_pace) || std::ranges::all_of(roll.present, ready));
   const bool overdue = has_waited(ready_since_, due, settings_.hang_timeout, now);
   // A link mostly breaks because a member died, and then word of that comes within the wait.

@@ -77,9 +77,12 @@ void Member::adopt(std::shared_ptr<const View> view) {
 void Member::take_lessons(const std::vector<Lesson>& lessons) {
   if (view_) {
     taught_ = lessons;
-    std::erase_if(offered_, [&](std::uint64_t id) {
+    const auto is_over = [&](std::uint64_t id) {
       return std::ranges::count(lessons, id, &Lesson::id) == 0;
-    });
+    };
+    std::erase_if(offered_, is_over);
+    std::erase_if(report_.undelivered,
+                  [&](const Undelivered& each) { return is_over(each.lesson); });
     return;
   }
   if (lesson_ && (lessons.empty() || lessons.front().id != lesson_->id)) drop_lesson();
@@ -93,6 +96,7 @@ void Member::take_lessons(const std::vector<Lesson>& lessons) {
     report_.state.reset();
     report_due_ = true;
   }
+  enrolled_ = !lessons.empty() && lessons.front().id == report_.learning.lesson;
 }
 
 void Member::drop_lesson() {
@@ -103,7 +107,7 @@ void Member::drop_lesson() {
 
 // A lesson that began while the trainer is busy would only fill the buffer.
 void Member::ask_if_free() {
-  if (view_ || lesson_ || received_ || (point_ != Point::start && point_ != Point::entry)) return;
+  if (view_ || lesson_ || received_ || point_ == Point::between) return;
   report_due_ = report_due_ || !report_.learning.asking;
   report_.learning.asking = true;
 }
@@ -156,6 +160,7 @@ void Member::begin(Round round) {
   computed_.clear();
   audited_ = false;
   plan_round();
+  ask_if_free();
 }
 
 Task Member::next_task() const {
@@ -185,6 +190,8 @@ Task Member::next_as_learner() const {
   if (received_ && !has_snapshot_) return task::Restore{lesson_.value_or(Lesson{}).donors};
   if (received_) return point_ == Point::round ? Task(task::Replay{}) : task::Proceed{true};
   if (point_ == Point::round && !(lesson_ && has_snapshot_)) {
+    // Donors also hang up on one that is seated, and may hear of that first.
+    if (!lesson_ && enrolled_) return task::Wait{};
     return Dismissal{Reason::lost_track, report_.learning.error};
   }
   if (!lesson_) return task::Wait{};
@@ -259,6 +266,12 @@ void Member::offered(const std::vector<Lesson>& lessons) {
   for (const Lesson& lesson : lessons) offered_.insert(lesson.id);
 }
 
+void Member::undelivered(Undelivered failure) {
+  if (std::ranges::count(taught_, failure.lesson, &Lesson::id) == 0) return;
+  report_.undelivered.push_back(std::move(failure));
+  report_due_ = true;
+}
+
 void Member::computed(std::uint32_t share, bool took_work) {
   ROOST_ASSERT(to_compute_.erase(share) == 1);
   computed_.insert(share);
@@ -266,10 +279,11 @@ void Member::computed(std::uint32_t share, bool took_work) {
   report_.ready = to_compute_.empty();
 }
 
-void Member::reduced(const Attempt& attempt, std::uint64_t digest) {
+void Member::reduced(const Attempt& attempt, std::uint64_t digest, bool contested) {
   if (attempt.epoch != epoch()) return;
   report_.holds_result = true;
   report_.digest = digest;
+  report_.contested = contested;
   report_due_ = true;
 }
 

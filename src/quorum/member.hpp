@@ -108,9 +108,10 @@ class Member {
   void restored();
   void replayed();
   void offered(const std::vector<Lesson>& lessons);
+  void undelivered(Undelivered failure);
   void computed(std::uint32_t share, bool took_work);
   void audited() { audited_ = true; }
-  void reduced(const Attempt& attempt, std::uint64_t digest);
+  void reduced(const Attempt& attempt, std::uint64_t digest, bool contested);
   void unreachable(std::uint64_t epoch, const MemberId& peer, std::string error);
   void applied();
 
@@ -169,7 +170,8 @@ class Member {
   // As a learner.
   std::optional<Lesson> lesson_;
   std::optional<Mark> received_;  // What it will be at, once it has used what it has received.
-  bool has_snapshot_ = false;     // Of this lesson, and loaded.
+  bool enrolled_ = false;      // The lighthouse has yet to end that lesson, even if it has failed.
+  bool has_snapshot_ = false;  // Of this lesson, and loaded.
 
   // With a seat.
   std::shared_ptr<const View> view_;

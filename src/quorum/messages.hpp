@@ -31,6 +31,13 @@ struct Learning {
   bool operator==(const Learning&) const = default;
 };
 
+// A donor could not get its snapshot to the learner, who may never have heard from it.
+struct Undelivered {
+  std::uint64_t lesson = 0;
+  std::string error;
+  bool operator==(const Undelivered&) const = default;
+};
+
 enum class Leaving : std::uint8_t { no, early, finished };
 constexpr Leaving last_value(Leaving /*unused*/) { return Leaving::finished; }
 
@@ -52,8 +59,10 @@ struct Report {
   // Its vote: it holds the sum for the next round, and keeps it until the lighthouse decides.
   bool holds_result = false;
   std::uint64_t digest = 0;           // Of the weights that it votes with.
+  bool contested = false;             // Another seat's part of the sum came with another digest.
   std::vector<MemberId> unreachable;  // Those that it could not exchange data with.
   std::string link_error;             // Why not, for the first of them.
+  std::vector<Undelivered> undelivered;
   std::optional<std::uint32_t> silent_rank;
   Leaving leaving = Leaving::no;
 };

@@ -23,6 +23,8 @@ struct Peer {
 
   // Whether it has `state`, or can reach it with the result that it holds.
   bool holds(const Mark& state) const;
+  bool can_offer() const { return report && report->can_offer; }
+  bool is_patient() const { return report && report->patient; }
   bool voted_for_round_after(const Mark& state, std::uint64_t epoch) const;
 };
 

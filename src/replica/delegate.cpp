@@ -35,6 +35,11 @@ void Delegate::start(const Settings& settings, const net::Token& token,
                   Member(settings.id, std::move(whole), settings.patience, Clock::now()),
                   std::bind_front(&Delegate::on_standing, this));
   has_client_ = true;
+  // A rank may have been lost while there was no member to tell.
+  std::unique_lock lock(mutex_);
+  const auto dismissal = standing_.dismissal;
+  lock.unlock();
+  if (dismissal) give_up(*dismissal);
   client_->start();
 }
 
@@ -92,6 +97,7 @@ void Delegate::raise(const Concern& concern) {
                             member.unreachable(
                                 link.epoch, member.view()->seats.at(link.seat).member, link.error);
                           },
+                          [&](const quorum::Undelivered& failure) { member.undelivered(failure); },
                           [&](const Crowded&) { member.set_crowded(true); },
                           [&](const WantsToLeave&) { member.ask_to_leave(); }},
                concern);

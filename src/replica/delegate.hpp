@@ -16,6 +16,7 @@ namespace roost::replica {
 struct Answer {
   bool done = true;
   std::uint64_t digest = 0;
+  bool contested = false;
   quorum::Mark state;
   std::optional<std::string> failure;
 };
@@ -40,7 +41,7 @@ class Delegate {
   };
   struct Crowded {};
   struct WantsToLeave {};
-  using Concern = std::variant<Unreachable, Crowded, WantsToLeave>;
+  using Concern = std::variant<Unreachable, Crowded, WantsToLeave, quorum::Undelivered>;
 
   struct Seating {
     std::shared_ptr<const quorum::View> view;

@@ -53,21 +53,29 @@ Participant::Participant(std::shared_ptr<Crew> crew, const ParticipantSettings& 
       delegate_(std::move(crew), std::bind_front(&Participant::on_standing, this)),
       reducer_(data_loop_, settings.listen, token, settings.shares_memory,
                checked_shares(settings.charter.shares), settings.floats, delegate_),
-      donor_(data_loop_, settings.listen, token, settings.id, delegate_.crew().rank()),
+      donor_(data_loop_, settings.listen, token, settings.id, delegate_.crew().rank(),
+             [this](const quorum::Undelivered& failure) { delegate_.raise(failure); }),
       intake_(data_loop_, settings.listen, token,
               [this] { delegate_.raise(Delegate::Crowded{}); }) {
-  reducer_.start();
-  donor_.start();
-  intake_.start();
-  delegate_.start({settings.id, locator(settings), settings.patience}, token,
-                  {settings.name,
-                   {reducer_.endpoint()},
-                   {intake_.address()},
-                   settings.charter,
-                   settings.progress});
+  try {
+    reducer_.start();
+    donor_.start();
+    intake_.start();
+    delegate_.start({settings.id, locator(settings), settings.patience}, token,
+                    {settings.name,
+                     {reducer_.endpoint()},
+                     {intake_.address()},
+                     settings.charter,
+                     settings.progress});
+  } catch (...) {
+    stop();
+    throw;
+  }
 }
 
-Participant::~Participant() {
+Participant::~Participant() { stop(); }
+
+void Participant::stop() {
   delegate_.stop();
   data_loop_.stop();
 }
@@ -184,7 +192,7 @@ void Participant::set_patient(bool patient) {
 
 Bytes Participant::open_vector() {
   Bytes vector = reducer_.open(computing_ ? computing_->share : 0);
-  if (computing_ && computing_->then) reducer_.launch(*computing_->then, false);
+  if (computing_ && computing_->then) reducer_.launch(*computing_->then, std::nullopt);
   return vector;
 }
 
@@ -196,18 +204,26 @@ void Participant::computed(std::optional<std::string> note) {
 }
 
 void Participant::overlap() {
-  if (const auto task = delegate_.peek_reduce()) reducer_.launch(*task, true);
+  if (const auto task = delegate_.peek_reduce()) reducer_.launch(*task, digest_for(*task));
 }
 
-void Participant::reduce(const task::Reduce& task) {
+std::uint64_t Participant::digest_for(const task::Reduce& task) {
   // A view that has gone on without its newcomer asks for no audit, and may have had one.
   const auto current = view();
   const bool audits = current && current->audits(task.attempt.round);
-  const Answer answer{reducer_.reduce(task), hash_of({terms_.digest, audits ? audit_ : 0})};
+  return hash_of({terms_.digest, audits ? audit_ : 0});
+}
+
+void Participant::reduce(const task::Reduce& task) {
+  Answer answer{.digest = digest_for(task)};
+  answer.done = reducer_.reduce(task, answer.digest);
+  answer.contested = std::ranges::any_of(
+      reducer_.notes(), [&](const SeatNotes& seat) { return seat.digest != answer.digest; });
   delegate_.finish(answer, [&](Member& member, const Answers& answers) {
     std::uint64_t digest = 0;
     for (const Answer& each : answers) digest = hash_of({digest, each.digest});
-    if (std::ranges::all_of(answers, &Answer::done)) member.reduced(task.attempt, digest);
+    if (!std::ranges::all_of(answers, &Answer::done)) return;
+    member.reduced(task.attempt, digest, std::ranges::any_of(answers, &Answer::contested));
   });
 }
 

@@ -110,8 +110,10 @@ class Participant {
   void follow(const quorum::Lesson& lesson, Duration timeout);
   Turn restore(const quorum::task::Restore& task);
   Turn replay();
+  std::uint64_t digest_for(const quorum::task::Reduce& task);
   void reduce(const quorum::task::Reduce& task);
   Turn apply(const quorum::task::Apply& task);
+  void stop();
   void on_standing(const quorum::Standing& standing);
 
   net::EventLoop data_loop_{"roost-data"};

@@ -41,7 +41,7 @@ void Reducer::begin(const RoundTerms& terms, std::uint32_t replica) {
     throw Error(Fault::invalid_argument, "a round's vector is larger than the replica's");
   }
   terms_ = terms;
-  own_notes_ = {replica, terms.note, {}};
+  own_notes_ = {replica, 0, terms.note, {}};
   filled_ = terms.floats;
   sums_.begin_round(terms.floats * sizeof(float));
 }
@@ -64,10 +64,10 @@ void Reducer::add_note(std::uint32_t share, std::string note) {
   own_notes_.shares.emplace_back(share, std::move(note));
 }
 
-void Reducer::launch(const quorum::task::Reduce& task, bool complete) {
-  if (!complete && result().size() < worth_overlapping) return;
+void Reducer::launch(const quorum::task::Reduce& task, std::optional<std::uint64_t> digest) {
+  if (!digest && result().size() < worth_overlapping) return;
   prepare(task, std::launch::async);
-  if (run_ && complete) complete_supply();
+  if (run_ && run_->attempt == task.attempt && digest) complete_supply(*digest);
 }
 
 void Reducer::prepare(const quorum::task::Reduce& task, std::launch where) {
@@ -87,19 +87,20 @@ void Reducer::prepare(const quorum::task::Reduce& task, std::launch where) {
                            std::cref(run_->supply), stop);
 }
 
-void Reducer::complete_supply() {
+void Reducer::complete_supply(std::uint64_t digest) {
   if (run_->supply.has_note) return;
   ROOST_ASSERT(filled_ == terms_.floats);
+  own_notes_.digest = digest;
   run_->supply.size = result().size();
   run_->supply.note = Bytes::copy_of(net::encode(own_notes_));
   run_->supply.has_note = true;
   exchange_.wake();
 }
 
-bool Reducer::reduce(const quorum::task::Reduce& task) {
+bool Reducer::reduce(const quorum::task::Reduce& task, std::uint64_t digest) {
   prepare(task, std::launch::deferred);
   if (!run_ || run_->attempt != task.attempt) return false;
-  complete_supply();
+  complete_supply(digest);
   const auto run = std::move(run_);
   try {
     notes_.clear();

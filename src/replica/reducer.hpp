@@ -25,6 +25,7 @@ struct RoundTerms {
 // What every replica learns of one seat's part in a round.
 struct SeatNotes {
   std::uint32_t replica = 0;
+  std::uint64_t digest = 0;  // Of the weights that it has worked with.
   std::string note;
   std::vector<std::pair<std::uint32_t, std::string>> shares;
 };
@@ -48,10 +49,10 @@ class Reducer {
   void filled(std::size_t floats);
   void add_note(std::uint32_t share, std::string note);
 
-  // In the background, as far as the open vector is filled. `complete` says that all of it is.
-  void launch(const quorum::task::Reduce& task, bool complete);
+  // In the background, as far as the open vector is filled. A digest says that all of it is.
+  void launch(const quorum::task::Reduce& task, std::optional<std::uint64_t> digest);
   // False if the attempt was aborted.
-  bool reduce(const quorum::task::Reduce& task);
+  bool reduce(const quorum::task::Reduce& task, std::uint64_t digest);
   const std::vector<SeatNotes>& notes() const { return notes_; }
   Bytes result() const { return result_.slice(0, terms_.floats * sizeof(float)); }
 
@@ -68,7 +69,7 @@ class Reducer {
   };
 
   void prepare(const quorum::task::Reduce& task, std::launch where);
-  void complete_supply();
+  void complete_supply(std::uint64_t digest);
 
   Delegate& delegate_;
   collective::Exchange exchange_;

@@ -2,55 +2,75 @@
 
 #include <algorithm>
 
-#include "base/text.hpp"
 #include "world.hpp"
 
 namespace roost::sim {
 namespace {
 
 constexpr Duration longest_fault = 3s;
-constexpr Duration time_to_recover = 30s;
+constexpr Duration time_to_recover = 35s;
 
 }  // namespace
 
 void World::run() {
+  note(text("job: {}", program_.name));
   scheduler_.weather = {dice_.percent(50) ? dice_.below(30) : 0, dice_.below(20), dice_.below(15)};
+  flips_ = dice_.percent(30);
+  if (dice_.percent(15)) program_.end = program_.start_of_pass(1 + dice_.below(8));
   start_lighthouse();
   for (std::uint32_t replica = 0; replica < replicas_; ++replica) {
     scheduler_.after(dice_.up_to(200ms), [this, replica] { start_member(replica); });
   }
-  scheduler_.after(dice_.up_to(500ms), [this] { inject_fault(); });
-  const auto ended = [this] { return stored_.view.ending.has_value(); };
-  run_until(2s + dice_.up_to(15s), ended);
+  scheduler_.after(dice_.up_to(1s), [this] { inject_fault(); });
+  if (dice_.percent(4)) scheduler_.after(dice_.up_to(2s), [this] { restarts_ = false; });
+  run_until(2s + dice_.up_to(12s), [this] { return has_ended(); });
 
   note("the faults stop");
   chaos_ = false;
   scheduler_.weather = {};
-  run_until(longest_fault, ended);
-  const std::uint64_t goal = referee_.newest_step() + 5;
-  const auto all_train = [&] {
-    return std::ranges::all_of(current_, [&](const auto& entry) {
-      const MemberNode& node = *entry.second;
-      return node.alive && node.weights_mark && node.weights_mark->step >= goal;
-    });
-  };
-  if (!run_until(time_to_recover, [&] { return ended() || all_train(); })) {
-    throw Violation(text(
-        "no progress: {} s after the faults, the job is at step {} and has {} of "
-        "{} replicas",
-        in_seconds(time_to_recover), referee_.newest_step(), stored_.view.seats.size(), replicas_));
-  }
-  if (ended()) {
-    note("ended: " + quorum::describe(stored_.view.ending.value()));
-    return;
-  }
+  run_until(longest_fault, [this] { return has_ended(); });
+  if (recovers() && restarts_ && replicas_ > 1 && program_.end == UINT64_MAX) rejoin_calmly();
+  if (!has_ended()) finish();
+  if (stored_.view.ending) note("ended: " + quorum::describe(*stored_.view.ending));
+}
 
-  restarts_ = false;
-  for (MemberNode& node : members_) node.last_step = referee_.newest_step() + 2;
-  if (!run_until(time_to_recover, ended) || stored_.view.ending != quorum::Reason::job_over) {
-    throw Violation("every member left, and the job was not called finished");
+// Whether all replicas train again. False if the job has ended instead.
+bool World::recovers() {
+  std::vector<std::uint64_t> before;
+  for (const MemberNode& node : members_) before.push_back(node.applied);
+  const auto trains = [&](const auto& entry) {
+    const MemberNode& node = *entry.second;
+    const std::size_t index = node.member_id.incarnation - 1;
+    return node.alive ? node.applied >= 6 + (index < before.size() ? before[index] : 0)
+                      : !restarts_;
+  };
+  if (!run_until(time_to_recover + (restarts_ ? 0s : 2 * settings_.stall_timeout),
+                 [&] { return has_ended() || std::ranges::all_of(current_, trains); })) {
+    throw Violation(text("no progress: the job is at round {} and has {} of {} replicas",
+                         referee_.newest().round, stored_.view.seats.size(), replicas_));
   }
-  note("recovered, and finished");
+  return !has_ended();
+}
+
+// Healing alone must cost nobody a seat, and no joiner its life.
+void World::rejoin_calmly() {
+  calm_ = true;
+  crash(*current_.at(dice_.below(replicas_)));
+  if (!recovers()) throw Violation("the job ended at the loss of one replica");
+  calm_ = false;
+  note("recovered, and healed once more");
+}
+
+void World::finish() {
+  std::uint64_t line = 0;
+  for (const MemberNode& node : members_) line = std::max(line, node.model.line);
+  program_.end = std::min(program_.end, program_.start_of_pass((line / program_.loop.size()) + 2));
+  const auto is_over = [this] {
+    return has_ended() || (!restarts_ && std::ranges::none_of(members_, &Node::alive));
+  };
+  if (!run_until(time_to_recover + (2 * settings_.stall_timeout), is_over)) {
+    throw Violation("the program has an end, and the job has none");
+  }
 }
 
 bool World::run_until(Duration limit, const std::function<bool()>& done) {
@@ -61,45 +81,62 @@ bool World::run_until(Duration limit, const std::function<bool()>& done) {
 
 void World::inject_fault() {
   if (!chaos_) return;
-  if (dice_.percent(60) && !current_.empty()) {
-    inject_member_fault(*std::next(current_.begin(), dice_.below(current_.size()))->second);
+  if (dice_.percent(65) && !current_.empty()) {
+    MemberNode& victim = *std::next(current_.begin(), dice_.below(current_.size()))->second;
+    dice_.percent(45) ? end_member(victim) : disturb_member(victim);
   } else if (stored_lighthouse_ != nullptr) {
     inject_lighthouse_fault(*stored_lighthouse_);
   }
   // Often in bursts, since most bugs need a second fault during the recovery from the first.
-  scheduler_.after(dice_.up_to(dice_.percent(40) ? 30ms : 1200ms), [this] { inject_fault(); });
+  scheduler_.after(dice_.up_to(dice_.percent(40) ? 30ms : 1500ms), [this] { inject_fault(); });
 }
 
-void World::inject_member_fault(MemberNode& victim) {
-  const Duration duration = dice_.up_to(longest_fault);
-  const std::string who =
-      text("(replica {}, {:.2f} s)", victim.member_id.replica, in_seconds(duration));
+void World::end_member(MemberNode& victim) {
   // Mostly spare the last holder, or few runs would get far.
   const auto holders =
-      std::ranges::count_if(members_, [&](const MemberNode& node) { return holds_newest(node); });
-  const bool may_end =
-      holders > 1 || !holds_newest(victim) || referee_.newest_step() == 0 || dice_.percent(10);
+      std::ranges::count_if(members_, [&](const MemberNode& node) { return is_holder(node); });
+  if (holders == 1 && is_holder(victim) && dice_.percent(70)) return;
   const std::uint32_t kind = dice_.below(100);
-  if (kind < 35 && may_end) {
-    note("fault: member crash", who);
+  if (kind < 65) {
+    note("fault: member crash", victim);
     crash(victim);
-  } else if (kind < 40 && may_end) {
-    note("fault: a replacement starts beside a live member", who);
+  } else if (kind < 70) {
+    note("fault: all seats crash");
+    for (const quorum::Seat& seat : stored_.view.seats) crash(find(seat.member));
+    // Those who have begun to replay cannot found the job again.
+    const auto replays = [](const MemberNode& node) { return node.alive && node.started; };
+    if (std::ranges::any_of(members_, replays) && dice_.percent(50)) restarts_ = false;
+  } else if (kind < 80) {
+    note("fault: a replacement starts beside a live member", victim);
     start_member(victim.member_id.replica);
-  } else if (kind < 45 && may_end) {
-    note("fault: member leaves", who);
-    victim.last_step = 0;
-  } else if (kind < 60) {
-    note("fault: member freeze", who);
+  } else {
+    note("fault: member is asked to leave", victim);
+    victim.machine->ask_to_leave();
+  }
+}
+
+void World::disturb_member(MemberNode& victim) {
+  const Duration duration = dice_.up_to(longest_fault);
+  const std::uint32_t kind = dice_.below(100);
+  if (flips_ && dice_.percent(40)) {
+    note("fault: a weight flips", victim);
+    victim.model.flipped ^= std::uint64_t{1} << dice_.below(64);
+  } else if (kind < 25) {
+    note("fault: member freeze", victim);
     victim.frozen_until = scheduler_.now() + duration;
-  } else if (kind < 68) {
-    note("fault: trainer hang", who);
+  } else if (kind < 40) {
+    note("fault: trainer hang", victim);
     victim.stuck_until = scheduler_.now() + duration;
-  } else if (kind < 75 && victim.lighthouse != nullptr) {
-    note("fault: connection reset", who);
+  } else if (kind < 50) {
+    note("fault: one rank freezes", victim);
+    victim.stuck_until = scheduler_.now() + duration;
+    victim.machine->set_silent_rank(1);
+    scheduler_.on(victim, duration, [&victim] { victim.machine->set_silent_rank(std::nullopt); });
+  } else if (kind < 60 && victim.lighthouse != nullptr) {
+    note("fault: connection reset", victim);
     victim.lighthouse->machine->on_disconnect(victim.member_id);
   } else {
-    note("fault: member partition", who);
+    note("fault: member partition", victim);
     cut_off(victim, duration);
   }
 }

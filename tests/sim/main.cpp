@@ -39,12 +39,43 @@ bool passes(const char* program, std::uint64_t seed, bool trace, Coverage& cover
 bool covers_enough(const Coverage& coverage) {
   using quorum::describe;
   using quorum::Reason;
+  std::vector<std::string> wanted{"job: exact",
+                                  "job: elastic",
+                                  "job: DiLoCo",
+                                  "job: TorchFT",
+                                  "recovered, and healed once more",
+                                  "lighthouse deposed",
+                                  "a successor committed a doubtful round",
+                                  "paused",
+                                  "seated during a pause",
+                                  "seated in a running job",
+                                  "held for a replay",
+                                  "held for a snapshot",
+                                  "replayed",
+                                  "replayed a once",
+                                  "restored again",
+                                  "a long once",
+                                  "a void round",
+                                  "audited",
+                                  "a vote was contested",
+                                  "a buffer was crowded",
+                                  "a buffer overflowed",
+                                  "a learner lost a donor",
+                                  "a donor could not dial",
+                                  "a rank was silent",
+                                  "left early",
+                                  "founded from a checkpoint",
+                                  "no checkpoint to found from",
+                                  "dismissed: " + describe(Reason::lost_track)};
+  for (const Reason reason : {Reason::silent, Reason::hung, Reason::cut_off, Reason::diverged}) {
+    wanted.push_back("removed: " + describe(reason));
+  }
+  for (const Reason reason :
+       {Reason::job_over, Reason::no_majority, Reason::state_lost, Reason::too_few_replicas}) {
+    wanted.push_back("ended: " + describe(reason));
+  }
   bool enough = true;
-  for (const std::string& what :
-       {std::string("recovered, and finished"), std::string("healed"), std::string("founded again"),
-        std::string("lighthouse deposed"), std::string("a successor committed a doubtful step"),
-        "ended: " + describe(Reason::state_lost), "removed: " + describe(Reason::silent),
-        "removed: " + describe(Reason::hung), "removed: " + describe(Reason::cut_off)}) {
+  for (const std::string& what : wanted) {
     if (coverage.contains(what)) continue;
     std::cerr << "no seed reached: " << what << '\n';
     enough = false;
@@ -61,12 +92,14 @@ int run(int count, char** arguments) {
   }
   const char* wanted = std::getenv("ROOST_SIM_SEEDS");  // NOLINT(concurrency-mt-unsafe)
   const std::uint64_t seeds = wanted == nullptr ? 2000 : std::stoull(wanted);
-  for (std::uint64_t seed = 0; seed < seeds; ++seed) {
-    if (!passes(arguments[0], seed, false, coverage)) return 1;
+  int failures = 0;
+  for (std::uint64_t seed = 0; seed < seeds && failures < 10; ++seed) {
+    if (!passes(arguments[0], seed, false, coverage)) ++failures;
   }
+  if (failures > 0) return 1;
   for (const auto& [what, times] : coverage) std::cout << text("{:10}  {}\n", times, what);
   std::cout << seeds << " seeds passed\n";
-  return seeds < 100 || covers_enough(coverage) ? 0 : 1;
+  return seeds < 2000 || covers_enough(coverage) ? 0 : 1;
 }
 
 }  // namespace

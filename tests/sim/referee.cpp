@@ -1,52 +1,120 @@
 #include "referee.hpp"
 
-#include "base/hash.hpp"
+#include <algorithm>
+
 #include "base/text.hpp"
 
 namespace roost::sim {
+namespace {
 
-Weights Referee::on_apply(const quorum::task::Apply& commit, Weights before, const Sum& sum) const {
-  const std::uint64_t step = commit.state.step;
-  if (sum.attempt != commit.attempt) {
-    throw Violation(text("one history: step {} was applied from another attempt's sum", step));
+template <typename... Values>
+void demand(bool holds, fmt::format_string<Values...> complaint, const Values&... values) {
+  if (!holds) throw Violation(format_erased(complaint.get(), fmt::make_format_args(values...)));
+}
+
+}  // namespace
+
+const std::vector<Part>& Referee::on_part(const quorum::Attempt& attempt, Part part) {
+  std::vector<Part>& parts = parts_[attempt];
+  demand(std::ranges::count(parts, part.member, &Part::member) == 0,
+         "replica {} reduced twice in one attempt", part.member.replica);
+  demand(parts.empty() || parts.front().model.line == part.model.line,
+         "the seats are at different lines of the program in round {}", attempt.round);
+  parts.push_back(std::move(part));
+  return parts;
+}
+
+void Referee::on_stored(const quorum::View& view) {
+  if (!views_.empty()) check_verdict(views_.rbegin()->second, view);
+  if (!views_.try_emplace(view.epoch, view).second) return;
+  if (view.founding && histories_.insert(view.base.history).second) {
+    demand(view.lost || veterans_.empty(), "nothing is lost quietly: epoch {} starts over",
+           view.epoch);
+    demand(view.epoch == 1 || views_.at(view.epoch - 1).seats.empty(),
+           "epoch {} founds a job that has seats", view.epoch);
+    tips_.push_back(view.base);
   }
-  std::vector<int> times(shares_);
-  for (const Gradient& gradient : sum.gradients) {
-    ++times.at(gradient.share);
-    if (gradient.taken_at != before) {
-      throw Violation(text("one history: step {} mixes gradients of different weights", step));
+  on_mark(view.base);
+  demand(view.base == newest() || (view.seats.empty() && !view.finished),
+         "nothing is lost quietly: epoch {} goes back to round {} from round {}", view.epoch,
+         view.base.round, newest().round);
+}
+
+// A lighthouse that was replaced may go on with members that were all given up. Hence several tips.
+void Referee::on_mark(const quorum::Mark& state) {
+  if (!histories_.insert(state.history).second) return;
+  for (quorum::Mark& tip : tips_) {
+    for (auto view = views_.rbegin(); view != views_.rend(); ++view) {
+      if (tip.next(view->first) != state) continue;
+      check_commit({view->first, state.round});
+      tip = state;
+      return;
     }
   }
-  for (std::uint32_t share = 0; share < shares_; ++share) {
-    if (times[share] == 1) continue;
-    throw Violation(
-        text("every share once: share {} is in step {} {} times", share, step, times[share]));
-  }
-  return hash_of({before, sum.attempt.epoch, step});
+  throw Violation(text("one history: round {} does not follow the newest state", state.round));
 }
 
-void Referee::on_stored(const quorum::View& view) const {
-  if (view.ending) return;
-  if (view.base.step < newest_step()) {
-    throw Violation(text("nothing is lost quietly: epoch {} goes back to step {} from step {}",
-                         view.epoch, view.base.step, newest_step()));
+void Referee::check_commit(const quorum::Attempt& attempt) {
+  const std::vector<Part>& parts = parts_[attempt];
+  demand(parts.size() == views_.at(attempt.epoch).seats.size(),
+         "round {} was committed without the part of every seat", attempt.round);
+  const bool has_newcomer = std::ranges::any_of(
+      parts, [&](const Part& part) { return !veterans_.contains(part.member); });
+  const Part& first = parts.front();
+  for (const Part& part : parts) {
+    demand(part.model.weights == first.model.weights,
+           "one history: round {} mixes gradients of different states", attempt.round);
+    demand(part.digest == first.digest, "round {} was committed with a diverged member's part",
+           attempt.round);
+    demand(!has_newcomer || part.model.flipped == first.model.flipped,
+           "round {} has a new seat, and was not audited", attempt.round);
+    veterans_.insert(part.member);
+  }
+  if (program_.at(first.model.line) == Op::step) check_shares(attempt);
+}
+
+void Referee::check_shares(const quorum::Attempt& attempt) const {
+  const quorum::View& view = views_.at(attempt.epoch);
+  const bool may_lack = view.charter.elastic && (view.base.round + 1 == attempt.round ||
+                                                 view.seats.size() < view.full_size);
+  std::vector<int> times(view.charter.shares);
+  for (const Part& part : parts_.at(attempt)) {
+    for (const std::uint32_t share : part.shares) ++times.at(share);
+  }
+  for (std::uint32_t share = 0; share < times.size(); ++share) {
+    demand(times[share] == 1 || (times[share] == 0 && may_lack),
+           "every share once: share {} is in round {} {} times", share, attempt.round,
+           times[share]);
   }
 }
 
-void Referee::check_mark(const quorum::Mark& state) {
-  if (state.step == 0) return;
-  if (state.step > newest_step() + 1) {
-    throw Violation(text("every share once: step {} was left out", newest_step() + 1));
+// Nobody is called diverged without cause, and a sound majority of the veterans prevails.
+void Referee::check_verdict(const quorum::View& before, const quorum::View& view) const {
+  using quorum::Reason;
+  const bool gave_up = view.ending == Reason::no_majority;
+  const auto is_diverged = [](const auto& removal) { return removal.reason == Reason::diverged; };
+  if (!gave_up && (view.epoch == before.epoch || std::ranges::none_of(view.removed, is_diverged))) {
+    return;
   }
-  if (marks_.try_emplace(state.step, state).first->second != state) {
-    throw Violation(text("one history: step {} was committed in two ways", state.step));
+  const auto& parts = std::prev(parts_.lower_bound({before.epoch + 1, 0, 0}))->second;
+  const auto is_sound = [](const Part& part) { return part.model.flipped == 0; };
+  demand(!std::ranges::all_of(parts, is_sound), "weights were said to differ, and do not");
+  int lead = 0;
+  for (const Part& part : parts) {
+    if (veterans_.contains(part.member)) lead += is_sound(part) ? 1 : -1;
+  }
+  if (lead <= 0) return;
+  demand(!gave_up, "the job ended for want of a majority that it had");
+  for (const quorum::Removal& removal : view.removed) {
+    demand(!is_diverged(removal) ||
+               !is_sound(*std::ranges::find(parts, removal.member, &Part::member)),
+           "replica {} is sound, and was removed as diverged", removal.member.replica);
   }
 }
 
-void Referee::check_state(const quorum::Mark& state, Weights weights) {
-  if (weights_.try_emplace(state.history, weights).first->second != weights) {
-    throw Violation(text("one history: two members differ at step {}", state.step));
-  }
+void Referee::check_weights(const quorum::Mark& state, std::uint64_t weights) {
+  demand(weights_.try_emplace(state.history, weights).first->second == weights,
+         "one history: two members differ at round {}", state.round);
 }
 
 }  // namespace roost::sim

@@ -2,25 +2,30 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <stdexcept>
 #include <vector>
 
+#include "program.hpp"
 #include "quorum/member.hpp"
 
 namespace roost::sim {
 
-// Stands for a model's weights. It differs after any two different updates, even those that would
-// give the same bits in training, so a split history cannot hide.
-using Weights = std::uint64_t;
-
-struct Gradient {
-  std::uint32_t share = 0;
-  Weights taken_at = 0;
+// Stands for a trainer's state.
+struct Model {
+  // They differ after any two different updates, even those that would give the same bits in
+  // training, so a split history cannot hide.
+  std::uint64_t weights = 0;
+  std::uint64_t flipped = 0;  // The bits of the weights that are wrong.
+  std::uint64_t line = 0;     // Of the program.
 };
 
-struct Sum {
-  quorum::Attempt attempt;
-  std::vector<Gradient> gradients;
+// What a seat brings to an all-reduce.
+struct Part {
+  quorum::MemberId member;
+  Model model;
+  std::vector<std::uint32_t> shares;
+  std::uint64_t digest = 0;
 };
 
 struct Violation : std::runtime_error {
@@ -30,22 +35,34 @@ struct Violation : std::runtime_error {
 // Sees all that happens, and throws a Violation when a promise is broken.
 class Referee {
  public:
-  explicit Referee(std::uint32_t shares) : shares_(shares) {}
+  explicit Referee(const Program& program) : program_(program) {}
 
-  // Returns the weights after the update.
-  Weights on_apply(const quorum::task::Apply& commit, Weights before, const Sum& sum) const;
-  void on_stored(const quorum::View& view) const;
-  // For each member's state, after every event.
-  void check_state(const quorum::Mark& state, Weights weights);
-  // For a commit that a member has been told of, whether or not it lives to apply it.
-  void check_mark(const quorum::Mark& state);
+  // Returns the attempt's parts so far.
+  const std::vector<Part>& on_part(const quorum::Attempt& attempt, Part part);
+  void on_stored(const quorum::View& view);
+  // For a state that a member has been told of, whether or not it lives to apply it.
+  void on_mark(const quorum::Mark& state);
+  // For each member's state, whenever it has changed.
+  void check_weights(const quorum::Mark& state, std::uint64_t weights);
 
-  std::uint64_t newest_step() const { return marks_.empty() ? 0 : marks_.rbegin()->first; }
+  const std::vector<Part>& parts_of(const quorum::Attempt& attempt) const {
+    return parts_.at(attempt);
+  }
+  // Of the history that the job was last founded with.
+  quorum::Mark newest() const { return tips_.empty() ? quorum::Mark{} : tips_.back(); }
 
  private:
-  std::uint32_t shares_;
-  std::map<std::uint64_t, quorum::Mark> marks_;  // By step, from 1.
-  std::map<std::uint64_t, Weights> weights_;     // By a mark's history.
+  void check_commit(const quorum::Attempt& attempt);
+  void check_shares(const quorum::Attempt& attempt) const;
+  void check_verdict(const quorum::View& before, const quorum::View& view) const;
+
+  const Program& program_;
+  std::map<std::uint64_t, quorum::View> views_;  // By epoch.
+  std::map<quorum::Attempt, std::vector<Part>> parts_;
+  std::vector<quorum::Mark> tips_;  // One for each founding.
+  std::set<std::uint64_t> histories_;
+  std::map<std::uint64_t, std::uint64_t> weights_;  // By a mark's history.
+  std::set<quorum::MemberId> veterans_;             // Those whose vote has been in a commit.
 };
 
 }  // namespace roost::sim

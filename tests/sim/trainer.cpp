@@ -1,10 +1,10 @@
-// Stand-ins for the trainers and their data links. They do what a Participant and its Python do,
-// with symbols in place of tensors.
+// Stand-ins for the trainers. They do what a Participant and its Python do, with symbols in place
+// of tensors.
 
 #include <algorithm>
 
+#include "base/hash.hpp"
 #include "base/overloaded.hpp"
-#include "base/text.hpp"
 #include "world.hpp"
 
 namespace roost::sim {
@@ -12,34 +12,64 @@ namespace roost::sim {
 namespace task = quorum::task;
 
 void World::work(MemberNode& node) {
-  quorum::Member& member = *node.machine;
-  if (node.blocked_in_epoch && (node.blocked_in_epoch != member.epoch() || member.dismissed())) {
-    node.blocked_in_epoch.reset();
-    note("a blocked call was aborted");
+  fill_intake(node);
+  unblock(node);
+  while (node.alive && !node.busy && !node.blocked && scheduler_.now() >= node.stuck_until) {
+    if (!node.asks) {
+      run_line(node);
+    } else if (!take_turn(node)) {
+      return;
+    }
   }
-  if (!node.alive || node.busy || node.blocked_in_epoch || scheduler_.now() < node.stuck_until) {
+}
+
+void World::run_line(MemberNode& node) {
+  if (node.model.line >= program_.end) {
+    leave(node, quorum::Leaving::finished);
     return;
   }
-  if (!node.weights_mark) node.weights_mark = member.state();
+  switch (const Op op = program_.at(node.model.line)) {
+    case Op::entry:
+      node.asks = true;
+      node.machine->enter(program_.charter.striped);
+      break;
+    case Op::work:
+      occupy(node, node.has_work ? 25ms : 1ms, [&node] { ++node.model.line; });
+      break;
+    case Op::average:
+      average(node);
+      break;
+    default:
+      node.asks = true;
+      node.computed.clear();
+      node.audited = false;
+      node.machine->begin({op != Op::sync, op == Op::step || (op == Op::sync && !node.has_work)});
+  }
+}
 
-  std::visit(
-      Overloaded{[](const task::Wait&) {}, [&](const task::Heal& wanted) { heal(node, wanted); },
-                 [&](const task::Offer&) {
-                   occupy(node, 2ms, [this, &node] {
-                     node.offer_key = dice_.any();
-                     node.machine->offered({"", *node.offer_key, 0});
-                   });
-                 },
-                 [&](const task::Compute& wanted) {
-                   occupy(node, 20ms, [&node, share = wanted.share] {
-                     node.partial_sum.push_back({share, node.weights});
-                     node.machine->computed(share);
-                   });
-                 },
-                 [&](const task::Reduce& wanted) { reduce(node, wanted); },
-                 [&](const task::Apply& wanted) { apply(node, wanted); },
-                 [&](const quorum::Dismissal&) { crash(node); }},
-      member.next_task());
+// False if there is nothing to do for now.
+bool World::take_turn(MemberNode& node) {
+  const quorum::Task next = node.machine->take_task();
+  if (const auto* wanted = std::get_if<task::Follow>(&next)) return follow(node, wanted->lesson);
+  const auto audit = [this, &node] {
+    note("audited", node);
+    node.audited = true;
+    node.machine->audited();
+  };
+  std::visit(Overloaded{[](const task::Wait&) {}, [](const task::Follow&) {},
+                        [&](const task::Found& wanted) { found(node, wanted.lost); },
+                        [&](const task::Restore&) { restore(node); },
+                        [&](const task::Replay&) { replay(node); },
+                        [&](const task::Offer& wanted) { offer(node, wanted.lessons); },
+                        [&](const task::Proceed& wanted) { proceed(node, wanted.replaying); },
+                        [&](const task::Leave&) { leave(node, quorum::Leaving::early); },
+                        [&](const task::Compute& wanted) { compute(node, wanted.share); },
+                        [&](const task::Audit&) { occupy(node, 3ms, audit); },
+                        [&](const task::Reduce& wanted) { reduce(node, wanted.attempt); },
+                        [&](const task::Apply& wanted) { apply(node, wanted); },
+                        [&](const quorum::Dismissal& out) { dismiss(node, out.reason); }},
+             next);
+  return !std::holds_alternative<task::Wait>(next);
 }
 
 void World::occupy(MemberNode& node, Duration duration, Scheduler::Action then) {
@@ -51,76 +81,120 @@ void World::occupy(MemberNode& node, Duration duration, Scheduler::Action then) 
   });
 }
 
-void World::heal(MemberNode& node, const task::Heal& task) {
-  node.blocked_in_epoch = task.epoch;
-  scheduler_.on(node, dice_.up_to(60ms), [this, &node, task] {
-    if (node.blocked_in_epoch != task.epoch) return;
-    node.blocked_in_epoch.reset();
-    const MemberNode& donor = *find(task.donor.member);
-    if (donor.alive && scheduler_.reaches(donor, node) && scheduler_.now() >= donor.frozen_until &&
-        donor.offer_key == task.donor.snapshot.key) {
-      // A snapshot aliases the live weights, so these are whatever the donor has now.
-      node.weights = donor.weights;
-      occupy(node, 10ms, [this, &node, epoch = task.epoch] {
-        node.machine->healed(epoch);
-        if (node.machine->state()) note("healed", text("replica {}", node.member_id.replica));
-      });
-    } else {
-      node.machine->unreachable(task.epoch, task.donor.member, {});
-    }
-    flush(node);
+void World::found(MemberNode& node, bool lost) {
+  if (lost && !checkpoint_) {
+    note("no checkpoint to found from", node);
+    lacks_checkpoint_ = true;
+    node.busy = true;
+    return;
+  }
+  occupy(node, 100ms, [this, &node] {
+    note(checkpoint_ ? "founded from a checkpoint" : "founded", node);
+    node.model = checkpoint_.value_or(node.model);
+    node.machine->founded();
+    node.mark = node.machine->state().value();
+    referee_.check_weights(node.mark, node.model.weights);
   });
 }
 
-void World::reduce(MemberNode& node, const task::Reduce& task) {
-  node.blocked_in_epoch = task.attempt.epoch;
-  auto& parts = contributions_[task.attempt];
-  if (!parts.emplace(task.rank, node.partial_sum).second) {
-    throw Violation("a member reduced twice in one attempt");
-  }
-  if (parts.size() < task.view->seats.size()) return;
-
-  Sum sum{task.attempt, {}};
-  for (const auto& [rank, part] : parts) {
-    sum.gradients.insert(sum.gradients.end(), part.begin(), part.end());
-  }
-  // Each gets the result at a time of its own, so a fault can leave only some with it.
-  for (const quorum::Seat& seat : task.view->seats) {
-    MemberNode& receiver = *find(seat.member);
-    scheduler_.on(receiver, dice_.up_to(15ms),
-                  [this, &receiver, task, sum] { finish_reduce(receiver, task, sum); });
-  }
+void World::restore(MemberNode& node) {
+  node.mark = {};
+  occupy(node, node.slow ? 200ms : 10ms, [this, &node] {
+    node.model = node.received.model;
+    node.mark = node.received.state;
+    node.has_work = false;
+    note(node.started ? "restored again" : "restored", node);
+    referee_.check_weights(node.mark, node.model.weights);
+    node.machine->restored();
+  });
 }
 
-void World::finish_reduce(MemberNode& node, const task::Reduce& task, const Sum& sum) {
-  if (node.blocked_in_epoch != task.attempt.epoch) return;
-  const auto lost = std::ranges::find_if(task.view->seats, [&](const quorum::Seat& seat) {
-    const MemberNode& peer = *find(seat.member);
-    return !scheduler_.reaches(peer, node) || (!peer.alive && dice_.percent(50));
-  });
-  if (lost == task.view->seats.end()) {
-    node.blocked_in_epoch.reset();
-    node.result = sum;
-    node.machine->reduced(task.attempt);
-  } else if (dice_.percent(80)) {  // Otherwise the data vanishes without an error.
-    node.machine->unreachable(task.attempt.epoch, lost->member, {});
+void World::proceed(MemberNode& node, bool replaying) {
+  node.asks = false;
+  if (!std::exchange(node.started, true)) return;
+  if (program_.at(node.model.line) != Op::entry) {
+    throw Violation("a learner at an entry was given the state of another line");
   }
-  flush(node);
+  if (!replaying && dice_.percent(10)) checkpoint_ = node.model;
+  node.entered_in = node.machine->epoch();
+  ++node.model.line;
+  if (!replaying || std::exchange(node.warm, true)) return;
+  const Duration longest = chaos_ ? 4s : 1s;
+  occupy(node, dice_.percent(30) ? longest : 20ms, [&node] { node.machine->warmed(); });
+}
+
+void World::compute(MemberNode& node, std::uint32_t share) {
+  const bool once = program_.at(node.model.line) == Op::once;
+  if (once && share > 0) {
+    node.machine->computed(share, false);
+    return;
+  }
+  const bool is_long = once && dice_.percent(5);
+  if (is_long) note("a long once", node);
+  if (once) node.machine->set_patient(true);
+  occupy(node, is_long ? 2 * settings_.hang_timeout : 30ms, [&node, share] {
+    node.machine->set_patient(false);
+    node.computed.push_back(share);
+    node.machine->computed(share, true);
+  });
 }
 
 void World::apply(MemberNode& node, const task::Apply& task) {
-  node.offer_key.reset();
-  node.partial_sum.clear();
-  node.weights = referee_.on_apply(task, node.weights, node.result);
-  node.weights_mark = task.state;
+  if (node.result != task.attempt) {
+    throw Violation(text("one history: round {} is another attempt's sum", task.state.round));
+  }
+  publish(node, {task.state, node.model, task.attempt, {}});
+  update(node, task.state, task.attempt);
+  ++node.applied;
+  node.has_work = true;
   node.machine->applied();
-  note("applied", text("step {} on replica {}", task.state.step, node.member_id.replica));
-  occupy(node, 5ms, [this, &node, step = task.state.step] {
-    if (step < node.last_step) return;
-    node.has_left = true;
-    left_at_ = std::max(left_at_, step);
-    node.machine->leave();
-  });
+  note("applied", node);
+  occupy(node, 5ms, [] {});
+}
+
+void World::replay(MemberNode& node) {
+  if (node.received.model.line != node.model.line) {
+    throw Violation("a learner was given the update of another line");
+  }
+  note(program_.at(node.model.line) == Op::once ? "replayed a once" : "replayed", node);
+  update(node, node.received.state, node.received.attempt);
+  node.machine->replayed();
+  occupy(node, node.slow ? 80ms : 5ms, [] {});
+}
+
+void World::update(MemberNode& node, const quorum::Mark& state, const quorum::Attempt& attempt) {
+  if (node.mark.next(attempt.epoch) != state) {
+    throw Violation(text("one history: round {} was applied to another state", state.round));
+  }
+  node.mark = state;
+  node.model.weights = hash_of({node.model.weights, attempt.epoch, attempt.round});
+  referee_.check_weights(state, node.model.weights);
+  node.result.reset();
+  node.asks = false;
+  const auto has_shares = [](const Part& part) { return !part.shares.empty(); };
+  if (program_.at(node.model.line) == Op::sync ||
+      std::ranges::any_of(referee_.parts_of(attempt), has_shares)) {
+    ++node.model.line;
+  } else {
+    note("a void round", node);
+  }
+}
+
+void World::leave(MemberNode& node, quorum::Leaving how) {
+  note(how == quorum::Leaving::early ? "left early" : "finished", node);
+  if (how == quorum::Leaving::finished && node.mark == referee_.newest()) finished_at_ = node.mark;
+  node.has_left = true;
+  node.asks = true;
+  node.machine->leave(how);
+}
+
+void World::dismiss(MemberNode& node, quorum::Reason reason) {
+  note("dismissed: " + quorum::describe(reason), node);
+  // One whose buffer overflows just before a round without an entry cannot take another lesson.
+  if (calm_ && is_current(node) && node.intake.failure != "") {
+    throw Violation(text("replica {} was dismissed without a fault", node.member_id.replica));
+  }
+  crash(node);
 }
 
 }  // namespace roost::sim

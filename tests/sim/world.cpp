@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <iostream>
 
-#include "base/text.hpp"
-
 namespace roost::sim {
 
 using quorum::Reason;
@@ -16,18 +14,27 @@ World::World(std::uint64_t seed, bool trace, Coverage& coverage)
       trace_(trace),
       coverage_(coverage),
       replicas_(1 + dice_.below(6)),
-      shares_(replicas_ + dice_.below(10)),
+      program_(dice_, replicas_ + dice_.below(6)),
       settings_{.min_replicas = dice_.percent(70) ? 1 : 1 + dice_.below(replicas_),
                 .start_replicas = replicas_,
                 .start_timeout = 1s,
                 .silence_timeout = 500ms,
                 .hang_timeout = 1500ms,
-                .stall_timeout = 60s} {}
+                .stall_timeout = 40s},
+      buffer_size_(4 + dice_.below(12)) {}
 
-void World::note(const std::string& what, const std::string& detail) {
-  ++coverage_[what];
+void World::note(std::string_view what, const std::string& detail) {
+  auto entry = coverage_.find(what);
+  if (entry == coverage_.end()) entry = coverage_.emplace(what, 0).first;
+  ++entry->second;
   if (!trace_) return;
   std::cout << text("{:9.4f}  {} {}\n", in_seconds(scheduler_.now() - Time{}), what, detail);
+}
+
+void World::note(std::string_view what, const MemberNode& node) {
+  note(what, trace_ ? text("(replica {}, round {}, line {})", node.member_id.replica,
+                           node.mark.round, node.model.line)
+                    : "");
 }
 
 void World::start_lighthouse() {
@@ -47,21 +54,20 @@ void World::tick(LighthouseNode& node) {
 }
 
 void World::flush(LighthouseNode& node) {
-  const auto effects = node.machine->take_effects(scheduler_.now());
-  for (const auto& [id, directive] : effects.directives) {
-    MemberNode* member = find(id);
-    scheduler_.send(node, *member, [this, &node, member, directive] {
-      if (member->lighthouse == &node && &node == stored_lighthouse_)
-        member->heard = scheduler_.now();
-      member->machine->on_directive(directive, scheduler_.now());
-      flush(*member);
+  auto effects = node.machine->take_effects(scheduler_.now());
+  for (auto& [id, directive] : effects.directives) {
+    MemberNode& member = find(id);
+    scheduler_.send(node, member, [this, &node, &member, directive = std::move(directive)] {
+      if (member.lighthouse == &node && &node == stored_lighthouse_)
+        member.heard = scheduler_.now();
+      member.machine->on_directive(directive, scheduler_.now());
+      flush(member);
     });
   }
-  for (const quorum::Removal& removal : effects.removals) {
-    note("removed: " + quorum::describe(removal.reason), text("({})", removal.member.replica));
-    // The supervisor kills whom it can reach.
-    MemberNode* member = find(removal.member);
-    if (dice_.percent(40)) scheduler_.after(dice_.up_to(200ms), [this, member] { crash(*member); });
+  for (const quorum::Removal& removal : effects.removals) on_removal(removal);
+  for (const quorum::Pause& pause : effects.pauses) {
+    note(program_.charter.replays ? "held for a replay" : "held for a snapshot",
+         find(pause.learner));
   }
   if (effects.store) store(node, *effects.store);
   if (node.machine->deposed()) {
@@ -70,23 +76,28 @@ void World::flush(LighthouseNode& node) {
   }
 }
 
+void World::on_removal(const quorum::Removal& removal) {
+  MemberNode& member = find(removal.member);
+  note("removed: " + quorum::describe(removal.reason), member);
+  if (removal.detail == "rank 1") note("a rank was silent");
+  if (calm_ && is_current(member)) {
+    throw Violation(text("replica {} was removed without a fault", removal.member.replica));
+  }
+  // The supervisor kills whom it can reach.
+  if (dice_.percent(40)) scheduler_.after(dice_.up_to(200ms), [this, &member] { crash(member); });
+}
+
 // The write may land although its writer has died or frozen meanwhile.
 void World::store(LighthouseNode& node, const quorum::Record& record) {
   const Duration latency = chaos_ && dice_.percent(10) ? 800ms : 5ms;
   scheduler_.after(dice_.up_to(latency), [this, &node, record, latency] {
     const bool swapped = node.store_version++ == store_version_;
     if (swapped) {
-      const quorum::View& view = record.view;
-      if (view.epoch > stored_.view.epoch) {
-        referee_.on_stored(view);
-        if (!std::exchange(node.has_led, true) && view.base.step > referee_.newest_step()) {
-          note("a successor committed a doubtful step");
-        }
-        if (view.epoch > 1 && view.founder && view.base != stored_.view.base) note("founded again");
-        note("view stored", text("epoch {} at step {} with {} seats, by node {}", view.epoch,
-                                 view.base.step, view.seats.size(), node.id));
+      if (record.view.epoch > stored_.view.epoch) check_view(node, record.view);
+      if (record.view.ending && !stored_.view.ending) {
+        referee_.on_stored(record.view);
+        check_ending(*record.view.ending);
       }
-      if (view.ending && !stored_.view.ending) check_ending(*view.ending);
       ++store_version_;
       stored_ = record;
       stored_lighthouse_ = &node;
@@ -98,14 +109,44 @@ void World::store(LighthouseNode& node, const quorum::Record& record) {
   });
 }
 
-void World::check_ending(Reason reason) const {
-  for (const MemberNode& node : members_) {
-    if (!holds_newest(node) || node.has_left) continue;
-    throw Violation(text("the job ended ({}) although replica {} could have gone on",
-                         quorum::describe(reason), node.member_id.replica));
+void World::check_view(LighthouseNode& node, const quorum::View& view) {
+  note("view stored", text("(epoch {} at round {} with {} seats, by node {})", view.epoch,
+                           view.base.round, view.seats.size(), node.id));
+  if (!std::exchange(node.has_led, true) && view.base.round > referee_.newest().round) {
+    note("a successor committed a doubtful round");
   }
-  if (reason == Reason::job_over && left_at_ != referee_.newest_step()) {
+  if (view.paused && !view.founding && !view.seats.empty()) note("paused");
+  referee_.on_stored(view);
+  if (view.seats.empty()) check_loss(view);
+  for (const quorum::Seat& seat : view.seats) {
+    const MemberNode& member = find(seat.member);
+    const bool holds = member.mark == view.base ||
+                       (member.result && member.mark.next(member.result->epoch) == view.base);
+    if (!holds && !view.founding) {
+      throw Violation(text("replica {} has a seat without the base", seat.member.replica));
+    }
+    if (seat.since != view.epoch || view.founding || stored_.view.founding) continue;
+    note(stored_.view.paused ? "seated during a pause" : "seated in a running job", member);
+  }
+}
+
+void World::check_loss(const quorum::View& view) const {
+  if (view.finished || stored_.view.founding) return;
+  for (const quorum::Removal& removal : view.removed) {
+    if (removal.reason != Reason::diverged &&
+        is_holder(members_.at(removal.member.incarnation - 1))) {
+      throw Violation(text("the state was given up although replica {} could have gone on",
+                           removal.member.replica));
+    }
+  }
+}
+
+void World::check_ending(Reason reason) const {
+  if (reason == Reason::job_over && finished_at_ != referee_.newest()) {
     throw Violation("nothing is lost quietly: the job was called finished, and nobody finished it");
+  }
+  if (restarts_ && reason != Reason::job_over && reason != Reason::no_majority) {
+    throw Violation("the job ended although it could have gone on: " + quorum::describe(reason));
   }
 }
 
@@ -121,11 +162,12 @@ void World::start_member(std::uint32_t replica) {
   MemberNode& node = members_.emplace_back();
   node.id = next_node_++;
   node.member_id = {replica, members_.size()};
-  node.weights = dice_.any();  // Each starts from a seed of its own.
-  node.machine = std::make_unique<quorum::Member>(node.member_id, quorum::Profile{"", shares_, {}},
-                                                  10min, scheduler_.now());
+  node.model.weights = dice_.any();  // Each starts from a seed of its own.
+  node.slow = dice_.percent(30);
+  node.machine = std::make_unique<quorum::Member>(
+      node.member_id, quorum::Profile{.charter = program_.charter}, 10min, scheduler_.now());
   current_[replica] = &node;
-  note("member started", text("for replica {}", replica));
+  note("member started", node);
   tick(node);
 }
 
@@ -141,14 +183,13 @@ void World::tick(MemberNode& node) {
 }
 
 void World::flush(MemberNode& node) {
-  if (const auto& state = node.machine->state()) referee_.check_mark(*state);
+  if (const auto& state = node.machine->state()) referee_.on_mark(*state);
   work(node);
-  if (node.weights_mark) referee_.check_state(*node.weights_mark, node.weights);
 
   LighthouseNode* lighthouse = node.lighthouse;
   if (lighthouse == nullptr || !node.alive) return;
-  if (const auto report = node.machine->take_report(scheduler_.now())) {
-    scheduler_.send(node, *lighthouse, [this, lighthouse, report = *report] {
+  if (auto report = node.machine->take_report(scheduler_.now())) {
+    scheduler_.send(node, *lighthouse, [this, lighthouse, report = std::move(*report)] {
       lighthouse->machine->on_report(report, scheduler_.now());
       // Sometimes later, as when the driver reads a batch.
       scheduler_.on(*lighthouse, dice_.percent(70) ? 0ms : 2ms,
@@ -160,7 +201,7 @@ void World::flush(MemberNode& node) {
 void World::crash(MemberNode& node) {
   if (!std::exchange(node.alive, false)) return;
   const quorum::MemberId id = node.member_id;
-  note("member ended", text("for replica {}", id.replica));
+  note("member ended", node);
   // The closed socket and the supervisor's word may each be late or missing.
   if (LighthouseNode* lighthouse = node.lighthouse) {
     if (dice_.percent(60)) {
@@ -180,16 +221,9 @@ void World::crash(MemberNode& node) {
   });
 }
 
-MemberNode* World::find(const quorum::MemberId& id) { return &members_.at(id.incarnation - 1); }
-
-bool World::holds_newest(const MemberNode& node) const {
-  const auto& state = node.machine->state();
-  const auto seat = stored_.view.index_of(node.member_id);
-  if (!node.alive || node.machine->dismissed() || !state || !seat) return false;
-  // One step behind is enough, since a member that is has voted, and so holds the result.
-  return current_.at(node.member_id.replica) == &node &&
-         stored_.view.seats[*seat].since <= node.machine->epoch() &&
-         state->step + 1 >= referee_.newest_step();
+bool World::is_holder(const MemberNode& node) const {
+  return is_current(node) && !node.has_left && !node.machine->dismissal() &&
+         stored_.view.index_of(node.member_id);
 }
 
 }  // namespace roost::sim
