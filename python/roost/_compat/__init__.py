@@ -1,4 +1,4 @@
-"""Runs programs that import Monarch on Roost, unchanged."""
+"""Runs programs that import Monarch or TorchFT on Roost, unchanged."""
 
 from __future__ import annotations
 
@@ -32,9 +32,15 @@ _LEFT_OUT = {
 
 
 def execute(command: Sequence[str]) -> NoReturn:
-    """Replaces this process. The search path is inherited, so the command's children get it too."""
-    folders = [str(Path(__file__).with_name("path")), os.environ.get("PYTHONPATH")]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    """Replaces this process. Search paths are inherited, so the command's children get them too."""
+    here = Path(__file__).parent
+    modules = [str(here / "path"), os.environ.get("PYTHONPATH")]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, modules)),
+        "PATH": os.pathsep.join([str(here / "bin"), *os.get_exec_path()]),
+        "ROOST_COMPAT_PYTHON": sys.executable,
+    }
     os.execvpe(command[0], list(command), environment)
 
 
@@ -44,7 +50,7 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if not name.startswith("monarch."):
+        if not name.startswith(("monarch.", "torchft.")):
             return None
         if name in _EMPTY_PACKAGES or _stand_in_for(name) or _feature_of(name):
             return importlib.machinery.ModuleSpec(name, self, is_package=name in _EMPTY_PACKAGES)
@@ -63,7 +69,7 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def _public_name(name: str) -> str:
-    return "roost" + name.removeprefix("monarch")
+    return "roost." + name.removeprefix("monarch.")
 
 
 def _stand_in_for(name: str) -> str | None:
@@ -77,4 +83,5 @@ def _feature_of(name: str) -> str | None:
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _Alias())
+    if not any(isinstance(finder, _Alias) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Alias())

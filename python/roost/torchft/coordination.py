@@ -1,0 +1,132 @@
+"""A lighthouse inside a program, and quorums for programs that have no Manager."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import Any
+
+from roost import _core
+from roost._launch.addresses import split_address
+from roost._launch.standalone import StandaloneLighthouse
+from roost.ft._state import Snapshot
+from roost.torchft._member import Member, join_at
+from roost.torchft._store import Ranks
+
+__all__ = ["LighthouseClient", "LighthouseServer", "Quorum", "QuorumMember"]
+
+
+class LighthouseServer:
+    """Serves one job. `hang_timeout_ms` is Roost's own, and `quorum_tick_ms` has no effect."""
+
+    def __init__(
+        self,
+        bind: str,
+        min_replicas: int,
+        join_timeout_ms: int | None = None,
+        quorum_tick_ms: int | None = None,
+        heartbeat_timeout_ms: int | None = None,
+        *,
+        hang_timeout_ms: int = 300_000,
+    ) -> None:
+        if min_replicas < 1:
+            raise ValueError(f"min_replicas must be at least 1, not {min_replicas}")
+        server = StandaloneLighthouse(
+            bind,
+            None,
+            replicas=min_replicas,
+            min_replicas=min_replicas,
+            start_timeout=(100 if join_timeout_ms is None else join_timeout_ms) / 1000,
+            silence_timeout=(heartbeat_timeout_ms or 5000) / 1000,
+            hang_timeout=hang_timeout_ms / 1000,
+        )
+        self._address = "http" + server.address.removeprefix("tcp")  # As programs expect it.
+        self._server: StandaloneLighthouse | None = server
+
+    def address(self) -> str:
+        return self._address
+
+    def shutdown(self) -> None:
+        server, self._server = self._server, None
+        if server is not None:
+            server.close()
+
+
+@dataclass(frozen=True)
+class QuorumMember:
+    replica_id: str
+    address: str
+    store_address: str
+    step: int
+    world_size: int
+    shrink_only: bool
+    data: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Quorum:
+    quorum_id: int
+    """Rises when the members change."""
+    participants: list[QuorumMember]
+    """In the order of their ids."""
+
+
+class _Stateless:
+    def snapshot(self) -> Snapshot:
+        return Snapshot(None)
+
+    def found(self, lost: bool) -> None: ...
+    def restore(self, turn: _core.Restore) -> None: ...
+    def before_exit(self, last: bool) -> None: ...
+    def audit(self) -> int:
+        return 0
+
+
+class LighthouseClient:
+    """Its members cannot share a lighthouse with Managers."""
+
+    def __init__(self, addr: str, connect_timeout: timedelta) -> None:
+        split_address(addr)
+        self._address = addr
+        self._patience = connect_timeout
+        self._members: dict[str, Member] = {}
+
+    def quorum(
+        self,
+        replica_id: str,
+        timeout: timedelta,
+        address: str = "",
+        store_address: str = "",
+        step: int = 0,
+        world_size: int = 0,
+        shrink_only: bool = False,
+        data: dict[str, Any] | None = None,
+    ) -> Quorum:
+        """Waits until every member has called this, and gives all the same answer."""
+        own = QuorumMember(replica_id, address, store_address, step, world_size, shrink_only, data)
+        note = json.dumps(asdict(own))
+        member = self._member(replica_id)
+        while True:
+            member.enter(timeout)
+            epoch, seats = member.participant.seats()
+            notes = member.agree((epoch, note))
+            if [each for each, _ in notes] == [epoch] * len(seats):
+                members = [QuorumMember(**json.loads(text)) for _, text in notes]
+                return Quorum(epoch, sorted(members, key=lambda each: each.replica_id))
+
+    def heartbeat(self, replica_id: str, timeout: timedelta = timedelta(seconds=5)) -> None:
+        """Not needed: from its first `quorum` on, a native thread beats for each member."""
+
+    def _member(self, name: str) -> Member:
+        if name not in self._members:
+            ranks = Ranks(name=name, timeout=self._patience)
+            self._members[name] = Member(
+                join_at(self._address, ranks),
+                _Stateless(),
+                ranks,
+                {"the interface": "torchft.LighthouseClient"},
+                name=name,
+                patience=self._patience,
+            )
+        return self._members[name]

@@ -1,0 +1,597 @@
+"""`roost.torchft`, with its groups in threads, and then in processes that fail."""
+
+import concurrent.futures
+import contextlib
+import os
+import re
+import signal
+import threading
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+
+from roost import _compat, torchft
+from roost._launch.torchrun import open_store
+from roost.ft import MismatchError, StateLostError
+from roost.torchft.checkpointing import HTTPTransport
+from roost.torchft.coordination import LighthouseClient, LighthouseServer
+from roost.torchft.local_sgd import DiLoCo, LocalSGD
+from roost.torchft.manager import WorldSizeMode
+from support import PATIENCE, Command, Job, wait_for
+from torchft_support import Hashes, under_compat
+
+SCRIPT = Path(__file__).parent / "scripts/torchft_ddp.py"
+COMPAT_PATH = Path(_compat.__file__).with_name("path")
+LONG = timedelta(seconds=PATIENCE)
+
+
+@pytest.fixture(autouse=True)
+def _private_settings(tmp_path, monkeypatch):
+    monkeypatch.delenv("ROOST_TOKEN_FILE", raising=False)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+def together(*functions):
+    pool = concurrent.futures.ThreadPoolExecutor(len(functions))
+    try:
+        futures = [pool.submit(function) for function in functions]
+        for future in concurrent.futures.as_completed(futures, PATIENCE):
+            future.result()
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(wait=False)
+
+
+def each(function, *columns):
+    return together(*(lambda row=row: function(*row) for row in zip(*columns, strict=True)))
+
+
+class Cluster:
+    def __init__(self, stack, min_replicas, **options):
+        self._stack = stack
+        options = {"heartbeat_timeout_ms": 60_000, **options}
+        self.lighthouse = LighthouseServer("127.0.0.1:0", min_replicas, **options)
+        self.address = self.lighthouse.address()
+        stack.callback(self.lighthouse.shutdown)
+
+    def manager(self, name, state=None, min_replica_size=1, **options):
+        """`state` is a dict or a module."""
+        load, save = None, None
+        if isinstance(state, dict):
+            load, save = state.update, state.copy
+        elif state is not None:
+            load, save = state.load_state_dict, state.state_dict
+        options = {"lighthouse_addr": self.address, "quorum_timeout": LONG, **options}
+        return torchft.Manager(None, load, save, min_replica_size, replica_id=name, **options)
+
+    def managers(self, names, states=None, **options):
+        made = [self.manager(n, states and states[i], **options) for i, n in enumerate(names)]
+        self._stack.callback(each, torchft.Manager.shutdown, made)
+        return made
+
+
+@pytest.fixture
+def cluster():
+    with contextlib.ExitStack() as stack:
+        yield lambda min_replicas, **options: Cluster(stack, min_replicas, **options)
+
+
+def step(manager, value=1.0):
+    """The mean of the groups' values, or None if the step is not committed."""
+    manager.start_quorum()
+    tensor = torch.tensor(float(value))
+    manager.allreduce(tensor).wait()
+    return tensor.item() if manager.should_commit() else None
+
+
+def die(manager):
+    with contextlib.suppress(ZeroDivisionError), contextlib.ExitStack() as stack:
+        stack.callback(manager.shutdown)
+        raise ZeroDivisionError
+
+
+def test_groups_begin_with_one_state_and_count_their_steps(cluster):
+    states = [{"weight": torch.full((5000,), float(n))} for n in range(3)]
+    managers = cluster(3).managers("cab", states, checkpoint_transport=HTTPTransport(LONG, 0))
+    first = managers[0]
+    assert (first.num_participants(), first.participating_rank()) == (0, None)
+    for call in (first.should_commit, first.wait_quorum, lambda: first.allreduce(torch.ones(1))):
+        with pytest.raises(RuntimeError, match="call start_quorum first"):
+            call()
+    for _ in range(2):
+        assert each(step, managers, [1, 2, 6]) == [3, 3, 3]
+    assert len({state["weight"].sum().item() for state in states}) == 1
+    assert [manager.participating_rank() for manager in managers] == [2, 0, 1]
+    assert first.state_dict() == {"step": 2, "batches_committed": 6}
+    assert (first.current_step(), first.batches_committed()) == (2, 6)
+
+
+def test_without_init_sync_each_group_keeps_its_own_state(cluster):
+    states = [{"own": 0}, {"own": 1}]
+    assert each(step, cluster(2).managers("ab", states, init_sync=False)) == [1, 1]
+    assert states == [{"own": 0}, {"own": 1}]
+
+
+def test_allreduce_takes_every_type_shape_and_operation(cluster):
+    def inputs(n):
+        ramp = torch.arange(6).reshape(2, 3) * (n + 1) - 4 * n
+        yield from ((ramp.to(t), ReduceOp.AVG) for t in (torch.bfloat16, torch.half, torch.cfloat))
+        yield from ((ramp.float(), op) for op in (ReduceOp.MAX, ReduceOp.MIN, ReduceOp.PRODUCT))
+        yield ramp.float().t(), ReduceOp.SUM
+        yield ramp.float()[:, 1], ReduceOp.AVG
+        yield torch.tensor(2**60 + n), ReduceOp.SUM
+        yield torch.arange(300_000, dtype=torch.float64) + n * 2**-30, ReduceOp.AVG
+        yield torch.empty(0), ReduceOp.AVG
+        yield torch.nn.Parameter(ramp.float()), ReduceOp.AVG
+
+    def run(manager, n):
+        manager.start_quorum()
+        tensors, operations = zip(*inputs(n), strict=True)
+        works = list(map(manager.allreduce, tensors, [False] * len(tensors), operations))
+        doubled = works[0].get_future().then(lambda future: future.value() * 2)
+        assert all(work.wait() for work in works)
+        assert torch.equal(doubled.value(), tensors[0] * 2)
+        coarse = torch.linspace(-1, 1, 10_000) * (n + 1)
+        manager.allreduce(coarse, should_quantize=True)
+        with pytest.raises(ValueError, match="cannot average"):
+            manager.allreduce(torch.tensor(1))
+        assert manager.should_commit(), manager.errored()
+        return tensors, coarse
+
+    folds = {
+        ReduceOp.AVG: lambda a, b: (a + b) / 2,
+        ReduceOp.SUM: torch.add,
+        ReduceOp.PRODUCT: torch.mul,
+        ReduceOp.MAX: torch.maximum,
+        ReduceOp.MIN: torch.minimum,
+    }
+    results = each(run, cluster(2).managers("ab"), [0, 1])
+    for tensors, _ in results:
+        for tensor, (a, op), (b, _) in zip(tensors, inputs(0), inputs(1), strict=True):
+            assert torch.equal(tensor, folds[op](a, b))
+    assert torch.equal(results[0][1], results[1][1])
+    assert 0 < (results[0][1] - torch.linspace(-1.5, 1.5, 10_000)).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("trouble", ["reported", "skipped", "other size", "abandoned"])
+def test_trouble_in_one_group_spoils_that_step_for_all(cluster, trouble):
+    good, bad = managers = cluster(2).managers("ab")
+    error = OSError("no data")
+
+    def stumble():
+        bad.start_quorum()
+        if trouble != "skipped":
+            bad.allreduce(torch.ones(7 if trouble == "other size" else 1)).wait()
+        if trouble == "abandoned":
+            return step(bad)
+        if trouble == "reported":
+            bad.report_error(error)
+            assert bad.errored().original_exception is error
+        assert not bad.should_commit()
+        return step(bad)
+
+    assert together(lambda: [step(good), step(good)], stumble) == [[None, 1], 1]
+    assert [(each.current_step(), each.errored()) for each in managers] == [(1, None)] * 2
+
+
+def test_allreduce_works_after_the_commit_and_cannot_spoil_the_next_step(cluster):
+    def run(manager, size):
+        manager.start_quorum()  # A second call, by `step`, changes nothing.
+        step(manager)
+        logged = torch.tensor(size)
+        manager.allreduce(logged, reduce_op=ReduceOp.MAX).wait()
+        manager.allreduce(torch.ones(size)).wait()
+        return logged.item(), step(manager)
+
+    assert each(run, cluster(2).managers("ab"), [1, 2]) == [(2, 1), (2, 1)]
+
+
+def test_a_death_between_steps_costs_none_and_one_within_costs_that_step(cluster):
+    a, b, c = managers = cluster(1).managers("abc")
+
+    def assemble(manager):
+        while step(manager) is None or manager.num_participants() < 3:
+            pass
+
+    each(assemble, managers)
+    die(c)
+    wait_for(lambda: all(len(m._group._member.participant.seats()[1]) == 2 for m in (a, b)))
+    assert each(step, [a, b], [1, 2]) == [1.5, 1.5]
+
+    a.start_quorum()
+    work = a.allreduce(torch.ones(1))
+    die(b)
+    assert work.wait()
+    assert "membership changed" in str(a.errored())
+    assert not a.should_commit()
+    assert step(a, 5) == 5
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+def test_a_joiner_heals_and_counts_once_it_has_loaded(cluster, is_async):
+    states = [{"weight": 7}, {"weight": 0}]
+    old, new = cluster(1).managers("ab", states, use_async_quorum=is_async)
+    assert step(old) == 1
+    has_joined = threading.Event()
+
+    def go_on():
+        while True:
+            mean = step(old, 2)
+            if has_joined.is_set():
+                return mean, step(old, 2)
+
+    def join():
+        new.start_quorum()
+        seen = (states[1]["weight"], new.is_participating(), new.num_participants())
+        assert seen == ((0, False, 1) if is_async else (7, True, 2))
+        assert new.current_step() == old.current_step()
+        has_joined.set()
+        mean = step(new, 4)
+        assert states[1]["weight"] == 7
+        return mean, step(new, 4)
+
+    assert together(go_on, join) == [(2 if is_async else 3, 3)] * 2
+    assert new.state_dict() == old.state_dict()
+
+
+def test_spares_send_nothing_and_get_the_mean(cluster):
+    mode = WorldSizeMode.FIXED_WITH_SPARES
+    managers = cluster(3).managers("abc", min_replica_size=2, world_size_mode=mode)
+    assert each(step, managers, [1, 3, 100]) == [2, 2, 2]
+    assert [manager.participating_rank() for manager in managers] == [0, 1, None]
+    assert managers[2].batches_committed() == 2
+
+
+def test_too_few_groups_commit_nothing_until_max_retries(cluster):
+    (manager,) = cluster(1).managers("a", min_replica_size=2, max_retries=2)
+    assert [step(manager), step(manager)] == [None, None]
+    with pytest.raises(RuntimeError, match="3 times in a row"):
+        step(manager)
+    assert manager.current_step() == 0
+
+
+def test_a_quorum_times_out_and_can_be_tried_again(cluster, monkeypatch):
+    job = cluster(2)
+    monkeypatch.setenv("TORCHFT_LIGHTHOUSE", job.address)
+    monkeypatch.setenv("TORCHFT_QUORUM_TIMEOUT_SEC", "0")
+    monkeypatch.setenv("TORCHFT_TIMEOUT_SEC", "7")
+    managers = job.managers("ab", lighthouse_addr=None)
+    assert managers[0]._timeout == timedelta(seconds=7)
+    with pytest.raises(TimeoutError, match="no quorum"):
+        managers[0].start_quorum()
+    each(lambda manager: manager.start_quorum(timeout=LONG), managers)
+    assert each(torchft.Manager.should_commit, managers) == [True, True]
+
+
+def test_the_furthest_checkpoint_founds_the_job_and_none_starts_it_over(cluster):
+    job, states = cluster(2), [{"saved_at": 3}, {"saved_at": 9}]
+    managers = job.managers("ab", states)
+    for manager, state in zip(managers, states, strict=True):
+        manager.load_state_dict({"step": state["saved_at"], "batches_committed": 0})
+    each(step, managers)
+    assert (states[0], managers[0].current_step()) == ({"saved_at": 9}, 10)
+
+    job = cluster(1)
+    first, fresh, resumed = job.managers("aaa")
+    step(first)
+    die(first)
+    with pytest.raises(StateLostError, match="load a checkpoint"):
+        fresh.start_quorum()
+    die(fresh)
+    resumed.load_state_dict({"step": 1, "batches_committed": 1})
+    assert (step(resumed), resumed.current_step()) == (1, 2)
+
+
+def test_a_group_with_other_settings_is_turned_away(cluster):
+    job = cluster(1)
+    step(*job.managers("a"))
+    with pytest.raises(MismatchError, match="use_async_quorum"):
+        step(*job.managers("b", use_async_quorum=False))
+
+
+def test_the_ranks_of_a_group_vote_as_one_and_can_reuse_their_store(cluster):
+    stores = {name: open_store() for name in "ab"}
+
+    def run(job, name, rank):
+        state = {"rank": rank, "group": name}
+        place = {"rank": rank, "world_size": 2, "store_addr": "127.0.0.1"}
+        manager = job.manager(name, state, store_port=stores[name][1], **place)
+        mean = step(manager, rank * 10 + (name == "b"))
+        manager.start_quorum()
+        if (name, rank) == ("b", 1):
+            manager.report_error(OSError())
+        results = (mean, manager.should_commit(), state["rank"])
+        manager.shutdown()
+        return results
+
+    for _ in range(2):
+        results = each(run, [cluster(2)] * 4, "aabb", [0, 1, 0, 1])
+        assert results == [(0.5, False, 0), (10.5, False, 1)] * 2
+
+
+def test_a_wrapped_future_gives_its_default_and_spoils_the_step(cluster):
+    (manager,) = cluster(1).managers("a")
+    for outcome, expected in [(5, 5), (OSError(), "default"), (None, "default")]:
+        manager.start_quorum()
+        future = torch.futures.Future()
+        limit = timedelta(milliseconds=10) if outcome is None else None
+        wrapped = manager.wrap_future(future, "default", limit)
+        if outcome is not None:
+            (future.set_result if outcome == 5 else future.set_exception)(outcome)
+        assert (wrapped.wait(), manager.should_commit()) == (expected, outcome == 5)
+
+
+def test_the_save_callbacks_wait_at_the_fence(cluster):
+    states = [{"weight": 1}, {"weight": 0}]
+    old, new = cluster(2).managers("ab", states, timeout=timedelta(milliseconds=50))
+    old.load_state_dict({"step": 1, "batches_committed": 1})
+    old.disallow_state_dict_read()
+
+    def offer():
+        with pytest.raises(TimeoutError, match="allow_state_dict_read"):
+            old.start_quorum()
+        states[0]["weight"] = 2
+        old.allow_state_dict_read()
+        return step(old)
+
+    assert together(offer, lambda: step(new)) == [1, 1]
+    assert states[1] == {"weight": 2}
+
+
+def test_bad_arguments_are_refused(monkeypatch):
+    def manager(**options):
+        return torchft.Manager(
+            None, print, dict, 1, **{"lighthouse_addr": "127.0.0.1:1", **options}
+        )
+
+    monkeypatch.delenv("TORCHFT_LIGHTHOUSE", raising=False)
+    model = torch.nn.Linear(1, 1)
+    sgd = torch.optim.SGD(model.parameters())
+
+    def diloco(sync_every=4, is_async=False, **options):
+        DiLoCo(manager(use_async_quorum=is_async), [model] * 2, sgd, sgd, sync_every, **options)
+
+    for complaint, call in {
+        "TORCHFT_LIGHTHOUSE": lambda: manager(lighthouse_addr=None),
+        "not an address": lambda: manager(lighthouse_addr="ftp://x"),
+        "no rank 2": lambda: manager(rank=2, world_size=2),
+        "registered already": lambda: manager().register_state_dict_fn("default", print, dict),
+        "closure": lambda: torchft.Optimizer(manager(), sgd).step(print),
+        "at least 1": lambda: LocalSGD(manager(), model, sgd, 0),
+        "use_async_quorum": lambda: diloco(is_async=True),
+        "no multiple": lambda: diloco(sync_every=3),
+        "delay": lambda: diloco(fragment_sync_delay=2),
+        "alpha": lambda: diloco(fragment_update_alpha=1.5),
+    }.items():
+        with pytest.raises(ValueError, match=complaint):
+            call()
+
+
+def test_the_sampler_gives_every_rank_of_every_group_its_own_part():
+    parts = [
+        list(torchft.DistributedSampler(range(12), group, 3, rank, 2, shuffle=False))
+        for group in range(3)
+        for rank in range(2)
+    ]
+    assert parts == [[first, first + 6] for first in range(6)]
+
+
+def test_ddp_gives_all_groups_the_gradient_that_only_one_has(cluster):
+    class Branches(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.nn.ParameterList(torch.ones(1) for _ in range(3))
+
+        def forward(self, index):
+            return self.weights[index] * 2
+
+    def run(manager, model, index):
+        optimizer = torchft.Optimizer(manager, torch.optim.SGD(model.parameters(), lr=4))
+        torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
+        ddp = torchft.DistributedDataParallel(manager, model)
+        optimizer.zero_grad()
+        ddp(index).sum().backward()
+        optimizer.step()
+        return [weight.item() for weight in model.weights], model.weights[2].grad
+
+    models = [Branches(), Branches()]
+    assert each(run, cluster(2).managers("ab", models), models, [0, 1]) == [([-1, -1, 1], None)] * 2
+
+
+def scalars(count):
+    return torch.nn.ModuleList(torch.nn.ParameterList([torch.ones(1)]) for _ in range(count))
+
+
+def descend(model, optimizer, gradient, steps):
+    for _ in range(steps):
+        for weight in model.parameters():
+            weight.grad = torch.full((1,), float(gradient))
+        optimizer.step()
+    return [weight.item() for weight in model.parameters()]
+
+
+def test_local_sgd_averages_at_its_period_and_keeps_its_weights_on_failure(cluster):
+    def run(manager, gradient):
+        model = scalars(1)
+        sgd = torch.optim.SGD(model.parameters(), lr=1)
+        with LocalSGD(manager, model, sgd, sync_every=2):
+            seen = [descend(model, sgd, gradient, 1) for _ in range(3)]
+        return seen, descend(model, sgd, gradient, 2)
+
+    results = each(run, cluster(2).managers("ab"), [1, 3])
+    assert results == [([[0], [-3], [-4]], [-6]), ([[-2], [-3], [-6]], [-12])]
+    (lonely,) = cluster(1).managers("a", min_replica_size=2)
+    assert run(lonely, 1) == ([[0], [-1], [-2]], [-4])
+
+
+def run_diloco(manager, gradient, *, periods=5, momentum=0, is_shared=False, **options):
+    model = scalars(2)
+    inner = torch.optim.SGD(model.parameters(), lr=1)
+    parts = [model] if is_shared else model
+    outers = [torch.optim.SGD(part.parameters(), lr=2, momentum=momentum) for part in parts]
+    with DiLoCo(manager, list(model), inner, outers[0] if is_shared else outers, 6, **options):
+        return [descend(model, inner, gradient, 3) for _ in range(periods)]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize(
+    ("delay", "expected"),
+    [
+        (0, [[-11, -5], [-17, -23], [-35, -29], [-41, -47], [-59, -53]]),
+        (1, [[-7, -5], [-13, -19], [-27, -25], [-33, -39], [-47, -45]]),
+    ],
+)
+def test_diloco_gives_the_reference_values(cluster, delay, expected, is_shared):
+    managers = cluster(2).managers("ab", use_async_quorum=False)
+    results = each(
+        lambda m: run_diloco(m, 2, fragment_sync_delay=delay, is_shared=is_shared), managers
+    )
+    assert results == [expected] * 2
+    assert managers[0].current_step() == 5
+
+
+def test_diloco_with_unequal_gradients_momentum_and_alpha(cluster):
+    managers = cluster(2).managers("ab", use_async_quorum=False)
+    options = {"periods": 3, "momentum": 0.5, "fragment_update_alpha": 0.5}
+    results = each(lambda m, gradient: run_diloco(m, gradient, **options), managers, [1, 3])
+    # The first fragment: mean drifts of 6 and 9, so global weights of -11 and -35.
+    assert [[row[0] for row in rows] for rows in results] == [
+        [-6.5, -9.5, -23.75],
+        [-9.5, -18.5, -31.25],
+    ]
+
+
+def test_diloco_goes_back_to_the_global_weights_on_failure(cluster):
+    (manager,) = cluster(1).managers("a", use_async_quorum=False, min_replica_size=2)
+    assert run_diloco(manager, 2, periods=2) == [[1, -5], [1, -11]]
+
+
+def test_a_process_group_works_by_itself_once_configured():
+    store, port = open_store()
+
+    def run(rank):
+        group, sums = torchft.ProcessGroupGloo(LONG), []
+        with pytest.raises(RuntimeError, match="empty until"):
+            group.barrier()
+        for prefix in ("first", "second"):
+            group.configure(f"127.0.0.1:{port}/{prefix}", "name", rank, 2)
+            sums.append(torch.tensor(rank + 1))
+            dist.all_reduce(sums[-1], group=group)
+        assert (group.rank(), group.size(), group.errored()) == (rank, 2, None)
+        with pytest.raises(RuntimeError, match="reduce_scatter"):
+            group.reduce_scatter([], [])
+        group.abort()
+        assert group.errored() is not None
+        return sums
+
+    assert each(run, [0, 1]) == [[3, 3]] * 2
+    assert store.num_keys() > 1
+
+
+def test_a_managed_group_serves_torchs_own_collectives(cluster):
+    from torch.distributed import _functional_collectives as functional
+
+    own, other = cluster(2).managers("ab")
+    group = torchft.process_group.ManagedProcessGroup(own)
+
+    def through_torch():
+        own.start_quorum()
+        mean = torch.tensor(1.0)
+        dist.all_reduce(mean, ReduceOp.AVG, group)
+        assert own.should_commit()
+        total = functional.all_reduce(torch.tensor(1), "sum", group)
+        return mean.item(), total.item(), group.size()
+
+    def directly():
+        step(other, 2)
+        other.allreduce(torch.tensor(4), reduce_op=ReduceOp.SUM).wait()
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert group.register("between_groups") is group
+        assert together(through_torch, directly)[0] == (1.5, 5, 2)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_clients_of_a_lighthouse_get_the_same_quorum(cluster):
+    client = LighthouseClient(cluster(2).address, LONG)
+    first, second = each(lambda name: client.quorum(name, LONG, data={"of": name}), "ba")
+    assert first == second
+    assert [(m.replica_id, m.data["of"]) for m in first.participants] == [("a", "a"), ("b", "b")]
+    assert (
+        each(lambda name: client.quorum(name, LONG, step=1).quorum_id, "ab")
+        == [first.quorum_id] * 2
+    )
+
+
+def test_a_torchft_program_goes_through_a_kill_a_freeze_and_a_hang(tmp_path):
+    hashes = Hashes(tmp_path)
+    flags = "--min_replicas 1 --bind 127.0.0.1:0 --heartbeat_timeout_ms 2000 --hang-timeout 2"
+    with contextlib.ExitStack() as stack:
+        shell = ("-m", "roost", "compat", "sh", "-c", f"torchft_lighthouse {flags}")
+        lighthouse = stack.enter_context(Command(tmp_path, *shell))
+        address = wait_for(lambda: re.search(r"tcp(://\S+)\n", lighthouse.stdout))[1]
+
+        def start(group):
+            env = {"TORCHFT_LIGHTHOUSE": f"http{address}", "REPLICA_GROUP_ID": str(group)}
+            return stack.enter_context(under_compat(tmp_path, SCRIPT, env=env))
+
+        steady, victim = start(0), start(1)
+        hashes.wait_until_trained([0, 1], [steady, victim])
+        victim.process.kill()
+        hashes.wait_until_trained([0], [steady])
+        victim = start(1)
+        hashes.wait_until_trained([0, 1], [steady, victim])
+
+        victim.process.send_signal(signal.SIGSTOP)
+        hashes.wait_until_trained([0], [steady])
+        victim.process.send_signal(signal.SIGCONT)
+        hashes.wait_until_trained([0, 1], [steady, victim])
+
+        (tmp_path / "hang-1").touch()
+        wait_for(lambda: "torchft_ddp.py" in victim.stderr, "the stack of the hung group")
+        hashes.wait_until_trained([0], [steady])
+        (tmp_path / "hang-1").unlink()
+        hashes.wait_until_trained([0, 1], [steady, victim])
+
+        last = hashes.stop_in(100)
+        assert "leaked" not in steady.finish().stderr
+        assert victim.finish().stderr.count("joining again") >= 2
+    assert {(row[0], row[3]) for row in hashes.rows() if row[2] == last} == {(0, 2), (1, 2)}
+    hashes.assert_one_history()
+
+
+def test_roost_run_restarts_and_logs_a_torchft_program(tmp_path):
+    hashes = Hashes(tmp_path)
+    flags = ("--replicas", 2, "--procs-per-replica", 2, "--silence-timeout", 60)
+    with Job(tmp_path, "run", *flags, SCRIPT, env={"PYTHONPATH": str(COMPAT_PATH)}) as job:
+        job.wait_until_whole(2)
+        os.kill(job.pid(replica=1, rank=1), signal.SIGKILL)
+        job.wait_for(lambda: job.events("healed", replica=1), "the group healed")
+        job.wait_until_whole(2)
+        last = hashes.stop_in(100)
+        assert f"Finished {last} steps" in job.finish().stdout
+    assert [event["step"] for event in job.events("step")] == list(range(1, last + 1))
+    assert [fault["replica"] for fault in job.events("fault")] == [1]
+    hashes.assert_one_history()
+
+
+def test_compat_gives_roosts_own_modules(tmp_path):
+    code = (
+        "import importlib.util; assert importlib.util.find_spec('torchft')\n"
+        "from torchft.checkpointing.pg_transport import PGTransport\n"
+        "import torchft.local_sgd, roost.torchft\n"
+        "assert torchft is roost.torchft and importlib.util.find_spec('torchft')\n"
+        "assert not importlib.util.find_spec('torchft.nothing')\n"
+        "print(PGTransport.__module__, torchft.local_sgd.__name__)"
+    )
+    with under_compat(tmp_path, "-c", code) as command:
+        modules = command.finish().stdout.split()
+    assert modules == ["roost.torchft.checkpointing.pg_transport", "roost.torchft.local_sgd"]
