@@ -262,7 +262,7 @@ std::optional<Dismissal> Lighthouse::dismissal_of_unseated(const Peer& peer) con
     return Dismissal{removal->reason, removal->detail};
   }
   if (view_->epoch == 0) return std::nullopt;
-  const auto difference = first_difference(report.profile->charter, view_->charter);
+  const auto difference = first_difference(*report.profile, *view_);
   return difference ? std::optional(Dismissal{Reason::mismatch, *difference}) : std::nullopt;
 }
 

@@ -53,11 +53,23 @@ void Roster::forgive_silence(Time now) {
   for (auto& [replica, peer] : peers_) peer.heard = now;
 }
 
-std::optional<std::string> first_difference(const Charter& newcomer, const Charter& job) {
-  if (newcomer.shares != job.shares) {
-    return text("shares is {} here and {} in the job", newcomer.shares, job.shares);
+std::optional<std::string> first_difference(const Profile& newcomer, const View& job) {
+  const Charter& ours = newcomer.charter;
+  const Charter& theirs = job.charter;
+  if (ours.shares != theirs.shares) {
+    return text("shares is {} here and {} in the job", ours.shares, theirs.shares);
   }
-  return first_difference(newcomer.settings, job.settings);
+  if (auto difference = first_difference(ours.settings, theirs.settings)) return difference;
+  // Each rank works with its like, so this would break the others.
+  if (!job.seats.empty() && newcomer.ranks.size() != job.seats.front().ranks.size()) {
+    return text("a replica has {} procs here and {} in the job", newcomer.ranks.size(),
+                job.seats.front().ranks.size());
+  }
+  if (ours.elastic != theirs.elastic || ours.replays != theirs.replays ||
+      ours.striped != theirs.striped) {
+    return "the job runs another kind of training loop";
+  }
+  return std::nullopt;
 }
 
 std::optional<std::string> first_difference(const std::vector<Setting>& newcomer,

@@ -53,6 +53,6 @@ class Roster {
 // The first way in which a newcomer differs from the job, if there is one.
 std::optional<std::string> first_difference(const std::vector<Setting>& newcomer,
                                             const std::vector<Setting>& job);
-std::optional<std::string> first_difference(const Charter& newcomer, const Charter& job);
+std::optional<std::string> first_difference(const Profile& newcomer, const View& job);
 
 }  // namespace roost::quorum

@@ -35,7 +35,8 @@ void Delegate::start(const Settings& settings, const net::Token& token,
                   Member(settings.id, std::move(whole), settings.patience, Clock::now()),
                   std::bind_front(&Delegate::on_standing, this));
   has_client_ = true;
-  // A rank may have been lost while there was no member to tell.
+  // A rank may have been lost, or asked to leave, while there was no member to tell.
+  if (wants_to_leave_) raise(WantsToLeave{});
   std::unique_lock lock(mutex_);
   const auto dismissal = standing_.dismissal;
   lock.unlock();
@@ -91,6 +92,7 @@ void Delegate::raise(const Concern& concern) {
     crew_->notify(net::encode(concern));
     return;
   }
+  if (std::holds_alternative<WantsToLeave>(concern)) wants_to_leave_ = true;
   update([&](Member& member) {
     std::visit(Overloaded{[&](const Unreachable& link) {
                             if (member.epoch() != link.epoch) return;

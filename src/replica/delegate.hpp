@@ -80,6 +80,7 @@ class Delegate {
   Duration patience_{};
   std::optional<quorum::MemberClient> client_;
   std::atomic<bool> has_client_ = false;
+  std::atomic<bool> wants_to_leave_ = false;
 
   std::mutex mutex_;
   quorum::Standing standing_;

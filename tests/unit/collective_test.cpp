@@ -11,73 +11,194 @@ namespace {
 
 using namespace collective;
 
-void add_share(PartialSums& sums, std::uint32_t share, const Floats& values) {
-  const Bytes vector = sums.fresh_vector();
+// More than a window of chunks, for two ranks or three.
+constexpr std::size_t long_vector = 900'001;
+
+Bytes vector_of(const Floats& values) {
+  Bytes vector = Bytes::allocate(values.size() * sizeof(float));
   std::ranges::copy(values, vector.floats().begin());
-  sums.add(share, vector);
+  return vector;
 }
 
-struct InFlight {
-  std::uint32_t from = 0;
-  std::uint32_t to = 0;
-  Piece piece;
-  Bytes body;
+PartialSums sums_for(std::uint32_t shares, std::size_t floats) {
+  const std::size_t size = floats * sizeof(float);
+  PartialSums sums(device::cpu(), shares, [size] { return Bytes::allocate(size); });
+  sums.begin_round(size);
+  return sums;
+}
+
+void add_share(PartialSums& sums, std::uint32_t share, const Floats& values) {
+  std::ranges::copy(values, sums.open(share).floats().begin());
+  sums.filled(values.size() / 2 * sizeof(float));
+  sums.filled(values.size() * sizeof(float));
+}
+
+// Each rank's sum goes where its one leaf is.
+std::vector<Terms> in_place(const std::vector<Floats>& leaves, bool quantized) {
+  std::vector<Terms> terms;
+  const auto ranks = static_cast<std::uint32_t>(leaves.size());
+  for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+    const Bytes vector = vector_of(leaves[rank]);
+    terms.push_back({ranks, {{{rank, rank + 1}, vector}}, vector, quantized, false});
+  }
+  return terms;
+}
+
+// Ranks that run all-reduces back to back, each as early as it can and with one stage for all.
+// Pieces arrive in a random order and by reference, so a body that is changed too soon shows.
+class Ranks {
+ public:
+  // `calls` is by all-reduce, and then by rank.
+  Ranks(std::vector<std::vector<Terms>> calls, std::uint32_t seed)
+      : calls_(std::move(calls)), random_(seed), ranks_(calls_.front().size()) {}
+
+  void run() {
+    while (
+        std::ranges::any_of(ranks_, [&](const Rank& rank) { return rank.call < calls_.size(); })) {
+      // Rank 0 lags, so that the others get as far ahead as they may.
+      const auto index = static_cast<std::uint32_t>(random_() % ranks_.size());
+      if (index == 0 && random_() % 16 != 0) continue;
+      if (++idle_turns_ > 10'000) throw std::runtime_error("the all-reduce is stuck");
+      if (ranks_[index].call < calls_.size()) take_turn(index);
+    }
+  }
+
+ private:
+  struct InFlight {
+    std::uint32_t from = 0;
+    Piece piece;
+    Bytes body;
+  };
+  struct Rank {
+    Bytes stage = device::cpu().allocate(TreeReduce::stage_size());
+    std::size_t call = 0;
+    std::optional<TreeReduce> reduce;
+    std::vector<std::pair<Bytes, Bytes>> unreleased;  // Nodes, and what they will hold.
+    std::size_t released = 0;
+    std::map<std::size_t, std::vector<InFlight>> inboxes;  // By call.
+  };
+
+  void take_turn(std::uint32_t index) {
+    Rank& rank = ranks_[index];
+    const Terms& terms = calls_[rank.call][index];
+    TreeReduce& reduce = rank.reduce ? *rank.reduce : begin(index);
+    if (auto& inbox = rank.inboxes[rank.call]; !inbox.empty()) {
+      std::swap(inbox[random_() % inbox.size()], inbox.back());
+      const InFlight next = std::move(inbox.back());
+      inbox.pop_back();
+      reduce.receive(next.from, next.piece, next.body);
+      idle_turns_ = 0;
+    }
+    const std::size_t size =
+        std::min(terms.result.size() - rank.released, sizeof(float) * (random_() % 100'000));
+    for (const auto& [node, values] : rank.unreleased) {
+      device::cpu().copy(node.slice(rank.released, size), values.slice(rank.released, size));
+    }
+    reduce.release(rank.released += size);
+    if (!reduce.done()) return;
+    BOOST_REQUIRE(reduce.notes().size() == (terms.with_notes ? ranks_.size() : 0));
+    for (const auto& [from, note] : reduce.notes())
+      BOOST_REQUIRE(note.chars() == std::to_string(from));
+    rank.reduce.reset();
+    ++rank.call;
+  }
+
+  TreeReduce& begin(std::uint32_t index) {
+    Rank& rank = ranks_[index];
+    const Terms& terms = calls_[rank.call][index];
+    rank.released = 0;
+    rank.unreleased.clear();
+    for (const auto& [range, node] : terms.nodes) {
+      rank.unreleased.emplace_back(node, Bytes::copy_of(node.chars()));
+      device::cpu().zero(node);
+    }
+    const auto send = [this, index](std::uint32_t to, const Piece& piece, Bytes body) {
+      ranks_[to].inboxes[ranks_[index].call].push_back({index, piece, std::move(body)});
+    };
+    TreeReduce& reduce = rank.reduce.emplace(device::cpu(), index, ranks_.size(), terms, rank.stage,
+                                             random_() % 2 == 0, send);
+    if (terms.with_notes) reduce.add_note(Bytes::copy_of(std::to_string(index)));
+    return reduce;
+  }
+
+  std::vector<std::vector<Terms>> calls_;
+  std::mt19937 random_;
+  std::vector<Rank> ranks_;
+  int idle_turns_ = 0;
 };
 
-// Delivers the pieces in a random order. Returns each rank's result.
-std::vector<Bytes> all_reduce(const std::vector<PartialSums>& sums, std::mt19937& random) {
-  const auto ranks = static_cast<std::uint32_t>(sums.size());
-  std::vector<InFlight> network;
-  std::vector<Bytes> results;
-  std::deque<TreeReduce> reduces;
-  for (std::uint32_t rank = 0; rank < ranks; ++rank) {
-    results.push_back(Bytes::allocate(sums[rank].floats() * sizeof(float)));
-    reduces.emplace_back(rank, ranks, sums[rank], Bytes::copy_of(std::to_string(rank)),
-                         results.back(),
-                         [&network, rank](std::uint32_t to, const Piece& piece, Bytes body) {
-                           network.push_back({rank, to, piece, std::move(body)});
-                         });
+std::vector<Terms> terms_of(const std::vector<PartialSums>& sums, std::uint32_t shares,
+                            std::size_t floats) {
+  std::vector<Terms> terms;
+  terms.reserve(sums.size());
+  for (const PartialSums& own : sums) {
+    terms.push_back({shares, own.nodes(), Bytes::allocate(floats * sizeof(float)), false, true});
   }
-  while (!network.empty()) {
-    std::swap(network[random() % network.size()], network.back());
-    const InFlight next = std::move(network.back());
-    network.pop_back();
-    reduces[next.to].receive(next.from, next.piece, next.body);
-  }
-  for (const TreeReduce& reduce : reduces) {
-    BOOST_REQUIRE(reduce.done());
-    BOOST_CHECK(reduce.notes().at(ranks - 1).chars() == std::to_string(ranks - 1));
-  }
-  return results;
+  return terms;
 }
 
 }  // namespace
 
 BOOST_AUTO_TEST_SUITE(collective_test)
 
-BOOST_AUTO_TEST_CASE(the_bits_do_not_depend_on_who_computed_what) {
-  for (std::uint32_t seed = 0; seed < 150; ++seed) {
+BOOST_AUTO_TEST_CASE(the_bits_depend_on_which_shares_are_there_and_not_on_who_has_them) {
+  for (std::uint32_t seed = 0; seed < 100; ++seed) {
     std::mt19937 random(seed);
-    const auto shares = static_cast<std::uint32_t>(1 + (random() % 20));
-    // The long ones need more than a window of chunks.
-    const std::size_t floats = seed % 50 == 0 ? 1'300'001 : 1 + (random() % 20'000);
-    const std::size_t ranks = seed % 50 == 0 ? 2 : 1 + (random() % 6);
-    std::vector<PartialSums> sums(ranks, PartialSums(device::cpu(), shares, floats));
+    const auto shares = static_cast<std::uint32_t>(seed == 0 ? 5 : 1 + (random() % 20));
+    const std::size_t floats = seed == 0 ? long_vector : 1 + (random() % 20'000);
+    std::vector<PartialSums> sums(seed == 0 ? 2 : 1 + (random() % 6), sums_for(shares, floats));
     std::vector<Floats> leaves(shares);
     std::vector<std::uint32_t> order(shares);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::shuffle(order, random);
+    if (seed % 2 == 1) order.resize(random() % shares);
     for (const std::uint32_t share : order) {
       leaves[share] = noisy_floats(floats, random());
-      add_share(sums[random() % ranks], share, leaves[share]);
+      add_share(sums[random() % sums.size()], share, leaves[share]);
     }
-    const Floats expected = pairwise_sum(leaves);
+    const Floats expected = order.empty() ? Floats(floats) : pairwise_sum(leaves);
     // Twice, because an attempt must leave the partial sums as they were.
-    for (int attempt = 0; attempt < 2; ++attempt) {
-      for (const Bytes& result : all_reduce(sums, random)) {
-        BOOST_REQUIRE_MESSAGE(same_bits(result, expected), "seed " << seed);
-      }
+    const std::vector calls{terms_of(sums, shares, floats), terms_of(sums, shares, floats)};
+    Ranks(calls, seed).run();
+    for (const auto& call : calls) {
+      for (const Terms& terms : call)
+        BOOST_REQUIRE_MESSAGE(same_bits(terms.result, expected), "seed " << seed);
     }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(sums_in_place_of_any_size_can_follow_each_other_on_one_stage) {
+  std::vector<std::vector<Terms>> calls;
+  std::vector<Floats> expected;
+  for (const std::size_t floats :
+       {long_vector, 100UL, 70'000UL, 0UL, 70'000UL, 9UL, 9UL, 20'000UL}) {
+    const std::size_t seed = 3 * calls.size();
+    const std::vector leaves{noisy_floats(floats, seed), noisy_floats(floats, seed + 1),
+                             noisy_floats(floats, seed + 2)};
+    calls.push_back(in_place(leaves, false));
+    expected.push_back(pairwise_sum(leaves));
+  }
+  Ranks(calls, 1).run();
+  for (std::size_t call = 0; call < calls.size(); ++call) {
+    for (const Terms& terms : calls[call]) BOOST_CHECK(same_bits(terms.result, expected[call]));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_quantized_sum_is_close_and_the_same_everywhere_and_keeps_nan_to_its_block) {
+  constexpr std::size_t floats = 30'001;
+  constexpr std::size_t broken = 5'000;
+  std::vector leaves{noisy_floats(floats, 1), noisy_floats(floats, 2), noisy_floats(floats, 3)};
+  leaves[1][broken] = INFINITY;
+  const auto terms = in_place(leaves, true);
+  Ranks({terms}, 1).run();
+  for (const Terms& each : terms) BOOST_CHECK(each.result.chars() == terms[0].result.chars());
+  // Half a level for each addend, none above 1e6, and for their total.
+  constexpr float bound = (3e6F + 3.1e6F) / 127 / 2;
+  const Floats exact = pairwise_sum(leaves);
+  for (std::size_t i = 0; i < floats; ++i) {
+    const float actual = terms[0].result.floats()[i];
+    const bool in_block = i / device::quantized_block == broken / device::quantized_block;
+    BOOST_REQUIRE(in_block ? std::isnan(actual) : std::abs(actual - exact[i]) <= bound);
   }
 }
 
@@ -91,7 +212,7 @@ BOOST_AUTO_TEST_CASE(the_test_data_shows_the_order_of_a_sum) {
 BOOST_AUTO_TEST_CASE(a_contiguous_range_takes_few_vectors) {
   constexpr std::uint32_t shares = 64;
   for (std::uint32_t begin = 0; begin < shares; ++begin) {
-    PartialSums sums(device::cpu(), shares, 1);
+    PartialSums sums = sums_for(shares, 1);
     for (std::uint32_t share = begin; share < shares; ++share) {
       add_share(sums, share, {1});
       BOOST_REQUIRE(sums.nodes().size() <= std::size_t{2} * std::countr_zero(shares));
@@ -100,12 +221,11 @@ BOOST_AUTO_TEST_CASE(a_contiguous_range_takes_few_vectors) {
 }
 
 BOOST_AUTO_TEST_CASE(a_share_that_is_there_twice_is_noticed) {
-  std::mt19937 random(1);  // NOLINT(cert-msc*, bugprone-random-generator-seed): repeatable.
-  std::vector<PartialSums> sums(2, PartialSums(device::cpu(), 3, 1));
+  std::vector<PartialSums> sums(2, sums_for(3, 1));
   add_share(sums[0], 0, {1});
   add_share(sums[0], 1, {1});
   add_share(sums[1], 1, {1});
-  BOOST_CHECK(fails_with(Fault::protocol, [&] { all_reduce(sums, random); }));
+  BOOST_CHECK(fails_with(Fault::protocol, [&] { Ranks({terms_of(sums, 3, 1)}, 1).run(); }));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

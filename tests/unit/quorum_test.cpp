@@ -17,17 +17,20 @@ using namespace quorum;
 using namespace std::chrono_literals;
 using Replicas = std::set<std::uint32_t>;
 
-// Three replicas that have committed step 1. Messages move only when a test says so.
+// Three replicas that have committed round 1 and begun the next. Messages move only when a test
+// says so.
 struct Script {
-  Script() {
+  explicit Script(Charter terms = {.shares = 6}) : charter(std::move(terms)) {
     for (const std::uint32_t replica : all) add_member(replica, 1);
     talk(old, all);
-    offer_and_heal(all);
-    compute(all);
-    vote(all);
+    advance({0});
     talk(old, all);
-    for (auto& [replica, member] : members) member.applied();
-    BOOST_REQUIRE(step_of(2) == 1);
+    load_snapshot(1);
+    load_snapshot(2);
+    talk(old, all);
+    advance(all);
+    train(all);
+    BOOST_REQUIRE(round_of(2) == 1);
   }
 
   struct Tower {
@@ -37,10 +40,11 @@ struct Script {
 
   Tower start() { return {Lighthouse({.start_replicas = 3}, "", stored, now), version}; }
 
-  void add_member(std::uint32_t replica, std::uint64_t incarnation, std::string seed = "0") {
+  void add_member(std::uint32_t replica, std::uint64_t incarnation, std::size_t ranks = 1) {
     members.erase(replica);
-    members.emplace(replica,
-                    Member({replica, incarnation}, {"", 6, {{"seed", std::move(seed)}}}, 1h, now));
+    started.erase(replica);
+    const Profile profile{.ranks = std::vector<collective::Endpoint>(ranks), .charter = charter};
+    members.emplace(replica, Member({replica, incarnation}, profile, 1h, now));
   }
 
   // Until nothing changes: the lighthouse hears `speakers`, and only `listeners` hear it.
@@ -57,6 +61,7 @@ struct Script {
         if (listeners.contains(id.replica)) members.at(id.replica).on_directive(directive, now);
       }
       removals.insert(removals.end(), effects.removals.begin(), effects.removals.end());
+      pauses += effects.pauses.size();
       if (!effects.store) continue;
       const bool swapped = tower.version++ == version;
       if (swapped) stored = *effects.store;
@@ -70,50 +75,113 @@ struct Script {
     for (const Time end = now + duration; now < end; now += 250ms) talk(tower, replicas);
   }
 
-  void offer_and_heal(const Replicas& replicas) {
+  // Does the tasks that lie between a commit and the next round's shares.
+  void advance(const Replicas& replicas) {
     for (const std::uint32_t replica : replicas) {
-      if (wants<task::Offer>(replica)) members.at(replica).offered({});
+      for (Member& member = members.at(replica);;) {
+        if (wants<task::Found>(replica)) {
+          member.founded();
+        } else if (wants<task::Offer>(replica)) {
+          member.offered(task_of<task::Offer>(replica).lessons);
+        } else if (wants<task::Apply>(replica)) {
+          member.applied();
+          member.enter(charter.striped);
+        } else if (wants<task::Proceed>(replica)) {
+          member.take_task();
+          started.insert(replica).second ? member.enter(charter.striped) : member.begin({});
+        } else {
+          break;
+        }
+      }
     }
-    talk(old, replicas);
-    for (const std::uint32_t replica : replicas) {
-      if (wants<task::Heal>(replica)) members.at(replica).healed(stored.view.epoch);
-      if (wants<task::Offer>(replica)) members.at(replica).offered({});
-    }
+  }
+
+  // Gives a learner the state that replica 0 has.
+  void receive(std::uint32_t replica) {
+    members.at(replica).received(task_of<task::Follow>(replica).lesson.id,
+                                 members.at(0).state().value());
+  }
+  void load_snapshot(std::uint32_t replica) {
+    receive(replica);
+    members.at(replica).restored();
+  }
+
+  // Replica 3 comes, and the others commit a round, with which its lesson begins.
+  void enrol() {
+    add_member(3, 1);
+    talk(old, four);
+    train(all, {3});
   }
 
   std::vector<std::uint32_t> compute(const Replicas& replicas) {
     std::vector<std::uint32_t> shares;
     for (const std::uint32_t replica : replicas) {
       while (wants<task::Compute>(replica)) {
-        shares.push_back(std::get<task::Compute>(members.at(replica).next_task()).share);
-        members.at(replica).computed(shares.back());
+        shares.push_back(task_of<task::Compute>(replica).share);
+        members.at(replica).computed(shares.back(), true);
       }
     }
     return shares;
   }
 
-  void vote(const Replicas& replicas) {
+  // Those in `flawed` have other weights than the rest.
+  void vote(const Replicas& replicas, const Replicas& flawed = {}) {
     for (const std::uint32_t replica : replicas) {
-      members.at(replica).reduced(std::get<task::Reduce>(members.at(replica).next_task()).attempt);
+      members.at(replica).audited();
+      members.at(replica).reduced(task_of<task::Reduce>(replica).attempt, flawed.count(replica),
+                                  !flawed.empty());
     }
+  }
+
+  void train(const Replicas& seats, Replicas learners = {}) {
+    compute(seats);
+    vote(seats);
+    learners.insert(seats.begin(), seats.end());
+    talk(old, learners);
+    advance(seats);
+  }
+
+  void kill(std::uint32_t replica, const Replicas& rest) {
+    old.machine.on_death({replica, 1}, now);
+    talk(old, rest);
   }
 
   template <typename T>
   bool wants(std::uint32_t replica) {
     return std::holds_alternative<T>(members.at(replica).next_task());
   }
-  std::uint64_t step_of(std::uint32_t replica) { return members.at(replica).state().value().step; }
-  Dismissal dismissal_of(std::uint32_t replica) {
-    return std::get<Dismissal>(members.at(replica).next_task());
+  template <typename T>
+  T task_of(std::uint32_t replica) {
+    return std::get<T>(members.at(replica).next_task());
   }
+  std::uint64_t round_of(std::uint32_t replica) {
+    return members.at(replica).state().value().round;
+  }
+  Dismissal dismissal_of(std::uint32_t replica) { return task_of<Dismissal>(replica); }
 
   const Replicas all{0, 1, 2};
+  const Replicas four{0, 1, 2, 3};
+  Charter charter;
   Time now;
   Record stored;
   int version = 0;
   Tower old = start();
   std::map<std::uint32_t, Member> members;
+  Replicas started;
   std::vector<Removal> removals;
+  std::size_t pauses = 0;
+};
+
+struct Elastic : Script {
+  Elastic() : Script({.shares = 6, .elastic = true}) {}
+};
+
+struct LocalSteps : Script {
+  LocalSteps() : Script({.shares = 6, .elastic = true, .striped = false}) {}
+};
+
+struct NoReplay : Script {
+  NoReplay() : Script({.shares = 6, .replays = false}) {}
 };
 
 }  // namespace
@@ -122,8 +190,7 @@ BOOST_FIXTURE_TEST_SUITE(quorum_test, Script)
 
 BOOST_AUTO_TEST_CASE(survivors_keep_their_work_and_take_over_the_rest) {
   compute(all);
-  old.machine.on_death({1, 1}, now);
-  talk(old, {0, 2});
+  kill(1, {0, 2});
   BOOST_CHECK(compute({0, 2}) == std::vector<std::uint32_t>({2, 3}));
 }
 
@@ -131,24 +198,24 @@ BOOST_AUTO_TEST_CASE(one_is_told_to_commit_and_cut_off_and_the_others_never_hear
   compute(all);
   vote(all);
   talk(old, all, {0});
-  BOOST_REQUIRE(step_of(0) == 2 && step_of(1) == 1);
+  BOOST_REQUIRE(round_of(0) == 2 && round_of(1) == 1);
   Tower successor = start();
   wait(6s, successor, {1, 2});
   BOOST_CHECK(members.at(1).state() == members.at(0).state());
   BOOST_CHECK(members.at(2).state() == members.at(0).state());
 }
 
-BOOST_AUTO_TEST_CASE(a_step_that_one_lacks_is_aborted_and_the_old_lighthouse_cannot_commit_it) {
+BOOST_AUTO_TEST_CASE(a_round_that_one_lacks_is_aborted_and_the_old_lighthouse_cannot_commit_it) {
   compute(all);
   vote({0, 1});
   talk(old, all);
-  const Attempt doubtful = std::get<task::Reduce>(members.at(2).next_task()).attempt;
+  const Attempt doubtful = task_of<task::Reduce>(2).attempt;
   Tower successor = start();
   wait(6s, successor, {1, 2});
-  members.at(2).reduced(doubtful);
+  members.at(2).reduced(doubtful, 0, false);
   talk(old, all);
   BOOST_CHECK(old.machine.deposed());
-  BOOST_CHECK(step_of(0) == 1 && step_of(1) == 1 && step_of(2) == 1);
+  BOOST_CHECK(round_of(0) == 1 && round_of(1) == 1 && round_of(2) == 1);
 }
 
 BOOST_AUTO_TEST_CASE(a_replaced_lighthouse_cannot_go_on_with_those_who_still_hear_it) {
@@ -187,39 +254,158 @@ BOOST_AUTO_TEST_CASE(the_last_holders_keep_their_seats_through_silence) {
   BOOST_CHECK(stored.view.seats.size() == 3 && !stored.view.ending);
 }
 
-BOOST_AUTO_TEST_CASE(a_job_whose_holders_all_died_does_not_start_over) {
+BOOST_AUTO_TEST_CASE(a_job_whose_holders_all_died_is_founded_again_only_from_a_checkpoint) {
   for (const std::uint32_t replica : all) add_member(replica, 2);
   wait(1s, old, all);
-  BOOST_CHECK(dismissal_of(0).reason == Reason::state_lost);
+  BOOST_CHECK(task_of<task::Found>(0).lost);
   add_member(0, 3);
   Tower successor = start();
-  talk(successor, {0});
-  BOOST_CHECK(dismissal_of(0).reason == Reason::state_lost);
+  talk(successor, all);
+  BOOST_CHECK(task_of<task::Found>(0).lost);
 }
 
 BOOST_AUTO_TEST_CASE(a_joiner_that_differs_is_told_how) {
-  add_member(3, 1, "7");
-  talk(old, {3});
-  BOOST_CHECK(dismissal_of(3).detail == "seed is 7 here and 0 in the job");
+  add_member(3, 1, 2);
+  charter.settings = {{"seed", "7"}};
+  add_member(4, 1);
+  talk(old, {3, 4});
+  BOOST_CHECK(dismissal_of(3).detail == "a replica has 2 procs here and 1 in the job");
+  BOOST_CHECK(dismissal_of(4).detail == "the job has no seed");
 }
 
-BOOST_AUTO_TEST_CASE(a_joiner_that_no_donor_can_serve_is_the_one_to_go) {
-  const Replicas four{0, 1, 2, 3};
-  add_member(3, 1);
+BOOST_FIXTURE_TEST_CASE(an_elastic_round_goes_on_without_the_shares_of_the_lost, Elastic) {
+  kill(1, {0, 2});
+  BOOST_CHECK(compute({0, 2}) == std::vector<std::uint32_t>({0, 1, 4, 5}));
+}
+
+BOOST_AUTO_TEST_CASE(a_learner_is_seated_once_it_is_warm_without_shares_and_is_audited) {
+  enrol();
+  load_snapshot(3);
   talk(old, four);
-  compute(all);
-  vote(all);
+  BOOST_CHECK(stored.view.seats.size() == 3);
+  members.at(3).warmed();
   talk(old, four);
-  for (const std::uint32_t replica : all) members.at(replica).applied();
-  offer_and_heal(all);
-  for (int attempt = 0; attempt < 3; ++attempt) {
+  advance(four);
+  BOOST_CHECK(compute({3}).empty() && compute(all).size() == 6);
+  BOOST_CHECK(wants<task::Audit>(0) && wants<task::Audit>(3));
+  train(four);
+  BOOST_CHECK(compute({3}).size() == 1 && wants<task::Reduce>(3) && pauses == 0);
+}
+
+BOOST_AUTO_TEST_CASE(a_learner_whose_donors_hear_of_its_seat_first_is_not_lost) {
+  enrol();
+  load_snapshot(3);
+  members.at(3).warmed();
+  members.at(3).take_task();
+  members.at(3).begin({});  // A round without an entry, from which no other lesson can begin.
+  talk(old, four, all);
+  members.at(3).lesson_failed(task_of<task::Follow>(3).lesson.id, "a donor has hung up");
+  BOOST_CHECK(wants<task::Wait>(3));
+  talk(old, four);
+  BOOST_CHECK(wants<task::Audit>(3));
+}
+
+BOOST_AUTO_TEST_CASE(only_a_warm_learner_that_does_not_gain_is_waited_for) {
+  enrol();
+  load_snapshot(3);
+  for (int round = 0; round < 20; ++round) train(all, {3});
+  members.at(3).warmed();
+  for (int round = 0; round < 9; ++round) {
+    BOOST_REQUIRE(wants<task::Compute>(0));
+    train(all, {3});
+  }
+  BOOST_CHECK(wants<task::Wait>(0));
+  wait(6min, old, four);
+  BOOST_CHECK(dismissal_of(3).reason == Reason::hung && wants<task::Proceed>(0) && pauses == 1);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_learner_that_cannot_replay_is_waited_for_at_once, NoReplay) {
+  enrol();
+  BOOST_CHECK(wants<task::Wait>(0));
+  members.at(0).set_patient(true);  // The learner is not to blame for this time.
+  wait(6min, old, four);
+  members.at(0).set_patient(false);
+  load_snapshot(3);
+  talk(old, four);
+  BOOST_CHECK(wants<task::Proceed>(0) && !task_of<task::Proceed>(3).replaying && pauses == 1);
+}
+
+BOOST_AUTO_TEST_CASE(a_learner_that_no_donor_can_dial_is_the_one_to_go) {
+  enrol();
+  for (int attempt = 0; attempt < 4; ++attempt) {
+    const Lesson lesson = task_of<task::Follow>(3).lesson;
+    members.at(lesson.donors.back().replica).undelivered({lesson.id, "no route"});
     talk(old, four);
-    const auto heal = std::get<task::Heal>(members.at(3).next_task());
-    members.at(3).unreachable(heal.epoch, heal.donor.member, "no descriptors");
-    wait(1s, old, four);
+    train(all, {3});
   }
   BOOST_REQUIRE(removals.size() == 1);
-  BOOST_CHECK(removals[0].member.replica == 3 && removals[0].detail == "no descriptors");
+  BOOST_CHECK(removals[0].member.replica == 3 && dismissal_of(3).detail == "no route");
+}
+
+BOOST_AUTO_TEST_CASE(a_minority_with_other_weights_is_removed_and_a_tie_ends_the_job) {
+  compute(all);
+  vote(all, {1});
+  talk(old, all);
+  BOOST_CHECK(dismissal_of(1).reason == Reason::diverged && round_of(0) == 1);
+  compute({0, 2});
+  vote({0, 2}, {2});
+  talk(old, all);
+  BOOST_CHECK(dismissal_of(0).reason == Reason::no_majority);
+}
+
+BOOST_AUTO_TEST_CASE(a_successor_does_not_commit_the_part_of_a_diverged_member_that_is_gone) {
+  compute(all);
+  vote(all, {1});
+  Tower successor = start();
+  wait(6s, successor, {0, 2});
+  BOOST_CHECK(round_of(0) == 1 && compute({0, 2}).size() == 2);
+}
+
+BOOST_AUTO_TEST_CASE(a_diverged_member_is_not_waited_for_when_the_majority_has_died) {
+  compute(all);
+  vote(all, {1});
+  talk(old, {0, 2});
+  for (const std::uint32_t replica : {0U, 2U}) old.machine.on_death({replica, 1}, now);
+  talk(old, {1});
+  BOOST_CHECK(stored.view.lost && dismissal_of(1).reason == Reason::diverged);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_round_that_goes_on_during_a_pause_keeps_its_deadline, LocalSteps) {
+  Tower strict{Lighthouse({.min_replicas = 4}, "", stored, now), version};
+  compute({0, 1});
+  wait(6min, strict, all);
+  BOOST_CHECK(stored.view.paused && dismissal_of(2).reason == Reason::hung);
+}
+
+BOOST_AUTO_TEST_CASE(no_deadline_runs_for_a_patient_member_or_from_an_idle_one) {
+  compute(all);
+  vote(all);
+  talk(old, all);
+  for (auto& [replica, member] : members) member.applied();
+  members.at(0).begin({.dealt = false, .idle = true});
+  wait(6min, old, all);
+  members.at(1).set_blocked(true);
+  members.at(2).set_patient(true);
+  wait(6min, old, all);
+  BOOST_CHECK(removals.empty());
+  members.at(2).set_patient(false);
+  wait(6min, old, all);
+  BOOST_CHECK(removals.size() == 1 && dismissal_of(2).reason == Reason::hung);
+}
+
+BOOST_AUTO_TEST_CASE(a_replica_with_a_silent_rank_is_removed_and_the_rank_named) {
+  members.at(1).set_silent_rank(5);
+  talk(old, all);
+  BOOST_CHECK(dismissal_of(1).reason == Reason::silent && dismissal_of(1).detail == "rank 5");
+}
+
+BOOST_AUTO_TEST_CASE(one_that_leaves_early_ends_its_round_first_and_does_not_finish_the_job) {
+  for (auto& [replica, member] : members) member.ask_to_leave();
+  train(all);
+  BOOST_CHECK(round_of(0) == 2 && wants<task::Leave>(0));
+  for (auto& [replica, member] : members) member.leave(Leaving::early);
+  talk(old, all);
+  BOOST_CHECK(stored.view.lost && !stored.view.ending);
 }
 
 BOOST_AUTO_TEST_CASE(a_member_that_can_dial_nobody_is_the_one_to_go) {
@@ -240,18 +426,21 @@ BOOST_AUTO_TEST_CASE(a_joiner_that_freezes_while_it_waits_is_reported_once) {
 }
 
 BOOST_AUTO_TEST_CASE(a_member_that_freezes_as_the_others_finish_is_not_waited_for) {
-  members.at(0).leave();
-  members.at(1).leave();
+  members.at(0).leave(Leaving::finished);
+  members.at(1).leave(Leaving::finished);
   wait(6s, old, {0, 1});
   BOOST_CHECK(stored.view.ending == Reason::job_over);
 }
 
 BOOST_AUTO_TEST_CASE(below_the_minimum_only_those_who_want_another_step_time_out) {
+  compute(all);
+  vote(all);
+  talk(old, all);
   Tower strict{Lighthouse({.min_replicas = 3}, "", stored, now), version};
-  members.at(0).leave();
+  members.at(0).leave(Leaving::finished);
   wait(11min, strict, all);
   BOOST_CHECK(stored.view.paused && !stored.view.ending);
-  compute({1});
+  advance({1});
   BOOST_CHECK(wants<task::Wait>(1));
   wait(11min, strict, all);
   BOOST_CHECK(dismissal_of(1).reason == Reason::too_few_replicas);
@@ -259,7 +448,7 @@ BOOST_AUTO_TEST_CASE(below_the_minimum_only_those_who_want_another_step_time_out
 
 BOOST_AUTO_TEST_CASE(neither_side_waits_for_the_other_for_ever) {
   wait(11min, old, {});
-  BOOST_CHECK(stored.view.ending == Reason::state_lost);
+  BOOST_CHECK(stored.view.lost && stored.view.seats.empty());
   for (const Time end = now + 1h; now < end; now += 1s) members.at(0).tick(now);
   BOOST_CHECK(dismissal_of(0).reason == Reason::no_lighthouse);
 }

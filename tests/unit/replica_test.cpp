@@ -14,85 +14,188 @@ namespace roost::test {
 namespace {
 
 using namespace replica;
+namespace task = quorum::task;
 
-constexpr std::uint32_t shares = 7;
-constexpr std::size_t floats = 30'000;
+constexpr std::uint32_t shares = 5;
 
-Floats gradient(const Floats& weights, std::uint64_t step, std::uint32_t share) {
-  Floats values = noisy_floats(floats, hash_of({step, share}));
-  for (std::size_t i = 0; i < floats; ++i) values[i] -= weights[i] / 16;
-  return values;
-}
+// One rank's shard.
+struct Model {
+  Model(std::uint32_t own_rank, std::size_t floats)
+      : noise(noisy_floats(floats + 100, own_rank)), weights(floats) {}
 
-void update(Floats& weights, std::span<const float> sum) {
-  for (std::size_t i = 0; i < floats; ++i) weights[i] += sum[i];
-}
-
-Floats train_alone(std::uint64_t steps) {
-  Floats weights(floats);
-  for (std::uint64_t step = 1; step <= steps; ++step) {
-    std::vector<Floats> leaves(shares);
-    for (std::uint32_t share = 0; share < shares; ++share)
-      leaves[share] = gradient(weights, step, share);
-    update(weights, pairwise_sum(leaves));
+  void write_gradient(std::uint32_t share, std::span<float> into, std::size_t begin,
+                      std::size_t end) const {
+    const float* own = &noise[hash_of({step, share}) % 100];
+    const float* weight = weights.data();
+    float* gradient = into.data();
+    for (std::size_t i = begin; i < end; ++i) gradient[i] = own[i] - (weight[i] / 16);
   }
-  return weights;
-}
+
+  void update(std::span<const float> sum) {
+    std::ranges::transform(weights, sum, weights.begin(), std::plus());
+    ++step;
+  }
+
+  void train_alone(std::uint64_t steps) {
+    while (step < steps) {
+      std::vector<Floats> leaves(shares, Floats(weights.size()));
+      for (std::uint32_t share = 0; share < shares; ++share)
+        write_gradient(share, leaves[share], 0, weights.size());
+      update(pairwise_sum(std::move(leaves)));
+    }
+  }
+
+  Floats noise;
+  Floats weights;
+  std::uint64_t step = 0;
+};
+
+// Drives a Participant as the Python loop does.
+struct Trainer {
+  // Takes turns up to a Proceed or a Commit. False if it is to vanish now.
+  bool await() {
+    for (bool waiting = true; waiting && !crashed;) {
+      std::visit(
+          Overloaded{[](const turn::Idle&) {},
+                     [](const task::Leave&) { throw std::runtime_error("asked to leave"); },
+                     [&](const task::Found&) { member.founded(); },
+                     [&](const turn::Restore& turn) { restore(turn); },
+                     [&](const turn::Offer&) { offer(); },
+                     [&](const task::Proceed&) { waiting = false; },
+                     [&](const task::Compute& turn) { compute(turn.share); },
+                     [&](const task::Audit&) { member.audited(checksum(weights().chars())); },
+                     [&](const turn::Commit& turn) {
+                       commit(turn);
+                       waiting = false;
+                     },
+                     [](const quorum::Dismissal& out) {
+                       throw std::runtime_error(describe(out.reason) + ": " + out.detail);
+                     }},
+          member.next_turn(patience));
+    }
+    return !crashed;
+  }
+
+  Bytes weights() const { return {nullptr, std::as_writable_bytes(std::span(model.weights))}; }
+  void offer() { member.offer(Bytes::copy_of(std::to_string(model.step)), {weights()}); }
+
+  void restore(const turn::Restore& turn) {
+    std::ranges::copy(turn.parts.at(0).floats(), model.weights.begin());
+    model.step = std::stoull(std::string(turn.head.chars()));
+    member.restored();
+  }
+
+  // In halves, of which the first may be on its way while the second is written.
+  void compute(std::uint32_t share) {
+    const auto vector = member.open_vector().floats();
+    model.write_gradient(share, vector, 0, vector.size() / 2);
+    member.filled(vector.size() / 2);
+    crashed = model.step + 1 == crash_step;
+    if (crashed) return;
+    model.write_gradient(share, vector, vector.size() / 2, vector.size());
+    member.filled(vector.size());
+    member.computed(std::to_string(share));
+  }
+
+  void commit(const turn::Commit& turn) {
+    std::size_t notes = 0;
+    for (const SeatNotes& seat : turn.notes) notes += seat.shares.size();
+    if (notes != shares) throw std::runtime_error("a share's note is missing");
+    member.settle();
+    model.update(turn.sum.floats());
+    seats = turn.notes.size();
+  }
+
+  Participant& member;
+  Model& model;
+  std::uint64_t crash_step = 0;
+  bool crashed = false;
+  std::size_t seats = 0;
+};
 
 struct Job {
-  struct Outcome {
-    Floats weights = Floats(floats);
-    std::uint64_t step = 0;
-  };
+  using Replica = std::vector<std::future<Model>>;
 
   void start_lighthouse() {
     lighthouse.reset();
     lighthouse.emplace(quorum::LighthouseSettings{.start_replicas = 3, .silence_timeout = patience},
-                       quorum::ViewStore(folder.path()), token);
+                       quorum::ViewStore(folder.path()), net::any_loopback_port(), token);
   }
 
-  // Trains up to `last_step`, or vanishes in the middle of `crash_step`.
-  Outcome train(quorum::MemberId id, std::uint64_t crash_step) {
-    Outcome state;
-    Participant member({id, folder.path(), shares, floats, {}}, token);
-    bool crashed = false;
-    const Overloaded act{
-        [](const turn::Idle&) {},
-        [&](const turn::Begin& begin) { state.step = begin.step; },
-        [&](const turn::Restore& restore) {
-          std::ranges::copy(restore.parts.at(0).floats(), state.weights.begin());
-          member.restored();
-          if (restore.step > 0) last_step = restore.step + 5;
-        },
-        [&](const turn::Offer&) {
-          member.offer({Bytes(nullptr, std::as_writable_bytes(std::span(state.weights)))});
-        },
-        [&](const turn::Compute& compute) {
-          crashed = state.step + 1 == crash_step;
-          std::ranges::copy(gradient(state.weights, state.step + 1, compute.share),
-                            member.share_vector().floats().begin());
-          member.computed(compute.share, std::to_string(compute.share));
-        },
-        [&](const turn::Commit& commit) {
-          if (commit.step != ++state.step || commit.notes.at(shares - 1) != "6") {
-            throw std::runtime_error("a step or a note is wrong");
-          }
-          update(state.weights, member.result().floats());
-        },
-        [](const quorum::Dismissal& out) { throw std::runtime_error(describe(out.reason)); }};
-    while (!crashed && state.step < last_step) std::visit(act, member.next_turn(patience));
-    if (!crashed) member.leave(patience);
-    return state;
+  // Trains until two steps have had three seats after one that had not, or until `crash_step`.
+  Model train(std::shared_ptr<Crew> crew, quorum::MemberId id, std::uint64_t crash_step) const {
+    Model model(crew->rank(), floats);
+    Participant member(std::move(crew),
+                       {.id = id,
+                        .view_store = folder.path(),
+                        .shares_memory = shares_memory(id.replica),
+                        .charter = {.shares = shares},
+                        .floats = floats,
+                        .patience = patience},
+                       token);
+    Trainer trainer{member, model, crash_step};
+    trainer.await();
+    member.warmed();
+    for (int full_steps = 0; full_steps < 2;) {
+      member.enter(true);
+      trainer.await();
+      member.begin({.floats = floats, .digest = model.step});
+      if (!trainer.await()) return model;
+      if (trainer.seats == 3 && model.step >= first_crash) ++full_steps;
+    }
+    member.leave(true, patience);
+    return model;
   }
 
-  std::future<Outcome> start(quorum::MemberId id, std::uint64_t crash_step = 0) {
-    return std::async(std::launch::async, &Job::train, this, id, crash_step);
+  // The last rank is the one to crash.
+  Replica start(quorum::MemberId id, std::uint64_t crash_step = 0) const {
+    Replica replica;
+    net::Address address = net::any_loopback_port();
+    for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+      auto crew = std::make_shared<Crew>(rank, ranks, address, token);
+      if (rank == 0) address = crew->address();
+      replica.push_back(std::async(std::launch::async, &Job::train, this, std::move(crew), id,
+                                   rank + 1 == ranks ? crash_step : 0));
+    }
+    return replica;
   }
 
+  void crash_heal_and_compare() {
+    start_lighthouse();
+    std::array replicas{start({0, 1}, first_crash), start({1, 1}), start({2, 1})};
+    BOOST_CHECK(replicas[0].back().get().step == first_crash - 1);
+    if (ranks > 1) {
+      BOOST_CHECK_EXCEPTION(replicas[0][0].get(), std::runtime_error, [](const auto& error) {
+        return contains(error.what(), "rank 1 is gone");
+      });
+    }
+    // A successor would wait the whole silence timeout for a member that it never hears from.
+    start_lighthouse();
+    lighthouse.value().report_death({0, 1});
+    replicas[0] = start({0, 2});
+    for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+      Model alone(rank, floats);
+      for (Replica& replica : replicas) {
+        const Model model = replica[rank].get();
+        if (alone.step == 0) alone.train_alone(model.step);
+        BOOST_CHECK(model.step == alone.step && model.weights == alone.weights);
+      }
+    }
+    for (;;) {
+      const auto event = lighthouse.value().next_event(patience).value();
+      if (!std::holds_alternative<quorum::Reason>(event)) continue;
+      BOOST_CHECK(std::get<quorum::Reason>(event) == quorum::Reason::job_over);
+      return;
+    }
+  }
+
+  static constexpr std::uint64_t first_crash = 3;
+  std::uint32_t ranks = 1;
+  std::size_t floats = 300'000;  // Enough for the all-reduce to overlap with the last share.
+  bool (*shares_memory)(std::uint32_t replica) = [](std::uint32_t) { return true; };
   TemporaryFolder folder;
   net::Token token = net::Token::generate();
   std::optional<quorum::LighthouseServer> lighthouse;
-  std::atomic<std::uint64_t> last_step = UINT64_MAX;  // Set once a replica has healed.
 };
 
 }  // namespace
@@ -100,24 +203,19 @@ struct Job {
 BOOST_FIXTURE_TEST_SUITE(replica_test, Job)
 
 BOOST_AUTO_TEST_CASE(a_crash_a_new_lighthouse_and_a_heal_leave_the_bits_unchanged) {
-  start_lighthouse();
-  std::vector<std::future<Outcome>> replicas;
-  replicas.push_back(start({1, 1}));
-  replicas.push_back(start({2, 1}));
-  BOOST_CHECK(start({0, 1}, 4).get().step == 3);
-  start_lighthouse();
-  replicas.push_back(start({0, 2}));
+  crash_heal_and_compare();
+}
 
-  for (auto& replica : replicas) {
-    const Outcome outcome = replica.get();
-    BOOST_CHECK(outcome.step == last_step);
-    BOOST_CHECK(outcome.weights == train_alone(outcome.step));
-  }
-  std::optional<quorum::LighthouseServer::Event> event;
-  do {
-    event = lighthouse.value().next_event(patience);
-  } while (std::holds_alternative<quorum::Removal>(event.value()));
-  BOOST_CHECK(std::get<quorum::Reason>(event.value()) == quorum::Reason::job_over);
+BOOST_AUTO_TEST_CASE(tcp_gives_the_same_bits_as_shared_memory) {
+  shares_memory = [](std::uint32_t) { return false; };
+  crash_heal_and_compare();
+}
+
+BOOST_AUTO_TEST_CASE(the_ranks_of_a_replica_fail_and_heal_as_one_over_mixed_routes) {
+  ranks = 2;
+  floats = 30'000;
+  shares_memory = [](std::uint32_t replica) { return replica != 1; };
+  crash_heal_and_compare();
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -22,14 +22,17 @@ inline Floats noisy_floats(std::size_t count, std::uint64_t seed) {
   return values;
 }
 
-// The share tree, written another way: add neighbours in pairs until one is left.
+// The share tree, written another way: add neighbours in pairs until one is left. An empty
+// leaf is absent.
 inline Floats pairwise_sum(std::vector<Floats> level) {
   while (level.size() > 1) {
     std::vector<Floats> next;
     for (std::size_t i = 0; i < level.size(); i += 2) {
       next.push_back(level[i]);
       if (i + 1 == level.size()) break;
-      for (std::size_t j = 0; j < level[i].size(); ++j) next.back()[j] += level[i + 1][j];
+      if (level[i].empty()) next.back() = level[i + 1];
+      for (std::size_t j = 0; j < std::min(level[i].size(), level[i + 1].size()); ++j)
+        next.back()[j] += level[i + 1][j];
     }
     level = std::move(next);
   }

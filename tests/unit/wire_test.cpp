@@ -16,9 +16,15 @@ namespace {
 using namespace net;
 
 quorum::Directive full_directive() {
-  quorum::View view{.epoch = 7, .seats = {{{1, 2}, "tcp://127.0.0.1:1", 3, {{0, 4}}}}, .shares = 4};
-  view.settings = {{"seed", "1"}};
-  return {1, 2, 3, quorum::Orders{7, {5, 6}, std::make_shared<const quorum::View>(view), {}},
+  const quorum::Seat seat{{1, 2}, "name", {{9, "tcp://127.0.0.1:1", "", ""}}, 3, 4, {{0, 4}}};
+  const quorum::View view{
+      .epoch = 7, .seats = {seat}, .charter = {.shares = 4, .settings = {{"seed", "1"}}}};
+  const quorum::Lesson lesson{8, {3, 1}, {"intake"}, {seat.member}};
+  return {1,
+          2,
+          3,
+          4,
+          quorum::Orders{7, {5, 6}, std::make_shared<const quorum::View>(view), {lesson}},
           quorum::Dismissal{quorum::Reason::hung, "why"}};
 }
 
@@ -52,7 +58,7 @@ BOOST_AUTO_TEST_SUITE(wire_test)
 BOOST_AUTO_TEST_CASE(a_message_survives_the_codec) {
   const std::string bytes = encode(full_directive());
   const auto copy = decode<quorum::Directive>(bytes);
-  BOOST_CHECK(copy.orders.value().view->seats.at(0).address == "tcp://127.0.0.1:1");
+  BOOST_CHECK(copy.orders.value().view->seats.at(0).ranks.at(0).address == "tcp://127.0.0.1:1");
   BOOST_CHECK(copy.dismissal.value().reason == quorum::Reason::hung);
   BOOST_CHECK(encode(copy) == bytes);
 }
