@@ -9,6 +9,7 @@ import threading
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -286,6 +287,17 @@ def test_the_furthest_checkpoint_founds_the_job_and_none_starts_it_over(cluster)
     die(fresh)
     resumed.load_state_dict({"step": 1, "batches_committed": 1})
     assert (step(resumed), resumed.current_step()) == (1, 2)
+
+
+def test_a_manager_that_is_shut_down_keeps_no_thread_and_takes_no_step(cluster):
+    (manager,) = cluster(1).managers("a")
+    before = {thread.id for thread in psutil.Process().threads()}
+    step(manager)
+    manager.shutdown()
+    wait_for(lambda: {thread.id for thread in psutil.Process().threads()} <= before)
+    assert manager.num_participants() == 1
+    with pytest.raises(RuntimeError, match="shut down"):
+        manager.start_quorum()
 
 
 def test_a_group_with_other_settings_is_turned_away(cluster):

@@ -90,7 +90,7 @@ class Group:
             self.quorum()  # It may still be asked about.
         member, self._member = self._member, None
         if member is not None:
-            member.session.leave(finished)
+            member.leave(finished)
             del self._state.session
 
     def _start(self, timeout: timedelta) -> None:
@@ -145,5 +145,6 @@ class Group:
             raise error
         if not self._is_evicted:
             print(f"roost: {error}; joining again", file=sys.stderr, flush=True)
+        self._seated(needs_quorum=False).leave(finished=False)
         self.step.break_off(error)
         self._is_evicted = True

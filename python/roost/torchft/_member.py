@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import pickle
 import secrets
 import signal
@@ -97,6 +98,11 @@ class Member:
         commit = self.session.await_commit(_KIND)
         self._is_in_round = False
         return notes_of(commit)
+
+    def leave(self, finished: bool) -> None:
+        self.session.leave(finished)
+        # Or its threads and sockets would last as long as the process.
+        atexit.unregister(self.session._finish_unless_failed)
 
     def _end_round_left_open(self) -> None:
         """By an exception that the program has caught. If that was a dismissal, it comes again."""

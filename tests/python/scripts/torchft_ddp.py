@@ -47,3 +47,6 @@ while not (Path("stop").exists() and manager.current_step() >= int(Path("stop").
         with Path("hashes").open("a") as file:
             file.write(f"{GROUP} {RANK} {step} {manager.num_participants()} {digest}\n")
     time.sleep(0.01)  # Leaves the processor to the groups that are starting.
+
+if GROUP == 1:  # Programs may do this, or just end.
+    manager.shutdown()
