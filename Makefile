@@ -33,8 +33,13 @@ test-cpp: install
 test-python: install $(VENV)/.test
 	pytest
 
-test-slow: install $(VENV)/.test
+test-slow: install $(VENV)/.test build/titan/.installed
 	pytest -m slow
+
+build/titan/.installed: tests/titan.txt | $(VENV)/.pip
+	rm -rf build/titan
+	$(PIP) --no-deps --target build/titan --requirement tests/titan.txt
+	touch $@
 
 test-packaging: install $(VENV)/.test
 	pytest -m packaging
