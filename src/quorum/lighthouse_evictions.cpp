@@ -104,9 +104,13 @@ bool Lighthouse::remove_minority(Roll& roll) {
   const auto [digest, count] =
       *std::ranges::max_element(support, {}, [](const auto& entry) { return entry.second; });
   if (2 * count <= voters) return false;
+  const auto agrees = [&, prevailing = digest](const MemberId& member) {
+    return roster_.find(member)->report.value().digest == prevailing;
+  };
+  const auto agreeing = std::ranges::count_if(view_->seats, agrees, &Seat::member);
   for (const Peer* peer : std::vector(roll.present)) {
-    if (peer->report.value().digest == digest) continue;
-    roll.remove(peer, Reason::diverged, text("{} of {} agree", count, view_->seats.size()));
+    if (agrees(peer->id)) continue;
+    roll.remove(peer, Reason::diverged, text("{} of {} agree", agreeing, view_->seats.size()));
   }
   return true;
 }

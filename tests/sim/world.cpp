@@ -64,7 +64,7 @@ void World::flush(LighthouseNode& node) {
       flush(member);
     });
   }
-  for (const quorum::Removal& removal : effects.removals) on_removal(removal);
+  for (const quorum::Removal& removal : effects.removals) on_removal(node, removal);
   for (const quorum::Pause& pause : effects.pauses) {
     note(program_.charter.replays ? "held for a replay" : "held for a snapshot",
          find(pause.learner));
@@ -76,15 +76,17 @@ void World::flush(LighthouseNode& node) {
   }
 }
 
-void World::on_removal(const quorum::Removal& removal) {
+void World::on_removal(const LighthouseNode& node, const quorum::Removal& removal) {
   MemberNode& member = find(removal.member);
   note("removed: " + quorum::describe(removal.reason), member);
   if (removal.detail == "rank 1") note("a rank was silent");
-  if (calm_ && is_current(member)) {
+  // To a lighthouse that was replaced, all seem silent.
+  if (calm_ && &node == stored_lighthouse_ && is_current(member)) {
     throw Violation(text("replica {} was removed without a fault", removal.member.replica));
   }
   // The supervisor kills whom it can reach.
-  if (dice_.percent(40)) scheduler_.after(dice_.up_to(200ms), [this, &member] { crash(member); });
+  if (!calm_ && dice_.percent(40))
+    scheduler_.after(dice_.up_to(200ms), [this, &member] { crash(member); });
 }
 
 // The write may land although its writer has died or frozen meanwhile.

@@ -82,7 +82,7 @@ class World {
   void start_lighthouse();
   void tick(LighthouseNode& node);
   void flush(LighthouseNode& node);
-  void on_removal(const quorum::Removal& removal);
+  void on_removal(const LighthouseNode& node, const quorum::Removal& removal);
   void store(LighthouseNode& node, const quorum::Record& record);
   void check_view(LighthouseNode& node, const quorum::View& view);
   void check_loss(const quorum::View& view) const;

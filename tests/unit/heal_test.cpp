@@ -24,9 +24,13 @@ bool same(const Shipment& one, const Shipment& other) {
          std::ranges::equal(one.parts, other.parts, {}, &Bytes::chars, &Bytes::chars);
 }
 
+void ignore(const net::LinkPtr& /*unused*/, const net::Frame& /*unused*/) {}
+
 struct School {
   School() {
     intake.start();
+    exporter.start();
+    bystander.start();
     intake.keep_only({lesson.id});
   }
   School(const School&) = delete;
@@ -47,6 +51,9 @@ struct School {
     }
   }
 
+  net::LinkPtr dial_intake() {
+    return net::Link::dial(loop, intake.address(), token, {.on_frame = ignore});
+  }
   Shipment next() { return intake.next(lesson.id, patience).value(); }
 
   net::EventLoop loop{"test"};
@@ -57,6 +64,12 @@ struct School {
   quorum::Lesson lesson{1, {9, 1}, {intake.address()}, {}};
   std::deque<Donor> donors;
   rdma::Exporter exporter{loop, net::any_loopback_port(), token};
+  Inbox<Fault> hang_ups;
+  net::Listener bystander{
+      loop,
+      net::any_loopback_port(),
+      token,
+      {ignore, [this](const net::LinkPtr&, const Error& error) { hang_ups.push(error.kind()); }}};
 };
 
 }  // namespace
@@ -84,27 +97,36 @@ BOOST_AUTO_TEST_CASE(stripes_of_different_states_are_refused) {
 }
 
 BOOST_AUTO_TEST_CASE(a_stripe_with_the_wrong_checksum_is_refused) {
-  exporter.start();
   const Bytes stripe = pattern_of(64);
   const Notice notice{
       lesson.id, 0, 1, {}, {64}, exporter.expose(stripe), checksum_of({}, stripe) ^ 1U};
-  net::Link::dial(loop, intake.address(), token, {})->send({net::encode(notice), {}});
+  dial_intake()->send({net::encode(notice), {}});
   BOOST_CHECK(fails_with(Fault::protocol, [&] { next(); }));
 }
 
 BOOST_AUTO_TEST_CASE(a_full_buffer_ends_the_lesson_but_for_its_first_update) {
-  offer({shipment_of(0, {1})});
-  next();
-  std::uint64_t round = 0;
-  while (!Backlog{round, 0}.is_over(2)) donors[0].publish(shipment_of(++round, {1}));
-  BOOST_CHECK(crowded.pop());
-  // The donor hangs up only once the learner has stopped reading.
-  for (const Time end = Clock::now() + patience; donors[0].is_teaching() && Clock::now() < end;) {
-    donors[0].publish({{++round, 0}, {}, {}});
-    if (round % 16 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  const auto link = dial_intake();
+  link->send(
+      {net::encode(Notice{lesson.id, 0, 1, {}, {}, exporter.expose({}), checksum_of({}, {})}), {}});
+  // The updates are empty, so all that their owner sees is the end of the reading.
+  for (std::uint64_t round = 1; !Backlog{round - 1, 0}.is_over(); ++round) {
+    const Notice notice{lesson.id,          0, 1, {round, 0}, {}, {bystander.address()},
+                        checksum_of({}, {})};
+    if (Backlog{round, 0}.is_over()) BOOST_CHECK(crowded.pop());
+    link->send({net::encode(notice), {}});
   }
-  BOOST_CHECK(!donors[0].is_teaching() && next().state.round == 1);
+  hang_ups.pop();
+  BOOST_CHECK(next().state.round == 0);
+  BOOST_CHECK(next().state.round == 1);
   BOOST_CHECK_THROW(next(), FellBehind);
+}
+
+BOOST_AUTO_TEST_CASE(a_donor_hangs_up_on_a_learner_that_does_not_read) {
+  lesson.intakes = {bystander.address()};
+  offer({shipment_of(0, {1})});
+  std::uint64_t round = 0;
+  while (round < 10'000 && donors[0].is_teaching()) donors[0].publish({{++round, 0}, {}, {}});
+  BOOST_CHECK(Backlog{round - 1}.is_over() && !Backlog{round - 2}.is_over());
 }
 
 BOOST_AUTO_TEST_CASE(a_donor_that_cannot_dial_says_so) {

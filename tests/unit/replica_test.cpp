@@ -5,6 +5,7 @@
 
 #include "base/hash.hpp"
 #include "base/overloaded.hpp"
+#include "base/text.hpp"
 #include "quorum/lighthouse_server.hpp"
 #include "replica/participant.hpp"
 #include "support.hpp"
@@ -189,6 +190,35 @@ struct Job {
     }
   }
 
+  // Sums its number outside a round, and then in one that is not dealt, with its own digest.
+  std::string average(std::uint32_t replica) const {
+    Model model(0, 1);
+    Participant member(std::make_shared<Crew>(0, 1, "", token),
+                       {.id = {replica, 1},
+                        .view_store = folder.path(),
+                        .charter = {.shares = 1, .replays = false},
+                        .floats = floats},
+                       token);
+    Trainer trainer{member, model};
+    trainer.await();
+    member.enter(true);
+    trainer.await();
+    const Bytes outside = Bytes::allocate(floats * sizeof(float));
+    std::ranges::fill(outside.floats(), static_cast<float>(replica));
+    member.all_reduce(member.view()->epoch, outside, false, std::nullopt);
+    member.begin({.floats = floats, .dealt = false, .digest = replica / 2});
+    device::cpu().copy(member.open_vector(), outside);
+    member.filled(floats);
+    for (;;) {
+      member.overlap();
+      const Turn turn = member.next_turn(patience);
+      if (std::holds_alternative<task::Audit>(turn)) member.audited(0);
+      if (const auto* out = std::get_if<quorum::Dismissal>(&turn)) return out->detail;
+      if (const auto* commit = std::get_if<turn::Commit>(&turn))
+        return text("{}", commit->sum.floats().back());
+    }
+  }
+
   static constexpr std::uint64_t first_crash = 3;
   std::uint32_t ranks = 1;
   std::size_t floats = 300'000;  // Enough for the all-reduce to overlap with the last share.
@@ -216,6 +246,16 @@ BOOST_AUTO_TEST_CASE(the_ranks_of_a_replica_fail_and_heal_as_one_over_mixed_rout
   floats = 30'000;
   shares_memory = [](std::uint32_t replica) { return replica != 1; };
   crash_heal_and_compare();
+}
+
+BOOST_AUTO_TEST_CASE(a_round_that_is_not_dealt_is_summed_again_without_a_diverged_replica) {
+  start_lighthouse();
+  const auto start_averaging = [this](std::uint32_t replica) {
+    return std::async(std::launch::async, &Job::average, this, replica);
+  };
+  std::array results{start_averaging(0), start_averaging(1), start_averaging(2)};
+  BOOST_CHECK(results[2].get() == "2 of 3 agree");
+  BOOST_CHECK(results[0].get() == "6" && results[1].get() == "6");
 }
 
 BOOST_AUTO_TEST_SUITE_END()
