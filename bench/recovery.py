@@ -7,53 +7,21 @@ a network namespace, as `make bench` does: torchrun listens on a fixed port of e
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import random
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from jobs import read_events, running, wait_for, whole_lines
 
 REPLICAS = 4
 KILLS = 9
 TARGET = 1 / 5
-
-
-def wait_for(find: Callable[[], T | None]) -> T:
-    deadline = time.monotonic() + 120
-    while (found := find()) is None:
-        if time.monotonic() > deadline:
-            raise TimeoutError("the job makes no progress")
-        time.sleep(0.1)  # The times come from the jobs' own logs, so this adds nothing to them.
-    return found
-
-
-def whole_lines(path: Path) -> list[str]:
-    return path.read_text().split("\n")[:-1] if path.exists() else []
-
-
-@contextlib.contextmanager
-def running(*arguments: object) -> Iterator[None]:
-    process = subprocess.Popen(
-        [sys.executable, "-m", *map(str, arguments)],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    try:
-        yield
-    finally:
-        process.terminate()
-        process.wait()
 
 
 def kill_at_random(pid: int) -> float:
@@ -65,10 +33,7 @@ def kill_at_random(pid: int) -> float:
 
 def roost_recovery(folder: Path, replica: int) -> float:
     def events(name: str) -> list[dict[str, Any]]:
-        everything = map(json.loads, whole_lines(folder / "events.jsonl"))
-        return [
-            e for e in everything if e["event"] == name and e.get("replica", replica) == replica
-        ]
+        return [e for e in read_events(folder, name) if e.get("replica", replica) == replica]
 
     def first_work_after(number: int) -> dict[str, Any] | None:
         steps = events("step")
@@ -104,10 +69,12 @@ def describe(name: str, seconds: list[float]) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with running("roost", "train", "--out", folder, "--replicas", REPLICAS, "--steps", 10**6):
+        with running(
+            "-m", "roost", "train", "--out", folder, "--replicas", REPLICAS, "--steps", 10**6
+        ):
             ours = [roost_recovery(folder, kill % REPLICAS) for kill in range(KILLS)]
         with running(
-            "torch.distributed.run",
+            *("-m", "torch.distributed.run"),
             *("--nproc-per-node", REPLICAS, "--max-restarts", KILLS, "--master-addr", "127.0.0.1"),
             *(Path(__file__).with_name("torchrun_worker.py"), folder),
         ):

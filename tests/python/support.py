@@ -1,5 +1,6 @@
 """Runs Roost as a user would, and waits for what it does."""
 
+import collections
 import contextlib
 import json
 import os
@@ -89,7 +90,21 @@ class Job(Command):
         log = self.out / "events.jsonl"
         lines = log.read_text().split("\n")[:-1] if log.exists() else []
         wanted = fields if name is None else {"event": name, **fields}
-        return [event for event in map(json.loads, lines) if wanted.items() <= event.items()]
+        events = (json.loads(line) for line in lines if line.endswith("}"))
+        return [event for event in events if wanted.items() <= event.items()]
+
+    def history(self):
+        """The steps that no resume has undone, each with the shares that it queued again."""
+        steps, repeated = [], []
+        for event in self.events():
+            if event["event"] == "resumed":
+                del steps[event["step"] :]
+            elif event["event"] == "partly_repeated":
+                repeated = event["shares"]
+            elif event["event"] == "step":
+                steps[event["step"] - 1 :] = [{**event, "repeated": repeated}]
+                repeated = []
+        return steps
 
     def wait_for(self, condition, what):
         def check():
@@ -113,6 +128,11 @@ class Job(Command):
         return self.events("proc_started", role=role, **fields)[-1]["pid"]
 
     def assert_every_share_once(self, shares):
-        steps = self.events("step")
+        steps = self.history()
         assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
-        assert [n for step in steps for n in step["shares"]] == list(range(len(steps) * shares))
+        trained = collections.Counter(n for step in steps for n in step["shares"])
+        trained.subtract(n for step in steps for n in step["repeated"])
+        started = self.events("run_started")[0]
+        if started["batch"] != "elastic" and started["sync"] in (None, "step"):
+            assert [n for step in steps for n in step["shares"]] == list(range(len(steps) * shares))
+        assert sorted(trained.elements()) == list(range(len(trained)))

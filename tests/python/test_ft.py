@@ -1,14 +1,16 @@
 """The training loop, with one replica in this process."""
 
 import copy
+import itertools
 import math
+import os
 
 import pytest
 import torch
 from torch import nn
 
 from roost.ft import Replica
-from roost.ft._state import Snapshot, restore
+from roost.ft._state import RegisteredState
 
 
 class Model(nn.Module):
@@ -46,7 +48,7 @@ def test_the_gradient_is_that_of_the_whole_batch_in_plain_torch():
     assert model.never.grad is None
     assert model.sometimes.grad is not None
     assert step.metrics == pytest.approx({"loss": expected.item(), "rows": 4 / 18})
-    assert (step.committed, step.leader, step.skipped) == (range(7), True, False)
+    assert (step.committed, step.leader, step.skipped) == (list(range(7)), True, False)
 
 
 def test_several_backwards_add_up_and_a_weight_of_zero_counts_for_nothing():
@@ -134,13 +136,17 @@ def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="shares must be"):
         Replica(Model(), shares=0)
     with pytest.raises(ValueError, match="'exact'"):
-        Replica(Model(), shares=1, batch="elastic")
+        Replica(Model(), shares=1, batch="plastic")
     with pytest.raises(ValueError, match="no parameter"):
         Replica(nn.ReLU(), shares=1)
     with pytest.raises(TypeError, match="state_dict"):
         Replica(Model(), {"count": 1}, shares=1)
     with pytest.raises(TypeError, match="picklable"):
         next(Replica(Model(), {"hooks": {"f": lambda: 1}}, shares=1).steps())
+    with pytest.raises(ValueError, match="either data or streams"):
+        Replica(Model(), shares=1, data=load, streams=iter)
+    with pytest.raises(ValueError, match="needs data"):
+        Replica(Model(), shares=1, workers=1)
 
 
 def test_batch_norm_gets_a_warning():
@@ -164,12 +170,13 @@ def test_a_snapshot_restores_every_kind_of_tensor():
         "channels": torch.randn(8, 8, 8, 8).contiguous(memory_format=torch.channels_last),
         "nested": [{"number": 2.5, "tensor": torch.ones(2)}],
     }
-    snapshot = Snapshot(model, {"values": values})
+    snapshot = RegisteredState(model, {"values": values}).snapshot()
     values["scalar"] += 1  # Small tensors were copied.
     alias = torch.tensor(0)
     inner = {"tensor": torch.zeros(2)}
     restored = {"scalar": alias, "stale": 1, "nested": [inner]}
-    restore(other, {"values": restored}, [part.clone() for part in snapshot.parts()])
+    parts = [part.clone() for part in snapshot.parts()]
+    RegisteredState(other, {"values": restored}).restore(snapshot.head, parts)
     exactly = {"rtol": 0, "atol": 0}
     torch.testing.assert_close(other.state_dict(), model.state_dict(), **exactly)
     torch.testing.assert_close(restored, {**values, "scalar": torch.tensor(3)}, **exactly)
@@ -185,3 +192,85 @@ def test_a_gradient_lies_in_memory_as_its_parameter_does():
         share.backward(model(inputs).square().mean())
     plain(inputs).square().mean().backward()
     torch.testing.assert_close(model.weight.grad, plain.weight.grad, check_stride=True)
+
+
+def batches_of(replica, model, steps, count=None):
+    batches = []
+    for step in replica.steps(steps):
+        for share in step.shares(count):
+            batches.append((share.number, share.batch, torch.rand(1).item()))
+            share.backward(model.weight.sum())
+    return batches
+
+
+def test_prefetching_changes_no_batch_and_no_random_number():
+    model = nn.Linear(1, 1)
+
+    def data(key):
+        return torch.rand(1).item(), os.getpid()
+
+    plain, ahead = (
+        batches_of(Replica(model, shares=3, data=data, workers=workers), model, 4)
+        for workers in (0, 2)
+    )
+    assert [(n, b[0], r) for n, b, r in plain] == [(n, b[0], r) for n, b, r in ahead]
+    assert os.getpid() not in {batch[1] for _, batch, _ in ahead}
+
+
+def test_a_stream_without_a_state_is_read_up_to_its_cursor_and_may_not_end():
+    model = nn.Linear(1, 1)
+    replica = Replica(model, shares=2, streams=lambda key: range(key.slot, 6, key.slots))
+    assert [batch for _, batch, _ in batches_of(replica, model, 1)] == [0, 1]
+    replica._worker.source._open.clear()  # As in a process that has healed.
+    assert [batch for _, batch, _ in batches_of(replica, model, 3)] == [2, 3, 4, 5]
+    with pytest.raises(RuntimeError, match="slot 0 ended after 3 batches"):
+        batches_of(replica, model, 4)
+
+
+def test_a_step_may_have_fewer_shares_and_none_is_passed_over():
+    model = nn.Linear(1, 1)
+    replica = Replica(model, shares=8)
+    batches = batches_of(replica, model, 2, count=3) + batches_of(replica, model, 3)
+    assert [number for number, _, _ in batches] == list(range(14))
+    with pytest.raises(ValueError, match="count must be from 1 to 8"):
+        batches_of(replica, model, 4, count=9)
+
+
+def test_stop_ends_this_loop_and_all_later_ones():
+    model = nn.Linear(1, 1)
+    replica, results = Replica(model, shares=1), []
+    for total in (3, 9, None):
+        for step in replica.steps(total):
+            for share in step.shares():
+                share.backward(model.weight.sum())
+                with pytest.raises(RuntimeError, match="inside a share"):
+                    replica.once(int)
+            if replica.once(lambda step=step: step.number) == 3:
+                replica.stop()
+        results.append(replica.once(lambda: replica.completed))
+    assert results == [3, 3, 3]
+
+
+@pytest.mark.parametrize("loss_size", [1e-8, 1e4])
+def test_fp16_gradients_neither_vanish_nor_overflow(loss_size):
+    model = nn.Linear(4, 1, bias=False)
+    for step in itertools.islice(Replica(model, shares=2, scale_loss=True).steps(), 40):
+        for share in step.shares():
+            with torch.autocast("cpu", torch.float16):
+                output = model(torch.ones(1, 4))
+            share.backward(output.float().sum() * loss_size, weight=100)
+    assert not step.skipped
+    torch.testing.assert_close(model.weight.grad, torch.full((1, 4), loss_size), rtol=2e-3, atol=0)
+
+
+def test_gradients_leave_in_buckets_during_the_backward_pass():
+    model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(3)))
+    plain, inputs, held = copy.deepcopy(model), torch.randn(2, 600), []
+    for share in next(Replica(model, shares=3).steps()).shares():
+        hidden = model[0](inputs)
+        hidden.register_hook(lambda _: held.append(model[2].weight.grad))
+        share.backward(model[1:](hidden).square().mean())
+    plain(inputs).square().mean().backward()
+    assert held == [None] * 3
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)

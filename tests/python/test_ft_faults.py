@@ -1,80 +1,16 @@
 """`roost run` on a script that fails on command."""
 
-import contextlib
-import importlib
 import os
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
+from obedience import Run, alone
 from support import REPOSITORY, Command, Job, is_running, wait_for
 
-SCRIPT = Path(__file__).parent / "scripts/obedient.py"
 
-
-class Run(Job):
-    def __init__(self, folder, replicas, *flags, orders=()):
-        self.folder, self.replicas = folder, replicas
-        (folder / "orders").mkdir()
-        for order in orders:
-            self.order(*order)
-        # Long, so that only a test of silence depends on how loaded the machine is.
-        flags = ("--replicas", replicas, "--silence-timeout", 60, *flags)
-        super().__init__(folder, "run", *flags, SCRIPT)
-
-    def order(self, replica, phase, statement):
-        draft = self.folder / "draft"
-        draft.write_text(statement)
-        draft.rename(self.folder / "orders" / f"{replica}-{phase}")
-
-    def pids(self):
-        return {replica: self.pid(replica=replica) for replica in range(self.replicas)}
-
-    @contextlib.contextmanager
-    def recovering(self, faults):
-        """Yields a list that is filled with the faults, once the job has recovered from them."""
-        self.wait_until_whole(self.replicas)
-        known, before, found = len(self.events("fault")), self.pids(), []
-        yield found
-        self.wait_for(lambda: len(self.events("fault")) >= known + faults, "the faults came")
-        self.wait_until_whole(self.replicas)
-        found += self.events("fault")[known:]
-        assert len(found) == faults
-        restarted = {replica for replica, pid in self.pids().items() if pid != before[replica]}
-        assert restarted == {fault["replica"] for fault in found if "replica" in fault}
-        assert not any(is_running(before[replica]) for replica in restarted)
-
-    def stop(self):
-        (self.folder / "orders/stop").touch()
-        self.finish()
-        self.assert_every_share_once(7)
-        history = {}
-        for line in (self.folder / "hashes").read_text().splitlines():
-            step, digest = line.split()
-            assert history.setdefault(int(step), digest) == digest, f"replicas differ at {step}"
-        return history
-
-
-@pytest.fixture
-def alone(monkeypatch, tmp_path_factory):
-    """The history of one replica without faults."""
-
-    def train(steps):
-        monkeypatch.chdir(tmp_path_factory.mktemp("alone"))
-        monkeypatch.syspath_prepend(SCRIPT.parent)
-        history = {}
-        torch.set_num_threads(1)
-        torch.manual_seed(0)
-        importlib.import_module("obedient").train(history.__setitem__, steps)
-        return history
-
-    return train
-
-
-def test_a_kill_in_any_phase_leaves_the_bits_unchanged(tmp_path, alone):
+def test_a_kill_in_any_phase_leaves_the_bits_unchanged(tmp_path):
     with Run(tmp_path, 4) as run:
         for phase in ("forward", "backward", "committed", "optimizer"):
             with run.recovering(1) as faults:
@@ -86,6 +22,9 @@ def test_a_kill_in_any_phase_leaves_the_bits_unchanged(tmp_path, alone):
         with run.recovering(2):
             run.order(1, "healing", "die()")
             run.order(1, "forward", "die()")
+        with run.recovering(2):
+            run.order(1, "replaying", "die()")
+            run.order(1, "forward", "die()")
         for when in ("die()", "die_soon()"):
             with run.recovering(2):
                 run.order("any", "donating", when)
@@ -94,11 +33,11 @@ def test_a_kill_in_any_phase_leaves_the_bits_unchanged(tmp_path, alone):
             for replica in (0, 1, 2):
                 os.kill(run.pid(replica=replica), signal.SIGKILL)
         history = run.stop()
-    assert history == alone(len(history))
+    assert history == alone(history)
     assert all(event["bytes"] > 0 and event["donors"] for event in run.events("healed"))
 
 
-def test_the_lighthouse_and_a_supervisor_can_die_too(tmp_path, alone):
+def test_the_lighthouse_and_a_supervisor_can_die_too(tmp_path):
     with Run(tmp_path, 3) as run:
         for _ in range(3):
             with run.recovering(1):
@@ -121,7 +60,7 @@ def test_the_lighthouse_and_a_supervisor_can_die_too(tmp_path, alone):
             supervisor.kill()
         assert faults[0]["role"] == "supervisor"
         history = run.stop()
-    assert history == alone(len(history))
+    assert history == alone(history)
 
 
 def is_idle(pids, memory):
@@ -131,7 +70,7 @@ def is_idle(pids, memory):
     return memory[used] > 100
 
 
-def test_a_frozen_replica_is_evicted_and_the_other_goes_on(tmp_path, alone):
+def test_a_frozen_replica_is_evicted_and_the_other_goes_on(tmp_path):
     with Run(tmp_path, 2, "--silence-timeout", 3, "--inject", "freeze:step=30,replica=1") as run:
         run.wait_for(lambda: run.events("healed"), "it healed")
         with run.recovering(0):  # A held GIL does not stop heartbeats.
@@ -140,10 +79,10 @@ def test_a_frozen_replica_is_evicted_and_the_other_goes_on(tmp_path, alone):
         history = run.stop()
     assert [(fault["replica"], fault["kind"]) for fault in run.events("fault")] == [(1, "silent")]
     assert any(step["replicas"] == [0] for step in run.events("step"))
-    assert history == alone(len(history))
+    assert history == alone(history)
 
 
-def test_a_frozen_lighthouse_is_replaced(tmp_path, alone):
+def test_a_frozen_lighthouse_is_replaced(tmp_path):
     with Run(tmp_path, 2, "--silence-timeout", 3) as run:
         with run.recovering(1) as faults:
             frozen = run.pid("lighthouse")
@@ -151,7 +90,7 @@ def test_a_frozen_lighthouse_is_replaced(tmp_path, alone):
         assert (faults[0]["role"], faults[0]["kind"]) == ("lighthouse", "silent")
         assert not is_running(frozen)
         history = run.stop()
-    assert history == alone(len(history))
+    assert history == alone(history)
 
 
 def test_a_job_that_ends_while_its_controller_is_stopped_is_logged_whole(tmp_path):
@@ -166,17 +105,19 @@ def test_a_job_that_ends_while_its_controller_is_stopped_is_logged_whole(tmp_pat
     assert not run.events("fault")
 
 
-def test_a_hang_and_a_passing_exception_cost_one_restart_each(tmp_path, alone):
+def test_a_hang_and_a_passing_exception_cost_one_restart_each(tmp_path):
     with Run(tmp_path, 3, "--hang-timeout", 4) as run:
         with run.recovering(1) as faults:
             run.order(1, "forward", "while True: time.sleep(1)")
         assert faults[0]["kind"] == "hung"
+        assert faults[0]["stack"].splitlines()[-1].endswith("in <module>")
+        assert "in obey" in run.stdout
         with run.recovering(1) as faults:
             run.order(2, "backward", "raise OSError('a hiccup')")
         assert faults[0]["kind"] == "exception"
         assert faults[0]["cause"].startswith("Traceback")
         history = run.stop()
-    assert history == alone(len(history))
+    assert history == alone(history)
 
 
 def test_replicas_that_start_differently_train_one_model_even_if_the_first_dies(tmp_path):
@@ -197,7 +138,7 @@ def test_a_replica_that_differs_is_refused_and_told_how(tmp_path):
 
 
 def test_losing_every_replica_stops_the_job_with_the_first_cause(tmp_path):
-    with Run(tmp_path, 2, "--min-replicas", 2) as run:
+    with Run(tmp_path, 2, "--min-replicas", 2, "--checkpoint-every", 0) as run:
         run.wait_until_whole(2)
         first, second = run.pids().values()
         os.kill(second, signal.SIGSTOP)
@@ -291,7 +232,7 @@ def test_a_script_that_ends_without_joining_is_no_success(tmp_path):
 @pytest.mark.parametrize(
     ("inside", "message"),
     [
-        ("if me == '1': model.bias.data += step.number == 3", "DivergedError"),
+        ("if me == '1': model.bias.data += step.number == 3", "no majority agrees"),
         ("if (me, step.number) == ('1', 3): break", "replica 1 ended at step 2"),
     ],
 )

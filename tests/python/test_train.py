@@ -1,6 +1,5 @@
 """`roost train` from start to finish."""
 
-import fcntl
 import hashlib
 import ipaddress
 import os
@@ -20,10 +19,10 @@ from roost.train._corpus import write_tokens
 from roost.train._presets import PRESETS, count_parameters
 from roost.train._sources import preset_source
 from roost.train._tokenizers import load_tokenizer
-from support import Job, wait_for
+from support import Command, Job, wait_for
 
 SMALL = ("--steps", 200, "--seq-len", 48, "--share-size", 1, "--silence-timeout", 60)
-ENDLESS = ("--steps", 10**9, "--seq-len", 16)
+ENDLESS = ("--steps", 10**9, "--seq-len", 16, "--checkpoint-every", 0)
 
 
 def weights(job):
@@ -58,12 +57,6 @@ def test_a_run_learns_and_reports(reference):
     assert len({path.stat().st_mode for path in (reference.out / "model").iterdir()}) == 1
 
 
-@pytest.mark.parametrize("replicas", [1, 3])
-def test_the_weights_do_not_depend_on_the_number_of_replicas(tmp_path, reference, replicas):
-    with Job(tmp_path, "train", *SMALL, "--replicas", replicas) as job:
-        assert weights(job.finish()) == weights(reference)
-
-
 def test_the_weights_do_not_depend_on_kills_from_outside(tmp_path, reference):
     def kill(*pids):
         faults = len(job.events("fault")) + len(pids)
@@ -89,18 +82,38 @@ def test_the_weights_do_not_depend_on_kills_from_outside(tmp_path, reference):
     job.assert_every_share_once(8)
 
 
-def test_whichever_replica_is_left_saves_the_model_over_a_half_written_one(tmp_path, reference):
+def test_an_interrupted_run_resumes_on_other_replicas_and_is_verified(tmp_path, reference):
     with Job(tmp_path, "train", *SMALL) as job:
-        job.wait_for((job.out / "work").exists, "it began")
-        # A writer cannot get past this lock, which the test holds until all but one are dead.
-        with (job.out / "work/save.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            (job.out / "work/model").mkdir()
-            (job.out / "work/model/model.safetensors").write_text("half of a file")
-            job.wait_for(lambda: job.events("step", step=200), "the last step")
-            for replica in range(3):
-                os.kill(job.pid(replica=replica), signal.SIGKILL)
+        job.wait_for(lambda: job.events("step", step=20), "step 20")
+        job.process.send_signal(signal.SIGINT)
+        job.finish(130)
+    with Job(tmp_path, "train", *SMALL, "--lr", 0.1) as other:
+        assert "holds another run, with --lr 0.003, not 0.1" in other.finish(2).stderr
+    with Job(tmp_path, "train", *SMALL, "--replicas", 3) as job:
+        # The replica that saves dies at it, and another does it.
+        job.wait_for(lambda: job.events("step", step=200), "the last step")
+        os.kill(job.pid(replica=0), signal.SIGKILL)
         assert weights(job.finish()) == weights(reference)
+    assert 20 <= job.events("resumed")[0]["step"] < 200
+    job.assert_every_share_once(8)
+    with Command(tmp_path, "-m", "roost", "verify", job.out) as verify:
+        assert "Verified 200 steps and 1600 shares" in verify.finish().stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [("--dtype", "bf16"), ("--dtype", "fp16"), ("--sync", "diloco", "--sync-every", 5)],
+    ids=["bf16", "fp16", "diloco"],
+)
+def test_other_types_and_diloco_learn_through_a_kill(tmp_path, flags):
+    small = ("--steps", 60, "--seq-len", 16, "--shares", 2, "--silence-timeout", 60, *flags)
+    with Job(tmp_path, "train", *small, "--replicas", 2, "--inject", "kill:step=10") as job:
+        assert job.finish().history()[-1]["loss"] < 4
+    assert len(job.events("fault")) == 1
+    if flags[0] == "--dtype":
+        with Job(tmp_path, "train", *small, "--replicas", 1, out="alone") as single:
+            assert weights(single.finish()) == weights(job)
 
 
 def test_the_weights_are_those_of_a_plain_torch_loop(tmp_path):
@@ -169,7 +182,7 @@ def test_a_finished_run_is_left_as_it_is(reference):
     with Job(reference.out.parent, "train", *SMALL, "--replicas", 2) as again:
         assert "finished already" in again.finish().stdout
     with Job(reference.out.parent, "train", *SMALL, "--seed", 1) as other:
-        assert "holds another run, with --seed 0" in other.finish(2).stderr
+        assert "holds another run, with --seed 0, not 1" in other.finish(2).stderr
     assert contents() == before
 
 
@@ -198,7 +211,7 @@ def test_only_local_sockets_are_open_and_each_demands_the_token(tmp_path):
             assert ipaddress.ip_address(connection.laddr.ip).is_loopback
             if connection.status == psutil.CONN_LISTEN:
                 listeners.add((connection.family, tuple(connection.laddr)))
-        assert len(listeners) == 9  # The lighthouse, and two for each trainer.
+        assert len(listeners) == 17  # The lighthouse, and four for each trainer.
 
         for family, address in listeners:
             with socket.socket(family) as stranger:

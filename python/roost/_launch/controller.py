@@ -223,7 +223,7 @@ class _Controller:
                 self._ending.on_checkpoint(event.step, event.on_leaving)
             case Resumed():
                 self._ending.on_resumed(event.step, now)
-                progress.on_resumed(event.step)
+                progress.on_resumed(event)
             case Fault() if event.kind in _CONSEQUENCES:
                 self._ending.halt(event.cause, now)
                 return

@@ -71,6 +71,8 @@ class CheckpointTrouble:
 @dataclass(frozen=True)
 class Resumed:
     step: int
+    reported: int
+    """The last step that had been reported by then. Under DiLoCo it trails."""
 
 
 @dataclass(frozen=True)

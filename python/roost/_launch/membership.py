@@ -94,6 +94,7 @@ class Membership:
     stack_file: TextIO | None = None
     """Gets the stack of a trainer that hangs."""
     supervised: bool = False
+    standalone: bool = False
     lighthouse: _core.Lighthouse | None = None
     """Only for a replica that is alone."""
 
@@ -140,6 +141,7 @@ def at_lighthouse(address: str, replica: int, broadcast: Broadcast) -> Membershi
         replica=replica,
         incarnation=incarnation,
         stack_file=sys.__stderr__,
+        standalone=True,
     )
 
 
@@ -150,9 +152,10 @@ def alone(rank: int, ranks: int, broadcast: Broadcast) -> Membership:
         master = os.environ.get("MASTER_ADDR", socket.gethostname())
         membership.listen = own_address_towards(lighthouse_address(master))
     if rank == 0:
-        membership.view_store = view_store = Path(tempfile.mkdtemp(prefix="roost-"))
+        view_store = Path(tempfile.mkdtemp(prefix="roost-"))
         weakref.finalize(membership, _remove, view_store, os.getpid())
         membership.lighthouse = start_lighthouse(view_store, membership.token)
+        membership.lighthouse_address = membership.lighthouse.address
     return membership
 
 

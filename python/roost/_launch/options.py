@@ -39,8 +39,6 @@ class Number(click.ParamType):  # type: ignore[type-arg]
         noun = "a whole number" if self._kind is int else "a number"
         if self._most == math.inf:
             problem = f"expected {noun} of at least {self._least}"
-        elif self._least == self._most:
-            problem = f"only {self._least} is supported"
         else:
             problem = f"expected {noun} from {self._least} to {self._most}"
         raise click.BadParameter(f"{problem}, not {value!r}", ctx, param)

@@ -6,7 +6,7 @@ import enum
 import statistics
 from collections import deque
 
-from roost._launch.events import Committed, Fault, Joined, Retired
+from roost._launch.events import Committed, Fault, Joined, Resumed, Retired
 
 
 class State(enum.Enum):
@@ -68,8 +68,8 @@ class Progress:
         self.states[replica], self.reached[replica] = State.HEALING, -1
         return replica
 
-    def on_resumed(self, step: int) -> None:
-        self.step = self._resumed_at = step
+    def on_resumed(self, resumed: Resumed) -> None:
+        self.step, self._resumed_at = resumed.reported, resumed.step
         self._early.clear()
 
     def on_trainer_started(self, replica: int) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from roost import _core
-from roost._launch.events import Checkpointed, CheckpointTrouble, Resumed
+from roost._launch.events import Checkpointed, CheckpointTrouble
 from roost._launch.membership import Checkpoints
 from roost._launch.run_folder import checkpoint_path, checkpoint_steps
 from roost.ft import _checkpoint_files as files
@@ -84,7 +84,6 @@ class Checkpointer:
                 self._state.restore(*files.read_rank(path, session.rank, manifest["tensors"]))
                 if session.rank == 0:
                     self._set_aside(steps[: steps.index(step)])
-                session.report(Resumed(step))
                 return True
             session.report(CheckpointTrouble(step, "damaged", problem))
         if steps:

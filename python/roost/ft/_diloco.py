@@ -78,6 +78,8 @@ class Periodic(Rounds):
     def on_founding(self) -> None:
         self._own["period_ends"] = None
         self._ledger.forget_size()
+        for fragment in self._fragments:  # What was not synced will be trained again.
+            fragment.adopt(alpha=0)
 
     def begin_step(self, replaying: bool) -> bool:
         if self._own["period_ends"] is None:

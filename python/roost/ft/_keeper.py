@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch.utils.dlpack import from_dlpack
 
 from roost import _core
-from roost._launch.events import Joined
+from roost._launch.events import Joined, Resumed
 from roost._launch.membership import new_run_id
 from roost.ft._errors import state_lost
 from roost.ft._rounds import Rounds
@@ -87,9 +87,11 @@ class Keeper:
 
     def found(self, lost: bool) -> None:
         membership, own = self.session.membership, self._state.own
-        if self._checkpointer is None or not self._checkpointer.resume():
-            if lost or membership.directions.must_resume:
-                raise state_lost("there is no checkpoint to resume from")
+        if self._checkpointer is not None and self._checkpointer.resume():
+            self.session.report(Resumed(own["completed"], own.get("logged", own["completed"])))
+        elif lost or membership.directions.must_resume:
+            raise state_lost("there is no checkpoint to resume from")
+        else:
             own["run_id"] = membership.run_id or self.session.confer(new_run_id())[0]
         self._rounds.on_founding()
         self._snapshot, self._healed, self._restored_at = None, (0, []), own["completed"]

@@ -118,7 +118,7 @@ class Replica:
             checkpointer.session = self._session
         if checkpointer is not None and not membership.supervised:
             self._session.leave_at(signal.SIGTERM, signal.SIGINT)
-        elif membership.supervised or membership.lighthouse_address:
+        elif membership.supervised or membership.standalone:
             self._session.leave_at(signal.SIGTERM)
 
         self._rerun = membership.directions.rerun
@@ -226,6 +226,7 @@ class Replica:
     def _end_step(self) -> None:
         if self._step is not None:
             self._step._committed()
+            self._worker.end_step(self._step.number)
             self._step = None
             self._rounds.between_steps()
 
@@ -311,6 +312,6 @@ def _checkpointer(
 
     checkpointer = Checkpointer(options, state, terms)
     if given is not None:
-        job = membership.run_id or membership.lighthouse_address
+        job = membership.lighthouse_address if membership.standalone else membership.run_id
         checkpointer.claim(job or ranks.broadcast(f"{os.getpid()} {_core.random_id()}"))
     return checkpointer

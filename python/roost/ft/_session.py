@@ -90,7 +90,7 @@ class Session:
         )
         if membership.asked_to_leave:
             self.participant.ask_to_leave()
-        if membership.lighthouse_address:
+        if membership.standalone:
             atexit.register(self._finish_unless_failed)
 
     def leave_at(self, *signals: signal.Signals) -> None:

@@ -43,7 +43,7 @@ class Worker:
         self._seed = seed
         self._scales_loss = scales_loss
         self._state = state
-        self._warm = False
+        self._rehearsed_in: int | None = None
         state.update(scale=_FIRST_SCALE if scales_loss else 1.0, good_steps=0, skipped_in_a_row=0)
 
     def key(self, number: int) -> ShareKey:
@@ -83,9 +83,12 @@ class Worker:
 
     def rehearse(self, step: int, number: int) -> Iterator[Share]:
         """One share that counts for nothing, so that nobody waits for this replica to compile."""
-        if not self._warm:
-            self._warm = True
+        if self._rehearsed_in is None:
+            self._rehearsed_in = step
             yield from self.compute(step, 0, number, None)
+
+    def end_step(self, step: int) -> None:
+        if step == self._rehearsed_in:  # The rest of the loop's body may have compiled too.
             self.session.participant.warmed()
 
     def install(self, total: torch.Tensor, tally: Tally) -> tuple[Tally, bool]:

@@ -1,12 +1,14 @@
 """A training script that fails when and where a test tells it to.
 
-The file orders/REPLICA-PHASE holds a statement, which that replica runs once, in that phase. The
-job ends after a step at which orders/stop exists. Each replica logs its state's hash at each step.
+The file orders/REPLICA-PHASE holds a statement, which one rank of that replica runs once, in that
+phase. The job ends after a step at which orders/stop exists, or after the step that the only
+argument names. Each rank logs its state's hash at each step.
 """
 
 import hashlib
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -15,10 +17,12 @@ import torch
 
 import roost.ft
 from roost.ft._state import Snapshot
+from roost.ft._tensors import local_part
 
 SHARES = 7
 ORDERS = Path("orders")
 REPLICA = os.environ.get("ROOST_REPLICA")
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def die():
@@ -29,11 +33,23 @@ def die_soon():
     threading.Timer(0.001, die).start()
 
 
+def wait_at(name):
+    """Until the test removes the file that this makes."""
+    Path(name).touch()
+    while Path(name).exists():
+        time.sleep(0.005)
+
+
+def flip(tensor):
+    """The lowest bit of a weight that is not among the few compared at each step."""
+    local_part(tensor.data).view(torch.int32).view(-1)[1] ^= 1
+
+
 def obey(phase, **names):
-    for order in (ORDERS / f"{REPLICA}-{phase}", ORDERS / f"any-{phase}"):
-        taken = order.with_name(f"taken-{os.getpid()}")
+    for who in (REPLICA, f"{REPLICA}.{RANK}", "any"):
+        taken = ORDERS / f"taken-{os.getpid()}"
         try:
-            order.rename(taken)
+            (ORDERS / f"{who}-{phase}").rename(taken)
         except FileNotFoundError:
             continue
         exec(taken.read_text(), {**globals(), **names})
@@ -52,52 +68,77 @@ class Counter:
         self.value = state["value"]
 
 
+def shard(model):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for module in (model[0], model):
+        fully_shard(module, mesh=mesh)
+    return mesh
+
+
 def train(report, total=None):
-    options = {"seed": 0, "width": 48}
+    options = {"seed": 0, "width": int(os.environ.get("WIDTH", 48))}
     obey("start", options=options)
     model = torch.nn.Sequential(
         torch.nn.Linear(48, options["width"]),
         torch.nn.Dropout(0.1),
         torch.nn.Linear(options["width"], 1),
     )
+    data_group = shard(model) if RANKS > 1 else None
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=10_000)  # Warming up.
     counter, noise = Counter(), {"sum": 0.0}
     state = {"optimizer": optimizer, "schedule": schedule, "counter": counter, "noise": noise}
-    replica = roost.ft.Replica(model, state, shares=SHARES, seed=options["seed"])
+    replica = roost.ft.Replica(
+        model, state, shares=SHARES, seed=options["seed"], data_group=data_group
+    )
+    opening = replica.once(lambda: torch.rand(1).item())
 
     for step in replica.steps(total):
         counter.value += 1
         for share in step.shares():
-            obey("forward")
-            inputs = torch.randn(1 + share.number % 3, 48)
+            obey("rehearsal" if step.replaying else "forward")
+            inputs = torch.randn(1 + (share.number + RANK) % 3, 48)
             loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+            obey("loss", loss=loss)
             share.backward(loss, weight=len(inputs), stop=(ORDERS / "stop").exists())
-            if REPLICA is not None:
+            if REPLICA is not None and total is None:
                 time.sleep(0.004)  # Keeps the number of steps, which the test recomputes, small.
             obey("backward")
-        obey("committed")
+        obey("replaying" if step.replaying else "committed")
+        if step.replaying and (ORDERS / "slow").exists():
+            time.sleep(0.05)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        obey("optimizer")
+        obey("optimizer", model=model, replica=replica)
         schedule.step()
         noise["sum"] += torch.rand(1).item()
-        weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
-        rest = repr((counter.value, noise, step.metrics["loss"])).encode()
-        report(step.number, hashlib.sha256(weights + rest).hexdigest())
+        if step.number % 25 == 0:
+            noise["sum"] += replica.once(lambda: (obey("once"), torch.rand(1).item())[1])
+        weights = b"".join(local_part(p).numpy().tobytes() for p in model.parameters())
+        rest = repr((opening, counter.value, noise, step.metrics["loss"])).encode()
+        report((step.number, RANK), hashlib.sha256(weights + rest).hexdigest())
         if total is None and step.metrics["stop"] > 0:
             break
     obey("end")
 
 
-def log(step, digest):
+def log(place, digest):
     with Path("hashes").open("a") as file:
-        file.write(f"{step} {digest}\n")
+        file.write(f"{place[0]} {place[1]} {digest}\n")
+
+
+def parts_on_command(snapshot, parts=Snapshot.parts):
+    obey("donating" if threading.current_thread() is threading.main_thread() else "saving")
+    return parts(snapshot)
 
 
 if __name__ == "__main__":
-    parts = Snapshot.parts
-    Snapshot.parts = lambda self: (obey("donating"), parts(self))[1]
+    Snapshot.parts = parts_on_command
     torch.manual_seed(0)
     obey("seeding")
     assert not (ORDERS / "broken").exists()
-    train(log)
+    train(log, *map(int, sys.argv[1:]))

@@ -1,0 +1,147 @@
+"""One replica of the training benchmarks: the same model and step under each system.
+
+The step sleeps for 100 ms, as it would while a GPU works: a third in the forward pass and the rest
+in the backward pass, layer by layer. The gradients, the optimizer and all transfers are real.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+LAYERS = 4
+
+
+class Sleep(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: torch.Tensor, seconds: float) -> torch.Tensor:
+        context.seconds = seconds
+        time.sleep(seconds / 3)
+        return values.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        time.sleep(context.seconds * 2 / 3)
+        return gradients[0], None
+
+
+class Model(torch.nn.Module):
+    def __init__(self, width: int, seconds: float) -> None:
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(LAYERS))
+        self._seconds = seconds
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        for layer in self.layers:
+            values = Sleep.apply(layer(values), self._seconds / LAYERS)  # type: ignore[no-untyped-call]
+        return values.square().mean()
+
+
+class Trainer:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.number = int(os.environ["REPLICA_GROUP_ID"])
+        self.model = Model(options.width, options.seconds)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
+        self.inputs = torch.ones(1, options.width)
+        # Stands for the rest of a large state, which is healed and saved but costs a step nothing.
+        self.ballast = {str(index): torch.ones(1 << 24) for index in range(options.ballast // 64)}
+
+    def local(self) -> Iterator[None]:
+        """The floor: no averaging at all."""
+        return self._plain(self.model, self.optimizer)
+
+    def ddp(self) -> Iterator[None]:
+        store = f"file://{self.options.folder}/store"
+        dist.init_process_group("gloo", store, rank=self.number, world_size=self.options.replicas)
+        return self._plain(torch.nn.parallel.DistributedDataParallel(self.model), self.optimizer)
+
+    def torchft(self) -> Iterator[None]:
+        import torchft
+
+        def load(state: dict[str, Any]) -> None:
+            self.model.load_state_dict(state["model"])
+            self.ballast = state["ballast"]
+
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True)  # type: ignore[attr-defined]
+        tuned = {"heartbeat_interval": timedelta(milliseconds=50)} if self.options.tuned else {}
+        manager = torchft.Manager(
+            torchft.ProcessGroupGloo(timedelta(seconds=10 if self.options.tuned else 60)),
+            load,
+            lambda: {"model": self.model.state_dict(), "ballast": self.ballast},
+            min_replica_size=1,
+            rank=0,
+            world_size=1,
+            store_addr="127.0.0.1",
+            store_port=store.port,
+            hostname="127.0.0.1",
+            replica_id=str(self.number),
+            **tuned,
+        )
+        model = torchft.DistributedDataParallel(manager, self.model)
+        step = 0
+        for _ in self._plain(model, torchft.Optimizer(manager, self.optimizer)):
+            if manager.current_step() > step and manager.is_participating():
+                yield
+            step = manager.current_step()
+
+    def roost(self) -> Iterator[None]:
+        import roost.ft
+
+        state = {"optimizer": self.optimizer, "ballast": self.ballast}
+        shares = self.options.replicas * self.options.shares_each
+        for step in roost.ft.Replica(self.model, state, shares=shares).steps():
+            for share in step.shares():
+                share.backward(self.model(self.inputs))
+            self.optimizer.step()
+            if not step.replaying:
+                yield
+
+    def _plain(self, model: torch.nn.Module, optimizer: Any) -> Iterator[None]:
+        while True:
+            optimizer.zero_grad()
+            model(self.inputs).backward()
+            optimizer.step()
+            yield
+
+
+def wait_while(gate: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        gate.rename(reached := gate.with_suffix(".reached"))
+        while reached.exists():
+            time.sleep(0.02)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("system", choices=["local", "ddp", "torchft", "roost"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--replicas", type=int, default=4)
+    parser.add_argument("--shares-each", type=int, default=1)
+    parser.add_argument("--width", type=int, default=1024)
+    parser.add_argument("--seconds", type=float, default=0.1)
+    parser.add_argument("--ballast", type=int, default=0, help="MiB")
+    parser.add_argument("--tuned", action="store_true")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+
+    # The gates keep a restart's own work out of both the kill's figure and the healing's.
+    wait_while(options.folder / "start")
+    trainer = Trainer(options)
+    wait_while(options.folder / "join")
+    with (options.folder / f"steps-{trainer.number}").open("a", buffering=1) as log:
+        for _ in getattr(trainer, options.system)():
+            log.write(f"{time.time()} {os.getpid()}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Trains for the steps in its argument, or with `null` until the file `stop` exists."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import roost.ft
+
+SHARES = 4
+
+
+def build():
+    torch.manual_seed(0)
+    # The middle weight is larger than a bucket, and than several chunks of the all-reduce.
+    sizes = [(6, 600), (600, 600), (600, 1)]
+    model = torch.nn.Sequential(*(torch.nn.Linear(n, m) for n, m in sizes))
+    return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5)
+
+
+def loss_of(model, number):
+    inputs = torch.randn(3, 6, generator=torch.Generator().manual_seed(number))
+    return (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+
+
+def main(total):
+    model, optimizer = build()
+    replica = roost.ft.Replica(model, {"optimizer": optimizer}, shares=SHARES)
+    for step in replica.steps(total):
+        for share in step.shares():
+            share.backward(loss_of(model, share.number))
+        if step.replaying and Path("slow").exists():
+            time.sleep(0.01)
+        optimizer.step()
+        if step.number % 7 == 0:  # Also while a fragment is on its way.
+            assert replica.once(lambda number=step.number: number) == step.number
+        if Path("stop").exists():
+            replica.stop()
+    torch.save(model.state_dict(), f"final-{os.environ['ROOST_REPLICA']}.pt")
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
