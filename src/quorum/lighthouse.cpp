@@ -46,10 +46,8 @@ Lighthouse::Lighthouse(LighthouseSettings settings, net::Address address, Record
 
 void Lighthouse::on_report(Report report, Time now) {
   if (phase_ == Phase::claiming || deposed()) return;
-  if (report.term > term_) {
-    phase_ = Phase::deposed;
-    return;
-  }
+  on_term(report.term);
+  if (deposed()) return;
   Peer* peer = roster_.enter(report.member, now);
   if (peer == nullptr || peer->dead) {
     direct(report.member, {}, Dismissal{Reason::died, {}});
@@ -117,6 +115,10 @@ void Lighthouse::on_stored(bool swapped, Time now) {
   if (!view_->paused || view_->founding) stalled_since_.reset();
   lessons_.review(learners(now), *view_, now);
   begin_round(view_->base, now);
+}
+
+void Lighthouse::on_term(std::uint64_t term) {
+  if (term > term_) phase_ = Phase::deposed;
 }
 
 void Lighthouse::tick(Time now) {

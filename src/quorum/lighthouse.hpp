@@ -44,6 +44,8 @@ class Lighthouse {
   void on_disconnect(const MemberId& member);
   void on_death(const MemberId& member, Time now);
   void on_stored(bool swapped, Time now);
+  // A lighthouse of this term is known to exist.
+  void on_term(std::uint64_t term);
   void tick(Time now);  // Once per heartbeat.
 
   // Decisions are made here, so that one pass over the members serves a batch of reports.

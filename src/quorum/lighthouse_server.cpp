@@ -29,6 +29,24 @@ LighthouseServer::LighthouseServer(const LighthouseSettings& settings, ViewStore
     lighthouse_.tick(Clock::now());
     flush_soon();
   });
+  lookout_.every(settings.silence_timeout, [this] { look_for_successor(); });
+}
+
+LighthouseServer::~LighthouseServer() {
+  lookout_.stop();
+  loop_.stop();
+}
+
+// Members stay with a lighthouse that answers. Its successor would in the end give them up for
+// lost, and found the job again beside them.
+void LighthouseServer::look_for_successor() {
+  try {
+    loop_.post([this, term = store_.load().record.term] {
+      lighthouse_.on_term(term);
+      flush_soon();
+    });
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next write reports it.
+  }
 }
 
 Lighthouse LighthouseServer::claim(const LighthouseSettings& settings) {

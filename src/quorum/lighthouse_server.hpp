@@ -23,7 +23,7 @@ class LighthouseServer {
                    const net::Token& token);
   LighthouseServer(const LighthouseServer&) = delete;
   LighthouseServer& operator=(const LighthouseServer&) = delete;
-  ~LighthouseServer() { loop_.stop(); }
+  ~LighthouseServer();
 
   // Any thread.
   const net::Address& address() const { return listener_.address(); }
@@ -33,6 +33,7 @@ class LighthouseServer {
 
  private:
   Lighthouse claim(const LighthouseSettings& settings);
+  void look_for_successor();
 
   // On the loop's thread.
   void on_frame(const net::LinkPtr& link, const net::Frame& frame);
@@ -44,6 +45,7 @@ class LighthouseServer {
   void fail(const Error& error);
 
   net::EventLoop loop_{"roost-quorum"};
+  net::EventLoop lookout_{"roost-lookout"};  // So that a slow store holds up no commit.
   ViewStore store_;
   std::uint64_t version_ = 0;
   net::Listener listener_;

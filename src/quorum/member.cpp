@@ -330,6 +330,7 @@ void Member::give_up(Dismissal dismissal) {
 
 std::vector<std::uint64_t> Member::lessons() const {
   std::vector<std::uint64_t> ids;
+  ids.reserve(taught_.size());
   for (const Lesson& lesson : taught_) ids.push_back(lesson.id);
   if (lesson_) ids.push_back(lesson_->id);
   return ids;

@@ -41,7 +41,7 @@ void Delegate::start(const Settings& settings, const net::Token& token,
   const auto dismissal = standing_.dismissal;
   lock.unlock();
   if (dismissal) give_up(*dismissal);
-  client_->start();
+  client_.value().start();
 }
 
 void Delegate::stop() {

@@ -37,6 +37,7 @@ void World::run() {
 // Whether all replicas train again. False if the job has ended instead.
 bool World::recovers() {
   std::vector<std::uint64_t> before;
+  before.reserve(members_.size());
   for (const MemberNode& node : members_) before.push_back(node.applied);
   const auto trains = [&](const auto& entry) {
     const MemberNode& node = *entry.second;

@@ -32,8 +32,10 @@ struct Program {
       name = "TorchFT";
       loop = {Op::entry, Op::work, Op::average, Op::sync};
       charter.replays = false;
+      charter.striped = dice.percent(50);
     }
     charter.elastic = style > 0;
+    keeps_state = style < 2;
     if (charter.replays && dice.percent(50)) loop.push_back(Op::once);
     if (charter.replays && dice.percent(30)) prologue.push_back(Op::once);
   }
@@ -51,6 +53,7 @@ struct Program {
 
   const char* name = "";
   quorum::Charter charter;
+  bool keeps_state = false;
   std::vector<Op> prologue;
   std::vector<Op> loop;
   std::uint64_t end = UINT64_MAX;  // The start of a pass.

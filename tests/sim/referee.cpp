@@ -1,6 +1,7 @@
 #include "referee.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/text.hpp"
 
@@ -44,9 +45,9 @@ void Referee::on_stored(const quorum::View& view) {
 void Referee::on_mark(const quorum::Mark& state) {
   if (!histories_.insert(state.history).second) return;
   for (quorum::Mark& tip : tips_) {
-    for (auto view = views_.rbegin(); view != views_.rend(); ++view) {
-      if (tip.next(view->first) != state) continue;
-      check_commit({view->first, state.round});
+    for (const auto& [epoch, view] : std::views::reverse(views_)) {
+      if (tip.next(epoch) != state) continue;
+      check_commit({epoch, state.round});
       tip = state;
       return;
     }

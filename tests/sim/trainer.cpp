@@ -31,7 +31,7 @@ void World::run_line(MemberNode& node) {
   switch (const Op op = program_.at(node.model.line)) {
     case Op::entry:
       node.asks = true;
-      node.machine->enter(program_.charter.striped);
+      node.machine->enter(program_.keeps_state);
       break;
     case Op::work:
       occupy(node, node.has_work ? 25ms : 1ms, [&node] { ++node.model.line; });

@@ -258,6 +258,13 @@ BOOST_AUTO_TEST_CASE(a_round_that_is_not_dealt_is_summed_again_without_a_diverge
   BOOST_CHECK(results[0].get() == "6" && results[1].get() == "6");
 }
 
+BOOST_AUTO_TEST_CASE(a_lighthouse_that_no_member_tells_of_its_successor_still_steps_down) {
+  quorum::LighthouseServer old({.silence_timeout = std::chrono::milliseconds(20)},
+                               quorum::ViewStore(folder.path()), net::any_loopback_port(), token);
+  start_lighthouse();
+  BOOST_CHECK(fails_with(Fault::aborted, [&] { old.next_event(patience); }));
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 }  // namespace roost::test
