@@ -16,7 +16,7 @@ CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -nam
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging sanitize fuzz lint format \
-  bench bench-actors bench-recovery clean
+  bench bench-actors bench-recovery bench-training bench-all-reduce bench-memory clean
 
 train: install
 	roost train --inject kill:step=100 --inject kill:step=200,role=lighthouse \
@@ -80,7 +80,7 @@ format: $(VENV)/.lint
 
 ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-bench: bench-actors bench-recovery
+bench: bench-actors bench-recovery bench-training bench-all-reduce bench-memory
 
 bench-actors: install build/peers/.installed
 	cmake --build build/dev --target roost-latency
@@ -90,6 +90,15 @@ bench-actors: install build/peers/.installed
 
 bench-recovery: install
 	$(ISOLATED) python bench/recovery.py
+
+bench-training: install build/peers/.installed
+	$(ISOLATED) python bench/training.py build/peers/bin/python
+
+bench-all-reduce: install
+	$(ISOLATED) python bench/all_reduce.py
+
+bench-memory: install $(VENV)/.test
+	$(ISOLATED) python bench/memory.py
 
 build/peers/.installed: bench/peers.txt
 	$(PYTHON) -m venv build/peers

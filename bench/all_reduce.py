@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import statistics
@@ -48,8 +49,8 @@ def measure(folder: Path, path: str) -> None:
     results = {}
     for name, (size, calls) in SIZES.items():
         plain = torch.zeros(size // 4)
-        ways: dict[str, Callable[..., object]] = {
-            "Gloo": lambda vector=plain: dist.all_reduce(vector),
+        ways: dict[str, Callable[[], object]] = {
+            "Gloo": functools.partial(dist.all_reduce, plain),
             path: with_roost(plain),
         }
         if path == "one host" and (name, "own buckets") in TARGETS:

@@ -55,7 +55,8 @@ void bind_lighthouse(nb::module_& module) {
                                   .start_replicas = replicas,
                                   .start_timeout = to_duration(start_timeout),
                                   .silence_timeout = to_duration(silence_timeout),
-                                  .hang_timeout = to_duration(hang_timeout)},
+                                  .hang_timeout = to_duration(hang_timeout),
+                                  .holder_timeout = to_duration(hang_timeout)},
                                  quorum::ViewStore(chars_of(view_store)),
                                  address.empty() ? net::fresh_unix_address() : address, token);
           },

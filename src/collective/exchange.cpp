@@ -24,7 +24,8 @@ Exchange::Exchange(net::EventLoop& loop, const net::Address& address, net::Token
 
 net::LinkHandlers Exchange::inbound_handlers() {
   return {.on_frame = [this](const net::LinkPtr&, net::Frame frame) { on_frame(std::move(frame)); },
-          .pump = &pump_};
+          .pump = &pump_,
+          .bulk = true};
 }
 
 void Exchange::start() {

@@ -12,6 +12,7 @@ namespace {
 constexpr std::size_t min_chunk_floats = std::size_t{4} << 10;
 constexpr std::size_t max_chunk_floats = std::size_t{64} << 10;
 constexpr std::size_t max_owned_by_all = std::size_t{64} << 10;  // Bytes times ranks.
+constexpr std::size_t beyond_cache = std::size_t{8} << 20;
 
 // How many chunks a rank sends each owner ahead of the totals that it has. This bounds what an
 // owner holds, so links need not stop reading. It also frees the stage: an owner that has all
@@ -199,6 +200,8 @@ std::optional<Bytes> TreeReduce::sum_node(Nodes& addends, ShareRange node, const
 void TreeReduce::finish(std::uint64_t chunk, const Bytes& total) {
   if (terms_.quantized) {
     device_.dequantize(chunk_of(terms_.result, chunk), total);
+  } else if (terms_.result.size() >= beyond_cache) {
+    device_.stream(chunk_of(terms_.result, chunk), total);
   } else {
     device_.copy(chunk_of(terms_.result, chunk), total);
   }

@@ -7,6 +7,10 @@
 
 #include "device/device.hpp"
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 // The choice between clones is made while loading, before ThreadSanitizer is ready.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
 #define ROOST_WIDEST_VECTORS __attribute__((target_clones("avx512f", "avx2", "default")))
@@ -92,6 +96,22 @@ class Cpu final : public Device {
   void copy(const Bytes& to, const Bytes& from) const override {
     ROOST_ASSERT(to.size() == from.size());
     if (!to.empty()) std::memcpy(to.data(), from.data(), to.size());
+  }
+
+  // Ordinary stores would first read each line of the target from memory.
+  void stream(const Bytes& to, const Bytes& from) const override {
+    ROOST_ASSERT(to.size() == from.size());
+    std::size_t done = 0;
+#ifdef __x86_64__
+    if (reinterpret_cast<std::uintptr_t>(to.data()) % sizeof(__m128i) == 0) {
+      for (; done + sizeof(__m128i) <= to.size(); done += sizeof(__m128i)) {
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to.data() + done),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from.data() + done)));
+      }
+      _mm_sfence();
+    }
+#endif
+    copy(to.slice(done, to.size() - done), from.slice(done, to.size() - done));
   }
 
   void add(const Bytes& sum, const Bytes& left, const Bytes& right) const override {

@@ -17,6 +17,8 @@ class Device {
 
   virtual Bytes allocate(std::size_t size) const = 0;
   virtual void copy(const Bytes& to, const Bytes& from) const = 0;
+  // The same, for a part of something too large for the cache.
+  virtual void stream(const Bytes& to, const Bytes& from) const = 0;
   // sum = left + right, in fp32, rounded once per element. `sum` may be `left` or `right`.
   virtual void add(const Bytes& sum, const Bytes& left, const Bytes& right) const = 0;
   virtual void zero(const Bytes& vector) const = 0;

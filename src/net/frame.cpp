@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 #include <utility>
+#include <vector>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
@@ -15,6 +17,8 @@ namespace {
 constexpr std::size_t prefix_size = 17;
 constexpr std::size_t max_waiting_descriptors = 8;
 constexpr std::size_t first_body_capacity = std::size_t{1} << 20;
+constexpr std::size_t least_recycled_size = std::size_t{64} << 10;
+constexpr std::size_t max_spares = 16;
 
 // Moves bytes from `input` to `part`; true once `part` has `size` of them.
 bool fill(std::string& part, std::size_t size, std::string_view& input) {
@@ -92,30 +96,61 @@ Frame FrameDecoder::attach(Frame frame, const FramePrefix& prefix) {
   return frame;
 }
 
+// Blocks of first_body_capacity. Bodies are let go of on any thread.
+struct FrameDecoder::Spares {
+  std::mutex mutex;
+  std::vector<std::unique_ptr<std::byte, Free>> blocks;
+};
+
+void FrameDecoder::recycle_bodies() { spares_ = std::make_shared<Spares>(); }
+
 std::span<std::byte> FrameDecoder::body_window() {
   if (!prefix_ || head_.size() < prefix_->head_size || prefix_->body_size == 0) return {};
-  if (body_received_ == body_capacity_) {
-    body_capacity_ =
-        std::min(prefix_->body_size, std::max(first_body_capacity, 2 * body_capacity_));
-    // realloc moves the pages of a large block without copying them.
-    std::byte* const old = body_.release();
-    auto* const grown = static_cast<std::byte*>(std::realloc(old, body_capacity_));
-    if (grown == nullptr) {
-      std::free(old);
-      throw Error(Fault::limit, text("no memory for a message of {} bytes", prefix_->body_size));
+  if (body_received_ == body_capacity_) grow_body();
+  return {body_.get() + body_received_,
+          std::min(body_capacity_, prefix_->body_size) - body_received_};
+}
+
+void FrameDecoder::grow_body() {
+  const std::size_t size = prefix_.value().body_size;
+  body_capacity_ = std::min(size, std::max(first_body_capacity, 2 * body_capacity_));
+  if (spares_ && !body_ && size >= least_recycled_size) {
+    body_capacity_ = first_body_capacity;
+    const std::scoped_lock lock(spares_->mutex);
+    if (!spares_->blocks.empty()) {
+      body_ = std::move(spares_->blocks.back());
+      spares_->blocks.pop_back();
+      return;
     }
-    body_.reset(grown);
   }
-  return {body_.get() + body_received_, body_capacity_ - body_received_};
+  // realloc moves the pages of a large block without copying them.
+  std::byte* const old = body_.release();
+  auto* const grown = static_cast<std::byte*>(std::realloc(old, body_capacity_));
+  if (grown == nullptr) {
+    std::free(old);
+    throw Error(Fault::limit, text("no memory for a message of {} bytes", size));
+  }
+  body_.reset(grown);
+}
+
+Bytes FrameDecoder::take_body() {
+  const std::span<std::byte> body(body_.get(), std::exchange(body_received_, 0));
+  if (std::exchange(body_capacity_, 0) != first_body_capacity || !spares_) {
+    return {std::move(body_), body};
+  }
+  const auto keep = [spares = spares_](void* block) {
+    std::unique_ptr<std::byte, Free> owned(static_cast<std::byte*>(block));
+    const std::scoped_lock lock(spares->mutex);
+    if (spares->blocks.size() < max_spares) spares->blocks.push_back(std::move(owned));
+  };
+  return {std::shared_ptr<void>(body_.release(), keep), body};
 }
 
 std::optional<Frame> FrameDecoder::body_filled(std::size_t count) {
   ROOST_ASSERT(prefix_.has_value());
   body_received_ += count;
   if (body_received_ < prefix_->body_size) return std::nullopt;
-  const std::span<std::byte> body(body_.get(), std::exchange(body_received_, 0));
-  body_capacity_ = 0;
-  return attach({std::exchange(head_, {}), Bytes(std::move(body_), body)},
+  return attach({std::exchange(head_, {}), take_body()},
                 std::exchange(prefix_, std::nullopt).value());
 }
 

@@ -50,6 +50,9 @@ class FrameDecoder {
   // Before the end of the frame that it belongs to.
   void add_descriptor(Fd descriptor);
 
+  // Keeps the memory of some large bodies for the next ones, since fresh pages are slow.
+  void recycle_bodies();
+
   bool is_within_frame() const { return prefix_.has_value(); }
 
   // Lets a large body skip a copy: read into the window, then report how much came. The window is
@@ -62,8 +65,13 @@ class FrameDecoder {
     void operator()(void* block) const { std::free(block); }
   };
 
+  struct Spares;
+
+  void grow_body();
+  Bytes take_body();
   Frame attach(Frame frame, const FramePrefix& prefix);
 
+  std::shared_ptr<Spares> spares_;
   std::deque<Fd> descriptors_;
   std::uint32_t expected_sequence_ = 0;
   std::string prefix_bytes_;

@@ -68,7 +68,9 @@ LinkPtr Link::adopt(EventLoop& loop, Fd socket, LinkHandlers handlers, Pump* pum
 }
 
 Link::Link(EventLoop& loop, std::optional<Handshake> handshake, LinkHandlers handlers)
-    : loop_(loop), handlers_(std::move(handlers)), handshake_(std::move(handshake)) {}
+    : loop_(loop), handlers_(std::move(handlers)), handshake_(std::move(handshake)) {
+  if (handlers_.bulk) decoder_.recycle_bodies();
+}
 
 void Link::open(Fd socket, Duration handshake_timeout) {
   const std::scoped_lock lock(mutex_);

@@ -29,6 +29,8 @@ struct LinkHandlers {
   std::function<void(const LinkPtr&, const Error&)> on_broken;
   // Takes over the reading of a dialled or accepted link once its peer is trusted.
   Pump* pump = nullptr;
+  // It carries large bodies in a steady flow.
+  bool bulk = false;
 };
 
 // An authenticated connection that carries frames in order. No frame is sent or decoded before the

@@ -6,7 +6,7 @@ namespace roost::quorum {
 namespace {
 
 constexpr std::uint32_t max_failed_lessons = 3;
-constexpr std::uint32_t max_commits_without_gain = 8;
+constexpr std::uint32_t max_moves_without_gain = 8;
 
 }  // namespace
 
@@ -71,15 +71,17 @@ void Lessons::on_commit(const Peers& learners, const Mark& state, const Charter&
       continue;
     }
     const Report& report = learner->report.value();
-    if (report.learning.warm && is_following(*learner)) {
-      const std::uint64_t lag = state.round - report.state.value().round;
-      course.commits_without_gain = lag < course.least_lag ? 0 : course.commits_without_gain + 1;
+    // To wait for one that is not moving would be to wait for the hung.
+    if (charter.replays) {
+      if (!report.learning.warm || !is_following(*learner)) continue;
+      const std::uint64_t reached = report.state.value().round;
+      if (std::exchange(course.reached, reached).value_or(reached) == reached) continue;
+      const std::uint64_t lag = state.round - reached;
+      course.moves_without_gain = lag < course.least_lag ? 0 : course.moves_without_gain + 1;
       course.least_lag = std::min(course.least_lag, lag);
+      if (!report.learning.crowded && course.moves_without_gain < max_moves_without_gain) continue;
     }
-    const bool crowded = report.learning.warm && report.learning.crowded;
-    if (!charter.replays || crowded || course.commits_without_gain >= max_commits_without_gain) {
-      course.held_since = now;
-    }
+    course.held_since = now;
   }
 }
 

@@ -52,7 +52,8 @@ class Lessons {
     std::uint64_t first_round = 0;
     std::uint32_t failures = 0;
     std::uint64_t least_lag = UINT64_MAX;
-    std::uint32_t commits_without_gain = 0;
+    std::optional<std::uint64_t> reached;
+    std::uint32_t moves_without_gain = 0;
     std::optional<Time> held_since;
     std::string error;  // As a donor has reported it.
   };

@@ -111,6 +111,7 @@ void Lighthouse::on_stored(bool swapped, Time now) {
   }
   phase_ = Phase::leading;
   trouble_since_.reset();
+  holders_missing_since_.reset();
   founding_since_.reset();
   if (!view_->paused || view_->founding) stalled_since_.reset();
   lessons_.review(learners(now), *view_, now);
@@ -128,6 +129,7 @@ void Lighthouse::tick(Time now) {
     roster_.forgive_silence(now);
     lessons_.restart_hold_timeouts(now);
     ready_since_.reset();
+    holders_missing_since_.reset();
     stalled_since_.reset();
   }
   must_decide_ = true;
@@ -207,10 +209,6 @@ void Lighthouse::begin_round(const Mark& state, Time now) {
   votes_ = 0;
   ready_since_.reset();
   direct_all();
-}
-
-bool Lighthouse::has_stalled(Time now) {
-  return has_waited(stalled_since_, true, settings_.stall_timeout, now);
 }
 
 void Lighthouse::end(Reason reason) {

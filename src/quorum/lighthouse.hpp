@@ -18,7 +18,9 @@ struct LighthouseSettings {
   Duration silence_timeout = std::chrono::seconds(5);
   // From when one member has computed its shares.
   Duration hang_timeout = std::chrono::minutes(5);
-  // For a job that has too few replicas, or none that can be reached with the newest state.
+  // For the last holders of the state to be heard from again, before it counts as lost.
+  Duration holder_timeout = std::chrono::minutes(5);
+  // For a job that has too few replicas, or none that could found it again.
   Duration stall_timeout = std::chrono::minutes(10);
 
   Duration heartbeat() const;
@@ -90,7 +92,6 @@ class Lighthouse {
   void teach_while_waiting(const Roll& roll, const Peers& learners);
   void propose(View view);
   void begin_round(const Mark& state, Time now);
-  bool has_stalled(Time now);
   void end(Reason reason);
   void direct(const MemberId& member, std::optional<Orders> orders,
               std::optional<Dismissal> dismissal);
@@ -121,6 +122,7 @@ class Lighthouse {
   std::optional<Time> founding_since_;       // The first joiner came, and later the founder's view.
   std::optional<Time> ready_since_;
   std::optional<Time> trouble_since_;
+  std::optional<Time> holders_missing_since_;
   std::optional<Time> stalled_since_;
 };
 

@@ -46,6 +46,7 @@ void Lighthouse::decide(Time now) {
     decide_without_holder(roll, *base, now);
     return;
   }
+  holders_missing_since_.reset();
   if (view_->founding) {
     decide_founding(roll, waiting, ready, now);
     return;
@@ -70,7 +71,7 @@ void Lighthouse::watch_pause(const Roll& roll, const Mark& base, Time now) {
   };
   if (!view_->paused || (view_->finished && std::ranges::none_of(roll.present, wants_a_round))) {
     stalled_since_.reset();
-  } else if (!proposed_ && has_stalled(now)) {
+  } else if (!proposed_ && has_waited(stalled_since_, true, settings_.stall_timeout, now)) {
     end(Reason::too_few_replicas);
   }
 }
@@ -170,7 +171,8 @@ void Lighthouse::decide_without_holder(const Roll& roll, const Mark& base, Time 
   }
   // The last holders keep their seats for as long as they might come back and be needed.
   if (!view_->founding && !is_finished(roll, base) &&
-      std::ranges::any_of(roll.absent, may_return) && !has_stalled(now)) {
+      std::ranges::any_of(roll.absent, may_return) &&
+      !has_waited(holders_missing_since_, true, settings_.holder_timeout, now)) {
     return;
   }
   View view = next_view(roll, {}, base);

@@ -46,7 +46,8 @@ Reader::Reader(net::EventLoop& loop, const net::Address& owner, const net::Token
                                  const std::scoped_lock lock(arrivals->mutex);
                                  arrivals->failure = error;
                                  arrivals->changed.notify_one();
-                               }});
+                               },
+                           .bulk = true});
 }
 
 Reader::~Reader() { link_->close(); }

@@ -90,7 +90,7 @@ def test_it_never_starts_over_or_goes_on_as_another_run(saved):
     damaged = shutil.copytree(saved, saved.with_name("damaged"))
     for manifest in damaged.glob("*/*/manifest.json"):
         manifest.write_text("[]")
-    with pytest.raises(StateLostError, match="every checkpoint in .* is damaged"):
+    with pytest.raises(StateLostError, match=r"every checkpoint in .* is damaged"):
         train(damaged, 9)
     assert len(list(damaged.glob("step-*"))) == 2
 

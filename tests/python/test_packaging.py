@@ -44,6 +44,8 @@ def test_it_installs_and_trains(tmp_path, built, source):
     env = {**os.environ, "PATH": "/usr/bin:/bin"}
     where = run(python, "-c", "import roost; print(roost._core.__file__)", cwd=tmp_path, env=env)
     assert where.startswith(str(tmp_path))
+    lighthouse = (tmp_path / "venv/bin/roost", "compat", "--", "torchft_lighthouse", "--help")
+    assert "--min_replicas" in run(*lighthouse, cwd=tmp_path, env=env)
     flags = ["--steps", "60", "--inject", "kill:step=3"]
     output = run(tmp_path / "venv/bin/roost", "train", *flags, cwd=tmp_path, env=env)
     assert "Faults survived: 1." in output

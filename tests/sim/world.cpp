@@ -20,6 +20,7 @@ World::World(std::uint64_t seed, bool trace, Coverage& coverage)
                 .start_timeout = 1s,
                 .silence_timeout = 500ms,
                 .hang_timeout = 1500ms,
+                .holder_timeout = 40s,
                 .stall_timeout = 40s},
       buffer_size_(4 + dice_.below(12)) {}
 

@@ -305,13 +305,20 @@ BOOST_AUTO_TEST_CASE(a_learner_whose_donors_hear_of_its_seat_first_is_not_lost) 
   BOOST_CHECK(wants<task::Audit>(3));
 }
 
-BOOST_AUTO_TEST_CASE(only_a_warm_learner_that_does_not_gain_is_waited_for) {
+BOOST_AUTO_TEST_CASE(only_a_warm_learner_that_moves_and_does_not_gain_is_waited_for) {
   enrol();
   load_snapshot(3);
+  Member& learner = members.at(3);
+  learner.take_task();
   for (int round = 0; round < 20; ++round) train(all, {3});
-  members.at(3).warmed();
+  learner.warmed();
+  for (int round = 0; round < 20; ++round) train(all, {3});
   for (int round = 0; round < 9; ++round) {
     BOOST_REQUIRE(wants<task::Compute>(0));
+    learner.begin({});
+    learner.received(task_of<task::Follow>(3).lesson.id, learner.state().value().next(0));
+    learner.replayed();
+    talk(old, {3});
     train(all, {3});
   }
   BOOST_CHECK(wants<task::Wait>(0));

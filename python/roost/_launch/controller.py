@@ -1,7 +1,8 @@
-"""The main thread of a job's controller: it follows the events, runs the drills and calls the end."""
+"""The main thread of a job's controller: it follows events, runs drills and calls the end."""
 
 from __future__ import annotations
 
+import math
 import signal
 import socket
 import time
@@ -180,7 +181,9 @@ class _Controller:
             self._restore_handlers()
             self._display.close()
         progress = self._progress
-        loss = None if progress.last is None else progress.last.loss
+        loss = (
+            None if progress.last is None or math.isnan(progress.last.loss) else progress.last.loss
+        )
         seconds = time.monotonic() - began
         return Summary(progress.step, loss, seconds, progress.faults, progress.seconds_lost)
 
@@ -197,7 +200,9 @@ class _Controller:
             return
         number, self._signal = self._signal, None
         if self._ending.on_interrupt(number, time.monotonic()):
-            self._display.note("writing a checkpoint; interrupt again to stop without it", "yellow")
+            self._display.note(
+                "stopping at the end of the step; interrupt again to stop at once", "yellow"
+            )
             job.wind_down.broadcast()
 
     def _check_host(self) -> None:

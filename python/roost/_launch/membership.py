@@ -1,4 +1,4 @@
-"""What a launcher hands to the `roost.ft.Replica` in its process, and what stands in without one."""
+"""What a launcher hands to the `roost.ft.Replica` in its process, and what stands in for one."""
 
 from __future__ import annotations
 

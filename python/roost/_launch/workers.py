@@ -90,8 +90,8 @@ class TrainerActor(JobMember):
             self._owner.trainer_failed.broadcast(member.incarnation, fault)
         else:
             if member.participant is None:
-                reason = f"replica {member.replica} ended without making a roost.ft.Replica"
-                self._plan.controller.send(Halted(reason))
+                reason = "ended without making a roost.ft.Replica, or starting a TorchFT quorum"
+                self._plan.controller.send(Halted(f"replica {member.replica} {reason}"))
                 return
             member.participant.leave(True, _LEAVE_TIMEOUT_SECONDS)
             self._retire(Retired(member.replica, "finished", self._completed))

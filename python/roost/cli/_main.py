@@ -57,7 +57,7 @@ def train(**values: Any) -> None:
 def run(
     script: str, arguments: tuple[str, ...], module: bool, nnodes: str | None, **values: Any
 ) -> None:
-    """Run a script that uses roost.ft on several replicas, and restart those that fail."""
+    """Run a roost.ft or TorchFT script on several replicas, and restart those that fail."""
     if nnodes is not None:
         for name, count in replicas_for(nnodes).items():
             source = click.get_current_context().get_parameter_source(name)

@@ -118,7 +118,7 @@ def _load_in_worker(key: ShareKey) -> bytes:
 
 
 class Streams(Source):
-    """A cursor is how many batches a slot has given, and its stream's pickled state if it has one."""
+    """A cursor is how many batches a slot has given, and any pickled state of its stream."""
 
     def __init__(
         self, factory: Callable[[StreamKey], Any], slots: int, seed: int, cursors: dict[int, Any]

@@ -15,7 +15,7 @@ class MismatchError(Dismissed):
 
 
 class StateLostError(Dismissed):
-    """The job cannot go on: its state is lost and has no checkpoint, or too few replicas are left."""
+    """The job cannot go on: its state is lost without a checkpoint, or it has too few replicas."""
 
 
 class DivergedError(Dismissed):

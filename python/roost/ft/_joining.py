@@ -34,7 +34,7 @@ def find_membership(ranks: Ranks) -> Membership:
 def resolve_method(
     batch: str | None, sync: str | DiLoCo | None, flags: Directions
 ) -> tuple[str, DiLoCo | None]:
-    """From the script's arguments and the launcher's flags, which must not contradict each other."""
+    """From the script's arguments and the launcher's flags, which must agree."""
     if sync in ("localsgd", "diloco"):
         default = LocalSGD() if sync == "localsgd" else DiLoCo()
         sync = flags.sync if type(flags.sync) is type(default) else default

@@ -1,4 +1,4 @@
-"""One process's place in a job: its native participant, and the turns that any loop answers alike."""
+"""One process's place in a job: its native participant, and the turns that all loops share."""
 
 from __future__ import annotations
 
@@ -171,10 +171,12 @@ class Session:
     def leave(self, finished: bool) -> None:
         if self._in_job and os.getpid() == self._pid:
             self._in_job = False
+            atexit.unregister(self._finish_unless_failed)
             self.participant.leave(finished, _LEAVE_TIMEOUT_SECONDS)
 
     def _dismissed(self, dismissal: _core.Dismissal) -> BaseException:
         self._in_job = False
+        atexit.unregister(self._finish_unless_failed)
         error = error_for(dismissal)
         if isinstance(error, JobOver) and not self.membership.supervised:
             print(

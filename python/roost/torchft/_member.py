@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import pickle
 import secrets
 import signal
@@ -101,8 +100,6 @@ class Member:
 
     def leave(self, finished: bool) -> None:
         self.session.leave(finished)
-        # Or its threads and sockets would last as long as the process.
-        atexit.unregister(self.session._finish_unless_failed)
 
     def _end_round_left_open(self) -> None:
         """By an exception that the program has caught. If that was a dismissal, it comes again."""
