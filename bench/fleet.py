@@ -43,7 +43,7 @@ class Fleet:
 
     def wait_for_steps(self, count: int, replica: int = 0) -> None:
         goal = len(self.times(replica)) + count
-        wait_for(lambda: len(self.times(replica)) >= goal, patience=600)
+        wait_for(lambda: len(self.times(replica)) >= goal)
 
     def usual_step(self, count: int) -> float:
         """The median of the next steps."""
@@ -69,10 +69,10 @@ def fleet_of(
             stack.enter_context(running("-m", "roost", "run", *job, *fleet.command))
         if system == "torchft":
             options = ("--bind", LIGHTHOUSE, "--min_replicas", 1, *TUNED * ("--tuned" in arguments))
-            stack.enter_context(
-                running(*options, program=Path(python).with_name("torchft_lighthouse"))
-            )
-            time.sleep(3)
+            program = Path(python).with_name("torchft_lighthouse")
+            lighthouse = stack.enter_context(running(*options, program=program))
+            time.sleep(4)
+            assert lighthouse.poll() is None, "TorchFT does not start; BENCH_VERBOSE=1 shows why"
         for replica in range(REPLICAS):
             fleet.start(replica)
         for replica in range(REPLICAS):

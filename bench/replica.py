@@ -87,12 +87,22 @@ class Trainer:
             replica_id=str(self.number),
             **tuned,
         )
-        model = torchft.DistributedDataParallel(manager, self.model)
-        step = 0
-        for _ in self._plain(model, torchft.Optimizer(manager, self.optimizer)):
-            if manager.current_step() > step and manager.is_participating():
-                yield
-            step = manager.current_step()
+        # Its DistributedDataParallel fails an assertion when a peer dies. This overlaps as that does.
+        transfers: list[Any] = []
+        for parameter in self.model.parameters():
+            parameter.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+                lambda each: transfers.append(manager.allreduce(each.grad))
+            )
+        while True:
+            manager.start_quorum()
+            self.optimizer.zero_grad()
+            self.model(self.inputs).backward()
+            while transfers:
+                transfers.pop(0).wait()
+            if manager.should_commit():
+                self.optimizer.step()
+                if manager.is_participating():
+                    yield
 
     def roost(self) -> Iterator[None]:
         import roost.ft

@@ -46,16 +46,25 @@ void bind_vectors(nb::module_& module) {
       nb::sig("def divide(vector: object, divisor: float, /) -> bool"));
   module.def(
       "copy_parts",
-      [](const std::vector<ByteArray>& arrays) {
+      [](const std::vector<ByteArray>& arrays, const ByteArray& spare) {
         std::vector<Bytes> parts = convert_each(arrays, view_of);
         {
           const WithoutGil released;
           const heal::Layout layout(heal::sizes_of(parts));
-          parts = layout.parts_of(layout.cut(parts, {0, layout.size()}));
+          parts = layout.parts_of(layout.cut(parts, {0, layout.size()}, view_of(spare)));
         }
         return convert_each(parts, lend);
       },
-      nb::sig("def copy_parts(arrays: collections.abc.Sequence[object], /) -> list[object]"));
+      nb::sig("def copy_parts(arrays: collections.abc.Sequence[object], spare: object, /) "
+              "-> list[object]"));
+  module.def("touched_memory", [](std::size_t size) {
+    Bytes memory;
+    {
+      const WithoutGil released;
+      memory = heal::touched_memory(size);
+    }
+    return lend(memory);
+  });
 }
 
 void bind_turns(nb::module_& module) {
@@ -169,6 +178,7 @@ void bind_participant(nb::module_& module) {
           nb::sig(
               "def offer(self, head: bytes, parts: collections.abc.Sequence[object], /) -> None"))
       .def("settle", &Participant::settle, ReleaseGil())
+      .def("expect_snapshots_of", &Participant::expect_snapshots_of)
       .def("audited", &Participant::audited)
       .def("warmed", &Participant::warmed, ReleaseGil())
       .def("set_patient", &Participant::set_patient)

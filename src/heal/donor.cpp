@@ -34,7 +34,29 @@ void Donor::offer(const std::vector<quorum::Lesson>& lessons, Shipment snapshot)
          .on_broken = [this, id = lesson.id](const net::LinkPtr&,
                                              const Error& error) { on_broken(id, error); }});
   }
-  copying_ = std::async(std::launch::async, &Donor::ship, this, ids, std::move(snapshot));
+  copying_ = std::async(std::launch::async, &Donor::ship, this, ids, std::move(snapshot),
+                        std::exchange(spare_, {}));
+}
+
+void Donor::prepare(std::size_t size, std::function<void(bool busy)> on_busy) {
+  std::future<void> earlier;  // It has done all but end, and is waited for after the lock.
+  const std::scoped_lock lock(mutex_);
+  wants_spare_ = size > 0;
+  if (!wants_spare_) spare_ = {};
+  if (spare_.size() >= size || std::exchange(is_preparing_, true)) return;
+  earlier = std::move(preparing_);
+  preparing_ = std::async(std::launch::async, [this, size, on_busy = std::move(on_busy)] {
+    on_busy(true);
+    Bytes memory;
+    try {
+      memory = touched_memory(size);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): offer() will meet it too.
+    }
+    on_busy(false);
+    const std::scoped_lock done(mutex_);
+    is_preparing_ = false;
+    if (wants_spare_) spare_ = std::move(memory);
+  });
 }
 
 void Donor::settle() {
@@ -51,10 +73,10 @@ void Donor::publish(const Shipment& update) {
   std::unique_lock lock(mutex_);
   const std::vector<std::uint64_t> lessons = current_;
   lock.unlock();
-  ship(lessons, update);
+  ship(lessons, update, {});
 }
 
-void Donor::ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment) {
+void Donor::ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment, Bytes spare) {
   Notice notice{.state = shipment.state, .sizes = sizes_of(shipment.parts)};
   const Layout layout(notice.sizes);
   Bytes head;
@@ -69,7 +91,8 @@ void Donor::ship(const std::vector<std::uint64_t>& lessons, const Shipment& ship
       notice.stripes = feed->second.stripes;
       lock.unlock();
       head = notice.stripe == 0 ? shipment.head : Bytes();
-      stripe = layout.cut(shipment.parts, layout.stripe(notice.stripe, notice.stripes));
+      stripe = layout.cut(shipment.parts, layout.stripe(notice.stripe, notice.stripes),
+                          std::exchange(spare, {}));
       notice.checksum = checksum_of(head, stripe);
       lock.lock();
       feed = feeds_.find(lesson);

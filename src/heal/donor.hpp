@@ -32,7 +32,9 @@ class Donor {
   bool is_teaching();
   void publish(const Shipment& update);
 
-  // Any thread.
+  // Any thread. prepare() gets the memory for a snapshot's stripe ready in the background, and says
+  // from there when it begins and ends. With a size of 0 it lets that memory go.
+  void prepare(std::size_t size, std::function<void(bool busy)> on_busy);
   void keep_only(const std::vector<std::uint64_t>& lessons);
 
  private:
@@ -44,7 +46,7 @@ class Donor {
     std::optional<std::uint64_t> snapshot_key;
   };
 
-  void ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment);
+  void ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment, Bytes spare);
   void on_receipt(std::uint64_t lesson, const net::Frame& frame);
   void on_broken(std::uint64_t lesson, const Error& error);
   void end_locked(std::uint64_t lesson);
@@ -59,6 +61,11 @@ class Donor {
   std::mutex mutex_;
   std::map<std::uint64_t, Feed> feeds_;  // By lesson.
   std::vector<std::uint64_t> current_;
+
+  Bytes spare_;
+  bool wants_spare_ = false;
+  bool is_preparing_ = false;
+  std::future<void> preparing_;
 
   std::future<void> copying_;
 };

@@ -152,6 +152,7 @@ void Intake::on_broken(const net::LinkPtr& link, const Error& error) {
 }
 
 void Intake::read_snapshot(Session& session) {
+  give_way();
   std::optional<Shipment> snapshot;
   std::exception_ptr failure;
   try {

@@ -1,5 +1,8 @@
 #include "heal/shipment.hpp"
 
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -40,8 +43,9 @@ std::vector<Bytes> Layout::parts_of(const Bytes& whole) const {
   return parts;
 }
 
-Bytes Layout::cut(const std::vector<Bytes>& parts, Extent extent) const {
-  Bytes copy = device::cpu().allocate(extent.size);
+Bytes Layout::cut(const std::vector<Bytes>& parts, Extent extent, const Bytes& spare) const {
+  Bytes copy = spare.size() > extent.size ? spare.slice(0, extent.size)
+                                          : device::cpu().allocate(extent.size);
   const auto within = [&](std::size_t offset) {
     return std::clamp(offset, extent.offset, extent.offset + extent.size) - extent.offset;
   };
@@ -56,6 +60,19 @@ Bytes Layout::cut(const std::vector<Bytes>& parts, Extent extent) const {
     std::memset(copy.data() + end, 0, within(offset + aligned(size)) - end);
   }
   return copy;
+}
+
+void give_way() {
+  constexpr int lower_priority = 10;
+  ::setpriority(PRIO_PROCESS, static_cast<id_t>(::gettid()), lower_priority);
+}
+
+Bytes touched_memory(std::size_t size) {
+  constexpr std::size_t page = 4096;
+  give_way();
+  Bytes memory = device::cpu().allocate(size);
+  for (std::size_t offset = 0; offset < size; offset += page) memory.data()[offset] = {};
+  return memory;
 }
 
 std::vector<std::uint64_t> sizes_of(const std::vector<Bytes>& parts) {

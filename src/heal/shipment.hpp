@@ -45,13 +45,18 @@ class Layout {
   std::size_t size() const { return size_; }
   Extent stripe(std::uint32_t index, std::uint32_t stripes) const;
   std::vector<Bytes> parts_of(const Bytes& whole) const;
-  // A copy, with zeros between the parts.
-  Bytes cut(const std::vector<Bytes>& parts, Extent extent) const;
+  // A copy, with zeros between the parts. It is made in `spare` if that is large enough.
+  Bytes cut(const std::vector<Bytes>& parts, Extent extent, const Bytes& spare = {}) const;
 
  private:
   std::vector<Extent> parts_;
   std::size_t size_ = 0;
 };
+
+// Lowers the calling thread's priority for good, so that training on the same cores comes first.
+void give_way();
+// Copying into fresh pages can take twenty times as long as into these. It calls give_way().
+Bytes touched_memory(std::size_t size);
 
 std::vector<std::uint64_t> sizes_of(const std::vector<Bytes>& parts);
 std::uint64_t checksum_of(const Bytes& head, const Bytes& stripe);

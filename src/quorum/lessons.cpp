@@ -42,6 +42,10 @@ void Lessons::review(const Peers& learners, const View& view, Time now) {
       expel(*learner, Reason::hung, "the others were waiting for it to catch up");
     }
   }
+  const bool waiting = std::ranges::any_of(learners, [&](const Peer* learner) {
+    return !courses_[learner->id].lesson && learner->report.value().learning.asking;
+  });
+  outcome_.changed |= std::exchange(is_any_waiting_, waiting) != waiting;
 }
 
 void Lessons::begin(const Peers& learners, const std::vector<MemberId>& donors,

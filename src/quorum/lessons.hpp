@@ -44,6 +44,7 @@ class Lessons {
   Peers caught_up(const Peers& learners, const Mark& state, bool job_waits) const;
   std::vector<Lesson> involving(const MemberId& member) const;
   bool holding() const;
+  bool is_any_waiting() const { return is_any_waiting_; }
   Outcome take_outcome() { return std::exchange(outcome_, {}); }
 
  private:
@@ -65,6 +66,7 @@ class Lessons {
   std::uint64_t last_id_;
   Duration hold_timeout_;
   Time excused_until_;
+  bool is_any_waiting_ = false;
   std::map<MemberId, Course> courses_;
   Outcome outcome_;
 };

@@ -202,7 +202,13 @@ void Lighthouse::begin_round(const Mark& state, Time now) {
   if (const Peers waiting = learners(now); state.round > committed_.round && !waiting.empty()) {
     std::vector<MemberId> donors;
     for (const Seat& seat : view_->seats) donors.push_back(seat.member);
-    lessons_.begin(waiting, donors, view_->charter, state);
+    const auto is_preparing = [&](const MemberId& donor) {
+      const Peer* peer = roster_.find(donor);
+      return peer != nullptr && peer->report && peer->report->preparing;
+    };
+    if (std::ranges::none_of(donors, is_preparing)) {
+      lessons_.begin(waiting, donors, view_->charter, state);
+    }
     lessons_.on_commit(waiting, state, view_->charter, now);
   }
   committed_ = state;
@@ -238,10 +244,11 @@ void Lighthouse::direct(const Peer& peer) {
     direct(peer.id, {}, std::move(dismissal));
   } else {
     const bool needs_view = seated && peer.report->epoch != view_->epoch;
-    direct(peer.id,
-           Orders{view_->epoch, committed_, needs_view ? view_ : nullptr,
-                  lessons_.involving(peer.id), view_->founding, lessons_.holding()},
-           {});
+    direct(
+        peer.id,
+        Orders{view_->epoch, committed_, needs_view ? view_ : nullptr, lessons_.involving(peer.id),
+               view_->founding, lessons_.holding(), lessons_.is_any_waiting()},
+        {});
   }
 }
 

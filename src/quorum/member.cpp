@@ -36,6 +36,7 @@ void Member::follow(const Orders& orders) {
   if (orders.view && orders.epoch > epoch()) adopt(orders.view);
   founding_ = orders.founding;
   hold_ = orders.hold;
+  learner_waits_ = orders.learner_waits;
   take_lessons(orders.lessons);
 }
 
@@ -304,6 +305,10 @@ void Member::warmed() {
 
 void Member::set_crowded(bool crowded) {
   report_due_ |= std::exchange(report_.learning.crowded, crowded) != crowded;
+}
+
+void Member::set_preparing(bool preparing) {
+  report_due_ |= std::exchange(report_.preparing, preparing) != preparing;
 }
 
 void Member::set_patient(bool patient) {

@@ -117,6 +117,7 @@ class Member {
 
   void warmed();
   void set_crowded(bool crowded);
+  void set_preparing(bool preparing);
   void set_patient(bool patient);
   // In an all-reduce outside a round, which starts the hang deadline of the others.
   void set_blocked(bool blocked);
@@ -130,6 +131,7 @@ class Member {
   const std::shared_ptr<const View>& view() const { return view_; }
   const std::optional<Mark>& state() const { return report_.state; }
   const std::optional<Dismissal>& dismissal() const { return dismissal_; }
+  bool expects_lesson() const { return view_ && learner_waits_; }
   // The ids of those that it gives or takes.
   std::vector<std::uint64_t> lessons() const;
   Duration heartbeat() const { return heartbeat_; }
@@ -160,6 +162,7 @@ class Member {
   std::uint64_t newest_directive_ = 0;  // Its sequence, within report_.term.
   bool founding_ = false;
   bool hold_ = false;
+  bool learner_waits_ = false;
   std::optional<Dismissal> dismissal_;
 
   Point point_ = Point::start;

@@ -49,8 +49,10 @@ void MemberClient::settle_locked() {
       link_->send({net::encode(*report), {}});
     }
   }
-  Standing standing{member_.view(), member_.lessons(), member_.dismissal()};
+  Standing standing{member_.view(), member_.lessons(), member_.expects_lesson(),
+                    member_.dismissal()};
   if (standing.view != standing_.view || standing.lessons != standing_.lessons ||
+      standing.expects_lesson != standing_.expects_lesson ||
       standing.dismissal.has_value() != standing_.dismissal.has_value()) {
     standing_ = std::move(standing);
     on_change_(standing_);

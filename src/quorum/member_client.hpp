@@ -13,6 +13,7 @@ namespace roost::quorum {
 struct Standing {
   std::shared_ptr<const View> view;  // Null without a seat.
   std::vector<std::uint64_t> lessons;
+  bool expects_lesson = false;
   std::optional<Dismissal> dismissal;
 };
 

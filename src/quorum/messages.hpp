@@ -63,6 +63,7 @@ struct Report {
   std::vector<MemberId> unreachable;  // Those that it could not exchange data with.
   std::string link_error;             // Why not, for the first of them.
   std::vector<Undelivered> undelivered;
+  bool preparing = false;  // A lesson that began now would hold up its training.
   std::optional<std::uint32_t> silent_rank;
   Leaving leaving = Leaving::no;
 };
@@ -82,7 +83,8 @@ struct Orders {
   std::shared_ptr<const View> view;  // For a seat that lacks it.
   std::vector<Lesson> lessons;       // Those that the member has a part in.
   bool founding = false;
-  bool hold = false;  // Begin no further step, so that a learner can catch up.
+  bool hold = false;           // Begin no further step, so that a learner can catch up.
+  bool learner_waits = false;  // For a lesson, which donors may prepare for.
 };
 
 struct Dismissal {

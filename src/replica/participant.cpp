@@ -26,6 +26,8 @@ constexpr Duration time_to_notice = std::chrono::seconds(10);
 // A joiner has no part in the all-reduces between a commit and the next entry.
 constexpr std::uint64_t first_operation_after_entry = std::uint64_t{1} << 32U;
 
+constexpr std::size_t worth_preparing = std::size_t{8} << 20;
+
 struct UpdateHead {
   std::uint64_t kind = 0;
   std::vector<SeatNotes> notes;
@@ -265,11 +267,23 @@ void Participant::leave(bool finished, Duration timeout) {
   delegate_.next_task(timeout);
 }
 
+void Participant::prepare_to_donate(const quorum::Standing& standing) {
+  if (!standing.expects_lesson && !standing.lessons.empty()) return;
+  std::size_t size = 0;
+  if (standing.expects_lesson && standing.view->charter.replays && !standing.view->paused) {
+    size = snapshot_size_ / (standing.view->charter.striped ? standing.view->seats.size() : 1);
+  }
+  donor_.prepare(size < worth_preparing ? 0 : size + (size / 64), [this](bool busy) {
+    delegate_.update([&](Member& member) { member.set_preparing(busy); });
+  });
+}
+
 // On the member's thread or the crew's, or on the trainer's.
 void Participant::on_standing(const quorum::Standing& standing) {
   const auto lessons = standing.dismissal ? std::vector<std::uint64_t>() : standing.lessons;
   donor_.keep_only(lessons);
   intake_.keep_only(lessons);
+  prepare_to_donate(standing);
   if (!standing.dismissal || hang_signal_ == 0) return;
   const quorum::Reason reason = standing.dismissal->reason;
   if (reason == quorum::Reason::hung) ::tgkill(::getpid(), trainer_thread_, hang_signal_);

@@ -77,6 +77,8 @@ class Participant {
   // The parts must not change before the next Commit, or a call of settle().
   void offer(Bytes head, std::vector<Bytes> parts);
   void settle() { donor_.settle(); }
+  // About how large a snapshot is, so that memory for it can be made ready before it is wanted.
+  void expect_snapshots_of(std::size_t size) { snapshot_size_ = size; }
   void audited(std::uint64_t digest);
   void warmed();
   void set_patient(bool patient);
@@ -114,6 +116,7 @@ class Participant {
   void reduce(const quorum::task::Reduce& task);
   Turn apply(const quorum::task::Apply& task);
   void stop();
+  void prepare_to_donate(const quorum::Standing& standing);
   void on_standing(const quorum::Standing& standing);
 
   net::EventLoop data_loop_{"roost-data"};
@@ -124,6 +127,7 @@ class Participant {
   Reducer reducer_;
   heal::Donor donor_;
   heal::Intake intake_;
+  std::atomic<std::size_t> snapshot_size_ = 0;
   std::atomic<bool> knows_of_dismissal_ = false;
 
   quorum::Mark state_;

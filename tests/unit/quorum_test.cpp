@@ -305,6 +305,18 @@ BOOST_AUTO_TEST_CASE(a_learner_whose_donors_hear_of_its_seat_first_is_not_lost) 
   BOOST_CHECK(wants<task::Audit>(3));
 }
 
+BOOST_AUTO_TEST_CASE(a_lesson_waits_for_its_donors_to_prepare_and_training_does_not) {
+  add_member(3, 1);
+  talk(old, four);
+  BOOST_REQUIRE(members.at(1).expects_lesson());
+  members.at(1).set_preparing(true);
+  for (int round = 0; round < 3; ++round) train(all, {3});
+  BOOST_CHECK(wants<task::Wait>(3));
+  members.at(1).set_preparing(false);
+  train(all, {3});
+  BOOST_CHECK(wants<task::Follow>(3) && !members.at(1).expects_lesson());
+}
+
 BOOST_AUTO_TEST_CASE(only_a_warm_learner_that_moves_and_does_not_gain_is_waited_for) {
   enrol();
   load_snapshot(3);

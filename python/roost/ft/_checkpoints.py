@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
 import shutil
@@ -22,6 +23,9 @@ from roost.ft._session import Session
 from roost.ft._state import RegisteredState, Snapshot
 from roost.ft._tensors import dense_strides
 
+_NO_SPARE = torch.empty(0, dtype=torch.uint8)
+_WORTH_RESERVING_BYTES = 8 << 20
+
 
 class Checkpointer:
     session: Session
@@ -38,6 +42,8 @@ class Checkpointer:
         self._copied = threading.Event()
         self._copied.set()
         self._claim: IO[bytes] | None = None
+        self._spare = _NO_SPARE
+        self._reserved = 0
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def claim(self, job: str) -> None:
@@ -55,6 +61,22 @@ class Checkpointer:
                         f"another job keeps its checkpoints in {self._folder}; give each its own"
                     ) from None
                 other.unlink(missing_ok=True)
+
+    def reserve(self, size: int) -> None:
+        """Keeps memory for the copy, since fresh pages would hold up the step."""
+
+        def touch() -> None:
+            with contextlib.suppress(MemoryError, _core.RoostError):  # A write will report it.
+                self._spare = from_dlpack(_core.touched_memory(self._reserved))
+
+        if self._writer is not None and self._writer.is_alive():
+            return
+        if size < _WORTH_RESERVING_BYTES or not self.every:
+            self._spare, self._reserved = _NO_SPARE, 0
+        elif size > self._reserved:
+            self._spare, self._reserved = _NO_SPARE, size + size // 64
+            self._writer = threading.Thread(target=touch, name="roost-checkpoint")
+            self._writer.start()
 
     def write(self, step: int, snapshot: Snapshot, on_leaving: bool = False) -> None:
         """Waits for the one before. The state must stay as it is until settle() has returned."""
@@ -114,7 +136,7 @@ class Checkpointer:
         report = session.membership.report
         try:
             try:
-                copies = _core.copy_parts(snapshot.parts())
+                copies = _core.copy_parts(snapshot.parts(), self._spare)
             finally:
                 self._copied.set()
             tensors = dict(zip(names, map(_typed, copies, snapshot.tensors), strict=True))

@@ -39,6 +39,8 @@ class Keeper:
         self._announced = False
         self._healed: tuple[int, list[int]] = (0, [])  # Bytes and donors.
         self._restored_at = 0
+        self._entries = 0
+        self._size = 0
         self.is_passing_over = True
         """The program has yet to get to the step that the state is of."""
 
@@ -48,8 +50,16 @@ class Keeper:
         self.write_if_due()
         self.session.participant.enter(self._rounds.keeps_state)
         replaying = self.session.await_proceed()
-        if self._rounds.keeps_state:
-            self.snapshot()  # Before the loop's body changes anything, since a joiner starts here.
+        self._entries += 1
+        # Before the loop's body changes anything, since a joiner starts here. Otherwise only for
+        # its size, once an optimizer has made its state.
+        if self._rounds.keeps_state or self._entries == 2:
+            self._size = self.snapshot().size
+            self.session.participant.expect_snapshots_of(self._size)
+        if self._checkpointer is not None:
+            self._checkpointer.reserve(
+                self._size if self._rounds.leads and self._entries > 1 else 0
+            )
         self.announce_unless(replaying)
         return replaying
 

@@ -110,10 +110,12 @@ class Snapshot:
         self.head = file.getvalue()
         self.meshes = pickler.meshes
         self.tensors: list[torch.Tensor] = []
+        self.size = 0
         self._indices = pickler.indices
         self._aliased: list[tuple[torch.Tensor, int]] = []
         for tensor in pickler.tensors:
             local = local_part(tensor)
+            self.size += local.nbytes
             if local.nbytes <= _COPY_LIMIT_BYTES:
                 self.tensors.append(local.clone())
             else:
@@ -192,12 +194,10 @@ class RegisteredState:
         self.model.load_state_dict(weights)
         _into(self.own, own)
         for name, target in self.objects.items():
-            # A tensor that is kept must not keep the whole transfer alive.
-            fresh = _copied(contents[name])
             if _has_state_dict(target):
-                target.load_state_dict(fresh)
+                target.load_state_dict(_copied(contents[name]))
             else:
-                _into(target, fresh)
+                _into(target, contents[name])
 
 
 def _has_state_dict(value: object) -> bool:
@@ -209,6 +209,7 @@ def _contents_of(value: Any) -> Any:
 
 
 def _copied(value: Any) -> Any:
+    """A tensor that is kept must not keep the whole transfer alive."""
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, dict):
@@ -234,11 +235,11 @@ def _into(old: Any, new: Any) -> Any:
     elif type(old) is tuple and type(new) is tuple and len(old) == len(new):
         return tuple(map(_into, old, new))
     elif not all(getattr(old, key, 0) == getattr(new, key, 1) for key in ("shape", "dtype")):
-        return new
+        return _copied(new)
     elif isinstance(old, torch.Tensor):
         old.detach().copy_(new)
     elif getattr(getattr(old, "flags", None), "writeable", False):  # A NumPy array.
         old[...] = new
     else:
-        return new
+        return _copied(new)
     return old
