@@ -289,6 +289,100 @@ def test_the_furthest_checkpoint_founds_the_job_and_none_starts_it_over(cluster)
     assert (step(resumed), resumed.current_step()) == (1, 2)
 
 
+def test_the_job_waits_for_a_late_group_that_may_have_the_furthest_checkpoint(cluster):
+    states = [{"saved_at": 0}, {"saved_at": 9}]
+    fresh, resumed = managers = cluster(2).managers("ab", states)
+    resumed.load_state_dict({"step": 9, "batches_committed": 9})
+    with pytest.raises(TimeoutError):
+        fresh.start_quorum(timeout=timedelta(milliseconds=600))
+    each(step, managers)
+    assert (states, fresh.current_step()) == ([{"saved_at": 9}] * 2, 10)
+
+
+def test_a_group_that_is_set_back_by_joining_says_so(cluster, capfd):
+    fresh, resumed = cluster(1).managers("ab")
+    resumed.load_state_dict({"step": 10**9, "batches_committed": 0})
+
+    def assemble(manager):
+        while step(manager) is None or manager.num_participants() < 2:
+            pass
+
+    step(fresh)
+    each(assemble, [fresh, resumed])
+    assert f"gives up its own state of step {10**9}" in capfd.readouterr().err
+
+
+def test_a_joiner_whose_load_failed_does_not_commit_without_it(cluster):
+    job, state, failures = cluster(1), {"weight": 0}, [OSError("not now")]
+    (old,), (new,) = job.managers("a", [{"weight": 7}]), job.managers("b")
+
+    def load(given):
+        if failures:
+            raise failures.pop()
+        state.update(given)
+
+    def go_on():
+        while step(old) is None or old.num_participants() < 2:
+            pass
+
+    def join():
+        with pytest.raises(OSError, match="not now"):
+            step(new)
+        step(new)
+
+    new.register_state_dict_fn("default", load, state.copy)
+    step(old)
+    together(go_on, join)
+    assert state == {"weight": 7}
+
+
+def test_only_the_first_ranks_replica_id_counts(cluster):
+    job, (_store, port) = cluster(1), open_store()
+    place = {"world_size": 2, "store_addr": "127.0.0.1", "store_port": port}
+
+    def run(rank):
+        patience = timedelta(seconds=10)
+        manager = job.manager(f"host{rank}", rank=rank, connect_timeout=patience, **place)
+        mean = step(manager)
+        manager.shutdown()
+        return mean
+
+    assert each(run, [0, 1]) == [1, 1]
+
+
+def test_a_shutdown_at_exit_after_a_crash_does_not_finish_the_job(cluster, tmp_path):
+    job = cluster(1)
+    code = (
+        "import atexit, torchft\n"
+        f"manager = torchft.Manager(None, None, None, 1, lighthouse_addr={job.address!r})\n"
+        "manager.start_quorum(), manager.should_commit(), atexit.register(manager.shutdown)\n"
+        "raise OSError"
+    )
+    with under_compat(tmp_path, "-c", code) as command:
+        assert command.process.wait(PATIENCE) == 1
+    with pytest.raises(StateLostError):
+        step(*job.managers("a"))
+
+
+def test_an_allreduce_in_a_callback_has_the_same_turn_in_every_group(cluster):
+    is_attached = threading.Event()
+
+    def run(manager, is_late):
+        manager.start_quorum()
+        if is_late:
+            assert is_attached.wait(PATIENCE)
+        tensors = [torch.tensor(value) for value in (1.0, 10.0, 100.0)]
+        first, _ = map(manager.allreduce, tensors[:2])
+        if is_late:
+            first.wait()
+        first.get_future().then(lambda _: manager.allreduce(tensors[2]).wait())
+        is_attached.set()
+        assert manager.should_commit()
+        return tensors
+
+    assert each(run, cluster(2).managers("ab"), [False, True]) == [[1, 10, 100]] * 2
+
+
 def test_a_manager_that_is_shut_down_keeps_no_thread_and_takes_no_step(cluster):
     (manager,) = cluster(1).managers("a")
     before = {thread.id for thread in psutil.Process().threads()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -78,10 +79,10 @@ class GroupState:
         return not self._defers or self.step == 0 or self.session.participant.round == 0
 
     def load_pending(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
+        if self._pending is not None:
             for key, (load, _) in self.callbacks.items():
-                load(pending[key])
+                load(self._pending[key])
+            self._pending = None  # Only now, as the program may catch an error and go on.
 
     def announce(self) -> None:
         arrival, self._arrival = self._arrival, None
@@ -107,7 +108,15 @@ class GroupState:
     def restore(self, turn: _core.Restore) -> None:
         # Optimizers keep the tensors that they load, and one would keep the whole transfer alive.
         parts = [from_dlpack(part).clone() for part in turn.parts]
-        self.step, self.batches, contents = load_snapshot(turn.head, parts, self._capture)
+        step, self.batches, contents = load_snapshot(turn.head, parts, self._capture)
+        if step < self.step and self.session.rank == 0:
+            print(
+                f"roost: the job is at step {step}, so this group gives up its own state of step "
+                f"{self.step}",
+                file=sys.stderr,
+                flush=True,
+            )
+        self.step = step
         self._pending = contents if self._init_sync or self.step > 0 else None
         if self.joiners_count:
             self.load_pending()

@@ -24,14 +24,12 @@ class Ranks:
         host: str | None = None,
         port: int | None = None,
         *,
-        name: str,
         timeout: timedelta,
     ) -> None:
         self.rank = _environment.number("RANK", 0) if rank is None else rank
         self.size = _environment.number("WORLD_SIZE", 1) if size is None else size
         if not 0 <= self.rank < self.size:
             raise ValueError(f"there is no rank {self.rank} in a group of {self.size}")
-        self._name = name
         self._timeout = timeout
         self._broadcasts = 0
         self._store: Store | None = None
@@ -50,7 +48,7 @@ class Ranks:
         if self._store is None:
             return value
         self._broadcasts += 1
-        store = PrefixStore(f"roost/{self._name}/{self._broadcasts}", self._store)
+        store = PrefixStore(f"roost/{self._broadcasts}", self._store)
         if self.rank == 0:
             self._answer_tickets(store, value)
             return value

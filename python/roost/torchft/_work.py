@@ -14,33 +14,50 @@ from torch.futures import Future
 T = TypeVar("T")
 
 
+class _Outcome(Future[Any]):
+    """A callback may begin an all-reduce, so its turn must not depend on when the sum arrives."""
+
+    def __init__(self, result: object, lane: Lane | None = None) -> None:
+        super().__init__()
+        self._result = result
+        self._lane = lane
+        self.job: concurrent.futures.Future[None] | None = None
+        """Ends after the last callback."""
+
+    def then(self, callback: Callable[[Future[Any]], T]) -> Future[T]:
+        if self._lane is None or not self._lane.can_queue():
+            return super().then(callback)
+        turn = self._lane.submit(lambda: None, self._result).get_future()
+        self.job = turn.job
+        return Future.then(turn, callback)
+
+
 class Task(Work):
     """Waiting for it also waits for the callbacks of its future."""
 
-    def __init__(self, future: Future[Any], job: concurrent.futures.Future[None] | None) -> None:
+    def __init__(self, future: _Outcome) -> None:
         super().__init__()
         self._future = future
-        self._job = job
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._job is not None:
+        if self._future.job is not None:
             try:
-                self._job.result(timeout.total_seconds() if timeout else None)
+                self._future.job.result(timeout.total_seconds() if timeout else None)
             except concurrent.futures.TimeoutError:  # Not the built-in one before Python 3.11.
                 raise TimeoutError(f"the all-reduce did not end within {timeout}") from None
         return True
 
     def is_completed(self) -> bool:
-        return self._job is None or self._job.done()
+        return self._future.job is None or self._future.job.done()
 
-    def get_future(self) -> Future[Any]:
+    def get_future(self) -> _Outcome:
         return self._future
 
 
 def finished(result: object) -> Task:
-    future: Future[Any] = Future()
+    future = _Outcome(result)
     future.set_result(result)
-    return Task(future, None)
+    return Task(future)
 
 
 class Lane:
@@ -50,10 +67,14 @@ class Lane:
         self._executor = concurrent.futures.ThreadPoolExecutor(1, "roost-allreduce")
         self._thread: int | None = None
         self._last: concurrent.futures.Future[None] | None = None
+        self._is_closed = False
+
+    def can_queue(self) -> bool:
+        return not self._is_closed and threading.get_ident() != self._thread
 
     def submit(self, action: Callable[[], None], result: object) -> Task:
         """The action must not raise."""
-        future: Future[Any] = Future()
+        future = _Outcome(result, self)
 
         def run() -> None:
             self._thread = threading.get_ident()
@@ -62,9 +83,9 @@ class Lane:
 
         if threading.get_ident() == self._thread:  # A callback, which could not wait for its turn.
             run()
-            return Task(future, None)
-        self._last = self._executor.submit(run)
-        return Task(future, self._last)
+        else:
+            self._last = future.job = self._executor.submit(run)
+        return Task(future)
 
     def drain(self) -> None:
         if self._last is not None:
@@ -72,6 +93,7 @@ class Lane:
             self._last = None
 
     def close(self) -> None:
+        self._is_closed = True
         self._executor.shutdown()
 
 

@@ -16,9 +16,15 @@ from roost.torchft._store import Ranks
 
 __all__ = ["LighthouseClient", "LighthouseServer", "Quorum", "QuorumMember"]
 
+# A job founded by too few could not train anyway, and might miss the furthest checkpoint.
+_START_TIMEOUT_SECONDS = timedelta(days=365).total_seconds()
+
 
 class LighthouseServer:
-    """Serves one job. `hang_timeout_ms` is Roost's own, and `quorum_tick_ms` has no effect."""
+    """Serves one job.
+
+    `hang_timeout_ms` is Roost's own. `join_timeout_ms` and `quorum_tick_ms` have no effect.
+    """
 
     def __init__(
         self,
@@ -37,7 +43,7 @@ class LighthouseServer:
             None,
             replicas=min_replicas,
             min_replicas=min_replicas,
-            start_timeout=(100 if join_timeout_ms is None else join_timeout_ms) / 1000,
+            start_timeout=_START_TIMEOUT_SECONDS,
             silence_timeout=(heartbeat_timeout_ms or 5000) / 1000,
             hang_timeout=hang_timeout_ms / 1000,
         )
@@ -120,7 +126,7 @@ class LighthouseClient:
 
     def _member(self, name: str) -> Member:
         if name not in self._members:
-            ranks = Ranks(name=name, timeout=self._patience)
+            ranks = Ranks(timeout=self._patience)
             self._members[name] = Member(
                 join_at(self._address, ranks),
                 _Stateless(),

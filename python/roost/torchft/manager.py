@@ -88,7 +88,7 @@ class Manager:
                 raise ValueError("give lighthouse_addr, set TORCHFT_LIGHTHOUSE, or use `roost run`")
             split_address(address)
         name = replica_id or "unnamed"
-        ranks = Ranks(rank, world_size, store_addr, store_port, name=name, timeout=patience)
+        ranks = Ranks(rank, world_size, store_addr, store_port, timeout=patience)
         mode = WorldSizeMode(world_size_mode)
         state = GroupState(defers=use_async_quorum, init_sync=init_sync, timeout=self._timeout)
 
@@ -210,8 +210,8 @@ class Manager:
         return self.participating_rank() is not None
 
     def shutdown(self, wait: bool = True) -> None:
-        """Leaves the job: as finished, unless an exception is on its way."""
-        error = sys.exc_info()[1]
+        """Leaves the job: as finished, unless an exception is on its way or ended the program."""
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         is_exit = isinstance(error, SystemExit) and not error.code
         self._group.close(finished=error is None or is_exit)
 
