@@ -87,7 +87,7 @@ class Trainer:
             replica_id=str(self.number),
             **tuned,
         )
-        # Its DistributedDataParallel fails an assertion when a peer dies. This overlaps as that does.
+        # Its DistributedDataParallel fails an assertion when a peer dies. This overlaps too.
         transfers: list[Any] = []
         for parameter in self.model.parameters():
             parameter.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]

@@ -51,6 +51,16 @@ void Exchange::enter(std::uint64_t epoch, std::vector<Endpoint> ranks) {
   auto stale = regions_.take_stale(epoch, [&](std::uint64_t owner) {
     return std::ranges::count(ranks_, owner, &Endpoint::id) > 0;
   });
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto current = parcels_.lower_bound({epoch, 0, 0});
+    for (auto older = parcels_.begin(); older != current; ++older) {
+      for (Parcel& parcel : older->second) stale.push_back(std::move(parcel.body));
+    }
+    parcels_.erase(parcels_.begin(), current);
+    if (newest_epoch_ < epoch) reached_.clear();
+    newest_epoch_ = std::max(newest_epoch_, epoch);
+  }
   // The last to unmap a dead rank's memory waits for the kernel to free it.
   if (!stale.empty()) std::thread([stale = std::move(stale)] {}).detach();
 
@@ -101,6 +111,12 @@ std::vector<Bytes> Exchange::all_reduce(Call call, const Supply& supply,
     }
   }
   throw Error(Fault::aborted, "the job's membership changed during an all-reduce");
+}
+
+void Exchange::let_go_of_nodes() {
+  for (const Route& route : routes_) {
+    if (route.link) route.link->copy_queued_bodies();
+  }
 }
 
 void Exchange::send(std::uint32_t to, Label label, Bytes body) {

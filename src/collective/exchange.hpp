@@ -59,6 +59,8 @@ class Exchange {
   // Blocks. Fills the result with the sum of all ranks' nodes, and returns their notes. Throws
   // Fault::aborted at a stop, or if a rank has gone on to a later attempt without finishing this.
   std::vector<Bytes> all_reduce(Call call, const Supply& supply, const std::stop_token& stop);
+  // After a throw, what has yet to be sent may still lie in the caller's memory.
+  void let_go_of_nodes();
 
  private:
   struct Label {

@@ -115,6 +115,11 @@ bool Link::all_sent() {
   return queue_.empty();
 }
 
+void Link::copy_queued_bodies() {
+  const std::scoped_lock lock(mutex_);
+  for (Outgoing& frame : queue_) frame.body = Bytes::copy_of(frame.body.chars());
+}
+
 void Link::close() {
   const std::scoped_lock lock(mutex_);
   if (closed_.exchange(true)) return;

@@ -54,6 +54,8 @@ class Link : public std::enable_shared_from_this<Link> {
   // needs a unix socket.
   void send(Frame frame);
   bool all_sent();
+  // Any thread. After it, the bodies that were given to send() may change.
+  void copy_queued_bodies();
   // Any thread. Drops what is queued.
   void close();
 

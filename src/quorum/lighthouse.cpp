@@ -85,6 +85,9 @@ void Lighthouse::bury_namesakes(const Peer& newcomer) {
 
 void Lighthouse::on_disconnect(const MemberId& member) {
   if (Peer* peer = roster_.find(member)) peer->connected = false;
+  for (const auto& [replica, peer] : roster_.peers()) {
+    if (peer.report && peer.connected) bury_namesakes(peer);
+  }
   must_decide_ = true;
 }
 

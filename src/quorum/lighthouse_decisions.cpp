@@ -186,8 +186,11 @@ void Lighthouse::found(Time now) {
   const std::size_t present = candidates.size();
   std::erase_if(candidates,
                 [](const Peer* peer) { return !peer->report.value().learning.can_found; });
-  const bool waited =
-      has_waited(founding_since_, !candidates.empty(), settings_.start_timeout, now);
+  // After a loss some may be gone for good, and any that is late can still join.
+  const Duration patience = view_->lost
+                                ? std::min(settings_.start_timeout, settings_.silence_timeout)
+                                : settings_.start_timeout;
+  const bool waited = has_waited(founding_since_, !candidates.empty(), patience, now);
   if (candidates.empty()) {
     if (has_waited(stalled_since_, present > 0, settings_.stall_timeout, now)) {
       end(Reason::state_lost);

@@ -128,7 +128,12 @@ std::vector<Bytes> Reducer::all_reduce(const quorum::Attempt& attempt, const quo
                           vector,
                           quantized,
                           note.has_value()};
-  return exchange_.all_reduce({attempt, note ? 1U : 0U, seat, std::move(terms)}, supply, stop);
+  try {
+    return exchange_.all_reduce({attempt, note ? 1U : 0U, seat, std::move(terms)}, supply, stop);
+  } catch (const Error&) {
+    exchange_.let_go_of_nodes();
+    throw;
+  }
 }
 
 }  // namespace roost::replica

@@ -1,5 +1,6 @@
 """The last resort: checkpoints, and resuming from them."""
 
+import copy
 import json
 import os
 import resource
@@ -12,7 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import roost
 from obedience import SCRIPT, Run, alone
-from roost.ft import Checkpoints, MismatchError, Replica, StateLostError
+from roost.ft import Checkpoints, DiLoCo, MismatchError, Replica, StateLostError
 from support import Job, wait_for
 
 
@@ -63,6 +64,49 @@ def test_a_plain_process_resumes_with_the_same_bits_and_torch_reads_its_weights(
     assert (began, same_id) == (6, run_id)
     assert_same(weights, train(None, 9)[1])
     assert "resumed from the checkpoint of step 6" in capsys.readouterr().err
+
+
+def in_phases(folder, crash_at=None, **options):
+    """Code before and between its loops changes the state, and the first loop ends early."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(40, 40)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    best = {"weights": model.state_dict()}
+    state = {"optimizer": optimizer, "best": best}
+    replica = Replica(model, state, shares=1, checkpoints=Checkpoints(folder, every=1), **options)
+    best["count"] = replica.once(lambda: 100)
+    for total in (None, 6, 9):
+        for step in replica.steps(total):
+            for share in step.shares():
+                share.backward(model(torch.randn(40)).square().mean())
+            if step.number == crash_at:
+                replica._keeper._checkpointer.finish()
+                replica._keeper._checkpointer._claim.close()
+                return None
+            optimizer.step()
+            best["count"] += 1
+            if step.number == 2:
+                best["weights"] = copy.deepcopy(model.state_dict())
+            if step.number == 3:
+                break
+        optimizer.param_groups[0]["lr"] /= 2
+        best["count"] += replica.once(lambda: replica.completed)
+    replica._keeper._checkpointer.finish()
+    replica._keeper._checkpointer._claim.close()
+    return model.state_dict(), best
+
+
+@pytest.mark.parametrize("crash_at", [2, 3, 5, 7, 8, None])
+def test_a_script_of_several_loops_resumes_anywhere(tmp_path, crash_at):
+    in_phases(tmp_path / "broken", crash_at)
+    assert_same(in_phases(tmp_path / "broken"), in_phases(tmp_path / "unbroken"))
+
+
+def test_a_resume_between_syncs_keeps_the_writers_work(tmp_path):
+    sync = DiLoCo(every=100, lr=1, momentum=0)
+    in_phases(tmp_path / "broken", 9, sync=sync)
+    resumed = in_phases(tmp_path / "broken", sync=sync)
+    assert_same(resumed, in_phases(tmp_path / "unbroken", sync=sync))
 
 
 def flip_a_bit(path):

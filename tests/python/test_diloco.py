@@ -109,10 +109,13 @@ def test_two_replicas_match_a_plain_model(
     assert len(job.history()) == total
 
 
-def test_every_share_counts_once_through_kills_slow_healing_and_a_resume(tmp_path):
+@pytest.mark.parametrize("procs", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_every_share_counts_once_through_kills_slow_healing_and_a_resume(tmp_path, procs):
     (tmp_path / "slow").touch()  # Healing takes several periods, and a pause in the end.
     flags = ("--sync", "diloco", *STREAMING, "--checkpoint-every", 10, "--silence-timeout", 60)
-    with Job(tmp_path, "run", "--replicas", 3, *flags, SCRIPT, "null") as job:
+    with Job(
+        tmp_path, "run", "--replicas", 3, "--nproc-per-node", procs, *flags, SCRIPT, "null"
+    ) as job:
         for count, replica in enumerate((0, 2), 1):
             job.wait_until_whole(3)
             os.kill(job.pid(replica=replica), signal.SIGKILL)
@@ -126,6 +129,7 @@ def test_every_share_counts_once_through_kills_slow_healing_and_a_resume(tmp_pat
         (tmp_path / "stop").touch()
         job.finish()
     assert job.events("partly_repeated")
+    assert all(step["shares"] for step in job.history())
     assert all(len(event["donors"]) == 1 for event in job.events("healed"))
     job.assert_every_share_once(4)
     finals = [torch.load(tmp_path / f"final-{replica}.pt") for replica in range(3)]

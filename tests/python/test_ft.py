@@ -274,3 +274,20 @@ def test_gradients_leave_in_buckets_during_the_backward_pass():
     assert held == [None] * 3
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+def test_an_exception_in_once_ends_the_replica_in_good_order():
+    replica = Replica(nn.Linear(1, 1), shares=1)
+    with pytest.raises(ZeroDivisionError):
+        replica.once(lambda: 1 / 0)
+    with pytest.raises(RuntimeError, match="once has not returned"):
+        next(replica.steps())
+
+
+def test_a_loop_that_changes_no_weight_gets_a_warning_and_once_keeps_the_mode():
+    model = nn.Linear(1, 1)
+    replica = Replica(model, shares=1)
+    with pytest.warns(UserWarning, match="zero_grad"):
+        batches_of(replica, model, 22)
+    assert replica.once(lambda: model.eval().training) is False
+    assert model.training

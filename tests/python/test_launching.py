@@ -99,6 +99,7 @@ def test_torchruns_flags_are_checked(tmp_path):
         (("--nnodes", "3:2", "script.py"), "--nnodes takes N or MIN:N"),
         (("--nnodes", 2, "--replicas", 3, "script.py"), "contradicts --replicas"),
         (("--standalone", "-m", "nowhere.train"), "there is no module nowhere.train"),
+        (("--node_rank", 0, "script.py"), "drop --node-rank"),
         (("--sync-every", 5, "script.py"), "--sync-every needs --sync localsgd or diloco"),
         (("--sync", "diloco", "--batch", "exact", "script.py"), "--batch exact needs --sync step"),
     ]:

@@ -44,7 +44,14 @@ def test_sharded_replicas_restart_as_a_whole_and_keep_the_bits(tmp_path):
             for victim in victims:
                 os.kill(victim, signal.SIGKILL)
             run.wait_for(lambda: run.events("resumed"), "it resumed")
+
+        faults = len(run.events("fault"))
+        os.kill(run.pid(replica=0, rank=1), signal.SIGTERM)
+        run.wait_for(lambda: run.events("left", replica=0), "the leader left")
+        last = max(step["step"] for step in run.history() if 0 in step["replicas"])
+        assert run.events("checkpoint", step=last)
         history = run.stop()
+    assert len(run.events("fault")) == faults
 
     with Run(tmp_path / "plain", 1, procs=2, steps=max(history)[0]) as plain:
         plain.finish()

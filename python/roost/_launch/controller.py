@@ -180,6 +180,9 @@ class _Controller:
         finally:
             self._restore_handlers()
             self._display.close()
+        for spec, drill in zip(self._settings.inject, self._drills, strict=True):
+            if not drill.has_struck:
+                say(f"warning: the job ended before the drill {spec} could strike")
         progress = self._progress
         loss = (
             None if progress.last is None or math.isnan(progress.last.loss) else progress.last.loss

@@ -31,6 +31,7 @@ class Drill:
     rank: int | None = None
     step: int | None = None
     every: float | None = None
+    has_struck: bool = False
     _last: float | None = None
 
     @classmethod
@@ -86,6 +87,6 @@ class Drill:
             if len(holders) < 2 or not victims:
                 return None
             victim = random.choice(victims)
-        self._last = now
+        self._last, self.has_struck = now, True
         rank = random.randrange(self.ranks) if self.rank is None else self.rank
         return Strike(self.signal, victim, 0 if self.lighthouse else rank)

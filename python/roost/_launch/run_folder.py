@@ -152,7 +152,7 @@ class RunFolder:
 
 def _shown(value: Any) -> str:
     if isinstance(value, list):
-        return shlex.join(map(str, value)) or "none"
+        return shlex.join(map(str, value)) or "(none)"
     return "unset" if value is None else str(value)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib.machinery
 import importlib.util
 import runpy
@@ -53,5 +54,10 @@ def run_script(settings: JobSettings, script: Script) -> None:
     if earlier is not None and earlier.finished:
         say(f"This run has finished already.\nRun folder: {folder.path}")
         return
-    summary, _ = run_job(settings, program, folder, earlier, recorded=asdict(script))
+    source = b"" if script.module else Path(script.script).read_bytes()
+    recorded = {**asdict(script), "script_sha256": hashlib.sha256(source).hexdigest()}
+    # Not refused, since to mend a bug and go on is what checkpoints are for.
+    if earlier is not None and earlier.started.get("script_sha256") != recorded["script_sha256"]:
+        say(f"warning: {script.script} has been edited since this run began, which may alter it")
+    summary, _ = run_job(settings, program, folder, earlier, recorded=recorded)
     say(f"{summary}\nRun folder: {folder.path}")

@@ -56,6 +56,7 @@ def set_variables(plan: Plan, replica: int, rank: int, port: int, restarts: int)
         "TORCHELASTIC_RESTART_COUNT": restarts,
         "TORCHELASTIC_MAX_RESTARTS": -1 if settings.max_restarts is None else settings.max_restarts,
         "ROOST_REPLICA": replica,
+        "ROOST_VERIFYING": "" if plan.directions.rerun is None else 1,
         "REPLICA_GROUP_ID": replica,
         "NUM_REPLICA_GROUPS": settings.replicas,
     }

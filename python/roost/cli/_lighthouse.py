@@ -31,7 +31,7 @@ _SIGNAL_CHECK_SECONDS = 0.25
 @click.option("--start-timeout", type=_SECONDS, default=60.0, help="Begin with fewer after this.")
 @click.option("--silence-timeout", type=_SECONDS, default=5.0, help="Seconds without a heartbeat.")
 @click.option("--hang-timeout", type=_SECONDS, default=300.0, help="Seconds after another is done.")
-@click.option("--join_timeout_ms", type=Number(int, 0), hidden=True)
+@click.option("--join_timeout_ms", type=Number(int, 0), hidden=True, expose_value=False)
 @click.option("--heartbeat_timeout_ms", type=Number(int, 100), hidden=True)
 @click.option("--quorum_tick_ms", type=Number(int, 0), hidden=True, expose_value=False)
 def lighthouse(
@@ -42,7 +42,6 @@ def lighthouse(
     start_timeout: float,
     silence_timeout: float,
     hang_timeout: float,
-    join_timeout_ms: int | None,
     heartbeat_timeout_ms: int | None,
 ) -> None:
     """Decide the membership of one job whose replicas you start yourself."""
@@ -52,7 +51,7 @@ def lighthouse(
             None if state is None else user_path(state),
             replicas=replicas,
             min_replicas=min_replicas,
-            start_timeout=start_timeout if join_timeout_ms is None else join_timeout_ms / 1000,
+            start_timeout=start_timeout,
             silence_timeout=heartbeat_timeout_ms / 1000
             if heartbeat_timeout_ms
             else silence_timeout,

@@ -6,6 +6,7 @@ import importlib.util
 import io
 import signal
 import sys
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
@@ -66,7 +67,7 @@ def run(
             values[name] = count
     job = settings_from(JobSettings, values)
     _require("torch")
-    run_script(job, Script(script, module, arguments))
+    run_script(job, Script(script if module else str(Path(script)), module, arguments))
 
 
 @commands.command()
@@ -125,6 +126,9 @@ def main() -> NoReturn:
     try:
         sys.exit(commands.main(sys.argv[1:] or ["--help"], "roost", standalone_mode=False) or 0)
     except click.ClickException as error:
+        flag = getattr(error, "option_name", "").replace("_", "-")
+        if flag.startswith(("--rdzv-", "--master-", "--node-rank")):
+            _exit(f"roost: drop {flag}; one `roost run` starts all replicas and makes them meet", 2)
         _exit("roost: " + " ".join(error.format_message().split()), 2)
     except InputError as error:
         _exit("roost: " + str(error).replace("\n", "\\n"), 2)

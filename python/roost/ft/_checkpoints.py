@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import shutil
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,6 +31,7 @@ _WORTH_RESERVING_BYTES = 8 << 20
 
 class Checkpointer:
     session: Session
+    _draft_ids: Iterator[int]
 
     def __init__(
         self, options: Checkpoints, state: RegisteredState, settings: list[tuple[str, str]]
@@ -45,6 +48,11 @@ class Checkpointer:
         self._spare = _NO_SPARE
         self._reserved = 0
         self._folder.mkdir(parents=True, exist_ok=True)
+
+    def attach(self, session: Session) -> None:
+        self.session = session
+        # Agreed now, since ranks that have left the job can no longer confer.
+        self._draft_ids = itertools.count(session.confer(_core.random_id() >> 1)[0])
 
     def claim(self, job: str) -> None:
         """Each process of a job holds a shared lock on that job's file, for as long as it lives."""
@@ -81,7 +89,7 @@ class Checkpointer:
     def write(self, step: int, snapshot: Snapshot, on_leaving: bool = False) -> None:
         """Waits for the one before. The state must stay as it is until settle() has returned."""
         self.finish()
-        draft = files.draft_path(self._folder, step, self.session.confer(_core.random_id())[0])
+        draft = files.draft_path(self._folder, step, next(self._draft_ids))
         self._copied.clear()
         arguments = (step, draft, snapshot, self._state.names_in(snapshot), on_leaving)
         self._writer = threading.Thread(target=self._write, args=arguments, name="roost-checkpoint")
@@ -94,8 +102,8 @@ class Checkpointer:
         if self._writer is not None:
             self._writer.join()
 
-    def resume(self) -> bool:
-        """False if there is no checkpoint at all."""
+    def read_newest(self) -> tuple[bytes, list[Any]] | None:
+        """The head and parts of a snapshot. None if there is no checkpoint at all."""
         session = self.session
         steps = session.confer(checkpoint_steps(self._folder))[0]
         for step in steps:
@@ -103,14 +111,13 @@ class Checkpointer:
             manifest, problem = self._check(path)
             problem = next(filter(None, session.confer(problem)), None)
             if problem is None:
-                self._state.restore(*files.read_rank(path, session.rank, manifest["tensors"]))
                 if session.rank == 0:
                     self._set_aside(steps[: steps.index(step)])
-                return True
+                return files.read_rank(path, session.rank, manifest["tensors"])
             session.report(CheckpointTrouble(step, "damaged", problem))
         if steps:
             raise state_lost(f"every checkpoint in {self._folder} is damaged")
-        return False
+        return None
 
     def _check(self, path: Path) -> tuple[dict[str, Any], str | None]:
         try:

@@ -28,7 +28,7 @@ class _Note(NamedTuple):
     member: int
     contributes: bool
     wants_stop: bool
-    tallies: dict[int, Tally]
+    tallies: dict[int, tuple[Any, ...]]
     """Of the steps since its last note."""
 
 
@@ -55,9 +55,10 @@ class Periodic(Rounds):
         ]
         # `period_ends` is None while no shares are dealt. `synced_at` is by fragment.
         own.update(period_ends=None, syncs=0, synced_at=[0] * len(parts), logged=0, requeued=[])
+        own.update(dealt_in=0, writer=None)
         self._total = torch.empty(worker.gradients.floats, dtype=torch.float32)
         self._member: int | None = None
-        self._tallies: dict[int, Tally] = {}
+        self._tallies: dict[int, tuple[Any, ...]] = {}  # Plain ones, as checkpoints hold them.
         self._contributes = False
         self._sync: _Sync | None = None
 
@@ -76,18 +77,27 @@ class Periodic(Rounds):
         return full_digest(fragment.shared for fragment in self._fragments)
 
     def on_founding(self) -> None:
-        self._own["period_ends"] = None
-        self._ledger.forget_size()
-        for fragment in self._fragments:  # What was not synced will be trained again.
-            fragment.adopt(alpha=0)
+        """It goes on as the checkpoint's writer, whose unsynced work its weights hold."""
+        own = self._own
+        own["period_ends"] = None
+        self._ledger.start_over(own["completed"])
+        if own["writer"] is not None:
+            self._member, self._contributes = own["writer"][0], True
+            self._tallies = dict(own["writer"][1])
 
     def begin_step(self, replaying: bool) -> bool:
         if self._own["period_ends"] is None:
             self._send(None)
             self._deal(self._land(alpha=0))
-        members = self._ledger.members_with_work(self._own["completed"] + 1)
-        self.leads = members[:1] == [self._name()]
-        return self._name() not in members
+        self._find_leader()
+        return not self._ledger.shares_of(self._name(), self._own["completed"] + 1)
+
+    def _find_leader(self) -> None:
+        """The first of those with shares who is still there."""
+        session = self._worker.session
+        seats = session.participant.seats()[1]
+        first = next((seat.replica for seat in seats if seat.joined < self._own["dealt_in"]), None)
+        self.leads = session.confer(first == session.membership.replica)[0]
 
     def run(self, step: Step, count: int | None) -> Generator[Share, None, StepOutcome]:
         worker = self._worker
@@ -109,7 +119,7 @@ class Periodic(Rounds):
             worker.source.expect(map(worker.key, numbers[index:] + following))
             tallies.append((yield from worker.compute(step.number, index, number, collect))[0])
         tally, skipped = worker.install(self._total, merge(tallies))
-        self._tallies[step.number] = tally._replace(absent=None)
+        self._tallies[step.number] = (tally.weight, tally.metrics, None)
         self._contributes = True
         return StepOutcome(tally.means(), numbers, self.leads and worker.session.rank == 0, skipped)
 
@@ -122,6 +132,8 @@ class Periodic(Rounds):
         if own["completed"] == own["period_ends"]:
             self._deal(self._land(self._settings.alpha))
             self._contributes = False
+            self._find_leader()
+        own["writer"] = (self._name(), dict(self._tallies))
 
     def before_once(self) -> None:
         if self._sync is not None and self._sync.commit is None:
@@ -146,7 +158,7 @@ class Periodic(Rounds):
         for fragment in self._fragments:
             fragment.adopt(alpha=0)
         self._ledger.close(own["completed"])
-        own["period_ends"] = None
+        own.update(period_ends=None, writer=None)
         self._contributes = False
 
     def _name(self) -> int:
@@ -180,7 +192,7 @@ class Periodic(Rounds):
         assert sync is not None
         assert sync.commit is not None
         notes: list[_Note] = notes_of(sync.commit)
-        own["requeued"] += self._ledger.drop_absent({note.member for note in notes})
+        own["requeued"] += self._ledger.drop_absent({note.member for note in notes}, own["logged"])
         skipped = False
         if sync.fragment is not None:
             mean = as_floats(sync.commit.sum)
@@ -203,13 +215,13 @@ class Periodic(Rounds):
         first = self._own["completed"] + 1
         steps = range(first, first + self._settings.period)
         self._ledger.deal([note.member for note in notes], steps)
-        self._own["period_ends"] = steps[-1]
+        self._own.update(period_ends=steps[-1], dealt_in=self._worker.session.participant.round)
 
     def _log(self, sync: _Sync, replicas: list[int], notes: list[_Note], skipped: bool) -> None:
         session, own = self._worker.session, self._own
         for step in range(own["logged"] + 1, sync.step + 1):
             took_part = [(r, n) for r, n in zip(replicas, notes, strict=True) if step in n.tallies]
-            tally = merge(note.tallies[step] for _, note in took_part)
+            tally = merge(Tally(*note.tallies[step]) for _, note in took_part)
             shares = [s for _, note in took_part for s in self._ledger.shares_of(note.member, step)]
             session.report(
                 Committed(

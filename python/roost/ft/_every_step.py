@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import pickle
+import warnings
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from roost.ft._tensors import as_floats, full_digest, sampled_digest
 from roost.ft._worker import Worker
 
 _STOP = b"stop"
+_STEPS_OF_STANDSTILL = 20
 
 
 class EveryStep(Rounds):
@@ -30,6 +32,7 @@ class EveryStep(Rounds):
     ) -> None:
         super().__init__(worker, shares, own)
         self._rerun = directions.rerun
+        self._standstill = (0, 0)  # A digest, and for how many steps it has been that.
         own["hash_every"] = directions.hash_every
 
     @property
@@ -80,6 +83,7 @@ class EveryStep(Rounds):
             as_floats(turn.sum), merge(Tally(*tally) for _, (tally, _) in notes)
         )
         self.leads = turn.leader
+        self._watch_for_standstill(digest, skipped)
         metrics = tally.means()
         replicas = [replica for replica, shares in seats if shares]
         session.report(
@@ -89,6 +93,16 @@ class EveryStep(Rounds):
             )
         )
         return StepOutcome(metrics, committed, self.leads and session.rank == 0, skipped)
+
+    def _watch_for_standstill(self, digest: int, skipped: bool) -> None:
+        steps = self._standstill[1] + 1 if digest == self._standstill[0] and not skipped else 0
+        self._standstill = (digest, steps)
+        if steps == _STEPS_OF_STANDSTILL and self.leads and self._worker.session.rank == 0:
+            warnings.warn(
+                f"the weights have not changed for {steps} steps; a zero_grad() before "
+                "optimizer.step() erases the agreed gradient",
+                stacklevel=1,
+            )
 
     def _numbers(self, step: int, count: int | None) -> dict[int, int]:
         """The share in each slot of the step."""

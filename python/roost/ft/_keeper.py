@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torch.utils.dlpack import from_dlpack
@@ -9,6 +10,7 @@ from torch.utils.dlpack import from_dlpack
 from roost import _core
 from roost._launch.events import Joined, Resumed
 from roost._launch.membership import new_run_id
+from roost.ft._course import Course
 from roost.ft._errors import state_lost
 from roost.ft._rounds import Rounds
 from roost.ft._session import Session
@@ -26,11 +28,13 @@ class Keeper:
     def __init__(
         self,
         state: RegisteredState,
+        course: Course,
         rounds: Rounds,
         checkpointer: Checkpointer | None,
         exact_shares: int | None,
     ) -> None:
         self._state = state
+        self._course = course
         self._rounds = rounds
         self._checkpointer = checkpointer
         self._exact_shares = exact_shares
@@ -41,8 +45,20 @@ class Keeper:
         self._restored_at = 0
         self._entries = 0
         self._size = 0
-        self.is_passing_over = True
-        """The program has yet to get to the step that the state is of."""
+        # While the program is catching up: how to load the state again, and what that gave.
+        self._loaded: tuple[Callable[[], None], Snapshot] | None = None
+
+    def arrive(self) -> None:
+        """The program has got to where the restored state was saved.
+
+        That state has the effects of all code on the way, so any further ones are undone.
+        """
+        if self._loaded is not None:
+            (load, loaded), self._loaded = self._loaded, None
+            if not all(self.session.confer(loaded.is_same_as(self._state.snapshot()))):
+                load()
+                self._snapshot = None
+        self._course.arrive()
 
     def enter(self) -> bool:
         """Waits until the next step may begin. Returns whether it is a replay."""
@@ -97,22 +113,32 @@ class Keeper:
 
     def found(self, lost: bool) -> None:
         membership, own = self.session.membership, self._state.own
-        if self._checkpointer is not None and self._checkpointer.resume():
-            self.session.report(Resumed(own["completed"], own.get("logged", own["completed"])))
-        elif lost or membership.directions.must_resume:
+        saved = None if self._checkpointer is None else self._checkpointer.read_newest()
+        if saved is None and (lost or membership.directions.must_resume):
             raise state_lost("there is no checkpoint to resume from")
-        else:
+
+        def load() -> None:
+            if saved is not None:
+                self._state.restore(*saved)
+            self._rounds.on_founding()
+
+        self._load(load, 0, [])
+        if saved is None:
             own["run_id"] = membership.run_id or self.session.confer(new_run_id())[0]
-        self._rounds.on_founding()
-        self._snapshot, self._healed, self._restored_at = None, (0, []), own["completed"]
+        else:
+            self.session.report(Resumed(own["completed"], own.get("logged", own["completed"])))
 
     def restore(self, turn: _core.Restore) -> None:
-        parts = [from_dlpack(part) for part in turn.parts]
-        self._state.restore(turn.head, parts)
-        size = sum(self.session.confer(len(turn.head) + sum(part.nbytes for part in parts)))
-        self._snapshot, self._healed = None, (size, turn.donors)
+        head, parts = turn.head, [from_dlpack(part) for part in turn.parts]
+        size = sum(self.session.confer(len(head) + sum(part.nbytes for part in parts)))
+        self._load(lambda: self._state.restore(head, parts), size, turn.donors)
+
+    def _load(self, load: Callable[[], None], size: int, donors: list[int]) -> None:
+        load()
+        self._course.on_restored()
+        self._loaded = (load, self._state.snapshot()) if self._course.is_catching_up else None
+        self._snapshot, self._healed = None, (size, donors)
         self._restored_at = self._state.own["completed"]
-        self.is_passing_over = True
 
     def audit(self) -> int:
         return self._rounds.audit()

@@ -25,14 +25,15 @@ class Ledger:
         numbers: list[int] = self._state["work"].get(member, {}).get(step, ([], 0))[0]
         return numbers
 
-    def members_with_work(self, step: int) -> list[int]:
-        return [member for member, steps in self._state["work"].items() if step in steps]
-
     def has_unsynced(self, member: int, last_step: int) -> bool:
         return any(step <= last_step for step in self._state["work"].get(member, ()))
 
-    def forget_size(self) -> None:
+    def start_over(self, last_step: int) -> None:
+        """For other members: what was dealt for later steps goes back in the queue."""
         self._state["full_size"] = 0
+        for steps in self._state["work"].values():
+            for step in [step for step in steps if step > last_step]:
+                self._queue.put_back(steps.pop(step)[0])
 
     def deal(self, members: Sequence[int], steps: range) -> None:
         """A member's part does not grow while others are away."""
@@ -46,13 +47,13 @@ class Ledger:
                 self._state["work"].setdefault(member, {})[step] = (numbers[first:], 0)
         self._queue.take(numbers)
 
-    def drop_absent(self, present: Collection[int]) -> list[int]:
-        """Queues their shares again. Returns those that some fragment had synced."""
+    def drop_absent(self, present: Collection[int], last_logged: int) -> list[int]:
+        """Queues their shares again. Returns those that the log has already."""
         repeated: list[int] = []
         for member in self._state["work"].keys() - present:
-            for numbers, syncs in self._state["work"].pop(member).values():
+            for step, (numbers, _) in self._state["work"].pop(member).items():
                 self._queue.put_back(numbers)
-                repeated += numbers if syncs else []
+                repeated += numbers if step <= last_logged else []
         return sorted(repeated)
 
     def count_sync(self, last_step: int, fragments: int) -> None:
@@ -65,7 +66,5 @@ class Ledger:
 
     def close(self, last_step: int) -> None:
         """All that was trained has been synced, and the rest will not be trained."""
-        for steps in self._state["work"].values():
-            for step, (numbers, _) in steps.items():
-                self._queue.put_back(numbers if step > last_step else [])
+        self.start_over(last_step)
         self._state["work"].clear()

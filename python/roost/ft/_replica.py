@@ -16,6 +16,7 @@ from roost import _core
 from roost._launch.algorithms import DiLoCo
 from roost._launch.events import Position, Weighed
 from roost._launch.membership import Checkpoints, Left, Membership
+from roost.ft._course import Course
 from roost.ft._data import Function, Prefetched, ShareKey, Source, StreamKey, Streams
 from roost.ft._diloco import Periodic
 from roost.ft._every_step import EveryStep
@@ -77,9 +78,11 @@ class Replica:
             raise ValueError(f"shares must be from 1 to {_core.MAX_SHARES}, not {shares}")
         if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()):
             raise TypeError("Roost does the job of DistributedDataParallel; give it the bare model")
+        self._model = model
         registered = RegisteredState(model, state)
         own = self._own = registered.own
-        own.update(run_id="", completed=0, last_step=None, once_results=[], cursors={}, worker={})
+        own.update(run_id="", completed=0, last_step=None, cursors={}, worker={})
+        self._course = Course(own.setdefault("course", {}))
         gradients = Gradients(model)
         ranks = Ranks(data_group, gradients)
         source = _source(data, workers, streams, shares, self._seed, own["cursors"])
@@ -104,7 +107,9 @@ class Replica:
         terms = describe_terms(registered, ranks, method, arguments)
         checkpointer = _checkpointer(checkpoints, membership, ranks, registered, terms)
         exact_shares = shares if batch == "exact" else None
-        self._keeper = keeper = Keeper(registered, self._rounds, checkpointer, exact_shares)
+        self._keeper = keeper = Keeper(
+            registered, self._course, self._rounds, checkpointer, exact_shares
+        )
         self._session = worker.session = keeper.session = Session(
             membership,
             keeper,
@@ -115,7 +120,7 @@ class Replica:
             floats=self._rounds.floats,
         )
         if checkpointer is not None:
-            checkpointer.session = self._session
+            checkpointer.attach(self._session)
         if checkpointer is not None and not membership.supervised:
             self._session.leave_at(signal.SIGTERM, signal.SIGINT)
         elif membership.supervised or membership.standalone:
@@ -124,10 +129,9 @@ class Replica:
         self._rerun = membership.directions.rerun
         self._step: Step | None = None  # Until its body has ended.
         self._loops = 0
-        self._once_calls = 0  # Outside the loops.
         self._once_seeds = 0  # Since the last step began.
         self._in_once = False
-        keeper.announce_unless(self._session.await_proceed())
+        keeper.announce_unless(self._session.join())
         keeper.settle()
         membership.position = Position(self.completed, committed=True)
 
@@ -150,29 +154,31 @@ class Replica:
                 yield self._step
         finally:
             self._loops -= 1
-        if self.completed in (total, self._own["last_step"]):
-            self._end_loop()
+        if not self._course.is_catching_up:
+            if self.completed in (total, self._own["last_step"]):
+                self._end_loop()
+            self._session.is_at_end = True
 
     def once(self, function: Callable[[], T]) -> T:
         """One replica calls it, or another if that one dies, and all get its result.
 
         All replicas must make the same calls. No deadline runs meanwhile.
         """
-        if self._in_once or (self._step and self._step._begun and not self._step._outcome):
-            raise RuntimeError("once cannot be called inside a share, or inside another once")
-        results: list[bytes] = self._own["once_results"]
+        self._check_not_in_once()
+        if self._step and self._step._begun and not self._step._outcome:
+            raise RuntimeError("once cannot be called inside a share")
         outside = self._loops == 0
-        if outside and self._keeper.is_passing_over and self._once_calls < len(results):
-            result = results[self._once_calls]
-        else:
+        result = self._course.recall_result() if outside else None
+        if result is None:
+            self._keeper.arrive()
             if outside and self._step is not None and self._step._outcome:  # After a `break`.
                 self._end_step()
                 self._is_at_end(None)
                 self._rounds.end_loop()
+                self._session.is_at_end = True
             result = self._agree_on(function)
             if outside:
-                self._own["once_results"].append(result)
-        self._once_calls += outside
+                self._course.keep_result(result)
         value: T = pickle.loads(result)
         return value
 
@@ -189,18 +195,37 @@ class Replica:
         ends = [end for end in (total, self._own["last_step"]) if end is not None]
         return bool(ends) and self.completed >= min(ends)
 
+    def _check_not_in_once(self) -> None:
+        if self._in_once:
+            raise RuntimeError(
+                "a call of once has not returned. Its function cannot use the Replica, and must "
+                "catch its own exceptions if the program is to go on"
+            )
+
+    def _reaches(self, total: int | None) -> bool:
+        """False for a loop that had ended before the restored state was saved."""
+        if self._course.has_passed(total, self.completed):
+            return False
+        self._keeper.arrive()
+        self._course.enter_loop(total, self.completed)
+        return True
+
     def _begin_step(self, total: int | None) -> bool:
+        self._check_not_in_once()
         self._end_step()
+        if not self._reaches(total):
+            return False
         if not self._is_at_end(total):
             self._rounds.agree_on_stop()
         if self._is_at_end(total):
             return False
         self._session.membership.position = Position(self.completed + 1)
+        self._session.is_at_end = False
         replaying = self._rounds.at_entry and self._keeper.enter()
-        if self._is_at_end(total):  # It has healed again, from a later step.
+        # It may have healed again meanwhile, from a later step.
+        if not self._reaches(total) or self._is_at_end(total):
             return False
-        self._keeper.is_passing_over = False
-        self._once_calls, self._once_seeds = len(self._own["once_results"]), 0
+        self._once_seeds = 0
         self._step = Step(self.completed + 1, self._rounds.begin_step(replaying), self._run)
         self._seed_generators("before", self._step.number)
         return True
@@ -265,10 +290,11 @@ class Replica:
         self._seed_generators("once", self.completed, self._once_seeds)
         participant.set_patient(True)
         self._in_once = True
-        try:
-            result = pickle.dumps(function())
-        finally:
-            self._in_once = False
+        modes = [(module, module.training) for module in self._model.modules()]
+        result = pickle.dumps(function())
+        for module, training in modes:  # Or an evaluation could leave this replica without dropout.
+            module.training = training
+        self._in_once = False
         self._session.confer(None)  # The other ranks may still be at it.
         participant.set_patient(False)
         membership.position = position

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import atexit
 import faulthandler
+import math
 import os
 import pickle
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -22,6 +24,7 @@ T = TypeVar("T")
 
 _SIGNAL_CHECK_SECONDS = 0.25
 _LEAVE_TIMEOUT_SECONDS = 10
+_QUIET_SECONDS = 10
 _HANG_SIGNAL = signal.SIGRTMIN + 7
 
 
@@ -59,6 +62,8 @@ class Session:
             )
         self.membership = membership
         self.rank, self.ranks = rank, ranks
+        self.is_at_end = False
+        """An exit would finish the job. Its status cannot be seen, so it takes this to tell."""
         self._holder = holder
         self._offered: list[object] = []  # Native code reads these until settle().
         self._signal = signal.SIGTERM
@@ -147,6 +152,19 @@ class Session:
         assert isinstance(turn, _core.Proceed)
         return turn.replaying
 
+    def join(self) -> bool:
+        """The first await_proceed(). Without a launcher, nothing else would tell of a long wait."""
+        due = time.monotonic() + _QUIET_SECONDS
+
+        def remark() -> None:
+            nonlocal due
+            if self.membership.standalone and self.rank == 0 and time.monotonic() > due:
+                due = math.inf
+                address = self.membership.lighthouse_address
+                print(f"roost: still waiting to join the job at {address}", file=sys.stderr)
+
+        return self.await_proceed(remark)
+
     def await_commit(self, kind: int) -> _core.Commit:
         """Leaves out any share that it is dealt."""
         while not isinstance(turn := self.next_turn(), _core.Commit):
@@ -172,7 +190,8 @@ class Session:
         if self._in_job and os.getpid() == self._pid:
             self._in_job = False
             atexit.unregister(self._finish_unless_failed)
-            self.participant.leave(finished, _LEAVE_TIMEOUT_SECONDS)
+            has_seat = self.participant.seats()[0] > 0
+            self.participant.leave(finished, _LEAVE_TIMEOUT_SECONDS if has_seat else 1)
 
     def _dismissed(self, dismissal: _core.Dismissal) -> BaseException:
         self._in_job = False
@@ -186,7 +205,7 @@ class Session:
 
     def _finish_unless_failed(self) -> None:
         if not hasattr(sys, "last_value"):
-            self.leave(finished=True)
+            self.leave(finished=self.is_at_end)
 
 
 def check_kind(commit: _core.Commit, kind: int) -> _core.Commit:

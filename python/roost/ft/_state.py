@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from roost.ft._filling import Filler, copied
 from roost.ft._tensors import as_bytes, dense_strides, distribute, is_distributed, local_part
 
 # Tensors up to this size are copied, so counters may change anywhere in the loop.
@@ -128,6 +129,18 @@ class Snapshot:
     def index_of(self, tensor: torch.Tensor) -> int | None:
         return self._indices.get(_identity(local_part(tensor)))
 
+    def is_same_as(self, later: Snapshot) -> bool:
+        def same(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+            if ours.nbytes > _COPY_LIMIT_BYTES:
+                return ours.data_ptr() == theirs.data_ptr()
+            return torch.equal(as_bytes(ours), as_bytes(theirs))
+
+        return (
+            self.head == later.head
+            and not self.changed()
+            and all(map(same, self.tensors, later.tensors))
+        )
+
     def changed(self) -> list[torch.Tensor]:
         return [tensor for tensor, version in self._aliased if tensor._version != version]
 
@@ -176,7 +189,7 @@ class RegisteredState:
         changed = {name: b for name, (b, version) in self._buffers.items() if b._version != version}
         if changed:
             warnings.warn(
-                f"the forward pass changes the buffer {next(iter(changed))}, so its final value "
+                f"the forward pass changes the buffer {next(iter(changed))}, so it and any like it "
                 "will depend on faults and on the number of replicas",
                 stacklevel=1,
             )
@@ -192,12 +205,13 @@ class RegisteredState:
     def restore(self, head: bytes, parts: Sequence[Any]) -> None:
         weights, contents, own = load_snapshot(head, parts, self.snapshot)
         self.model.load_state_dict(weights)
-        _into(self.own, own)
+        filler = Filler(self.model.state_dict(), weights)
+        filler.fill(self.own, own)
         for name, target in self.objects.items():
             if _has_state_dict(target):
-                target.load_state_dict(_copied(contents[name]))
+                target.load_state_dict(copied(contents[name]))
             else:
-                _into(target, contents[name])
+                filler.fill(target, contents[name])
 
 
 def _has_state_dict(value: object) -> bool:
@@ -206,40 +220,3 @@ def _has_state_dict(value: object) -> bool:
 
 def _contents_of(value: Any) -> Any:
     return value.state_dict() if _has_state_dict(value) else dict(value)
-
-
-def _copied(value: Any) -> Any:
-    """A tensor that is kept must not keep the whole transfer alive."""
-    if isinstance(value, torch.Tensor):
-        return value.clone()
-    if isinstance(value, dict):
-        for key, item in value.items():
-            value[key] = _copied(item)
-    elif isinstance(value, list):
-        value[:] = map(_copied, value)
-    return value
-
-
-def _into(old: Any, new: Any) -> Any:
-    """Fills containers and arrays in place, since the script may hold them under other names."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        items = [(key, _into(old.get(key), value)) for key, value in new.items()]
-        old.clear()
-        for key, value in items:
-            old[key] = value
-    elif isinstance(old, list) and isinstance(new, list):
-        old[:] = [_into(old[i] if i < len(old) else None, item) for i, item in enumerate(new)]
-    elif isinstance(old, set) and isinstance(new, set):
-        old.clear()
-        old.update(new)
-    elif type(old) is tuple and type(new) is tuple and len(old) == len(new):
-        return tuple(map(_into, old, new))
-    elif not all(getattr(old, key, 0) == getattr(new, key, 1) for key in ("shape", "dtype")):
-        return _copied(new)
-    elif isinstance(old, torch.Tensor):
-        old.detach().copy_(new)
-    elif getattr(getattr(old, "flags", None), "writeable", False):  # A NumPy array.
-        old[...] = new
-    else:
-        return _copied(new)
-    return old

@@ -28,7 +28,9 @@ def loss_of(model, number):
 
 def main(total):
     model, optimizer = build()
-    replica = roost.ft.Replica(model, {"optimizer": optimizer}, shares=SHARES)
+    torch.distributed.init_process_group("gloo")
+    world = torch.distributed.group.WORLD
+    replica = roost.ft.Replica(model, {"optimizer": optimizer}, shares=SHARES, data_group=world)
     for step in replica.steps(total):
         for share in step.shares():
             share.backward(loss_of(model, share.number))
@@ -39,7 +41,8 @@ def main(total):
             assert replica.once(lambda number=step.number: number) == step.number
         if Path("stop").exists():
             replica.stop()
-    torch.save(model.state_dict(), f"final-{os.environ['ROOST_REPLICA']}.pt")
+    if world.rank() == 0:
+        torch.save(model.state_dict(), f"final-{os.environ['ROOST_REPLICA']}.pt")
 
 
 if __name__ == "__main__":

@@ -87,6 +87,10 @@ def train(report, total=None):
         torch.nn.Dropout(0.1),
         torch.nn.Linear(options["width"], 1),
     )
+    if RANKS == 1:  # FSDP2 needs all ranks to use the same parameters.
+        model[2].bias.requires_grad_(False)
+        model[2].tied = model[0].bias
+        model[2].rare = torch.nn.Parameter(torch.ones(()))
     data_group = shard(model) if RANKS > 1 else None
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=10_000)  # Warming up.
@@ -103,6 +107,8 @@ def train(report, total=None):
             obey("rehearsal" if step.replaying else "forward")
             inputs = torch.randn(1 + (share.number + RANK) % 3, 48)
             loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+            if RANKS == 1 and share.number % 10 == 0:  # On one replica, and not in every step.
+                loss = loss + (model[2].rare * model[2].tied).square().mean()
             obey("loss", loss=loss)
             share.backward(loss, weight=len(inputs), stop=(ORDERS / "stop").exists())
             if REPLICA is not None and total is None:

@@ -1,0 +1,55 @@
+"""Lets a program that starts again from its first line find where its restored state belongs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+class Course:
+    """The loops and the calls of `once` outside them that a job has been through.
+
+    A loop is known by its total. Its place in the order would not do, since a script may leave out
+    the loops that `completed` has passed.
+    """
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+        # `loop` holds the total of the newest one, if any has begun.
+        state.update(loop=[], left_early=[], results=[])
+        self._results_used = 0
+        self.is_catching_up = False
+
+    def on_restored(self) -> None:
+        self.is_catching_up = bool(self._state["loop"] or self._state["results"])
+
+    def arrive(self) -> None:
+        self.is_catching_up = False
+        self._results_used = len(self._state["results"])
+
+    def has_passed(self, total: int | None, completed: int) -> bool:
+        if not self.is_catching_up or self._state["loop"] == [total]:
+            return False
+        return total in self._state["left_early"] or (total is not None and total <= completed)
+
+    def enter_loop(self, total: int | None, completed: int) -> None:
+        for previous in self._state["loop"]:
+            is_open = previous != total and (previous is None or previous > completed)
+            if is_open and previous not in self._state["left_early"]:
+                self._state["left_early"].append(previous)
+        self._state["loop"] = [total]
+
+    def recall_result(self) -> bytes | None:
+        if not self.is_catching_up or self._results_used >= len(self._state["results"]):
+            return None
+        kept = self._state["results"][self._results_used]
+        self._results_used += 1
+        result = bytearray(kept.numel())
+        torch.frombuffer(result, dtype=torch.uint8).copy_(kept)
+        return bytes(result)
+
+    def keep_result(self, result: bytes) -> None:
+        """As a tensor, which a snapshot need not copy."""
+        self._state["results"].append(torch.frombuffer(bytearray(result), dtype=torch.uint8))
+        self._results_used += 1

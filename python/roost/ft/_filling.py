@@ -1,0 +1,69 @@
+"""Restores plain containers in place, since a script may hold them under other names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from roost.ft._tensors import local_part
+
+
+def copied(value: Any) -> Any:
+    """A tensor that is kept must not keep the whole transfer alive."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, dict):
+        for key, item in value.items():
+            value[key] = copied(item)
+    elif isinstance(value, list):
+        value[:] = map(copied, value)
+    return value
+
+
+def _identity(value: Any) -> int:
+    return local_part(value).data_ptr() if isinstance(value, torch.Tensor) else id(value)
+
+
+class Filler:
+    """What a fresh process holds twice may have become two things since. It is filled only once."""
+
+    def __init__(self, weights: Mapping[str, Any], new_weights: Mapping[str, Any]) -> None:
+        self._sources = {_identity(old): new_weights[name] for name, old in weights.items()}
+        self._kept: list[Any] = [weights]  # So that no identity is used again.
+
+    def fill(self, old: Any, new: Any) -> Any:
+        """Returns `old` with the contents of `new`, or else a copy of `new`."""
+        if type(old) is tuple and type(new) is tuple and len(old) == len(new):
+            return tuple(map(self.fill, old, new))
+        if not _can_take(old, new):
+            return copied(new)
+        if (source := self._sources.get(_identity(old))) is not None:
+            return old if _identity(source) == _identity(new) else copied(new)
+        self._sources[_identity(old)] = new
+        self._kept.append(old)
+        if isinstance(old, dict):
+            items = [(key, self.fill(old.get(key), value)) for key, value in new.items()]
+            old.clear()
+            for key, value in items:
+                old[key] = value
+        elif isinstance(old, list):
+            old[:] = [self.fill(old[i] if i < len(old) else None, x) for i, x in enumerate(new)]
+        elif isinstance(old, set):
+            old.clear()
+            old.update(new)
+        elif isinstance(old, torch.Tensor):
+            old.detach().copy_(new)
+        else:
+            old[...] = new
+        return old
+
+
+def _can_take(old: Any, new: Any) -> bool:
+    if any(isinstance(old, kind) and isinstance(new, kind) for kind in (dict, list, set)):
+        return True
+    is_array = getattr(getattr(old, "flags", None), "writeable", False)  # NumPy's.
+    return (is_array or isinstance(old, torch.Tensor)) and all(
+        getattr(old, key) == getattr(new, key, None) for key in ("shape", "dtype")
+    )
