@@ -16,7 +16,8 @@ from jobs import running, wait_for, whole_lines
 REPLICAS = 4
 REPLICA = Path(__file__).with_name("replica.py")
 LIGHTHOUSE = "127.0.0.1:29510"
-TUNED = ("--join_timeout_ms", 200, "--quorum_tick_ms", 10, "--heartbeat_timeout_ms", 300)
+# A short join timeout would only make slow groups drop out and heal again and again.
+TUNED = ("--quorum_tick_ms", 10, "--heartbeat_timeout_ms", 300)
 
 
 class Fleet:

@@ -75,7 +75,7 @@ class Trainer:
         store = dist.TCPStore("127.0.0.1", 0, is_master=True)  # type: ignore[attr-defined]
         tuned = {"heartbeat_interval": timedelta(milliseconds=50)} if self.options.tuned else {}
         manager = torchft.Manager(
-            torchft.ProcessGroupGloo(timedelta(seconds=10 if self.options.tuned else 60)),
+            torchft.ProcessGroupGloo(timedelta(seconds=4 if self.options.tuned else 60)),
             load,
             lambda: {"model": self.model.state_dict(), "ballast": self.ballast},
             min_replica_size=1,

@@ -1,7 +1,7 @@
 """What faults, healing, checkpoints and Roost itself add to a step, against TorchFT and DDP.
 
-The argument is the Python of an environment with torchft. Run it on a machine that does nothing
-else, and in a network namespace, as `make bench` does.
+The first argument is the Python of an environment with torchft, and any others name parts to run.
+Run it on a machine that does nothing else, and in a network namespace, as `make bench` does.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from fleet import REPLICAS, Fleet, fleet_of
@@ -21,7 +22,7 @@ from jobs import read_events, verdict, wait_for
 GIBIBYTE = ("--ballast", 1024)
 FAULTS = 5
 STEPS = 150
-CHECKPOINT_EVERY = 60
+CHECKPOINT_EVERY = 80
 
 
 def kill_and_heal(fleet: Fleet) -> tuple[float, float]:
@@ -58,17 +59,15 @@ def fault_delays(name: str, fleet: Fleet) -> tuple[float, float]:
     return statistics.median(kills), statistics.median(heals)
 
 
-def compare_faults(peer: str) -> list[bool]:
+def compare_faults(peer: str, tuned: bool) -> list[bool]:
     with fleet_of("roost", *GIBIBYTE, flags=("--batch", "elastic")) as fleet:
         kill, heal = fault_delays("Roost", fleet)
-    with fleet_of("torchft", *GIBIBYTE, python=peer) as fleet:
-        default_kill, default_heal = fault_delays("TorchFT", fleet)
-    with fleet_of("torchft", *GIBIBYTE, "--tuned", python=peer) as fleet:
-        tuned_kill, tuned_heal = fault_delays("TorchFT, tuned", fleet)
+    name = "TorchFT, tuned" if tuned else "TorchFT"
+    with fleet_of("torchft", *GIBIBYTE, *["--tuned"] * tuned, python=peer) as fleet:
+        their_kill, their_heal = fault_delays(name, fleet)
     return [
-        fraction("delay at a kill, of TorchFT's", kill, default_kill, 100),
-        fraction("delay at a kill, of TorchFT's tuned", kill, tuned_kill, 5),
-        fraction("delay at healing, of TorchFT's better", heal, min(default_heal, tuned_heal), 5),
+        fraction(f"delay at a kill, against {name}", kill, their_kill, 5 if tuned else 100),
+        fraction(f"delay at healing, against {name}", heal, their_heal, 5),
     ]
 
 
@@ -88,9 +87,19 @@ def compare_steps(peer: str) -> list[bool]:
 
 def compare_checkpoints() -> list[bool]:
     with fleet_of("roost", *GIBIBYTE, flags=("--checkpoint-every", CHECKPOINT_EVERY)) as fleet:
-        usual, began = fleet.usual_step(30), time.time()
-        wait_for(lambda: len(read_events(fleet.folder / "run", "checkpoint")) == FAULTS)
-        ours = fleet.delay_since(began, usual) / FAULTS
+        fleet.wait_for_steps(FAULTS * CHECKPOINT_EVERY + CHECKPOINT_EVERY // 2)
+        assert len(read_events(fleet.folder / "run", "checkpoint")) == FAULTS
+        times = fleet.times()
+
+    def lasting(first: int, last: int) -> float:
+        """The mean time from the end of step `first` to that of `last`, after a checkpoint."""
+        starts = (CHECKPOINT_EVERY * (count + 1) - 1 for count in range(FAULTS))
+        return statistics.mean(times[start + last] - times[start + first] for start in starts)
+
+    # The write is over within half a period, so the other half shows what is usual.
+    half = CHECKPOINT_EVERY // 2
+    ours, at_once = lasting(0, half) - lasting(-half, 0), lasting(0, 1) - lasting(-half, 0) / half
+    print(f"a checkpoint adds {at_once * 1e3:.0f} ms to the step in which it is copied")
     import torch
 
     state, saves = [torch.ones(1 << 24) for _ in range(16)], []
@@ -100,7 +109,7 @@ def compare_checkpoints() -> list[bool]:
             torch.save(state, Path(folder, "state.pt"))
             saves.append(time.time() - began)
     theirs = statistics.median(saves)
-    print(f"a checkpoint holds Roost up for {ours * 1e3:.0f} ms; torch.save: {theirs * 1e3:.0f}")
+    print(f"and {ours * 1e3:.0f} ms in all while it is written; torch.save: {theirs * 1e3:.0f}")
     return [fraction("held up by a checkpoint, of torch.save", ours, theirs, 5)]
 
 
@@ -111,7 +120,14 @@ def fraction(name: str, ours: float, theirs: float, target: int) -> bool:
 
 def main() -> None:
     peer = str(Path(sys.argv[1]).absolute())
-    sys.exit(not all([*compare_steps(peer), *compare_faults(peer), *compare_checkpoints()]))
+    parts: dict[str, Callable[[], list[bool]]] = {
+        "steps": lambda: compare_steps(peer),
+        "defaults": lambda: compare_faults(peer, tuned=False),
+        "tuned": lambda: compare_faults(peer, tuned=True),
+        "checkpoints": compare_checkpoints,
+    }
+    met = [each for name in sys.argv[2:] or parts for each in parts[name]()]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

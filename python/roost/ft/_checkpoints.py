@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import hashlib
 import itertools
+import os
 import shutil
 import threading
 from collections.abc import Iterator
@@ -27,6 +28,9 @@ from roost.ft._tensors import dense_strides
 
 _NO_SPARE = torch.empty(0, dtype=torch.uint8)
 _WORTH_RESERVING_BYTES = 8 << 20
+_LOWEST_PRIORITY = (
+    19  # Should that starve a write, the wait for it at the next one frees the cores.
+)
 
 
 class Checkpointer:
@@ -146,6 +150,7 @@ class Checkpointer:
                 copies = _core.copy_parts(snapshot.parts(), self._spare)
             finally:
                 self._copied.set()
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _LOWEST_PRIORITY)
             tensors = dict(zip(names, map(_typed, copies, snapshot.tensors), strict=True))
             facts = {"step": step, "ranks": session.ranks, "settings": self._settings}
             files.write_rank(draft, session.rank, facts, snapshot.head, tensors)
