@@ -106,13 +106,12 @@ void FrameDecoder::recycle_bodies() { spares_ = std::make_shared<Spares>(); }
 
 std::span<std::byte> FrameDecoder::body_window() {
   if (!prefix_ || head_.size() < prefix_->head_size || prefix_->body_size == 0) return {};
-  if (body_received_ == body_capacity_) grow_body();
-  return {body_.get() + body_received_,
-          std::min(body_capacity_, prefix_->body_size) - body_received_};
+  const std::size_t size = prefix_->body_size;
+  if (body_received_ == body_capacity_) grow_body(size);
+  return {body_.get() + body_received_, std::min(body_capacity_, size) - body_received_};
 }
 
-void FrameDecoder::grow_body() {
-  const std::size_t size = prefix_.value().body_size;
+void FrameDecoder::grow_body(std::size_t size) {
   body_capacity_ = std::min(size, std::max(first_body_capacity, 2 * body_capacity_));
   if (spares_ && !body_ && size >= least_recycled_size) {
     body_capacity_ = first_body_capacity;

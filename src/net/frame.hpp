@@ -67,7 +67,7 @@ class FrameDecoder {
 
   struct Spares;
 
-  void grow_body();
+  void grow_body(std::size_t size);
   Bytes take_body();
   Frame attach(Frame frame, const FramePrefix& prefix);
 

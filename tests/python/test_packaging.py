@@ -19,15 +19,15 @@ def run(*command, **options):
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--sdist", "--wheel", "--outdir", folder, REPOSITORY)
+    # This builds the wheel from the sdist, which so needs no test of its own.
+    run(sys.executable, "-m", "build", "--outdir", folder, REPOSITORY)
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_trains(tmp_path, built, source):
     target = {
         "wheel": next(built.glob("*.whl")),
-        "sdist": next(built.glob("*.tar.gz")),
         "git": f"git+{REPOSITORY.as_uri()}",
     }[source]
     run(sys.executable, "-m", "venv", tmp_path / "venv")
