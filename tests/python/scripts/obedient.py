@@ -129,6 +129,7 @@ def train(report, total=None):
         report((step.number, RANK), hashlib.sha256(weights + rest).hexdigest())
         if total is None and step.metrics["stop"] > 0:
             break
+    replica.once(int)  # Tells a standalone lighthouse that the `break` was the end.
     obey("end")
 
 
