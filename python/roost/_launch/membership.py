@@ -35,6 +35,10 @@ class Dismissed(_core.RoostError):
         self._detail = detail
 
 
+def cause_of(reason: _core.Reason, detail: str) -> str:
+    return ": ".join(filter(None, [_core.describe(reason), detail]))
+
+
 class JobOver(SystemExit):
     """Ends a replica that came after the job's end, before it can overwrite any result."""
 

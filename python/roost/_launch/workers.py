@@ -16,6 +16,7 @@ from roost._launch.membership import (
     JobOver,
     Left,
     Membership,
+    cause_of,
     grant,
     granted,
     start_lighthouse,
@@ -115,7 +116,7 @@ class TrainerActor(JobMember):
         member = self._membership
         kind, cause, origin = "exception", format_traceback(error), None
         if isinstance(error, Dismissed) and error._reason is not Reason.MISMATCH:
-            kind, cause = error._reason.name.lower(), _cause_of(error._reason, error._detail)
+            kind, cause = error._reason.name.lower(), cause_of(error._reason, error._detail)
             origin = kind if error._reason is Reason.DIVERGED else None
         else:
             place = traceback.extract_tb(error.__traceback__)[-1]
@@ -134,10 +135,6 @@ class TrainerActor(JobMember):
             if not self._has_worked:
                 self._owner.trainer_worked.broadcast()
             self._has_worked = True
-
-
-def _cause_of(reason: Reason, detail: str) -> str:
-    return ": ".join(filter(None, [describe(reason), detail]))
 
 
 class LighthouseActor(JobMember):
@@ -188,7 +185,7 @@ class LighthouseActor(JobMember):
             own_mesh.give_up.broadcast(error)
 
     def _evict(self, removal: Removal) -> None:
-        cause = _cause_of(removal.reason, removal.detail)
+        cause = cause_of(removal.reason, removal.detail)
         kind = removal.reason.name.lower()
         fault = Fault("trainer", removal.replica, kind, cause, socket.gethostname())
         self._owner.evict.broadcast(removal.replica, removal.incarnation, fault)

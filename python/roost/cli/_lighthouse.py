@@ -10,6 +10,7 @@ from roost import _core
 from roost._launch.addresses import DEFAULT_PORT
 from roost._launch.display import say
 from roost._launch.events import Paused, remark_on
+from roost._launch.membership import cause_of
 from roost._launch.options import InputError, Number, user_path
 from roost._launch.standalone import StandaloneLighthouse
 
@@ -64,7 +65,7 @@ def lighthouse(
         while True:
             match event := server.core.next_event(_SIGNAL_CHECK_SECONDS):
                 case _core.Removal():
-                    cause = ": ".join(filter(None, [_core.describe(event.reason), event.detail]))
+                    cause = cause_of(event.reason, event.detail)
                     say(f"replica {event.replica} is out: {cause}")
                 case _core.Pause():
                     say(str(remark_on(Paused(event.replica, event.seconds))))

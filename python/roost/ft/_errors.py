@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from roost._core import Dismissal, Reason, RoostError, describe
-from roost._launch.membership import Dismissed, JobOver
+from roost._launch.membership import Dismissed, JobOver, cause_of
 
 
 class EvictedError(Dismissed):
@@ -24,7 +24,7 @@ class DivergedError(Dismissed):
 
 def error_for(dismissal: Dismissal) -> RoostError | JobOver:
     reason, detail = dismissal.reason, dismissal.detail
-    cause = ": ".join(filter(None, [describe(reason), detail]))
+    cause = cause_of(reason, detail)
     if reason is Reason.JOB_OVER:
         return JobOver()
     if reason is Reason.MISMATCH:
