@@ -79,6 +79,7 @@ if(ROOST_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
   nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE roost_runtime)
+  target_compile_definitions(_core PRIVATE ROOST_VERSION="${PROJECT_VERSION}")
   set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   nanobind_add_stub(stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core>
     DEPENDS _core)

@@ -16,8 +16,9 @@ enum class Fault : std::uint8_t {
   limit,  // A stated bound was passed.
   aborted,
   deadlock,
-  raised,  // An actor's method threw. The actor lives on.
-  failed,  // An actor has failed or was stopped.
+  raised,   // An actor's method threw. The actor lives on.
+  failed,   // An actor has failed or was stopped.
+  refused,  // Nothing listens at the address.
 };
 
 // Something that can go wrong in a correct program.

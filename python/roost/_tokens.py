@@ -10,6 +10,8 @@ import tempfile
 import warnings
 from pathlib import Path
 
+from roost._private_files import save_private
+
 _TOKEN_SIZES = range(16, 1025)
 
 
@@ -31,15 +33,27 @@ def read_token(path: Path) -> bytes:
     return token.encode()
 
 
-def user_token() -> bytes:
-    """From the file that ROOST_TOKEN_FILE names, or else the user's own, made at first use."""
+def new_token() -> bytes:
+    return secrets.token_hex(32).encode()
+
+
+def write_token(path: Path) -> None:
+    save_private(path, new_token() + b"\n")
+
+
+def user_token_file() -> Path:
+    """The one that ROOST_TOKEN_FILE names, or else the user's own, made at first use."""
     if named := os.environ.get("ROOST_TOKEN_FILE"):
-        return read_token(Path(named))
+        return Path(named)
     path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "roost", "token")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-            print(secrets.token_hex(32), file=draft, flush=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
+            draft.write(new_token() + b"\n")
             with contextlib.suppress(FileExistsError):  # Of several who start at once, one wins.
                 os.link(draft.name, path)
-    return read_token(path)
+    return path
+
+
+def user_token() -> bytes:
+    return read_token(user_token_file())

@@ -33,6 +33,7 @@ struct Letter {
   std::uint32_t first_index = 0;  // In `extent`, for a letter to just one of its ranks.
   std::uint64_t call = 0;         // 0 if no reply is wanted.
   bool merge = false;             // The replies of one host's ranks travel together.
+  bool detached = false;          // The spawned actor outlives its owner.
 };
 
 struct Credit {

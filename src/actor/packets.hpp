@@ -85,7 +85,7 @@ struct Recipe {
   bool operator==(const Recipe&) const = default;
 };
 
-// The procs are leased to the sender: they are killed when it ends.
+// The procs are leased to the sender: they are killed when it ends, unless they are detached.
 struct SpawnProcs {
   std::uint64_t mesh = 0;
   std::vector<std::uint32_t> ranks;
@@ -93,6 +93,7 @@ struct SpawnProcs {
   std::string name;
   bool restartable = false;
   std::optional<ProcRef> output;  // Who gets what they print. Otherwise they share the agent's.
+  bool detached = false;
 };
 
 // The end of these procs is no fault. Those left after the grace are killed.
@@ -112,6 +113,7 @@ struct Connect {
   ProcId peer;
 };
 
+// The answer is the agent's edition.
 struct Ping {
   std::uint64_t call = 0;
   std::uint32_t index = 0;
@@ -123,6 +125,7 @@ struct Attach {
   net::Token token;
   std::uint32_t patience_ms = 0;
   std::uint32_t silence_ms = 0;
+  net::Address via;  // A tunnel to the host, if it takes one.
 };
 
 struct ShutDown {};
@@ -149,16 +152,32 @@ struct HostDown {
   std::string cause;
 };
 
-// Between agents: first from the dialer, and then back.
+// Between agents: first from the dialer, and then back. An answer without a session refuses it.
 struct Greeting {
   net::Address from;
   net::Address to;
   std::uint32_t silence_ms = 0;
+  std::uint64_t session = 0;
+  std::uint64_t your_session = 0;  // If it has had a link before.
+  std::uint64_t received = 0;
 };
 
-struct Heartbeat {};
+// Between agents: the number of the next packet on this link. These four kinds have none.
+struct Rewind {
+  std::uint64_t next = 0;
+};
 
-using Packet = std::variant<Mail, Notice, Order, Ready, Connected, HostDown, Greeting, Heartbeat>;
+struct Heartbeat {
+  std::uint64_t received = 0;
+};
+
+// So that nobody waits for an agent that has ended to come back.
+struct Farewell {
+  std::string cause;
+};
+
+using Packet = std::variant<Mail, Notice, Order, Ready, Connected, HostDown, Greeting, Rewind,
+                            Heartbeat, Farewell>;
 
 // The body of a letter to `output_mailbox`.
 struct Output {

@@ -86,6 +86,7 @@ void Residents::admit(Delivery& order) {
   address->actor = id;
   address->owner = order.from.caller;
   address->restartable = letter.restartable;
+  address->detached = letter.detached;
   Actor& actor = actors_[id];
   actor.mailbox = letter.subject;
   actor.name = text("{}[{}]", letter.name, order.index());
@@ -121,7 +122,7 @@ void Residents::proc_down(const ProcId& proc) {
     address.mailbox.forget_sender(proc);
     if (address.owner && address.owner->id == proc) {
       address.owner.reset();
-      orphans.push_back(id);
+      if (!address.detached) orphans.push_back(id);
     }
   }
   for (const MailboxId orphan : orphans) {

@@ -72,6 +72,7 @@ class Residents {
     ActorId actor = 0;     // 0 between two lives.
     std::optional<ProcRef> owner;
     bool restartable = false;
+    bool detached = false;
   };
 
   struct Debt {

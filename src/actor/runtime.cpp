@@ -160,13 +160,15 @@ void Runtime::take_over(ReplyAddress& address, const ProcRef& lender, ActorId ac
 }
 
 CallPtr Runtime::attach(const std::vector<net::Address>& hosts, const net::Token& token,
-                        Duration patience, Duration silence) {
+                        Duration patience, Duration silence,
+                        const std::vector<net::Address>& tunnels) {
   for (const net::Address& host : hosts) net::check_address(host);
   const Turn turn(*this);
   CallPtr call = calls_.open(hosts);
   for (std::uint32_t index = 0; index < hosts.size(); ++index) {
     router_.order(self_.host,
-                  Attach{hosts[index], token, in_milliseconds(patience), in_milliseconds(silence)});
+                  Attach{hosts[index], token, in_milliseconds(patience), in_milliseconds(silence),
+                         index < tunnels.size() ? tunnels[index] : ""});
     router_.order(hosts[index], Ping{call->id(), index});
   }
   return call;

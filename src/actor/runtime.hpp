@@ -91,7 +91,7 @@ class Runtime {
   // Hosts. Each call has an answer for each, which says whether it was reached; after a shutdown
   // that is `failed`.
   CallPtr attach(const std::vector<net::Address>& hosts, const net::Token& token, Duration patience,
-                 Duration silence);
+                 Duration silence, const std::vector<net::Address>& tunnels = {});
   CallPtr shut_down(const std::vector<net::Address>& hosts);
 
  private:

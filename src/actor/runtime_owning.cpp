@@ -47,9 +47,13 @@ CallPtr Runtime::start(const Blueprint& mesh, std::optional<std::uint32_t> index
   for (std::size_t i = 0; mesh.of_procs() && i < procs.ranks.size();) {
     const std::uint32_t first = procs.ranks[i];
     const bool shared = mesh.recipes.size() == 1;
-    SpawnProcs order{
-        mesh.id(),  {}, mesh.recipes.at(shared ? 0 : first), mesh.name, mesh.restart.has_value(),
-        mesh.output};
+    SpawnProcs order{mesh.id(),
+                     {},
+                     mesh.recipes.at(shared ? 0 : first),
+                     mesh.name,
+                     mesh.restart.has_value(),
+                     mesh.output,
+                     mesh.detached};
     const std::size_t count = shared && !index ? members.procs.per_host : 1;
     while (order.ranks.size() < count) order.ranks.push_back(procs.ranks.at(i++));
     router_.order(members.procs.host_of(first), std::move(order));
@@ -65,7 +69,8 @@ CallPtr Runtime::start(const Blueprint& mesh, std::optional<std::uint32_t> index
                 .extent = mesh.extent,
                 .subject = members.mailbox,
                 .restartable = mesh.restart.has_value(),
-                .first_index = index.value_or(0)};
+                .first_index = index.value_or(0),
+                .detached = mesh.detached};
   return send(procs, std::move(letter), mesh.body,
               index ? std::nullopt : std::optional(Gather::merged));
 }
@@ -110,6 +115,7 @@ std::vector<CallPtr> Runtime::stop_owned(ActorId actor, const Ending& ending, Du
   const std::string reason = "its owner has ended";
   std::vector<CallPtr> calls;
   for (const BlueprintPtr& mesh : supervision_.expect_end_of_owned(actor)) {
+    if (mesh->detached) continue;
     calls.push_back(stop(mesh->members, reason, grace));
     // After a failure, nobody waits for them to work through their mailboxes.
     if (ending.fate != Fate::stopped && !mesh->of_procs()) {
@@ -140,6 +146,7 @@ void Runtime::on_ended(ActorId actor) {
   deadlocks_.forget(actor);
   const std::string reason = "its owner has ended";
   for (const BlueprintPtr& mesh : supervision_.release_owned(actor)) {
+    if (mesh->detached) continue;
     if (mesh->of_procs()) {
       stop(mesh->members, reason, orphan_grace);
     } else {

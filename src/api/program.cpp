@@ -206,8 +206,8 @@ void on_unhandled_failure(std::function<void(const MeshFailure&)> hook) {
 }
 
 void run_worker(const std::string& address, const std::string& token) {
-  host::LocalAgent agent(api::own_recipe(api::agent_flag), api::token_from(token), address,
-                         api::own_program());
+  host::LocalAgent agent(api::own_recipe(api::agent_flag), api::token_from(token),
+                         host::Worker{address, api::own_program()});
   while (!agent.wait(std::chrono::hours(1))) {
   }
   if (!agent.stop())

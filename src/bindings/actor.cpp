@@ -103,7 +103,7 @@ void bind_lives(nb::class_<Runtime>& runtime) {
           "spawn",
           [](Runtime& self, ActorId owner, const Addressed& members, nb::handle body,
              std::optional<RestartPolicy> restart, std::vector<actor::Recipe> recipes,
-             const std::optional<Destination>& output) {
+             const std::optional<Destination>& output, bool detached) {
             actor::Blueprint mesh{owner,
                                   members.letter.name,
                                   members.to,
@@ -112,10 +112,11 @@ void bind_lives(nb::class_<Runtime>& runtime) {
                                   restart,
                                   std::move(recipes)};
             if (output) mesh.output = output->procs.at(output->ranks.at(0));
+            mesh.detached = detached;
             return self.spawn(std::move(mesh));
           },
           nb::arg("owner"), nb::arg("members"), nb::arg("body"), nb::arg("restart").none(),
-          nb::arg("recipes"), nb::arg("output").none())
+          nb::arg("recipes"), nb::arg("output").none(), nb::arg("detached"))
       .def("stop_procs",
            [](Runtime& self, const Destination& procs, const std::string& reason, double grace) {
              return self.stop_procs(procs, reason, to_duration(grace));
@@ -125,8 +126,8 @@ void bind_lives(nb::class_<Runtime>& runtime) {
       .def("stop_actors", &Runtime::stop_actors)
       .def("attach",
            [](Runtime& self, const std::vector<std::string>& hosts, const net::Token& token,
-              double patience, double silence) {
-             return self.attach(hosts, token, to_duration(patience), to_duration(silence));
+              double patience, double silence, const std::vector<std::string>& tunnels) {
+             return self.attach(hosts, token, to_duration(patience), to_duration(silence), tunnels);
            })
       .def("shut_down", &Runtime::shut_down);
 }

@@ -1,4 +1,5 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -6,6 +7,7 @@
 #include "host/local_agent.hpp"
 #include "host/process.hpp"
 #include "host/template.hpp"
+#include "net/codec.hpp"
 
 namespace roost::bindings {
 
@@ -20,18 +22,32 @@ void bind_host(nb::module_& module) {
             return self.wait(to_duration(seconds));
           },
           ReleaseGil())
+      .def_prop_ro("address", &host::LocalAgent::address)
+      .def("give_notice", &host::LocalAgent::give_notice)
       .def("stop", &host::LocalAgent::stop, ReleaseGil());
 
+  nb::class_<host::Worker>(module, "Worker")
+      .def(
+          "__init__",
+          [](host::Worker* self, std::string listen, const nb::bytes& program, std::string edition,
+             double grace, std::optional<double> once) {
+            const auto in_ms = [](double seconds) {
+              return static_cast<std::uint64_t>(to_duration(seconds) /
+                                                std::chrono::milliseconds(1));
+            };
+            new (self)
+                host::Worker{std::move(listen), std::string(chars_of(program)), std::move(edition),
+                             in_ms(grace), once ? std::optional(in_ms(*once)) : std::nullopt};
+          },
+          nb::arg("listen"), nb::arg("program"), nb::arg("edition"), nb::arg("grace"),
+          nb::arg("once").none());
   module.def(
       "start_agent",
-      [](const actor::Recipe& recipe, const net::Token& token, std::optional<std::string> listen,
-         const nb::bytes& program) {
-        std::string path(chars_of(program));
+      [](const actor::Recipe& recipe, const net::Token& token, std::optional<host::Worker> worker) {
         const WithoutGil released;
-        return new host::LocalAgent(recipe, token, std::move(listen), std::move(path));
+        return new host::LocalAgent(recipe, token, std::move(worker));
       },
-      nb::rv_policy::reference, nb::arg("recipe"), nb::arg("token"), nb::arg("listen").none(),
-      nb::arg("program"));
+      nb::rv_policy::reference, nb::arg("recipe"), nb::arg("token"), nb::arg("worker").none());
 
   module.def(
       "start_controller",
@@ -57,6 +73,9 @@ void bind_host(nb::module_& module) {
         },
         nullptr);
   });
+  module.attr("VERSION") = ROOST_VERSION;
+  module.attr("PROTOCOL") = net::protocol_version;
+  module.def("interfaces", &net::interfaces);
   module.def("check_address", &net::check_address);
   module.def("bind_to_cpus", &host::bind_to_cpus);
   module.def("bind_to_memory", &host::bind_to_memory);

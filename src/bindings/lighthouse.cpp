@@ -8,10 +8,69 @@
 #include "quorum/lighthouse_server.hpp"
 
 namespace roost::bindings {
+namespace {
+
+// Calls a Python object that has the two methods of a FolderRegister, from any thread.
+class PythonRegister : public quorum::Register {
+ public:
+  explicit PythonRegister(nb::object object) : object_(std::move(object)) {}
+
+  Value load() const override {
+    const nb::gil_scoped_acquire gil;
+    const auto [version, bytes] = nb::cast<std::pair<std::uint64_t, nb::bytes>>(call("load"));
+    return {version, std::string(chars_of(bytes))};
+  }
+
+  bool compare_and_swap(std::uint64_t expected, const std::string& bytes) const override {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<bool>(call("compare_and_swap", expected, to_python(bytes)));
+  }
+
+  std::string name() const override { return "the run folder"; }
+
+ private:
+  nb::object call(const char* method, const auto&... arguments) const {
+    try {
+      return object_.attr(method)(arguments...);
+    } catch (const nb::python_error& error) {
+      throw Error(Fault::system,
+                  std::string("cannot use the view store: ") + nb::str(error.value()).c_str());
+    }
+  }
+
+  nb::object object_;
+};
+
+quorum::ViewStore store_from(nb::object store) {
+  if (nb::isinstance<nb::bytes>(store))
+    return quorum::ViewStore(chars_of(nb::cast<nb::bytes>(store)));
+  return quorum::ViewStore(std::make_shared<PythonRegister>(std::move(store)));
+}
+
+void bind_register(nb::module_& module) {
+  using quorum::FolderRegister;
+  nb::class_<FolderRegister>(module, "FolderRegister")
+      .def("__init__", [](FolderRegister* self,
+                          const nb::bytes& folder) { new (self) FolderRegister(chars_of(folder)); })
+      .def("load",
+           [](const FolderRegister& self) {
+             const auto [version, bytes] = self.load();
+             return std::pair(version, to_python(bytes));
+           })
+      .def("compare_and_swap",
+           [](const FolderRegister& self, std::uint64_t expected, const nb::bytes& bytes) {
+             const std::string copy(chars_of(bytes));
+             const WithoutGil released;
+             return self.compare_and_swap(expected, copy);
+           });
+}
+
+}  // namespace
 
 void bind_lighthouse(nb::module_& module) {
   using quorum::LighthouseServer;
   using quorum::Reason;
+  bind_register(module);
   module.attr("MAX_SHARES") = quorum::max_shares;
   nb::enum_<Reason>(module, "Reason")
       .value("DIED", Reason::died)
@@ -47,23 +106,27 @@ void bind_lighthouse(nb::module_& module) {
   nb::class_<LighthouseServer>(module, "Lighthouse")
       .def(
           "__init__",
-          [](LighthouseServer* self, const nb::bytes& view_store, const net::Address& address,
+          [](LighthouseServer* self, nb::object view_store, const net::Address& address,
              const net::Token& token, std::uint32_t replicas, std::uint32_t min_replicas,
-             double start_timeout, double silence_timeout, double hang_timeout) {
+             double start_timeout, double silence_timeout, double hang_timeout,
+             double isolation_timeout) {
             new (self)
                 LighthouseServer({.min_replicas = min_replicas,
                                   .start_replicas = replicas,
                                   .start_timeout = to_duration(start_timeout),
                                   .silence_timeout = to_duration(silence_timeout),
                                   .hang_timeout = to_duration(hang_timeout),
-                                  .holder_timeout = to_duration(hang_timeout)},
-                                 quorum::ViewStore(chars_of(view_store)),
+                                  .holder_timeout = to_duration(hang_timeout),
+                                  .isolation_timeout = to_duration(isolation_timeout)},
+                                 store_from(std::move(view_store)),
                                  address.empty() ? net::fresh_unix_address() : address, token);
           },
           nb::arg("view_store"), nb::arg("address"), nb::arg("token"), nb::arg("replicas"),
           nb::arg("min_replicas"), nb::arg("start_timeout"), nb::arg("silence_timeout"),
-          nb::arg("hang_timeout"))
+          nb::arg("hang_timeout"), nb::arg("isolation_timeout"))
       .def_prop_ro("address", &LighthouseServer::address)
+      .def_prop_ro("term", &LighthouseServer::term)
+      .def_prop_ro("is_deposed", &LighthouseServer::is_deposed)
       .def("report_death",
            [](LighthouseServer& self, std::uint32_t replica, std::uint64_t incarnation) {
              self.report_death({replica, incarnation});

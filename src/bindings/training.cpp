@@ -126,14 +126,15 @@ void bind_settings(nb::module_& module) {
 }
 
 void construct_participant(Participant* self, std::shared_ptr<Crew> crew, const net::Token& token,
-                           const net::Address& lighthouse, const nb::bytes& view_store,
+                           const net::Address& lighthouse, const nb::bytes& lighthouse_file,
                            const net::Address& listen, bool shares_memory, std::uint32_t replica,
                            std::uint64_t incarnation, const std::string& name,
                            const quorum::Charter& charter, std::uint64_t progress,
-                           std::size_t floats, double patience, int hang_signal) {
+                           std::size_t floats, double patience, double link_timeout,
+                           int hang_signal) {
   const replica::ParticipantSettings settings{{replica, incarnation},
                                               lighthouse,
-                                              std::string(chars_of(view_store)),
+                                              std::string(chars_of(lighthouse_file)),
                                               listen,
                                               shares_memory,
                                               name,
@@ -141,6 +142,7 @@ void construct_participant(Participant* self, std::shared_ptr<Crew> crew, const 
                                               progress,
                                               floats,
                                               to_duration(patience),
+                                              to_duration(link_timeout),
                                               hang_signal};
   const WithoutGil released;
   new (self) Participant(std::move(crew), settings, token);
@@ -149,10 +151,10 @@ void construct_participant(Participant* self, std::shared_ptr<Crew> crew, const 
 void bind_participant(nb::module_& module) {
   nb::class_<Participant>(module, "Participant")
       .def("__init__", &construct_participant, nb::arg("crew"), nb::arg("token"),
-           nb::arg("lighthouse"), nb::arg("view_store"), nb::arg("listen"),
+           nb::arg("lighthouse"), nb::arg("lighthouse_file"), nb::arg("listen"),
            nb::arg("shares_memory"), nb::arg("replica"), nb::arg("incarnation"), nb::arg("name"),
            nb::arg("charter"), nb::arg("progress"), nb::arg("floats"), nb::arg("patience"),
-           nb::arg("hang_signal"))
+           nb::arg("link_timeout"), nb::arg("hang_signal"))
       .def("enter", &Participant::enter, nb::arg("keeps_state"))
       .def(
           "begin",

@@ -6,16 +6,18 @@
 
 #include "base/hash.hpp"
 #include "base/random.hpp"
+#include "base/text.hpp"
 #include "net/codec.hpp"
 #include "net/shared_memory.hpp"
 
 namespace roost::collective {
 
 Exchange::Exchange(net::EventLoop& loop, const net::Address& address, net::Token token,
-                   bool shares_memory, OnBroken on_broken)
+                   bool shares_memory, OnBroken on_broken, Duration link_timeout)
     : loop_(loop),
       token_(std::move(token)),
       on_broken_(std::move(on_broken)),
+      link_timeout_(link_timeout),
       listener_(loop, address, token_, inbound_handlers()),
       local_listener_(loop, net::fresh_unix_address(), token_, inbound_handlers()),
       endpoint_{random_id(), listener_.address(), shares_memory ? net::local_domain() : "",
@@ -72,8 +74,11 @@ void Exchange::enter(std::uint64_t epoch, std::vector<Endpoint> ranks) {
         loop_, is_near(other) ? other.local_address : other.address, token_,
         {.on_frame = [](const net::LinkPtr&,
                         const net::Frame&) { throw Error(Fault::protocol, "unexpected reply"); },
-         .on_broken = [this, epoch, peer](const net::LinkPtr&,
-                                          const Error& error) { on_broken_(epoch, peer, error); }});
+         .on_broken =
+             [this, epoch, peer, address = other.address](const net::LinkPtr&, const Error& error) {
+               on_broken_(epoch, peer, {error.kind(), text("{}: {}", address, error.what())});
+             },
+         .delivery_timeout = link_timeout_});
   }
 }
 

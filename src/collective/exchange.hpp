@@ -41,7 +41,7 @@ class Exchange {
   };
 
   Exchange(net::EventLoop& loop, const net::Address& address, net::Token token, bool shares_memory,
-           OnBroken on_broken);
+           OnBroken on_broken, Duration link_timeout = {});
 
   void start();
   const Endpoint& endpoint() const { return endpoint_; }
@@ -90,6 +90,7 @@ class Exchange {
   net::EventLoop& loop_;
   net::Token token_;
   OnBroken on_broken_;
+  Duration link_timeout_;
   net::Pump pump_{loop_};
   Doorbell doorbell_;
   net::Listener listener_;

@@ -9,12 +9,14 @@
 namespace roost::heal {
 
 Donor::Donor(net::EventLoop& loop, const net::Address& address, const net::Token& token,
-             quorum::MemberId self, std::uint32_t rank, OnUndelivered on_undelivered)
+             quorum::MemberId self, std::uint32_t rank, OnUndelivered on_undelivered,
+             Duration link_timeout)
     : loop_(loop),
       token_(token),
       self_(self),
       rank_(rank),
       on_undelivered_(std::move(on_undelivered)),
+      link_timeout_(link_timeout),
       exporter_(loop, address, token) {}
 
 void Donor::offer(const std::vector<quorum::Lesson>& lessons, Shipment snapshot) {
@@ -32,7 +34,8 @@ void Donor::offer(const std::vector<quorum::Lesson>& lessons, Shipment snapshot)
         {.on_frame = [this, id = lesson.id](const net::LinkPtr&,
                                             const net::Frame& frame) { on_receipt(id, frame); },
          .on_broken = [this, id = lesson.id](const net::LinkPtr&,
-                                             const Error& error) { on_broken(id, error); }});
+                                             const Error& error) { on_broken(id, error); },
+         .delivery_timeout = link_timeout_});
   }
   copying_ = std::async(std::launch::async, &Donor::ship, this, ids, std::move(snapshot),
                         std::exchange(spare_, {}));

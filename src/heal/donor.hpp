@@ -21,7 +21,8 @@ class Donor {
   using OnUndelivered = std::function<void(const quorum::Undelivered&)>;
 
   Donor(net::EventLoop& loop, const net::Address& address, const net::Token& token,
-        quorum::MemberId self, std::uint32_t rank, OnUndelivered on_undelivered);
+        quorum::MemberId self, std::uint32_t rank, OnUndelivered on_undelivered,
+        Duration link_timeout = {});
 
   void start() { exporter_.start(); }
 
@@ -56,6 +57,7 @@ class Donor {
   quorum::MemberId self_;
   std::uint32_t rank_;
   OnUndelivered on_undelivered_;
+  Duration link_timeout_;
   rdma::Exporter exporter_;
 
   std::mutex mutex_;

@@ -2,6 +2,7 @@
 
 #include "host/agent.hpp"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -25,12 +26,13 @@ constexpr Duration wait_for_exit = std::chrono::seconds(10);
 Agent::Agent(net::EventLoop& loop, const AgentSetup& setup, std::function<void()> on_shut_down)
     : loop_(loop),
       on_shut_down_(std::move(on_shut_down)),
+      worker_(setup.worker),
       peers_(loop, setup.token, setup.name,
              {[this](actor::Packet packet, Bytes body) {
                 receive(std::move(packet), std::move(body), nullptr);
               },
               std::bind_front(&Agent::on_host_lost, this)}),
-      nursery_(loop, setup.token, setup.program,
+      nursery_(loop, setup.token, setup.worker ? setup.worker->program : "",
                [this](const ProcId& id, Nursery::Id child, const std::string& cause, bool crashed) {
                  const auto entry = procs_.find(id);
                  if (entry == procs_.end() || entry->second.child != child) return;
@@ -43,7 +45,27 @@ Agent::Agent(net::EventLoop& loop, const AgentSetup& setup, std::function<void()
                 mail.from.host = peers_.own_name();
                 route(std::move(mail), std::move(body));
               }),
-      segments_(loop) {}
+      segments_(loop) {
+  if (!worker_ || !worker_->once_ms) return;
+  loop_.after(std::chrono::milliseconds(*worker_->once_ms), [this] {
+    ends_when_idle_ = true;
+    end_if_idle();
+  });
+}
+
+void Agent::on_notice() {
+  if (std::exchange(has_notice_, true)) return;
+  for (const auto& [id, proc] : procs_) nursery_.terminate(proc.child);
+  if (!worker_) return;
+  loop_.after(std::chrono::milliseconds(worker_->grace_ms), on_shut_down_);
+  ends_when_idle_ = true;
+  end_if_idle();
+}
+
+void Agent::end_if_idle() {
+  const auto is_wanted = [](const auto& entry) { return entry.second.owner.has_value(); };
+  if (ends_when_idle_ && std::ranges::none_of(procs_, is_wanted)) on_shut_down_();
+}
 
 void Agent::add_controller(const ProcId& id, Fd socket) {
   link_up(id, procs_[id], std::move(socket));
@@ -96,7 +118,13 @@ void Agent::spawn(const actor::Order& order, const actor::SpawnProcs& request) {
     if (proc == nullptr || proc->child != 0) continue;
     proc->owner = order.from;
     proc->restartable = request.restartable;
+    proc->detached = request.detached;
     proc->acquaintances.insert(order.from);
+    if (worker_ && has_notice_) {
+      end(id, {Fate::failed, "its process could not start: its host is shutting down"});
+      continue;
+    }
+    ends_when_idle_ = worker_ && worker_->once_ms;
     proc->child = nursery_.launch({id, order.host}, request.recipe, [this, id, request] {
       std::vector<Fd> descriptors;
       const auto waiting = procs_.find(id);
@@ -168,6 +196,7 @@ void Agent::on_end(const ProcId& id, const std::string& cause) {
   }
   for (const ProcRef& acquaintance : proc.acquaintances) route({acquaintance, down});
   on_gone([&](const ProcRef& other) { return other.id == id; });
+  end_if_idle();
 }
 
 // Ends the leases and output of procs anywhere that have ended.
@@ -175,7 +204,7 @@ void Agent::on_gone(const std::function<bool(const ProcRef&)>& is_gone) {
   output_.forget_controllers(is_gone);
   std::vector<ProcId> orphans;
   for (const auto& [id, proc] : procs_) {
-    if (proc.owner && is_gone(*proc.owner)) orphans.push_back(id);
+    if (proc.owner && !proc.detached && is_gone(*proc.owner)) orphans.push_back(id);
   }
   for (const ProcId& id : orphans) {
     const Ending orphaned{Fate::failed, "its process was killed, because its owner's has ended"};

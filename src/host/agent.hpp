@@ -27,6 +27,9 @@ class Agent {
   Peers& peers() { return peers_; }
   // Call at each SIGCHLD.
   void reap() { nursery_.reap(); }
+  // The machine is about to be taken away. Each proc gets SIGTERM. A worker starts no more, and
+  // ends with the last of them or after its grace.
+  void on_notice();
 
  private:
   // The place of one proc. It is made at the first word of the proc, so that mail can wait in its
@@ -39,6 +42,7 @@ class Agent {
     std::optional<actor::ProcRef> owner;
     Nursery::Id child = 0;
     bool restartable = false;
+    bool detached = false;
     bool killed = false;
     std::optional<actor::Ending> ending;  // If it was asked for.
   };
@@ -61,9 +65,13 @@ class Agent {
   void on_end(const actor::ProcId& id, const std::string& cause);
   void on_gone(const std::function<bool(const actor::ProcRef&)>& is_gone);
   void on_host_lost(const actor::HostDown& down);
+  void end_if_idle();
 
   net::EventLoop& loop_;
   std::function<void()> on_shut_down_;
+  std::optional<Worker> worker_;
+  bool has_notice_ = false;
+  bool ends_when_idle_ = false;
   Peers peers_;
   Nursery nursery_;
   OutputRelay output_;

@@ -135,7 +135,11 @@ void Agent::route(actor::Order order) {
                         [&](const actor::EndProc& request) { end(request.proc, request.ending); },
                         [&](const actor::Connect& request) { connect(order.from, request.peer); },
                         [&](const actor::Ping& ping) {
-                          route({order.from, actor::Replies{ping.call, {{ping.index}}}});
+                          const Bytes edition = Bytes::copy_of(worker_ ? worker_->edition : "");
+                          route({order.from,
+                                 actor::Replies{ping.call,
+                                                {{.index = ping.index, .size = edition.size()}}}},
+                                edition);
                         },
                         [&](const actor::Attach& request) { peers_.attach(request); },
                         [&](const actor::ShutDown&) { on_shut_down_(); }},

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <csignal>
 #include <utility>
 
 #include "base/random.hpp"
@@ -26,15 +27,15 @@ bool wait_for_news(const Channel& channel) {
 }  // namespace
 
 LocalAgent::LocalAgent(const actor::Recipe& recipe, const net::Token& token,
-                       std::optional<std::string> listen, std::string program)
-    : setup_{token, local_name(), {random_id(), 0}, std::move(listen), std::move(program)} {
+                       std::optional<Worker> worker)
+    : setup_{token, local_name(), {random_id(), 0}, std::move(worker)} {
   {
     auto [ours, theirs] = Channel::pair();
     pid_ = start_process(recipe, {theirs.socket().get()});
     channel_ = std::move(ours);
   }
   std::vector<Fd> descriptors;
-  if (!setup_.listen) std::tie(controller_socket_, descriptors.emplace_back()) = net::socket_pair();
+  if (!setup_.worker) std::tie(controller_socket_, descriptors.emplace_back()) = net::socket_pair();
   channel_->send(setup_, descriptors);
   const auto started = wait_for_news(*channel_) ? channel_->receive<AgentStarted>() : std::nullopt;
   if (!started || started->error) {
@@ -43,11 +44,16 @@ LocalAgent::LocalAgent(const actor::Recipe& recipe, const net::Token& token,
                 started ? started->error.value()
                         : text("the host agent {} did not start", recipe.command.front()));
   }
+  setup_.name = started->name;
 }
 
 actor::Runtime::Setup LocalAgent::controller_setup() {
   ROOST_ASSERT(controller_socket_);
   return {setup_.token, {setup_.controller, setup_.name}, std::move(controller_socket_), true};
+}
+
+void LocalAgent::give_notice() const {
+  if (channel_) ::kill(pid_, SIGTERM);
 }
 
 bool LocalAgent::wait(Duration timeout) const {

@@ -14,10 +14,9 @@ namespace roost::host {
 // A host agent that this process starts, and that ends with it.
 class LocalAgent {
  public:
-  // `recipe` runs serve_as_agent(). Returns once the agent serves. With `listen` it is a worker,
-  // for controllers elsewhere, whose procs run `program`.
+  // `recipe` runs serve_as_agent(). Returns once the agent serves.
   LocalAgent(const actor::Recipe& recipe, const net::Token& token,
-             std::optional<std::string> listen = {}, std::string program = {});
+             std::optional<Worker> worker = {});
   LocalAgent(const LocalAgent&) = delete;
   LocalAgent& operator=(const LocalAgent&) = delete;
   ~LocalAgent() { stop(); }
@@ -27,6 +26,8 @@ class LocalAgent {
   // Makes this process the controller. Once.
   actor::Runtime::Setup controller_setup();
 
+  // See Agent::on_notice().
+  void give_notice() const;
   // True once the agent has ended by itself.
   bool wait(Duration timeout) const;
   // Returns once the agent and all below it have ended. True if it ended in good order.

@@ -16,17 +16,27 @@ namespace roost::host {
 constexpr int channel_descriptor = 3;
 constexpr int beacons_descriptor = 4;
 
+// What makes an agent serve controllers elsewhere.
+struct Worker {
+  std::string listen;                // `BIND` or `ADVERTISED@BIND`.
+  std::string program;               // For the recipes that name none.
+  std::string edition;               // The versions that a controller should have too.
+  std::uint64_t grace_ms = 120'000;  // For its procs to end, after a notice.
+  // With this it ends with its last proc, or after this long without a first.
+  std::optional<std::uint64_t> once_ms;
+};
+
 // To an agent from the process that starts it. A controller adds its end of a socket pair.
 struct AgentSetup {
   net::Token token;
   net::Address name;
   actor::ProcId controller;
-  std::optional<std::string> listen;  // For other hosts: `BIND` or `ADVERTISED@BIND`.
-  std::string program;                // For the recipes that name none.
+  std::optional<Worker> worker;
 };
 
 struct AgentStarted {
   std::optional<std::string> error;
+  net::Address name;
 };
 
 // From an agent to a template. It comes with the proc's socket to the agent, and may come with

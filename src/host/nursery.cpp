@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <csignal>
 #include <numeric>
 #include <utility>
 
@@ -150,6 +151,15 @@ void Nursery::start_watcher(Id id, Child& child) {
     child.watcher = std::jthread(watch);
   } catch (const std::system_error& error) {
     warn(text("a death of pid {} will be noticed later than usual: {}", child.pid, error.what()));
+  }
+}
+
+void Nursery::terminate(Id id) {
+  const auto child = children_.find(id);
+  if (child != children_.end() && child->second.pid != 0) {
+    ::kill(child->second.pid, SIGTERM);
+  } else {
+    kill(id);
   }
 }
 

@@ -39,6 +39,8 @@ class Nursery {
   // Call once the proc has spoken, since it holds its beacon by then.
   void watch_beacon(Id id);
   void kill(Id id);
+  // SIGTERM, for the proc alone and not for its children.
+  void terminate(Id id);
   // Call at each SIGCHLD.
   void reap();
 

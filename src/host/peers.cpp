@@ -1,22 +1,33 @@
+// Sessions with other hosts. How they get their links is in peers_dialling.cpp.
+
 #include "host/peers.hpp"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
+#include "base/random.hpp"
 #include "base/text.hpp"
 
 namespace roost::host {
 namespace {
 
-using namespace std::chrono_literals;
-
-// For a host that nobody here has attached. One that is in the job should be listening by now.
-constexpr Duration default_patience = 10s;
-constexpr Duration patience_with_the_lost = 1s;
-constexpr Duration retry_pause = 50ms;
 // Silence is counted in checks, so that time for which this agent was held up does not count.
 constexpr int checks_per_silence = 10;
+// A router may have forgotten one connection, and TCP's own retries grow ever rarer.
+constexpr int checks_per_search = 2;
+constexpr std::size_t max_links = 2;
+
+// A host that knows this one by two names has two sessions with it. The second only receives.
+constexpr std::string_view second_name_mark = " as ";
+
+void resend(const net::Stream& stream, net::Link& link) {
+  link.send(actor::frame_of(actor::Rewind{stream.confirmed()}));
+  for (const net::Frame& frame : stream.unconfirmed()) link.send(frame);
+}
+
+std::string forgotten(const net::Address& host) {
+  return text("its host {} was lost: it has restarted, or had given this one up", host);
+}
 
 }  // namespace
 
@@ -27,180 +38,135 @@ Peers::Peers(net::EventLoop& loop, net::Token token, net::Address own_name, Hand
       own_names_{own_name_},
       handlers_(std::move(handlers)) {}
 
-void Peers::listen(const std::string& address) {
-  const std::size_t at = std::min(address.find("@tcp://"), address.find("@ipc://"));
-  const net::Address advertised = address.substr(0, at);
-  const net::Address bind = at == std::string::npos ? address : address.substr(at + 1);
-  net::check_address(advertised);
-  std::vector<net::Address> aliases{advertised};
-  try {
-    for (net::Address& alias : net::resolve(advertised)) aliases.push_back(std::move(alias));
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): only the others need know the name.
-  }
-  const std::vector<net::Address> candidates = net::resolve(bind);
-  for (const net::Address& candidate : candidates) {
-    try {
-      listener_.emplace(loop_, candidate, token_, link_handlers(), aliases);
-      own_name_ = advertised;
-      own_names_.insert(advertised);
-      listener_->start();
-      return;
-    } catch (const Error&) {
-      if (&candidate == &candidates.back()) throw;
-    }
+net::Address Peers::listen(const std::string& address) {
+  net::Listener& listener = listener_.emplace(loop_, address, token_, link_handlers());
+  own_name_ = listener.address();
+  own_names_.insert(own_name_);
+  listener.start();
+  return listener.address();
+}
+
+void Peers::close(const std::string& cause) {
+  if (listener_) net::remove_file_of(listener_->bound());
+  for (const auto& [host, peer] : peers_) {
+    if (!peer.links.empty()) peer.links.back()->send(actor::frame_of(actor::Farewell{cause}));
   }
 }
 
-void Peers::close() {
-  if (listener_) net::remove_file_of(listener_->address());
-}
-
-void Peers::attach(const actor::Attach& order) {
-  silence_ = std::chrono::milliseconds(order.silence_ms);
-  if (!is_own(order.host)) {
-    peer_for(order.host, order.token, std::chrono::milliseconds(order.patience_ms));
-  }
-}
-
-void Peers::send(const net::Address& host, net::Frame frame) {
-  const auto known = peers_.find(host);
-  const Duration patience = lost_.find(host) != nullptr ? patience_with_the_lost : default_patience;
-  Peer& peer = known != peers_.end() ? known->second : peer_for(host, token_, patience);
-  if (peer.links.empty()) {
-    peer.backlog.push_back(std::move(frame));
-  } else {
-    peer.links.front()->send(std::move(frame));
-  }
-}
-
-Peers::Peer& Peers::peer_for(const net::Address& host, const net::Token& token, Duration patience) {
+Peers::Peer& Peers::open_session(const net::Address& host) {
   const auto [entry, fresh] = peers_.try_emplace(host);
-  Peer& peer = entry->second;
-  peer.token = token;
-  peer.patience_ends = std::max(peer.patience_ends, Clock::now() + patience);
-  if (fresh) {
-    peer.serial = ++last_serial_;
-    later(host, {}, [this, host](Peer& same) { dial(host, same); });
-    later(host, patience, [this, host](Peer& same) { give_up_in_time(host, same); });
-  }
-  return peer;
+  if (fresh) entry->second.session = random_id() | 1U;
+  return entry->second;
 }
 
 void Peers::later(const net::Address& host, Duration delay, std::function<void(Peer&)> task) {
-  loop_.after(delay, [this, host, serial = peers_.at(host).serial, task = std::move(task)] {
+  loop_.after(delay, [this, host, session = peers_.at(host).session, task = std::move(task)] {
     const auto peer = peers_.find(host);
-    if (peer != peers_.end() && peer->second.serial == serial) task(peer->second);
+    if (peer != peers_.end() && peer->second.session == session) task(peer->second);
   });
-}
-
-void Peers::dial(const net::Address& host, Peer& peer) {
-  if (!peer.links.empty()) return;
-  if (host.find("://") == std::string::npos) {
-    lose(host, text("the host {} listens nowhere, and has no link to this one", host));
-    return;
-  }
-  // A name server can take long. The agent lives until its process ends, so the thread may too.
-  const auto resolve = [this, host, serial = peer.serial, attempt = peer.attempts++] {
-    std::string address;
-    std::string error;
-    try {
-      const std::vector<net::Address> candidates = net::resolve(host);
-      address = candidates.at(attempt % candidates.size());
-    } catch (const Error& failure) {
-      error = failure.what();
-    }
-    loop_.post([this, host, serial, address, error] {
-      const auto same = peers_.find(host);
-      if (same == peers_.end() || same->second.serial != serial) return;
-      if (address.empty()) {
-        retry(host, same->second, error);
-      } else {
-        dial_resolved(host, same->second, address);
-      }
-    });
-  };
-  try {
-    std::thread(resolve).detach();
-  } catch (const std::system_error& error) {
-    retry(host, peer, error.what());
-  }
-}
-
-void Peers::dial_resolved(const net::Address& host, Peer& peer, const net::Address& address) {
-  if (!peer.links.empty()) return;
-  peer.dialling = net::Link::dial(loop_, address, peer.token, link_handlers());
-  names_[peer.dialling] = host;
-  const auto silence_ms = static_cast<std::uint32_t>(poll_timeout(silence_));
-  peer.dialling->send(actor::frame_of(actor::Greeting{own_name_, host, silence_ms}));
-}
-
-void Peers::retry(const net::Address& host, Peer& peer, std::string error) {
-  peer.last_error = std::move(error);
-  const Duration pause = retry_pause * std::min<std::size_t>(peer.attempts, 20);
-  later(host, pause, [this, host](Peer& same) { dial(host, same); });
-}
-
-void Peers::give_up_in_time(const net::Address& host, Peer& peer) {
-  if (!peer.links.empty()) return;
-  if (const Duration left = peer.patience_ends - Clock::now(); left > Duration()) {
-    later(host, left, [this, host](Peer& same) { give_up_in_time(host, same); });
-    return;
-  }
-  lose(host, text("the host {} cannot be reached ({}). Check that its worker runs, and that this "
-                  "is the address that it advertises",
-                  host, peer.last_error));
 }
 
 void Peers::on_frame(const net::LinkPtr& link, net::Frame frame) {
   actor::Packet packet = actor::packet_of(frame);
-  if (const auto* greeting = std::get_if<actor::Greeting>(&packet)) {
+  const auto line = lines_.find(link);
+  const auto* greeting = std::get_if<actor::Greeting>(&packet);
+  if (line == lines_.end()) {
+    if (greeting == nullptr) throw Error(Fault::protocol, "a host must introduce itself first");
     on_greeting(link, *greeting);
-  } else if (!names_.contains(link)) {
-    throw Error(Fault::protocol, "a host must introduce itself first");
-  } else if (!std::holds_alternative<actor::Heartbeat>(packet)) {
+    return;
+  }
+  auto& [host, next] = line->second;
+  Peer& peer = peers_.at(host);
+  if (greeting != nullptr && link == peer.dialling) {
+    on_answer(link, net::Address(host), *greeting);
+  } else if (const auto* rewind = std::get_if<actor::Rewind>(&packet)) {
+    next = rewind->next;
+  } else if (const auto* heartbeat = std::get_if<actor::Heartbeat>(&packet)) {
+    peer.stream.confirm(heartbeat->received);
+  } else if (const auto* farewell = std::get_if<actor::Farewell>(&packet)) {
+    lose(host, text("its host {} was lost: {}", host, farewell->cause));
+  } else if (!next) {
+    throw Error(Fault::protocol, "a host must say where its frames begin");
+  } else if (peer.stream.receive((*next)++, frame)) {
+    if (peer.stream.owes_receipt()) {
+      link->send(actor::frame_of(actor::Heartbeat{peer.stream.take_receipt()}));
+    }
     handlers_.on_packet(std::move(packet), std::move(frame.body));
   }
 }
 
 void Peers::on_greeting(const net::LinkPtr& link, const actor::Greeting& greeting) {
-  const auto [name, accepted] = names_.try_emplace(link, greeting.from);
-  const net::Address host = name->second;
-  const auto [entry, fresh] = peers_.try_emplace(host);
-  Peer& peer = entry->second;
-  if (fresh) peer.serial = ++last_serial_;
-  if (accepted) {
-    own_name_ = greeting.to;
-    own_names_.insert(greeting.to);
-    silence_ = std::chrono::milliseconds(greeting.silence_ms);
-    link->send(actor::frame_of(actor::Greeting{greeting.to, greeting.from, greeting.silence_ms}));
+  net::Address host = greeting.from;
+  const auto first = peers_.find(host);
+  const net::Address second = text("{}{}{}", host, second_name_mark, greeting.to);
+  if (peers_.contains(second) ||
+      (first != peers_.end() && first->second.their_session != 0 &&
+       first->second.their_session != greeting.session && first->second.calls_us != greeting.to)) {
+    host = second;
   }
-  if (peer.dialling == link) peer.dialling = nullptr;
+  const auto known = peers_.find(host);
+  const bool is_known = known != peers_.end();
+  if (greeting.your_session != 0 && (!is_known || known->second.session != greeting.your_session)) {
+    link->send(actor::frame_of(actor::Greeting{}));  // The dialer closes the link.
+    return;
+  }
+  if (is_known && known->second.their_session != 0 &&
+      known->second.their_session != greeting.session) {
+    lose(host, forgotten(host));
+  }
+  own_name_ = greeting.to;
+  own_names_.insert(greeting.to);
+  silence_ = std::chrono::milliseconds(greeting.silence_ms);
+  Peer& peer = open_session(host);
+  peer.calls_us = greeting.to;
+  link->send(
+      actor::frame_of(actor::Greeting{greeting.to, greeting.from, greeting.silence_ms, peer.session,
+                                      greeting.session, peer.stream.take_receipt()}));
+  lines_[link] = {host};
+  use(link, host, greeting);
+}
+
+void Peers::on_answer(const net::LinkPtr& link, const net::Address& host,
+                      const actor::Greeting& answer) {
+  Peer& peer = peers_.at(host);
+  if (answer.session == 0 || (peer.their_session != 0 && peer.their_session != answer.session)) {
+    lose(host, forgotten(host));
+    return;
+  }
+  peer.dialling = nullptr;
+  use(link, host, answer);
+}
+
+void Peers::use(const net::LinkPtr& link, const net::Address& host,
+                const actor::Greeting& greeting) {
+  Peer& peer = peers_.at(host);
+  ++peer.search;
+  peer.refused_since.reset();
+  if (peer.links.size() == max_links) drop(net::LinkPtr(peer.links.front()));
   peer.links.push_back(link);
-  if (peer.links.size() > 1) return;
-  for (net::Frame& frame : std::exchange(peer.backlog, {})) link->send(std::move(frame));
+  peer.stream.confirm(greeting.received);
+  resend(peer.stream, *link);
+  if (std::exchange(peer.their_session, greeting.session) != 0) return;
   peer.silence = std::chrono::milliseconds(std::max(greeting.silence_ms, 100U));
   check_life(host, peer);
 }
 
 void Peers::on_broken(const net::LinkPtr& link, const Error& error) {
-  const auto name = names_.extract(link);
-  if (!name) return;
-  const net::Address& host = name.mapped();
+  const auto line = lines_.find(link);
+  if (line == lines_.end()) return;
+  const net::Address host = line->second.host;
   Peer& peer = peers_.at(host);
-  if (peer.dialling != link) {
-    lose(host, text("its host {} was lost: {}", host, error.what()));
-    return;
-  }
-  peer.dialling = nullptr;
-  // Once could be a worker that was just ending.
-  if (error.kind() == Fault::protocol) {
-    lose(host, text("the host {} cannot be used: {}", host, error.what()));
-  } else if (link->greeted() && !link->trusted() && ++peer.refusals == 2) {
-    lose(host, text("the host {} has refused this job's token. Give both the same token, and use "
-                    "the address that the host advertises",
-                    host));
-  } else {
-    retry(host, peer, error.what());
+  const bool was_dialling = peer.dialling == link;
+  const bool was_in_use = !peer.links.empty() && peer.links.back() == link;
+  drop(link);
+  if (was_dialling) {
+    on_dial_failed(link, host, error);
+  } else if (error.kind() != Fault::disconnected) {
+    lose(host, text("its host {} was lost: {}", host, error.what()));  // It would come again.
+  } else if (peer.links.empty()) {
+    search(host, peer);
+  } else if (was_in_use) {
+    resend(peer.stream, *peer.links.back());
   }
 }
 
@@ -208,23 +174,33 @@ void Peers::check_life(const net::Address& host, Peer& peer) {
   std::uint64_t heard = 0;
   for (const net::LinkPtr& link : peer.links) heard += link->bytes_received();
   // Any bytes count, since a heartbeat can be queued behind a long message.
-  peer.silent_checks = std::exchange(peer.bytes_heard, heard) == heard ? peer.silent_checks + 1 : 0;
+  const bool is_silent = std::exchange(peer.bytes_heard, heard) == heard || heard == 0;
+  peer.silent_checks = is_silent ? peer.silent_checks + 1 : 0;
   if (peer.silent_checks >= checks_per_silence) {
     lose(host, text("its host {} has been silent for {} s", host, in_seconds(peer.silence)));
     return;
   }
-  peer.links.front()->send(actor::frame_of(actor::Heartbeat{}));
+  if (is_silent && peer.silent_checks % checks_per_search == 0) search(host, peer);
+  if (!peer.links.empty()) {
+    peer.links.back()->send(actor::frame_of(actor::Heartbeat{peer.stream.take_receipt()}));
+  }
   later(host, peer.silence / checks_per_silence,
         [this, host](Peer& same) { check_life(host, same); });
 }
 
+void Peers::drop(const net::LinkPtr& link) {
+  Peer& peer = peers_.at(lines_.extract(link).mapped().host);
+  link->close();
+  std::erase(peer.links, link);
+  if (peer.dialling == link) peer.dialling = nullptr;
+}
+
 void Peers::lose(net::Address host, const std::string& cause) {
+  Peer& peer = peers_.at(host);
+  if (peer.dialling) drop(net::LinkPtr(peer.dialling));
+  while (!peer.links.empty()) drop(net::LinkPtr(peer.links.back()));
   peers_.erase(host);
   lost_.insert(host, true);
-  std::erase_if(names_, [&](const auto& entry) {
-    if (entry.second == host) entry.first->close();
-    return entry.second == host;
-  });
   handlers_.on_lost({std::move(host), cause});
 }
 

@@ -23,7 +23,8 @@ namespace {
 Fd take_over_signals() {
   sigset_t signals;
   ::sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP}) ::sigaddset(&signals, signal);
+  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGUSR1, SIGHUP})
+    ::sigaddset(&signals, signal);
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return Fd::checked(::signalfd(-1, &signals, SFD_CLOEXEC), "wait for signals");
 }
@@ -46,8 +47,10 @@ void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, A
     if (::poll(events.data(), events.size(), -1) <= 0) continue;
     if (events[0].revents != 0 || events[1].revents != 0) return;
     signalfd_siginfo signal{};
-    if (::read(signals.get(), &signal, sizeof signal) < 0 || signal.ssi_signo != SIGCHLD) return;
-    loop.post([&agent] { agent.reap(); });
+    if (::read(signals.get(), &signal, sizeof signal) < 0) return;
+    if (signal.ssi_signo == SIGINT || signal.ssi_signo == SIGHUP) return;
+    loop.post(
+        std::bind_front(signal.ssi_signo == SIGCHLD ? &Agent::reap : &Agent::on_notice, &agent));
   }
 }
 
@@ -65,9 +68,10 @@ void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, A
   const Fd signals = take_over_signals();
 
   net::EventLoop loop("roost-host");
-  Agent agent(loop, *setup, [] { ::kill(::getpid(), SIGTERM); });
+  Agent agent(loop, *setup, [] { ::kill(::getpid(), SIGINT); });
+  net::Address name = setup->name;
   try {
-    if (setup->listen) agent.peers().listen(*setup->listen);
+    if (setup->worker) name = agent.peers().listen(setup->worker->listen);
   } catch (const Error& error) {
     starter.send(AgentStarted{error.what()});
     ::_exit(1);
@@ -75,11 +79,11 @@ void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, A
   if (!descriptors.empty()) {
     loop.post([&] { agent.add_controller(setup->controller, std::move(descriptors.front())); });
   }
-  starter.send(AgentStarted{});
+  starter.send(AgentStarted{.name = name});
   serve(starter, signals, loop, agent);
   loop.stop();
   kill_all_descendants(std::chrono::seconds(30));
-  agent.peers().close();
+  agent.peers().close(setup->worker ? "its worker has ended" : "its controller has ended");
   ::_exit(0);  // Without destructors, since a thread may still be waiting for a name server.
 }
 

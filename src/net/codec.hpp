@@ -22,7 +22,7 @@ struct Fields<T> {
 
 namespace roost::net {
 
-constexpr std::uint32_t protocol_version = 3;
+constexpr std::uint32_t protocol_version = 4;
 
 using codec::decode;
 using codec::encode;

@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 
 // A dialer waits long, because its peer may only be stopped. An acceptor may face a stranger.
 constexpr Duration dialer_timeout = 10min;
-constexpr Duration acceptor_timeout = 10s;
+constexpr Duration acceptor_timeout = 5s;
 
 // A backstop: the layers above bound their traffic by credit.
 constexpr std::size_t max_queued_frames = std::size_t{1} << 22;
@@ -32,12 +32,12 @@ Handshake fresh_handshake(Role role, const Token& token, std::vector<Address> ac
 }  // namespace
 
 LinkPtr Link::dial(EventLoop& loop, const Address& address, const Token& token,
-                   LinkHandlers handlers) {
+                   LinkHandlers handlers, const Address& via) {
   auto link = std::make_shared<Link>(loop, fresh_handshake(Role::dialer, token, {address}),
                                      std::move(handlers));
-  loop.post([link, address] {
+  loop.post([link, target = via.empty() ? address : via] {
     try {
-      link->open(begin_connect(address), dialer_timeout);
+      link->open(begin_connect(target, link->handlers_.delivery_timeout), dialer_timeout);
     } catch (const Error& error) {
       link->break_with(error);
     }
@@ -175,7 +175,7 @@ bool Link::read_some() {
     const ssize_t result = receive_with(socket_, target, descriptors);
     if (result == 0) throw Error(Fault::disconnected, "the peer closed the connection");
     if (result < 0 && errno == EAGAIN) return false;
-    if (result < 0) throw Error(Fault::disconnected, system_error("read from the peer").what());
+    if (result < 0) throw connection_error("read from the peer");
     const auto count = static_cast<std::size_t>(result);
     bytes_received_ += count;
     // The first may come in one read with the end of the handshake.
@@ -200,7 +200,7 @@ void Link::consume(std::string_view input) {
     // A new socket always has room for these few bytes.
     const std::string output = handshake_->take_output();
     if (!output.empty() && ::send(socket_.get(), output.data(), output.size(), MSG_NOSIGNAL) < 0) {
-      throw Error(Fault::disconnected, system_error("greet the peer").what());
+      throw connection_error("greet the peer");
     }
     if (!handshake_->done()) return;
     resume();

@@ -31,15 +31,18 @@ struct LinkHandlers {
   Pump* pump = nullptr;
   // It carries large bodies in a steady flow.
   bool bulk = false;
+  // A dialled TCP link breaks if what it sends is not taken for this long. 0 leaves that to TCP.
+  Duration delivery_timeout{};
 };
 
 // An authenticated connection that carries frames in order. No frame is sent or decoded before the
 // peer has proved the token. It stays open, whoever holds it, until it breaks or is closed.
 class Link : public std::enable_shared_from_this<Link> {
  public:
-  // Returns at once; a failure to connect breaks the link.
+  // Returns at once; a failure to connect breaks the link. `via` is where to connect, if that
+  // is a tunnel to the address.
   static LinkPtr dial(EventLoop& loop, const Address& address, const Token& token,
-                      LinkHandlers handlers);
+                      LinkHandlers handlers, const Address& via = {});
   // The dialer must have meant the socket's own address, or one of `aliases`.
   static LinkPtr accept(EventLoop& loop, Fd socket, std::vector<Address> aliases,
                         const Token& token, LinkHandlers handlers);

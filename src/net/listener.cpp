@@ -1,5 +1,6 @@
 #include "net/listener.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/log.hpp"
@@ -11,16 +12,43 @@ namespace {
 constexpr std::size_t max_unproven = 256;
 constexpr int accepts_per_turn = 16;
 
+std::size_t separator_in(const std::string& address) {
+  return std::min(address.find("@tcp://"), address.find("@ipc://"));
+}
+
+Fd listen_on_any(const std::string& address) {
+  const std::size_t at = separator_in(address);
+  check_address(address.substr(0, at));
+  const std::vector<Address> candidates =
+      resolve(at == std::string::npos ? address : address.substr(at + 1));
+  for (std::size_t i = 0; i + 1 < candidates.size(); ++i) {
+    try {
+      return listen_on(candidates[i]);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the last one tells why.
+    }
+  }
+  return listen_on(candidates.back());
+}
+
+std::vector<Address> aliases_of(const Address& advertised) {
+  std::vector<Address> aliases;
+  try {
+    aliases = resolve(advertised);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): only the others need know the name.
+  }
+  aliases.push_back(advertised);
+  return aliases;
+}
+
 }  // namespace
 
-Listener::Listener(EventLoop& loop, const Address& address, Token token, LinkHandlers handlers,
-                   std::vector<Address> aliases)
+Listener::Listener(EventLoop& loop, const std::string& address, Token token, LinkHandlers handlers)
     : loop_(loop),
       token_(std::move(token)),
       handlers_(std::move(handlers)),
-      aliases_(std::move(aliases)),
-      socket_(listen_on(address)),
-      address_(bound_address(socket_)),
+      socket_(listen_on_any(address)),
+      address_(with_port_of(address.substr(0, separator_in(address)), bound())),
+      aliases_(aliases_of(address_)),
       watch_(loop, socket_) {}
 
 void Listener::start() {

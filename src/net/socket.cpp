@@ -1,6 +1,8 @@
 #include "net/socket.hpp"
 
 #include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -27,6 +29,7 @@ constexpr std::string_view unix_scheme = "ipc://";
 constexpr std::string_view tcp_scheme = "tcp://";
 constexpr std::size_t unix_path_offset = offsetof(sockaddr_un, sun_path);
 constexpr std::size_t max_descriptors = 4;
+constexpr int keepalive_seconds = 120;
 
 struct Endpoint {
   sockaddr_storage storage{};
@@ -158,11 +161,38 @@ std::vector<Address> resolve(const Address& address) {
   return addresses;
 }
 
+Address with_port_of(const Address& address, const Address& bound) {
+  if (!address.starts_with(tcp_scheme) || !bound.starts_with(tcp_scheme) ||
+      host_and_port(address).second != "0")
+    return address;
+  return address.substr(0, address.rfind(':') + 1) + host_and_port(bound).second;
+}
+
+std::vector<std::pair<std::string, std::string>> interfaces() {
+  ifaddrs* entry = nullptr;
+  if (::getifaddrs(&entry) != 0) throw system_error("list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(entry, ::freeifaddrs);
+  std::vector<std::pair<std::string, std::string>> found;
+  for (; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr == nullptr ? AF_UNSPEC : entry->ifa_addr->sa_family;
+    if ((family != AF_INET && family != AF_INET6) || (entry->ifa_flags & IFF_UP) == 0) continue;
+    Endpoint endpoint;
+    endpoint.size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    std::memcpy(&endpoint.storage, entry->ifa_addr, endpoint.size);
+    std::string host = host_and_port(name_of(endpoint)).first;
+    if (!host.starts_with("fe80:")) found.emplace_back(entry->ifa_name, std::move(host));
+  }
+  return found;
+}
+
 Fd listen_on(const Address& address) {
   Endpoint endpoint = parse(address);
   remove_if_abandoned(address, endpoint);
   Fd socket = open_socket(endpoint);
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  // For the accepted ones, which would stay open for ever after their peer's machine has vanished.
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, keepalive_seconds);
   if (endpoint.storage.ss_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (::bind(socket.get(), endpoint.as<sockaddr>(), endpoint.size) != 0 ||
       ::listen(socket.get(), SOMAXCONN) != 0) {
@@ -193,12 +223,21 @@ Fd accept_from(const Fd& listener) {
   return socket;
 }
 
-Fd begin_connect(const Address& address) {
+Error connection_error(std::string_view action) {
+  const Fault kind =
+      errno == ECONNREFUSED || errno == ENOENT ? Fault::refused : Fault::disconnected;
+  return {kind, system_error(action).what()};
+}
+
+Fd begin_connect(const Address& address, Duration delivery_timeout) {
   Endpoint endpoint = parse(address);
   Fd socket = open_socket(endpoint);
+  if (delivery_timeout > Duration()) {
+    set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, poll_timeout(delivery_timeout));
+  }
   if (::connect(socket.get(), endpoint.as<sockaddr>(), endpoint.size) != 0 &&
       errno != EINPROGRESS) {
-    throw system_error(text("connect to {}", address));
+    throw connection_error(text("connect to {}", address));
   }
   return socket;
 }

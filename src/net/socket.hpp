@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/error.hpp"
 #include "base/fd.hpp"
 
 namespace roost::net {
@@ -24,6 +25,10 @@ void check_address(const Address& address);
 // The addresses with numeric hosts, which the functions below need. It may block on a name server.
 // The host `*` is every interface.
 std::vector<Address> resolve(const Address& address);
+// The same, with the port of `bound` if it has port 0.
+Address with_port_of(const Address& address, const Address& bound);
+// The name and each numeric address of the interfaces that are up, other than link-local ones.
+std::vector<std::pair<std::string, std::string>> interfaces();
 
 // All of these sockets are non-blocking and closed on exec.
 Fd listen_on(const Address& address);
@@ -33,7 +38,9 @@ void remove_file_of(const Address& address);
 // Empty if nobody is waiting.
 Fd accept_from(const Fd& listener);
 // The socket turns writable once the attempt has ended, and a failure shows in its first read.
-Fd begin_connect(const Address& address);
+Fd begin_connect(const Address& address, Duration delivery_timeout = {});
+// From errno.
+Error connection_error(std::string_view action);
 std::pair<Fd, Fd> socket_pair();
 
 // sendmsg and recvmsg with a few descriptors, which only unix sockets can carry. An empty one

@@ -31,9 +31,8 @@ Duration LighthouseSettings::heartbeat() const {
   return std::clamp<Duration>(silence_timeout / 10, milliseconds(10), milliseconds(250));
 }
 
-Lighthouse::Lighthouse(LighthouseSettings settings, net::Address address, Record stored, Time now)
+Lighthouse::Lighthouse(LighthouseSettings settings, Record stored, Time now)
     : settings_(settings),
-      address_(std::move(address)),
       term_(stored.term + 1),
       roster_(settings.silence_timeout),
       lessons_(term_, settings.hang_timeout),
@@ -192,7 +191,7 @@ void Lighthouse::teach_while_waiting(const Roll& roll, const Peers& learners) {
 }
 
 void Lighthouse::propose(View view) {
-  effects_.store = Record{term_, address_, view};
+  effects_.store = Record{term_, view};
   proposed_ = std::move(view);
 }
 

@@ -20,6 +20,9 @@ struct LighthouseSettings {
   Duration hang_timeout = std::chrono::minutes(5);
   // For the last holders of the state to be heard from again, before it counts as lost.
   Duration holder_timeout = std::chrono::minutes(5);
+  // More for when most seats fall silent together. It may be the lighthouse that is cut off, and
+  // then a successor should come before the others have lost their state.
+  Duration isolation_timeout{};
   // For a job that has too few replicas, or none that could found it again.
   Duration stall_timeout = std::chrono::minutes(10);
 
@@ -40,7 +43,7 @@ class Lighthouse {
   };
 
   // Succeeds whoever wrote `stored`. Its first effect is to store its claim.
-  Lighthouse(LighthouseSettings settings, net::Address address, Record stored, Time now);
+  Lighthouse(LighthouseSettings settings, Record stored, Time now);
 
   void on_report(Report report, Time now);
   void on_disconnect(const MemberId& member);
@@ -53,6 +56,7 @@ class Lighthouse {
   // Decisions are made here, so that one pass over the members serves a batch of reports.
   Effects take_effects(Time now);
 
+  std::uint64_t term() const { return term_; }
   // Another lighthouse has taken over, and this one does nothing more.
   bool deposed() const { return phase_ == Phase::deposed; }
 
@@ -71,6 +75,7 @@ class Lighthouse {
   // lighthouse_decisions.cpp
   void decide(Time now);
   Roll call_roll(Time now);
+  bool may_be_isolated(const Roll& roll, Time now);
   std::optional<Mark> recover(const Roll& roll);
   std::optional<Mark> tally(Roll& roll);
   void decide_founding(const Roll& roll, const Peers& learners, const Peers& ready, Time now);
@@ -102,7 +107,6 @@ class Lighthouse {
   std::optional<Dismissal> dismissal_of_unseated(const Peer& peer) const;
 
   LighthouseSettings settings_;
-  net::Address address_;
   std::uint64_t term_;
   Phase phase_ = Phase::claiming;
   Roster roster_;
@@ -124,6 +128,7 @@ class Lighthouse {
   std::optional<Time> trouble_since_;
   std::optional<Time> holders_missing_since_;
   std::optional<Time> stalled_since_;
+  std::optional<Time> isolated_since_;
 };
 
 // Whether `condition` has been true for longer than `limit`. `since` keeps the time between calls.

@@ -33,6 +33,7 @@ void deal_leftovers(View& view) {
 
 void Lighthouse::decide(Time now) {
   Roll roll = call_roll(now);
+  if (may_be_isolated(roll, now)) return;
   const bool recovering = phase_ == Phase::recovering;
   const std::optional<Mark> base = recovering ? recover(roll) : tally(roll);
   if (!base) return;
@@ -86,6 +87,13 @@ Lighthouse::Roll Lighthouse::call_roll(Time now) {
     }
   }
   return roll;
+}
+
+bool Lighthouse::may_be_isolated(const Roll& roll, Time now) {
+  const auto silent = std::ranges::count(roll.absent, Reason::silent, &Removal::reason);
+  const bool most = std::cmp_greater(2 * silent, view_->seats.size());
+  const bool waited = has_waited(isolated_since_, most, settings_.isolation_timeout, now);
+  return most && !waited && settings_.isolation_timeout > Duration();
 }
 
 // Works out how far the stored view got, from the members that are fenced. Null until it can tell.

@@ -54,7 +54,7 @@ Lighthouse LighthouseServer::claim(const LighthouseSettings& settings) {
   for (int attempt = 0; attempt < max_claims; ++attempt) {
     auto [version, record] = store_.load();
     version_ = version;
-    Lighthouse lighthouse(settings, listener_.address(), std::move(record), Clock::now());
+    Lighthouse lighthouse(settings, std::move(record), Clock::now());
     const bool swapped = swap_in(lighthouse.take_effects(Clock::now()).store.value());
     lighthouse.on_stored(swapped, Clock::now());
     if (swapped) return lighthouse;
@@ -118,7 +118,9 @@ void LighthouseServer::flush() {
     lighthouse_.on_stored(swapped, Clock::now());
     flush_soon();
   }
-  if (lighthouse_.deposed()) fail({Fault::aborted, "another lighthouse has taken over the job"});
+  if (!lighthouse_.deposed()) return;
+  if (const std::scoped_lock lock(mutex_); !failure_) deposed_ = true;
+  fail({Fault::aborted, "another lighthouse has taken over the job"});
 }
 
 void LighthouseServer::carry_out(const Lighthouse::Effects& effects) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <map>
@@ -13,7 +14,7 @@
 
 namespace roost::quorum {
 
-// Runs a Lighthouse on a thread of its own. Members find its address in the view store.
+// Runs a Lighthouse on a thread of its own.
 class LighthouseServer {
  public:
   // For whoever supervises the job: a member was removed or waited for, or the job has ended.
@@ -27,6 +28,8 @@ class LighthouseServer {
 
   // Any thread.
   const net::Address& address() const { return listener_.address(); }
+  std::uint64_t term() const { return lighthouse_.term(); }
+  bool is_deposed() const { return deposed_; }
   void report_death(const MemberId& member);
   // Null at the timeout. Throws once this lighthouse can no longer serve.
   std::optional<Event> next_event(Duration timeout);
@@ -54,6 +57,7 @@ class LighthouseServer {
   std::map<MemberId, net::LinkPtr> links_;
   std::map<net::LinkPtr, MemberId> members_;
 
+  std::atomic<bool> deposed_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Event> events_;

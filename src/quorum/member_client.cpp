@@ -104,7 +104,9 @@ void MemberClient::find_lighthouse() {
                    std::min(first_redial_delay + (redial_delay_ * 5 / 4), member.heartbeat());
              });
              loop_.after(redial_delay_, [this] { find_lighthouse(); });
-           }});
+           },
+       // Or after a partition, TCP might not try again for minutes.
+       .delivery_timeout = std::clamp<Duration>(2 * member_.silence_timeout(), 10s, 30s)});
   member_.report_soon();
   settle_locked();
 }

@@ -113,7 +113,6 @@ struct View {
 // What the view store holds.
 struct Record {
   std::uint64_t term = 0;  // Rises with each lighthouse.
-  net::Address lighthouse;
   View view;
 };
 

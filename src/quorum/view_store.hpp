@@ -1,14 +1,13 @@
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
+#include <memory>
 
+#include "quorum/register.hpp"
 #include "quorum/view.hpp"
 
 namespace roost::quorum {
 
-// Keeps the newest Record in a folder, as one numbered file per version. It takes no lock, so a
-// lighthouse that freezes while writing cannot hold up its successor.
+// Keeps the newest Record in a Register.
 class ViewStore {
  public:
   struct Stored {
@@ -16,17 +15,15 @@ class ViewStore {
     Record record;
   };
 
-  explicit ViewStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  explicit ViewStore(std::shared_ptr<const Register> where) : register_(std::move(where)) {}
+  explicit ViewStore(const std::filesystem::path& folder)
+      : register_(std::make_shared<FolderRegister>(folder)) {}
 
   Stored load() const;
-  // Stores version `expected` + 1 durably, unless somebody else has written since `expected`.
   bool compare_and_swap(std::uint64_t expected, const Record& record) const;
 
  private:
-  std::filesystem::path path_of(std::uint64_t version) const;
-  std::uint64_t newest_version() const;
-
-  std::filesystem::path folder_;
+  std::shared_ptr<const Register> register_;
 };
 
 }  // namespace roost::quorum

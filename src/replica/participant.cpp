@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <fstream>
 #include <utility>
 
 #include "base/hash.hpp"
@@ -11,7 +12,6 @@
 #include "base/overloaded.hpp"
 #include "base/text.hpp"
 #include "net/codec.hpp"
-#include "quorum/view_store.hpp"
 
 namespace roost::replica {
 
@@ -41,8 +41,11 @@ std::uint32_t checked_shares(std::uint32_t shares) {
 
 quorum::MemberClient::Locate locator(const ParticipantSettings& settings) {
   if (!settings.lighthouse.empty()) return [address = settings.lighthouse] { return address; };
-  return
-      [store = quorum::ViewStore(settings.view_store)] { return store.load().record.lighthouse; };
+  return [path = settings.lighthouse_file] {
+    net::Address address;
+    std::getline(std::ifstream(path), address);
+    return address;
+  };
 }
 
 }  // namespace
@@ -54,9 +57,12 @@ Participant::Participant(std::shared_ptr<Crew> crew, const ParticipantSettings& 
       trainer_thread_(::gettid()),
       delegate_(std::move(crew), std::bind_front(&Participant::on_standing, this)),
       reducer_(data_loop_, settings.listen, token, settings.shares_memory,
-               checked_shares(settings.charter.shares), settings.floats, delegate_),
-      donor_(data_loop_, settings.listen, token, settings.id, delegate_.crew().rank(),
-             [this](const quorum::Undelivered& failure) { delegate_.raise(failure); }),
+               checked_shares(settings.charter.shares), settings.floats, delegate_,
+               settings.link_timeout),
+      donor_(
+          data_loop_, settings.listen, token, settings.id, delegate_.crew().rank(),
+          [this](const quorum::Undelivered& failure) { delegate_.raise(failure); },
+          settings.link_timeout),
       intake_(data_loop_, settings.listen, token,
               [this] { delegate_.raise(Delegate::Crowded{}); }) {
   try {

@@ -40,9 +40,9 @@ using Turn = std::variant<turn::Idle, quorum::task::Found, turn::Restore, turn::
 
 struct ParticipantSettings {
   quorum::MemberId id;
-  // The lighthouse is at this address or, if there is none, wherever the view store says.
+  // The lighthouse is at this address or, if there is none, at the one in that file.
   net::Address lighthouse;
-  std::string view_store;
+  std::string lighthouse_file;
   net::Address listen = net::any_loopback_port();
   bool shares_memory = true;
 
@@ -52,7 +52,8 @@ struct ParticipantSettings {
   std::size_t floats = 0;  // Of the largest round.
 
   Duration patience = std::chrono::minutes(10);
-  int hang_signal = 0;  // Sent to the trainer's thread if it is evicted as hung.
+  Duration link_timeout{};  // See net::LinkHandlers::delivery_timeout.
+  int hang_signal = 0;      // Sent to the trainer's thread if it is evicted as hung.
 };
 
 // One rank's part in a training job. It does the member's tasks that need no model, such as the

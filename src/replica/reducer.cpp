@@ -13,12 +13,15 @@ constexpr std::size_t worth_overlapping = std::size_t{1} << 20;
 }  // namespace
 
 Reducer::Reducer(net::EventLoop& loop, const net::Address& address, const net::Token& token,
-                 bool shares_memory, std::uint32_t shares, std::size_t floats, Delegate& delegate)
+                 bool shares_memory, std::uint32_t shares, std::size_t floats, Delegate& delegate,
+                 Duration link_timeout)
     : delegate_(delegate),
-      exchange_(loop, address, token, shares_memory,
-                [&delegate](std::uint64_t epoch, std::uint32_t seat, const Error& error) {
-                  delegate.raise(Delegate::Unreachable{epoch, seat, error.what()});
-                }),
+      exchange_(
+          loop, address, token, shares_memory,
+          [&delegate](std::uint64_t epoch, std::uint32_t seat, const Error& error) {
+            delegate.raise(Delegate::Unreachable{epoch, seat, error.what()});
+          },
+          link_timeout),
       shares_(shares),
       sums_(device::cpu(), shares,
             [this, floats] { return exchange_.allocate(floats * sizeof(float)); }),

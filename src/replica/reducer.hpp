@@ -35,7 +35,8 @@ struct SeatNotes {
 class Reducer {
  public:
   Reducer(net::EventLoop& loop, const net::Address& address, const net::Token& token,
-          bool shares_memory, std::uint32_t shares, std::size_t floats, Delegate& delegate);
+          bool shares_memory, std::uint32_t shares, std::size_t floats, Delegate& delegate,
+          Duration link_timeout);
 
   void start() { exchange_.start(); }
   const collective::Endpoint& endpoint() const { return exchange_.endpoint(); }

@@ -42,8 +42,7 @@ void World::start_lighthouse() {
   LighthouseNode& node = lighthouses_.emplace_back();
   node.id = next_node_++;
   node.store_version = store_version_;
-  node.machine = std::make_unique<quorum::Lighthouse>(settings_, text("node {}", node.id), stored_,
-                                                      scheduler_.now());
+  node.machine = std::make_unique<quorum::Lighthouse>(settings_, stored_, scheduler_.now());
   note("lighthouse started", text("as node {}", node.id));
   tick(node);
 }

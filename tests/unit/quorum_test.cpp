@@ -38,7 +38,7 @@ struct Script {
     int version;
   };
 
-  Tower start() { return {Lighthouse({.start_replicas = 3}, "", stored, now), version}; }
+  Tower start() { return {Lighthouse({.start_replicas = 3}, stored, now), version}; }
 
   void add_member(std::uint32_t replica, std::uint64_t incarnation, std::size_t ranks = 1) {
     members.erase(replica);
@@ -390,7 +390,7 @@ BOOST_AUTO_TEST_CASE(a_diverged_member_is_not_waited_for_when_the_majority_has_d
 }
 
 BOOST_FIXTURE_TEST_CASE(a_round_that_goes_on_during_a_pause_keeps_its_deadline, LocalSteps) {
-  Tower strict{Lighthouse({.min_replicas = 4}, "", stored, now), version};
+  Tower strict{Lighthouse({.min_replicas = 4}, stored, now), version};
   compute({0, 1});
   wait(6min, strict, all);
   BOOST_CHECK(stored.view.paused && dismissal_of(2).reason == Reason::hung);
@@ -455,7 +455,7 @@ BOOST_AUTO_TEST_CASE(below_the_minimum_only_those_who_want_another_step_time_out
   compute(all);
   vote(all);
   talk(old, all);
-  Tower strict{Lighthouse({.min_replicas = 3}, "", stored, now), version};
+  Tower strict{Lighthouse({.min_replicas = 3}, stored, now), version};
   members.at(0).leave(Leaving::finished);
   wait(11min, strict, all);
   BOOST_CHECK(stored.view.paused && !stored.view.ending);

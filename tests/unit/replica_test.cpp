@@ -1,6 +1,7 @@
 // Participants and a lighthouse on real threads and sockets, with a model of plain floats.
 
 #include <boost/test/unit_test.hpp>
+#include <fstream>
 #include <future>
 
 #include "base/hash.hpp"
@@ -121,6 +122,8 @@ struct Job {
     lighthouse.reset();
     lighthouse.emplace(quorum::LighthouseSettings{.start_replicas = 3, .silence_timeout = patience},
                        quorum::ViewStore(folder.path()), net::any_loopback_port(), token);
+    std::ofstream(folder.path() / "draft") << lighthouse.value().address();
+    std::filesystem::rename(folder.path() / "draft", folder.path() / "address");
   }
 
   // Trains until two steps have had three seats after one that had not, or until `crash_step`.
@@ -128,7 +131,7 @@ struct Job {
     Model model(crew->rank(), floats);
     Participant member(std::move(crew),
                        {.id = id,
-                        .view_store = folder.path(),
+                        .lighthouse_file = folder.path() / "address",
                         .shares_memory = shares_memory(id.replica),
                         .charter = {.shares = shares},
                         .floats = floats,
@@ -195,7 +198,7 @@ struct Job {
     Model model(0, 1);
     Participant member(std::make_shared<Crew>(0, 1, "", token),
                        {.id = {replica, 1},
-                        .view_store = folder.path(),
+                        .lighthouse_file = folder.path() / "address",
                         .charter = {.shares = 1, .replays = false},
                         .floats = floats},
                        token);

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from roost import _core
-from roost._launch.addresses import lighthouse_address, own_address_towards
+from roost._addresses import lighthouse_address, own_address_towards
 from roost._launch.algorithms import DiLoCo
 from roost._launch.events import Event, Position, remark_on
 from roost._tokens import user_token
@@ -87,9 +87,11 @@ class Membership:
     token: _core.Token
     report: Callable[[Event], None]
     run_id: str | None = None
-    view_store: Path | None = None
+    lighthouse_file: Path | None = None
+    """Holds the address of the current lighthouse, unless there is the next field."""
     lighthouse_address: str = ""
     listen: str = "tcp://127.0.0.1:0"
+    link_timeout: float = 10
     replicas: int = 1
     replica: int = 0
     incarnation: int = 1
@@ -164,7 +166,7 @@ def alone(rank: int, ranks: int, broadcast: Broadcast) -> Membership:
 
 
 def start_lighthouse(
-    view_store: Path,
+    view_store: Path | object,
     token: _core.Token,
     *,
     address: str = "",
@@ -173,9 +175,12 @@ def start_lighthouse(
     start_timeout: float = 60,
     silence_timeout: float = 5,
     hang_timeout: float = 300,
+    isolation_timeout: float = 0,
 ) -> _core.Lighthouse:
-    timeouts = (start_timeout, silence_timeout, hang_timeout)
-    return _core.Lighthouse(bytes(view_store), address, token, replicas, min_replicas, *timeouts)
+    """The store is a folder, or has the methods of a FolderRegister."""
+    timeouts = (start_timeout, silence_timeout, hang_timeout, isolation_timeout)
+    store = bytes(view_store) if isinstance(view_store, Path) else view_store
+    return _core.Lighthouse(store, address, token, replicas, min_replicas, *timeouts)
 
 
 def _print_remark(event: Event) -> None:

@@ -7,11 +7,9 @@ import tempfile
 from pathlib import Path
 
 from roost import _core
-from roost._launch.addresses import join_address, lighthouse_address, split_address
+from roost._addresses import EVERYWHERE, join_address, lighthouse_address, split_address
 from roost._launch.membership import start_lighthouse
 from roost._tokens import user_token
-
-_EVERY_INTERFACE = ("::", "*", "0.0.0.0")
 
 
 class StandaloneLighthouse:
@@ -27,8 +25,8 @@ class StandaloneLighthouse:
         hang_timeout: float = 300,
     ) -> None:
         host, port = split_address(bind)
-        everywhere = host in _EVERY_INTERFACE
-        address = join_address("0.0.0.0", port) if everywhere else lighthouse_address(bind)
+        everywhere = host in EVERYWHERE
+        address = join_address("*", port) if everywhere else lighthouse_address(bind)
         self._scratch = tempfile.TemporaryDirectory(prefix="roost-") if state is None else None
         folder = Path(state or getattr(self._scratch, "name", ""))
         folder.mkdir(parents=True, exist_ok=True)

@@ -55,7 +55,7 @@ class TrainerActor(JobMember):
             token=process().core.token,
             report=self._report,
             run_id=plan.run_id,
-            view_store=plan.view_store,
+            lighthouse_file=plan.work / "lighthouse",
             replicas=plan.settings.replicas,
             replica=replica,
             incarnation=incarnation,
@@ -152,6 +152,7 @@ class LighthouseActor(JobMember):
             silence_timeout=plan.settings.silence_timeout,
             hang_timeout=plan.settings.hang_timeout,
         )
+        (plan.work / "lighthouse").write_text(self._lighthouse.address)
 
     @endpoint
     def serve(self, own_mesh: LighthouseActor) -> None:

@@ -133,6 +133,9 @@ class CallFuture(Future[R]):
                 return outcome
         return super()._wait(timeout)
 
+    def _without_result(self) -> Future[bool]:
+        return CallFuture(self._here, self._call, self._to, self._name, lambda bodies: True)
+
     def _take(self) -> Any:
         return self._call.results()
 

@@ -40,6 +40,7 @@ class HostMesh(Mesh):
         self._region = region
         self._attachment = attachment
         self._python = ""
+        self._detached = False  # Its procs and their actors outlive their owner.
 
     @property
     def initialized(self) -> Future[bool]:
@@ -101,7 +102,10 @@ class HostMesh(Mesh):
             mesh._boot = (plan, [])
         output = here.controller.destination(_core.PROC_MAILBOX) if forwards else None
         to = mesh._addressed(_core.LetterKind.BOOT, mesh._name)
-        started = here.core.spawn(running_actor_id(), to, body, policy_of(restart), recipes, output)
+        mesh._detached = self._detached
+        started = here.core.spawn(
+            running_actor_id(), to, body, policy_of(restart), recipes, output, self._detached
+        )
         mesh._started = CallFuture(here, started, None, (mesh._name, "bootstrap"), lambda _: True)
         if self._attachment is not None:
             self._attachment.procs.append(mesh)

@@ -44,7 +44,7 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
 
 
 def become_controller() -> Process:
-    agent = start_agent(_core.Token.generate(), None)
+    agent = start_agent(_core.Token.generate())
     core = _core.start_controller(agent)
     here = Process(core, agent, OutputPrinter(core))
     here.controller = here.proc

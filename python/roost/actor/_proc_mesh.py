@@ -48,6 +48,7 @@ class ProcMesh(RemoteMesh):
         self._hosts = hosts
         self._restart = restart
         self._forwards_output = forwards_output
+        self._detached = False
         # For procs that restart, in their owner: how they boot, and the tasks that follow that.
         self._boot: tuple[Any, list[tuple[set[int], Callable[[], object]]]] | None = None
 
@@ -78,7 +79,9 @@ class ProcMesh(RemoteMesh):
         body = pack((owner.actor_id, cls, args, kwargs))
         wait_for_credit(here, self._addressed(_core.LetterKind.SPAWN, name), self._name)
         to = mesh._addressed(_core.LetterKind.SPAWN, name)
-        started = here.core.spawn(owner._id, to, body, policy_of(self._restart), [], None)
+        started = here.core.spawn(
+            owner._id, to, body, policy_of(self._restart), [], None, self._detached
+        )
         mesh._started = CallFuture(here, started, None, (name, "__init__"), lambda bodies: True)
         return cast(A, mesh)
 

@@ -67,7 +67,7 @@ def template_recipe(
     return _recipe([program, *command.args, *preload], {**environment, **command.env}, on_this_host)
 
 
-def start_agent(token: _core.Token, listen: str | None) -> _core.LocalAgent:
+def start_agent(token: _core.Token, worker: _core.Worker | None = None) -> _core.LocalAgent:
     program = Path(_core.__file__).with_name("roost-host")
     recipe = _recipe([str(program)], {**os.environ, **_own_search_path()}, is_here=True)
-    return _core.start_agent(recipe, token, listen, os.fsencode(sys.executable))
+    return _core.start_agent(recipe, token, worker)

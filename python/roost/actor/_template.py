@@ -6,6 +6,7 @@ import contextlib
 import gc
 import importlib
 import io
+import signal
 import sys
 
 from roost import _core
@@ -21,6 +22,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)  # A proc may be killed at any moment.
+    # SLURM gives its notice to every process. The host agent passes it on as SIGTERM.
+    signal.signal(signal.SIGUSR1, lambda *_: None)
     gc.disable()
     for module in sys.argv[1:]:
         with contextlib.suppress(Exception):  # Each proc tries again, and reports the error.

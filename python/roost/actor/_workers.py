@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import enum
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,7 +24,21 @@ from roost.config import _seconds
 
 TokenFile = str | os.PathLike[str] | None
 
+EDITION = f"Roost {_core.VERSION} on Python {sys.version_info[0]}.{sys.version_info[1]}"
+GRACE_SECONDS = 120.0
+NOTICES = (signal.SIGTERM, signal.SIGUSR1)
+
 _TRUST_ALL = "trust_all_connections"
+
+
+@dataclass(frozen=True)
+class Host:
+    address: str
+    """At which the other hosts reach it."""
+    name: str
+    """Of its machine, for people and for its scheduler."""
+    via: str | None = None
+    """A tunnel to it, for a controller that is outside its network."""
 
 
 def _token(token_file: TokenFile, ca: object, private_key: object) -> _core.Token:
@@ -46,19 +63,28 @@ def _token(token_file: TokenFile, ca: object, private_key: object) -> _core.Toke
     return _core.Token(read_token(Path(path)))
 
 
-def _serve(agent: _core.LocalAgent) -> None:
+def listen(
+    address: str, token: _core.Token, grace: float = GRACE_SECONDS, once: float | None = None
+) -> _core.LocalAgent:
+    _core.check_address(address.partition("@tcp://")[0])
+    program = os.fsencode(sys.executable)
+    return start_agent(token, _core.Worker(address, program, EDITION, grace, once))
+
+
+def serve(agent: _core.LocalAgent, announce: Callable[[], None] = lambda: None) -> None:
+    """On the main thread it also passes notices on."""
+    notices = NOTICES if threading.current_thread() is threading.main_thread() else ()
+    usual = {each: signal.signal(each, lambda *_: agent.give_notice()) for each in notices}
     try:
+        announce()
         while not agent.wait(0.5):
             pass
     finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
         in_good_order = agent.stop()
     if not in_good_order:
         raise _core.RoostError("the worker's host agent was killed, or has crashed")
-
-
-def _listen(address: str, token: _core.Token) -> _core.LocalAgent:
-    _core.check_address(address.partition("@tcp://")[0])
-    return start_agent(token, address)
 
 
 def run_worker_loop_until_shutdown(
@@ -71,14 +97,14 @@ def run_worker_loop_until_shutdown(
         token_file: holds the job's token. By default the variable ROOST_TOKEN_FILE names it.
         ca: "trust_all_connections" does without a token.
     """
-    _serve(_listen(address, _token(token_file, ca, private_key)))
+    serve(listen(address, _token(token_file, ca, private_key)))
 
 
 def run_worker_loop_forever(
     *, address: str, token_file: TokenFile = None, ca: Any = None, private_key: Any = None
 ) -> NoReturn:
     """Like `run_worker_loop_until_shutdown`, and then ends the program."""
-    _serve(_listen(address, _token(token_file, ca, private_key)))
+    serve(listen(address, _token(token_file, ca, private_key)))
     sys.exit(0)
 
 
@@ -86,8 +112,8 @@ def start_worker_loop_forever(
     *, address: str, token_file: TokenFile = None, ca: Any = None, private_key: Any = None
 ) -> Future[None]:
     """Like `run_worker_loop_until_shutdown`, but returns once the worker listens."""
-    agent = _listen(address, _token(token_file, ca, private_key))
-    return in_background(lambda: _serve(agent))
+    agent = listen(address, _token(token_file, ca, private_key))
+    return in_background(lambda: serve(agent))
 
 
 def attach_to_workers(
@@ -107,11 +133,42 @@ def attach_to_workers(
 
 
 def _attach(addresses: list[str], token: _core.Token, name: str | None) -> HostMesh:
+    hosts = [Host(address, address) for address in addresses]
+    return mesh_of(hosts, reach(hosts, token, name or "the hosts"))
+
+
+def reach(
+    hosts: Sequence[Host], token: _core.Token, name: str, patience: float | None = None
+) -> CallFuture[list[str]]:
+    """Tells this host's agent how to reach them. Gives the edition of each."""
     here = process()
-    patience, silence = _seconds("mesh_attach_config_timeout"), _seconds("host_silence_timeout")
-    reaching = here.core.attach(addresses, token, patience, silence)
-    reached = CallFuture(here, reaching, None, (name or "the hosts", ""), lambda bodies: True)
-    return HostMesh(addresses, _core.Region.whole(["hosts"], [len(addresses)]), Attachment(reached))
+    reaching = here.core.attach(
+        [host.address for host in hosts],
+        token,
+        _seconds("mesh_attach_config_timeout") if patience is None else patience,
+        _seconds("host_silence_timeout"),
+        [host.via or "" for host in hosts],
+    )
+    return CallFuture(here, reaching, None, (name, ""), _texts)
+
+
+def _texts(bodies: Sequence[Any]) -> list[str]:
+    return [bytes(body).decode(errors="replace") for body in bodies]
+
+
+def mesh_of(hosts: Sequence[Host], reached: CallFuture[list[str]]) -> HostMesh:
+    region = _core.Region.whole(["hosts"], [len(hosts)])
+    attachment = Attachment(reached._without_result())
+    return HostMesh([host.address for host in hosts], region, attachment)
+
+
+def check_editions(hosts: Sequence[Host], editions: Sequence[str]) -> None:
+    for host, edition in zip(hosts, editions, strict=True):
+        if edition != EDITION:
+            raise ValueError(
+                f"the host {host.name} has {edition or 'no Python'}, and this machine {EDITION}; "
+                "install the same versions everywhere"
+            )
 
 
 def hosts_from_config(name: str) -> HostMesh:
@@ -119,7 +176,7 @@ def hosts_from_config(name: str) -> HostMesh:
     token = process().core.token
     addresses = [f"ipc://@roost-{_core.random_id():016x}" for _ in range(2)]
     for address in addresses:
-        agent = _listen(address, token)
+        agent = listen(address, token)
         process().workers.append(agent)
     return _attach(addresses, token, name)
 

@@ -7,7 +7,7 @@ import contextlib
 import click
 
 from roost import _core
-from roost._launch.addresses import DEFAULT_PORT
+from roost._addresses import LIGHTHOUSE_PORT
 from roost._launch.display import say
 from roost._launch.events import Paused, remark_on
 from roost._launch.membership import cause_of
@@ -19,7 +19,9 @@ _SIGNAL_CHECK_SECONDS = 0.25
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--bind", default=f"*:{DEFAULT_PORT}", metavar="HOST:PORT", help="Where to listen.")
+@click.option(
+    "--bind", default=f"*:{LIGHTHOUSE_PORT}", metavar="HOST:PORT", help="Where to listen."
+)
 @click.option("--state", metavar="DIR", help="Keeps the membership, so that this can be restarted.")
 @click.option("--replicas", type=Number(int, 1), default=1, help="How many the job begins with.")
 @click.option(

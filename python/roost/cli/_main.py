@@ -23,6 +23,7 @@ from roost._launch.settings import JobSettings
 from roost._launch.torchrun import replicas_for
 from roost._launch.verify import verification_of
 from roost.cli._flags import flags_for, settings_from
+from roost.cli._host import host
 from roost.cli._lighthouse import lighthouse
 from roost.train._settings import TrainSettings
 
@@ -93,6 +94,7 @@ def verify(folder: str) -> None:
             verify_training(verification, verification.recorded(TrainSettings))
 
 
+commands.add_command(host)
 commands.add_command(lighthouse)
 
 

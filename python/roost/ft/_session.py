@@ -81,7 +81,7 @@ class Session:
             crew=crew,
             token=membership.token,
             lighthouse=membership.lighthouse_address,
-            view_store=os.fsencode(membership.view_store or ""),
+            lighthouse_file=os.fsencode(membership.lighthouse_file or ""),
             listen=membership.listen,
             shares_memory=os.environ.get("ROOST_SHARED_MEMORY") != "0",
             replica=membership.replica,
@@ -91,6 +91,7 @@ class Session:
             progress=progress,
             floats=floats,
             patience=patience,
+            link_timeout=membership.link_timeout,
             hang_signal=0 if membership.stack_file is None else _HANG_SIGNAL,
         )
         if membership.asked_to_leave:

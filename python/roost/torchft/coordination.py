@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from roost import _core
-from roost._launch.addresses import split_address
+from roost._addresses import split_address
 from roost._launch.standalone import StandaloneLighthouse
 from roost.ft._state import Snapshot
 from roost.torchft._member import Member, join_at

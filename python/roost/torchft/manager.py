@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import Work
 from torch.distributed import ReduceOp
 from torch.futures import Future
 
-from roost._launch.addresses import split_address
+from roost._addresses import split_address
 from roost._launch.membership import granted
 from roost.torchft import _environment
 from roost.torchft._group import Group

@@ -1,0 +1,95 @@
+"""Addresses of hosts and lighthouses, as users write them."""
+
+from __future__ import annotations
+
+import re
+import socket
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from roost import _core
+
+HOST_PORT = 26600
+LIGHTHOUSE_PORT = 29510
+EVERYWHERE = ("*", "::", "0.0.0.0")
+
+
+def split_address(address: str, default_port: int = LIGHTHOUSE_PORT) -> tuple[str, int]:
+    """HOST or HOST:PORT, after `tcp://`, `http://` or nothing. IPv6 needs brackets for a port."""
+    try:
+        text = address.strip()
+        if re.fullmatch(r"[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", text):
+            text = f"[{text}]"
+        parts = urlsplit(text if "://" in text else f"tcp://{text}")
+        is_plain = parts.path in ("", "/") and re.fullmatch(r"[^\s@]+", parts.netloc)
+        if parts.scheme in ("tcp", "http") and parts.hostname and is_plain:
+            return parts.hostname, default_port if parts.port is None else parts.port
+    except ValueError:
+        pass
+    raise ValueError(f"{address!r} is not an address like host:{default_port}")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def listed_hosts(values: Iterable[str]) -> list[str]:
+    """From --hosts, where commas or white space part them."""
+    addresses = []
+    for item in filter(None, re.split(r"[,\s]+", " ".join(values))):
+        is_local = item.startswith("ipc://")
+        addresses.append(item if is_local else join_address(*split_address(item, HOST_PORT)))
+        _core.check_address(addresses[-1])
+    if not addresses:
+        raise ValueError("no host is named")
+    if len(set(addresses)) < len(addresses):
+        raise ValueError(f"{max(addresses, key=addresses.count)} is named twice")
+    return addresses
+
+
+def numeric_host(host: str) -> str:
+    """By IPv4 if the name has both kinds."""
+    try:
+        found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"cannot find the host {host!r}: {error}") from None
+    return str(min(found, key=lambda entry: entry[0])[4][0])
+
+
+def lighthouse_address(address: str) -> str:
+    host, port = split_address(address)
+    return join_address(numeric_host(host), port)
+
+
+def address_of_interface(name: str, prefer_ipv6: bool = False) -> str:
+    found = [address for interface, address in _core.interfaces() if interface == name]
+    if not found:
+        names = ", ".join(dict(_core.interfaces()))
+        raise ValueError(f"{socket.gethostname()} has no interface {name!r} that is up: {names}")
+    return min(found, key=lambda address: (":" in address) != prefer_ipv6)
+
+
+def interface_with(host: str) -> str | None:
+    return next((name for name, address in _core.interfaces() if address == host), None)
+
+
+def is_own(host: str) -> bool:
+    """Whether this machine can listen at that numeric address."""
+    try:
+        with socket.socket(_family_of(host)) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return False
+    return True
+
+
+def own_address_towards(address: str) -> str:
+    """Any port of the interface that leads there. No packet is sent to find it."""
+    host, port = split_address(address)
+    with socket.socket(_family_of(host), socket.SOCK_DGRAM) as way:
+        way.connect((host, port))
+        return join_address(way.getsockname()[0], 0)
+
+
+def _family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,0 +1,46 @@
+"""Files that only their owner may read or write: tokens, and pickles of live jobs."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+
+def save_private(path: Path, content: bytes) -> None:
+    """Mode 0600 from the start, and whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
+    try:
+        with os.fdopen(descriptor, "wb") as draft:
+            draft.write(content)
+            draft.flush()
+            os.fsync(descriptor)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def save_pickle(path: Path, value: object) -> None:
+    save_private(path, cloudpickle.dumps(value))
+
+
+def check_own(path: Path, status: os.stat_result) -> None:
+    """To unpickle a file is to run it."""
+    if status.st_uid != os.geteuid() or status.st_mode & 0o002:
+        raise PermissionError(f"{path} is another user's, or others can write it; it is not read")
+
+
+def load_pickle(path: Path) -> Any:
+    with path.open("rb") as file:
+        check_own(path, os.fstat(file.fileno()))
+        try:
+            return cloudpickle.load(file)
+        except Exception as error:
+            raise ValueError(
+                f"{path} is damaged, or from another program ({error}). End the job that it "
+                "stands for, if that still runs, and remove the file"
+            ) from None
