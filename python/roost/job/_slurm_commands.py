@@ -1,0 +1,183 @@
+"""SLURM's own commands."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from roost.job._hosts import JobError
+
+_PATIENCE_SECONDS = 90
+_FIELDS = ("JobID", "State", "RestartCnt", "NodeList", "BatchHost", "TimeLimit", "TimeLeft")
+_ENDED = frozenset(
+    {
+        *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
+        *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT", "UNKNOWN"),
+    }
+)
+# Variables that would hide jobs from squeue and scancel, or give a step the shape of its parent.
+_MISLEADING = re.compile(
+    "SQUEUE_|SCANCEL_|SRUN_CPUS_PER_TASK|SLURM_(NTASKS|NPROCS|NNODES|CPUS_PER|CPU_BIND|MEM_PER|"
+    "GPUS|GPU_BIND|TRES_|DISTRIBUTION|HOSTFILE|EXACT|EXCLUSIVE|LABELIO|RESTART_COUNT)"
+)
+
+
+@dataclass(frozen=True)
+class Status:
+    job: int
+    state: str = "UNKNOWN"
+    """SLURM forgets a job some minutes after its end."""
+    restarts: int = 0
+    nodes: tuple[str, ...] = ()
+    batch_node: str = ""
+    limit_seconds: int | None = None
+    seconds_left: int | None = None
+    reason: str = "None"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED
+
+    @property
+    def is_ending(self) -> bool:
+        """Or on its way back to the queue. Its processes have had SIGTERM, but may still run."""
+        return self.state == "COMPLETING"
+
+    @property
+    def has_lost_its_script(self) -> bool:
+        """It fails if the node with its batch script is set down, and may run on if that dies."""
+        may_have = self.state in ("RUNNING", "FAILED", "NODE_FAIL") and self.batch_node != "n/a"
+        return may_have and self.batch_node not in self.nodes
+
+    def __str__(self) -> str:
+        reason = "" if self.reason == "None" else f" ({self.reason})"
+        if self.has_lost_its_script:
+            reason = f", and has lost {self.batch_node}, the node with its batch script"
+        return f"SLURM job {self.job} is {self.state}{reason}"
+
+
+@dataclass(frozen=True)
+class Slurm:
+    """Where SLURM does not answer, a method raises ConnectionError."""
+
+    cluster: str = ""
+
+    def statuses(self, jobs: Iterable[int]) -> dict[int, Status]:
+        found = {job: Status(job) for job in jobs}
+        if not found:
+            return {}
+        layout = ",".join(f"{field}:|" for field in (*_FIELDS, "Reason"))
+        listed = f"--jobs={','.join(map(str, found))}"
+        for line in self._squeue("--all", "--states=all", listed, f"--Format={layout}"):
+            fields = line.removesuffix("|").split("|", len(_FIELDS))
+            if len(fields) > len(_FIELDS) and fields[0].isdecimal():
+                job, state, restarts, nodes, batch_node, limit, left, reason = fields
+                found[int(job)] = Status(
+                    *(int(job), state, int(restarts), _expand(nodes), batch_node),
+                    *(_seconds(limit), _seconds(left), reason),
+                )
+        return found
+
+    def status(self, job: int) -> Status:
+        return self.statuses([job])[job]
+
+    def steps(self, job: int, name: str) -> list[str]:
+        lines = self._squeue("--steps", f"--jobs={job}", "--format=%i %j")
+        return [line.split()[0] for line in lines if line.split()[1:] == [name]]
+
+    def cancel(self, targets: Iterable[int | str], signal: str | None = None) -> None:
+        """Jobs or steps. One that has ended makes scancel fail, so callers check the outcome."""
+        if names := [str(target) for target in targets]:
+            self._run("scancel", *([f"--signal={signal}"] if signal else []), *names)
+
+    def requeue(self, job: int) -> str | None:
+        """Returns SLURM's reason if it refuses."""
+        done = self._run("scontrol", "requeue", str(job))
+        return _complaint(done) if done.returncode else None
+
+    def _squeue(self, *arguments: str) -> list[str]:
+        done = self._run("squeue", "--noheader", *arguments)
+        if done.returncode and "Invalid job id" not in done.stderr:
+            raise ConnectionError(_complaint(done))
+        return done.stdout.splitlines()
+
+    def _run(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return _run(
+            [program, *([f"--clusters={self.cluster}"] if self.cluster else []), *arguments]
+        )
+
+
+def submit(command: Sequence[str], folder: Path) -> tuple[int, Slurm]:
+    try:
+        done = _run(command, folder)
+    except ConnectionError as error:
+        raise JobError(str(error)) from None
+    # Sites make sbatch print notes of their own.
+    accepted = re.findall(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
+    if done.returncode or not accepted:
+        raise JobError(f"SLURM did not take the job: {_complaint(done)}")
+    return int(accepted[-1][0]), Slurm(accepted[-1][1])
+
+
+def own_allocation() -> int | None:
+    """The job that this process is part of."""
+    job = os.environ.get("SLURM_JOB_ID", "")
+    return int(job) if job.isdecimal() else None
+
+
+def environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _MISLEADING.match(name)}
+
+
+def warn(message: str) -> None:
+    print(f"roost: {message}", file=sys.stderr, flush=True)
+
+
+def _run(command: Sequence[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command,
+            cwd=folder,
+            env=environment(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise ConnectionError(f"{command[0]} did not end within {_PATIENCE_SECONDS} s") from None
+    except OSError as error:
+        if error.filename != command[0]:
+            raise JobError(f"cannot run {command[0]}: {error}") from None
+        raise JobError(
+            f"cannot run {command[0]}: {error.strerror}; use a login node of the cluster, with "
+            "SLURM's commands in PATH"
+        ) from None
+
+
+def _complaint(done: subprocess.CompletedProcess[str]) -> str:
+    said = "; ".join((done.stderr.strip() or done.stdout.strip()).splitlines())
+    return said or f"{done.args[0]} ended with status {done.returncode}"
+
+
+@functools.lru_cache(maxsize=64)
+def _expand(nodes: str) -> tuple[str, ...]:
+    if "[" not in nodes:
+        return tuple(node for node in nodes.split(",") if node)
+    done = _run(["scontrol", "show", "hostnames", nodes])
+    if done.returncode:
+        raise ConnectionError(_complaint(done))
+    return tuple(done.stdout.split())
+
+
+def _seconds(duration: str) -> int | None:
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", duration)):
+        return None  # Such as UNLIMITED.
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

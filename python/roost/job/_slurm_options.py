@@ -1,0 +1,109 @@
+"""The options that a user gives for sbatch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+_LETTERS = {
+    "-a": "--array",
+    "-F": "--nodefile",
+    "-G": "--gpus",
+    "-N": "--nodes",
+    "-n": "--ntasks",
+    "-s": "--oversubscribe",
+    "-W": "--wait",
+    "-w": "--nodelist",
+    "-x": "--exclude",
+}
+_UNFIT = {
+    "--array": "makes several jobs",
+    "--wait": "blocks until the job has ended",
+    "--wrap": "replaces the script that starts the hosts",
+}
+_RIVALS = {
+    "--exclusive": ("--oversubscribe",),
+    "--ntasks-per-node": ("--ntasks", "--ntasks-per-gpu"),
+    "--cpus-per-task": ("--cpus-per-gpu",),
+    "--mem": ("--mem-per-cpu", "--mem-per-gpu"),
+}
+_NOTICES = ("URG", "23", "TERM", "15", "USR1", "10")
+
+
+class SbatchOptions:
+    def __init__(self, words: Sequence[str]) -> None:
+        if isinstance(words, str) or not all(isinstance(word, str) for word in words):
+            raise TypeError(f"slurm_args takes a list of strings, like ['--time=5'], not {words!r}")
+        self.words = tuple(_as_argument(word) for word in words)
+        if any("\0" in word for word in self.words):
+            raise ValueError("an option for sbatch has a NUL character")
+        if self.words and not self.words[0].startswith("-"):
+            raise ValueError(f"{self.words[0]!r} is not an option for sbatch, like --time=4:00:00")
+        for name, problem in _UNFIT.items():
+            if self.value(name) is not None:
+                raise ValueError(f"sbatch's {name} {problem}; leave it out")
+        self.margin_seconds = _margin(self.value("--signal"))
+
+    def value(self, name: str) -> str | None:
+        """The last one counts, as for sbatch."""
+        return {key: value for key, value, _ in self._parsed()}.get(name)
+
+    def rules_out(self, name: str) -> bool:
+        """Whether sbatch would refuse that option beside these."""
+        return any(self.value(rival) is not None for rival in _RIVALS.get(name, ()))
+
+    def for_one_of(self, nodes: int, excluded: Iterable[str]) -> list[str]:
+        """The same request for a single node, which is none of `excluded`."""
+        whole = ("--nodes", "--ntasks", "--nodelist", "--nodefile", "--exclude", "--gpus")
+        words = [word for key, _, given in self._parsed() if key not in whole for word in given]
+        if gpus := re.fullmatch(r"(.*:)?(\d+)", self.value("--gpus") or ""):
+            words.append(f"--gpus={gpus[1] or ''}{max(1, int(gpus[2]) // nodes)}")
+        names = sorted(excluded)
+        if own := self.value("--exclude"):
+            names += Path(own).read_text().split() if "/" in own else [own]
+        return [*words, "--nodes=1", *([f"--exclude={','.join(names)}"] if names else [])]
+
+    def _parsed(self) -> list[tuple[str, str, list[str]]]:
+        """The name, the value and the words of each option."""
+        groups: list[list[str]] = []
+        for word in self.words:
+            if word.startswith("-"):
+                groups.append([])
+            groups[-1].append(word)
+        parsed = []
+        for first, *rest in groups:
+            name, _, value = first.partition("=")
+            if not first.startswith("--"):
+                name, value = _LETTERS.get(first[:2], first[:2]), first[2:]
+            parsed.append((name, value or "".join(rest), [first, *rest]))
+        return parsed
+
+
+def log_file(folder: Path, job: int | str) -> Path:
+    # A backslash anywhere in --output turns off its patterns, also the one for the job's number.
+    return folder / ("slurm.out" if "\\" in str(folder) else f"slurm-{job}.out")
+
+
+def output_pattern(folder: Path) -> str:
+    """The value of --output that leads to `log_file`."""
+    special = "\\" if "\\" in str(folder) else "%"
+    return str(log_file(Path(str(folder).replace(special, 2 * special)), "%j"))
+
+
+def _as_argument(word: str) -> str:
+    """Allows "--time 5" and "-t 5", as in a line that starts with #SBATCH."""
+    word = re.sub(r"^(--[\w-]+)\s+", r"\1=", word)
+    return re.sub(r"^(-\w)\s+", r"\1", word)
+
+
+def _margin(signal: str | None) -> int | None:
+    if signal is None:
+        return None
+    match = re.fullmatch(r"(?:[BR]{1,2}:)?(?:SIG)?(\w+)(?:@(\d{1,5}))?", signal.upper())
+    if not match or match[1] not in _NOTICES:
+        raise ValueError(
+            f"--signal={signal} is no notice to a host; use URG, TERM or USR1, as in "
+            "--signal=URG@600"
+        )
+    return int(match[2] or 60)

@@ -1,0 +1,52 @@
+"""The command with which srun starts hosts."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from roost.job._slurm_folder import JobFolder
+
+# Around each host. Its standard output is for what kept the host from starting.
+# SLURM sends a signal to every process of a step, so Roost's notice is one that others ignore: URG.
+_SCRIPT = """
+folder=$1 node=$SLURMD_NODENAME name=$2,${3:-$SLURM_PROCID},$SLURM_STEP_ID,$SLURMD_NODENAME
+shift 3
+if [ ! -d "$folder" ]; then
+  echo "$node cannot see $folder; work in a folder that all nodes share"
+  exit 1
+fi
+trap ': >"$folder/notice,$name"; kill -TERM $host 2>/dev/null' URG TERM USR1
+(trap - INT QUIT; exec "$@" --address-file "$folder/up,$name" >&2) &
+host=$!
+while wait $host; status=$?; kill -0 $host 2>/dev/null; do :; done
+mv "$folder/up,$name" "$folder/gone,$name" 2>/dev/null ||
+  [ -e "$folder/gone,$name" ] || [ -e "$folder/notice,$name" ] ||
+  echo "the host on $node ended with status $status before it was up"
+exit $status
+"""
+
+
+def srun(name: str, nodes: int) -> list[str]:
+    """One task on each node, with all that the job has there, which no other's end affects."""
+    return [
+        *("srun", f"--job-name={name}", f"--nodes={nodes}", f"--ntasks={nodes}"),
+        *("--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none", "--mpi=none"),
+        *("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL", *_gpus_of_a_node()),
+    ]
+
+
+def wrapper(folder: JobFolder, generation: int, job: int, slot: int | None) -> list[str]:
+    """Goes before the host's command, and writes its notes. By default the slot is the task's."""
+    place = f"{generation},{job}", "" if slot is None else str(slot)
+    return ["bash", "-c", _SCRIPT, "roost-task", str(folder.path), *place]
+
+
+def _gpus_of_a_node() -> list[str]:
+    """A step inherits --gpus and --gpus-per-task, which do not fit its own shape."""
+    nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    tasks = int(os.environ.get("SLURM_NTASKS", nodes))
+    for variable, factor in (("SLURM_GPUS_PER_TASK", tasks), ("SLURM_GPUS", 1)):
+        if asked := re.fullmatch(r"(.*:)?(\d+)", os.environ.get(variable, "")):
+            return [f"--gpus-per-node={asked[1] or ''}{max(1, int(asked[2]) * factor // nodes)}"]
+    return []

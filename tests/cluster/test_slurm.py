@@ -1,0 +1,372 @@
+"""Needs a cluster: tests/cluster/slurm.sh pytest tests/cluster/test_slurm.py"""
+
+import contextlib
+import json
+import os
+import pickle
+import shlex
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from obedience import SCRIPT, Run, alone, history_in
+from roost.job import JobError
+from roost.job._hosts import Terms
+from roost.job.slurm import SlurmJob
+from support import PATIENCE, Job, wait_for
+
+pytestmark = pytest.mark.skipif("SLURM_RIG" not in os.environ, reason="needs slurm.sh")
+
+HOSTILE = "a b'c\"d $(touch pwned) `touch pwned` $HOME %j;\n#SBATCH --hold"
+
+# Prints what each host of each mesh says of itself. `job` is defined before it.
+ASK = """
+import json, os, socket
+from roost.actor import Actor, endpoint
+
+class Witness(Actor):
+    @endpoint
+    def tell(self):
+        return {**os.environ, "node": socket.gethostname(), "folder": os.getcwd()}
+
+def ask(hosts):
+    return list(hosts.spawn_procs().spawn("witness", Witness).tell.call().get().values())
+
+state = job.state()
+print(json.dumps({name: ask(getattr(state, name)) for name in job._meshes}), flush=True)
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=PATIENCE, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def queue(field="JobID", *flags):
+    return run("squeue", "--noheader", f"--Format={field}:", *flags).splitlines()
+
+
+def of_job(job, field):
+    return "\n".join(queue(field, "--states=all", f"--jobs={job}"))
+
+
+def set_down(node):
+    run("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+
+
+def program(folder, arguments, then=""):
+    path = folder / "program.py"
+    path.write_text(f"from roost.job.slurm import SlurmJob\njob = SlurmJob({arguments}){ASK}{then}")
+    return path
+
+
+def nodes_in(answer):
+    return {name: [host["node"] for host in hosts] for name, hosts in answer.items()}
+
+
+def listed(job):
+    return [host and host.name for host in job._roll().hosts]
+
+
+def host_process(node):
+    """The `roost host` on that node."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            is_host = process.cmdline()[1:4] == ["-m", "roost", "host"]
+            if is_host and process.environ()["SLURMD_NODENAME"] == node:
+                return process
+    raise AssertionError(f"no host runs on {node}")
+
+
+def assert_token_is_secret(folder):
+    [path] = folder.rglob("token")
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+    token = path.read_bytes().strip()
+    files = [*folder.rglob("*"), *Path(os.environ["SLURM_RIG"]).rglob("*")]
+    files += [*Path("/proc").glob("*/cmdline"), *Path("/proc").glob("*/environ")]
+    for file in files:
+        with contextlib.suppress(OSError):  # It has gone meanwhile.
+            assert file == path or not file.is_file() or token not in file.read_bytes(), file
+
+
+@pytest.fixture(autouse=True)
+def cluster(tmp_path, monkeypatch):
+    """Each test must leave the queue empty."""
+    monkeypatch.chdir(tmp_path)
+    yield
+    left = queue()
+    if left:
+        run("scancel", *left)
+    for node in set(run("sinfo", "--noheader", "--Node", "--states=down", "--format=%N").split()):
+        run("scontrol", "update", f"nodename={node}", "state=resume")
+    wait_for(lambda: not queue(), "an empty queue")
+    assert not left
+
+
+@contextlib.contextmanager
+def launched(hosts, terms, **options):
+    """As the launcher has it."""
+    job = SlurmJob({"hosts": hosts}, job_start_timeout=PATIENCE, **options)
+    job._terms = terms
+    job.apply()
+    try:
+        job._await_hosts()
+        yield job
+    finally:
+        job.kill()
+
+
+def test_a_job_is_launched_once_and_found_again_and_text_stays_text(tmp_path):
+    folder = tmp_path / HOSTILE
+    folder.mkdir()
+    python = folder / "python"
+    python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    python.chmod(0o755)
+    options = ["--time 9", "--comment", HOSTILE, "--ntasks-per-node=2", "--gpus-per-task=1"]
+    arguments = f"{{'a': 3, 'b': 1}}, {str(python)!r}, {options!r}, job_name={HOSTILE!r}"
+    path = program(folder, arguments + ", time_limit='5'")
+    variables = {**os.environ, "TEXT": HOSTILE, "SQUEUE_PARTITION": "urgent"}
+
+    first = json.loads(run(sys.executable, path, cwd=folder, env=variables))
+    assert nodes_in(first) == {"a": ["n1", "n2", "n3"], "b": ["n4"]}
+    for host in first["a"] + first["b"]:
+        assert (host["TEXT"], host["folder"]) == (HOSTILE, str(folder))
+        assert (host["CUDA_VISIBLE_DEVICES"], host["SLURM_CPUS_ON_NODE"]) == ("0,1", "4")
+    [job] = queue()
+    assert of_job(job, "Name") == of_job(job, "Comment") == HOSTILE
+    assert of_job(job, "TimeLimit") == "9:00"
+    assert "Listening" in (folder / f".roost/logs/slurm-{job}.out").read_text()
+    assert_token_is_secret(folder)
+
+    again = json.loads(run(sys.executable, path, cwd=folder))
+    assert [host["SLURM_JOB_ID"] for host in again["a"] + again["b"]] == [job] * 4
+
+    other = program(folder, "{'a': 2}", then="job.kill()")
+    assert nodes_in(json.loads(run(sys.executable, other, cwd=folder))) == {"a": ["n1", "n2"]}
+    assert of_job(job, "State") == "CANCELLED"
+    assert not [*tmp_path.rglob("pwned"), *tmp_path.rglob("token")]
+
+
+def test_inside_an_allocation_only_steps_are_started_and_ended(tmp_path):
+    then = """
+import subprocess
+assert subprocess.check_output(["squeue", "-h", "-o%i"]).split() == [os.environb[b"SLURM_JOB_ID"]]
+assert subprocess.check_output(["squeue", "-h", "--steps", "-o%j"]).startswith(b"roost-")
+job.kill()
+assert not subprocess.check_output(["squeue", "-h", "--steps"])
+subprocess.run(["srun", "true"], check=True)
+try:
+    SlurmJob({"hosts": 4}).state()
+except RuntimeError as error:
+    print(error)
+"""
+    path = program(tmp_path, "{'hosts': 2}, monarch_port=26611", then)
+    answer, refusal = run("salloc", "--nodes=3", "--gpus=6", sys.executable, path).splitlines()
+    assert nodes_in(json.loads(answer)) == {"hosts": ["n1", "n2"]}
+    assert [host["CUDA_VISIBLE_DEVICES"] for host in json.loads(answer)["hosts"]] == ["0,1"] * 2
+    assert refusal.startswith("4 hosts need as many nodes, and SLURM job")
+    wait_for(lambda: not queue(), "the allocation ended")
+
+
+def test_in_batch_mode_the_script_gets_the_hosts_and_ends_the_job(tmp_path):
+    logs = tmp_path / "back\\slash %j"
+    path = program(tmp_path, "{'hosts': 2}", then="raise SystemExit(7)")
+    SlurmJob({"hosts": 2}, log_dir=logs).apply(client_script=path.name)
+    [job] = queue()
+    wait_for(lambda: not queue(), "the job ended")
+    assert "ExitCode=7:0" in run("scontrol", "show", "job", job)
+    [answer] = [line for line in (logs / "slurm.out").read_text().splitlines() if line[0] == "{"]
+    hosts = json.loads(answer)["hosts"]
+    assert [(host["node"], host["SLURM_STEP_ID"]) for host in hosts] == [("n1", "0"), ("n2", "0")]
+    assert not list(tmp_path.rglob("token"))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"partition": "absent"}, "did not take the job.*Invalid partition name"),
+        ({"slurm_args": ["--nonsense"]}, "unrecognized option '--nonsense'"),
+        ({"slurm_args": ["--hold"], "job_start_timeout": 0.5}, r"0 of .* PENDING \(JobHeldUser\)"),
+        ({"slurm_args": ["--nodes=1"]}, "(?s)FAILED.*srun: error: .*node"),
+        ({"python_exe": "/absent/python"}, "(?s)FAILED.*/absent/python: not found"),
+    ],
+)
+def test_a_job_that_cannot_start_gives_slurms_reason(tmp_path, options, reason):
+    with pytest.raises(JobError, match=reason):
+        SlurmJob({"hosts": 2}, **options).state()
+    assert not list(tmp_path.rglob("token"))
+
+
+def test_a_missing_sbatch_is_named(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path))
+        with pytest.raises(JobError, match=r"cannot run sbatch: No such file.*login node"):
+            SlurmJob({"hosts": 1}).state()
+    assert not list(tmp_path.rglob("token"))
+
+
+@pytest.mark.parametrize("shares_logs", [False, True])
+def test_a_folder_that_the_nodes_cannot_see_is_named(tmp_path, monkeypatch, shares_logs):
+    monkeypatch.chdir(os.environ["UNSHARED_FOLDER"])
+    with pytest.raises(JobError, match=r"(?s)see .*unshared/.roost.*a folder that all nodes share"):
+        SlurmJob({"hosts": 2}, log_dir=tmp_path if shares_logs else None).state()
+
+
+def test_a_port_that_is_taken_is_named():
+    with launched(1, Terms(), monarch_port=26612, exclusive=False) as job:
+        assert job._await_hosts()[0].address == "tcp://n1:26612"
+        rival = SlurmJob({"hosts": 2}, None, ["-w n[1-2]"], 26612, exclusive=False)
+        with pytest.raises(JobError, match=r"(?s)the host on n1 ended.*in use"):
+            rival.state()
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"slurm_args": "--time=5"}, "a list of strings"),
+        ({"slurm_args": ["time=5"]}, "not an option"),
+        ({"slurm_args": ["-a0-3"]}, "--array makes several jobs"),
+        ({"slurm_args": ["--signal", "USR2@60"]}, "no notice"),
+        ({"job_name": "a\0"}, "NUL"),
+        ({"monarch_port": 65536}, "from 0 to 65535"),
+    ],
+)
+def test_bad_options_are_refused(options, problem):
+    with pytest.raises((TypeError, ValueError), match=problem):
+        SlurmJob({"hosts": 1}, **options)
+
+
+def test_a_lost_host_comes_back_on_its_node_or_in_a_further_job():
+    options = ["--nodelist=n[1-2]", "-x", "n3", "--gpus=4"]
+    with launched(2, Terms(once=True), slurm_args=options) as job:
+        kept, crashed = job._await_hosts()
+        host_process("n2").kill()
+        wait_for(lambda: listed(job) == ["n1", None], "the host was dropped")
+        job._replace(crashed, avoid=False)
+        job._replace(crashed, avoid=False)
+        _, restarted = job._await_hosts()
+        assert restarted.name == "n2"
+        assert len(queue()) == 1
+
+        # What one copy of the job does, the others know.
+        pickle.loads(job.dumps())._replace(restarted, avoid=True)
+        still, moved = job._await_hosts()
+        assert (still, moved.name) == (kept, "n4")
+
+        set_down("n4")
+        wait_for(lambda: listed(job) == ["n1", None], "the node was dropped")
+        job._replace(moved, avoid=False)
+        assert [host.name for host in job._await_hosts()] == ["n1", "n5"]
+
+
+def test_a_job_without_a_controller_is_requeued_and_runs_its_command(tmp_path):
+    starts = tmp_path / HOSTILE
+    command = ["sh", "-c", 'echo "$SLURM_RESTART_COUNT" >>"$0"', str(starts)]
+
+    def wait_for_starts(*counts):
+        wait_for(lambda: starts.exists() and tuple(starts.read_text().split()) == counts, "a start")
+
+    options = ["--signal=B:URG@30"]
+    with launched(2, Terms(on_requeue=command), slurm_args=options) as job:
+        [number] = queue()
+        run("scancel", "--batch", "--signal=URG", number)
+        wait_for_starts("1")
+        before = job._await_hosts()
+
+        run("sbatch", "--partition=urgent", "--nodes=5", "--output=/dev/null", "--wrap=true")
+        wait_for_starts("1", "2")
+        assert not set(before) & set(job._await_hosts())
+
+        set_down(batch_node := of_job(number, "BatchHost"))
+        wait_for(lambda: listed(job) == [None, None], "the hosts were dropped")
+        assert batch_node not in [host.name for host in job._await_hosts()]
+        wait_for_starts("1", "2", "3")
+
+        run("scancel", number)
+        assert not job._renew()
+        with pytest.raises(JobError, match="CANCELLED"):
+            job._roll()
+
+
+def test_a_dry_run_prints_the_submission_and_touches_nothing(tmp_path):
+    flags = "--on", "slurm", "--replicas", 3, "--spares", 1, "--dry-run"
+    with Job(tmp_path, "run", *flags, f"--sbatch=--comment={HOSTILE}", SCRIPT) as job:
+        words = shlex.split(job.finish().stdout.partition("\n\n")[0])
+    assert {"sbatch", "--nodes=4", "--no-kill", f"--comment={HOSTILE}"} <= set(words)
+    assert not job.out.exists()
+    with Job(tmp_path, "run", *flags, "--sbatch=--wrap=true", SCRIPT) as job:
+        assert "--wrap replaces the script" in job.finish(2).stderr
+
+
+def test_training_outlives_a_trainer_a_node_and_the_time_limit(tmp_path):
+    with Run(tmp_path, 4, "--on", "slurm", out=HOSTILE) as job:
+        job.wait_until_whole(4)
+        [number] = queue()
+        assert {event["host"] for event in job.events("proc_started", role="trainer")} == {
+            *("n1", "n2", "n3", "n4")
+        }
+        assert_token_is_secret(tmp_path)
+
+        os.kill(job.pid(host="n2"), signal.SIGKILL)
+        job.wait_for(lambda: job.events("healed"), "the trainer was back")
+        job.wait_until_whole(4)
+
+        set_down("n3")
+        job.wait_for(lambda: job.events("proc_started", role="trainer", host="n5"), "a new host")
+        job.wait_until_whole(4)
+        assert job.events("fault", role="host")
+        assert len(queue()) == 2
+        assert not job.events("resumed")
+
+        run("scancel", "--signal=URG", number)
+        job.wait_for(lambda: job.events("resumed"), "it resumed")
+        job.wait_until_whole(4)
+        assert (queue(), of_job(number, "RestartCnt")) == ([number], "1")
+        history = job.stop()
+    assert history == alone(history)
+    steps = [event["step"] for event in job.events("step")]
+    assert len(steps) == len(set(steps)), "the notice must cost no step"
+    assert (job.out / f"logs/slurm-{number}.out").is_file()
+    assert not list(job.out.rglob("token"))
+
+
+def test_training_in_the_users_own_batch_job_requeues_it_and_resumes(tmp_path):
+    (tmp_path / "orders").mkdir()
+    command = [sys.executable, "-m", "roost", "run", "--on", "slurm", "--replicas", "1"]
+    command += ["--silence-timeout", "60", "--out", "run", str(SCRIPT)]
+    number = run("sbatch", "--parsable", "--requeue", f"--wrap={shlex.join(command)}").strip()
+
+    def events(name):
+        log = tmp_path / "run/events.jsonl"
+        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        found = [event for event in map(json.loads, lines) if event["event"] == name]
+        assert found or queue(), (tmp_path / f"slurm-{number}.out").read_text()
+        return found
+
+    wait_for(lambda: events("step"), "a step")
+    run("scancel", "--signal=USR1", number)
+    [resumed] = wait_for(lambda: events("resumed"), "it resumed")
+    assert resumed["step"] == events("checkpoint")[-1]["step"] > 0
+    (tmp_path / "orders/stop").touch()
+    wait_for(lambda: not queue(), "the job ended")
+    assert (of_job(number, "State"), of_job(number, "RestartCnt")) == ("COMPLETED", "1")
+    history = history_in(tmp_path)
+    assert history == alone(history)
+
+
+def test_the_job_ends_with_a_controller_that_is_killed(tmp_path):
+    script = tmp_path / "idle.py"
+    script.write_text("import signal; open('started', 'w'); signal.pause()")
+    with Job(tmp_path, "run", "--on", "slurm", "--replicas", 1, script) as job:
+        job.wait_for((tmp_path / "started").exists, "the script started")
+        job.process.kill()
+        wait_for(lambda: not queue() and not job.processes(), "all had ended")
