@@ -191,10 +191,10 @@ class Network(contextlib.AbstractContextManager):
         pairs = [(a, b) for a in side for b in rest] + [(b, a) for a in side for b in rest]
         return self._add(*(_path(a, b) + "drop" for a, b in pairs))
 
-    def firewall(self, machine, *open_ports):
+    def firewall(self, machine, *open_ports, source=None):
         """No connection to that machine can be opened, except at those ports."""
         closed = "".join(f"tcp dport != {port} " for port in open_ports)
-        return self._add(f"{_path(None, machine)}{closed}tcp flags & (syn | ack) == syn drop")
+        return self._add(f"{_path(source, machine)}{closed}tcp flags & (syn | ack) == syn drop")
 
     def lose(self, share, source=None, target=None):
         """Drops that share of the packets, at random."""

@@ -1,0 +1,209 @@
+"""The text of a SkyPilot task: what the user gave, and the scripts that run on its nodes."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from roost._launch.options import InputError
+from roost._launch.text_files import read_blocks
+from roost.job._hosts import JobError
+from roost.job._skypilot_wheel import training_requirements, wheel_name
+
+Task = dict[str, Any]
+
+REPORT_MARK = "roost-host-at:"
+
+_MAX_CHARACTERS = 1 << 18
+_HOST_STARTS = 5
+_FIELD_TYPES = {"resources": dict, "setup": str, "envs": dict, "file_mounts": dict}
+
+
+def node_folder(cluster: str) -> str:
+    """For scripts and mounts alike. A cluster's name has nothing that a shell would read."""
+    return f"~/.roost/{cluster}"
+
+
+def setup_script(cluster: str, python: str, users_setup: str) -> str:
+    """Procs exchange pickled code, so the nodes need this minor version of Python."""
+    version = "{}.{}".format(*sys.version_info)
+    return f"""\
+roost_folder={node_folder(cluster)}
+roost_python={_program(python)}
+PATH=$PATH:~/.local/bin  # SkyPilot keeps uv there.
+if [[ $("$roost_python" -V 2>&1) != "Python {version}."* ]]; then
+  uv venv --seed --python {version} "$roost_folder/venv" || exit
+  . "$roost_folder/venv/bin/activate"
+  roost_python=python
+fi
+
+{users_setup}
+
+roost_status=$?
+[ $roost_status = 0 ] || exit $roost_status
+set -e
+roost_python=$("$roost_python" -c 'import sys; print(sys.executable)')
+cd "$roost_folder"
+echo "$roost_python" >python
+has() {{ "$roost_python" -c "import $1" 2>/dev/null; }}
+install=(uv pip install --python "$roost_python")
+if has pip; then install=("$roost_python" -m pip install); fi
+wanted=()
+for package in {shlex.join(training_requirements())}; do
+  "$roost_python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' \\
+    "${{package%==*}}" || wanted+=("$package")
+done
+wheel=./{wheel_name()}
+"$roost_python" -m zipfile -e "$wheel" unpacked
+if (cd unpacked/roost && "$roost_python" -c 'import _core'); then
+  if has roost; then "${{install[@]}}" --force-reinstall --no-deps "$wheel"; fi
+  wanted+=("$wheel")
+elif ! has roost._core; then
+  echo "roost: the controller's build of Roost does not load here. It needs Python {version}," \\
+    "the same kind of CPU and a system that is no older. Choose such an image," \\
+    "or install Roost in the setup commands."
+  exit 1
+fi
+[ ${{#wanted[@]}} = 0 ] || "${{install[@]}}" "${{wanted[@]}}"
+"""
+
+
+def run_script(
+    cluster: str, python: str | None, host_flags: Sequence[str], port: int, idle_minutes: int | None
+) -> str:
+    """`python` is None for the one that `setup_script` has installed into.
+
+    With `idle_minutes` the host ends once no controller has been connected for so long.
+    """
+    program = '$(cat "$folder/python")' if python is None else _program(python)
+    idle_check = (
+        ""
+        if idle_minutes is None
+        else f'[ -z "$(find "$here.seen" -mmin +{idle_minutes})" ] || leave; '
+    )
+    return f"""\
+folder={node_folder(cluster)}
+python={program}
+here=$folder/$(uname -n)
+address=$(sed -n "$((SKYPILOT_NODE_RANK + 1))p" <<<"$SKYPILOT_NODE_IPS")
+[[ $address != *:* ]] || address=[$address]
+chmod 600 "$folder/token"
+touch "$here.seen"
+host= leaving= listened=
+leave() {{ [ -n "$leaving" ] || kill -TERM $host 2>/dev/null; leaving=1; }}
+trap leave TERM USR1
+for _ in $(seq {_HOST_STARTS}); do
+  rm -f "$here.address"
+  "$python" {shlex.join(host_flags)} --bind "$address:{port}" \\
+    --token-file "$folder/token" --address-file "$here.address" &
+  host=$!
+  while kill -0 $host 2>/dev/null; do {idle_check}sleep 0.5; done
+  wait $host
+  status=$?
+  [ ! -e "$here.address" ] || listened=1
+  [ $status != 0 ] && [ -n "$listened" ] && [ -z "$leaving" ] || break
+done
+rm -f "$here.address"
+# SkyPilot ends all nodes if one fails, which is right only for a host that could not start.
+[ -n "$listened" ] || (exit $status)
+"""
+
+
+def report_script(cluster: str) -> str:
+    """Says each second where the node's host listens, if it does, until its input ends."""
+    return (
+        f"here={node_folder(cluster)}/$(uname -n); "
+        'while touch -c "$here.seen"; '
+        f'echo "{REPORT_MARK}$(cat "$here.address" 2>/dev/null)"; '
+        "read -t 1; [ $? -gt 128 ]; do :; done"
+    )
+
+
+def _program(path: str) -> str:
+    return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)
+
+
+def read_task(path: Path) -> Task:
+    """SkyPilot checks the rest, at the launch."""
+    yaml, text = _yaml(), ""
+    for block in read_blocks(path):
+        if len(text := text + block) > _MAX_CHARACTERS:
+            raise InputError(f"{path} is too large for a SkyPilot task")
+    try:
+        _check_nodes(yaml.compose(text, yaml.SafeLoader))
+        task = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a task in YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(task, dict):
+        raise InputError(f"{path} must hold a SkyPilot task, with fields like `resources:`")
+    task = {name: value for name, value in task.items() if value is not None}
+    for name, kind in _FIELD_TYPES.items():
+        if not isinstance(task.get(name, kind()), kind):
+            raise InputError(f"{path}: {name} must be {'text' if kind is str else 'a mapping'}")
+    for name in ("service", "pool"):
+        if name in task:
+            raise InputError(f"{path} describes a {name}; give a plain task")
+    return {name: value for name, value in task.items() if name not in ("run", "num_nodes")}
+
+
+def _check_nodes(root: Any) -> None:
+    """Loading would drop one of two equal keys, and aliases can stand for more than fits."""
+    waiting = [] if root is None else [root]
+    for node in waiting:
+        if len(waiting) > _MAX_CHARACTERS:
+            raise ValueError("its aliases stand for too much")
+        if node.id == "sequence":
+            waiting += node.value
+        elif node.id == "mapping":
+            keys = collections.Counter(key.value for key, _ in node.value if key.id == "scalar")
+            if twice := [key for key, count in keys.items() if count > 1]:
+                raise ValueError(f"it gives {twice[0]!r} twice")
+            waiting += [part for pair in node.value for part in pair]
+
+
+def with_values_from_environment(task: Task) -> Task:
+    """For variables that the task names without a value, as `sky launch --env NAME` does."""
+    task = copy.deepcopy(task)
+    for field in ("envs", "secrets"):
+        if isinstance(variables := task.get(field), dict):
+            for name, value in variables.items():
+                variables[name] = os.environ.get(str(name)) if value is None else value
+    return task
+
+
+def without_secrets(task: Task) -> Task:
+    task = copy.deepcopy(task)
+    if isinstance(task.get("secrets"), dict):
+        task["secrets"] = dict.fromkeys(task["secrets"])
+    if "SKYPILOT_DOCKER_PASSWORD" in task.get("envs", {}):
+        task["envs"]["SKYPILOT_DOCKER_PASSWORD"] = None
+    task.get("resources", {}).pop("_docker_login_config", None)
+    return task
+
+
+def as_yaml(task: Task) -> str:
+    yaml = _yaml()
+
+    def represent_text(dumper: Any, text: str) -> Any:
+        style = "|" if "\n" in text else None
+        return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+    dumper = type("Dumper", (yaml.SafeDumper,), {})
+    dumper.add_representer(str, represent_text)  # type: ignore[attr-defined]
+    return str(yaml.dump(task, Dumper=dumper, sort_keys=False, width=1 << 20))
+
+
+def _yaml() -> Any:
+    try:
+        import yaml
+    except ImportError:
+        raise JobError(
+            "PyYAML is missing; install it, or Roost with its [skypilot] extra"
+        ) from None
+    return yaml
