@@ -1,0 +1,148 @@
+"""Requests to one namespace of a Kubernetes API server, with plain dicts in and out."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from roost.job._hosts import JobError
+
+Object = dict[str, Any]
+
+REQUEST_SECONDS = 20
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+def from_extra(module: str) -> Any:
+    """The official client, or a package that it brings along."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise JobError(
+            f"Kubernetes jobs need an extra: pip install 'roost[kubernetes]' ({error})"
+        ) from None
+
+
+class Refusal(JobError):
+    def __init__(self, status: int, message: str) -> None:
+        remedy = {
+            401: "; check the credentials in your kubeconfig",
+            403: "; deploy/rbac.yaml has the role that Roost needs" * (" cannot " in message),
+        }
+        super().__init__(f"Kubernetes refused: {message}{remedy.get(status, '')}")
+        self.status, self._message = status, message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Refusal, (self.status, self._message)
+
+
+def failure(status: int, body: str | bytes | None) -> Exception:
+    """What to raise for an answer that is no success."""
+    text = body.decode(errors="replace") if isinstance(body, bytes) else body or ""
+    try:
+        message = json.loads(text)["message"]
+    except (ValueError, KeyError, TypeError):
+        message = f"status {status} {text[:500]}".strip()
+    if status in (0, 408, 429) or status >= 500:
+        return ConnectionError(f"the Kubernetes API server failed: {message}")
+    return Refusal(status, message)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a job's objects are. Once settled, a change of the current context does not move it."""
+
+    namespace: str | None
+    kubeconfig: str | None
+    context: str | None = None
+
+
+class Api:
+    def __init__(self, place: Place) -> None:
+        self._kubernetes = from_extra("kubernetes")
+        self.configuration = self._kubernetes.client.Configuration()
+        self.configuration.retries = False
+        files = place.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+        paths = [os.path.expanduser(name) for name in files.split(os.pathsep) if name]  # noqa: PTH111
+        found = [str(Path(path).absolute()) for path in paths if Path(path).exists()]
+        self.is_inside = not (found or place.kubeconfig) and "KUBERNETES_SERVICE_HOST" in os.environ
+        if not (found or self.is_inside):
+            raise JobError(f"there is no kubeconfig at {files}; name one with KUBECONFIG")
+        try:
+            self.place = self._log_in(place, os.pathsep.join(found))
+        except Exception as error:  # The client has no common class for what a bad file causes.
+            source = "this pod's service account" if self.is_inside else files
+            # A YAML error quotes the line, which may hold a credential.
+            problem = getattr(error, "problem", None) or error
+            raise JobError(f"cannot log in to Kubernetes with {source}: {problem}") from None
+        self._client = self._kubernetes.client.ApiClient(self.configuration).rest_client
+
+    def _log_in(self, place: Place, files: str) -> Place:
+        config = self._kubernetes.config
+        if self.is_inside:
+            config.load_incluster_config(self.configuration)
+            return Place(place.namespace or _OWN_NAMESPACE.read_text().strip(), None)
+        contexts, current = config.list_kube_config_contexts(files)
+        name = place.context or current["name"]
+        config.load_kube_config(files, name, self.configuration)
+        context = next(each["context"] for each in contexts if each["name"] == name)
+        return Place(place.namespace or context.get("namespace") or "default", files, name)
+
+    def url(self, kind: str, *names: str, **query: object) -> str:
+        group = "apis/batch/v1" if kind == "jobs" else "api/v1"
+        path = "/".join(quote(part, safe="") for part in (str(self.place.namespace), kind, *names))
+        return f"{self.configuration.host.rstrip('/')}/{group}/namespaces/{path}?{urlencode(query)}"
+
+    def credentials(self) -> dict[str, str]:
+        """As headers. Asking for them each time lets the client renew those that expire."""
+        settings = self.configuration.auth_settings().values()
+        return {each["key"]: each["value"] for each in settings if each["value"]}
+
+    def get(self, kind: str, name: str) -> Object:
+        return self._request("GET", self.url(kind, name))
+
+    def find(self, kind: str, **selectors: str) -> list[Object]:
+        return self._request("GET", self.url(kind, **selectors))["items"] or []
+
+    def create(self, kind: str, manifest: Object) -> Object:
+        # Without this, the server drops a misspelt field of a template with a mere warning.
+        return self._request("POST", self.url(kind, fieldValidation="Strict"), manifest)
+
+    def amend(self, kind: str, name: str, **metadata: object) -> None:
+        self._request("PATCH", self.url(kind, name), {"metadata": metadata})
+
+    def delete(self, kind: str, *name: str, **query: object) -> None:
+        """One object, or all that the query selects. They need not exist."""
+        try:
+            self._request("DELETE", self.url(kind, *name, propagationPolicy="Background", **query))
+        except Refusal as refusal:
+            if refusal.status != 404:
+                raise
+
+    def _request(self, method: str, url: str, body: Object | None = None) -> Object:
+        # The client's typed calls would drop fields that are newer than it, and are slow.
+        form = "strategic-merge-patch+json" if method == "PATCH" else "json"
+        headers = {"Content-Type": f"application/{form}", **self.credentials()}
+        try:
+            response = self._client.request(
+                method, url, headers=headers, body=body, _request_timeout=REQUEST_SECONDS
+            )
+            status, data = response.status, response.data or response.read()
+        except self._kubernetes.client.ApiException as error:
+            status, data = error.status, error.body or error.reason
+        except (from_extra("urllib3").exceptions.HTTPError, OSError) as error:
+            raise ConnectionError(
+                f"cannot reach Kubernetes at {self.configuration.host}: {error}"
+            ) from None
+        if not 200 <= status < 300:
+            raise failure(status, data)
+        try:
+            answer: Object = json.loads(data)
+        except ValueError:
+            raise ConnectionError(f"{self.configuration.host} is no Kubernetes API") from None
+        return answer

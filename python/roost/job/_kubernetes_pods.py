@@ -1,0 +1,141 @@
+"""Reads what Kubernetes says of pods and Jobs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from roost.job._kubernetes_api import Object
+from roost.job._kubernetes_manifests import GENERATION_LABEL, MESH_LABEL, RANK_LABEL
+
+FAILURE_COUNT = "batch.kubernetes.io/job-index-failure-count"
+_INDEX = "batch.kubernetes.io/job-completion-index"
+_PULLING = ("ErrImagePull", "ImagePullBackOff")
+_MISTAKEN = ("InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
+_STARTING = (None, "ContainerCreating", "PodInitializing")
+
+
+class Pod:
+    def __init__(self, data: Object) -> None:
+        metadata, self._status = data["metadata"], data.get("status", {})
+        self.name: str = metadata["name"]
+        self.uid: str = metadata["uid"]
+        self.labels: dict[str, str] = metadata.get("labels", {})
+        self.annotations: dict[str, str] = metadata.get("annotations", {})
+        self.created: str = metadata["creationTimestamp"]
+        self.node: str | None = data["spec"].get("nodeName")
+        self.ip: str | None = self._status.get("podIP")
+        self.generation = int(self.labels.get(GENERATION_LABEL, 0))
+        self.is_leaving = "deletionTimestamp" in metadata
+        self.has_ended = self._status.get("phase") in ("Succeeded", "Failed")
+        self.is_live = not (self.is_leaving or self.has_ended)
+        self.is_running = not self.has_ended and any(
+            "running" in each["state"] for each in self._status.get("containerStatuses", [])
+        )
+        is_ready = self._condition("Ready").get("status") == "True"
+        self.is_up = self.is_live and is_ready and self.ip is not None
+
+    @property
+    def cannot_pull(self) -> bool:
+        return any(state.get("reason") in _PULLING for state in self._states("waiting"))
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether another pod of the same template would fare no better."""
+        if any(state.get("reason") in _MISTAKEN for state in self._states("waiting")):
+            return True
+        # Above 128 it was a signal; 128 is a command that could not be started.
+        return not self.is_leaving and any(
+            0 < state["exitCode"] <= 128 for state in self._states("terminated")
+        )
+
+    def trouble(self) -> str:
+        """Why it is not up, if its status says so."""
+        for state in self._states("terminated"):
+            if state["exitCode"] != 0:
+                return f"exited with {state['exitCode']} ({_words(state)})"
+        for state in self._states("waiting"):
+            if state.get("reason") not in _STARTING:
+                return _words(state)
+        if (scheduled := self._condition("PodScheduled")).get("status") == "False":
+            return _words(scheduled)
+        return _words(self._status) or "has ended" * self.has_ended or "is ending" * self.is_leaving
+
+    def _condition(self, kind: str) -> Object:
+        return next((c for c in self._status.get("conditions", []) if c["type"] == kind), {})
+
+    def _states(self, kind: str) -> list[Object]:
+        statuses = self._status.get("initContainerStatuses", [])
+        statuses = [*statuses, *self._status.get("containerStatuses", [])]
+        return [each["state"][kind] for each in statuses if kind in each.get("state", {})]
+
+
+@dataclass
+class Slot:
+    """One rank of a mesh."""
+
+    job: Object | None = None
+    """The newest Job that has this rank."""
+    generation: int = 0
+    is_spent: bool = True
+    """Kubernetes will start no more pods for it."""
+    pods: list[Pod] = field(default_factory=list)
+    """The newest first."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_spent and not any(pod.is_running for pod in self.pods)
+
+    @property
+    def is_vacant(self) -> bool:
+        """It has no pod that will serve, nor a stand-in that is about to make its first."""
+        is_new = self.generation > 0 and not self.is_spent
+        is_new = is_new and all(pod.generation < self.generation for pod in self.pods)
+        return not is_new and not any(pod.is_live for pod in self.pods)
+
+
+def slots_of(mesh: str, count: int, jobs: list[Object], pods: list[Pod]) -> list[Slot]:
+    slots = [Slot() for _ in range(count)]
+    for job in jobs:
+        labels, status = job["metadata"]["labels"], job.get("status", {})
+        if labels.get(MESH_LABEL) != mesh:
+            continue
+        generation, first = int(labels.get(GENERATION_LABEL, 0)), int(labels.get(RANK_LABEL, 0))
+        spent = _indexes(status.get("completedIndexes")) | _indexes(status.get("failedIndexes"))
+        has_ended = bool(ending_of(job)) or "deletionTimestamp" in job["metadata"]
+        for index, slot in enumerate(slots[first : first + job["spec"]["completions"]]):
+            if generation >= slot.generation:
+                slot.job, slot.generation = job, generation
+                slot.is_spent = has_ended or index in spent
+    for pod in sorted(pods, key=lambda pod: (pod.generation, pod.created), reverse=True):
+        rank = int(pod.labels.get(RANK_LABEL) or pod.annotations.get(_INDEX) or count)
+        if pod.labels.get(MESH_LABEL) == mesh and rank < count:
+            slots[rank].pods.append(pod)
+    return slots
+
+
+def ending_of(job: Object) -> str:
+    for condition in job.get("status", {}).get("conditions", []):
+        if condition["type"] in ("Complete", "Failed") and condition["status"] == "True":
+            return _words(condition) or str(condition["type"])
+    return ""
+
+
+def last_warning(events: list[Object], name: str) -> str:
+    about = [
+        event
+        for event in events
+        # Roost uses no DNS, and a probe fails until the host listens.
+        if event["involvedObject"].get("name") == name
+        and event.get("reason") not in ("MissingClusterDNS", "Unhealthy")
+    ]
+    return _words(max(about, key=lambda event: event.get("lastTimestamp") or "", default={}))
+
+
+def _indexes(ranges: str | None) -> set[int]:
+    """From a text like 1,3-5."""
+    bounds = [part.split("-") for part in (ranges or "").split(",") if part]
+    return {index for pair in bounds for index in range(int(pair[0]), int(pair[-1]) + 1)}
+
+
+def _words(state: Object) -> str:
+    return ": ".join(state[key].strip() for key in ("reason", "message") if state.get(key))

@@ -1,0 +1,164 @@
+"""Which pods serve as a job's hosts, and how this process reaches them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from roost._addresses import join_address
+from roost.actor._workers import Host
+from roost.job._hosts import JobError, Roll
+from roost.job._kubernetes_api import Api, Object, Refusal
+from roost.job._kubernetes_forward import Forward, open_tunnel
+from roost.job._kubernetes_pods import Pod, Slot, ending_of, last_warning
+
+# Time for three tries, since a registry may fail only for a moment.
+PULL_SECONDS = 45
+_REASONS_SHOWN = 3
+_REFUSED = re.compile("forbidden|invalid|denied")
+
+
+@dataclass(frozen=True)
+class FoundPods:
+    """A mesh of pods that the user runs."""
+
+    port: int
+    selector: str
+    rank_label: str
+
+    def slots(self, api: Api, count: int) -> list[Slot]:
+        slots = [Slot(is_spent=False) for _ in range(count)]
+        for pod in map(Pod, api.find("pods", labelSelector=self.selector)):
+            label = pod.labels.get(self.rank_label, "")
+            if not label.isdecimal():
+                raise JobError(
+                    f"the pod {pod.name} has no number in its label {self.rank_label}; "
+                    "give pod_rank_label, or a label_selector that leaves it out"
+                )
+            if int(label) < count:
+                slots[int(label)].pods.append(pod)
+        for rank, slot in enumerate(slots):
+            if len(names := [pod.name for pod in slot.pods if pod.is_up]) > 1:
+                raise JobError(f"{' and '.join(names)} have rank {rank}; narrow label_selector")
+        return slots
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a pod that was listed has served."""
+
+    mesh: str
+    rank: int
+    pod: Pod
+
+
+class RollCall:
+    """Belongs to one process, and is never pickled."""
+
+    def __init__(self, api: Api) -> None:
+        self.api = api
+        self.seats: dict[str, Seat] = {}
+        self.was_whole = False
+        self._listed: set[str] = set()
+        self._forwards: dict[str, Forward] = {}
+        self._may_forward = False
+        self._has_started: set[str] = set()
+        self._cannot_pull_since: dict[str, float] = {}
+
+    def forget_listed(self) -> None:
+        """So that only pods that are ready, and not leaving, are listed next."""
+        self._listed.clear()
+
+    def close(self) -> None:
+        while self._forwards:
+            self._forwards.popitem()[1].close()
+
+    def take(self, meshes: Mapping[str, list[Slot]], ports: Mapping[str, int]) -> Roll:
+        hosts: list[Host | None] = []
+        listed: set[str] = set()
+        absent: list[tuple[str, int, Slot]] = []
+        for mesh, slots in meshes.items():
+            for rank, slot in enumerate(slots):
+                if (pod := self._serving(slot)) is None:
+                    hosts.append(None)
+                    absent.append((mesh, rank, slot))
+                    continue
+                hosts.append(self._host(pod, ports[mesh]))
+                listed.add(pod.uid)
+                self.seats[pod.name] = Seat(mesh, rank, pod)
+            if any(pod.is_up for slot in slots for pod in slot.pods):
+                self._has_started.add(mesh)
+        self._listed = listed
+        present = {pod.uid for slots in meshes.values() for slot in slots for pod in slot.pods}
+        for uid in self._forwards.keys() - present:
+            self._forwards.pop(uid).close()
+        return Roll(hosts, self._explain(absent))
+
+    def _serving(self, slot: Slot) -> Pod | None:
+        # A pod that is leaving still finishes its step. And heartbeats tell better than a node's
+        # status whether one that is not ready is lost.
+        staying = (
+            pod for pod in slot.pods if pod.uid in self._listed and pod.is_running and pod.ip
+        )
+        current = (pod for pod in slot.pods if pod.is_up and pod.generation >= slot.generation)
+        return next(current, None) or next(staying, None)
+
+    def _host(self, pod: Pod, port: int) -> Host:
+        address = join_address(str(pod.ip), port)
+        if self.api.is_inside:
+            return Host(address, pod.name)
+        if not self._may_forward:
+            # Later on, a refusal would only look like a host that does not answer.
+            try:
+                open_tunnel(self.api, pod.name, port).close()
+            except Refusal as refusal:
+                if refusal.status in (401, 403):
+                    raise
+            self._may_forward = True
+        if pod.uid not in self._forwards:
+            self._forwards[pod.uid] = Forward(self.api, pod.name, port)
+        return Host(address, pod.name, self._forwards[pod.uid].address)
+
+    def _explain(self, absent: list[tuple[str, int, Slot]]) -> str:
+        """Raises JobError for a mesh that can never start."""
+
+        @functools.cache
+        def warnings() -> list[Object]:
+            with contextlib.suppress(Refusal):
+                return self.api.find("events", fieldSelector="type=Warning")
+            return []
+
+        reasons: dict[str, str] = {}  # Each with the first object that it holds for.
+        for mesh, rank, slot in absent:
+            pod = next((pod for pod in slot.pods if pod.generation >= slot.generation), None)
+            if pod is not None:
+                subject = f"pod {pod.name}"
+                reason = pod.trouble() or last_warning(warnings(), pod.name)
+                is_hopeless = mesh not in self._has_started and self._is_hopeless(pod, mesh)
+            elif slot.job is not None:
+                name, status = slot.job["metadata"]["name"], slot.job.get("status", {})
+                subject = f"Job {name}"
+                reason = "is suspended" if slot.job["spec"].get("suspend") else ending_of(slot.job)
+                reason = reason or last_warning(warnings(), name)
+                # A quota or a policy refuses the pods, and they are not mere replacements.
+                is_hopeless = not status.get("failed") and bool(_REFUSED.search(reason))
+            else:
+                subject, reason, is_hopeless = f"rank {rank} of {mesh}", "has no pod", False
+            is_first_start = slot.job is not None and slot.generation == 0 and not self.was_whole
+            if is_hopeless and is_first_start:
+                raise JobError(f"{subject}: {reason}")
+            if reason:
+                reasons.setdefault(reason, subject)
+        self.was_whole |= not absent
+        shown = list(reasons.items())[:_REASONS_SHOWN]
+        return "; ".join(f"{subject}: {reason}" for reason, subject in shown)
+
+    def _is_hopeless(self, pod: Pod, mesh: str) -> bool:
+        if pod.cannot_pull:
+            since = self._cannot_pull_since.setdefault(mesh, time.monotonic())
+            return time.monotonic() - since >= PULL_SECONDS
+        return pod.is_broken

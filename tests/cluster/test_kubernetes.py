@@ -1,0 +1,515 @@
+"""Jobs on a real Kubernetes: run under kubernetes.sh. Controllers have only deploy/rbac.yaml."""
+
+import base64
+import codecs
+import contextlib
+import json
+import os
+import pickle
+import re
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import yaml
+from kubernetes import client
+
+import obedience
+from roost._launch.options import InputError
+from roost._launch.whereabouts import Whereabouts
+from roost._tokens import write_token
+from roost.job import JobError, _kubernetes_manifests, _kubernetes_roll, job_load
+from roost.job._hosts import Terms
+from roost.job.kubernetes import ImageSpec, KubernetesJob, job_for
+from support import PATIENCE, REPOSITORY, Command, Job, wait_for
+
+IMAGE = "localhost/bare:1"
+HOSTILE = "a b 'c' \"d\" $(ROOST_POD_IP) $$(HOME) $(touch x) `id` %s {0}\n- e: é$"
+
+PROBE = """
+import json, os, psutil, socket, sys
+from pathlib import Path
+from roost.actor import Actor, endpoint
+from roost.job.kubernetes import KubernetesJob
+
+class Probe(Actor):
+    @endpoint
+    async def echo(self, data):
+        return data
+
+    @endpoint
+    async def ask(self, other):
+        return await other.echo.call_one("hello")
+
+    @endpoint
+    async def look(self):
+        token = os.stat("/run/roost/token")
+        return {
+            "text": os.environ.get("TEXT"),
+            "uid": os.getuid(),
+            "token": [token.st_uid, token.st_mode & 0o777],
+            "secrets": [p for p in ("/run/roost-secret", "/var/run/secrets") if Path(p).exists()],
+        }
+
+job = KubernetesJob(timeout=120)
+job.add_mesh("workers", 2, **json.loads(sys.argv[1]))
+probes = job.state().workers.spawn_procs().spawn("probe", Probe)
+first, second = probes.slice(hosts=0), probes.slice(hosts=1)
+data = os.urandom(24 << 20)
+assert first.echo.call_one(data).get() == data
+if os.environ.get("BREAK_TUNNELS"):
+    tunnels = [c.fd for c in psutil.Process().net_connections() if c.status == "ESTABLISHED"]
+    assert len(tunnels) >= 2
+    for descriptor in tunnels:
+        with socket.socket(fileno=os.dup(descriptor)) as tunnel:
+            tunnel.shutdown(socket.SHUT_RDWR)
+assert first.ask.call_one(second).get() == "hello"
+hosts = (job._stand_in or job)._await_hosts()
+print(json.dumps({"seen": second.look.call_one().get(), "hosts": [vars(host) for host in hosts]}))
+if sys.argv[2:]:
+    job.kill()
+"""
+
+
+def template(**container):
+    """A pod that runs this machine's Python, as a user that is not root."""
+    folders = sorted({"/usr", sys.base_prefix, sys.prefix, str(REPOSITORY)})
+    mounts = [
+        {"name": f"v{n}", "mountPath": folder, "readOnly": True} for n, folder in enumerate(folders)
+    ]
+    volumes = [{"name": f"v{n}", "hostPath": {"path": folder}} for n, folder in enumerate(folders)]
+    main = {"name": "main", "image": IMAGE, "command": [sys.executable], "volumeMounts": mounts}
+    return {"spec": {"containers": [{**main, **container}], "volumes": volumes}}
+
+
+def mount(pod, volume, path):
+    pod["spec"]["volumes"].append({"name": "extra", **volume})
+    pod["spec"]["containers"][0]["volumeMounts"].append({"name": "extra", "mountPath": path})
+    return pod
+
+
+class Namespace:
+    """A fresh one, as its administrator sees it. `kubeconfig` is for the controller's role."""
+
+    def __init__(self, folder, prefix="test"):
+        self.name = f"{prefix}-{secrets.token_hex(4)}"
+        self.kubectl("create", "namespace", self.name)
+        self.kubectl("create", "-f", REPOSITORY / "deploy/rbac.yaml")
+        config = json.loads(Path(os.environ["KUBECONFIG"]).read_text())
+        config["users"][0]["user"]["token"] = self.kubectl("create", "token", "roost-controller")
+        config["contexts"][0]["context"]["namespace"] = self.name
+        self.kubeconfig = folder / f"{self.name}.json"
+        self.kubeconfig.write_text(json.dumps(config))
+        self.env = {"KUBECONFIG": str(self.kubeconfig)}
+
+    def kubectl(self, *arguments, text=None):
+        command = ["kubectl", "--namespace", self.name, *arguments]
+        done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=PATIENCE)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def create(self, kind, name, labels=None, **fields):
+        metadata = {"name": name, "labels": labels}
+        manifest = {"apiVersion": "v1", "kind": kind, "metadata": metadata, **fields}
+        self.kubectl("create", "-f", "-", text=json.dumps(manifest))
+
+    def get(self, kinds, *arguments):
+        return json.loads(self.kubectl("get", kinds, "-o", "json", *arguments))["items"]
+
+    def leftovers(self):
+        return self.kubectl("get", "jobs,pods,secrets", "-o", "name", "-l", "roost/job").split()
+
+    def job(self, count=1, timeout=PATIENCE, **mesh):
+        job = KubernetesJob(timeout=timeout, kubeconfig=self.kubeconfig)
+        job.add_mesh("hosts", count, **(mesh or {"pod_template": template()}))
+        return job
+
+    def signal_host(self, pod, name):
+        """The container's first process has the host as its first child."""
+        script = f"read host _ </proc/1/task/1/children; kill -{name} $host"
+        with contextlib.suppress(AssertionError):  # The container may end before the shell does.
+            self.kubectl("exec", pod, "-c", "main", "--", "/box/busybox", "sh", "-c", script)
+
+
+def poll(condition, what):
+    """Like `wait_for`, but sparing of the API server."""
+    return wait_for(lambda: condition() or time.sleep(0.2), what)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _never_a_real_cluster():
+    if socket.gethostname() != "node1" or "roost-k8s" not in os.environ.get("KUBECONFIG", ""):
+        pytest.fail("run this under tests/cluster/kubernetes.sh")
+
+
+@pytest.fixture
+def space(tmp_path):
+    return Namespace(tmp_path)
+
+
+def probe(folder, space, mesh, *arguments, **env):
+    env = {**space.env, **env}
+    with Command(folder, "-c", PROBE, json.dumps(mesh), *arguments, env=env) as program:
+        return json.loads(program.finish().stdout), program
+
+
+def test_a_controller_outside_launches_reuses_and_kills_ipv6_pods(tmp_path):
+    space = Namespace(tmp_path, "ipv6")
+    mesh = {"pod_template": template(), "env": {"TEXT": HOSTILE}, "annotations": {"a": HOSTILE}}
+    first, program = probe(tmp_path, space, mesh)
+    assert first["seen"] == {"text": HOSTILE, "uid": 1000, "token": [1000, 0o600], "secrets": []}
+    pods = space.get("pods")
+    assert [host["address"] for host in first["hosts"]] == [
+        f"tcp://[{pod['status']['podIP']}]:26600" for pod in pods
+    ]
+    assert all(host["via"].startswith("ipc://") for host in first["hosts"])
+    assert [pod["metadata"]["annotations"]["a"] for pod in pods] == [HOSTILE] * 2
+
+    [secret] = space.get("secrets")
+    cache = tmp_path / ".roost/job_state.pkl"
+    elsewhere = [
+        space.kubectl("get", "jobs,pods,events", "-o", "json"),
+        space.kubectl("logs", "--all-containers", "-l", "roost/job"),
+        cache.read_text(errors="replace"),
+        job_load(cache).describe(),
+        program.stdout + program.stderr,
+    ]
+    for spelling in (secret["data"]["token"], base64.b64decode(secret["data"]["token"]).decode()):
+        assert not any(spelling in text for text in elsewhere)
+
+    second, _ = probe(tmp_path, space, mesh, "kill", BREAK_TUNNELS="1")
+    assert [host["name"] for host in second["hosts"]] == [pod["metadata"]["name"] for pod in pods]
+    assert space.leftovers() == []
+    job_load(cache).kill()  # A second time does no harm.
+
+
+def test_a_controller_in_a_pod_dials_the_hosts_itself(space):
+    pod = template(
+        args=["-c", PROBE, json.dumps({"pod_template": template()}), "kill"],
+        # The rig has no Services, so the API server is named by its own address.
+        env=[
+            {"name": "KUBERNETES_SERVICE_HOST", "value": "10.77.0.1"},
+            {"name": "KUBERNETES_SERVICE_PORT", "value": "6443"},
+        ],
+    )
+    spec = {**pod["spec"], "serviceAccountName": "roost-controller", "restartPolicy": "Never"}
+    space.create("Pod", "controller", spec=spec)
+
+    def phase():
+        return space.kubectl("get", "pod/controller", "-o", "jsonpath={.status.phase}")
+
+    poll(lambda: phase() in ("Succeeded", "Failed"), "the controller ended")
+    log = space.kubectl("logs", "controller")
+    assert phase() == "Succeeded", log
+    assert [host["via"] for host in json.loads(log.splitlines()[-1])["hosts"]] == [None, None]
+    assert space.leftovers() == []
+
+
+def test_the_users_own_pods_are_found_by_label_and_left_alone(tmp_path, space):
+    write_token(tmp_path / "token")
+    space.kubectl("create", "secret", "generic", "mine", f"--from-file={tmp_path / 'token'}")
+    host = ["-m", "roost", "host", "--token-file", "/run/roost/token", "--advertise", "$(IP)"]
+    own_ip = {"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    pod = mount(template(args=host, env=[own_ip]), {"secret": {"secretName": "mine"}}, "/run/roost")
+    for name, rank in (("a", "1"), ("b", "0")):
+        space.create("Pod", name, {"app": "mine", "rank": rank}, spec=pod["spec"])
+    mesh = {"label_selector": "app=mine", "pod_rank_label": "rank"}
+    found, _ = probe(tmp_path, space, mesh, "kill", ROOST_TOKEN_FILE=str(tmp_path / "token"))
+    assert [host["name"] for host in found["hosts"]] == ["b", "a"]
+    assert not any("deletionTimestamp" in pod["metadata"] for pod in space.get("pods"))
+    with pytest.raises(JobError, match=r"the pod a has no number in its label apps\.kubernetes"):
+        space.job(label_selector="app=mine").state(None)
+    space.kubectl("delete", "pods", "--all", "--wait=false")
+
+
+@pytest.mark.usefixtures("failures")  # Starts them, to use the time that this spends waiting.
+def test_hosts_are_replaced_and_the_job_goes_away_with_the_last(space, monkeypatch):
+    monkeypatch.setattr(_kubernetes_manifests, "LINGER_SECONDS", 1)
+    job = space.job(3)
+    job._terms = Terms(once=True)
+    job.apply()
+    deleted, ended, failing = job._await_hosts()
+
+    def successor(rank, old):
+        def find():
+            host = job._roll().hosts[rank]
+            return host is not None and host.address != old.address and host
+
+        return poll(find, f"rank {rank} had a new pod")
+
+    space.kubectl("delete", "pod", deleted.name, "--wait=false")  # Kubernetes alone sees to this.
+    space.signal_host(ended.name, "TERM")
+    poll(lambda: space.get("jobs")[0]["status"].get("completedIndexes") == "1", "it exited with 0")
+    job._replace(ended, avoid=False)
+    second = successor(1, ended)
+
+    job._replace(failing, avoid=True)
+    poll(lambda: "didn't match Pod's node affinity" in job._roll().reason, "it avoided the node")
+    first = successor(0, deleted)
+    assert job._roll().hosts == [first, second, None]
+    assert space.get("jobs")[0]["status"]["failedIndexes"] == "2"
+
+    space.kubectl("delete", "jobs", "-l", "roost/rank=2")
+    for host in (first, second):
+        space.signal_host(host.name, "TERM")
+    poll(lambda: not space.leftovers(), "all was gone")
+    with pytest.raises(JobError, match="has ended"):
+        job._roll()
+    assert not job._renew()
+
+
+def test_a_leaving_pod_is_listed_until_it_ends_and_pods_come_back(space):
+    waits = ["/box/busybox", "sh", "-c", "until [ -e /tmp/go ]; do /box/busybox sleep 0.1; done"]
+    pod = template(lifecycle={"preStop": {"exec": {"command": waits}}})
+    job = space.job(pod_template=pod)
+    job.apply()
+    [old] = job._await_hosts()
+    space.kubectl("delete", "pod", old.name, "--wait=false")
+    assert job._roll().hosts == [old]
+    assert job._renew()
+    assert job._renew()
+    poll(lambda: job._roll().hosts != [old], "its successor was up")
+    [new] = job._roll().hosts
+    assert new.address != old.address
+    assert sorted(p["metadata"]["name"] for p in space.get("pods")) == sorted([old.name, new.name])
+    with contextlib.suppress(AssertionError):
+        space.kubectl("exec", old.name, "-c", "main", "--", "/box/busybox", "touch", "/tmp/go")
+    pickle.loads(job.dumps()).kill()
+    assert space.leftovers() == []
+
+
+def without_verb(space, rule):
+    change = [{"op": "replace", "path": f"/rules/{rule}/verbs", "value": ["watch"]}]
+    space.kubectl("patch", "role/roost-controller", "--type=json", "-p", json.dumps(change))
+    return space.job()
+
+
+def over_quota(space):
+    space.kubectl("create", "quota", "small", "--hard=pods=0")
+    poll(lambda: space.get("quota")[0].get("status"), "the quota counted")
+    return space.job()
+
+
+def of_another_version(space):
+    older = "import roost._core; roost._core.VERSION = '0.0.1'"
+    space.create("ConfigMap", "older", data={"sitecustomize.py": older})
+    pod = template(env=[{"name": "PYTHONPATH", "value": "/older"}])
+    return space.job(pod_template=mount(pod, {"configMap": {"name": "older"}}, "/older"))
+
+
+FAILURES = {
+    r"the host roost-\w+-hosts-0-\w+ has Roost 0\.0\.1": of_another_version,
+    "exited with 1 .*No module named roost": lambda space: space.job(
+        pod_template=template(command=[str(Path(sys.base_prefix, "bin/python3"))])
+    ),
+    "StartError.*python3.*executable file not found": lambda space: space.job(
+        image_spec=ImageSpec(IMAGE)
+    ),
+    "(ErrImagePull|ImagePullBackOff).*localhost/absent:1": lambda space: space.job(
+        image_spec=ImageSpec("localhost/absent:1")
+    ),
+    "after 15 s, 0 of .*Unschedulable: .*Insufficient amd.com/gpu": lambda space: space.job(
+        timeout=15, image_spec=ImageSpec(IMAGE, {"amd.com/gpu": 8})
+    ),
+    "exceeded quota: small": over_quota,
+    'cannot create resource "jobs".*deploy/rbac.yaml': lambda space: without_verb(space, 0),
+    'cannot get resource "pods/portforward"': lambda space: without_verb(space, 4),
+    r'unknown field "spec\.template\.spec\.containers\[0\]\.imagee"': lambda space: space.job(
+        pod_template=template(imagee="x")
+    ),
+    r"is invalid: .*labels: Invalid value: \"\$\(id\)\"": lambda space: space.job(
+        pod_template=template(), labels={"a": "$(id)"}
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    """They mostly wait for Kubernetes, so they run side by side."""
+    folder = tmp_path_factory.mktemp("failures")
+
+    def launch(make_job):
+        space = Namespace(folder)
+        with pytest.raises(JobError) as raised:
+            make_job(space).state(None)
+        return str(raised.value), space.leftovers()
+
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(FAILURES)) as pool:
+        patch.setattr(_kubernetes_roll, "PULL_SECONDS", 0)
+        yield {reason: pool.submit(launch, make_job) for reason, make_job in FAILURES.items()}
+
+
+@pytest.mark.parametrize("reason", FAILURES)
+def test_a_job_that_cannot_start_says_why_and_leaves_nothing(failures, reason):
+    message, leftovers = failures[reason].result()
+    assert re.search(reason, message, re.DOTALL), message
+    assert leftovers == []
+
+
+def test_training_outlives_the_deleted_pod_of_the_lighthouse(tmp_path, space):
+    # The pods see this one folder, for the script's orders and hashes, and not the run folder.
+    mailbox = tmp_path / "mailbox"
+    (mailbox / "orders").mkdir(parents=True)
+    for folder in (mailbox, mailbox / "orders"):
+        folder.chmod(0o777)
+    pod = mount(template(), {"hostPath": {"path": str(mailbox)}}, "/mailbox")
+    (tmp_path / "pod.yaml").write_text(yaml.safe_dump(pod))
+    (tmp_path / "project").mkdir()
+    script = tmp_path / "project/train.py"
+    script.write_text(f"import os\nos.chdir('/mailbox')\n{obedience.SCRIPT.read_text()}")
+    flags = ("--on", "kubernetes", "--pod-template", "pod.yaml", "--resource", "memory=1Gi")
+    flags += ("--replicas", 2, "--silence-timeout", 60)
+
+    def running():
+        pods = space.get("pods", "--field-selector=status.phase=Running")
+        return {pod["spec"]["hostname"]: pod for pod in pods}
+
+    with Job(tmp_path, "run", *flags, script, env=space.env) as job:
+        job.wait_until_whole(2)
+        before = running()
+        victim = before[job.events("proc_started", role="lighthouse")[-1]["host"]]
+        healed = len(job.events("healed"))
+        space.kubectl("delete", "pod", victim["metadata"]["name"], "--wait=false")
+        job.wait_for(lambda: job.events("healed")[healed:], "the replacement had healed")
+        job.wait_until_whole(2)
+        newcomer = running()[job.events("proc_started", role="trainer")[-1]["host"]]
+        assert newcomer["status"]["podIP"] not in [p["status"]["podIP"] for p in before.values()]
+        (mailbox / "orders/stop").touch()
+        job.finish()
+    assert job.events("left")
+    assert not job.events("resumed")
+    assert len(job.events("proc_started", role="lighthouse")) > 1
+    job.assert_every_share_once(obedience.SHARES)
+    history = obedience.history_in(mailbox)
+    assert history == obedience.alone(history)
+    assert space.leftovers() == []
+
+
+# What follows asks nothing of the cluster.
+
+
+def described(folder, **flags):
+    job = job_for(Whereabouts(on="kubernetes", **flags), 3, folder / "run")
+    return list(yaml.safe_load_all(job.describe()))
+
+
+def test_a_dry_run_prints_the_objects(tmp_path):
+    flags = ("--on", "kubernetes", "--image", "r:1", "--resource", "nvidia.com/gpu=8", "--dry-run")
+    env = {"KUBECONFIG": str(tmp_path / "none")}
+    with Job(tmp_path, "run", *flags, "--replicas", 3, obedience.SCRIPT, env=env) as job:
+        secret, batch = yaml.safe_load_all(job.finish().stdout)
+    assert secret["stringData"] == {"token": "(made at launch)"}
+    assert (batch["spec"]["completionMode"], batch["spec"]["completions"]) == ("Indexed", 3)
+    [host] = batch["spec"]["template"]["spec"]["containers"]
+    assert (host["image"], host["resources"]["limits"]) == ("r:1", {"nvidia.com/gpu": "8"})
+    assert not job.out.exists()
+
+
+def test_every_form_of_a_template_reads_alike(tmp_path):
+    main = {"name": "main", "image": "r:1", "env": [{"name": "A", "value": HOSTILE}]}
+    spec = {"containers": [main, {"name": "side", "image": "s:1"}], "nodeName": "n"}
+    text = yaml.safe_dump({"spec": spec}, allow_unicode=True)
+    files = [
+        text.encode(),
+        codecs.BOM_UTF8 + f"---\n{text}---\n".replace("\n", "\r\n").encode(),
+        text.encode("utf-16"),
+        json.dumps(spec, indent="\t").encode(),
+        yaml.safe_dump({"kind": "Pod", "metadata": {"name": "x"}, "spec": spec}).encode(),
+        yaml.safe_dump({"kind": "PodTemplate", "template": {"spec": spec}}).encode(),
+    ]
+    pods = []
+    for content in files:
+        (tmp_path / "pod").write_bytes(content)
+        pods.append(described(tmp_path, pod_template=str(tmp_path / "pod"))[1]["spec"]["template"])
+    containers = [
+        client.V1Container(
+            name="main", image="r:1", env=[client.V1EnvVar(name="A", value=HOSTILE)]
+        ),
+        client.V1Container(name="side", image="s:1"),
+    ]
+    typed = client.V1PodTemplateSpec(spec=client.V1PodSpec(containers=containers, node_name="n"))
+    job = KubernetesJob()
+    job.add_mesh("hosts", 3, pod_template=typed)
+    pods.append(list(yaml.safe_load_all(job.describe()))[1]["spec"]["template"])
+    assert pods == [pods[0]] * len(pods)
+    assert pods[0]["spec"]["containers"][0]["env"][0]["value"] == HOSTILE
+    assert pods[0]["spec"]["initContainers"][0] == {
+        **spec["containers"][1],
+        "restartPolicy": "Always",
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "problem"),
+    [
+        ({}, None, "needs --image or --pod-template"),
+        ({"image": "r", "resource": ("gpu",)}, None, "NAME=AMOUNT"),
+        ({"image": "r", "resource": ("memory=4 GB",)}, None, "an amount like"),
+        ({"image": "r", "namespace": "../x"}, None, "a namespace has"),
+        ({"pod_template": "/absent.yaml"}, None, "cannot read"),
+        ({}, "", "must hold one pod"),
+        ({}, "a: 1\n b: [", "line 2, is not YAML"),
+        ({}, "kind: Deployment\nspec: {template: {}}", "no spec.containers"),
+        ({}, "containers: [{name: a}]", "need an image"),
+        ({}, "containers: [{image: a, env: {A: b}}]", r"containers\[0\]\.env must be a list"),
+        ({}, "containers: [{image: a, command: [sleep, inf]}]", "let it name a Python"),
+        ({}, "&a {containers: [*a]}", "contains itself"),
+        pytest.param({}, "#" * (2 << 20), "too large", id="large"),
+    ],
+)
+def test_bad_flags_and_files_are_refused(tmp_path, flags, text, problem):
+    if text is not None:
+        (tmp_path / "pod").write_text(text)
+        flags = {"pod_template": str(tmp_path / "pod")}
+    with pytest.raises(InputError, match=problem):
+        described(tmp_path, **flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "problem"),
+    [
+        ("my_mesh", {}, "lowercase"),
+        ("a", {"image_spec": ImageSpec("r"), "pod_template": template()}, "either"),
+        ("a", {"image_spec": ImageSpec("r"), "label_selector": "a=b"}, "run yourself"),
+        ("a", {"labels": {"a": "b"}}, "need image_spec"),
+        ("a", {"port": 0}, "not a port"),
+    ],
+)
+def test_a_bad_mesh_is_refused(name, options, problem):
+    with pytest.raises(ValueError, match=problem):
+        KubernetesJob().add_mesh(name, 1, **options)
+
+
+def test_a_cluster_that_is_out_of_reach_is_named(tmp_path):
+    def launch():
+        job = KubernetesJob(kubeconfig=tmp_path / "config")
+        job.add_mesh("hosts", 1, image_spec=ImageSpec(IMAGE))
+        job.apply()
+
+    with pytest.raises(JobError, match="there is no kubeconfig"):
+        launch()
+    (tmp_path / "config").write_text("token: 'hush")
+    with pytest.raises(JobError, match=r"cannot log in(?!(?s:.*)hush)"):
+        launch()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        server = f"127.0.0.1:{deaf.getsockname()[1]}"
+        config = Path(os.environ["KUBECONFIG"]).read_text().replace("10.77.0.1:6443", server)
+        (tmp_path / "config").write_text(config)
+        with pytest.raises(JobError, match=f"cannot reach Kubernetes at https://{server}"):
+            launch()
+
+
+def test_without_the_client_the_error_names_the_extra(tmp_path):
+    program = (
+        "import sys; sys.modules['kubernetes'] = sys.modules['yaml'] = None\n"
+        "from roost.job.kubernetes import ImageSpec, KubernetesJob\n"
+        "job = KubernetesJob(); job.add_mesh('a', 1, image_spec=ImageSpec('r')); job.apply()"
+    )
+    with Command(tmp_path, "-c", program) as command:
+        assert "pip install 'roost[kubernetes]'" in command.finish(1).stderr.splitlines()[-1]
