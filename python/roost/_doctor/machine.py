@@ -1,0 +1,176 @@
+"""What can be told of one machine, without any other."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import ipaddress
+import math
+import os
+import platform
+import resource
+import shutil
+import socket
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from roost import _core
+from roost._addresses import address_of_interface, is_own, numeric_host
+from roost._doctor.findings import Finding, failure, fine, warning
+from roost._tokens import read_token
+
+_FEW_DESCRIPTORS = 4096
+_LITTLE_SHARED_MEMORY = 256 << 20
+_TOOLS = ("sbatch", "srun", "kubectl", "sky", "ssh")
+# PyTorch picks the kernels of the first whose flags the CPU has, and their bits differ.
+_INSTRUCTION_SETS = {
+    "AVX512": {"avx512vl", "avx512bw", "avx512dq", "fma"},
+    "AVX2": {"avx2", "fma"},
+    "SVE": {"sve"},
+}
+
+
+@dataclass(frozen=True)
+class Checkup:
+    findings: list[Finding]
+    torch: str
+    cpu: str
+
+
+def check_machine(interface: str | None) -> Checkup:
+    torch, cpu = _version_of("torch") or "missing", _instruction_set()
+    versions = (
+        f"Roost {_core.VERSION}, protocol {_core.PROTOCOL}, "
+        f"Python {platform.python_version()}, torch {torch}"
+    )
+    findings = [
+        fine("versions", versions),
+        fine("cpu", f"{cpu}, {len(os.sched_getaffinity(0))} cores"),
+        *_check_interfaces(interface),
+        _check_hostname(),
+        _check_descriptors(),
+        _check_shared_memory(),
+    ]
+    return Checkup(findings, torch, cpu)
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _instruction_set() -> str:
+    flags: set[str] = set()
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
+        flags = set(next((x for x in lines if x.startswith(("flags", "Features"))), "").split())
+    best = next((name for name, needed in _INSTRUCTION_SETS.items() if needed <= flags), "DEFAULT")
+    return f"{platform.machine()} {os.environ.get('ATEN_CPU_CAPABILITY', best).upper()}"
+
+
+def is_loopback(numeric: str) -> bool:
+    return ipaddress.ip_address(numeric).is_loopback
+
+
+def _check_interfaces(chosen: str | None) -> Iterator[Finding]:
+    found = _core.interfaces()
+    listing = "; ".join(
+        " ".join([name, *(address for other, address in found if other == name)])
+        for name in dict(found)
+    )
+    if all(is_loopback(address) for _, address in found):
+        remedy = "to work with other machines, give this one a network interface"
+        yield warning("interfaces", f"none leads to another machine: {listing}", remedy)
+    else:
+        yield fine("interfaces", listing)
+    if chosen is not None:
+        try:
+            yield fine("--interface", f"{chosen} has {address_of_interface(chosen)}")
+        except ValueError as error:
+            yield failure("--interface", str(error), "name an interface that every host has")
+
+
+def _check_hostname() -> Finding:
+    name = socket.gethostname()
+    remedy = (
+        f"map {name} to this machine's network address in /etc/hosts, "
+        "or use addresses and --interface"
+    )
+    try:
+        address = numeric_host(name)
+    except ValueError:
+        return warning("hostname", f"{name} does not resolve", remedy)
+    if is_loopback(address):
+        return warning("hostname", f"{name} is {address}, which no other machine reaches", remedy)
+    if not is_own(address):
+        return warning("hostname", f"{name} is {address}, which no interface here has", remedy)
+    return fine("hostname", f"{name} is {address}")
+
+
+def _check_descriptors() -> Finding:
+    # A host's agent raises the soft limit to the hard one by itself.
+    soft, hard = (
+        math.inf if limit == resource.RLIM_INFINITY else limit
+        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    text = f"up to {soft}, which can be raised to {hard}"
+    if hard < _FEW_DESCRIPTORS:
+        remedy = f"raise the hard limit (`ulimit -Hn`, LimitNOFILE) to {_FEW_DESCRIPTORS} or more"
+        return warning("descriptors", text, remedy)
+    return fine("descriptors", text)
+
+
+def _check_shared_memory() -> Finding:
+    try:
+        os.close(os.memfd_create("roost-doctor"))
+    except OSError as error:
+        remedy = "allow that system call in the container's or the service's seccomp profile"
+        return failure("shared memory", f"memfd_create fails: {error.strerror}", remedy)
+    try:
+        free = shutil.disk_usage("/dev/shm").free
+    except OSError:
+        free = 0
+    text = f"{free >> 20:,} MiB free in /dev/shm"
+    if free < _LITTLE_SHARED_MEMORY:
+        remedy = "PyTorch's data loaders and NCCL need more: docker run --shm-size=8g, or the like"
+        return warning("shared memory", text, remedy)
+    return fine("shared memory", text)
+
+
+def check_schedulers() -> Finding:
+    found = [tool for tool in _TOOLS if shutil.which(tool)]
+    missing = [tool for tool in _TOOLS if tool not in found]
+    for package in ("kubernetes", "skypilot"):
+        version = _version_of(package)
+        (found if version else missing).append(f"the {package} package {version or ''}".strip())
+    return fine(
+        "schedulers",
+        f"found: {', '.join(found) or 'none'}; not found: {', '.join(missing) or 'none'}",
+    )
+
+
+def check_token(named: Path | None, is_needed: bool) -> tuple[Finding, bytes | None]:
+    """Unlike the other commands, this makes no token where there is none."""
+    named = named or (Path(name) if (name := os.environ.get("ROOST_TOKEN_FILE")) else None)
+    path = named or Path(
+        os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "roost/token"
+    )
+    remedy = "copy the hosts' token file there, or name it with --token-file"
+    try:
+        if named is None and not is_needed and not path.exists():
+            return fine("token", f"{path} will be made at its first use"), None
+        if not path.is_file():
+            return failure("token", f"there is no file {path}", remedy), None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            token, mode = read_token(path), path.stat().st_mode & 0o777
+    except (OSError, ValueError) as error:
+        return failure("token", str(error), remedy), None
+    if mode & 0o077:
+        text = f"{path} has mode {mode:04o}: other users could run code on the hosts"
+        return failure("token", text, "run chmod 600 on it, or replace the token everywhere"), token
+    return fine("token", f"{path}, mode {mode:04o}"), token
