@@ -115,13 +115,12 @@ def test_a_machine_that_is_badly_set_up(ward):
 
 
 def test_a_proc_that_cannot_start(ward):
-    ward.serve(ward.network.machines[0], startup="import sys; sys.modules['roost._doctor'] = None")
-    ward.serve(
-        ward.network.machines[1],
-        startup="import os; os.register_at_fork(after_in_child=lambda: os._exit(3))",
-    )
+    in_each_proc = "import os, sys; os.register_at_fork(after_in_child=lambda: %s)"
+    first, second, _ = ward.network.machines
+    ward.serve(first, startup=in_each_proc % "sys.modules.update({'roost._doctor': None})")
+    ward.serve(second, startup=in_each_proc % "os._exit(3)")
     report = ward.doctor("--hosts", "m0,m1", status=1)
-    assert_findings(report, "FAIL", ("Host m0", "proc has failed"), ("Host m1", "proc has failed"))
+    assert_findings(report, "FAIL", ("Host m0", "ModuleNotFound"), ("Host m1", "with status 3"))
 
 
 @pytest.mark.parametrize("hosts", ["m0,m1:26600,10.77.0.3", "m0-v6,[fd77::2]:26600,fd77::3"])
