@@ -87,6 +87,10 @@ class Slurm:
     def status(self, job: int) -> Status:
         return self.statuses([job])[job]
 
+    def excluded_nodes(self, job: int) -> tuple[str, ...]:
+        lines = self._squeue("--all", "--states=all", f"--jobs={job}", "--format=%x")
+        return _expand(lines[-1].strip()) if lines else ()
+
     def steps(self, job: int, name: str) -> list[str]:
         lines = self._squeue("--steps", f"--jobs={job}", "--format=%i %j")
         return [line.split()[0] for line in lines if line.split()[1:] == [name]]

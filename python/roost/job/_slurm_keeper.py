@@ -38,7 +38,7 @@ class Keeper:
         """The client script, or the command for after a requeue."""
         self._grace: float | None = None
         self._has_notice = False
-        self._notice_at = math.inf
+        self._notice_at = self._idle_until = math.inf
         self._clock_read_at = self._notice_sent_at = -math.inf
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGURG):
             signal.signal(number, self._take_notice)
@@ -66,7 +66,7 @@ class Keeper:
         return 0 if self._had_hosts() or not self._folder.token.exists() else 1
 
     def _keep(self) -> None:
-        idle_until = overdue_at = math.inf
+        overdue_at = math.inf
         while self._folder.token.exists() and (self._has_companion() or not self._plan.client):
             now, notes = time.monotonic(), self._notes()
             if self._has_notice or self._time_is_up() or is_under_notice(self._job, notes):
@@ -76,11 +76,11 @@ class Keeper:
             else:
                 self._start_again(notes)
             if self._has_steps() and now < overdue_at:
-                idle_until = math.inf
-            elif idle_until == math.inf:
+                self._idle_until = math.inf
+            elif self._idle_until == math.inf:
                 self._has_notice |= is_under_notice(self._job, self._notes())
-                idle_until = now + self._patience()
-            if now >= idle_until:
+                self._idle_until = now + self._patience()
+            if now >= self._idle_until:
                 return
             time.sleep(0.1)
 
@@ -135,6 +135,7 @@ class Keeper:
 
     def _take_notice(self, *_: object) -> None:
         self._has_notice = True
+        self._idle_until = math.inf  # SLURM may be ending the job, and waits for this process.
 
     def _give_notice(self, notes: list[Note]) -> None:
         """The first job's notice is also for hosts in further jobs, so that all leave together."""

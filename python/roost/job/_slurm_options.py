@@ -54,15 +54,13 @@ class SbatchOptions:
         return any(self.value(rival) is not None for rival in _RIVALS.get(name, ()))
 
     def for_one_of(self, nodes: int, excluded: Iterable[str]) -> list[str]:
-        """The same request for a single node, which is none of `excluded`."""
+        """The same request for a single node, with `excluded` in place of its own --exclude."""
         whole = ("--nodes", "--ntasks", "--nodelist", "--nodefile", "--exclude", "--gpus")
         words = [word for key, _, given in self._parsed() if key not in whole for word in given]
         if gpus := re.fullmatch(r"(.*:)?(\d+)", self.value("--gpus") or ""):
             words.append(f"--gpus={gpus[1] or ''}{max(1, int(gpus[2]) // nodes)}")
-        names = sorted(excluded)
-        if own := self.value("--exclude"):
-            names += Path(own).read_text().split() if "/" in own else [own]
-        return [*words, "--nodes=1", *([f"--exclude={','.join(names)}"] if names else [])]
+        names = ",".join(sorted(excluded))
+        return [*words, "--nodes=1", *([f"--exclude={names}"] if names else [])]
 
     def _parsed(self) -> list[tuple[str, str, list[str]]]:
         """The name, the value and the words of each option."""

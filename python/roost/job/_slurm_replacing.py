@@ -85,8 +85,9 @@ class Replacing:
         if not self._folder.change(request, kind=refused.kind, serial=refused.serial):
             return
         taken = {node for job in self._now.jobs.values() if not job.has_ended for node in job.nodes}
+        excluded = {*self._shunned, *taken, *self._slurm.excluded_nodes(self._now.first.job)}
         try:
-            job = submit(request.generation, request.slot, self._shunned | taken)
+            job = submit(request.generation, request.slot, excluded)
         except JobError as error:
             warn(f"no host yet in place of {request.node}: {error}")
         else:
