@@ -1,7 +1,7 @@
 # An image for hosts and controllers. From the root of the checkout:
 #   docker build -f deploy/Dockerfile -t roost .
-# BASE is any image of Debian 12, Ubuntu 24.04 or later whose python3 is 3.10 or newer. For GPUs give
-# one that has PyTorch for CUDA or ROCm, which is then kept.
+# BASE is any image of Debian 12, Ubuntu 24.04 or later that has python3 and pip. For GPUs, give
+# one with PyTorch for CUDA or ROCm, which is then kept.
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 
 from roost._addresses import HOST_PORT
@@ -155,11 +155,11 @@ class KubernetesJob(HostsJob):
     def _token(self) -> bytes:
         return self._objects().token() if self._own else user_token()
 
-    def _await_hosts(self) -> list[Host]:
+    def _await_hosts(self, meanwhile: Callable[[], None] = lambda: None) -> list[Host]:
         self._connected().forget_listed()
         self._is_awaited = True
         try:
-            return super()._await_hosts()
+            return super()._await_hosts(meanwhile)
         finally:
             self._is_awaited = False
 
