@@ -70,7 +70,6 @@ class Cluster:
                 "HOME": str(self._home),
                 "PATH": os.defpath,
                 "PIP_NO_INDEX": "1",
-                "PYTHONPYCACHEPREFIX": str(self._cloud.folder / "bytecode"),
                 "SKYPILOT_NODE_RANK": str(rank),
                 "SKYPILOT_NUM_NODES": str(len(self.nodes)),
                 "SKYPILOT_NODE_IPS": "\n".join(each.ipv4 for each in self.nodes),

@@ -18,6 +18,7 @@ import yaml
 from cloud import Cloud
 from machines import Network
 
+import obedience
 import roost.actor
 from roost._launch.options import InputError
 from roost._launch.whereabouts import Whereabouts
@@ -25,7 +26,7 @@ from roost.actor import Actor, endpoint
 from roost.job import JobError, _skypilot_client, job_load, job_loads
 from roost.job._hosts import Terms
 from roost.job.skypilot import SkyPilotJob, job_for
-from support import PATIENCE, REPOSITORY, Command, wait_for
+from support import PATIENCE, REPOSITORY, Command, Job, wait_for
 
 SKY = REPOSITORY / "build/skypilot/bin"
 HOSTILE = "a b'c\"d $(touch hacked) `touch hacked` $(HOME) %s {{x}} é"
@@ -266,6 +267,45 @@ def test_spot_nodes_are_launched_again_unless_the_job_was_cancelled(cloud):
     assert cloud.cluster is None
 
 
+def test_training_outlives_the_preemption_of_the_whole_cluster(cloud, tmp_path):
+    python_without_roost(cloud)
+    (tmp_path / "orders").mkdir()
+    (tmp_path / "task.yaml").write_text("resources: {use_spot: true}")
+    script = tmp_path / "script.py"
+    script.write_text(f"import os\nos.chdir({str(tmp_path)!r})\n{obedience.SCRIPT.read_text()}")
+    flags = (
+        "--on",
+        "skypilot",
+        "--sky-task",
+        "task.yaml",
+        "--replicas",
+        2,
+        "--silence-timeout",
+        60,
+    )
+    # The nodes have home folders of their own, so they do not see the run folder.
+    out = cloud.home / "run"
+    with Job(tmp_path, "run", *flags, "--dry-run", script, out=out) as dry_run:
+        assert yaml.safe_load(dry_run.finish().stdout)["num_nodes"] == 2
+    assert not cloud.orders
+
+    with Job(tmp_path, "run", *flags, script, out=out) as job:
+        job.wait_until_whole(2)
+        first = cloud.cluster
+        for node in first.nodes:
+            first.signal(node, signal.SIGTERM)
+        job.wait_for(lambda: job.events("resumed"), "it resumed")
+        job.wait_until_whole(2)
+        (tmp_path / "orders/stop").touch()
+        job.finish()
+    assert len(cloud.orders) == 2
+    assert cloud.cluster is None
+    assert {event["host"] for event in job.events("proc_started", role="trainer")} == {"m0", "m1"}
+    job.assert_every_share_once(obedience.SHARES)
+    history = obedience.history_in(tmp_path)
+    assert history == obedience.alone(history)
+
+
 def test_hosts_end_when_no_controller_has_come_for_the_idle_time(cloud):
     job = quick_job({"hosts": 1}, idle_minutes_to_autostop=3, down_on_autostop=False)
     job.apply()
@@ -307,6 +347,16 @@ def test_a_node_that_cannot_load_this_build_says_what_to_do(cloud):
     job = SkyPilotJob({"hosts": 1})
     with pytest.raises(JobError, match=r"does not load here.*install Roost in the setup"):
         job.state()
+    assert_nothing_is_left(cloud, job)
+
+
+def test_ssh_that_fails_is_the_reason_for_waiting(cloud):
+    cloud.prepare = lambda node: node.path(cloud.home / ".ssh/authorized_keys").unlink()
+    job = quick_job({"hosts": 1})
+    job.apply()
+    wait_for(lambda: "Permission denied" in job._roll().reason)
+    assert job._roll().hosts == [None]
+    job.kill()
     assert_nothing_is_left(cloud, job)
 
 
