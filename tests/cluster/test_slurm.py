@@ -251,6 +251,7 @@ def test_a_lost_host_comes_back_on_its_node_or_in_a_further_job():
         kept, crashed = job._await_hosts()
         host_process("n2").kill()
         wait_for(lambda: listed(job) == ["n1", None], "the host was dropped")
+        assert job._roll().reason == "the host on n2 has ended"
         job._replace(crashed, avoid=False)
         job._replace(crashed, avoid=False)
         _, restarted = job._await_hosts()
@@ -267,6 +268,14 @@ def test_a_lost_host_comes_back_on_its_node_or_in_a_further_job():
         job._replace(moved, avoid=False)
         assert [host.name for host in job._await_hosts()] == ["n1", "n5"]
 
+        # A notice that is not SLURM's costs no time in the queue.
+        before, jobs = job._await_hosts(), queue()
+        for host in before:
+            host_process(host.name).terminate()
+        assert job._renew()
+        wait_for(lambda: not set(before) & set(job._await_hosts()), "new hosts")
+        assert queue() == jobs
+
 
 def test_a_job_without_a_controller_is_requeued_and_runs_its_command(tmp_path):
     starts = tmp_path / HOSTILE
@@ -281,6 +290,9 @@ def test_a_job_without_a_controller_is_requeued_and_runs_its_command(tmp_path):
         run("scancel", "--batch", "--signal=URG", number)
         wait_for_starts("1")
         before = job._await_hosts()
+        # A controller that attaches now learns of that notice, and must not requeue the job anew.
+        assert job._renew()
+        assert (of_job(number, "RestartCnt"), job._await_hosts()) == ("1", before)
 
         run("sbatch", "--partition=urgent", "--nodes=5", "--output=/dev/null", "--wrap=true")
         wait_for_starts("1", "2")
@@ -323,7 +335,8 @@ def test_training_outlives_a_trainer_a_node_and_the_time_limit(tmp_path):
         set_down("n3")
         job.wait_for(lambda: job.events("proc_started", role="trainer", host="n5"), "a new host")
         job.wait_until_whole(4)
-        assert job.events("fault", role="host")
+        [fault] = job.events("fault", role="host")
+        assert fault["host"] == "n3"
         assert len(queue()) == 2
         assert not job.events("resumed")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from roost.actor._workers import Host
 from roost.job._hosts import JobError, Roll
 from roost.job._slurm_commands import Slurm, own_allocation, warn
-from roost.job._slurm_folder import JobFolder
+from roost.job._slurm_folder import JobFolder, Note
 from roost.job._slurm_replacing import Replacing, Submit
 from roost.job._slurm_survey import Survey, Surveyor
 
@@ -27,24 +27,26 @@ class Allocation:
         self._slurm, self._log, self._plan = slurm, log, folder.load_plan()
         self._surveyor = Surveyor(slurm, job, folder, self._plan.is_borrowed)
         self._may_requeue = self._plan.is_supervised and not self._plan.is_borrowed
-        self._generation: int | None = None
-        """Of the hosts that were listed last."""
+        self._leaving: set[Note] = set()
+        """Hosts to start again when they have ended."""
+        self._renewed = -1
+        """The last generation that has left on notice. Its hosts may take a moment to end."""
 
     def roll(self, submit: Submit) -> Roll:
         now, slots = self._surveyor.survey(), range(sum(self._plan.meshes.values()))
         self._slurm.cancel(now.outdated)
-        if self._may_requeue and self._needs_requeue(now) and self._requeue():
+        if self._may_requeue and self._needs_requeue(now) and self._requeue(now):
             return Roll([None for _ in slots], f"{now.first}; it is queued again")
         self._check_alive(now)
-        if now.hosts:
-            self._generation = now.generation
+        for note in self._leaving.intersection(now.notes):
+            self._leaving.remove(note)
+            self.folder.add(dataclasses.replace(note, kind="lost"))
         # Otherwise all hosts come back together, or none does.
         if now.first.state in ("RUNNING", "COMPLETED", "UNKNOWN") and not now.is_under_notice:
             further = None if self._plan.is_borrowed else submit
             Replacing(self._slurm, self.folder, now, further).advance()
-        waiting = [job for job in now.jobs.values() if job.state != "RUNNING" and not job.has_ended]
-        reason = "; ".join(map(str, waiting)) or f"{now.first}, and its hosts are starting"
-        return Roll([now.hosts.get(slot) for slot in slots], reason)
+        hosts = now.hosts if now.generation > self._renewed else {}
+        return Roll([hosts.get(slot) for slot in slots], now.reason())
 
     def replace(self, host: Host, avoid: bool) -> None:
         """Leaves a note, which `roll` acts on until it has led to a host or a further job."""
@@ -64,18 +66,13 @@ class Allocation:
 
     def renew(self) -> bool:
         deadline = time.monotonic() + _END_SECONDS
-        while True:
+        while time.monotonic() < deadline:
             with contextlib.suppress(ConnectionError):
-                first = self._slurm.status(self.job)
-                if self._generation is not None and first.restarts > self._generation:
-                    return not first.has_ended
-                if first.state in ("CANCELLED", "UNKNOWN"):
-                    return False
-                if not first.is_ending:  # Until then, SLURM does not say why it ends.
-                    return first.state == "PENDING" or self._requeue()
-            if time.monotonic() > deadline:
-                return False
+                self._surveyor.forget()
+                if (comes_back := self._try_to_renew(self._surveyor.survey())) is not None:
+                    return comes_back
             time.sleep(0.5)
+        return False
 
     def kill(self) -> None:
         """From inside the first job it ends only the hosts, and the job ends with its script."""
@@ -102,6 +99,20 @@ class Allocation:
             time.sleep(pause := min(1.5 * pause, 2))
         raise JobError(f"the job has not ended after {_END_SECONDS} s: {problem}; see squeue")
 
+    def _try_to_renew(self, now: Survey) -> bool | None:
+        """None while the job is ending, since SLURM says why only afterwards."""
+        first = now.first
+        if first.state in ("CANCELLED", "UNKNOWN"):
+            return False
+        if not (first.has_ended or first.is_ending or now.find("notice", "over", job=self.job)):
+            # The job has been requeued already, or the notice was not SLURM's. It keeps its place.
+            self._leaving = {dataclasses.replace(n, kind="gone") for n in now.find("up", "gone")}
+            return True
+        self._renewed = now.generation
+        if first.restarts > now.generation:
+            return not first.has_ended
+        return None if first.is_ending else self._requeue(now)
+
     def _is_requeued(self) -> bool:
         with contextlib.suppress(ConnectionError):
             own = int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -116,11 +127,14 @@ class Allocation:
         may_have_left = first.state in ("RUNNING", "COMPLETED", "TIMEOUT", "PREEMPTED")
         return may_have_left and now.is_under_notice and not now.hosts and bool(now.find("lost"))
 
-    def _requeue(self) -> bool:
+    def _requeue(self, now: Survey) -> bool:
+        """The survey may be old, and the keeper or SLURM may do it at the same moment."""
+
+        def is_done() -> bool:
+            return self._slurm.status(self.job).restarts > now.first.restarts
+
         self._surveyor.forget()
-        before = self._slurm.status(self.job)
-        refusal = None if before.state == "PENDING" else self._slurm.requeue(self.job)
-        if refusal is None or self._slurm.status(self.job).restarts > before.restarts:
+        if is_done() or (refusal := self._slurm.requeue(self.job)) is None or is_done():
             return True
         warn(f"SLURM job {self.job} cannot be queued again: {refusal}")
         self._may_requeue = False

@@ -37,6 +37,22 @@ class Survey:
     def is_under_notice(self) -> bool:
         return is_under_notice(self.first.job, self.notes)
 
+    def reason(self) -> str:
+        """Why hosts may be missing."""
+        reasons = [str(j) for j in self.jobs.values() if j.state != "RUNNING" and not j.has_ended]
+        latest = sorted(self.find("up", "gone"), key=lambda note: (note.job, note.serial))
+        for slot, note in {note.slot: note for note in latest}.items():
+            job = self.status(note.job)
+            if slot in self.hosts or job.is_ending:
+                continue
+            if job.has_ended:
+                reasons.append(str(job))
+            elif note.node in job.nodes:
+                reasons.append(f"the host on {note.node} has ended")
+            else:
+                reasons.append(f"SLURM has taken {note.node} out of job {note.job}")
+        return "; ".join(dict.fromkeys(reasons)) or f"{self.first}, and its hosts are starting"
+
 
 class Surveyor:
     """Asks SLURM less and less often while nothing changes, since it serves the whole cluster."""
