@@ -361,7 +361,9 @@ def test_training_outlives_the_deleted_pod_of_the_lighthouse(tmp_path, space):
     (tmp_path / "pod.yaml").write_text(yaml.safe_dump(pod))
     (tmp_path / "project").mkdir()
     script = tmp_path / "project/train.py"
-    script.write_text(f"import os\nos.chdir('/mailbox')\n{obedience.SCRIPT.read_text()}")
+    # Slower steps, since all that are made while a pod starts have to be recomputed.
+    source = obedience.SCRIPT.read_text().replace("sleep(0.004)", "sleep(0.03)")
+    script.write_text(f"import os\nos.chdir('/mailbox')\n{source}")
     flags = ("--on", "kubernetes", "--pod-template", "pod.yaml", "--resource", "memory=1Gi")
     flags += ("--replicas", 2, "--silence-timeout", 60)
 
@@ -403,7 +405,7 @@ def test_a_dry_run_prints_the_objects(tmp_path):
     env = {"KUBECONFIG": str(tmp_path / "none")}
     with Job(tmp_path, "run", *flags, "--replicas", 3, obedience.SCRIPT, env=env) as job:
         secret, batch = yaml.safe_load_all(job.finish().stdout)
-    assert secret["stringData"] == {"token": "(made at launch)"}
+    assert secret["stringData"] == {"token": "(hidden)"}
     assert (batch["spec"]["completionMode"], batch["spec"]["completions"]) == ("Indexed", 3)
     [host] = batch["spec"]["template"]["spec"]["containers"]
     assert (host["image"], host["resources"]["limits"]) == ("r:1", {"nvidia.com/gpu": "8"})

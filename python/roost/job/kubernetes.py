@@ -97,7 +97,8 @@ class KubernetesJob(HostsJob):
     def describe(self) -> str:
         manifests = [self._manifest(mesh) for mesh in self._own]
         if manifests:
-            manifests.insert(0, secret_manifest(self._name, "(made at launch)"))
+            # Too short for a token, so no host would serve with it if this text were applied.
+            manifests.insert(0, secret_manifest(self._name, "(hidden)"))
         if self._place.namespace is not None:
             for manifest in manifests:
                 manifest["metadata"]["namespace"] = self._place.namespace
