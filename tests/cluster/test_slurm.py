@@ -105,6 +105,8 @@ def cluster(tmp_path, monkeypatch):
     yield
     left = queue()
     if left:
+        print(run("scontrol", "show", "job", left[0]), run("sinfo", "--list-reasons"))
+        print(run("tail", "--lines=20", *Path(os.environ["SLURM_RIG"]).glob("slurm*.log")))
         run("scancel", *left)
     for node in set(run("sinfo", "--noheader", "--Node", "--states=down", "--format=%N").split()):
         run("scontrol", "update", f"nodename={node}", "state=resume")

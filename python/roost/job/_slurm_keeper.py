@@ -105,11 +105,11 @@ class Keeper:
 
     def _runs_on(self) -> bool:
         """Whether the job has been neither cancelled nor requeued."""
-        try:
-            status = self._slurm.status(self._job)
-        except ConnectionError:
-            return True
-        return (status.state, status.restarts) == ("RUNNING", self._generation)
+        for _ in range(2):  # The signal with which SLURM ends a job also ends a squeue in it.
+            with contextlib.suppress(ConnectionError):
+                status = self._slurm.status(self._job)
+                return (status.state, status.restarts) == ("RUNNING", self._generation)
+        return True
 
     def _time_is_up(self) -> bool:
         if time.monotonic() > min(self._notice_at, self._clock_read_at + _CLOCK_SECONDS):
