@@ -109,7 +109,9 @@ def test_an_interrupted_run_resumes_on_other_replicas_and_is_verified(tmp_path, 
 def test_other_types_and_diloco_learn_through_a_kill(tmp_path, flags):
     small = ("--steps", 60, "--seq-len", 16, "--shares", 2, "--silence-timeout", 60, *flags)
     with Job(tmp_path, "train", *small, "--replicas", 2, "--inject", "kill:step=10") as job:
-        assert job.finish().history()[-1]["loss"] < 4
+        losses = [step["loss"] for step in job.finish().history()]
+    # Under DiLoCo the timing of the kill decides who trains what, and one step's loss is noisy.
+    assert sum(losses[-10:]) / 10 < losses[0] - 1
     assert len(job.events("fault")) == 1
     if flags[0] == "--dtype":
         with Job(tmp_path, "train", *small, "--replicas", 1, out="alone") as single:
