@@ -15,8 +15,9 @@ export CCACHE_NOHASHDIR := 1
 CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -name '*.hpp')
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
 
-.PHONY: train install test test-cpp test-python test-slow test-packaging sanitize fuzz lint format \
-  bench bench-actors bench-recovery bench-training bench-all-reduce bench-memory clean
+.PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
+  test-kubernetes test-network test-skypilot sanitize fuzz lint format bench bench-actors \
+  bench-recovery bench-training bench-all-reduce bench-memory bench-cluster clean
 
 train: install
 	roost train --inject kill:step=100 --inject kill:step=200,role=lighthouse \
@@ -43,6 +44,21 @@ build/titan/.installed: tests/titan.txt | $(VENV)/.pip
 
 test-packaging: install $(VENV)/.test
 	pytest -m packaging
+
+# These need root and Debian. Each runs its daemons in namespaces of its own.
+test-cluster: test-slurm test-kubernetes test-network test-skypilot
+
+test-slurm test-kubernetes: test-%: install $(VENV)/.test
+	tests/cluster/install-$*.sh
+	tests/cluster/$*.sh pytest tests/cluster/test_$*.py
+
+test-network: install $(VENV)/.test
+	tests/cluster/install-network.sh
+	tests/cluster/network.sh pytest $(patsubst %,tests/cluster/test_%.py,partitions ladder doctor)
+
+test-skypilot: install $(VENV)/.test
+	tests/cluster/install-skypilot.sh
+	tests/cluster/network.sh pytest tests/cluster/test_skypilot.py
 
 sanitize: sanitize-address,undefined sanitize-thread
 
@@ -80,7 +96,7 @@ format: $(VENV)/.lint
 
 ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-bench: bench-actors bench-recovery bench-training bench-all-reduce bench-memory
+bench: bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster
 
 bench-actors: install build/peers/.installed
 	cmake --build build/dev --target roost-latency
@@ -99,6 +115,11 @@ bench-all-reduce: install
 
 bench-memory: install $(VENV)/.test
 	$(ISOLATED) python bench/memory.py
+
+bench-cluster: install $(VENV)/.test
+	cmake --build build/dev --target roost-lighthouse-bench
+	build/dev/tests/roost-lighthouse-bench
+	$(ISOLATED) python bench/hosts.py
 
 build/peers/.installed: bench/peers.txt
 	$(PYTHON) -m venv build/peers

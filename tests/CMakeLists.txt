@@ -16,6 +16,8 @@ target_link_libraries(roost-sim PRIVATE roost_runtime)
 set_target_properties(roost-sim PROPERTIES UNITY_BUILD ON)
 
 add_executable(roost-latency EXCLUDE_FROM_ALL ../bench/latency.cpp)
+add_executable(roost-lighthouse-bench EXCLUDE_FROM_ALL ../bench/lighthouse.cpp)
+target_link_libraries(roost-lighthouse-bench PRIVATE roost_runtime)
 add_executable(roost-example EXCLUDE_FROM_ALL ../examples/cpp/counters.cpp)
 target_link_libraries(roost-latency PRIVATE roost_runtime)
 target_link_libraries(roost-example PRIVATE roost_runtime)

@@ -1,5 +1,6 @@
 #include "net/link.hpp"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -76,14 +77,8 @@ void Link::open(Fd socket, Duration handshake_timeout) {
   const std::scoped_lock lock(mutex_);
   if (closed_) return;
   socket_ = std::move(socket);
-  watch_.emplace(loop_, socket_).when_writable([self = shared_from_this()] {
-    try {
-      self->consume({});  // Sends the greeting.
-    } catch (const Error& error) {
-      self->break_with(error);
-    }
-    self->read_and_wait();
-  });
+  watch_.emplace(loop_, socket_);
+  greet_when_connected();
   loop_.after(handshake_timeout, [weak = weak_from_this(), handshake_timeout] {
     const auto self = weak.lock();
     if (!self || self->trusted()) return;
@@ -91,6 +86,22 @@ void Link::open(Fd socket, Duration handshake_timeout) {
     if (self->trusted()) return;
     self->break_with({Fault::timeout, text("the peer did not prove the job's token within {} s",
                                            in_seconds(handshake_timeout))});
+  });
+}
+
+void Link::greet_when_connected() {
+  watch_.value().when_writable([self = shared_from_this()] {
+    // A watch can fire for the descriptor that had this number before.
+    if (pollfd state{self->socket_.get(), POLLOUT, 0}; ::poll(&state, 1, 0) == 0) {
+      self->greet_when_connected();
+      return;
+    }
+    try {
+      self->consume({});  // Sends the greeting.
+    } catch (const Error& error) {
+      self->break_with(error);
+    }
+    self->read_and_wait();
   });
 }
 

@@ -76,6 +76,7 @@ class Link : public std::enable_shared_from_this<Link> {
   };
 
   void open(Fd socket, Duration handshake_timeout);
+  void greet_when_connected();
   void read_through(Pump& pump);
   void read_and_wait();
   void read_turn();

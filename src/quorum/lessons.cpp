@@ -18,7 +18,7 @@ void Lessons::on_undelivered(const Undelivered& failure) {
 
 void Lessons::review(const Peers& learners, const View& view, Time now) {
   for (auto entry = courses_.begin(); entry != courses_.end();) {
-    const bool gone = std::ranges::count(learners, entry->first, &Peer::id) == 0;
+    const bool gone = !std::ranges::binary_search(learners, entry->first, {}, &Peer::id);
     if (gone) end_lesson(entry->first, entry->second, now);
     entry = gone ? courses_.erase(entry) : std::next(entry);
   }
@@ -86,6 +86,7 @@ void Lessons::on_commit(const Peers& learners, const Mark& state, const Charter&
       if (!report.learning.crowded && course.moves_without_gain < max_moves_without_gain) continue;
     }
     course.held_since = now;
+    ++holds_;
   }
 }
 
@@ -109,22 +110,24 @@ Lessons::Peers Lessons::caught_up(const Peers& learners, const Mark& state, bool
 
 std::vector<Lesson> Lessons::involving(const MemberId& member) const {
   std::vector<Lesson> found;
+  // At the start all but one are learners, and none of those may cost a search.
+  if (const auto own = courses_.find(member); own != courses_.end()) {
+    if (const auto& lesson = own->second.lesson) found.push_back(*lesson);
+    return found;
+  }
   for (const auto& [learner, course] : courses_) {
-    if (course.lesson &&
-        (learner == member || std::ranges::count(course.lesson->donors, member) > 0)) {
+    if (course.lesson && std::ranges::binary_search(course.lesson->donors, member)) {
       found.push_back(*course.lesson);
     }
   }
   return found;
 }
 
-bool Lessons::holding() const {
-  return std::ranges::any_of(courses_,
-                             [](const auto& entry) { return entry.second.held_since.has_value(); });
-}
-
 void Lessons::end_lesson(const MemberId& learner, Course& course, Time now) {
-  if (course.held_since) outcome_.pauses.push_back({learner, now - *course.held_since});
+  if (course.held_since) {
+    outcome_.pauses.push_back({learner, now - *course.held_since});
+    --holds_;
+  }
   outcome_.changed = outcome_.changed || course.lesson.has_value();
   course = {.failures = course.failures};
 }

@@ -19,7 +19,7 @@ struct Pause {
 // and when the others must wait. None of it bears on safety. No I/O, no clock and no locking.
 class Lessons {
  public:
-  using Peers = std::vector<Peer*>;
+  using Peers = std::vector<Peer*>;  // Like donors, in the order of their ids.
 
   struct Outcome {
     bool changed = false;  // The members need new orders.
@@ -43,7 +43,7 @@ class Lessons {
   // Those who hold `state`. Unless the job is waiting, a cold one would hold up its first step.
   Peers caught_up(const Peers& learners, const Mark& state, bool job_waits) const;
   std::vector<Lesson> involving(const MemberId& member) const;
-  bool holding() const;
+  bool holding() const { return holds_ > 0; }
   bool is_any_waiting() const { return is_any_waiting_; }
   Outcome take_outcome() { return std::exchange(outcome_, {}); }
 
@@ -68,6 +68,7 @@ class Lessons {
   Time excused_until_;
   bool is_any_waiting_ = false;
   std::map<MemberId, Course> courses_;
+  std::size_t holds_ = 0;  // Courses with `held_since`.
   Outcome outcome_;
 };
 

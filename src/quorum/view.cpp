@@ -64,7 +64,7 @@ ShareList View::even_shares(std::size_t index) const {
 }
 
 bool View::audits(std::uint64_t round) const {
-  return std::ranges::any_of(seats, [&](const Seat& seat) { return seat.joined + 1 == round; });
+  return round == base.round + 1 && std::ranges::count(seats, base.round, &Seat::joined) > 0;
 }
 
 }  // namespace roost::quorum

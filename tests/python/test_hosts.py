@@ -224,6 +224,38 @@ def test_every_connection_uses_the_advertised_address(start_worker):
         hosts.shutdown().get()
 
 
+def test_a_broken_connection_loses_repeats_and_reorders_nothing(start_worker):
+    advertised, bound = free_address("127.0.0.3"), free_address("127.0.0.2")
+    worker = start_worker(f"{advertised}@{bound}")
+    wait_for(lambda: any(process.net_connections() for process in worker.processes()))
+    with forwarded(advertised, bound) as connections:
+        hosts = attach_to_workers(workers=[advertised])
+        far = hosts.spawn_procs().spawn("far", Worker)
+        port, inbox = Channel.open()
+        far.add.call_one(0).get()
+        for number in range(2000):
+            far.run.broadcast(port.send, (number, bytes(300_000 if number % 97 == 0 else 0)))
+            if number % 200 == 100:
+                count = len(connections)
+                connections[-1][number // 200 % 2].shutdown(socket.SHUT_RDWR)
+            elif number % 200 == 199:
+                wait_for(lambda before=count: len(connections) > before)
+        assert [inbox.recv().get(PATIENCE)[0] for _ in range(2000)] == list(range(2000))
+        far.run.call_one(port.send, "the end").get()
+        assert inbox.recv().get() == "the end"
+        hosts.shutdown().get()
+
+
+@pytest.mark.parametrize("bind", ["[::1]", "*"])
+def test_ipv6_and_every_interface(start_worker, bind):
+    address = free_address("::1")
+    start_worker(address.replace("[::1]", bind))
+    names = [address, address.replace("[::1]", "127.0.0.1")][: 1 + (bind == "*")]
+    hosts = attach_to_workers(workers=names)
+    assert set(hosts.spawn_procs().spawn("w", Worker).add.call(1).get().values()) == {1}
+    hosts.shutdown().get()
+
+
 def test_an_unreachable_or_refusing_worker_is_named(start_worker, tmp_path):
     nobody, guarded = free_address(), free_address()
     with configured(mesh_attach_config_timeout="300ms"):

@@ -86,6 +86,20 @@ def contents(folder):
         ("train --out short.txt/run", "is a file"),
         ("run missing.py", "missing.py is not a file"),
         ("run --out other short.txt", "holds another run"),
+        ("train --hosts a,b,a", "tcp://a:26600 is named twice"),
+        ("train --hosts a:port", "is not an address"),
+        ("train --hosts ,", "no host is named"),
+        ("train --hosts a --on slurm", "either --hosts or --on"),
+        ("train --hosts a,b --spares 2", "need 3"),
+        ("train --hosts a,b --procs-per-host 1", "need 4"),
+        ("train --on slurm --procs-per-replica 4 --procs-per-host 3", "must divide"),
+        ("train --spares 1", "--spares needs --hosts"),
+        ("train --on slurm --image x", "--image needs --on kubernetes"),
+        ("host --token-file short.txt", "one line of text"),
+        ("host --token-file missing", "missing"),
+        ("attach nothing", "not a run folder"),
+        ("status nothing", "not a run folder"),
+        ("stop nothing", "not a run folder"),
         ("fly", "No such command"),
     ],
 )
@@ -99,7 +113,7 @@ def test_bad_input_gives_one_line_and_starts_and_changes_nothing(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["roost", *command.split()])
     monkeypatch.setattr(signal, "signal", lambda *arguments: None)
-    monkeypatch.setattr("roost._launch.controller._Controller", None)
+    monkeypatch.setattr("roost._launch.launch.Controller", None)
     with pytest.raises(SystemExit) as ended:
         main()
     (line,) = capsys.readouterr().err.splitlines()

@@ -396,6 +396,15 @@ BOOST_FIXTURE_TEST_CASE(a_round_that_goes_on_during_a_pause_keeps_its_deadline, 
   BOOST_CHECK(stored.view.paused && dismissal_of(2).reason == Reason::hung);
 }
 
+BOOST_AUTO_TEST_CASE(a_lighthouse_that_hears_only_a_minority_gives_a_successor_time) {
+  Tower wary{Lighthouse({.isolation_timeout = 15s}, stored, now), version};
+  talk(wary, all);
+  wait(19s, wary, {0});
+  BOOST_CHECK(stored.view.seats.size() == 3);
+  wait(2s, wary, {0});
+  BOOST_CHECK(stored.view.seats.size() == 1);
+}
+
 BOOST_AUTO_TEST_CASE(no_deadline_runs_for_a_patient_member_or_from_an_idle_one) {
   compute(all);
   vote(all);

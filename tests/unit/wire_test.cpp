@@ -7,6 +7,7 @@
 #include "net/frame.hpp"
 #include "net/handshake.hpp"
 #include "net/shared_memory.hpp"
+#include "net/stream.hpp"
 #include "quorum/messages.hpp"
 #include "support.hpp"
 
@@ -212,6 +213,24 @@ BOOST_AUTO_TEST_CASE(shared_memory_is_used_again_only_when_nobody_maps_it) {
   BOOST_CHECK(second.chars().front() == 'b');
   BOOST_CHECK(fails_with(Fault::protocol, [&] { map_shared(second.file(), second.size() + 1); }));
   loop.stop();
+}
+
+BOOST_AUTO_TEST_CASE(a_stream_delivers_each_frame_once_however_its_links_break) {
+  Stream sender;
+  Stream receiver;
+  std::string delivered;
+  for (const char letter : std::string("abcdef")) sender.add({{letter}});
+  // Each link carries one frame more than the last before it breaks, and every other a receipt.
+  for (std::size_t carried = 1; !sender.unconfirmed().empty(); ++carried) {
+    for (std::size_t i = 0; i < std::min(carried, sender.unconfirmed().size()); ++i) {
+      const Frame& frame = sender.unconfirmed()[i];
+      if (receiver.receive(sender.confirmed() + i, frame)) delivered += frame.head;
+    }
+    if (carried % 2 == 0) sender.confirm(receiver.take_receipt());
+  }
+  BOOST_CHECK(delivered == "abcdef");
+  BOOST_CHECK(fails_with(Fault::protocol, [&] { sender.confirm(7); }));
+  BOOST_CHECK(fails_with(Fault::protocol, [&] { receiver.receive(7, {}); }));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

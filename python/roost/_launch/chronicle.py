@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from roost._launch.display import Display
@@ -12,8 +13,10 @@ from roost._launch.events import (
     Committed,
     Event,
     Fault,
+    HostNews,
     Joined,
     Paused,
+    Placed,
     Resumed,
     Retired,
     Started,
@@ -30,8 +33,9 @@ class Chronicle:
         self._last_weighed: Weighed | None = None
         self._told_of_failure = False
 
-    def record(self, event: Event) -> None:
-        write, note = self._log.write, self._display.note
+    def record(self, event: Event, time: float | None = None) -> None:
+        write = self._write = functools.partial(self._log.write, time=time)
+        note = self._display.note
         if (remark := remark_on(event)) is not None:
             note(remark, "yellow")
         match event:
@@ -55,7 +59,14 @@ class Chronicle:
                 write("resumed", step=step)
             case Paused(replica, seconds):
                 write("paused", replica=replica, seconds=seconds)
-            case Retired(replica, "left"):
+            case Placed(replica, hosts):
+                write("placed", replica=replica, hosts=hosts)
+                note(f"replica {replica} starts on {', '.join(hosts)}", "yellow")
+            case HostNews(host, kind):
+                write(f"host_{kind}", host=host)
+                why = "is about to be taken away" if kind == "notice" else "keeps failing"
+                note(f"the host {host} {why}, and the job leaves it", "yellow")
+            case Retired(replica, "left" | "displaced"):
                 write("left", replica=replica)
                 note(f"replica {replica} has left", "yellow")
             case Retired(replica, "abandoned"):
@@ -75,7 +86,7 @@ class Chronicle:
 
     def _record_healing(self, joined: Joined) -> None:
         replica, step, size, donors = joined.replica, joined.step, joined.bytes, joined.donors
-        self._log.write(
+        self._write(
             "healed",
             replica=replica,
             step=step,
@@ -91,8 +102,8 @@ class Chronicle:
 
     def _record_step(self, step: Committed) -> None:
         if step.requeued:
-            self._log.write("partly_repeated", step=step.step, shares=list(step.requeued))
-        self._log.write(
+            self._write("partly_repeated", step=step.step, shares=list(step.requeued))
+        self._write(
             "step",
             step=step.step,
             loss=step.loss,
@@ -109,7 +120,7 @@ class Chronicle:
 
     def _record_fault(self, fault: Fault) -> None:
         note = self._display.note
-        self._log.write("fault", **fields_of(fault))
+        self._write("fault", **fields_of(fault))
         note(f"fault: {fault.victim}: {fault.cause.splitlines()[-1]}", "red")
         if fault.kind == "exception" and fault.origin is not None:
             note(f"       {fault.origin}; the traceback is in events.jsonl", "red")

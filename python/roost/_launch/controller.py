@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import signal
 import socket
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from roost._launch.chronicle import Chronicle
 from roost._launch.display import open_display, say
-from roost._launch.endings import Ending, failure
+from roost._launch.endings import Detached, Ending, Interrupted, JobFailed, failure
 from roost._launch.events import (
     Checkpointed,
     Committed,
@@ -21,25 +21,35 @@ from roost._launch.events import (
     Fault,
     Halted,
     Joined,
+    Placed,
     Resumed,
     Retired,
     Started,
+    Stranded,
 )
-from roost._launch.membership import Checkpoints, Directions, Rerun, new_run_id
-from roost._launch.options import InputError
-from roost._launch.plan import Plan, Program
+from roost._launch.job_actor import JobActor, Stamped
+from roost._launch.plan import Plan
 from roost._launch.progress import Progress, State
+from roost._launch.recollection import Recollection
 from roost._launch.restarts import BugDetector
-from roost._launch.run_folder import FORMAT, Earlier, EventLog, RunFolder
-from roost._launch.settings import JobSettings
-from roost._launch.supervisors import CHECKS_PER_SILENCE_TIMEOUT, JobActor
-from roost.actor import Channel, this_proc
+from roost._launch.run_folder import EventLog
+from roost._launch.tenancy import Tenancy
+from roost._launch.tidings import (
+    CaughtUp,
+    Evacuated,
+    HostsEnded,
+    NotRenewed,
+    OutOfTouch,
+    Receipt,
+    Released,
+    ToController,
+)
+from roost.actor import Channel, SupervisionError, this_proc
 from roost.actor._runtime import process
-from roost.actor._shutdown import shut_down
-from roost.config import configure
+from roost.actor._workers import Host
 
 _TICK_SECONDS = 0.1
-_WAIT_FOR_ANSWER_SECONDS = 30
+_END_SECONDS = 30
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 # A trainer that reports one of these has only heard that the job cannot go on.
 _CONSEQUENCES = ("state_lost", "too_few_replicas", "no_majority")
@@ -61,172 +71,180 @@ class Summary:
         )
 
 
-def run_job(
-    settings: JobSettings,
-    program: Program,
-    folder: RunFolder,
-    earlier: Earlier | None,
-    *,
-    recorded: Mapping[str, Any],
-    total_steps: int | None = None,
-    prepare: Callable[[], None] = lambda: None,
-    results: Callable[[], Mapping[str, Any]] = dict,
-    rerun: Rerun | None = None,
-    observe: Callable[[Event], None] = lambda event: None,
-) -> tuple[Summary, Mapping[str, Any]]:
-    """Claims the folder and runs the job. No process of it is left when this returns or raises.
-
-    `prepare` runs once the folder is claimed. `recorded` and `results` go into the log's first and
-    last events. `observe` sees what is logged, and may end the job by raising.
-    """
-    log = folder.claim(earlier)
-    try:
-        run_id = new_run_id() if earlier is None else earlier.started["run_id"]
-        resolved = {**asdict(settings), "out": str(folder.path), "directory": str(Path.cwd())}
-        log.write("run_started", format=FORMAT, run_id=run_id, **resolved, **recorded)
-        prepare()
-        directions = Directions(
-            settings.batch,
-            settings.method(),
-            Checkpoints(folder.checkpoints, settings.checkpoint_every, settings.keep_checkpoints),
-            earlier is not None and earlier.resumable,
-            settings.hash_every,
-            rerun,
-        )
-        controller = _Controller(settings, folder, log, total_steps, observe)
-        summary = controller.run(run_id, program, directions)
-        outputs = results()
-        log.write("run_finished", **asdict(summary), **outputs)
-        return summary, outputs
-    except BaseException as error:
-        log.write(
-            "run_stopped", cause=str(error) if isinstance(error, Exception) else "interrupted"
-        )
-        raise
-    finally:
-        shut_down()
-        folder.tidy()
-        log.close()
-
-
-def add_replicas(folder: RunFolder, count: int) -> None:
-    if not (folder.is_running() and folder.work.is_dir()):
-        raise InputError(f"no job is running in {folder.path}")
-    request = folder.request_replicas(count)
-    deadline = time.monotonic() + _WAIT_FOR_ANSWER_SECONDS
-    while request.exists() and time.monotonic() < deadline:
-        time.sleep(_TICK_SECONDS / 5)
-    if request.exists() or not folder.is_running():
-        request.unlink(missing_ok=True)
-        raise InputError(f"the job in {folder.path} has ended, or does not answer")
-    say(f"Replicas added: {count}. They join once they have healed.")
-
-
-class _Controller:
+class Controller:
     def __init__(
         self,
-        settings: JobSettings,
-        folder: RunFolder,
+        plan: Plan,
         log: EventLog,
         total_steps: int | None,
-        observe: Callable[[Event], None],
+        tenancy: Tenancy | None,
+        observe: Callable[[Event], None] = lambda event: None,
+        past: Recollection | None = None,
     ) -> None:
-        self._settings = settings
-        self._folder = folder
+        self._plan, self._settings = plan, plan.settings
+        self._log = log
+        self._scout = None if tenancy is None else tenancy.scout
         self._observe = observe
-        self._drills = settings.drills()
-        self._progress = Progress(settings.replicas)
+        self._past = past or Recollection(plan.settings.replicas, time.time())
+        self._progress: Progress = self._past.progress
+        # One that was due at a step that has passed has struck, or had no controller to run it.
+        self._drills = {
+            index: drill
+            for index, drill in enumerate(plan.settings.drills())
+            if (drill.step or math.inf) > self._progress.step
+        }
         self._display = open_display(self._progress, total_steps)
         self._chronicle = Chronicle(log, self._display)
-        self._ending = Ending(settings, self._progress)
+        self._ending = Ending(plan.settings, self._progress, self._past.checkpoint)
         self._bugs = BugDetector()
         self._struck: set[int] = set()  # By a drill, and not yet known to be down.
         self._faults_survived = 0
-        self._last_check = self._last_look = time.monotonic()
+        self._is_catching_up = False
+        self._last_look = time.monotonic()
         self._usual_handlers: dict[int, Any] = {}
         self._signal: int | None = None
 
-    def run(self, run_id: str, program: Program, directions: Directions) -> Summary:
-        began = time.monotonic()
-        try:
-            configure(enable_log_forwarding=False)  # Trainers write to the terminal, or to logs.
-            port, inbox = Channel[Event].open()
-            port.return_undeliverable = False
+        self._port, self._inbox = Channel[Stamped].open()
+        self._port.return_undeliverable = False
+        self._job = this_proc().spawn("job", JobActor, plan, self._port)
+
+    def start(self, hosts: Collection[Host] | None) -> Summary:
+        if hosts is None:
             agent = process().agent
             assert agent is not None
-            self._handle(Started("host", socket.gethostname(), agent.pid))
-            folder = self._folder
-            plan = Plan(run_id, self._settings, program, directions, folder.work, folder.logs, port)
-            plan.view_store.mkdir()
-            job = this_proc().spawn("job", JobActor, plan)
-            job.start.broadcast(job)
+            self._handle(Started("host", socket.gethostname(), agent.pid), None)
+        self._job.start.broadcast(self._job, None if hosts is None else list(hosts))
+        return self._follow(hosts or ())
+
+    def adopt(self, hosts: Collection[Host], absent: Mapping[str, str]) -> Summary:
+        self._is_catching_up = True
+        self._job.adopt.broadcast(self._job, absent)
+        return self._follow(hosts)
+
+    def _follow(self, hosts: Collection[Host]) -> Summary:
+        try:
             self._usual_handlers = {
                 each: signal.signal(each, self._on_signal) for each in _INTERRUPTS
             }
+            while self._is_catching_up:
+                self._take_turn()
+            if self._scout is not None:
+                self._scout.start(hosts, self._job, lambda news: self._port.send((None, news)))
             while not self._ending.is_over(time.monotonic()):
-                try:
-                    event = inbox.recv().get(_TICK_SECONDS)
-                except TimeoutError:
-                    event = None
-                self._check_host()
-                if event is not None:
-                    self._handle(event)
-                self._heed_signal(job)
-                self._prompt_supervisor(job)
-                if not self._ending.has_begun:
-                    self._add_requested(job)
-                    self._run_drills(job)
-                self._display.refresh()
+                self._take_turn()
+        except (JobFailed, Interrupted):
+            self._end_stewards()
+            raise
         finally:
             self._restore_handlers()
             self._display.close()
-        for spec, drill in zip(self._settings.inject, self._drills, strict=True):
+        self._end_stewards()
+        for index, drill in self._drills.items():
             if not drill.has_struck:
+                spec = self._settings.inject[index]
                 say(f"warning: the job ended before the drill {spec} could strike")
         progress = self._progress
         loss = (
             None if progress.last is None or math.isnan(progress.last.loss) else progress.last.loss
         )
-        seconds = time.monotonic() - began
+        seconds = time.time() - self._past.began
         return Summary(progress.step, loss, seconds, progress.faults, progress.seconds_lost)
+
+    def _take_turn(self) -> None:
+        try:
+            stamp, message = self._inbox.recv().get(_TICK_SECONDS)
+        except TimeoutError:
+            stamp, message = None, None
+        self._check_agent()
+        if message is not None:
+            self._receive(message, stamp)
+        self._heed_signal()
+        if self._is_catching_up:
+            return
+        if self._progress.faults > self._faults_survived and not self._progress.unsurvived:
+            self._faults_survived = self._progress.faults
+            self._job.recovered.broadcast()
+        if not self._ending.has_begun:
+            self._take_requests()
+            self._run_drills()
+        if self._ending.take_wish_to_wind_down():
+            self._job.wind_down.broadcast()
+        self._display.refresh()
+
+    def _end_stewards(self) -> None:
+        """Those on this machine end with its host agent."""
+        if self._scout is not None:
+            self._scout.stop()
+            with contextlib.suppress(TimeoutError, SupervisionError):
+                self._job.finish.call_one().get(_END_SECONDS)
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signal = number
-        self._restore_handlers()  # So that a second one ends the job at once.
+        self._restore_handlers()  # So that a second one ends the command at once.
 
     def _restore_handlers(self) -> None:
         for number, handler in self._usual_handlers.items():
             signal.signal(number, handler)
 
-    def _heed_signal(self, job: JobActor) -> None:
-        if self._signal is None:
-            return
+    def _heed_signal(self) -> None:
         number, self._signal = self._signal, None
-        if self._ending.on_interrupt(number, time.monotonic()):
-            self._display.note(
-                "stopping at the end of the step; interrupt again to stop at once", "yellow"
-            )
-            job.wind_down.broadcast()
+        if number is not None and self._settings.detach:
+            raise Detached(number)
+        if number is not None and self._ending.on_interrupt(number, time.monotonic()):
+            note = "stopping at the end of the step; interrupt again to stop at once"
+            self._display.note(note, "yellow")
 
-    def _check_host(self) -> None:
-        if process().core.orphaned:
-            fault = Fault("host", None, "crash", "its host agent was lost", socket.gethostname())
-            self._chronicle.record(fault)
-            raise failure(fault, "every process of the job has ended with that")
+    def _check_agent(self) -> None:
+        if not process().core.orphaned:
+            return
+        if self._settings.detach:
+            raise Detached(None)
+        fault = Fault("host", None, "crash", "its host agent was lost", socket.gethostname())
+        self._chronicle.record(fault)
+        raise failure(fault, "every process of the job has ended with that")
 
-    def _handle(self, event: Event) -> None:
+    def _receive(self, message: ToController, stamp: float | None) -> None:
+        match message:
+            case Released(host, avoid):
+                if self._scout is not None and not self._ending.has_begun:
+                    self._scout.replace(host, avoid)
+            case Evacuated(hosts):
+                if self._scout is not None and not self._ending.has_begun:
+                    self._display.note("every host has left on notice", "yellow")
+                    self._scout.renew(hosts)
+            case NotRenewed():
+                self._ending.on_interrupt(signal.SIGTERM, time.monotonic())
+            case HostsEnded(reason):
+                self._ending.on_hosts_ended(reason, time.monotonic())
+            case OutOfTouch():
+                raise Detached(None)
+            case CaughtUp():
+                self._log.write("attached")
+                self._is_catching_up = False
+            case Receipt():
+                if self._log.sync():
+                    self._job.confirm.broadcast(message)
+            case _:
+                self._handle(message, stamp)
+
+    def _handle(self, event: Event, stamp: float | None) -> None:
         progress, now = self._progress, time.monotonic()
-        news = [event]
+        is_logged = self._past.has_logged(event, stamp)
+        if is_logged and not isinstance(event, Retired | Checkpointed):
+            return
+        news = [] if is_logged else [event]
         match event:
             case Started(replica=int(replica)):
                 progress.on_trainer_started(replica)
+            case Placed():
+                progress.on_placed(event.replica)
             case Joined():
                 if not event.donors and event.exact_shares is not None:
                     replicas = self._settings.replicas
                     self._chronicle.warn_if_a_loss_doubles_the_step(event.exact_shares, replicas)
                 news = [event] if progress.on_joined(event) else []
             case Committed():
-                news = list(progress.on_committed(event, now))
+                news = list(progress.on_committed(event, stamp or time.time()))
             case Checkpointed():
                 self._ending.on_checkpoint(event.step, event.on_leaving)
             case Resumed():
@@ -240,20 +258,22 @@ class _Controller:
                 self._ending.on_retired(event, now)
             case Halted():
                 self._ending.halt(event.reason, now)
+            case Stranded():
+                self._ending.give_up(event.reason, now)
         for each in news:
-            self._chronicle.record(each)
+            self._chronicle.record(each, stamp)
             self._observe(each)
         if isinstance(event, Fault):
-            self._on_fault(event)
+            self._on_fault(event, stamp or time.time())
 
-    def _on_fault(self, fault: Fault) -> None:
+    def _on_fault(self, fault: Fault, when: float) -> None:
         self._progress.on_fault(fault)
         if fault.replica is not None:
             self._struck.discard(fault.replica)
         # A replica that cannot start is no reason to stop others that are training.
         if fault.position is None and self._progress.replicas_in(State.TRAINING):
             return
-        if (first := self._bugs.earlier_twin(fault, time.monotonic())) is None:
+        if (first := self._bugs.earlier_twin(fault, when)) is None:
             return
         if fault.kind == "diverged":
             raise failure(
@@ -263,26 +283,22 @@ class _Controller:
             )
         raise failure(first, "the same exception came back, so a restart cannot cure it")
 
-    def _prompt_supervisor(self, job: JobActor) -> None:
-        if self._progress.faults > self._faults_survived and not self._progress.unsurvived:
-            self._faults_survived = self._progress.faults
-            job.recovered.broadcast()
-        interval = max(self._settings.silence_timeout, 1) / CHECKS_PER_SILENCE_TIMEOUT
-        if time.monotonic() - self._last_check >= interval:
-            self._last_check = time.monotonic()
-            job.check.broadcast(self._progress.replicas_in(State.STARTING, State.HEALING))
+    def _take_requests(self) -> None:
+        if time.monotonic() - self._last_look < _TICK_SECONDS:
+            return
+        self._last_look = time.monotonic()
+        folder = self._plan.folder
+        for _ in range(folder.take_requests("add")):
+            self._job.add_replica.broadcast(self._progress.add_replica())
+        if folder.take_requests("stop"):
+            self._display.note("stopping at the end of the step, as asked", "yellow")
+            self._ending.on_interrupt(signal.SIGTERM, time.monotonic())
 
-    def _add_requested(self, job: JobActor) -> None:
-        if time.monotonic() - self._last_look >= _TICK_SECONDS:
-            self._last_look = time.monotonic()
-            for _ in range(self._folder.take_requests()):
-                job.add_replica.broadcast(self._progress.add_replica())
-
-    def _run_drills(self, job: JobActor) -> None:
-        for drill in self._drills:
+    def _run_drills(self) -> None:
+        for drill in self._drills.values():
             holders = set(self._progress.replicas_in(State.TRAINING)) - self._struck
             strike = drill.strike_if_due(time.monotonic(), self._progress.step, holders)
             if strike is not None:
-                job.strike.broadcast(strike)
+                self._job.strike.broadcast(strike)
                 if strike.replica is not None:
                     self._struck.add(strike.replica)

@@ -18,6 +18,7 @@ _STYLES = {
     State.TRAINING: "green",
     State.HEALING: "yellow",
     State.DOWN: "red",
+    State.WAITING: "red",
     State.ABANDONED: "red",
 }
 _SECONDS_BETWEEN_LINES = 2.0

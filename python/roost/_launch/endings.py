@@ -13,6 +13,8 @@ from roost._launch.settings import JobSettings
 # Word of the end can overtake word of what caused it.
 _WAIT_FOR_CAUSE_SECONDS = 0.5
 _MAX_RESUMES_WITHOUT_GAIN = 3
+# Well before the lighthouse ends a job that stands still, which would write no checkpoint.
+_MAX_WAIT_FOR_HOSTS_SECONDS = 300
 
 
 class JobFailed(Exception):
@@ -21,13 +23,24 @@ class JobFailed(Exception):
 
 class Interrupted(Exception):
     def __init__(self, number: int, checkpoint: int | None) -> None:
-        advice = f"; the same command resumes from step {checkpoint}" if checkpoint else ""
-        super().__init__(f"interrupted{advice}")
+        super().__init__(f"interrupted{_advice(checkpoint)}")
         self.signal = number
 
 
+class Detached(Exception):
+    """The controller leaves a job that goes on. Without a signal, it has lost touch with that."""
+
+    def __init__(self, number: int | None) -> None:
+        super().__init__("interrupted" if number else "no host answers")
+        self.signal = number
+
+
+def _advice(checkpoint: int | None) -> str:
+    return f"; the same command resumes from step {checkpoint}" if checkpoint else ""
+
+
 class Ending:
-    def __init__(self, settings: JobSettings, progress: Progress) -> None:
+    def __init__(self, settings: JobSettings, progress: Progress, checkpoint: int | None) -> None:
         self._settings = settings
         self._progress = progress
         self._halt: tuple[float, str] | None = None
@@ -36,8 +49,11 @@ class Ending:
         self._furthest = 0
         self._resumes_without_gain = 0
         self._interrupt: tuple[float, int] | None = None
-        self._checkpoint: int | None = None
+        self._checkpoint = checkpoint
         self._is_saved = False
+        self._wishes_to_wind_down = False
+        self._surrender: str | None = None
+        self._short_since: float | None = None
 
     @property
     def has_begun(self) -> bool:
@@ -51,7 +67,22 @@ class Ending:
         self._interrupt = (now, number)
         holders = self._progress.replicas_in(State.TRAINING)
         self._is_saved = not (self._settings.checkpoint_every and self._progress.step and holders)
+        self._wishes_to_wind_down = not self._is_saved
         return not self._is_saved
+
+    def give_up(self, reason: str, now: float) -> None:
+        """Like halt(), but after a checkpoint."""
+        if self._interrupt is None:
+            self._surrender = reason
+            self.on_interrupt(signal.SIGTERM, now)
+
+    def on_hosts_ended(self, reason: str, now: float) -> None:
+        if self._first_finish is None:
+            self.halt(reason + _advice(self._checkpoint), now)
+
+    def take_wish_to_wind_down(self) -> bool:
+        wishes, self._wishes_to_wind_down = self._wishes_to_wind_down, False
+        return wishes
 
     def on_checkpoint(self, step: int, on_leaving: bool) -> None:
         self._checkpoint = max(step, self._checkpoint or 0)
@@ -72,12 +103,13 @@ class Ending:
             self._finished_at[retired.replica] = retired.completed
         left = len(self._progress.states) - len(self._progress.replicas_in(State.ABANDONED))
         if left < self._settings.min_replicas:
-            self.halt("fewer replicas are left than --min-replicas", now)
+            self.give_up("fewer replicas are left than --min-replicas", now)
 
     def is_over(self, now: float) -> bool:
         """Raises if it is over without success."""
         progress = self._progress
         if self._first_finish is None:
+            self._check_hosts(now)
             self._check_interrupt(now)
             if not progress.active():
                 self.halt("every replica has ended, and none finished", now)
@@ -85,7 +117,7 @@ class Ending:
             if now - self._halt[0] <= _WAIT_FOR_CAUSE_SECONDS:
                 return False
             if not progress.active() and progress.replicas_in(State.LEFT):
-                raise Interrupted(signal.SIGTERM, self._checkpoint)
+                raise self._interruption(signal.SIGTERM)
             raise failure(next(iter(progress.unsurvived), None), self._halt[1])
         if self._first_finish is None:
             return False
@@ -100,7 +132,8 @@ class Ending:
             return False
 
         # Those with the last step may have work left. The others came too late, or are stuck.
-        if any(not waited or progress.reached[r] == progress.step for r in progress.active()):
+        placed = set(progress.active()) - set(progress.replicas_in(State.WAITING))
+        if any(not waited or progress.reached[r] == progress.step for r in placed):
             return False
         for fault in progress.unsurvived:
             if fault.kind == "exception" and fault.came_after(progress.step):
@@ -112,8 +145,28 @@ class Ending:
             return
         since, number = self._interrupt
         gave_up = self._halt is not None and now - self._halt[0] > _WAIT_FOR_CAUSE_SECONDS
-        if self._is_saved or gave_up or now - since > self._settings.hang_timeout:
-            raise Interrupted(number, self._checkpoint)
+        is_hopeless = self._progress.active() == self._progress.replicas_in(State.WAITING) != []
+        if self._is_saved or gave_up or is_hopeless or now - since > self._settings.hang_timeout:
+            raise self._interruption(number)
+
+    def _interruption(self, number: int) -> Exception:
+        if self._surrender is None:
+            return Interrupted(number, self._checkpoint)
+        first = next(iter(self._progress.unsurvived), None)
+        return failure(first, self._surrender + _advice(self._checkpoint))
+
+    def _check_hosts(self, now: float) -> None:
+        settings, waiting = self._settings, len(self._progress.replicas_in(State.WAITING))
+        placed = len(self._progress.active()) - waiting
+        if not waiting or placed >= settings.min_replicas:
+            self._short_since = None
+            return
+        self._short_since = self._short_since or now
+        is_queued = not placed and settings.on != "local"
+        patience = min(settings.hang_timeout, _MAX_WAIT_FOR_HOSTS_SECONDS)
+        patience = settings.start_timeout if is_queued else patience
+        if now - self._short_since > patience:
+            self.give_up(f"for {patience:g} s there were hosts for fewer than --min-replicas", now)
 
 
 def fields_of(fault: Fault) -> dict[str, Any]:

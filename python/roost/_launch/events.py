@@ -114,16 +114,21 @@ class Fault:
 
     @property
     def victim(self) -> str:
+        if self.role == "host":
+            return f"the host {self.host}" + (
+                "" if self.replica is None else f", with replica {self.replica}"
+            )
         return f"the {self.role}" if self.replica is None else f"replica {self.replica}"
 
 
 @dataclass(frozen=True)
 class Retired:
-    """The replica will not be started again."""
+    """The replica will not be started again, unless it is displaced and gets another host."""
 
     replica: int
-    how: Literal["finished", "late", "left", "abandoned"]
-    """It is late if it came after the job's end."""
+    how: Literal["finished", "late", "left", "abandoned", "displaced", "unwell"]
+    """It is late if it came after the job's end. One that is unwell keeps failing where it is, and
+    the JobActor makes that one of the others."""
     completed: int = 0
     """The last step of one that finished. This can overtake its report of that step."""
 
@@ -133,6 +138,27 @@ class Halted:
     """The job cannot go on."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class Stranded:
+    """The job cannot go on, but can still write a checkpoint."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A replica that was waiting has got these hosts."""
+
+    replica: int
+    hosts: Sequence[str]
+
+
+@dataclass(frozen=True)
+class HostNews:
+    host: str
+    kind: Literal["notice", "set_aside"]
 
 
 Event = (
@@ -147,6 +173,9 @@ Event = (
     | Fault
     | Retired
     | Halted
+    | Stranded
+    | Placed
+    | HostNews
 )
 
 

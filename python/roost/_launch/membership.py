@@ -97,6 +97,8 @@ class Membership:
     incarnation: int = 1
     ranks: int | None = None
     directions: Directions = field(default_factory=Directions)
+    fetch_checkpoints: Callable[[], None] = lambda: None
+    """Brings those that other hosts have written, if this one cannot see them."""
     stack_file: TextIO | None = None
     """Gets the stack of a trainer that hangs."""
     supervised: bool = False
@@ -120,11 +122,22 @@ class Membership:
 
 _live: weakref.WeakSet[Membership] = weakref.WeakSet()
 _granted: Membership | None = None
+_is_unwanted = False
 
 
 def grant(membership: Membership) -> None:
     global _granted
     _granted = membership
+    if _is_unwanted:
+        membership.ask_to_leave()
+
+
+def ask_granted_to_leave() -> None:
+    """Any thread, also before the grant."""
+    global _is_unwanted
+    _is_unwanted = True
+    if _granted is not None:
+        _granted.ask_to_leave()
 
 
 def granted() -> Membership | None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import socket
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from roost._launch.events import Event, Started
 from roost._launch.membership import Directions
+from roost._launch.run_folder import RunFolder
 from roost._launch.settings import JobSettings
-from roost.actor import Port
+
+_CHECKS_PER_SILENCE_TIMEOUT = 5
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Program:
     """Its output goes to the run folder's logs, and the terminal shows the progress."""
     meets: bool = True
     """It may call init_process_group, and so needs a store to meet at."""
+    inputs: tuple[Path, ...] = ()
+    """Files and flat folders, copied to the hosts that lack them. See `site.on_this_host`."""
 
 
 @dataclass(frozen=True)
@@ -33,21 +36,22 @@ class Plan:
     settings: JobSettings
     program: Program
     directions: Directions
-    work: Path
-    logs: Path
-    controller: Port[Event]
+    folder: RunFolder
+    """As the controller sees it."""
+    directory: Path
+
+    def trainer_template(self) -> dict[str, Any]:
+        """The arguments of spawn_procs that choose it."""
+        threads = str(self.settings.threads)
+        return {
+            "preload": ("roost._launch.replica_actor", *self.program.preload),
+            "env": {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
+        }
 
     @property
-    def view_store(self) -> Path:
-        return self.work / "views"
+    def check_seconds(self) -> float:
+        return min(max(self.settings.silence_timeout, 1) / _CHECKS_PER_SILENCE_TIMEOUT, 1)
 
-    def stack_file(self, replica: int, rank: int) -> Path:
-        return self.work / f"stack-{replica}-{rank}"
-
-    def announce(self, role: str, replica: int | None = None, rank: int = 0) -> None:
-        self.controller.send(Started(role, socket.gethostname(), os.getpid(), replica, rank))
-
-    def write_output_to(self, name: str) -> None:
-        with (self.logs / f"{name}.log").open("ab") as log:
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
+    def checks_in(self, seconds: float) -> int:
+        """Silence is counted in checks, so that time for which a watcher was stopped is not."""
+        return math.ceil(max(seconds, 1) / self.check_seconds)

@@ -14,6 +14,7 @@ class State(enum.Enum):
     HEALING = "healing"
     TRAINING = "training"
     DOWN = "down"
+    WAITING = "waiting"  # For a host.
     FINISHED = "finished"
     LATE = "late"
     LEFT = "left"
@@ -65,16 +66,28 @@ class Progress:
 
     def add_replica(self) -> int:
         replica = len(self.states)
-        self.states[replica], self.reached[replica] = State.HEALING, -1
+        self.states[replica], self.reached[replica] = State.WAITING, -1
         return replica
+
+    def recall_state(self, replica: int, state: State) -> None:
+        self.states[replica], self.reached[replica] = state, -1
+
+    def recall_step(self, step: Committed, then: float) -> None:
+        self.step, self.last, self._last_time = step.step, step, then
+        for replica in step.replicas:
+            if self.states.get(replica) is State.HEALING:
+                self.states[replica] = State.TRAINING
+
+    def on_placed(self, replica: int) -> None:
+        self.recall_state(replica, State.HEALING)
 
     def on_resumed(self, resumed: Resumed) -> None:
         self.step, self._resumed_at = resumed.reported, resumed.step
         self._early.clear()
 
     def on_trainer_started(self, replica: int) -> None:
-        if self.states[replica] is State.DOWN:
-            self.states[replica] = State.HEALING
+        if self.states.get(replica, State.DOWN) is State.DOWN:
+            self.recall_state(replica, State.HEALING)
 
     def on_joined(self, joined: Joined) -> bool:
         """Whether it was a recovery, rather than the first weights being handed round."""
@@ -89,12 +102,15 @@ class Progress:
         if len(self.unsurvived) < 100:
             self.unsurvived.append(fault)
         if fault.replica is not None and self.states[fault.replica] not in _RETIRED:
-            self.states[fault.replica] = State.DOWN
+            self.states[fault.replica] = State.WAITING if fault.role == "host" else State.DOWN
             self.reached[fault.replica] = -1
             self._recovering.add(fault.replica)
 
     def on_retired(self, retired: Retired) -> None:
-        self.states[retired.replica] = State(retired.how)
+        if retired.how == "displaced":
+            self.recall_state(retired.replica, State.WAITING)
+        else:
+            self.states[retired.replica] = State(retired.how)
         self._recovering.discard(retired.replica)
 
     def on_committed(self, report: Committed, now: float) -> list[Committed]:

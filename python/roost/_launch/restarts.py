@@ -20,9 +20,9 @@ class RestartBudget:
     def reset(self) -> None:
         self._in_a_row = 0
 
-    def next_delay(self) -> float | None:
+    def next_delay(self, cost: int = 1) -> float | None:
         """Seconds to wait before the next start, or None to give up. The first is immediate."""
-        self._in_a_row += 1
+        self._in_a_row += cost
         if self._in_a_row > _MAX_RESTARTS_IN_A_ROW:
             return None
         return min(0.02 * (2.0 ** (self._in_a_row - 1) - 1), 2.0)

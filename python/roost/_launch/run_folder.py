@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import math
@@ -19,6 +20,7 @@ from typing import Any
 from roost._launch.options import InputError, user_path
 
 FORMAT = 1
+_TRIES_AT_THE_LOCK = 10
 _NOT_FLAGS = {
     "script": "the script",
     "arguments": "the arguments",
@@ -39,17 +41,23 @@ class RunFolder:
         if out == "":
             raise InputError("--out is empty; give it a folder")
         self.path = _fresh_path() if out is None else user_path(out)
-        self._root = self.path.absolute()  # Trainers may change their directory.
-        self.events = self._root / "events.jsonl"
-        self.model = self._root / "model"
-        self.logs = self._root / "logs"
-        self.checkpoints = self._root / "checkpoints"
-        self.work = self._root / "work"
+        self.root = self.path.absolute()  # Trainers may change their directory.
+        self.events = self.root / "events.jsonl"
+        self.model = self.root / "model"
+        self.logs = self.root / "logs"
+        self.checkpoints = self.root / "checkpoints"
+        self.work = self.root / "work"
         """Of use only while the job runs."""
+        self.views = self.work / "views"
+        # Only a detached job has these.
+        self.journals = self.work / "journals"
+        self.launch_file = self.work / "launch.pkl"
+        self.job_file = self.work / "job.pkl"
+        self.deployment_file = self.work / "deployment.pkl"
 
     def nearest_existing(self) -> Path:
         """The run folder, or the folder that it will be made in."""
-        found = next(path for path in (self._root, *self._root.parents) if path.exists())
+        found = next(path for path in (self.root, *self.root.parents) if path.exists())
         if not found.is_dir():
             raise InputError(f"{found} is a file; give --out a folder")
         return found
@@ -80,6 +88,12 @@ class RunFolder:
         self.nearest_existing()
         if self.is_running():
             raise self._in_use()
+        if self.launch_file.exists():
+            name = shlex.quote(str(self.path))
+            raise InputError(
+                f"a detached job may be running in {self.path}; `roost attach {name}` follows it, "
+                f"and `roost stop {name}` ends it"
+            )
         events = self.read_events()
         started = next(events, {})
         if started.get("event") != "run_started" or not isinstance(started.get("run_id"), str):
@@ -105,32 +119,43 @@ class RunFolder:
 
     def claim(self, earlier: Earlier | None) -> EventLog:
         try:
-            self._root.mkdir(parents=True, exist_ok=True)
+            self.root.mkdir(parents=True, exist_ok=True)
             log = EventLog(self.events, fresh=earlier is None)
             self.tidy()
-            for folder in (self.logs, self.checkpoints, self.work):
-                folder.mkdir(exist_ok=True)
+            self.make_parts()
         except (FileExistsError, BlockingIOError):
             raise self._in_use() from None
         except OSError as error:
             raise InputError(f"cannot make the run folder {self.path}: {error.strerror}") from None
         return log
 
+    def take_over(self) -> EventLog:
+        """For a new controller of a job that is running."""
+        for _ in range(_TRIES_AT_THE_LOCK):  # To look at the lock is to hold it for a moment.
+            with contextlib.suppress(BlockingIOError):
+                return EventLog(self.events, fresh=False)
+            time.sleep(0.01)
+        raise InputError(f"the job in {self.path} has a controller; `roost status` shows it")
+
+    def make_parts(self) -> None:
+        for folder in (self.logs, self.checkpoints, self.views):
+            folder.mkdir(parents=True, exist_ok=True)
+
     def tidy(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
 
-    def request_replicas(self, count: int) -> Path:
-        """The request's file, which the job removes when it takes it."""
-        request = self.work / f"add-{count}-{secrets.token_hex(8)}"
+    def request(self, verb: str, count: int = 1) -> Path:
+        """The request's file, which the controller removes when it takes it."""
+        request = self.work / f"{verb}-{count}-{secrets.token_hex(8)}"
         request.touch()
         return request
 
-    def take_requests(self) -> int:
-        """How many replicas have been asked for."""
+    def take_requests(self, verb: str) -> int:
+        """The sum of their counts."""
         count = 0
-        for request in self.work.glob("add-*"):
+        for request in self.work.glob(f"{verb}-*"):
             request.unlink(missing_ok=True)
-            if match := re.fullmatch(r"add-(\d{1,4})-\w+", request.name):
+            if match := re.fullmatch(r"\w+-(\d{1,4})-\w+", request.name):
                 count += int(match[1])
         return count
 
@@ -202,17 +227,26 @@ class EventLog:
         """The last one. A full disk costs lines of the log, but does not stop the training."""
 
     def write(self, event: str, **fields: Any) -> None:
+        stamp = fields.pop("time", None) or time.time()
         # JSON has no NaN.
         fields = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in fields.items()
         }
-        line = json.dumps({"time": time.time(), "event": event, **fields}).encode() + b"\n"
+        line = json.dumps({"time": stamp, "event": event, **fields}).encode() + b"\n"
         line = b"\n" * self._in_line + line
         try:
             self._in_line = self._file.write(line) != len(line)
         except OSError as error:
             self.failure = error
+
+    def sync(self) -> bool:
+        """Whether every line so far is on the disk."""
+        try:
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            self.failure = error
+        return self.failure is None
 
     def close(self) -> None:
         self._file.close()

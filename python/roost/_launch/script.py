@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import importlib.machinery
 import importlib.util
@@ -10,12 +11,14 @@ import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from roost._launch.controller import run_job
 from roost._launch.display import say
+from roost._launch.launch import run_job
 from roost._launch.options import InputError
 from roost._launch.plan import Program
+from roost._launch.remote_control import clear_if_dead
 from roost._launch.run_folder import RunFolder
 from roost._launch.settings import JobSettings
+from roost._launch.site import on_this_host
 from roost._launch.torchrun import torch_modules
 
 
@@ -36,20 +39,25 @@ class Script:
             raise InputError(
                 f"the script {self.script} is not a file; write `roost run [flags] script.py`"
             )
-        return Program(self._run_as_main, torch_modules(settings), quiet)
+        source = None if self.module else Path(self.script).absolute()
+        main = functools.partial(self._run_as_main, source)
+        return Program(main, torch_modules(settings), quiet, inputs=(source,) if source else ())
 
-    def _run_as_main(self) -> None:
+    def _run_as_main(self, source: Path | None) -> None:
         sys.argv = [self.script, *self.arguments]
-        if self.module:
+        if source is None:
             sys.path.insert(0, str(Path.cwd()))
             runpy.run_module(self.script, run_name="__main__", alter_sys=True)
         else:
-            sys.path.insert(0, str(Path(self.script).resolve().parent))
-            runpy.run_path(self.script, run_name="__main__")
+            here = on_this_host(source)
+            sys.path.insert(0, str(here.resolve().parent))
+            is_as_given = here == Path(self.script).absolute()
+            runpy.run_path(self.script if is_as_given else str(here), run_name="__main__")
 
 
 def run_script(settings: JobSettings, script: Script) -> None:
-    program, folder = script.program(settings), RunFolder(settings.out)
+    program, folder = script.program(settings), RunFolder(settings.folder_name())
+    clear_if_dead(folder)
     earlier = folder.earlier_run({**asdict(script), **settings.deciding()})
     if earlier is not None and earlier.finished:
         say(f"This run has finished already.\nRun folder: {folder.path}")

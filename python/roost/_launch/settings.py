@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import os
+import sys
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -10,12 +13,13 @@ import click
 from roost._launch.algorithms import DiLoCo, LocalSGD
 from roost._launch.drills import Drill
 from roost._launch.options import InputError, Number, option
+from roost._launch.whereabouts import Whereabouts
 
 _OF_LOCAL_SGD = ("every", "quantize")
 
 
 @dataclass(frozen=True)
-class JobSettings:
+class JobSettings(Whereabouts):
     out: str | None = option(None, str, "The run folder.  [default: runs/DATE-TIME]", "DIR")
     replicas: int = option(4, Number(int, 1, 1024), "Whole copies of the model.")
     min_replicas: int = option(1, Number(int, 1), "Training pauses with fewer than this.")
@@ -63,9 +67,10 @@ class JobSettings:
     inject: tuple[str, ...] = option(
         (), str, "A fault drill, such as kill:every=15s or freeze:step=40,replica=0.", "SPEC"
     )
-    on: str = option("local", click.Choice(["local"]), "Where the job runs.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_shape()
         if self.min_replicas > self.replicas:
             raise InputError(
                 f"--min-replicas {self.min_replicas} is more than --replicas {self.replicas}"
@@ -73,6 +78,49 @@ class JobSettings:
         self.drills()
         if isinstance(self.method(), DiLoCo) and self.batch == "exact":
             raise InputError("--batch exact needs --sync step")
+
+    @property
+    def ranks_per_host(self) -> int:
+        return min(self.procs_per_replica, self.procs_per_host or self.procs_per_replica)
+
+    @property
+    def hosts_per_replica(self) -> int:
+        return self.procs_per_replica // self.ranks_per_host
+
+    @property
+    def replicas_per_host(self) -> int:
+        if self.is_local:
+            return sys.maxsize
+        if self.procs_per_host is not None:
+            return self.procs_per_host // self.ranks_per_host
+        return math.ceil(self.replicas / self.working_hosts) if self.hosts else 1
+
+    @property
+    def working_hosts(self) -> int:
+        """All but the spares."""
+        if self.hosts and self.procs_per_host is None:
+            return min(len(self.addresses()) - self.spares, self.replicas)
+        return math.ceil(self.replicas / self.replicas_per_host) * self.hosts_per_replica
+
+    def folder_name(self) -> str | None:
+        """A SLURM job that is queued again must find its own folder."""
+        job = os.environ.get("SLURM_JOB_ID", "")
+        is_batch = self.on == "slurm" and job.isdecimal() and "SLURM_PTY_PORT" not in os.environ
+        return f"runs/slurm-{job}" if self.out is None and is_batch else self.out
+
+    def _check_shape(self) -> None:
+        per_host, per_replica = self.procs_per_host, self.procs_per_replica
+        if per_host is not None and max(per_host, per_replica) % min(per_host, per_replica):
+            raise InputError(
+                f"--procs-per-host {per_host} must divide --procs-per-replica {per_replica}, "
+                "or be a multiple of it"
+            )
+        if self.hosts and len(self.addresses()) < (
+            needed := max(self.working_hosts, 1) + self.spares
+        ):
+            raise InputError(
+                f"--hosts names {len(self.addresses())}, and the replicas and spares need {needed}"
+            )
 
     def drills(self) -> list[Drill]:
         return [Drill.parse(spec, self.replicas, self.procs_per_replica) for spec in self.inject]

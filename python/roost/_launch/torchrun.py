@@ -5,12 +5,22 @@ from __future__ import annotations
 import os
 import re
 import socket
+from dataclasses import dataclass
 
+from roost._addresses import interface_with, is_own
 from roost._launch.options import InputError
 from roost._launch.plan import Plan
 from roost._launch.settings import JobSettings
+from roost._launch.site import LOOPBACK, Site
 
-_HOST = "127.0.0.1"
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the ranks of one incarnation find each other."""
+
+    host: str
+    port: int
+    restarts: int
 
 
 def replicas_for(nnodes: str) -> dict[str, int]:
@@ -27,33 +37,35 @@ def torch_modules(settings: JobSettings) -> tuple[str, ...]:
     return ("roost.ft", "roost.ft._checkpoints", "torch._dynamo", *sharding)
 
 
-def open_store() -> tuple[object, int]:
+def open_store(host: str = LOOPBACK) -> tuple[object, int]:
     """Where the ranks meet. Left to itself, torch would listen on every interface."""
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    listener = socket.create_server((_HOST, 0))
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host if is_own(host) else "", 0), family=family)
     port = listener.getsockname()[1]
     descriptor = listener.detach()
     return TCPStore(
-        _HOST, port, None, True, wait_for_workers=False, master_listen_fd=descriptor
+        host, port, None, True, wait_for_workers=False, master_listen_fd=descriptor
     ), port
 
 
-def set_variables(plan: Plan, replica: int, rank: int, port: int, restarts: int) -> None:
+def set_variables(plan: Plan, site: Site, replica: int, rank: int, meeting: Meeting) -> None:
     settings = plan.settings
+    host, local_rank = divmod(rank, settings.ranks_per_host)
     variables = {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
-        **dict.fromkeys(
-            ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), settings.procs_per_replica
-        ),
-        "GROUP_RANK": 0,
-        "GROUP_WORLD_SIZE": 1,
+        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), settings.procs_per_replica),
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": settings.ranks_per_host,
+        "GROUP_RANK": host,
+        "GROUP_WORLD_SIZE": settings.hosts_per_replica,
         "ROLE_NAME": "default",
-        "MASTER_ADDR": _HOST,
-        "MASTER_PORT": port,
+        "MASTER_ADDR": meeting.host,
+        "MASTER_PORT": meeting.port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RUN_ID": plan.run_id,
-        "TORCHELASTIC_RESTART_COUNT": restarts,
+        "TORCHELASTIC_RESTART_COUNT": meeting.restarts,
         "TORCHELASTIC_MAX_RESTARTS": -1 if settings.max_restarts is None else settings.max_restarts,
         "ROOST_REPLICA": replica,
         "ROOST_VERIFYING": "" if plan.directions.rerun is None else 1,
@@ -61,4 +73,7 @@ def set_variables(plan: Plan, replica: int, rank: int, port: int, restarts: int)
         "NUM_REPLICA_GROUPS": settings.replicas,
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if (
+        interface := interface_with(site.ip) if settings.hosts_per_replica > 1 else "lo"
+    ) is not None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

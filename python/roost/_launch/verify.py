@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from roost._launch.chronicle import as_hex
-from roost._launch.controller import run_job
 from roost._launch.display import say
 from roost._launch.endings import JobFailed
 from roost._launch.events import Committed, Event, Weighed
+from roost._launch.launch import run_job
 from roost._launch.membership import Rerun
 from roost._launch.options import InputError
 from roost._launch.plan import Program

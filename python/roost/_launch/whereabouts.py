@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import click
 
-from roost._launch.options import Number, option
+from roost._addresses import listed_hosts
+from roost._launch.options import InputError, Number, option
+
+_SCHEDULER_OF = {
+    "sbatch": "slurm",
+    **dict.fromkeys(("image", "namespace", "resource", "pod_template"), "kubernetes"),
+    "sky_task": "skypilot",
+}
+_OF_SEVERAL_HOSTS = ("procs_per_host", "spares", "interface")
 
 
 @dataclass(frozen=True)
@@ -46,3 +54,27 @@ class Whereabouts:
     sky_task: str | None = option(
         None, str, "SkyPilot: a task with the resources, set-up and mounts.", "FILE.yaml"
     )
+
+    def __post_init__(self) -> None:
+        if self.hosts and self.on != "local":
+            raise InputError(f"give either --hosts or --on {self.on}")
+        if self.hosts:
+            self.addresses()
+        for field in fields(self):
+            if getattr(self, field.name) == field.default:
+                continue
+            flag = "--" + field.name.replace("_", "-")
+            if _SCHEDULER_OF.get(field.name, self.on) != self.on:
+                raise InputError(f"{flag} needs --on {_SCHEDULER_OF[field.name]}")
+            if field.name in _OF_SEVERAL_HOSTS and self.is_local:
+                raise InputError(f"{flag} needs --hosts, or --on a scheduler")
+
+    @property
+    def is_local(self) -> bool:
+        return self.on == "local" and not self.hosts
+
+    def addresses(self) -> list[str]:
+        try:
+            return listed_hosts(self.hosts)
+        except ValueError as error:
+            raise InputError(f"--hosts: {error}") from None

@@ -40,6 +40,7 @@ class HostMesh(Mesh):
         self._region = region
         self._attachment = attachment
         self._python = ""
+        self._as_worker = False  # Also on this host, procs get the environment of its worker.
         self._detached = False  # Its procs and their actors outlive their owner.
 
     @property
@@ -91,8 +92,9 @@ class HostMesh(Mesh):
 
         here, forwards = process(), config.get_global_config()["enable_log_forwarding"]
         mesh = ProcMesh(name or "procs", procs, region, self, restart, forwards)
+        is_here = set(hosts) == {here.core.host} and not self._as_worker
         recipes = [
-            template_recipe(command.with_env(env or {}), preload, set(hosts) == {here.core.host})
+            template_recipe(command.with_env(env or {}), preload, is_here)
             for command in self._commands(bootstrap_command, mesh)
         ]
         settings = config.get_runtime_config()

@@ -13,15 +13,17 @@ import click
 
 from roost import RoostError
 from roost._compat import execute
-from roost._launch.controller import add_replicas
+from roost._launch import remote_control
 from roost._launch.display import printable
-from roost._launch.endings import Interrupted, JobFailed
+from roost._launch.endings import Detached, Interrupted, JobFailed
 from roost._launch.options import InputError, Number
 from roost._launch.run_folder import RunFolder
 from roost._launch.script import Script, run_script
 from roost._launch.settings import JobSettings
+from roost._launch.tenancy import show_dry_run
 from roost._launch.torchrun import replicas_for
 from roost._launch.verify import verification_of
+from roost.cli._doctor import doctor
 from roost.cli._flags import flags_for, settings_from
 from roost.cli._host import host
 from roost.cli._lighthouse import lighthouse
@@ -42,10 +44,12 @@ def train(**values: Any) -> None:
     if extra := click.get_current_context().args:
         raise InputError(f"{extra[0]!r} follows no flag; for several files, repeat --data")
     settings, job = settings_from(TrainSettings, values), settings_from(JobSettings, values)
+    if job.dry_run:
+        return show_dry_run(job)
     _require("torch", "transformers", "numpy")
     from roost.train._command import run_training
 
-    run_training(settings, job)
+    return run_training(settings, job)
 
 
 @commands.command(
@@ -67,8 +71,10 @@ def run(
                 raise InputError(f"--nnodes {nnodes} contradicts --{name.replace('_', '-')}")
             values[name] = count
     job = settings_from(JobSettings, values)
+    if job.dry_run:
+        return show_dry_run(job)
     _require("torch")
-    run_script(job, Script(script if module else str(Path(script)), module, arguments))
+    return run_script(job, Script(script if module else str(Path(script)), module, arguments))
 
 
 @commands.command()
@@ -76,7 +82,30 @@ def run(
 @click.option("--replicas", type=Number(int, 1, 1024), default=1, help="How many.  [default: 1]")
 def add(folder: str, replicas: int) -> None:
     """Add replicas to the job that is running in a run folder."""
-    add_replicas(RunFolder(folder), replicas)
+    remote_control.add_replicas(RunFolder(folder), replicas)
+
+
+@commands.command()
+@click.argument("folder", metavar="RUN")
+def status(folder: str) -> None:
+    """Show how the job in a run folder is doing."""
+    remote_control.show_status(RunFolder(folder))
+
+
+@commands.command()
+@click.argument("folder", metavar="RUN")
+@click.option("--if-needed", is_flag=True, help="Do nothing if the job has a controller.")
+def attach(folder: str, if_needed: bool) -> None:
+    """Become the controller of a detached job, and complete its event log."""
+    if not (if_needed and RunFolder(folder).is_running()):
+        remote_control.attach(RunFolder(folder))
+
+
+@commands.command()
+@click.argument("folder", metavar="RUN")
+def stop(folder: str) -> None:
+    """End a job at the end of a step, with a checkpoint, and give its hosts back."""
+    remote_control.stop(RunFolder(folder))
 
 
 @commands.command()
@@ -94,6 +123,7 @@ def verify(folder: str) -> None:
             verify_training(verification, verification.recorded(TrainSettings))
 
 
+commands.add_command(doctor)
 commands.add_command(host)
 commands.add_command(lighthouse)
 
@@ -136,6 +166,8 @@ def main() -> NoReturn:
         _exit("roost: " + str(error).replace("\n", "\\n"), 2)
     except JobFailed as error:
         _exit(str(error), 1)
+    except Detached as error:
+        sys.exit(128 + (error.signal or 0))
     except Interrupted as error:
         _exit(f"roost: {error}", 128 + error.signal)
     except (RoostError, OSError) as error:

@@ -113,6 +113,8 @@ class Keeper:
 
     def found(self, lost: bool) -> None:
         membership, own = self.session.membership, self._state.own
+        if self.session.rank == 0:
+            membership.fetch_checkpoints()
         saved = None if self._checkpointer is None else self._checkpointer.read_newest()
         if saved is None and (lost or membership.directions.must_resume):
             raise state_lost("there is no checkpoint to resume from")

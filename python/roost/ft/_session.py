@@ -100,11 +100,16 @@ class Session:
             atexit.register(self._finish_unless_failed)
 
     def leave_at(self, *signals: signal.Signals) -> None:
-        """Unless the program handles them itself. A second one has its usual effect."""
+        """Unless the program handles them itself.
+
+        A second one has its usual effect, except under a launcher: there it is a host agent that
+        passes on what the scheduler has sent too.
+        """
 
         def handle(number: int, frame: object) -> None:
             self._signal = signal.Signals(number)
-            signal.signal(number, usual[number])
+            if os.getpid() != self._pid or not self.membership.supervised:
+                signal.signal(number, usual[number])
             if os.getpid() == self._pid:
                 self.membership.ask_to_leave()
             else:

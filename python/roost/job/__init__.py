@@ -3,6 +3,8 @@
 from roost.job._hosts import JobError
 from roost.job._local import LocalJob, ProcessJob
 from roost.job._trait import JobState, JobTrait, job_load, job_loads
+from roost.job.skypilot import SkyPilotJob
+from roost.job.slurm import SlurmJob
 
 __all__ = [
     "JobError",
@@ -10,6 +12,8 @@ __all__ = [
     "JobTrait",
     "LocalJob",
     "ProcessJob",
+    "SkyPilotJob",
+    "SlurmJob",
     "job_load",
     "job_loads",
 ]

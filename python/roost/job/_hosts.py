@@ -9,7 +9,7 @@ import math
 import sys
 import time
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from roost import _core
@@ -136,9 +136,10 @@ class HostsJob(JobTrait):
         finally:
             super().kill()
 
-    def _await_hosts(self) -> list[Host]:
+    def _await_hosts(self, meanwhile: Callable[[], None] = lambda: None) -> list[Host]:
         began, told = time.monotonic(), ""
         for attempt in itertools.count():
+            meanwhile()
             try:
                 roll = self._roll()
             except ConnectionError as error:

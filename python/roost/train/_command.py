@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -12,11 +13,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
-from roost._launch.controller import run_job
 from roost._launch.display import say
 from roost._launch.endings import JobFailed
+from roost._launch.launch import run_job
 from roost._launch.options import InputError
 from roost._launch.plan import Program
+from roost._launch.remote_control import clear_if_dead
 from roost._launch.run_folder import RunFolder
 from roost._launch.settings import JobSettings
 from roost._launch.torchrun import torch_modules
@@ -52,7 +54,8 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
     settings = replace(settings, lr=usual_lr if settings.lr is None else settings.lr, warmup=warmup)
     sync = job.sync or "step"
     job = replace(job, sync=sync, batch=job.batch or ("exact" if sync == "step" else "elastic"))
-    folder = RunFolder(job.out)
+    folder = RunFolder(job.folder_name())
+    clear_if_dead(folder)
     earlier = folder.earlier_run({**asdict(settings), **job.deciding()})
 
     with _prepared(settings, job, folder) as (program, facts, prepare):
@@ -69,7 +72,7 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
             recorded={**asdict(settings), **facts},
             total_steps=settings.steps,
             prepare=prepare,
-            results=lambda: _hash_weights(folder),
+            results=functools.partial(_hash_weights, folder),
         )
     say(f"{summary}\n{_describe(folder, results)}")
 
@@ -126,7 +129,8 @@ def _prepared(
             tokens.close()
 
         preload = (*torch_modules(job), "roost.train._trainer", model.module)
-        program = Program(recipe.train, preload, quiet=True, meets=job.procs_per_replica > 1)
+        meets = job.procs_per_replica > 1
+        program = Program(recipe.train, preload, quiet=True, meets=meets, inputs=recipe.inputs())
         yield program, {"parameters": model.parameters, "data_sha256": corpus.sha256}, prepare
 
 
@@ -148,7 +152,7 @@ def _checked_model(
         )
     needed = job.replicas * model.parameters * _LEAST_BYTES_PER_PARAMETER
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > present:
+    if job.is_local and needed > present:
         raise InputError(
             f"{settings.model} with --replicas {job.replicas} needs at least {needed / 2**30:.0f} "
             f"GiB, and this machine has {present / 2**30:.0f}; "

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from roost._launch.site import on_this_host
 from roost.train._settings import TrainSettings
 from roost.train._sources import ModelSource
 
@@ -22,8 +23,24 @@ class Recipe:
     scratch: Path
     output: Path
 
+    def inputs(self) -> tuple[Path, ...]:
+        paths = (self.tokens, self.model.origin, self.tokenizer)
+        return tuple(dict.fromkeys(path.absolute() for path in paths if isinstance(path, Path)))
+
     def train(self) -> None:
         """Runs in a trainer. Only there is torch imported."""
         from roost.train._trainer import train
 
-        train(self)
+        origin = self.model.origin
+        train(
+            replace(
+                self,
+                model=replace(
+                    self.model, origin=on_this_host(origin) if isinstance(origin, Path) else origin
+                ),
+                tokenizer=self.tokenizer and on_this_host(self.tokenizer),
+                tokens=on_this_host(self.tokens),
+                scratch=on_this_host(self.scratch),
+                output=on_this_host(self.output),
+            )
+        )

@@ -1,0 +1,196 @@
+"""Copies files between a controller and the hosts that do not share its run folder."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import shutil
+import tempfile
+from collections import deque
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from roost import _core
+from roost._launch.events import Checkpointed, CheckpointTrouble, Halted, Retired
+from roost._launch.journal import Entry
+from roost._launch.plan import Plan
+from roost._launch.run_folder import RunFolder, checkpoint_path, checkpoint_steps, flush
+from roost._launch.stewards import JobMember
+from roost.actor import ActorError, Future, SupervisionError, endpoint
+
+if TYPE_CHECKING:
+    from roost._launch.job_actor import JobActor
+
+COPY_ERRORS = (OSError, ActorError, SupervisionError)
+
+_BLOCK_BYTES = 4 << 20
+_BLOCKS_IN_FLIGHT = 3
+_ANSWER_SECONDS = 300
+_MAX_OFFERS = 256  # Their takers may have died.
+_WORTH_HASHING_BYTES = 1 << 20
+
+
+def _files_at(path: Path, deep: bool) -> dict[str, Path]:
+    """By their names within it. That of a plain file is empty."""
+    if not path.is_dir():
+        return {"": path} if path.is_file() else {}
+    found = sorted(path.rglob("*") if deep else path.iterdir())
+    return {str(each.relative_to(path)): each for each in found if each.is_file()}
+
+
+def fingerprint(path: Path) -> dict[str, tuple[int, str]]:
+    """Large files are told apart by their size alone."""
+    prints = {}
+    for name, file in _files_at(path, deep=False).items():
+        size = file.stat().st_size
+        content = file.read_bytes() if size < _WORTH_HASHING_BYTES else b""
+        prints[name] = size, hashlib.sha256(content).hexdigest()
+    return prints
+
+
+class FileServer(JobMember):
+    """The files of an offer are open, so that they outlast being pruned."""
+
+    def __init__(self) -> None:
+        self._offers: dict[int, dict[str, BinaryIO]] = {}
+
+    @endpoint
+    def offer(self, path: Path, deep: bool) -> tuple[int, dict[str, int]]:
+        """A number for the offer, and the size of each file."""
+        files: dict[str, BinaryIO] = {n: f.open("rb") for n, f in _files_at(path, deep).items()}
+        if len(self._offers) >= _MAX_OFFERS:
+            del self._offers[next(iter(self._offers))]
+        self._offers[number := _core.random_id()] = files
+        return number, {name: os.fstat(file.fileno()).st_size for name, file in files.items()}
+
+    @endpoint
+    def read(self, offer: int, name: str, offset: int, size: int) -> bytes:
+        return os.pread(self._offers[offer][name].fileno(), size, offset)
+
+    @endpoint
+    def withdraw(self, offer: int) -> None:
+        for file in self._offers.pop(offer, {}).values():
+            file.close()
+
+
+def fetch(server: FileServer, path: Path, target: Path, scratch: Path, deep: bool = True) -> bool:
+    """The target appears whole or not at all. False if the server has nothing at the path."""
+    offer, sizes = server.offer.call_one(path, deep).get(_ANSWER_SECONDS)
+    try:
+        with tempfile.TemporaryDirectory(dir=scratch) as drafts:
+            draft = Path(drafts, "draft")
+            for name, size in sizes.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                _copy(server, offer, name, size, draft / name)
+            if sizes:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                draft.rename(target)
+                flush(target, target.parent)
+    finally:
+        server.withdraw.call_one(offer)  # Unlike a broadcast, it may be lost from any thread.
+    return bool(sizes)
+
+
+def _copy(server: FileServer, offer: int, name: str, size: int, target: Path) -> None:
+    asking = (
+        server.read.call_one(offer, name, offset, min(_BLOCK_BYTES, size - offset))
+        for offset in range(0, size, _BLOCK_BYTES)
+    )
+    blocks: deque[Future[bytes]] = deque(itertools.islice(asking, _BLOCKS_IN_FLIGHT))
+    with target.open("xb") as copy:
+        while blocks:
+            copy.write(blocks.popleft().get(_ANSWER_SECONDS))
+            blocks.extend(itertools.islice(asking, 1))
+        if copy.tell() != size:
+            raise OSError(f"{name or target.name} changed while it was being copied")
+    flush(target)
+
+
+class Depot(FileServer):
+    """In the controller: the run folder, for the hosts that have a mirror."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self._plan = plan
+        self._views = _core.FolderRegister(bytes(plan.folder.views))
+        self._fingerprints: dict[Path, dict[str, tuple[int, str]]] = {}
+
+    @endpoint
+    def fingerprint(self, path: Path) -> dict[str, tuple[int, str]]:
+        if path not in self._fingerprints:
+            self._fingerprints[path] = fingerprint(path)
+        return self._fingerprints[path]
+
+    @endpoint
+    def checkpoints(self) -> list[int]:
+        return checkpoint_steps(self._plan.folder.checkpoints)
+
+    @endpoint
+    def load_view(self) -> tuple[int, bytes]:
+        return self._views.load()
+
+    @endpoint
+    def swap_view(self, expected: int, view: bytes) -> bool:
+        return self._views.compare_and_swap(expected, view)
+
+
+class DepotRegister:
+    """The run folder's view store, for a lighthouse that does not see it. Any thread."""
+
+    def __init__(self, depot: Depot) -> None:
+        self._depot = depot
+
+    def load(self) -> tuple[int, bytes]:
+        return self._depot.load_view.call_one().get(_ANSWER_SECONDS)
+
+    def compare_and_swap(self, expected: int, view: bytes) -> bool:
+        return self._depot.swap_view.call_one(expected, view).get(_ANSWER_SECONDS)
+
+
+def fetch_checkpoints(depot: Depot, original: RunFolder, mirror: RunFolder) -> None:
+    for step in depot.checkpoints.call_one().get(_ANSWER_SECONDS):
+        if not (target := checkpoint_path(mirror.checkpoints, step)).exists():
+            fetch(depot, checkpoint_path(original.checkpoints, step), target, mirror.work)
+
+
+class Courier(JobMember):
+    """In the controller: holds back word of a mirror's files until they are in the run folder."""
+
+    def __init__(self, plan: Plan, job: JobActor) -> None:
+        self._folder, self._keep = plan.folder, plan.settings.keep_checkpoints
+        self._job = job
+
+    @endpoint
+    def bring(self, entry: Entry, host: FileServer, mirror: RunFolder) -> None:
+        message = entry.message
+        is_finished = isinstance(message, Retired) and message.how == "finished"
+        try:
+            if isinstance(message, Checkpointed):
+                self._bring_checkpoint(message.step, host, mirror)
+            elif is_finished and not self._folder.model.exists():
+                fetch(host, mirror.model, self._folder.model, self._folder.work)
+        except COPY_ERRORS as error:
+            cause = f"it could not be copied to the run folder: {error}"
+            if isinstance(message, Checkpointed):
+                message = CheckpointTrouble(message.step, "unwritten", cause)
+            else:
+                message = Halted(f"the model was saved on its host, but {cause}")
+        self._job.hear_brought.broadcast(entry._replace(message=message))
+
+    def _bring_checkpoint(self, step: int, host: FileServer, mirror: RunFolder) -> None:
+        folder = self._folder.checkpoints
+        fresh = self._folder.work / "checkpoint"
+        shutil.rmtree(fresh, ignore_errors=True)
+        if not fetch(host, checkpoint_path(mirror.checkpoints, step), fresh, self._folder.work):
+            return  # A newer one has taken its place, or the script keeps its own elsewhere.
+        self._discard(checkpoint_path(folder, step))  # It is damaged, or this very one.
+        fresh.rename(checkpoint_path(folder, step))
+        flush(folder)
+        for old in [each for each in checkpoint_steps(folder) if each <= step][self._keep :]:
+            self._discard(checkpoint_path(folder, old))
+
+    def _discard(self, checkpoint: Path) -> None:
+        if checkpoint.exists():
+            with tempfile.TemporaryDirectory(dir=self._folder.work) as refuse:
+                checkpoint.rename(Path(refuse, "old"))

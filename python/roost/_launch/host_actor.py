@@ -1,0 +1,129 @@
+"""The steward of one host: it makes that fit for replicas, and tells of its notice."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import socket
+import tempfile
+import threading
+from pathlib import Path
+
+from roost._addresses import address_of_interface, is_own, join_address, numeric_host
+from roost._launch.files import COPY_ERRORS, FileServer, fetch, fingerprint
+from roost._launch.plan import Plan
+from roost._launch.run_folder import RunFolder
+from roost._launch.site import Site
+from roost._launch.stewards import Headquarters, Steward, own_host
+from roost._launch.tidings import Noticed, Ready, Unfit
+from roost.actor import MeshFailure, endpoint
+
+_MIRROR_PREFIX = "roost-mirror-"
+_ANSWER_SECONDS = 300
+_WARM_UP_SECONDS = 600
+
+
+class HostActor(Steward, FileServer):
+    def __init__(
+        self, name: str, plan: Plan, headquarters: Headquarters, reached_at: str, mark: Path
+    ) -> None:
+        """`mark` is a file that only the run folder has."""
+        Steward.__init__(self, name, plan, headquarters)
+        FileServer.__init__(self)
+        self._reached_at, self._mark = reached_at, mark
+        self._scratch: Path | None = None
+        self._has_told_of_notice = False
+
+    @endpoint
+    def surveyed(self, result: Ready | Unfit) -> None:
+        if isinstance(result, Ready):
+            self._keep_journal_at(result.site)
+        self._tell(result)
+
+    @endpoint
+    def warm_up(self) -> None:
+        """Has the trainers' template started, so that a spare takes a replica within a second."""
+        procs = own_host(self._plan).spawn_procs(name="warm-up", **self._plan.trainer_template())
+        procs.stop(timeout=_WARM_UP_SECONDS)
+
+    def __supervise__(self, failure: MeshFailure) -> bool:
+        return True  # A trainer would meet the same, and tell.
+
+    def __cleanup__(self, error: BaseException | None) -> None:
+        if self._scratch is not None:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _begin(self) -> None:
+        def survey() -> None:
+            result: Ready | Unfit
+            try:
+                result = Ready(self._make_site(), os.getppid())
+            except (ValueError, *COPY_ERRORS) as error:
+                result = Unfit(str(error))
+            self._own_mesh.surveyed.call_one(result)
+
+        threading.Thread(target=survey, daemon=True).start()  # Copies can take long.
+
+    def _on_notice(self) -> None:
+        super()._on_notice()
+        with contextlib.suppress(AttributeError):  # Before its start; the next tick will do.
+            self._own_mesh.tick.call_one()
+
+    def _tick(self) -> None:
+        if self._has_notice and not self._has_told_of_notice:
+            self._has_told_of_notice = True
+            self._tell(Noticed())
+
+    def _make_site(self) -> Site:
+        plan, interface = self._plan, self._plan.settings.interface
+        ip = address_of_interface(interface) if interface else numeric_host(self._reached_at)
+        listen = join_address(ip, 0) + ("" if is_own(ip) else "@tcp://*:0")
+        folder, copies = plan.folder, {}
+        is_mirror = not os.path.exists(self._mark)  # noqa: PTH110 - Path's raises at a closed folder.
+        if is_mirror and plan.settings.hosts_per_replica > 1:
+            raise ValueError(
+                f"it does not see {plan.folder.root}, and a replica on several hosts needs a run "
+                "folder that they share"
+            )
+        if is_mirror:
+            folder = RunFolder(str(self._own_scratch() / "run"))
+            folder.make_parts()
+            copies[plan.folder.root] = folder.root
+        depot = self._headquarters.depot
+        for number, path in enumerate(plan.program.inputs):
+            if path.is_relative_to(plan.folder.root):
+                target = folder.root / path.relative_to(plan.folder.root)
+            elif _fingerprint_here(path) == depot.fingerprint.call_one(path).get(_ANSWER_SECONDS):
+                target = path
+            else:
+                target = copies[path] = self._own_scratch() / f"input-{number}" / path.name
+            if target != path:
+                fetch(depot, path, target, self._own_scratch(), deep=False)
+        return Site(socket.gethostname(), folder, is_mirror, copies, ip, listen)
+
+    def _own_scratch(self) -> Path:
+        if self._scratch is None:
+            _sweep_abandoned_scratch()
+            self._scratch = Path(tempfile.mkdtemp(prefix=_MIRROR_PREFIX))
+            self._claim = (self._scratch / "unlocked").open("xb")
+            fcntl.flock(self._claim, fcntl.LOCK_EX)
+            (self._scratch / "unlocked").rename(self._scratch / "claim")
+        return self._scratch
+
+
+def _fingerprint_here(path: Path) -> object:
+    try:
+        return fingerprint(path)
+    except OSError:
+        return None
+
+
+def _sweep_abandoned_scratch() -> None:
+    """A HostActor that is killed with its controller leaves its folder."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_MIRROR_PREFIX}*"):
+        with contextlib.suppress(OSError), (folder / "claim").open("r+b") as claim:
+            if folder.lstat().st_uid == os.geteuid():
+                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)

@@ -1,0 +1,342 @@
+"""The top of a job's supervision tree, in the controller.
+
+It owns the stewards: a HostActor on each host, the LighthouseKeeper, and the ReplicaActors. Those
+two kinds own the lighthouse and the trainers, and restart them in place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from roost._launch.deployment import Deployment, Outpost, Post
+from roost._launch.drills import Strike
+from roost._launch.events import (
+    Checkpointed,
+    CheckpointTrouble,
+    Committed,
+    Fault,
+    Halted,
+    Resumed,
+    Retired,
+    Started,
+    Weighed,
+)
+from roost._launch.files import COPY_ERRORS, Courier, Depot, fetch
+from roost._launch.journal import Entry, read_journals
+from roost._launch.ladder import Ladder
+from roost._launch.plan import Plan
+from roost._launch.restarts import RestartBudget
+from roost._launch.stewards import Headquarters, JobMember, fault_from, repeat
+from roost._launch.tidings import (
+    CaughtUp,
+    Evicted,
+    Listening,
+    Noticed,
+    OutOfTouch,
+    Ready,
+    Receipt,
+    ToController,
+    Unfit,
+)
+from roost._private_files import load_pickle
+from roost.actor import Future, MeshFailure, Port, endpoint, this_proc
+from roost.actor._workers import Host
+
+Stamped = tuple[float | None, ToController]
+"""With the time of a message that a later controller may hear again."""
+
+# These are true whoever tells them, also a steward that has been replaced.
+_FACTS = (Committed, Weighed, Checkpointed, CheckpointTrouble, Resumed)
+_FAULTS_OF_MACHINES = ("crash", "silent", "hung", "cut_off", "diverged")
+_LEAST_PATIENCE_SECONDS = 30  # A steward waits for some things itself.
+_PATIENCE_AT_START_SECONDS = 600
+_RECEIPT_SECONDS = 10
+_ROLL_CALL_SECONDS = 3
+_END_SECONDS = 10
+
+
+class JobActor(JobMember):
+    _job: Deployment
+    _ladder: Ladder
+
+    def __init__(self, plan: Plan, controller: Port[Stamped]) -> None:
+        self._plan = plan
+        self._controller = controller
+        self._budgets: dict[int | None, RestartBudget] = defaultdict(RestartBudget)
+        self._stamps: dict[str, float] = {}
+        self._drilled: set[int] = set()
+        self._checks = 0
+        self._is_done = False
+
+    @endpoint
+    def start(self, own_mesh: JobActor, hosts: Sequence[Host] | None) -> None:
+        """Without hosts, on the controller's own machine."""
+        self._take_charge(own_mesh, Deployment(self._plan))
+        if hosts is None:
+            self._job.add_own_machine()
+        for host in hosts or ():
+            self._job.add_host(host)
+        self._ladder.settle()
+
+    @endpoint
+    def adopt(self, own_mesh: JobActor, absent: Mapping[str, str]) -> None:
+        """Takes over a detached job. `absent` has the cause for each host that was not reached."""
+        job: Deployment = load_pickle(self._plan.folder.deployment_file)
+        self._take_charge(own_mesh, job)
+        answers = {
+            name: post.child.actor.adopt.call_one(job.headquarters)
+            for name, post in job.posts.items()
+            if post.outpost.host.address not in absent
+        }
+        deadline = time.monotonic() + max(self._plan.settings.host_timeout, _LEAST_PATIENCE_SECONDS)
+        gone = {name: _trouble_with(answer, deadline) for name, answer in answers.items()}
+        for retired in job.retired.values():
+            self._tell(retired, is_news=False)
+        for replica in job.placement.waiting:
+            self._tell(Retired(replica, "displaced"), is_news=False)
+        self._replay_journals(gone)
+        self._tell(CaughtUp())
+        if any(retired.how == "finished" for retired in job.retired.values()):
+            self._is_done = all(gone.values())  # The stewards have ended with their job.
+        for post in sorted(job.posts.values(), key=lambda post: post.role != "host"):
+            cause = absent.get(post.outpost.host.address) or gone.get(post.child.name)
+            if cause is not None and post.child.name in job.posts and not self._is_done:
+                self._replace(
+                    post, Fault(post.role, post.replica, "crash", cause, post.outpost.hostname)
+                )
+        self._ladder.settle()
+
+    @endpoint
+    def hear(self, entry: Entry) -> None:
+        self._hear(entry)
+
+    @endpoint
+    def hear_brought(self, entry: Entry) -> None:
+        self._act_on(entry)
+
+    @endpoint
+    def host_found(self, host: Host) -> None:
+        if host.address not in self._job.outposts and not self._is_done:
+            self._job.add_host(host)
+            self._job.publish()
+
+    @endpoint
+    def host_gone(self, host: Host, cause: str) -> None:
+        if (outpost := self._job.outposts.get(host.address)) is not None and not self._is_done:
+            self._ladder.lose(outpost, cause)
+            self._ladder.settle()
+
+    @endpoint
+    def add_replica(self, replica: int) -> None:
+        self._job.placement.waiting.append(replica)
+        self._ladder.settle()
+
+    @endpoint
+    def wind_down(self) -> None:
+        self._job.is_winding_down = True
+        for child in self._job.replicas.values():
+            child.actor.wind_down.broadcast()
+
+    @endpoint
+    def recovered(self) -> None:
+        """A step has been committed since the last fault."""
+        if self._job.keeper is not None:
+            self._job.keeper.child.actor.recovered.broadcast()
+
+    @endpoint
+    def strike(self, strike: Strike) -> None:
+        if strike.replica in self._job.replicas and strike.replica is not None:
+            self._drilled.add(strike.replica)
+            self._job.replicas[strike.replica].actor.sabotage.broadcast(strike)
+        elif strike.replica is None and self._job.keeper is not None:
+            self._job.keeper.child.actor.sabotage.broadcast(strike)
+
+    @endpoint
+    def confirm(self, receipt: Receipt) -> None:
+        for name, stamp in receipt.stamps.items():
+            if name in self._job.posts:
+                self._job.posts[name].child.actor.forget_until.broadcast(stamp)
+
+    @endpoint
+    def check(self) -> None:
+        plan = self._plan
+        for post in list(self._job.posts.values()):
+            child, cause = post.child, "it has stopped answering"
+            if self._is_done or child.name not in self._job.posts:
+                continue
+            # Of an adopted steward's end, this is the only word.
+            error = child.check(lambda actor: actor.answer.call_one())
+            patience = max(2 * plan.settings.host_timeout, _LEAST_PATIENCE_SECONDS)
+            limit = plan.checks_in(patience if child.has_answered else _PATIENCE_AT_START_SECONDS)
+            if error is not None or child.unanswered > limit:
+                kind, cause = ("silent", cause) if error is None else ("crash", _cause_in(error))
+                self._on_loss(
+                    post, Fault(post.role, post.replica, kind, cause, post.outpost.hostname)
+                )
+        if self._is_done:
+            return
+        self._ladder.check()
+        self._checks += 1
+        if plan.settings.detach and self._checks % plan.checks_in(_RECEIPT_SECONDS) == 0:
+            self._tell(Receipt(self._stamps))
+
+    @endpoint
+    def finish(self) -> None:
+        self._is_done = True
+        deadline = time.monotonic() + _END_SECONDS
+        for ending in self._job.stop_all():
+            _trouble_with(ending, deadline)
+
+    def __supervise__(self, failure: MeshFailure) -> bool:
+        if failure.mesh_name in ("depot", "courier"):
+            return False
+        if (post := self._job.posts.get(failure.mesh_name)) is not None and not self._is_done:
+            self._on_loss(post, fault_from(failure, post.role, post.replica, post.outpost.hostname))
+        return True
+
+    def _take_charge(self, own_mesh: JobActor, job: Deployment) -> None:
+        self._job, self._ladder = job, Ladder(self._plan, job, self._tell)
+        job.headquarters = Headquarters(own_mesh, this_proc().spawn("depot", Depot, self._plan))
+        self._courier = this_proc().spawn("courier", Courier, self._plan, own_mesh)
+        repeat(own_mesh.check.call_one, self._plan.check_seconds)
+
+    def _tell(
+        self, message: ToController, stamp: float | None = None, is_news: bool = True
+    ) -> None:
+        self._controller.send((stamp if is_news else 0.0, message))
+
+    def _replay_journals(self, gone: Mapping[str, str | None]) -> None:
+        folder = self._plan.folder
+        for outpost in self._job.outposts.values():
+            site, steward = outpost.site, outpost.steward
+            if site and site.is_mirror and steward and gone.get(steward.name, "absent") is None:
+                shutil.rmtree(copy := folder.journals / steward.name, ignore_errors=True)
+                with contextlib.suppress(*COPY_ERRORS):
+                    fetch(steward.actor, site.folder.journals, copy, folder.work)
+        for entry in read_journals(folder.journals):
+            self._hear(entry)
+
+    def _hear(self, entry: Entry) -> None:
+        if entry.stamp <= self._stamps.get(entry.source, 0) or self._is_done:
+            return  # It was in a journal too.
+        self._stamps[entry.source] = entry.stamp
+        post = self._job.posts.get(entry.source)
+        site, steward = (post.outpost.site, post.outpost.steward) if post else (None, None)
+        if (
+            site
+            and steward
+            and site.is_mirror
+            and isinstance(entry.message, Checkpointed | Retired)
+        ):
+            self._courier.bring.broadcast(entry, steward.actor, site.folder)
+        else:
+            self._act_on(entry)
+
+    def _act_on(self, entry: Entry) -> None:
+        job, ladder, message = self._job, self._ladder, entry.message
+        stamp = entry.stamp if self._plan.settings.detach else None
+        post = job.posts.get(entry.source)
+        if isinstance(message, _FACTS):
+            if isinstance(message, Committed) and message.reporter in message.replicas:
+                ladder.on_work(message.reporter)
+            self._tell(message, stamp)
+        elif post is None or self._is_done:
+            return
+        elif isinstance(message, Ready | Unfit | Noticed):
+            self._on_host_news(post.outpost, message, stamp)
+        elif isinstance(message, Listening):
+            job.find_lighthouse(message)
+            job.publish()
+        elif isinstance(message, Evicted):
+            if (replica := job.replicas.get(message.replica)) is not None:
+                replica.actor.trainer_failed.broadcast(message.incarnation, message.fault)
+        elif isinstance(message, Retired):
+            self._tell(ladder.on_retired(message), stamp)
+            ladder.settle()
+        else:
+            self._tell(message, stamp)
+            if isinstance(message, Fault) and message.replica is not None:
+                self._count(message, message.replica, entry.stamp)
+
+    def _on_host_news(
+        self, outpost: Outpost, news: Ready | Unfit | Noticed, stamp: float | None
+    ) -> None:
+        if isinstance(news, Noticed):
+            self._ladder.close(outpost, "notice")
+        elif isinstance(news, Unfit):
+            self._ladder.lose(outpost, news.reason, "unfit")
+        elif outpost.site is None:
+            outpost.site = news.site
+            self._tell(Started("host", news.site.hostname, news.agent_pid), stamp)
+            self._ladder.on_ready(outpost)
+        self._ladder.settle()
+
+    def _count(self, fault: Fault, replica: int, now: float) -> None:
+        self._job.restarts[replica] += 1
+        if replica in self._drilled:
+            self._drilled.remove(replica)
+        elif fault.kind in _FAULTS_OF_MACHINES:
+            self._ladder.on_fault(fault, now)
+
+    def _on_loss(self, post: Post, fault: Fault) -> None:
+        steward = post.outpost.steward
+        if post.role != "host" and steward is not None:
+            # The stewards of a lost host fail in any order.
+            with contextlib.suppress(TimeoutError):
+                if steward.actor.answer.call_one().exception(timeout=0) is not None:
+                    post = self._job.posts[steward.name]
+        if post.role == "host" and not post.outpost.closing and self._is_out_of_touch(post):
+            self._is_done = True
+            self._tell(OutOfTouch())
+            return
+        self._replace(post, fault)
+        self._ladder.settle()
+
+    def _is_out_of_touch(self, lost: Post) -> bool:
+        if not self._plan.settings.detach or lost.outpost.site is None:
+            return False
+        hosts = (post for post in self._job.posts.values() if post.role == "host")
+        answers = [post.child.actor.answer.call_one() for post in hosts]
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        return all(_trouble_with(answer, deadline) is not None for answer in answers)
+
+    def _replace(self, post: Post, fault: Fault) -> None:
+        job = self._job
+        if post.role == "host":
+            self._ladder.lose(post.outpost, fault.cause)
+            return
+        self._tell(fault)
+        if post.replica is None:
+            job.stop_keeper()
+        elif post.outpost.closing or job.is_winding_down:
+            self._tell(self._ladder.on_retired(Retired(post.replica, "left")))
+            return
+        else:
+            job.stop_replica(post.replica, is_dead=True)
+        budget = self._budgets[post.replica]
+        if post.child.was_stable():
+            budget.reset()
+        if (delay := budget.next_delay()) is None:
+            self._is_done = True
+            self._tell(Halted(f"the {fault.role} fails at every start"))
+            return
+        time.sleep(delay)
+        if post.replica is not None:
+            job.start_replica(post.replica)
+
+
+def _trouble_with(answer: Future[Any], deadline: float) -> str | None:
+    try:
+        error = answer.exception(timeout=max(deadline - time.monotonic(), 0))
+    except TimeoutError:
+        return "it does not answer"
+    return None if error is None else _cause_in(error)
+
+
+def _cause_in(error: BaseException) -> str:
+    return str(error).partition("of the call: ")[2] or str(error)

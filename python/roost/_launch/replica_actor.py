@@ -1,0 +1,229 @@
+"""The steward of one replica."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from roost._launch.drills import Strike
+from roost._launch.events import Committed, Event, Fault, Joined, Retired
+from roost._launch.files import Depot
+from roost._launch.plan import Plan
+from roost._launch.restarts import RestartBudget
+from roost._launch.site import Site
+from roost._launch.stewards import Child, Headquarters, Steward, fault_from
+from roost._launch.tidings import Listening, ToJobActor
+from roost._launch.trainer_actor import Saboteur, TrainerActor, Usher
+from roost.actor import HostMesh, MeshFailure, endpoint
+from roost.actor._main_thread import on_main_thread
+
+if TYPE_CHECKING:
+    from roost._launch.lighthouse_actors import LighthouseKeeper
+
+_WAIT_FOR_STACKS_SECONDS = 2.0
+# Each time that such a replica rejoins, the others stand still until it is evicted again.
+_COST_OF_BEING_CUT_OFF = 6
+
+
+@dataclass(frozen=True)
+class Posting:
+    """One replica on its hosts, for the life of one ReplicaActor, which runs on the first."""
+
+    replica: int
+    first_incarnation: int
+    restarts: int
+    hosts: HostMesh
+    sites: Sequence[Site]
+
+    @property
+    def lighthouse_file(self) -> Path:
+        return self.sites[0].folder.work / f"lighthouse-{self.replica}-{self.first_incarnation}"
+
+    def stack_file(self, rank: int) -> Path:
+        return self.sites[0].folder.work / f"stack-{self.replica}-{rank}"
+
+
+class ReplicaActor(Steward):
+    """Starts one replica's trainer procs, and starts them all again in place after each fault."""
+
+    def __init__(self, name: str, plan: Plan, headquarters: Headquarters, posting: Posting) -> None:
+        super().__init__(name, plan, headquarters)
+        self._keep_journal_at(posting.sites[0])
+        self._posting = posting
+        self._replica = posting.replica
+        self._incarnation = posting.first_incarnation
+        self._restarts = posting.restarts
+        self._keeper: LighthouseKeeper | None = None
+        self._listening = Listening(0, "")
+        self._budget = RestartBudget()
+        self._is_leaving = False
+        self._is_displaced = False
+        self._trainer: Child[TrainerActor] | None = None
+        self._ended: dict[int, Retired] = {}  # By rank, like the next.
+        self._unjoined: dict[int, int] = {}  # The pids that the lighthouse may not be watching.
+        self._checks_frozen = 0
+        self._standing = "starting"
+
+    @endpoint
+    def meet(self, keeper: LighthouseKeeper) -> None:
+        self._keeper = keeper
+
+    @endpoint
+    def find_lighthouse(self, listening: Listening) -> None:
+        """The trainer reads the file from a native thread, which a held GIL does not stop."""
+        if listening > self._listening:
+            self._listening = listening
+            _overwrite(self._posting.lighthouse_file, listening.address)
+
+    @endpoint
+    def depot(self) -> Depot:
+        return self._headquarters.depot
+
+    @endpoint
+    def describe(self) -> str:
+        return self._standing
+
+    @endpoint
+    def trainer_started(self, incarnation: int, rank: int, pid: int) -> None:
+        if incarnation == self._incarnation and rank < self._plan.settings.ranks_per_host:
+            self._unjoined[rank] = pid
+
+    @endpoint
+    def trainer_reports(self, incarnation: int, event: Event) -> None:
+        self._tell(event)
+        if incarnation != self._incarnation:
+            return
+        if isinstance(event, Joined):
+            self._unjoined.clear()
+        elif isinstance(event, Committed) and self._replica in event.replicas:
+            self._budget.reset()
+
+    @endpoint
+    def trainer_failed(self, incarnation: int, fault: Fault) -> None:
+        if incarnation == self._incarnation and self._trainer is not None:
+            self._restart(replace(fault, stack=self._stacks()) if fault.kind == "hung" else fault)
+
+    @endpoint
+    def trainer_ended(self, incarnation: int, rank: int, retired: Retired) -> None:
+        if incarnation != self._incarnation or self._trainer is None:
+            return
+        self._ended[rank] = retired
+        if len(self._ended) == self._plan.settings.procs_per_replica:
+            trainer, self._trainer = self._trainer, None
+            trainer.stop(timeout=10).get()
+            self._tell(self._departure() if self._ended[0].how == "left" else self._ended[0])
+
+    @endpoint
+    def sabotage(self, strike: Strike) -> None:
+        if self._trainer is not None:
+            self._trainer.visit(Saboteur, strike.signal, strike.rank)
+
+    @endpoint
+    def wind_down(self, to_move: bool = False) -> None:
+        self._is_leaving, self._is_displaced = True, to_move
+        if self._trainer is not None:
+            self._trainer.visit(Usher)
+
+    def __supervise__(self, failure: MeshFailure) -> bool:
+        if self._trainer is not None and self._trainer.suffered(failure):
+            self._restart(fault_from(failure, "trainer", self._replica, ""))
+        return True
+
+    def _tick(self) -> None:
+        """Restarts a trainer that has frozen before it could send its first heartbeat."""
+        frozen = [rank for rank, pid in self._unjoined.items() if _is_stopped(pid)]
+        self._checks_frozen = self._checks_frozen + 1 if frozen else 0
+        if self._checks_frozen > self._plan.checks_in(self._plan.settings.silence_timeout):
+            cause = "it froze while it was starting"
+            self._restart(Fault("trainer", self._replica, "silent", cause, "", rank=frozen[0]))
+
+    def _tell(self, message: ToJobActor) -> None:
+        super()._tell(message)
+        if isinstance(message, Committed):
+            self._standing = f"at step {message.step}, loss {message.loss:.4f}"
+        elif isinstance(message, Fault | Retired):
+            self._standing = "healing" if isinstance(message, Fault) else message.how
+
+    def _knows_of_notice(self) -> bool:
+        on_main_thread(lambda: None)  # The signal has come by now, and this runs its handler.
+        return self._has_notice
+
+    def _departure(self) -> Retired:
+        moves = self._is_displaced or self._knows_of_notice()
+        return Retired(self._replica, "displaced" if moves else "left")
+
+    def _stacks(self) -> str:
+        """Each rank writes its own when it hears that it is evicted."""
+        ranks = range(self._plan.settings.procs_per_replica)
+        deadline = time.monotonic() + _WAIT_FOR_STACKS_SECONDS
+        stacks: list[str] = []
+        while time.monotonic() < deadline:
+            time.sleep(0.02)
+            paths = map(self._posting.stack_file, ranks)
+            before, stacks = stacks, [path.read_text() if path.exists() else "" for path in paths]
+            if all(stacks) and stacks == before:
+                break
+        return "\n".join(
+            f"Rank {rank}: {_below_launcher(stack)}" for rank, stack in enumerate(stacks) if stack
+        )
+
+    def _restart(self, fault: Fault) -> None:
+        if self._trainer is None:
+            return
+        site = self._posting.sites[(fault.rank or 0) // self._plan.settings.ranks_per_host]
+        # The cause goes out first, ahead of whatever the death sets off.
+        self._tell(replace(fault, host=site.hostname))
+        if self._keeper is not None:
+            self._keeper.report_death.broadcast(self._replica, self._incarnation)
+        self._trainer.stop()
+        self._trainer = None
+        self._unjoined.clear()
+        delay = self._budget.next_delay(_COST_OF_BEING_CUT_OFF if fault.kind == "cut_off" else 1)
+        if self._is_leaving or self._knows_of_notice():
+            self._tell(self._departure())
+        elif self._restarts == self._plan.settings.max_restarts:
+            self._tell(Retired(self._replica, "abandoned"))
+        elif delay is None:
+            self._tell(Retired(self._replica, "unwell"))
+        else:
+            time.sleep(delay)
+            self._restarts += 1
+            self._begin()
+
+    def _begin(self) -> None:
+        self._incarnation += 1
+        self._ended.clear()
+        self._trainer = Child(
+            self._posting.hosts,
+            f"replica-{self._replica}.{self._restarts}",
+            TrainerActor,
+            *(self._plan, self._posting, self._incarnation, self._own_mesh),
+            per_host={"ranks": self._plan.settings.ranks_per_host},
+            **self._plan.trainer_template(),
+        )
+        self._trainer.actor.start.broadcast(self._trainer.actor, self._restarts)
+
+
+def _overwrite(path: Path, line: str) -> None:
+    """In place after the first time, which a full disk allows. Half an address leads nowhere."""
+    path.touch()
+    with path.open("r+") as file:
+        file.write(line + "\n")
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] == [b"T"]
+    except OSError:
+        return False
+
+
+def _below_launcher(stack: str) -> str:
+    """The newest call comes first, so the launcher's own are at the end."""
+    lines = stack.splitlines()
+    marks = ('"<frozen runpy>"', "/runpy.py", str(Path(__file__).parent))
+    return "\n".join(itertools.takewhile(lambda line: not any(m in line for m in marks), lines))

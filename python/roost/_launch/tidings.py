@@ -1,0 +1,99 @@
+"""What a job's supervisors tell each other, beside the events that are logged."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from roost._launch.events import Event, Fault
+from roost._launch.site import Site
+from roost.actor._workers import Host
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A host can take replicas."""
+
+    site: Site
+    agent_pid: int
+
+
+@dataclass(frozen=True)
+class Unfit:
+    """A host cannot."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Noticed:
+    """A host is about to be taken away."""
+
+
+@dataclass(frozen=True, order=True)
+class Listening:
+    """Where a lighthouse is. The one of the highest term counts."""
+
+    term: int
+    address: str
+
+
+@dataclass(frozen=True)
+class Evicted:
+    """The lighthouse has fenced a trainer that may still be alive."""
+
+    replica: int
+    incarnation: int
+    fault: Fault
+
+
+ToJobActor = Event | Ready | Unfit | Noticed | Listening | Evicted
+
+
+@dataclass(frozen=True)
+class Released:
+    """The job has lost this host or given it up, and wants another."""
+
+    host: Host
+    avoid: bool = False
+
+
+@dataclass(frozen=True)
+class Evacuated:
+    """All hosts had notice, and the job has left them."""
+
+    hosts: Sequence[Host]
+
+
+@dataclass(frozen=True)
+class NotRenewed:
+    """No hosts are to be expected after that."""
+
+
+@dataclass(frozen=True)
+class HostsEnded:
+    """The scheduler's job is over."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class OutOfTouch:
+    """No host of a detached job answers, so it may be the controller that is cut off."""
+
+
+@dataclass(frozen=True)
+class CaughtUp:
+    """All that a detached job did without a controller has been told."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The stamp of each steward's last message. It goes back once those are safe in the log."""
+
+    stamps: Mapping[str, float]
+
+
+ToController = (
+    Event | Released | Evacuated | NotRenewed | HostsEnded | OutOfTouch | CaughtUp | Receipt
+)

@@ -1,0 +1,159 @@
+"""The actor that runs a job's program, and those that visit its proc."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from roost._core import Reason
+from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired, Started
+from roost._launch.files import fetch_checkpoints
+from roost._launch.membership import (
+    Dismissed,
+    JobOver,
+    Left,
+    Membership,
+    ask_granted_to_leave,
+    cause_of,
+    grant,
+)
+from roost._launch.plan import Plan
+from roost._launch.site import LOOPBACK, settle_at
+from roost._launch.stewards import JobMember
+from roost._launch.torchrun import Meeting, open_store, set_variables
+from roost.actor import Actor, SupervisionError, current_rank, endpoint
+from roost.actor._errors import format_traceback
+from roost.actor._main_thread import on_main_thread, wind_down
+from roost.actor._runtime import process
+
+if TYPE_CHECKING:
+    from roost._launch.replica_actor import Posting, ReplicaActor
+
+_LEAVE_TIMEOUT_SECONDS = 10
+_LEAST_LINK_TIMEOUT_SECONDS = 2
+
+
+class TrainerActor(JobMember):
+    """Runs the job's program, as one rank of one incarnation of a replica."""
+
+    def __init__(self, plan: Plan, posting: Posting, incarnation: int, owner: ReplicaActor) -> None:
+        self._plan, self._owner, settings = plan, owner, plan.settings
+        self._rank = rank = current_rank().rank
+        self._master = posting.sites[0].ip
+        host = rank // settings.ranks_per_host
+        self._site = site = posting.sites[host]
+        self._completed = 0
+        self._store: object = None
+        settle_at(site)
+        with contextlib.suppress(OSError):  # Where the host lacks it, the worker's will have to do.
+            os.chdir(plan.directory)
+        checkpoints = plan.directions.checkpoints
+        checkpoints = checkpoints and replace(checkpoints, folder=site.folder.checkpoints)
+        self._membership = Membership(
+            token=process().core.token,
+            report=self._report,
+            run_id=plan.run_id,
+            lighthouse_file=posting.lighthouse_file,
+            listen=site.listen,
+            link_timeout=max(settings.silence_timeout, _LEAST_LINK_TIMEOUT_SECONDS),
+            replicas=settings.replicas,
+            replica=posting.replica,
+            incarnation=incarnation,
+            ranks=settings.procs_per_replica,
+            directions=replace(plan.directions, checkpoints=checkpoints),
+            fetch_checkpoints=self._fetch_checkpoints,
+            stack_file=posting.stack_file(rank).open("w"),
+            supervised=True,
+        )
+        grant(self._membership)
+        if plan.program.quiet or settings.detach:
+            site.write_output_to(f"replica-{posting.replica}" + (f"-host-{host}" if host else ""))
+        owner.trainer_started.broadcast(incarnation, rank, os.getpid())
+        self._report(Started("trainer", site.hostname, os.getpid(), posting.replica, rank))
+
+    @endpoint
+    def start(self, own_mesh: TrainerActor, restarts: int) -> None:
+        if self._rank == 0:
+            host = self._master if self._plan.settings.hosts_per_replica > 1 else LOOPBACK
+            self._store, port = open_store(host) if self._plan.program.meets else (None, 0)
+            own_mesh.run.broadcast(Meeting(host, port, restarts))
+
+    @endpoint
+    def run(self, meeting: Meeting) -> None:
+        member = self._membership
+        set_variables(self._plan, self._site, member.replica, self._rank, meeting)
+        try:
+            on_main_thread(self._run_program)
+        except (JobOver, Left) as ending:
+            self._retire(Retired(member.replica, "left" if isinstance(ending, Left) else "late"))
+        except BaseException as error:
+            fault = self._fault_for(error)
+            if self._plan.program.quiet or self._plan.settings.detach:
+                print(fault.cause, file=sys.stderr)
+            self._owner.trainer_failed.broadcast(member.incarnation, fault)
+        else:
+            if member.participant is None:
+                reason = "ended without making a roost.ft.Replica, or starting a TorchFT quorum"
+                self._report(Halted(f"replica {member.replica} {reason}"))
+                return
+            member.participant.leave(True, _LEAVE_TIMEOUT_SECONDS)
+            self._retire(Retired(member.replica, "finished", self._completed))
+
+    def _fetch_checkpoints(self) -> None:
+        if self._site.is_mirror:
+            # Without a controller, those that this host has written are all there is.
+            with contextlib.suppress(SupervisionError):
+                depot = self._owner.depot.call_one().get()
+                fetch_checkpoints(depot, self._plan.folder, self._site.folder)
+
+    def _retire(self, retired: Retired) -> None:
+        self._owner.trainer_ended.broadcast(self._membership.incarnation, self._rank, retired)
+
+    def _run_program(self) -> None:
+        import torch
+
+        # The variable alone is capped at the number of cores, and must not depend on that.
+        torch.set_num_threads(self._plan.settings.threads)
+        try:
+            self._plan.program.main()
+        except SystemExit as request:
+            if isinstance(request, JobOver | Left) or request.code not in (None, 0):
+                raise
+        wind_down()  # While it is a member, so that a freeze is still noticed.
+
+    def _fault_for(self, error: BaseException) -> Fault:
+        member = self._membership
+        kind, cause, origin = "exception", format_traceback(error), None
+        if isinstance(error, Dismissed) and error._reason is not Reason.MISMATCH:
+            kind, cause = error._reason.name.lower(), cause_of(error._reason, error._detail)
+            origin = kind if error._reason is Reason.DIVERGED else None
+        else:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            origin = f"{type(error).__qualname__} at {place.filename}:{place.lineno}"
+        rank = self._rank if kind == "exception" else None
+        host = self._site.hostname
+        return Fault("trainer", member.replica, kind, cause, host, member.position, origin, rank)
+
+    def _report(self, event: Event) -> None:
+        self._owner.trainer_reports.broadcast(self._membership.incarnation, event)
+        if isinstance(event, Joined | Committed):
+            self._completed = event.step
+
+
+class Saboteur(Actor):
+    """Carries out a drill from inside its victim, so that it can hit no other process."""
+
+    def __init__(self, signal: int, rank: int) -> None:
+        if current_rank().rank == rank:
+            os.kill(os.getpid(), signal)
+
+
+class Usher(Actor):
+    """Asks its proc's trainer to leave. The TrainerActor is busy for as long as that runs."""
+
+    def __init__(self) -> None:
+        ask_granted_to_leave()

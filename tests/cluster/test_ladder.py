@@ -1,0 +1,111 @@
+"""The rungs of recovery above a restart in place, on machines in network namespaces."""
+
+import os
+import signal
+
+from machines import Network
+from workers import Workers, wait_for_step
+
+from obedience import Run, history_in
+from support import Command, Job, wait_for
+
+TINY = ("--steps", 260, "--seq-len", 8, "--shares", 2, "--share-size", 1)
+
+
+def test_hosts_without_a_shared_folder_come_and_go_and_the_bits_stay(tmp_path):
+    (runs := tmp_path / "runs").mkdir()
+    with Network(3) as network:
+        for machine in network.machines:
+            machine.hide(runs)
+        with Workers(network, tmp_path) as workers:
+            flags = (*TINY, "--replicas", 2, "--spares", 1, "--checkpoint-every", 20)
+            flags += ("--silence-timeout", 4, "--host-timeout", 4, *workers.flag("name6"))
+
+            def train():
+                return Job(tmp_path, "train", *flags, out="runs/run", env=workers.env)
+
+            first, second, spare = network.machines
+            with train() as job:
+                job.wait_until_whole(2)
+                assert workers.of(job, "lighthouse") is spare
+                assert "[fd77::1]" in first.run("ss", "-Htn")
+
+                workers.commands[second.name].process.terminate()
+                workers.commands[second.name].finish()
+                job.wait_for(lambda: job.events("healed"), "it moved to the spare")
+                assert workers.of(job, replica=1) is spare
+                assert [left["replica"] for left in job.events("left")] == [1]
+                assert not job.events("fault")
+
+                with network.cut(spare):  # With the lighthouse.
+                    spare.kill_processes()
+                    job.wait_for(lambda: job.events("fault", role="host"), "it was lost")
+                    wait_for_step(job, [0])
+                assert workers.of(job, "lighthouse") is first
+
+                workers.commands[first.name].process.terminate()
+                job.finish(143)
+                last = job.history()[-1]["step"]
+                assert job.events("checkpoint")[-1]["step"] == last
+                assert f"resumes from step {last}" in job.stderr
+                workers.commands[first.name].finish()
+
+            workers.start(*network.machines)
+            with train() as job:
+                job.finish()
+            assert [resumed["step"] for resumed in job.events("resumed")] == [last]
+            assert len(list((job.out / "checkpoints").iterdir())) == 3
+            wait_for(lambda: not list((tmp_path / "tmp").glob("roost-mirror-*")))
+    with Job(tmp_path, "train", *TINY, "--replicas", 1, out="local") as local:
+        local.finish()
+    weights = [(each.out / "model/model.safetensors").read_bytes() for each in (job, local)]
+    assert weights[0] == weights[1]
+
+
+def test_a_failing_host_is_set_aside_and_too_few_hosts_end_in_a_checkpoint(tmp_path):
+    flags = ("--spares", 1, "--min-replicas", 2, "--hang-timeout", 8, "--host-timeout", 10)
+    with Network(3) as network:
+        first, second, spare = network.machines
+        with (
+            Workers(network, tmp_path, "--interface", "eth0") as workers,
+            Run(tmp_path, 2, *flags, *workers.flag("ipv4"), env=workers.env) as run,
+        ):
+            for count in (1, 2, 3):
+                run.wait_until_whole(2)
+                assert workers.of(run, replica=1) is second
+                os.kill(run.pid(replica=1), signal.SIGKILL)
+                run.wait_for(lambda n=count: len(run.events("healed")) >= n, "it healed")
+            run.wait_for(lambda: workers.of(run, replica=1) is spare, "it moved")
+            run.wait_until_whole(2)
+            assert [event["host"] for event in run.events("host_set_aside")] == [second.name]
+
+            spare.kill_processes()
+            run.finish(1)
+            last = run.history()[-1]["step"]
+            assert (
+                f"fewer than --min-replicas; the same command resumes from step {last}"
+                in run.stderr
+            )
+            assert run.stderr.startswith("The first cause was in")
+            assert workers.of(run, replica=0) is first
+            workers.assert_idle()
+
+
+def test_a_replica_spans_hosts_and_all_dies_with_the_controller(tmp_path):
+    with (
+        Network(4) as network,
+        Workers(network, tmp_path) as workers,
+        Run(tmp_path, 2, "--procs-per-host", 1, *workers.flag(), procs=2, env=workers.env) as run,
+    ):
+        run.wait_until_whole(2)
+        places = [workers.of(run, replica=n // 2, rank=n % 2) for n in range(4)]
+        assert places == network.machines
+        os.kill(run.pid(replica=0, rank=1), signal.SIGKILL)
+        run.wait_for(lambda: run.events("healed"), "it healed")
+        assert run.events("fault")[0]["host"] in ("m0", "m1")
+        run.wait_until_whole(2)
+        run.process.kill()
+        workers.assert_idle()
+        with Command(tmp_path, "-m", "roost", "status", run.out) as status:
+            assert "its controller has died" in status.finish().stdout
+    assert history_in(tmp_path)
