@@ -83,7 +83,8 @@ loss.backward()
 for ours, theirs in zip(model.parameters(), plain.parameters()):
     whole = ours.grad.full_tensor() if hasattr(ours, "full_tensor") else ours.grad
     torch.testing.assert_close(whole, theirs.grad)
-print("loss", step.metrics["loss"], loss.item(), step.leader)
+# In one write, as the ranks share a pipe.
+print(f"loss {step.metrics['loss']} {loss.item()} {step.leader}\\n", end="")
 """
 
 

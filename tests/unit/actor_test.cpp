@@ -88,7 +88,7 @@ BOOST_AUTO_TEST_CASE(a_death_reaches_the_owner_once_and_callers_every_time) {
 
 BOOST_AUTO_TEST_CASE(a_stop_is_no_failure_and_ends_even_a_frozen_proc) {
   Destination mesh = spawn(2);
-  ::kill(std::stoi(ask(only(mesh, 0), "pid")), SIGSTOP);
+  freeze(std::stoi(ask(only(mesh, 0), "pid")));
   mesh.mailbox = proc_mailbox;
   for (const auto& answer : finish(runtime.stop_procs(mesh, {}, {}))) {
     BOOST_CHECK_EQUAL(answer.value().body.chars(), "its process was stopped");

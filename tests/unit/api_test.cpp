@@ -170,10 +170,11 @@ BOOST_AUTO_TEST_CASE(references_work_again_after_a_restart_until_the_budget_is_s
     workers.call<&Worker::add>(round).get();
     BOOST_CHECK(victim.call_one<&Worker::history>().get() == std::vector({5, round}));
     const pid_t pid = victim.call_one<&Worker::pid>().get();
-    ::kill(pid, SIGSTOP);
+    freeze(pid);
     const auto doomed = victim.call_one<&Worker::pid>();
     ::kill(pid, SIGKILL);
-    BOOST_CHECK(contains(error_of(Fault::failed, [&] { doomed.get(); }), "SIGKILL"));
+    const std::string error = error_of(Fault::failed, [&] { doomed.get(); });
+    BOOST_CHECK_MESSAGE(contains(error, "SIGKILL"), "in round " << round << ": " << error);
   }
   BOOST_CHECK(contains(unowned->pop().cause, "restarted 2 times"));
   BOOST_CHECK(

@@ -80,7 +80,7 @@ BOOST_AUTO_TEST_CASE(silent_connections_do_not_keep_a_peer_out) {
 
 BOOST_AUTO_TEST_CASE(a_bad_address_breaks_the_link) {
   Link::dial(loop, fresh_unix_address(), token, client.handlers());
-  BOOST_CHECK(client.breaks.pop() == Fault::system);
+  BOOST_CHECK(client.breaks.pop() == Fault::refused);
   Link::dial(loop, "tcp://127.0.0.1:99999", token, client.handlers());
   BOOST_CHECK(client.breaks.pop() == Fault::invalid_argument);
 }

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <condition_variable>
+#include <csignal>
 #include <deque>
 #include <filesystem>
+#include <fstream>
 #include <mutex>
 #include <stdexcept>
 #include <string>
+#include <thread>
 
 #include "base/bytes.hpp"
 #include "base/clock.hpp"
@@ -82,6 +85,21 @@ inline Bytes pattern_of(std::size_t size) {
   Bytes bytes = Bytes::allocate(size);
   for (std::size_t i = 0; i < size; ++i) bytes.data()[i] = static_cast<std::byte>(i ^ (i >> 11U));
   return bytes;
+}
+
+// The signal reaches one thread, and the others run on until that has stopped them.
+inline void freeze(pid_t pid) {
+  ::kill(pid, SIGSTOP);
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  const std::string threads = "/proc/" + std::to_string(pid) + "/task";
+  for (const auto& thread : std::filesystem::directory_iterator(threads)) {
+    std::string status;
+    while (std::getline(std::ifstream(thread.path() / "stat"), status) &&
+           status.find(") T ") == std::string::npos) {
+      if (std::chrono::steady_clock::now() > deadline) throw std::runtime_error("it did not stop");
+      std::this_thread::yield();
+    }
+  }
 }
 
 }  // namespace roost::test
