@@ -169,6 +169,7 @@ struct Rewind {
 
 struct Heartbeat {
   std::uint64_t received = 0;
+  bool wants_answer = false;
 };
 
 // So that nobody waits for an agent that has ended to come back.

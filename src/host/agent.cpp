@@ -20,6 +20,7 @@ using actor::ProcRef;
 constexpr Duration wait_for_unknown = std::chrono::seconds(30);
 // A proc's socket mostly closes because the proc is ending.
 constexpr Duration wait_for_exit = std::chrono::seconds(10);
+constexpr Duration wait_for_receipts = std::chrono::milliseconds(20);
 
 }  // namespace
 
@@ -64,7 +65,13 @@ void Agent::on_notice() {
 
 void Agent::end_if_idle() {
   const auto is_wanted = [](const auto& entry) { return entry.second.owner.has_value(); };
-  if (ends_when_idle_ && std::ranges::none_of(procs_, is_wanted)) on_shut_down_();
+  if (!ends_when_idle_ || std::ranges::any_of(procs_, is_wanted)) return;
+  if (peers_.confirm_delivery()) {
+    on_shut_down_();
+  } else {
+    // A host that never confirms is soon lost.
+    loop_.after(wait_for_receipts, [this] { end_if_idle(); });
+  }
 }
 
 void Agent::add_controller(const ProcId& id, Fd socket) {

@@ -25,6 +25,10 @@ void resend(const net::Stream& stream, net::Link& link) {
   for (const net::Frame& frame : stream.unconfirmed()) link.send(frame);
 }
 
+void send_heartbeat(net::Stream& stream, net::Link& link, bool wants_answer = false) {
+  link.send(actor::frame_of(actor::Heartbeat{stream.take_receipt(), wants_answer}));
+}
+
 std::string forgotten(const net::Address& host) {
   return text("its host {} was lost: it has restarted, or had given this one up", host);
 }
@@ -51,6 +55,16 @@ void Peers::close(const std::string& cause) {
   for (const auto& [host, peer] : peers_) {
     if (!peer.links.empty()) peer.links.back()->send(actor::frame_of(actor::Farewell{cause}));
   }
+}
+
+bool Peers::confirm_delivery() {
+  bool is_delivered = true;
+  for (auto& [host, peer] : peers_) {
+    if (peer.their_session == 0 || peer.stream.unconfirmed().empty()) continue;
+    is_delivered = false;
+    if (!peer.links.empty()) send_heartbeat(peer.stream, *peer.links.back(), true);
+  }
+  return is_delivered;
 }
 
 Peers::Peer& Peers::open_session(const net::Address& host) {
@@ -83,14 +97,13 @@ void Peers::on_frame(const net::LinkPtr& link, net::Frame frame) {
     next = rewind->next;
   } else if (const auto* heartbeat = std::get_if<actor::Heartbeat>(&packet)) {
     peer.stream.confirm(heartbeat->received);
+    if (heartbeat->wants_answer) send_heartbeat(peer.stream, *link);
   } else if (const auto* farewell = std::get_if<actor::Farewell>(&packet)) {
     lose(host, text("its host {} was lost: {}", host, farewell->cause));
   } else if (!next) {
     throw Error(Fault::protocol, "a host must say where its frames begin");
   } else if (peer.stream.receive((*next)++, frame)) {
-    if (peer.stream.owes_receipt()) {
-      link->send(actor::frame_of(actor::Heartbeat{peer.stream.take_receipt()}));
-    }
+    if (peer.stream.owes_receipt()) send_heartbeat(peer.stream, *link);
     handlers_.on_packet(std::move(packet), std::move(frame.body));
   }
 }
@@ -181,9 +194,7 @@ void Peers::check_life(const net::Address& host, Peer& peer) {
     return;
   }
   if (is_silent && peer.silent_checks % checks_per_search == 0) search(host, peer);
-  if (!peer.links.empty()) {
-    peer.links.back()->send(actor::frame_of(actor::Heartbeat{peer.stream.take_receipt()}));
-  }
+  if (!peer.links.empty()) send_heartbeat(peer.stream, *peer.links.back());
   later(host, peer.silence / checks_per_silence,
         [this, host](Peer& same) { check_life(host, same); });
 }

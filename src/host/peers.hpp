@@ -39,6 +39,8 @@ class Peers {
 
   void attach(const actor::Attach& order);
   void send(const net::Address& host, net::Frame frame);
+  // Whether all that was sent in a session has arrived. If not, it asks for the receipts.
+  bool confirm_delivery();
 
  private:
   struct Peer {
@@ -55,6 +57,7 @@ class Peers {
     net::LinkPtr dialling;
     std::uint64_t search = 0;  // Counts the times that dialling began. Only the last goes on.
     std::size_t attempts = 0;
+    std::size_t candidate = 0;  // Which of its name's addresses to dial.
     int rejections = 0;
     Time patience_ends;  // For the first link.
     std::optional<Time> refused_since;
@@ -87,6 +90,7 @@ class Peers {
   void search(const net::Address& host, Peer& peer);
   void dial(const net::Address& host, Peer& peer);
   void dial_resolved(const net::Address& host, Peer& peer, const net::Address& address);
+  void move_on_if_silent(const net::Address& host, Peer& peer);
   void on_dial_failed(const net::LinkPtr& link, const net::Address& host, const Error& error);
   void retry(const net::Address& host, Peer& peer, std::string error);
   void give_up_in_time(const net::Address& host, Peer& peer);

@@ -16,8 +16,9 @@ using namespace std::chrono_literals;
 constexpr Duration default_patience = 10s;
 constexpr Duration patience_with_the_lost = 1s;
 constexpr Duration retry_pause = 50ms;
+constexpr Duration patience_with_one_address = 3s;
 // A machine that answers, with nothing at the port, has mostly lost its agent. A proxy on the way
-// may only be restarting.
+// may only be restarting, and a tunnel can take long over that.
 constexpr int refusals_are_quicker_by = 10;
 
 bool can_be_dialled(const net::Address& host) {
@@ -64,24 +65,28 @@ void Peers::search(const net::Address& host, Peer& peer) {
   if (!can_be_dialled(host)) return;
   ++peer.search;
   peer.attempts = 0;
+  if (peer.dialling) ++peer.candidate;
   dial(host, peer);
 }
 
 void Peers::dial(const net::Address& host, Peer& peer) {
   const actor::Attach* order = order_for(host);
   const net::Address target = order != nullptr && !order->via.empty() ? order->via : host;
+  ++peer.attempts;
   // A name server can take long. The agent lives until its process ends, so the thread may too.
   const auto resolve = [this, host, target, session = peer.session, search = peer.search,
-                        attempt = peer.attempts++] {
+                        candidate = peer.candidate] {
     std::string address;
+    bool has_others = false;
     std::string error;
     try {
       const std::vector<net::Address> candidates = net::resolve(target);
-      address = candidates.at(attempt % candidates.size());
+      address = candidates.at(candidate % candidates.size());
+      has_others = candidates.size() > 1;
     } catch (const Error& failure) {
       error = failure.what();
     }
-    loop_.post([this, host, session, search, address, error] {
+    loop_.post([this, host, session, search, address, has_others, error] {
       const auto found = peers_.find(host);
       if (found == peers_.end()) return;
       Peer& same = found->second;
@@ -90,6 +95,7 @@ void Peers::dial(const net::Address& host, Peer& peer) {
         retry(host, same, error);
       } else {
         dial_resolved(host, same, address);
+        if (has_others) move_on_if_silent(host, same);
       }
     });
   };
@@ -114,10 +120,20 @@ void Peers::dial_resolved(const net::Address& host, Peer& peer, const net::Addre
                       peer.session, peer.their_session, peer.stream.take_receipt()}));
 }
 
+// A firewall may drop the packets to one address of a name, and TCP tries for minutes.
+void Peers::move_on_if_silent(const net::Address& host, Peer& peer) {
+  later(host, patience_with_one_address, [this, host, link = peer.dialling](Peer& same) {
+    if (same.dialling == link && same.links.empty() && !link->greeted()) search(host, same);
+  });
+}
+
 void Peers::on_dial_failed(const net::LinkPtr& link, const net::Address& host, const Error& error) {
   Peer& peer = peers_.at(host);
   const Time now = Clock::now();
-  const bool is_gone = error.kind() == Fault::refused && peer.their_session != 0;
+  const actor::Attach* order = order_for(host);
+  const bool is_gone = error.kind() == Fault::refused && peer.their_session != 0 &&
+                       (order == nullptr || order->via.empty());
+  ++peer.candidate;
   peer.refused_since = is_gone && peer.links.empty()
                            ? std::optional(peer.refused_since.value_or(now))
                            : std::nullopt;

@@ -8,7 +8,7 @@ import pytest
 
 from obedience import Run, alone, history_in
 from roost._launch.placement import Placement
-from roost.actor import SupervisionError, attach_to_workers, this_host
+from roost.actor import Actor, Channel, SupervisionError, attach_to_workers, this_host
 from roost.job import JobError, JobState, JobTrait, LocalJob, ProcessJob, job_load, job_loads
 from support import PATIENCE, Command, is_running, wait_for
 
@@ -151,8 +151,16 @@ def test_a_host_passes_a_notice_on_and_ends_with_its_last_proc(start_host, unown
 
     host, mesh = start_host("--bind", "127.0.0.1:0", "--once", 600)
     procs = mesh.spawn_procs()
-    procs.initialized.get()
-    procs.stop().get()
+    port, inbox = Channel.open()
+
+    class LastWords(Actor):
+        def __init__(self):
+            port.send(bytes(50 << 20))
+            os._exit(7)
+
+    procs.spawn("last", LastWords)
+    assert len(inbox.recv().get(PATIENCE)) == 50 << 20
+    assert "status 7" in unowned.get(timeout=PATIENCE).cause
     host.finish()
     with Command(
         host._stdout.parent, "-m", "roost", "host", "--bind", "127.0.0.1:0", "--once", 0.1
