@@ -127,6 +127,7 @@ void bind_lighthouse(nb::module_& module) {
       .def_prop_ro("address", &LighthouseServer::address)
       .def_prop_ro("term", &LighthouseServer::term)
       .def_prop_ro("is_deposed", &LighthouseServer::is_deposed)
+      .def_prop_ro("hears_few", &LighthouseServer::hears_few)
       .def("report_death",
            [](LighthouseServer& self, std::uint32_t replica, std::uint64_t incarnation) {
              self.report_death({replica, incarnation});

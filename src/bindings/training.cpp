@@ -201,6 +201,11 @@ void bind_participant(nb::module_& module) {
              return view ? std::pair(view->epoch, view->seats)
                          : std::pair(std::uint64_t{0}, std::vector<quorum::Seat>());
            })
+      .def_prop_ro("epoch",
+                   [](Participant& self) {
+                     const auto view = self.view();
+                     return view ? view->epoch : 0;
+                   })
       .def_prop_ro("round", &Participant::round)
       .def("allocate",
            [](Participant& self, std::size_t size) { return lend(self.allocate(size)); })

@@ -69,7 +69,7 @@ void Lighthouse::on_report(Report report, Time now) {
   must_decide_ = must_decide_ || news || votes_ >= view_->seats.size();
   for (const Undelivered& failure : peer->report->undelivered) lessons_.on_undelivered(failure);
   if (first) bury_namesakes(*peer);
-  if (news && !view_->index_of(peer->id) && dismissal_of_unseated(*peer)) direct(*peer);
+  if (news && !peer->seated && dismissal_of_unseated(*peer)) direct(*peer);
 }
 
 // Without a supervisor, this is the only word that a member will not come back.
@@ -84,7 +84,7 @@ void Lighthouse::bury_namesakes(const Peer& newcomer) {
 
 void Lighthouse::on_disconnect(const MemberId& member) {
   if (Peer* peer = roster_.find(member)) peer->connected = false;
-  for (const auto& [replica, peer] : roster_.peers()) {
+  for (const Peer& peer : roster_.peers()) {
     if (peer.report && peer.connected) bury_namesakes(peer);
   }
   must_decide_ = true;
@@ -103,6 +103,7 @@ void Lighthouse::on_stored(bool swapped, Time now) {
   if (deposed()) return;
 
   view_ = std::make_shared<const View>(std::move(view));
+  roster_.mark_seated(*view_);
   effects_.removals.insert(effects_.removals.end(), view_->removed.begin(), view_->removed.end());
   effects_.ending = view_->ending;
   must_decide_ = true;
@@ -142,8 +143,8 @@ void Lighthouse::tick(Time now) {
 
 // They hold nobody up, but their supervisor has no other way to learn that they are frozen.
 void Lighthouse::report_silent_learners(Time now) {
-  for (auto& [replica, peer] : roster_.peers()) {
-    if ((peer.report && !peer.report->profile) || view_->index_of(peer.id)) continue;
+  for (Peer& peer : roster_.peers()) {
+    if ((peer.report && !peer.report->profile) || peer.seated) continue;
     auto absence = roster_.absence(peer.id, now);
     if (absence && absence->reason == Reason::silent &&
         !std::exchange(peer.silence_reported, true)) {
@@ -168,9 +169,9 @@ Lighthouse::Effects Lighthouse::take_effects(Time now) {
 
 Lighthouse::Peers Lighthouse::learners(Time now) {
   Peers waiting;
-  for (auto& [replica, peer] : roster_.peers()) {
-    if (peer.report && peer.report->profile && !view_->index_of(peer.id) &&
-        !roster_.absence(peer.id, now) && !dismissal_of_unseated(peer)) {
+  for (Peer& peer : roster_.peers()) {
+    if (peer.report && peer.report->profile && !peer.seated && !roster_.absence(peer.id, now) &&
+        !dismissal_of_unseated(peer)) {
       waiting.push_back(&peer);
     }
   }
@@ -237,15 +238,14 @@ void Lighthouse::direct(const MemberId& member, std::optional<Orders> orders,
 }
 
 void Lighthouse::direct(const Peer& peer) {
-  const bool seated = view_->index_of(peer.id).has_value();
   if (view_->ending) {
     direct(peer.id, {}, Dismissal{*view_->ending, {}});
   } else if (phase_ == Phase::recovering || !peer.report) {
     direct(peer.id, {}, {});
-  } else if (auto dismissal = seated ? std::nullopt : dismissal_of_unseated(peer)) {
+  } else if (auto dismissal = peer.seated ? std::nullopt : dismissal_of_unseated(peer)) {
     direct(peer.id, {}, std::move(dismissal));
   } else {
-    const bool needs_view = seated && peer.report->epoch != view_->epoch;
+    const bool needs_view = peer.seated && peer.report->epoch != view_->epoch;
     direct(
         peer.id,
         Orders{view_->epoch, committed_, needs_view ? view_ : nullptr, lessons_.involving(peer.id),
@@ -256,7 +256,8 @@ void Lighthouse::direct(const Peer& peer) {
 
 void Lighthouse::direct_all() {
   if (phase_ == Phase::claiming || deposed()) return;
-  for (const auto& [replica, peer] : roster_.peers()) {
+  effects_.directives.reserve(effects_.directives.size() + roster_.peers().size());
+  for (const Peer& peer : roster_.peers()) {
     if (!peer.dead && peer.connected) direct(peer);
   }
 }

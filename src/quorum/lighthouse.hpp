@@ -59,6 +59,8 @@ class Lighthouse {
   std::uint64_t term() const { return term_; }
   // Another lighthouse has taken over, and this one does nothing more.
   bool deposed() const { return phase_ == Phase::deposed; }
+  // Most seats are silent, so it may be this lighthouse that is cut off.
+  bool hears_few() const { return isolated_since_.has_value(); }
 
  private:
   using Peers = Lessons::Peers;

@@ -107,6 +107,7 @@ void LighthouseServer::flush_soon() {
 void LighthouseServer::flush() {
   flush_posted_ = false;
   const auto effects = lighthouse_.take_effects(Clock::now());
+  hears_few_ = lighthouse_.hears_few();
   carry_out(effects);
   if (effects.store) {
     bool swapped = false;

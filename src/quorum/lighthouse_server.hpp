@@ -30,6 +30,7 @@ class LighthouseServer {
   const net::Address& address() const { return listener_.address(); }
   std::uint64_t term() const { return lighthouse_.term(); }
   bool is_deposed() const { return deposed_; }
+  bool hears_few() const { return hears_few_; }
   void report_death(const MemberId& member);
   // Null at the timeout. Throws once this lighthouse can no longer serve.
   std::optional<Event> next_event(Duration timeout);
@@ -58,6 +59,7 @@ class LighthouseServer {
   std::map<net::LinkPtr, MemberId> members_;
 
   std::atomic<bool> deposed_ = false;
+  std::atomic<bool> hears_few_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Event> events_;

@@ -20,12 +20,17 @@ Peer* Roster::enter(const MemberId& id, Time now) {
   const auto [entry, fresh] = peers_.try_emplace(id.replica);
   Peer& peer = entry->second;
   if (fresh || peer.id < id) peer = {.id = id, .heard = now};
+  if (fresh) in_order_.insert(std::ranges::lower_bound(in_order_, id, {}, &Peer::id), peer);
   return peer.id == id ? &peer : nullptr;
 }
 
 Peer* Roster::find(const MemberId& id) {
   const auto entry = peers_.find(id.replica);
   return entry != peers_.end() && entry->second.id == id ? &entry->second : nullptr;
+}
+
+void Roster::mark_seated(const View& view) {
+  for (Peer& peer : in_order_) peer.seated = view.index_of(peer.id).has_value();
 }
 
 std::optional<Removal> Roster::absence(const MemberId& id, Time now) const {
@@ -42,15 +47,16 @@ std::optional<Removal> Roster::absence(const MemberId& id, Time now) const {
 }
 
 void Roster::forget_unheard_since(Time time, const View& view) {
-  std::erase_if(peers_, [&](const auto& entry) {
-    return entry.second.heard < time &&
-           std::ranges::none_of(
-               view.seats, [&](const Seat& seat) { return seat.member.replica == entry.first; });
+  std::erase_if(in_order_, [&](const Peer& peer) {
+    const std::uint32_t replica = peer.id.replica;
+    const auto is_its = [&](const Seat& seat) { return seat.member.replica == replica; };
+    return peer.heard < time && std::ranges::none_of(view.seats, is_its) &&
+           peers_.erase(replica) == 1;
   });
 }
 
 void Roster::forgive_silence(Time now) {
-  for (auto& [replica, peer] : peers_) peer.heard = now;
+  for (Peer& peer : in_order_) peer.heard = now;
 }
 
 std::optional<std::string> first_difference(const Profile& newcomer, const View& job) {

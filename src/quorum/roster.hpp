@@ -1,8 +1,9 @@
 #pragma once
 
-#include <map>
+#include <functional>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "base/clock.hpp"
@@ -16,6 +17,7 @@ struct Peer {
   Time heard;
   bool connected = true;
   bool dead = false;
+  bool seated = false;
   bool silence_reported = false;  // While it was waiting for a seat.
   // Only one that was sent to this lighthouse, so its sender is fenced off from older ones.
   std::optional<Report> report;
@@ -32,6 +34,9 @@ struct Peer {
 class Roster {
  public:
   explicit Roster(Duration silence_timeout) : silence_timeout_(silence_timeout) {}
+  Roster(Roster&&) = default;
+  Roster& operator=(Roster&&) = default;
+  ~Roster() = default;
 
   // Adds the member, in place of an older incarnation. Null if a newer one is known.
   Peer* enter(const MemberId& id, Time now);
@@ -39,15 +44,19 @@ class Roster {
 
   // Null for a member that can take part.
   std::optional<Removal> absence(const MemberId& id, Time now) const;
+  void mark_seated(const View& view);
   void forgive_silence(Time now);
   // Those without a seat, that is. Members that choose a new number at each start add up.
   void forget_unheard_since(Time time, const View& view);
 
-  std::map<std::uint32_t, Peer>& peers() { return peers_; }
+  // In the order of their replicas.
+  const std::vector<std::reference_wrapper<Peer>>& peers() { return in_order_; }
 
  private:
   Duration silence_timeout_;
-  std::map<std::uint32_t, Peer> peers_;
+  // No tree, since to walk one of thousands took most of a round's time.
+  std::unordered_map<std::uint32_t, Peer> peers_;
+  std::vector<std::reference_wrapper<Peer>> in_order_;
 };
 
 // The first way in which a newcomer differs from the job, if there is one.

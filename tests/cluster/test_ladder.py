@@ -86,7 +86,7 @@ def test_a_failing_host_is_set_aside_and_too_few_hosts_end_in_a_checkpoint(tmp_p
                 f"fewer than --min-replicas; the same command resumes from step {last}"
                 in run.stderr
             )
-            assert run.stderr.startswith("The first cause was in")
+            assert "The first cause was in the host m2, with replica 1" in run.stderr
             assert workers.of(run, replica=0) is first
             workers.assert_idle()
 

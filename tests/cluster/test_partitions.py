@@ -63,6 +63,16 @@ def test_every_kind_of_partition_ends_in_progress_and_one_history(tmp_path):
             wait_for(lambda: not is_running(pid), "its lease ended")
         run.wait_until_whole(4)
 
+        # The controller still reaches it, so only the lighthouse itself can tell.
+        [victim] = replica_with(has_lighthouse=True)
+        machine = workers.of(run, replica=victim)
+        with contextlib.ExitStack() as cuts:
+            for other in set(network.machines) - {machine}:
+                cuts.enter_context(network.cut(machine, other))
+            wait_for_step(run, everyone - {victim})
+            assert "does not hear" in run.events("fault", role="lighthouse")[-1]["cause"]
+        run.wait_until_whole(4)
+
         victim = replica_with(has_lighthouse=False)[0]
         with network.cut_one_way(workers.of(run, replica=victim), None):
             wait_for_step(run, everyone - {victim})

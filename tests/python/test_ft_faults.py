@@ -53,10 +53,17 @@ def test_the_lighthouse_and_a_supervisor_can_die_too(tmp_path):
             os.kill(run.pid(replica=1), signal.SIGKILL)
             os.kill(lighthouse, signal.SIGKILL)
 
-        with run.recovering(1) as faults:
-            announced = {event["pid"] for event in run.events("proc_started")}
+        def stewards():
+            """The oldest first, which is the lighthouse's."""
+            announced = {run.process.pid, *(event["pid"] for event in run.events("proc_started"))}
             light = [p for p in run.processes() if p.pid not in announced and p.num_threads() > 2]
-            supervisor = next(p for p in light if p.pid != run.process.pid)
+            return sorted(light, key=lambda p: (p.create_time(), p.pid))
+
+        keeper, supervisor, *_ = stewards()
+        with run.recovering(1) as faults:
+            keeper.kill()
+        assert faults[0]["role"] == "lighthouse"
+        with run.recovering(1) as faults:
             supervisor.kill()
         assert faults[0]["role"] == "supervisor"
         history = run.stop()

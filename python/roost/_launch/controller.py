@@ -27,7 +27,7 @@ from roost._launch.events import (
     Started,
     Stranded,
 )
-from roost._launch.job_actor import JobActor, Stamped
+from roost._launch.job_actor import COPY_SECONDS, JobActor, Stamped
 from roost._launch.plan import Plan
 from roost._launch.progress import Progress, State
 from roost._launch.recollection import Recollection
@@ -49,6 +49,7 @@ from roost.actor._runtime import process
 from roost.actor._workers import Host
 
 _TICK_SECONDS = 0.1
+_MESSAGES_PER_TURN = 256
 _END_SECONDS = 30
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 # A trainer that reports one of these has only heard that the job cannot go on.
@@ -151,12 +152,14 @@ class Controller:
         return Summary(progress.step, loss, seconds, progress.faults, progress.seconds_lost)
 
     def _take_turn(self) -> None:
-        try:
-            stamp, message = self._inbox.recv().get(_TICK_SECONDS)
-        except TimeoutError:
-            stamp, message = None, None
-        self._check_agent()
-        if message is not None:
+        # The rest of a turn takes time for each replica, so it serves all that has queued up.
+        for count in range(_MESSAGES_PER_TURN):
+            try:
+                stamp, message = self._inbox.recv().get(0 if count else _TICK_SECONDS)
+            except TimeoutError:
+                break
+            finally:
+                self._check_agent()
             self._receive(message, stamp)
         self._heed_signal()
         if self._is_catching_up:
@@ -164,8 +167,8 @@ class Controller:
         if self._progress.faults > self._faults_survived and not self._progress.unsurvived:
             self._faults_survived = self._progress.faults
             self._job.recovered.broadcast()
+        self._take_requests()
         if not self._ending.has_begun:
-            self._take_requests()
             self._run_drills()
         if self._ending.take_wish_to_wind_down():
             self._job.wind_down.broadcast()
@@ -176,7 +179,7 @@ class Controller:
         if self._scout is not None:
             self._scout.stop()
             with contextlib.suppress(TimeoutError, SupervisionError):
-                self._job.finish.call_one().get(_END_SECONDS)
+                self._job.finish.call_one().get(COPY_SECONDS + _END_SECONDS)
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signal = number
@@ -248,7 +251,7 @@ class Controller:
             case Checkpointed():
                 self._ending.on_checkpoint(event.step, event.on_leaving)
             case Resumed():
-                self._ending.on_resumed(event.step, now)
+                self._ending.on_resumed(event.step, now, is_past=self._is_catching_up)
                 progress.on_resumed(event)
             case Fault() if event.kind in _CONSEQUENCES:
                 self._ending.halt(event.cause, now)
@@ -273,7 +276,8 @@ class Controller:
         # A replica that cannot start is no reason to stop others that are training.
         if fault.position is None and self._progress.replicas_in(State.TRAINING):
             return
-        if (first := self._bugs.earlier_twin(fault, when)) is None:
+        # What came back long ago may have been cured since. If not, it comes again.
+        if (first := self._bugs.earlier_twin(fault, when)) is None or self._is_catching_up:
             return
         if fault.kind == "diverged":
             raise failure(
@@ -288,9 +292,9 @@ class Controller:
             return
         self._last_look = time.monotonic()
         folder = self._plan.folder
-        for _ in range(folder.take_requests("add")):
+        for _ in range(0 if self._ending.has_begun else folder.take_requests("add")):
             self._job.add_replica.broadcast(self._progress.add_replica())
-        if folder.take_requests("stop"):
+        if folder.take_requests("stop") and not self._ending.is_interrupted:
             self._display.note("stopping at the end of the step, as asked", "yellow")
             self._ending.on_interrupt(signal.SIGTERM, time.monotonic())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import socket
 import time
 from collections import Counter, defaultdict
@@ -40,6 +41,8 @@ class Outpost:
     closing: Literal["notice", "set_aside"] | None = None
     checks_closing: int = 0
     is_warm: bool = False
+    was_isolated: bool = False
+    """A lighthouse here did not hear the other hosts."""
 
     @property
     def hostname(self) -> str:
@@ -154,6 +157,8 @@ class Deployment:
                 replica.actor.find_lighthouse.broadcast(listening)
 
     def stop_all(self) -> list[Future[None]]:
+        for stray in itertools.chain.from_iterable(self._strays.values()):
+            stray.stop()
         return [
             self._dismiss(post, _TIDYING_SECONDS if post.role == "host" else 0)
             for post in list(self.posts.values())

@@ -59,6 +59,10 @@ class Ending:
     def has_begun(self) -> bool:
         return (self._first_finish, self._interrupt) != (None, None)
 
+    @property
+    def is_interrupted(self) -> bool:
+        return self._interrupt is not None
+
     def halt(self, reason: str, now: float) -> None:
         self._halt = self._halt or (now, reason)
 
@@ -88,13 +92,13 @@ class Ending:
         self._checkpoint = max(step, self._checkpoint or 0)
         self._is_saved |= on_leaving and self._interrupt is not None
 
-    def on_resumed(self, step: int, now: float) -> None:
-        """Call before the progress goes back."""
+    def on_resumed(self, step: int, now: float, is_past: bool) -> None:
+        """Call before the progress goes back. One that is long past halts nothing."""
         self._checkpoint = step
         gained = self._progress.step > self._furthest
         self._furthest = max(self._furthest, self._progress.step)
         self._resumes_without_gain = 0 if gained else self._resumes_without_gain + 1
-        if self._resumes_without_gain >= _MAX_RESUMES_WITHOUT_GAIN:
+        if self._resumes_without_gain >= _MAX_RESUMES_WITHOUT_GAIN and not is_past:
             self.halt(f"every replica keeps failing before step {self._furthest + 1}", now)
 
     def on_retired(self, retired: Retired, now: float) -> None:
@@ -134,6 +138,8 @@ class Ending:
         # Those with the last step may have work left. The others came too late, or are stuck.
         placed = set(progress.active()) - set(progress.replicas_in(State.WAITING))
         if any(not waited or progress.reached[r] == progress.step for r in placed):
+            if waited and self._interrupt is not None and self._surrender is None:
+                return now - self._interrupt[0] > self._settings.silence_timeout
             return False
         for fault in progress.unsurvived:
             if fault.kind == "exception" and fault.came_after(progress.step):

@@ -45,6 +45,8 @@ class Committed:
     """Of the weights that the step began with."""
     requeued: Sequence[int] = ()
     """Shares of earlier steps whose replica was lost before every fragment had synced them."""
+    epoch: int = 0
+    """Of the reporter's view, if it has a seat."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Resumed:
     step: int
     reported: int
     """The last step that had been reported by then. Under DiLoCo it trails."""
+    epoch: int = 0
+    """Steps of an earlier one belong to the history that was lost."""
 
 
 @dataclass(frozen=True)

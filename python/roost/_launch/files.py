@@ -8,11 +8,14 @@ import os
 import shutil
 import tempfile
 from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from roost import _core
-from roost._launch.events import Checkpointed, CheckpointTrouble, Halted, Retired
+from roost._launch.display import say
+from roost._launch.events import Checkpointed, CheckpointTrouble
 from roost._launch.journal import Entry
 from roost._launch.plan import Plan
 from roost._launch.run_folder import RunFolder, checkpoint_path, checkpoint_steps, flush
@@ -49,29 +52,48 @@ def fingerprint(path: Path) -> dict[str, tuple[int, str]]:
     return prints
 
 
+@dataclass
+class _Offer:
+    files: dict[str, BinaryIO]
+    takers: int = 0
+
+
 class FileServer(JobMember):
-    """The files of an offer are open, so that they outlast being pruned."""
+    """The files of an offer are open, so that they outlast being pruned. Takers share them."""
 
     def __init__(self) -> None:
-        self._offers: dict[int, dict[str, BinaryIO]] = {}
+        self._offers: dict[int, _Offer] = {}
 
     @endpoint
     def offer(self, path: Path, deep: bool) -> tuple[int, dict[str, int]]:
         """A number for the offer, and the size of each file."""
         files: dict[str, BinaryIO] = {n: f.open("rb") for n, f in _files_at(path, deep).items()}
-        if len(self._offers) >= _MAX_OFFERS:
-            del self._offers[next(iter(self._offers))]
-        self._offers[number := _core.random_id()] = files
-        return number, {name: os.fstat(file.fileno()).st_size for name, file in files.items()}
+        facts = {name: os.fstat(file.fileno()) for name, file in files.items()}
+        number = hash(tuple((name, each.st_dev, each.st_ino) for name, each in facts.items()))
+        offer = self._offers.pop(number, _Offer(files))
+        self._offers[number] = offer  # As the newest.
+        offer.takers += 1
+        if offer.files is not files:
+            _close(files)
+        if len(self._offers) > _MAX_OFFERS:
+            _close(self._offers.pop(next(iter(self._offers))).files)
+        return number, {name: each.st_size for name, each in facts.items()}
 
     @endpoint
     def read(self, offer: int, name: str, offset: int, size: int) -> bytes:
-        return os.pread(self._offers[offer][name].fileno(), size, offset)
+        return os.pread(self._offers[offer].files[name].fileno(), size, offset)
 
     @endpoint
-    def withdraw(self, offer: int) -> None:
-        for file in self._offers.pop(offer, {}).values():
-            file.close()
+    def withdraw(self, number: int) -> None:
+        if (offer := self._offers.get(number)) is not None:
+            offer.takers -= 1
+            if not offer.takers:
+                _close(self._offers.pop(number).files)
+
+
+def _close(files: Mapping[str, BinaryIO]) -> None:
+    for file in files.values():
+        file.close()
 
 
 def fetch(server: FileServer, path: Path, target: Path, scratch: Path, deep: bool = True) -> bool:
@@ -164,19 +186,25 @@ class Courier(JobMember):
     @endpoint
     def bring(self, entry: Entry, host: FileServer, mirror: RunFolder) -> None:
         message = entry.message
-        is_finished = isinstance(message, Retired) and message.how == "finished"
-        try:
-            if isinstance(message, Checkpointed):
+        if isinstance(message, Checkpointed):
+            try:
                 self._bring_checkpoint(message.step, host, mirror)
-            elif is_finished and not self._folder.model.exists():
-                fetch(host, mirror.model, self._folder.model, self._folder.work)
-        except COPY_ERRORS as error:
-            cause = f"it could not be copied to the run folder: {error}"
-            if isinstance(message, Checkpointed):
+            except COPY_ERRORS as error:
+                cause = f"it could not be copied to the run folder: {error}"
                 message = CheckpointTrouble(message.step, "unwritten", cause)
-            else:
-                message = Halted(f"the model was saved on its host, but {cause}")
         self._job.hear_brought.broadcast(entry._replace(message=message))
+
+    @endpoint
+    def conclude(self, mirrors: Sequence[tuple[FileServer, RunFolder]]) -> None:
+        """Returns after all that was to be brought, and the model from whoever has saved it."""
+        for host, mirror in mirrors:
+            try:
+                if not self._folder.model.exists():
+                    fetch(host, mirror.model, self._folder.model, self._folder.work)
+            except SupervisionError:
+                continue
+            except COPY_ERRORS as error:
+                say(f"warning: the model could not be copied to the run folder: {error}")
 
     def _bring_checkpoint(self, step: int, host: FileServer, mirror: RunFolder) -> None:
         folder = self._folder.checkpoints

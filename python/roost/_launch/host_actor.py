@@ -22,6 +22,7 @@ from roost.actor import MeshFailure, endpoint
 
 _MIRROR_PREFIX = "roost-mirror-"
 _ANSWER_SECONDS = 300
+_SURVEY_SECONDS = 600
 _WARM_UP_SECONDS = 600
 
 
@@ -35,9 +36,16 @@ class HostActor(Steward, FileServer):
         self._reached_at, self._mark = reached_at, mark
         self._scratch: Path | None = None
         self._has_told_of_notice = False
+        self._result: Ready | Unfit | None = None
+        self._is_fetching = False  # That has deadlines of its own.
+        self._checks_surveying = 0
 
     @endpoint
-    def surveyed(self, result: Ready | Unfit) -> None:
+    def surveyed(self, result: Ready | Unfit, is_outdated: bool) -> None:
+        if isinstance(result, Unfit) and is_outdated:
+            self._begin()
+            return
+        self._result = result
         if isinstance(result, Ready):
             self._keep_journal_at(result.site)
         self._tell(result)
@@ -55,14 +63,23 @@ class HostActor(Steward, FileServer):
         if self._scratch is not None:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
+    def _on_adopted(self) -> None:
+        """The last controller may not have heard the result, or its end may have caused that."""
+        if isinstance(self._result, Ready):
+            self._tell(self._result)
+        elif self._result is not None:
+            self._begin()
+
     def _begin(self) -> None:
+        self._result, self._checks_surveying, headquarters = None, 0, self._headquarters
+
         def survey() -> None:
             result: Ready | Unfit
             try:
                 result = Ready(self._make_site(), os.getppid())
             except (ValueError, *COPY_ERRORS) as error:
                 result = Unfit(str(error))
-            self._own_mesh.surveyed.call_one(result)
+            self._own_mesh.surveyed.call_one(result, headquarters is not self._headquarters)
 
         threading.Thread(target=survey, daemon=True).start()  # Copies can take long.
 
@@ -75,6 +92,10 @@ class HostActor(Steward, FileServer):
         if self._has_notice and not self._has_told_of_notice:
             self._has_told_of_notice = True
             self._tell(Noticed())
+        self._checks_surveying += self._result is None and not self._is_fetching
+        if self._checks_surveying == self._plan.checks_in(_SURVEY_SECONDS):
+            self._checks_surveying += 1
+            self._tell(Unfit(f"its file system has not answered for {_SURVEY_SECONDS} s"))
 
     def _make_site(self) -> Site:
         plan, interface = self._plan, self._plan.settings.interface
@@ -99,8 +120,12 @@ class HostActor(Steward, FileServer):
                 target = path
             else:
                 target = copies[path] = self._own_scratch() / f"input-{number}" / path.name
-            if target != path:
-                fetch(depot, path, target, self._own_scratch(), deep=False)
+            if target != path and not target.exists():
+                self._is_fetching = True
+                try:
+                    fetch(depot, path, target, self._own_scratch(), deep=False)
+                finally:
+                    self._is_fetching = False
         return Site(socket.gethostname(), folder, is_mirror, copies, ip, listen)
 
     def _own_scratch(self) -> Path:

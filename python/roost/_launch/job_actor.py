@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,7 +20,6 @@ from roost._launch.events import (
     CheckpointTrouble,
     Committed,
     Fault,
-    Halted,
     Resumed,
     Retired,
     Started,
@@ -35,6 +34,7 @@ from roost._launch.stewards import Headquarters, JobMember, fault_from, repeat
 from roost._launch.tidings import (
     CaughtUp,
     Evicted,
+    Isolated,
     Listening,
     Noticed,
     OutOfTouch,
@@ -58,6 +58,7 @@ _PATIENCE_AT_START_SECONDS = 600
 _RECEIPT_SECONDS = 10
 _ROLL_CALL_SECONDS = 3
 _END_SECONDS = 10
+COPY_SECONDS = 3600
 
 
 class JobActor(JobMember):
@@ -69,6 +70,7 @@ class JobActor(JobMember):
         self._controller = controller
         self._budgets: dict[int | None, RestartBudget] = defaultdict(RestartBudget)
         self._stamps: dict[str, float] = {}
+        self._at_courier: Counter[str] = Counter()  # Entries, by their sources.
         self._drilled: set[int] = set()
         self._checks = 0
         self._is_done = False
@@ -103,6 +105,8 @@ class JobActor(JobMember):
         self._tell(CaughtUp())
         if any(retired.how == "finished" for retired in job.retired.values()):
             self._is_done = all(gone.values())  # The stewards have ended with their job.
+        for replica in job.replicas if self._is_done else ():
+            self._tell(Retired(replica, "late"))
         for post in sorted(job.posts.values(), key=lambda post: post.role != "host"):
             cause = absent.get(post.outpost.host.address) or gone.get(post.child.name)
             if cause is not None and post.child.name in job.posts and not self._is_done:
@@ -116,7 +120,14 @@ class JobActor(JobMember):
         self._hear(entry)
 
     @endpoint
+    def is_another_leaving(self, replica: int) -> bool:
+        job = self._job
+        closing = [address for address, outpost in job.outposts.items() if outpost.closing]
+        return any(guest != replica for each in closing for guest in job.placement.guests(each))
+
+    @endpoint
     def hear_brought(self, entry: Entry) -> None:
+        self._at_courier[entry.source] -= 1
         self._act_on(entry)
 
     @endpoint
@@ -183,11 +194,20 @@ class JobActor(JobMember):
         self._ladder.check()
         self._checks += 1
         if plan.settings.detach and self._checks % plan.checks_in(_RECEIPT_SECONDS) == 0:
-            self._tell(Receipt(self._stamps))
+            told = {name: at for name, at in self._stamps.items() if not self._at_courier[name]}
+            self._tell(Receipt(told))
 
     @endpoint
     def finish(self) -> None:
         self._is_done = True
+        # A mirror goes with its steward.
+        has_finished = any(each.how == "finished" for each in self._job.retired.values())
+        mirrors = [
+            (outpost.steward.actor, outpost.site.folder)
+            for outpost in self._job.outposts.values()
+            if outpost.steward and outpost.site and outpost.site.is_mirror and has_finished
+        ]
+        _trouble_with(self._courier.conclude.call_one(mirrors), time.monotonic() + COPY_SECONDS)
         deadline = time.monotonic() + _END_SECONDS
         for ending in self._job.stop_all():
             _trouble_with(ending, deadline)
@@ -233,6 +253,7 @@ class JobActor(JobMember):
             and site.is_mirror
             and isinstance(entry.message, Checkpointed | Retired)
         ):
+            self._at_courier[entry.source] += 1
             self._courier.bring.broadcast(entry, steward.actor, site.folder)
         else:
             self._act_on(entry)
@@ -244,9 +265,16 @@ class JobActor(JobMember):
         if isinstance(message, _FACTS):
             if isinstance(message, Committed) and message.reporter in message.replicas:
                 ladder.on_work(message.reporter)
+                self._budgets.pop(message.reporter, None)
+                self._budgets.pop(None, None)
             self._tell(message, stamp)
         elif post is None or self._is_done:
             return
+        elif isinstance(message, Unfit) and post.role != "host":
+            self._give_up_on(post, message.reason)
+        elif isinstance(message, Isolated):
+            ladder.on_isolated(post)
+            ladder.settle()
         elif isinstance(message, Ready | Unfit | Noticed):
             self._on_host_news(post.outpost, message, stamp)
         elif isinstance(message, Listening):
@@ -274,6 +302,8 @@ class JobActor(JobMember):
             outpost.site = news.site
             self._tell(Started("host", news.site.hostname, news.agent_pid), stamp)
             self._ladder.on_ready(outpost)
+            if not (self._job.has_begun or all(o.site for o in self._job.outposts.values())):
+                return  # Not worth publishing, since a new controller is told again.
         self._ladder.settle()
 
     def _count(self, fault: Fault, replica: int, now: float) -> None:
@@ -290,7 +320,7 @@ class JobActor(JobMember):
             with contextlib.suppress(TimeoutError):
                 if steward.actor.answer.call_one().exception(timeout=0) is not None:
                     post = self._job.posts[steward.name]
-        if post.role == "host" and not post.outpost.closing and self._is_out_of_touch(post):
+        if not post.outpost.closing and self._is_out_of_touch(post):
             self._is_done = True
             self._tell(OutOfTouch())
             return
@@ -311,23 +341,23 @@ class JobActor(JobMember):
             self._ladder.lose(post.outpost, fault.cause)
             return
         self._tell(fault)
-        if post.replica is None:
-            job.stop_keeper()
-        elif post.outpost.closing or job.is_winding_down:
+        if post.replica is not None and (post.outpost.closing or job.is_winding_down):
             self._tell(self._ladder.on_retired(Retired(post.replica, "left")))
             return
+        if (delay := self._budgets[post.replica].next_delay()) is None:
+            self._give_up_on(post, f"the {fault.role} fails at every start")
+        elif post.replica is None:
+            job.stop_keeper()
+            time.sleep(delay)
         else:
             job.stop_replica(post.replica, is_dead=True)
-        budget = self._budgets[post.replica]
-        if post.child.was_stable():
-            budget.reset()
-        if (delay := budget.next_delay()) is None:
-            self._is_done = True
-            self._tell(Halted(f"the {fault.role} fails at every start"))
-            return
-        time.sleep(delay)
-        if post.replica is not None:
+            time.sleep(delay)
             job.start_replica(post.replica)
+
+    def _give_up_on(self, post: Post, reason: str) -> None:
+        self._budgets.pop(post.replica, None)
+        self._is_done = not self._ladder.on_hopeless(post, reason)
+        self._ladder.settle()
 
 
 def _trouble_with(answer: Future[Any], deadline: float) -> str | None:

@@ -13,6 +13,8 @@ from typing import BinaryIO, NamedTuple
 from roost._launch.tidings import ToJobActor
 from roost._private_files import check_own
 
+_ENTRIES_IN_MEMORY = 4096
+
 
 class Entry(NamedTuple):
     stamp: float
@@ -63,10 +65,12 @@ def _privately(path: str, flags: int) -> int:
 def read_journals(folder: Path) -> Iterator[Entry]:
     """In the order of their stamps."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    return heapq.merge(*map(_entries_in, paths), key=lambda entry: entry.stamp)
+    batch_size = max(_ENTRIES_IN_MEMORY // max(len(paths), 1), 8)
+    streams = (_entries_in(path, batch_size) for path in paths)
+    return heapq.merge(*streams, key=lambda entry: entry.stamp)
 
 
-def _entries_in(path: Path) -> Iterator[Entry]:
+def _entries_in(path: Path, batch_size: int) -> Iterator[Entry]:
     """In batches, since a job can have more journals than a process may have open files."""
     offset, is_whole = 0, False
     while not is_whole:
@@ -75,7 +79,7 @@ def _entries_in(path: Path) -> Iterator[Entry]:
             check_own(path, os.fstat(file.fileno()))
             file.seek(offset)
             try:
-                while len(batch) < 256:
+                while len(batch) < batch_size:
                     batch.append(pickle.load(file))
             except (EOFError, pickle.UnpicklingError):  # The last may be cut short.
                 is_whole = True

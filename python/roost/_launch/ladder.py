@@ -31,7 +31,8 @@ class Ladder:
         self._job = deployment
         self._placement = deployment.placement
         self._tell = tell
-        self._hosts_in_vain: Counter[int] = Counter()
+        self._hosts_in_vain: Counter[int | None] = Counter()  # None is for the lighthouse.
+        self._has_fled_isolation = False
 
     def settle(self) -> None:
         job = self._job
@@ -52,6 +53,27 @@ class Ladder:
 
     def on_work(self, replica: int) -> None:
         self._hosts_in_vain.pop(replica, None)
+        self._hosts_in_vain.pop(None, None)
+        self._has_fled_isolation = False
+
+    def on_hopeless(self, post: Post, reason: str) -> bool:
+        """What it runs keeps failing on that host. Returns whether another is worth a try."""
+        self._hosts_in_vain[post.replica] += 1
+        if len(self._job.outposts) == 1 or self._hosts_in_vain[post.replica] >= _MAX_HOSTS_IN_VAIN:
+            self._tell(Halted(reason))
+            return False
+        self.lose(post.outpost, reason, "unfit")
+        return True
+
+    def on_isolated(self, keeper: Post) -> None:
+        """If the replicas' hosts answer here, the lighthouse's is to blame. It moves only once."""
+        job, outpost = self._job, keeper.outpost
+        homes = [job.outposts[home[0]] for home in self._placement.homes.values()]
+        answering = sum(home is not outpost and home.unanswered <= 1 for home in homes)
+        if self._has_fled_isolation or job.store_keeper or 2 * answering <= len(homes):
+            return
+        self._has_fled_isolation = outpost.was_isolated = True
+        self._move_lighthouse(keeper, "it does not hear most of the replicas")
 
     def on_fault(self, fault: Fault, now: float) -> None:
         """Of a kind that the machine may be to blame for."""
@@ -89,7 +111,7 @@ class Ladder:
     def close(self, outpost: Outpost, why: Literal["notice", "set_aside"]) -> None:
         """Its replicas leave at the end of a step."""
         job = self._job
-        if outpost.closing is not None:
+        if outpost.closing is not None or (why == "set_aside" and outpost is job.store_keeper):
             return
         outpost.closing = why
         self._tell(HostNews(outpost.hostname, why))
@@ -130,11 +152,13 @@ class Ladder:
         for outpost in closing:
             outpost.checks_closing += 1
         if keeper is not None and self._is_cut_off(keeper):
-            cause = "its host does not answer"
-            self._tell(Fault("lighthouse", None, "silent", cause, keeper.outpost.hostname))
-            job.stop_keeper()
+            self._move_lighthouse(keeper, "its host does not answer")
         if closing or job.keeper is not keeper:
             self.settle()
+
+    def _move_lighthouse(self, keeper: Post, cause: str) -> None:
+        self._tell(Fault("lighthouse", None, "silent", cause, keeper.outpost.hostname))
+        self._job.stop_keeper()
 
     def _is_cut_off(self, keeper: Post) -> bool:
         limit = max(self._plan.checks_in(self._settings.silence_timeout) // 2, 2)
@@ -171,6 +195,7 @@ class Ladder:
         self._hosts_in_vain[replica] += 1
         if (
             len(self._job.outposts) == len(homes)
+            or self._job.store_keeper in homes
             or self._hosts_in_vain[replica] >= _MAX_HOSTS_IN_VAIN
         ):
             return False
@@ -188,6 +213,7 @@ class Ladder:
         ranked = [
             (
                 outpost.unanswered > 1,
+                outpost.was_isolated,
                 site.is_mirror,
                 len(self._placement.guests(address)),
                 index,

@@ -43,7 +43,13 @@ class Launch:
         )
 
     def conclude(self, log: EventLog, summary: Summary) -> Results:
-        results = self.results()
+        try:
+            results = self.results()
+        except OSError as error:
+            raise JobFailed(
+                f"The job took its last step, but its result is not in the run folder: {error}.\n"
+                "The same command resumes from the last checkpoint."
+            ) from None
         log.write("run_finished", **asdict(summary), **results)
         return results
 

@@ -28,7 +28,7 @@ from roost._launch.stewards import (
     on_notice,
     own_host,
 )
-from roost._launch.tidings import Evicted, Listening, ToJobActor
+from roost._launch.tidings import Evicted, Isolated, Listening, ToJobActor, Unfit
 from roost._launch.trainer_actor import Saboteur
 from roost.actor import MeshFailure, endpoint
 from roost.actor._runtime import process
@@ -49,6 +49,7 @@ class LighthouseActor(JobMember):
     def __init__(self, plan: Plan, site: Site, depot: Depot, owner: LighthouseKeeper) -> None:
         on_notice(lambda: None)  # The replicas need it in order to leave.
         self._owner = owner
+        self._heard_few = False
         owner.pass_on.broadcast(Started("lighthouse", site.hostname, os.getpid()))
         settings = plan.settings
         # A detached job must not need its controller, at the price that this cannot move.
@@ -73,7 +74,10 @@ class LighthouseActor(JobMember):
 
     @endpoint
     def answer(self) -> None:
-        pass
+        hears_few = self._lighthouse.hears_few
+        if hears_few and not self._heard_few:
+            self._owner.pass_on.broadcast(Isolated())
+        self._heard_few = hears_few
 
     @endpoint
     def give_up(self, error: RoostError) -> None:
@@ -212,7 +216,7 @@ class LighthouseKeeper(Steward):
             self._budget.reset()
         if (delay := self._budget.next_delay()) is None:
             self._has_given_up = True
-            self._tell(Halted("the lighthouse fails at every start"))
+            self._tell(Unfit("the lighthouse fails at every start"))
         else:
             time.sleep(delay)
             self._begin()

@@ -41,6 +41,7 @@ class Progress:
         self._early: dict[int, Committed] = {}
         self._last_time = 0.0
         self._resumed_at = 0
+        self._first_epoch = 0
         self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # Seconds and weight.
         self._undisturbed: deque[float] = deque(maxlen=200)
         self._disturbed: list[float] = []  # Until there are steps to compare them with.
@@ -83,6 +84,7 @@ class Progress:
 
     def on_resumed(self, resumed: Resumed) -> None:
         self.step, self._resumed_at = resumed.reported, resumed.step
+        self._first_epoch = resumed.epoch
         self._early.clear()
 
     def on_trainer_started(self, replica: int) -> None:
@@ -115,6 +117,8 @@ class Progress:
 
     def on_committed(self, report: Committed, now: float) -> list[Committed]:
         """The steps that are news, each once and in order."""
+        if 0 < report.epoch < self._first_epoch:
+            return []  # It was held up on its way.
         self.reached[report.reporter] = report.step
         if report.step > self.step:
             self._early.setdefault(report.step, report)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from roost._launch.drills import Strike
 from roost._launch.events import Committed, Event, Fault, Joined, Retired
-from roost._launch.files import Depot
 from roost._launch.plan import Plan
 from roost._launch.restarts import RestartBudget
 from roost._launch.site import Site
@@ -80,8 +79,8 @@ class ReplicaActor(Steward):
             _overwrite(self._posting.lighthouse_file, listening.address)
 
     @endpoint
-    def depot(self) -> Depot:
-        return self._headquarters.depot
+    def headquarters(self) -> Headquarters:
+        return self._headquarters
 
     @endpoint
     def describe(self) -> str:
@@ -185,7 +184,7 @@ class ReplicaActor(Steward):
         delay = self._budget.next_delay(_COST_OF_BEING_CUT_OFF if fault.kind == "cut_off" else 1)
         if self._is_leaving or self._knows_of_notice():
             self._tell(self._departure())
-        elif self._restarts == self._plan.settings.max_restarts:
+        elif (most := self._plan.settings.max_restarts) is not None and self._restarts >= most:
             self._tell(Retired(self._replica, "abandoned"))
         elif delay is None:
             self._tell(Retired(self._replica, "unwell"))

@@ -177,6 +177,7 @@ class Steward(JobMember):
         self._headquarters, self._checks_alone = headquarters, 0
         if self._journal is not None:
             self._journal.seal()
+        self._on_adopted()
 
     @endpoint
     def forget_until(self, stamp: float) -> None:
@@ -192,6 +193,9 @@ class Steward(JobMember):
         pass
 
     def _tick(self) -> None:
+        pass
+
+    def _on_adopted(self) -> None:
         pass
 
     def _on_notice(self) -> None:

@@ -92,6 +92,7 @@ class Tenancy:
         self._remember()
         patience = min(self._settings.start_timeout, _seconds("mesh_attach_config_timeout"))
         troubles = reach_all(self.job, self.job._await_hosts(self._heed_stop), patience)
+        self._remember()
         hosts = [host for host, trouble in troubles.items() if trouble is None]
         causes = [trouble for trouble in troubles.values() if trouble is not None]
         if len(hosts) < self._settings.working_hosts:

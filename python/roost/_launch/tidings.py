@@ -20,7 +20,7 @@ class Ready:
 
 @dataclass(frozen=True)
 class Unfit:
-    """A host cannot."""
+    """A host cannot, or cannot keep the lighthouse running."""
 
     reason: str
 
@@ -47,7 +47,12 @@ class Evicted:
     fault: Fault
 
 
-ToJobActor = Event | Ready | Unfit | Noticed | Listening | Evicted
+@dataclass(frozen=True)
+class Isolated:
+    """The lighthouse hears fewer than half of the replicas."""
+
+
+ToJobActor = Event | Ready | Unfit | Noticed | Listening | Evicted | Isolated
 
 
 @dataclass(frozen=True)

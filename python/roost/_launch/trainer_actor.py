@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 import traceback
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -104,11 +105,18 @@ class TrainerActor(JobMember):
             self._retire(Retired(member.replica, "finished", self._completed))
 
     def _fetch_checkpoints(self) -> None:
-        if self._site.is_mirror:
-            # Without a controller, those that this host has written are all there is.
-            with contextlib.suppress(SupervisionError):
-                depot = self._owner.depot.call_one().get()
-                fetch_checkpoints(depot, self._plan.folder, self._site.folder)
+        if self._plan.settings.is_local:
+            return
+        # Without a controller, those that this host sees are all there is.
+        with contextlib.suppress(SupervisionError):
+            headquarters = self._owner.headquarters.call_one().get()
+            # One that leaves on notice gives up its seat before it writes its checkpoint.
+            deadline = time.monotonic() + self._plan.settings.hang_timeout
+            asking = headquarters.job.is_another_leaving
+            while asking.call_one(self._membership.replica).get() and time.monotonic() < deadline:
+                time.sleep(self._plan.check_seconds)
+            if self._site.is_mirror:
+                fetch_checkpoints(headquarters.depot, self._plan.folder, self._site.folder)
 
     def _retire(self, retired: Retired) -> None:
         self._owner.trainer_ended.broadcast(self._membership.incarnation, self._rank, retired)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import faulthandler
 import math
 import os
@@ -15,7 +16,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from roost import _core
-from roost._launch.events import Event
+from roost._launch.events import Committed, Event, Resumed
 from roost._launch.membership import Broadcast, JobOver, Left, Membership
 from roost.ft._errors import error_for
 from roost.ft._state import Snapshot
@@ -122,8 +123,11 @@ class Session:
                 signal.signal(number, handle)
 
     def report(self, event: Event) -> None:
-        if self.rank == 0:
-            self.membership.report(event)
+        if self.rank != 0:
+            return
+        if isinstance(event, Committed | Resumed):
+            event = dataclasses.replace(event, epoch=self.participant.epoch)
+        self.membership.report(event)
 
     def next_turn(self, while_idle: Callable[[], None] = lambda: None) -> object:
         """The next Proceed, Compute or Commit."""
