@@ -17,6 +17,7 @@ from roost.actor import HostMesh, SupervisionError
 from roost.actor._runtime import started_process
 from roost.actor._waiting import block
 from roost.actor._workers import Host, check_editions, mesh_of, reach
+from roost.job._trait import JobError as JobError
 from roost.job._trait import JobState, JobTrait
 
 MAX_HOSTS = 1 << 16
@@ -26,10 +27,6 @@ _QUIET_SECONDS = 10
 _FIRST_CONTACT_SECONDS = 600
 
 _given_out: weakref.WeakKeyDictionary[HostsJob, list[HostMesh]] = weakref.WeakKeyDictionary()
-
-
-class JobError(_core.RoostError):
-    """A job could not be launched, or has ended. The message has the scheduler's own reason."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +122,10 @@ class HostsJob(JobTrait):
         except JobError:
             return False
         return True
+
+    def _stand_in_for(self, spec: JobTrait) -> None:
+        assert isinstance(spec, HostsJob)
+        self._start_timeout = spec._start_timeout
 
     def kill(self) -> None:
         """Stops this program's procs first, so that their end is no failure."""

@@ -13,11 +13,16 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from roost import _core
 from roost._private_files import load_pickle, save_pickle
 from roost.actor import HostMesh
 from roost.actor._left_out import left_out
 
 DEFAULT_CACHE = ".roost/job_state.pkl"
+
+
+class JobError(_core.RoostError):
+    """A job could not be launched, or has ended. The message has the scheduler's own reason."""
 
 
 class JobState:
@@ -43,6 +48,7 @@ class JobTrait(abc.ABC):
     """
 
     _active = False
+    _has_served = False  # Whether `state` has given its hosts since the launch.
     _stand_in: JobTrait | None = None  # The cached job that serves in place of this one.
 
     @property
@@ -59,20 +65,26 @@ class JobTrait(abc.ABC):
     def state(self, cached_path: str | os.PathLike[str] | None = DEFAULT_CACHE) -> JobState:
         """Connects to the job's hosts, and launches them unless the cache has a job that will do.
 
-        A cached job that will not do is killed. One that this call launches in vain is too.
+        A cached job that will not do is killed. One that this call launches in vain is too, and
+        so is one that fails before it has ever given its hosts.
         """
-        if self.active:
-            return (self._stand_in or self)._state()
+        was_active, entry = self.active, None
         try:
             if cached_path is None:
                 self.apply()
-            else:
-                self._reuse_or_launch(Path(cached_path))
-            return (self._stand_in or self)._state()
-        except BaseException:
-            if self._active:
+            elif not was_active:
+                entry = self._reuse_or_launch(Path(cached_path))
+            state = (self._stand_in or self)._state()
+        except BaseException as error:
+            has_failed = isinstance(error, JobError) and not (self._stand_in or self)._has_served
+            if has_failed or (self._active and not was_active):
                 self.kill()
             raise
+        job = self._stand_in or self
+        if cached_path is not None and entry is not None and not job._has_served:
+            _mark_as_served(Path(cached_path), entry)
+        job._has_served = True
+        return state
 
     def kill(self) -> None:
         """Ends the job, and all that runs on its hosts."""
@@ -80,7 +92,7 @@ class JobTrait(abc.ABC):
             self._stand_in.kill()
         elif self._active:
             self._kill()
-        self._active, self._stand_in = False, None
+        self._active, self._has_served, self._stand_in = False, False, None
 
     def dump(self, filename: str | os.PathLike[str]) -> None:
         save_pickle(Path(filename), self)
@@ -102,16 +114,22 @@ class JobTrait(abc.ABC):
     @abc.abstractmethod
     def _kill(self) -> None: ...
 
-    def _reuse_or_launch(self, cache: Path) -> None:
+    def _stand_in_for(self, spec: JobTrait) -> None:  # noqa: B027
+        """Takes over what `spec` may have of its own, though this job can run it."""
+
+    def _reuse_or_launch(self, cache: Path) -> bytes:
+        """Returns what the cache then holds."""
         with _locked(cache):
             if cache.exists():
                 cached = job_load(cache)
                 if cached.active and cached.can_run(self):
+                    cached._stand_in_for(self)
                     self._stand_in = cached
-                    return
+                    return cache.read_bytes()
                 _retire(cached)
             self.apply()
             self.dump(cache)  # Before the wait, so that a program that dies in it can come back.
+            return cache.read_bytes()
 
     def enable_telemetry(self, *args: Any, **kwargs: Any) -> NoReturn:
         left_out("SQL telemetry")
@@ -135,6 +153,14 @@ def _checked(job: object, source: str) -> JobTrait:
     if not isinstance(job, JobTrait):
         raise ValueError(f"{source} holds no job")
     return job
+
+
+def _mark_as_served(cache: Path, entry: bytes) -> None:
+    with _locked(cache):
+        if cache.exists() and cache.read_bytes() == entry:  # Or another job has taken its place.
+            cached = job_load(cache)
+            cached._has_served = True
+            cached.dump(cache)
 
 
 def _retire(cached: JobTrait) -> None:
