@@ -11,6 +11,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,7 +24,13 @@ import obedience
 from roost._launch.options import InputError
 from roost._launch.whereabouts import Whereabouts
 from roost._tokens import write_token
-from roost.job import JobError, _kubernetes_manifests, _kubernetes_roll, job_load
+from roost.job import (
+    JobError,
+    _kubernetes_forward,
+    _kubernetes_manifests,
+    _kubernetes_roll,
+    job_load,
+)
 from roost.job._hosts import Terms
 from roost.job.kubernetes import ImageSpec, KubernetesJob, job_for
 from support import PATIENCE, REPOSITORY, Command, Job, wait_for
@@ -279,6 +286,14 @@ def test_a_leaving_pod_is_listed_until_it_ends_and_pods_come_back(space):
     assert sorted(p["metadata"]["name"] for p in space.get("pods")) == sorted([old.name, new.name])
     with contextlib.suppress(AssertionError):
         space.kubectl("exec", old.name, "-c", "main", "--", "/box/busybox", "touch", "/tmp/go")
+
+    # A later controller that is locked out must not take that for the end of the job.
+    config = space.kubeconfig.read_text()
+    for text, problem in ((config.replace('"token": "', '"token": "x'), "refused"), ("", "log in")):
+        space.kubeconfig.write_text(text)
+        with pytest.raises(ConnectionError, match=problem):
+            pickle.loads(job.dumps())._roll()
+    space.kubeconfig.write_text(config)
     pickle.loads(job.dumps()).kill()
     assert space.leftovers() == []
 
@@ -393,6 +408,30 @@ def test_training_outlives_the_deleted_pod_of_the_lighthouse(tmp_path, space):
 
 
 # What follows asks nothing of the cluster.
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "error"),
+    [(socket.socket, "accept", OSError), (threading.Thread, "start", RuntimeError)],
+)
+def test_a_forward_outlives_a_shortage(monkeypatch, owner, method, error):
+    def fail_once(_):
+        monkeypatch.setattr(owner, method, usual)
+        raise error
+
+    def open_tunnel(*_):
+        served.release()
+        raise ConnectionError
+
+    usual, served = getattr(owner, method), threading.Semaphore(0)
+    monkeypatch.setattr(_kubernetes_forward, "open_tunnel", open_tunnel)
+    with contextlib.closing(_kubernetes_forward.Forward(None, "pod", 1)) as forward:
+        monkeypatch.setattr(owner, method, fail_once)
+        for _ in range(3):
+            with socket.socket(socket.AF_UNIX) as caller:
+                caller.connect(forward.address.replace("ipc://@", "\0"))
+        assert served.acquire(timeout=PATIENCE)
+        assert served.acquire(timeout=PATIENCE)
 
 
 def described(folder, **flags):

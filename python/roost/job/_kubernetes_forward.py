@@ -17,6 +17,7 @@ from roost import _core
 from roost.job._kubernetes_api import REQUEST_SECONDS, Api, failure, from_extra
 
 _CHUNK = 1 << 18
+_RETRY_SECONDS = 0.1
 _BINARY, _CLOSE, _PING, _PONG = 2, 8, 9, 10
 # Each message begins with its channel, and each channel with the port's number.
 _DATA_CHANNEL = b"\0"
@@ -61,6 +62,7 @@ class Forward:
         name = f"roost-{_core.random_id():016x}"
         self.address = f"ipc://@{name}"
         self._target = api, pod, port
+        self._closed = threading.Event()
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{name}")
         self._listener.listen()
@@ -68,14 +70,25 @@ class Forward:
 
     def close(self) -> None:
         """Connections that are open go on until either side ends them."""
+        self._closed.set()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
 
     def _accept(self) -> None:
-        with self._listener, contextlib.suppress(OSError):
-            while True:
-                local, _ = self._listener.accept()
-                threading.Thread(target=self._serve, args=(local,), daemon=True).start()
+        with self._listener:
+            while not self._closed.is_set():
+                try:
+                    self._accept_one()
+                except (OSError, RuntimeError):  # Out of descriptors or threads, for now.
+                    self._closed.wait(_RETRY_SECONDS)
+
+    def _accept_one(self) -> None:
+        local, _ = self._listener.accept()
+        try:
+            threading.Thread(target=self._serve, args=(local,), daemon=True).start()
+        except RuntimeError:
+            local.close()
+            raise
 
     def _serve(self, local: socket.socket) -> None:
         # Whatever fails, the one who dialled sees a connection that has broken.

@@ -62,7 +62,6 @@ class RollCall:
     def __init__(self, api: Api) -> None:
         self.api = api
         self.seats: dict[str, Seat] = {}
-        self.was_whole = False
         self._listed: set[str] = set()
         self._forwards: dict[str, Forward] = {}
         self._may_forward = False
@@ -77,7 +76,9 @@ class RollCall:
         while self._forwards:
             self._forwards.popitem()[1].close()
 
-    def take(self, meshes: Mapping[str, list[Slot]], ports: Mapping[str, int]) -> Roll:
+    def take(
+        self, meshes: Mapping[str, list[Slot]], ports: Mapping[str, int], was_whole: bool
+    ) -> Roll:
         hosts: list[Host | None] = []
         listed: set[str] = set()
         absent: list[tuple[str, int, Slot]] = []
@@ -96,7 +97,7 @@ class RollCall:
         present = {pod.uid for slots in meshes.values() for slot in slots for pod in slot.pods}
         for uid in self._forwards.keys() - present:
             self._forwards.pop(uid).close()
-        return Roll(hosts, self._explain(absent))
+        return Roll(hosts, self._explain(absent, was_whole))
 
     def _serving(self, slot: Slot) -> Pod | None:
         # A pod that is leaving still finishes its step. And heartbeats tell better than a node's
@@ -123,7 +124,7 @@ class RollCall:
             self._forwards[pod.uid] = Forward(self.api, pod.name, port)
         return Host(address, pod.name, self._forwards[pod.uid].address)
 
-    def _explain(self, absent: list[tuple[str, int, Slot]]) -> str:
+    def _explain(self, absent: list[tuple[str, int, Slot]], was_whole: bool) -> str:
         """Raises JobError for a mesh that can never start."""
 
         @functools.cache
@@ -148,12 +149,11 @@ class RollCall:
                 is_hopeless = not status.get("failed") and bool(_REFUSED.search(reason))
             else:
                 subject, reason, is_hopeless = f"rank {rank} of {mesh}", "has no pod", False
-            is_first_start = slot.job is not None and slot.generation == 0 and not self.was_whole
+            is_first_start = slot.job is not None and slot.generation == 0 and not was_whole
             if is_hopeless and is_first_start:
                 raise JobError(f"{subject}: {reason}")
             if reason:
                 reasons.setdefault(reason, subject)
-        self.was_whole |= not absent
         shown = list(reasons.items())[:_REASONS_SHOWN]
         return "; ".join(f"{subject}: {reason}" for reason, subject in shown)
 

@@ -52,6 +52,7 @@ class KubernetesJob(HostsJob):
         self._name = "roost-JOB"
         self._pods: dict[str, OwnPods | FoundPods] = {}
         self._is_awaited = False
+        self._was_whole = False
         self._roll_call: RollCall | None = None
         self._replacer: Replacements | None = None
 
@@ -145,7 +146,7 @@ class KubernetesJob(HostsJob):
             raise RuntimeError("a KubernetesJob has no batch mode; run the script in a pod")
         if not self._meshes:
             raise ValueError("the job has no mesh; call add_mesh")
-        self._name = f"roost-{secrets.token_hex(5)}"
+        self._name, self._was_whole = f"roost-{secrets.token_hex(5)}", False
         if self._own:
             # A job has one token, and pods that the user runs have theirs already.
             token = new_token() if self._own == self._pods else user_token()
@@ -165,12 +166,16 @@ class KubernetesJob(HostsJob):
             self._is_awaited = False
 
     def _roll(self) -> Roll:
+        self._was_whole |= self._has_served
         try:
-            return self._take_roll()
-        except Refusal as refusal:
-            if not self._connected().was_whole:
+            roll = self._take_roll()
+        except JobError as error:
+            is_locked_out = isinstance(error, Refusal) or self._roll_call is None
+            if not (is_locked_out and self._was_whole):
                 raise
-            raise ConnectionError(str(refusal)) from None  # Credentials lapse; the job lives on.
+            raise ConnectionError(str(error)) from None  # Credentials lapse; the job lives on.
+        self._was_whole |= None not in roll.hosts
+        return roll
 
     def _take_roll(self) -> Roll:
         api = self._connected().api
@@ -180,7 +185,8 @@ class KubernetesJob(HostsJob):
             mesh: pods.slots(api, self._meshes[mesh]) if isinstance(pods, FoundPods) else own[mesh]
             for mesh, pods in self._pods.items()
         }
-        roll = self._connected().take(meshes, {mesh: p.port for mesh, p in self._pods.items()})
+        ports = {mesh: pods.port for mesh, pods in self._pods.items()}
+        roll = self._connected().take(meshes, ports, self._was_whole)
         if own:
             self._check_alive([slot for slots in own.values() for slot in slots], roll)
             self._replacements().retire_superseded(own)
