@@ -4,21 +4,24 @@ import contextlib
 import json
 import os
 import pickle
+import re
 import shlex
 import signal
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from obedience import SCRIPT, Run, alone, history_in
-from roost.job import JobError
+from roost.job import JobError, _slurm_replacing, job_load
 from roost.job._hosts import Terms
+from roost.job._slurm_options import SbatchOptions
 from roost.job.slurm import SlurmJob
-from support import PATIENCE, Job, wait_for
+from support import PATIENCE, Job, is_running, wait_for
 
 pytestmark = pytest.mark.skipif("SLURM_RIG" not in os.environ, reason="needs slurm.sh")
 
@@ -54,6 +57,11 @@ def queue(field="JobID", *flags):
     return run("squeue", "--noheader", f"--Format={field}:", *flags).splitlines()
 
 
+def poll(condition, what):
+    """Like `wait_for`, but sparing of slurmctld."""
+    return wait_for(lambda: condition() or time.sleep(0.05), what)
+
+
 def of_job(job, field):
     return "\n".join(queue(field, "--states=all", f"--jobs={job}"))
 
@@ -66,6 +74,13 @@ def program(folder, arguments, then=""):
     path = folder / "program.py"
     path.write_text(f"from roost.job.slurm import SlurmJob\njob = SlurmJob({arguments}){ASK}{then}")
     return path
+
+
+def with_startup_code(folder, code):
+    """An option for sbatch, with which each Python of the job runs that code first."""
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text(code)
+    return f"--export=ALL,PYTHONPATH={folder / 'site'}"
 
 
 def nodes_in(answer):
@@ -105,12 +120,17 @@ def cluster(tmp_path, monkeypatch):
     yield
     left = queue()
     if left:
-        print(run("scontrol", "show", "job", left[0]), run("sinfo", "--list-reasons"))
-        print(run("tail", "--lines=20", *Path(os.environ["SLURM_RIG"]).glob("slurm*.log")))
+        print(run("scontrol", "show", "job", left[0]), run("sinfo", "--Node", "--format=%N %t %C"))
+        print(run("tail", "--lines=40", Path(os.environ["SLURM_RIG"], "slurmctld.log")))
         run("scancel", *left)
-    for node in set(run("sinfo", "--noheader", "--Node", "--states=down", "--format=%N").split()):
-        run("scontrol", "update", f"nodename={node}", "state=resume")
-    wait_for(lambda: not queue(), "an empty queue")
+    poll(lambda: not queue(), "an empty queue")
+    if down := run("sinfo", "--noheader", "--partition=main", "--states=down", "--format=%N"):
+        run("scontrol", "update", f"nodename={down.strip()}", "state=resume")
+        # SLURM 22.05 still counts a node that has left an exclusive job as taken, which shows
+        # once its next job has ended. This has it count anew.
+        run("scontrol", "reconfigure")
+    # A node that has been resumed is "idle*", and gets no job, until it has answered.
+    poll(lambda: set(run("sinfo", "--noheader", "--format=%t").split()) == {"idle"}, "idle nodes")
     assert not left
 
 
@@ -137,6 +157,8 @@ def test_a_job_is_launched_once_and_found_again_and_text_stays_text(tmp_path):
     arguments = f"{{'a': 3, 'b': 1}}, {str(python)!r}, {options!r}, job_name={HOSTILE!r}"
     path = program(folder, arguments + ", time_limit='5'")
     variables = {**os.environ, "TEXT": HOSTILE, "SQUEUE_PARTITION": "urgent"}
+    (tmp_path / "greeting").write_text("echo Welcome")
+    variables["BASH_ENV"] = str(tmp_path / "greeting")
 
     first = json.loads(run(sys.executable, path, cwd=folder, env=variables))
     assert nodes_in(first) == {"a": ["n1", "n2", "n3"], "b": ["n4"]}
@@ -151,6 +173,15 @@ def test_a_job_is_launched_once_and_found_again_and_text_stays_text(tmp_path):
 
     again = json.loads(run(sys.executable, path, cwd=folder))
     assert [host["SLURM_JOB_ID"] for host in again["a"] + again["b"]] == [job] * 4
+
+    # A job that has served is not given up for a host that is missing.
+    cached = job_load(folder / ".roost/job_state.pkl")
+    cached._start_timeout = 0.01
+    host_process("n4").kill()
+    poll(lambda: None in listed(cached), "the host was dropped")
+    with pytest.raises(JobError, match="3 of the job's 4 hosts are up"):
+        cached.state()
+    assert queue() == [job]
 
     other = program(folder, "{'a': 2}", then="job.kill()")
     assert nodes_in(json.loads(run(sys.executable, other, cwd=folder))) == {"a": ["n1", "n2"]}
@@ -176,7 +207,7 @@ except RuntimeError as error:
     assert nodes_in(json.loads(answer)) == {"hosts": ["n1", "n2"]}
     assert [host["CUDA_VISIBLE_DEVICES"] for host in json.loads(answer)["hosts"]] == ["0,1"] * 2
     assert refusal.startswith("4 hosts need as many nodes, and SLURM job")
-    wait_for(lambda: not queue(), "the allocation ended")
+    poll(lambda: not queue(), "the allocation ended")
 
 
 def test_in_batch_mode_the_script_gets_the_hosts_and_ends_the_job(tmp_path):
@@ -184,7 +215,7 @@ def test_in_batch_mode_the_script_gets_the_hosts_and_ends_the_job(tmp_path):
     path = program(tmp_path, "{'hosts': 2}", then="raise SystemExit(7)")
     SlurmJob({"hosts": 2}, log_dir=logs).apply(client_script=path.name)
     [job] = queue()
-    wait_for(lambda: not queue(), "the job ended")
+    poll(lambda: not queue(), "the job ended")
     assert "ExitCode=7:0" in run("scontrol", "show", "job", job)
     [answer] = [line for line in (logs / "slurm.out").read_text().splitlines() if line[0] == "{"]
     hosts = json.loads(answer)["hosts"]
@@ -214,6 +245,54 @@ def test_a_missing_sbatch_is_named(tmp_path, monkeypatch):
         with pytest.raises(JobError, match=r"cannot run sbatch: No such file.*login node"):
             SlurmJob({"hosts": 1}).state()
     assert not list(tmp_path.rglob("token"))
+
+
+def test_another_version_is_named(tmp_path):
+    older = with_startup_code(tmp_path, "import roost._core; roost._core.VERSION = '0.0.1'")
+    with Job(tmp_path, "run", "--on", "slurm", "--replicas", 1, f"--sbatch={older}", SCRIPT) as job:
+        assert "n1 has Roost 0.0.1" in job.finish(1).stderr
+    assert not list(tmp_path.rglob("token"))
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_job_that_was_launched_earlier_and_is_still_pending_is_cancelled(tmp_path, is_cached):
+    def held(timeout):
+        return SlurmJob({"hosts": 1}, slurm_args=["--hold"], job_start_timeout=timeout)
+
+    job = held(None if is_cached else 0.1)
+    job.apply()
+    [number] = queue()
+    if is_cached:
+        job.dump(tmp_path / ".roost/job_state.pkl")
+        job = held(0.1)
+    with pytest.raises(JobError, match=f"job {number} is PENDING"):
+        job.state()
+    assert not job.active
+
+
+def test_a_command_that_cannot_be_run_is_not_the_end_of_the_job(tmp_path, monkeypatch):
+    job = SlurmJob({"hosts": 1}, slurm_args=["--hold"])
+    job.apply()
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path))
+        with pytest.raises(ConnectionError, match="cannot run squeue"):
+            job._roll()
+    assert listed(job) == [None]
+    job.kill()
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_another_job_with_the_same_number_is_left_alone(monkeypatch, has_folder):
+    other = run("sbatch", "--parsable", "--hold", "--wrap=true").strip()
+    monkeypatch.setattr("roost.job.slurm.submit", lambda *_: (int(other), ""))
+    job = SlurmJob({"hosts": 1})
+    job.apply()
+    if not has_folder:
+        pickle.loads(job.dumps()).kill()
+    assert not job.can_run(job)
+    job.kill()
+    assert queue() == [other]
+    run("scancel", other)
 
 
 @pytest.mark.parametrize("shares_logs", [False, True])
@@ -247,12 +326,32 @@ def test_bad_options_are_refused(options, problem):
         SlurmJob({"hosts": 1}, **options)
 
 
+def test_a_further_job_does_not_wait_for_what_the_first_did():
+    words = ["-H", "--hold", "-d", "singleton", "--depend=after:1", "-b16:00", "--begin", "noon"]
+    words += ["-Ma,b", "--clusters=a,b", "--cluster-constraint=c", "--time=5"]
+    kept = ["--cluster-constraint=c", "--time=5", "--nodes=1"]
+    assert SbatchOptions(words).for_one_of(2, ()) == kept
+
+
+def test_a_further_job_that_gives_no_host_is_followed_by_another(tmp_path, monkeypatch, capsys):
+    python = tmp_path / "python"
+    python.write_text(
+        f'#!/bin/sh\n[ $SLURMD_NODENAME != n3 ] && exec {shlex.quote(sys.executable)} "$@"\n'
+    )
+    python.chmod(0o755)
+    monkeypatch.setattr(_slurm_replacing, "_RETRY_SECONDS", 0)
+    with launched(2, Terms(once=True), python_exe=python) as job:
+        job._replace(job._await_hosts()[1], avoid=True)
+        assert [host.name for host in job._await_hosts()] == ["n1", "n4"]
+    assert re.search(r"in place of n2: SLURM job \d+ is FAILED", capsys.readouterr().err)
+
+
 def test_a_lost_host_comes_back_on_its_node_or_in_a_further_job():
     options = ["--nodelist=n[1-2]", "-x", "n3", "--gpus=4"]
     with launched(2, Terms(once=True), slurm_args=options) as job:
         kept, crashed = job._await_hosts()
         host_process("n2").kill()
-        wait_for(lambda: listed(job) == ["n1", None], "the host was dropped")
+        poll(lambda: listed(job) == ["n1", None], "the host was dropped")
         assert job._roll().reason == "the host on n2 has ended"
         job._replace(crashed, avoid=False)
         job._replace(crashed, avoid=False)
@@ -260,13 +359,21 @@ def test_a_lost_host_comes_back_on_its_node_or_in_a_further_job():
         assert restarted.name == "n2"
         assert len(queue()) == 1
 
+        # One that is only silent must make room.
+        frozen = host_process("n1")
+        frozen.suspend()
+        job._replace(kept, avoid=False)
+        kept, still = job._await_hosts()
+        assert (kept.name, still) == ("n1", restarted)
+        assert not is_running(frozen.pid)
+
         # What one copy of the job does, the others know.
         pickle.loads(job.dumps())._replace(restarted, avoid=True)
         still, moved = job._await_hosts()
         assert (still, moved.name) == (kept, "n4")
 
         set_down("n4")
-        wait_for(lambda: listed(job) == ["n1", None], "the node was dropped")
+        poll(lambda: listed(job) == ["n1", None], "the node was dropped")
         job._replace(moved, avoid=False)
         assert [host.name for host in job._await_hosts()] == ["n1", "n5"]
 
@@ -275,7 +382,7 @@ def test_a_lost_host_comes_back_on_its_node_or_in_a_further_job():
         for host in before:
             host_process(host.name).terminate()
         assert job._renew()
-        wait_for(lambda: not set(before) & set(job._await_hosts()), "new hosts")
+        poll(lambda: not set(before) & set(job._await_hosts()), "new hosts")
         assert queue() == jobs
 
 
@@ -284,7 +391,7 @@ def test_a_job_without_a_controller_is_requeued_and_runs_its_command(tmp_path):
     command = ["sh", "-c", 'echo "$SLURM_RESTART_COUNT" >>"$0"', str(starts)]
 
     def wait_for_starts(*counts):
-        wait_for(lambda: starts.exists() and tuple(starts.read_text().split()) == counts, "a start")
+        poll(lambda: starts.exists() and tuple(starts.read_text().split()) == counts, "a start")
 
     options = ["--signal=B:URG@30"]
     with launched(2, Terms(on_requeue=command), slurm_args=options) as job:
@@ -301,7 +408,7 @@ def test_a_job_without_a_controller_is_requeued_and_runs_its_command(tmp_path):
         assert not set(before) & set(job._await_hosts())
 
         set_down(batch_node := of_job(number, "BatchHost"))
-        wait_for(lambda: listed(job) == [None, None], "the hosts were dropped")
+        poll(lambda: listed(job) == [None, None], "the hosts were dropped")
         assert batch_node not in [host.name for host in job._await_hosts()]
         wait_for_starts("1", "2", "3")
 
@@ -321,7 +428,7 @@ def test_a_dry_run_prints_the_submission_and_touches_nothing(tmp_path):
         assert "--wrap replaces the script" in job.finish(2).stderr
 
 
-def test_training_outlives_a_trainer_a_node_and_the_time_limit(tmp_path):
+def test_training_outlives_a_trainer_a_node_and_a_notice(tmp_path):
     with Run(tmp_path, 4, "--on", "slurm", out=HOSTILE) as job:
         job.wait_until_whole(4)
         [number] = queue()
@@ -354,26 +461,39 @@ def test_training_outlives_a_trainer_a_node_and_the_time_limit(tmp_path):
     assert not list(job.out.rglob("token"))
 
 
-def test_training_in_the_users_own_batch_job_requeues_it_and_resumes(tmp_path):
+def test_training_in_the_users_own_batch_job_outlives_the_time_limit(tmp_path):
     (tmp_path / "orders").mkdir()
     command = [sys.executable, "-m", "roost", "run", "--on", "slurm", "--replicas", "1"]
-    command += ["--silence-timeout", "60", "--out", "run", str(SCRIPT)]
-    number = run("sbatch", "--parsable", "--requeue", f"--wrap={shlex.join(command)}").strip()
+    command += ["--silence-timeout", "60", "--sbatch=--signal=URG@600", "--out", "run", str(SCRIPT)]
+    alert = with_startup_code(  # So that the keeper soon sees a change of the limit.
+        tmp_path,
+        "import sys\nif '_slurm_keeper' in str(sys.orig_argv):\n"
+        "    import roost.job._slurm_keeper as keeper; keeper._CLOCK_SECONDS = 0.5",
+    )
+    # The last task of an array has the array's own number.
+    script = f"[ $SLURM_JOB_ID = $SLURM_ARRAY_JOB_ID ] && exec {shlex.join(command)}; sleep 600"
+    options = "--parsable", "--requeue", "--time=60", "--array=0-1", alert
+    number = run("sbatch", *options, f"--wrap={script}").strip()
+    sibling, own = f"{number}_0", f"{number}_1"
 
     def events(name):
         log = tmp_path / "run/events.jsonl"
         lines = log.read_text().split("\n")[:-1] if log.exists() else []
         found = [event for event in map(json.loads, lines) if event["event"] == name]
-        assert found or queue(), (tmp_path / f"slurm-{number}.out").read_text()
+        assert found or queue("JobID", f"--jobs={own}"), Path(f"slurm-{own}.out").read_text()
         return found
 
-    wait_for(lambda: events("step"), "a step")
-    run("scancel", "--signal=USR1", number)
-    [resumed] = wait_for(lambda: events("resumed"), "it resumed")
+    poll(lambda: events("step"), "a step")
+    run("scontrol", "update", f"job={own}", "TimeLimit=10")
+    poll(lambda: events("host_notice"), "the notice came")
+    run("scontrol", "update", f"job={own}", "TimeLimit=60")
+    [resumed] = poll(lambda: events("resumed"), "it resumed")
     assert resumed["step"] == events("checkpoint")[-1]["step"] > 0
+    assert (of_job(sibling, "State"), of_job(sibling, "RestartCnt")) == ("RUNNING", "0")
+    run("scancel", sibling)
     (tmp_path / "orders/stop").touch()
-    wait_for(lambda: not queue(), "the job ended")
-    assert (of_job(number, "State"), of_job(number, "RestartCnt")) == ("COMPLETED", "1")
+    poll(lambda: not queue(), "the job ended")
+    assert (of_job(own, "State"), of_job(own, "RestartCnt")) == ("COMPLETED", "1")
     history = history_in(tmp_path)
     assert history == alone(history)
 
@@ -384,4 +504,4 @@ def test_the_job_ends_with_a_controller_that_is_killed(tmp_path):
     with Job(tmp_path, "run", "--on", "slurm", "--replicas", 1, script) as job:
         job.wait_for((tmp_path / "started").exists, "the script started")
         job.process.kill()
-        wait_for(lambda: not queue() and not job.processes(), "all had ended")
+        poll(lambda: not queue() and not job.processes(), "all had ended")

@@ -23,7 +23,7 @@ class Allocation:
     """The first job, which has all hosts at its start, and the further ones for single hosts."""
 
     def __init__(self, slurm: Slurm, job: int, folder: JobFolder, log: Path) -> None:
-        self.job, self.folder = job, folder
+        self.job, self.folder, self.cluster = job, folder, slurm.cluster
         self._slurm, self._log, self._plan = slurm, log, folder.load_plan()
         self._surveyor = Surveyor(slurm, job, folder, self._plan.is_borrowed)
         self._may_requeue = self._plan.is_supervised and not self._plan.is_borrowed
@@ -33,6 +33,8 @@ class Allocation:
         """The last generation that has left on notice. Its hosts may take a moment to end."""
 
     def roll(self, submit: Submit) -> Roll:
+        if not self.folder.path.exists():
+            raise self._removed()
         now, slots = self._surveyor.survey(), range(sum(self._plan.meshes.values()))
         self._slurm.cancel(now.outdated)
         if self._may_requeue and self._needs_requeue(now) and self._requeue(now):
@@ -50,9 +52,10 @@ class Allocation:
 
     def replace(self, host: Host, avoid: bool) -> None:
         """Leaves a note, which `roll` acts on until it has led to a host or a further job."""
+        known = self.folder.notes()
         notes = [
             note
-            for note in self.folder.notes()
+            for note in known
             if note.kind in ("up", "gone")
             and note.node == host.name
             and self.folder.read(note) == host.address
@@ -62,6 +65,8 @@ class Allocation:
             self.folder.change(note, kind="gone")
             if avoid:
                 self.folder.add(dataclasses.replace(note, kind="avoid"))
+            elif dataclasses.replace(note, kind="notice") not in known:
+                self.folder.add(dataclasses.replace(note, kind="silent"))
             self.folder.add(dataclasses.replace(note, kind="lost"))
 
     def renew(self) -> bool:
@@ -76,6 +81,8 @@ class Allocation:
 
     def kill(self) -> None:
         """From inside the first job it ends only the hosts, and the job ends with its script."""
+        if not self.folder.path.exists():
+            return  # It has been killed before.
         is_inside = own_allocation() == self.job
         if is_inside and not self._plan.is_borrowed and self._is_requeued():
             return  # This process is being ended so that the job can start again.
@@ -142,10 +149,10 @@ class Allocation:
 
     def _check_alive(self, now: Survey) -> None:
         first, began = now.first, now.find("began", job=self.job)
-        if began and (trouble := self.folder.read(began[0])):
-            raise JobError(f"SLURM job {self.job}: {trouble.splitlines()[0]}{self._last_words()}")
+        if began and (trouble := self.folder.trouble(began[0])):
+            raise JobError(f"SLURM job {self.job}: {trouble}{self._last_words()}")
         if not self.folder.token.exists():
-            raise JobError(f"SLURM job {self.job} has ended, or {self.folder.path} was removed")
+            raise self._removed()
         is_over = bool(now.find("over", job=self.job)) or now.generation < first.restarts
         if not (first.has_ended or (first.state == "RUNNING" and is_over)):
             return
@@ -161,6 +168,9 @@ class Allocation:
                 f"or {self.folder.path}, so work in a folder that all nodes share"
             )
         raise JobError(f"{first}{self._last_words()}")
+
+    def _removed(self) -> JobError:
+        return JobError(f"SLURM job {self.job} has ended, or {self.folder.path} was removed")
 
     def _last_words(self) -> str:
         with contextlib.suppress(OSError), self._log.open("rb") as log:

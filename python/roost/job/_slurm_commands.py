@@ -14,7 +14,14 @@ from pathlib import Path
 from roost.job._hosts import JobError
 
 _PATIENCE_SECONDS = 90
-_FIELDS = ("JobID", "State", "RestartCnt", "NodeList", "BatchHost", "TimeLimit", "TimeLeft")
+_FIELDS = (
+    *("JobID", "ArrayJobID", "ArrayTaskID", "State", "RestartCnt", "NodeList", "BatchHost"),
+    *("TimeLimit", "TimeLeft", "Reason"),
+)
+_END_OF_JOB = "|end-of-job"  # A job's command may have several lines.
+_JOB = re.compile(
+    r"(?ms)^(\d+)\|" + r"([^|\n]*)\|" * (len(_FIELDS) - 1) + f"(.*?){re.escape(_END_OF_JOB)}$"
+)
 _ENDED = frozenset(
     {
         *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
@@ -39,6 +46,13 @@ class Status:
     limit_seconds: int | None = None
     seconds_left: int | None = None
     reason: str = "None"
+    command: str = ""
+    place_in_array: str = ""
+
+    @property
+    def target(self) -> str:
+        """For scancel and scontrol. One task of an array has the number that stands for all."""
+        return self.place_in_array or str(self.job)
 
     @property
     def has_ended(self) -> bool:
@@ -67,20 +81,24 @@ class Slurm:
     """Where SLURM does not answer, a method raises ConnectionError."""
 
     cluster: str = ""
+    mark: str = ""
+    """Is in the command of each job that is meant. A job without it counts as unknown, since
+    numbers come round again, and another cluster that shares the files has the same ones."""
 
     def statuses(self, jobs: Iterable[int]) -> dict[int, Status]:
         found = {job: Status(job) for job in jobs}
         if not found:
             return {}
-        layout = ",".join(f"{field}:|" for field in (*_FIELDS, "Reason"))
+        layout = "".join(f"{field}:|," for field in _FIELDS) + f"Command:{_END_OF_JOB}"
         listed = f"--jobs={','.join(map(str, found))}"
-        for line in self._squeue("--all", "--states=all", listed, f"--Format={layout}"):
-            fields = line.removesuffix("|").split("|", len(_FIELDS))
-            if len(fields) > len(_FIELDS) and fields[0].isdecimal():
-                job, state, restarts, nodes, batch_node, limit, left, reason = fields
+        text = "\n".join(self._squeue("--all", "--states=all", listed, f"--Format={layout}"))
+        for fields in _JOB.findall(text):
+            job, array, task, state, restarts, nodes, node, limit, left, reason, command = fields
+            if int(job) in found and self.mark in command:
                 found[int(job)] = Status(
-                    *(int(job), state, int(restarts), _expand(nodes), batch_node),
-                    *(_seconds(limit), _seconds(left), reason),
+                    *(int(job), state, int(restarts), _expand(nodes), node),
+                    *(_seconds(limit), _seconds(left), reason, command),
+                    f"{array}_{task}" if task.isdecimal() else "",
                 )
         return found
 
@@ -102,7 +120,9 @@ class Slurm:
 
     def requeue(self, job: int) -> str | None:
         """Returns SLURM's reason if it refuses."""
-        done = self._run("scontrol", "requeue", str(job))
+        if (status := self.status(job)).state == "UNKNOWN":
+            return str(status)
+        done = self._run("scontrol", "requeue", status.target)
         return _complaint(done) if done.returncode else None
 
     def _squeue(self, *arguments: str) -> list[str]:
@@ -117,7 +137,8 @@ class Slurm:
         )
 
 
-def submit(command: Sequence[str], folder: Path) -> tuple[int, Slurm]:
+def submit(command: Sequence[str], folder: Path) -> tuple[int, str]:
+    """Gives the job, and its cluster if one was asked for."""
     try:
         done = _run(command, folder)
     except ConnectionError as error:
@@ -126,7 +147,7 @@ def submit(command: Sequence[str], folder: Path) -> tuple[int, Slurm]:
     accepted = re.findall(r"^(\d+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
     if done.returncode or not accepted:
         raise JobError(f"SLURM did not take the job: {_complaint(done)}")
-    return int(accepted[-1][0]), Slurm(accepted[-1][1])
+    return int(accepted[-1][0]), accepted[-1][1]
 
 
 def own_allocation() -> int | None:
@@ -157,9 +178,10 @@ def _run(command: Sequence[str], folder: Path | None = None) -> subprocess.Compl
     except subprocess.TimeoutExpired:
         raise ConnectionError(f"{command[0]} did not end within {_PATIENCE_SECONDS} s") from None
     except OSError as error:
+        # This says nothing of the job, which may be going on.
         if error.filename != command[0]:
-            raise JobError(f"cannot run {command[0]}: {error}") from None
-        raise JobError(
+            raise ConnectionError(f"cannot run {command[0]}: {error}") from None
+        raise ConnectionError(
             f"cannot run {command[0]}: {error.strerror}; use a login node of the cluster, with "
             "SLURM's commands in PATH"
         ) from None

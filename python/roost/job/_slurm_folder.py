@@ -8,10 +8,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+TROUBLE = "roost-trouble:"
+"""Marks a line for a `began` note, which also gets whatever a site's prologs print."""
 
 Kind = Literal[
     "began",  # A keeper has. The file gathers what kept hosts from starting.
@@ -20,10 +24,11 @@ Kind = Literal[
     "gone",  # That host has ended.
     "notice",  # That host has been told to leave.
     "lost",  # The controller wants another in its place.
+    "silent",  # It may still run, so the next host on its node is to kill it.
     "again",  # The keeper is to start one on this node. The serial is the time of asking.
     "failed",  # That did not work.
     "further",  # This job was submitted for the slot.
-    "refused",  # SLURM took no such job. The serial is the time of asking.
+    "refused",  # SLURM took no such job, or it gave no host. The serial is the time of asking.
     "avoid",  # No host is to start on this node.
 ]
 
@@ -94,6 +99,11 @@ class JobFolder:
             return (self.path / note.name).read_text(errors="replace").strip()
         except FileNotFoundError:
             return ""
+
+    def trouble(self, began: Note) -> str:
+        """The first thing that kept a host from starting."""
+        found = re.search(f"{TROUBLE} (.*)", self.read(began))
+        return found[1] if found else ""
 
     def add(self, note: Note) -> None:
         with contextlib.suppress(FileNotFoundError):  # The job has been killed.

@@ -142,7 +142,7 @@ class Keeper:
         self._has_notice = True
         told = {(note.job, note.slot, note.serial) for note in notes if note.kind == "notice"}
         steps = {
-            f"{note.job}.{note.serial}"
+            (note.job, note.serial)
             for note in notes
             if note.kind == "up"
             and (note.job, note.slot, note.serial) not in told
@@ -151,7 +151,8 @@ class Keeper:
         if steps and time.monotonic() > self._notice_sent_at + _REPEAT_SECONDS:
             self._notice_sent_at = time.monotonic()
             with contextlib.suppress(ConnectionError):
-                self._slurm.cancel(sorted(steps), "URG")
+                jobs = self._slurm.statuses(job for job, _ in steps)
+                self._slurm.cancel((f"{jobs[job].target}.{step}" for job, step in steps), "URG")
 
     def _start_again(self, notes: list[Note]) -> None:
         for note in notes:

@@ -8,8 +8,12 @@ from pathlib import Path
 
 _LETTERS = {
     "-a": "--array",
+    "-b": "--begin",
+    "-d": "--dependency",
     "-F": "--nodefile",
     "-G": "--gpus",
+    "-H": "--hold",
+    "-M": "--clusters",
     "-N": "--nodes",
     "-n": "--ntasks",
     "-s": "--oversubscribe",
@@ -28,6 +32,11 @@ _RIVALS = {
     "--cpus-per-task": ("--cpus-per-gpu",),
     "--mem": ("--mem-per-cpu", "--mem-per-gpu"),
 }
+# They give the size and place of the first job, or say when it may start.
+_FIRST_JOB_ONLY = (
+    *("--nodes", "--ntasks", "--nodelist", "--nodefile", "--exclude", "--gpus", "--clusters"),
+    *("--begin", "--dependency", "--hold"),
+)
 _NOTICES = ("URG", "23", "TERM", "15", "USR1", "10")
 
 
@@ -55,8 +64,12 @@ class SbatchOptions:
 
     def for_one_of(self, nodes: int, excluded: Iterable[str]) -> list[str]:
         """The same request for a single node, with `excluded` in place of its own --exclude."""
-        whole = ("--nodes", "--ntasks", "--nodelist", "--nodefile", "--exclude", "--gpus")
-        words = [word for key, _, given in self._parsed() if key not in whole for word in given]
+        words = [
+            word
+            for key, _, given in self._parsed()
+            if not any(name.startswith(key) for name in _FIRST_JOB_ONLY)  # Names may be cut short.
+            for word in given
+        ]
         if gpus := re.fullmatch(r"(.*:)?(\d+)", self.value("--gpus") or ""):
             words.append(f"--gpus={gpus[1] or ''}{max(1, int(gpus[2]) // nodes)}")
         names = ",".join(sorted(excluded))

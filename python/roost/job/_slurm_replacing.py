@@ -27,11 +27,30 @@ class Replacing:
         self._busy |= {note.node for note in now.find("lost", "again")}
 
     def advance(self) -> None:
+        if stillborn := [note for note in self._now.find("further") if self._gave_no_host(note)]:
+            for note in stillborn:
+                self._ask_again(note)
+            return  # The survey lacks these requests.
         for request in self._now.find("lost", "again", "failed", "refused"):
             if self._is_met(request):
                 self._folder.remove(request)
             elif not self._is_under_way(request):
                 self._place(request)
+
+    def _gave_no_host(self, further: Note) -> bool:
+        has_ended = self._now.status(further.job).has_ended
+        return has_ended and not self._now.find("up", "gone", job=further.job)
+
+    def _ask_again(self, further: Note) -> None:
+        if not self._folder.change(further, kind="refused"):
+            return
+        status = self._now.status(further.job)
+        if status.state == "FAILED":
+            for node in status.nodes:
+                self._folder.add(dataclasses.replace(further, kind="avoid", node=node))
+        troubles = map(self._folder.trouble, self._now.find("began", job=further.job))
+        reason = "; ".join(filter(None, [str(status), *troubles]))
+        warn(f"no host yet in place of {further.node}: {reason}")
 
     def _is_met(self, request: Note) -> bool:
         if request.slot in self._now.hosts:
@@ -64,7 +83,8 @@ class Replacing:
         places = [] if is_leaving else [(request.job, request.node)]
         places += [(first.job, node) for node in first.nodes if node not in self._busy]
         job, node = next((place for place in places if self._is_usable(*place)), (None, ""))
-        if request.job not in (job, first.job) and not is_leaving:
+        is_alive = not self._now.status(request.job).has_ended
+        if request.job not in (job, first.job) and is_alive and not is_leaving:
             self._slurm.cancel([request.job])
         if job is not None:
             self._busy.add(node)

@@ -5,24 +5,41 @@ from __future__ import annotations
 import os
 import re
 
-from roost.job._slurm_folder import JobFolder
+from roost.job._slurm_folder import TROUBLE, JobFolder
 
 # Around each host. Its standard output is for what kept the host from starting.
 # SLURM sends a signal to every process of a step, so Roost's notice is one that others ignore: URG.
+# For the same reason scancel cannot end a silent host, which may share its step with the others.
 _SCRIPT = """
-folder=$1 node=$SLURMD_NODENAME name=$2,${3:-$SLURM_PROCID},$SLURM_STEP_ID,$SLURMD_NODENAME
-shift 3
+folder=$1 job=$2 node=$SLURMD_NODENAME mark=$4
+name=$job,${3:-$SLURM_PROCID},$SLURM_STEP_ID,$node
+shift 4
 if [ ! -d "$folder" ]; then
-  echo "$node cannot see $folder; work in a folder that all nodes share"
+  echo "$mark $node cannot see $folder; work in a folder that all nodes share"
   exit 1
 fi
+for note in "$folder/silent,$job",*,"$node"; do
+  [ -e "$note" ] || continue
+  step=${note%,*} tries=0
+  step=$SLURM_JOB_ID.${step##*,}
+  while pids=$(scontrol listpids "$step" "$node" 2>/dev/null | awk '$1 + 0 > 0 {print $1}')
+    [ -n "$pids" ]; do
+    if ((++tries > 150)); then
+      echo "$mark the lost host on $node does not end"
+      exit 1
+    fi
+    kill -KILL $pids 2>/dev/null
+    sleep 0.2
+  done
+  rm -f "$note"
+done
 trap ': >"$folder/notice,$name"; kill -TERM $host 2>/dev/null' URG TERM USR1
 (trap - INT QUIT; exec "$@" --address-file "$folder/up,$name" >&2) &
 host=$!
 while wait $host; status=$?; kill -0 $host 2>/dev/null; do :; done
 mv "$folder/up,$name" "$folder/gone,$name" 2>/dev/null ||
   [ -e "$folder/gone,$name" ] || [ -e "$folder/notice,$name" ] ||
-  echo "the host on $node ended with status $status before it was up"
+  echo "$mark the host on $node ended with status $status before it was up"
 exit $status
 """
 
@@ -39,7 +56,7 @@ def srun(name: str, nodes: int) -> list[str]:
 def wrapper(folder: JobFolder, generation: int, job: int, slot: int | None) -> list[str]:
     """Goes before the host's command, and writes its notes. By default the slot is the task's."""
     place = f"{generation},{job}", "" if slot is None else str(slot)
-    return ["bash", "-c", _SCRIPT, "roost-task", str(folder.path), *place]
+    return ["bash", "-c", _SCRIPT, "roost-task", str(folder.path), *place, TROUBLE]
 
 
 def _gpus_of_a_node() -> list[str]:

@@ -186,11 +186,13 @@ class SlurmJob(HostsJob):
     def _submit(self, folder: JobFolder) -> None:
         (folder.path / "batch.sh").write_text(_BATCH_SCRIPT)
         command = self._sbatch(folder, [f"--nodes={self._size}", *self._options.words])
-        job, slurm = submit(command, self._directory)
+        job, cluster = submit(command, self._directory)
+        slurm = Slurm(cluster, mark=folder.path.name)
         self._allocation = Allocation(slurm, job, folder, log_file(self._logs, job))
 
     def _submit_further(self, generation: int, slot: int, excluded: Collection[str]) -> int:
         options = [*self._options.for_one_of(self._size, excluded), "--no-requeue"]
+        options += [f"--clusters={self._launched.cluster}"] if self._launched.cluster else []
         command = self._sbatch(self._launched.folder, options, generation, slot)
         return submit(command, self._directory)[0]
 
@@ -207,7 +209,7 @@ class SlurmJob(HostsJob):
                 f"{len(status.nodes)}; allocate more, or unset SLURM_JOB_ID to submit a new job"
             )
         log = self._logs / f"slurm-{job}-hosts.out"
-        self._allocation = Allocation(Slurm(), job, folder, log)
+        self._allocation = Allocation(Slurm(mark=status.command), job, folder, log)
         with log.open("ab") as output, warnings.catch_warnings():
             warnings.simplefilter("ignore", ResourceWarning)  # It is meant to go on running.
             keeper = subprocess.Popen(
@@ -234,7 +236,8 @@ class SlurmJob(HostsJob):
             return False
         if list(folder.load_plan().meshes.items()) != list(self._meshes.items()):
             return False
-        self._allocation = Allocation(Slurm(), job, folder, log_file(self._logs, job))
+        slurm = Slurm(mark=folder.path.name)
+        self._allocation = Allocation(slurm, job, folder, log_file(self._logs, job))
         return True
 
     @property
