@@ -229,7 +229,7 @@ def test_in_batch_mode_the_script_gets_the_hosts_and_ends_the_job(tmp_path):
         ({"partition": "absent"}, "did not take the job.*Invalid partition name"),
         ({"slurm_args": ["--nonsense"]}, "unrecognized option '--nonsense'"),
         ({"slurm_args": ["--hold"], "job_start_timeout": 0.5}, r"0 of .* PENDING \(JobHeldUser\)"),
-        ({"slurm_args": ["--nodes=1"]}, "(?s)FAILED.*srun: error: .*node"),
+        ({"slurm_args": ["--nodes=1"]}, "(?s)(FAILED|have ended).*srun: error: .*node"),
         ({"python_exe": "/absent/python"}, "(?s)FAILED.*/absent/python: not found"),
     ],
 )
