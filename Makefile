@@ -2,6 +2,7 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 SEEDS ?= 2000
 FUZZ_SECONDS ?= 30
+SANITIZERS ?= address-undefined thread
 
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
@@ -16,8 +17,8 @@ CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -nam
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
-  test-kubernetes test-network test-skypilot sanitize fuzz lint format bench bench-actors \
-  bench-recovery bench-training bench-all-reduce bench-memory bench-cluster clean
+  test-kubernetes test-network test-skypilot sanitize build-sanitized fuzz lint format bench \
+  bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster clean
 
 train: install
 	roost train --inject kill:step=100 --inject kill:step=200,role=lighthouse \
@@ -32,7 +33,7 @@ test-cpp: install
 	ROOST_SIM_SEEDS=$(SEEDS) ctest --test-dir build/dev --output-on-failure --parallel $(JOBS)
 
 test-python: install $(VENV)/.test
-	pytest
+	pytest --numprocesses $(JOBS) --dist loadfile
 
 test-slow: install $(VENV)/.test build/titan/.installed
 	pytest -m slow
@@ -60,15 +61,17 @@ test-skypilot: install $(VENV)/.test
 	tests/cluster/install-skypilot.sh
 	tests/cluster/network.sh pytest tests/cluster/test_skypilot.py
 
-sanitize: sanitize-address,undefined sanitize-thread
+sanitize: build-sanitized
+	for kind in $(SANITIZERS); do \
+	  ROOST_SIM_SEEDS=100 ctest --test-dir build/$$kind --output-on-failure --parallel $(JOBS) || exit; \
+	done
 
-sanitize-%: $(VENV)/.build
-	cmake -S . -B build/$(subst $(comma),-,$*) -G Ninja -DPython_EXECUTABLE="$(BIN)/python" \
-	  -DROOST_PYTHON=OFF -DROOST_TESTS=ON -DROOST_SANITIZE=$*
-	cmake --build build/$(subst $(comma),-,$*) --target roost-tests
-	ROOST_SIM_SEEDS=100 ctest --test-dir build/$(subst $(comma),-,$*) --output-on-failure \
-	  --parallel $(JOBS)
-comma := ,
+build-sanitized: $(VENV)/.build
+	for kind in $(SANITIZERS); do \
+	  cmake -S . -B build/$$kind -G Ninja -DPython_EXECUTABLE="$(BIN)/python" -DROOST_PYTHON=OFF \
+	    -DROOST_TESTS=ON -DROOST_SANITIZE=$$(echo $$kind | tr - ,) && \
+	  cmake --build build/$$kind --target roost-tests || exit; \
+	done
 
 fuzz: $(VENV)/.build
 	cmake -S . -B build/fuzz -G Ninja -DPython_EXECUTABLE="$(BIN)/python" \

@@ -449,7 +449,7 @@ def test_training_outlives_a_trainer_a_node_and_a_notice(tmp_path):
         assert len(queue()) == 2
         assert not job.events("resumed")
 
-        run("scancel", "--signal=URG", number)
+        run("scancel", "--signal=USR1", number)
         job.wait_for(lambda: job.events("resumed"), "it resumed")
         job.wait_until_whole(4)
         assert (queue(), of_job(number, "RestartCnt")) == ([number], "1")

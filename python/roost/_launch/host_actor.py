@@ -89,7 +89,7 @@ class HostActor(Steward, FileServer):
             self._own_mesh.tick.call_one()
 
     def _tick(self) -> None:
-        if self._has_notice and not self._has_told_of_notice:
+        if self._knows_of_notice() and not self._has_told_of_notice:
             self._has_told_of_notice = True
             self._tell(Noticed())
         self._checks_surveying += self._result is None and not self._is_fetching

@@ -208,7 +208,7 @@ class LighthouseKeeper(Steward):
     def _restart(self, fault: Fault) -> None:
         if self._has_given_up:
             return
-        if self._has_notice:
+        if self._knows_of_notice():
             raise RoostError(f"{fault.cause}, on a host that is shutting down")
         self._tell(fault)
         self._lighthouse.stop()

@@ -18,7 +18,6 @@ from roost._launch.stewards import Child, Headquarters, Steward, fault_from
 from roost._launch.tidings import Listening, ToJobActor
 from roost._launch.trainer_actor import Saboteur, TrainerActor, Usher
 from roost.actor import HostMesh, MeshFailure, endpoint
-from roost.actor._main_thread import on_main_thread
 
 if TYPE_CHECKING:
     from roost._launch.lighthouse_actors import LighthouseKeeper
@@ -146,10 +145,6 @@ class ReplicaActor(Steward):
             self._standing = f"at step {message.step}, loss {message.loss:.4f}"
         elif isinstance(message, Fault | Retired):
             self._standing = "healing" if isinstance(message, Fault) else message.how
-
-    def _knows_of_notice(self) -> bool:
-        on_main_thread(lambda: None)  # The signal has come by now, and this runs its handler.
-        return self._has_notice
 
     def _departure(self) -> Retired:
         moves = self._is_displaced or self._knows_of_notice()

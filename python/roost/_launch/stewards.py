@@ -202,6 +202,11 @@ class Steward(JobMember):
         """On the main thread."""
         self._has_notice = True
 
+    def _knows_of_notice(self) -> bool:
+        """A signal that has come to another thread does not wake the main one, and this does."""
+        on_main_thread(lambda: None)
+        return self._has_notice
+
     def _keep_journal_at(self, site: Site) -> None:
         if self._plan.settings.detach:
             self._journal = Journal(site.folder.journals, self._name)
