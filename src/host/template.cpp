@@ -39,8 +39,10 @@ bool fork_proc(const Channel& agent) {
   if (middle > 0) reap(middle);
   if (middle != 0) return false;
 
+  const pid_t go_between = ::getpid();
   const pid_t proc = ::fork();
   if (proc >= 0) ::setpgid(proc, proc);  // In both, since either may run first.
+  while (proc == 0 && ::getppid() == go_between) ::usleep(50);  // Its code may ask for its parent.
   if (proc == 0) return true;
   agent.send(proc > 0 ? Launched{proc, {}} : Launched{0, system_error("fork").what()});
   ::_exit(0);

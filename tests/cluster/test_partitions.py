@@ -191,6 +191,7 @@ def test_strangers_and_a_dead_controller_do_not_stop_a_detached_job(tmp_path):
         # The job ends by itself, and the next controller has only that to tell.
         (tmp_path / "orders/stop").touch()
         workers.assert_idle()
+        assert roost(run, "status").startswith("Finished, without a controller")
         assert "Finished" in roost(run, "attach")
         assert not (run.out / "work").exists()
         assert len(run.events("step")) == newest_step()

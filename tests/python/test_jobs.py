@@ -195,6 +195,17 @@ def test_a_detached_job_on_this_machine_is_stopped_from_another_shell_and_resume
     assert history_in(tmp_path) == alone(history_in(tmp_path))
 
 
+def test_an_interrupt_leaves_a_detached_job_only_once_that_can_go_on_alone(tmp_path):
+    with Run(tmp_path, 1, "--detach") as run:
+        run.wait_for(lambda: run.events("proc_started"), "it had a host")
+        run.process.terminate()
+        assert run.process.wait(PATIENCE) == 143
+        wait_for(lambda: (tmp_path / "hashes").exists() and history_in(tmp_path), "it trained")
+        with Command(tmp_path, "-m", "roost", "stop", "run") as command:
+            command.finish()
+        assert not run.processes()
+
+
 def test_replicas_go_to_the_emptiest_hosts_and_wait_when_there_is_no_room():
     placement = Placement(replicas_per_host=2, hosts_per_replica=1)
     for host in "abc":

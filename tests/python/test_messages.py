@@ -28,7 +28,10 @@ def same(value):
 
 def shared_messages():
     """Those that this process has mapped or open."""
-    links = [os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir()]
+    links = []
+    for entry in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Another thread has closed it.
+            links.append(str(entry.readlink()))
     return "".join([Path("/proc/self/maps").read_text(), *links]).count("memfd:roost-message")
 
 

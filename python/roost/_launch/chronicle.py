@@ -75,6 +75,10 @@ class Chronicle:
             self._told_of_failure = True
             note(f"warning: events.jsonl is losing lines: {self._log.failure.strerror}", "red")
 
+    def record_addition(self, replica: int) -> None:
+        self._log.write("added", replica=replica)
+        self._display.note(f"replica {replica} is added, and needs a host with room", "yellow")
+
     def warn_if_a_loss_doubles_the_step(self, shares: int, replicas: int) -> None:
         # With two replicas, no number of shares helps.
         if replicas > 2 and math.ceil(shares / (replicas - 1)) >= 2 * math.ceil(shares / replicas):

@@ -104,6 +104,9 @@ class Controller:
         self._last_look = time.monotonic()
         self._usual_handlers: dict[int, Any] = {}
         self._signal: int | None = None
+        self._leaves_by: int | None = None  # A signal, for which a detached job is not yet ready.
+        self._stands_alone = self._past.lighthouse_host is not None
+        self._finished_at: float | None = None
 
         self._port, self._inbox = Channel[Stamped].open()
         self._port.return_undeliverable = False
@@ -148,7 +151,7 @@ class Controller:
         loss = (
             None if progress.last is None or math.isnan(progress.last.loss) else progress.last.loss
         )
-        seconds = time.time() - self._past.began
+        seconds = (self._finished_at or time.time()) - self._past.began
         return Summary(progress.step, loss, seconds, progress.faults, progress.seconds_lost)
 
     def _take_turn(self) -> None:
@@ -191,9 +194,14 @@ class Controller:
 
     def _heed_signal(self) -> None:
         number, self._signal = self._signal, None
-        if number is not None and self._settings.detach:
-            raise Detached(number)
-        if number is not None and self._ending.on_interrupt(number, time.monotonic()):
+        if self._settings.detach:
+            if number is not None and not self._stands_alone:
+                note = "leaving once the job has begun; interrupt again to leave it unbegun"
+                self._display.note(note, "yellow")
+            self._leaves_by = number or self._leaves_by
+            if self._leaves_by and self._stands_alone:
+                raise Detached(self._leaves_by)
+        elif number is not None and self._ending.on_interrupt(number, time.monotonic()):
             note = "stopping at the end of the step; interrupt again to stop at once"
             self._display.note(note, "yellow")
 
@@ -239,6 +247,8 @@ class Controller:
         match event:
             case Started(replica=int(replica)):
                 progress.on_trainer_started(replica)
+            case Started("lighthouse"):
+                self._stands_alone = True
             case Placed():
                 progress.on_placed(event.replica)
             case Joined():
@@ -258,6 +268,8 @@ class Controller:
                 return
             case Retired():
                 progress.on_retired(event)
+                if event.how == "finished":
+                    self._finished_at = self._past.last_step_at if stamp == 0 else stamp
                 self._ending.on_retired(event, now)
             case Halted():
                 self._ending.halt(event.reason, now)
@@ -293,9 +305,11 @@ class Controller:
         self._last_look = time.monotonic()
         folder = self._plan.folder
         for _ in range(0 if self._ending.has_begun else folder.take_requests("add")):
-            self._job.add_replica.broadcast(self._progress.add_replica())
+            self._chronicle.record_addition(replica := self._progress.add_replica())
+            self._job.add_replica.broadcast(replica)
         if folder.take_requests("stop") and not self._ending.is_interrupted:
-            self._display.note("stopping at the end of the step, as asked", "yellow")
+            if not self._ending.has_begun:
+                self._display.note("stopping at the end of the step, as asked", "yellow")
             self._ending.on_interrupt(signal.SIGTERM, time.monotonic())
 
     def _run_drills(self) -> None:

@@ -76,6 +76,7 @@ class Recollection:
 
 _STATE_AFTER = {
     "proc_started": State.HEALING,
+    "added": State.WAITING,
     "placed": State.HEALING,
     "healed": State.TRAINING,
     "fault": State.DOWN,

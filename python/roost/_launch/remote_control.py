@@ -13,11 +13,13 @@ from roost._launch.controller import Controller
 from roost._launch.deployment import Deployment
 from roost._launch.display import say
 from roost._launch.endings import Interrupted, JobFailed
+from roost._launch.events import Fault, Retired
+from roost._launch.journal import read_journals
 from roost._launch.launch import Launch, in_charge
 from roost._launch.options import InputError
 from roost._launch.progress import State
 from roost._launch.recollection import Recollection
-from roost._launch.run_folder import RunFolder
+from roost._launch.run_folder import RunFolder, checkpoint_steps
 from roost._launch.scout import reach_all
 from roost._launch.tenancy import Tenancy
 from roost._private_files import load_pickle
@@ -33,7 +35,7 @@ _REACH_SECONDS = 5
 
 def add_replicas(folder: RunFolder, count: int) -> None:
     _ask(folder, "add", count)
-    say(f"Replicas added: {count}. They join once they have a host, and have healed.")
+    say(f"Replicas added: {count}. Each joins once a host has room for it, and it has healed.")
 
 
 def stop(folder: RunFolder) -> None:
@@ -84,14 +86,23 @@ def show_status(folder: RunFolder) -> None:
         say(_describe_ending(past))
         return
     progress = past.progress
-    loss = "" if progress.last is None else f", loss {progress.last.loss:.4f}"
-    age = "" if past.last_step_at is None else f", {time.time() - past.last_step_at:.0f} s ago"
-    saved = "none" if past.checkpoint is None else f"step {past.checkpoint}"
-    say("Running." if has_controller else "Detached, without a controller; see `roost attach`.")
-    say(f"Logged: step {progress.step}{loss}{age}. Faults: {progress.faults}. Checkpoint: {saved}.")
     states = {replica: state.value for replica, state in progress.states.items()}
+    faults, heading = progress.faults, "Running."
     if is_detached:
         states = _ask_replicas(folder) or dict.fromkeys(states, "not started")
+        for stamp, _, message in read_journals(folder.journals):
+            faults += isinstance(message, Fault) and not past.has_logged(message, stamp)
+            if isinstance(message, Retired) and message.how == "finished":
+                states[message.replica] = message.how
+        heading = "Detached, without a controller; see `roost attach`."
+        if "finished" in states.values():
+            heading = "Finished, without a controller; `roost attach` completes its log."
+    loss = "" if progress.last is None else f", loss {progress.last.loss:.4f}"
+    age = "" if past.last_step_at is None else f", {time.time() - past.last_step_at:.0f} s ago"
+    newest = next(iter(checkpoint_steps(folder.checkpoints)), past.checkpoint)
+    saved = "none" if newest is None else f"step {newest}"
+    say(heading)
+    say(f"Logged: step {progress.step}{loss}{age}. Faults: {faults}. Checkpoint: {saved}.")
     for replica, state in states.items():
         say(f"replica {replica:<4} {past.hosts.get(replica, '-'):<24} {state}")
     say(f"lighthouse   {past.lighthouse_host or '-'}")

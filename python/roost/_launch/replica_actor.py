@@ -145,6 +145,8 @@ class ReplicaActor(Steward):
             self._standing = f"at step {message.step}, loss {message.loss:.4f}"
         elif isinstance(message, Fault | Retired):
             self._standing = "healing" if isinstance(message, Fault) else message.how
+            if self._standing == "displaced":
+                self._standing = "has left its host, and needs a controller to get another"
 
     def _departure(self) -> Retired:
         moves = self._is_displaced or self._knows_of_notice()

@@ -119,7 +119,8 @@ class JobSettings(Whereabouts):
             needed := max(self.working_hosts, 1) + self.spares
         ):
             raise InputError(
-                f"--hosts names {len(self.addresses())}, and the replicas and spares need {needed}"
+                f"--hosts names {len(self.addresses())}, and the job needs {needed} hosts: "
+                f"{needed - self.spares} for the replicas and {self.spares} as spares"
             )
 
     def drills(self) -> list[Drill]:

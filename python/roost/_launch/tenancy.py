@@ -6,6 +6,7 @@ import importlib
 import shlex
 import signal
 import sys
+import threading
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from roost.actor._workers import Host
 from roost.config import _seconds
 from roost.job import JobError, ProcessJob
 from roost.job._hosts import HostsJob, Roll, Terms
+
+_QUIET_SECONDS = 5
 
 
 class ListedHosts(HostsJob):
@@ -91,12 +94,19 @@ class Tenancy:
         self.job.apply()
         self._remember()
         patience = min(self._settings.start_timeout, _seconds("mesh_attach_config_timeout"))
-        troubles = reach_all(self.job, self.job._await_hosts(self._heed_stop), patience)
+        listed = self.job._await_hosts(self._heed_stop)
+        note = f"waiting up to {patience:g} s for hosts that do not answer; `roost doctor` says why"
+        reminder = threading.Timer(_QUIET_SECONDS, say, [note])
+        reminder.start()
+        try:
+            troubles = reach_all(self.job, listed, patience)
+        finally:
+            reminder.cancel()
         self._remember()
         hosts = [host for host, trouble in troubles.items() if trouble is None]
         causes = [trouble for trouble in troubles.values() if trouble is not None]
         if len(hosts) < self._settings.working_hosts:
-            others = f" ({len(causes) - 1} more hosts cannot be used)" if causes[1:] else ""
+            others = f" ({len(causes)} hosts in all cannot be used)" if causes[1:] else ""
             raise JobError(f"{causes[0]}{others}")
         for host, trouble in troubles.items():
             if trouble is not None:

@@ -26,7 +26,9 @@ class Whereabouts:
         (), str, "Machines that run `roost host`, with commas between them.", "HOST[:PORT],..."
     )
     procs_per_host: int | None = option(
-        None, Number(int, 1), "Trainer processes on each host.  [default: one replica's]"
+        None,
+        Number(int, 1),
+        "Trainer processes on each host.  [default: one replica's, or an even spread over --hosts]",
     )
     spares: int = option(0, Number(int, 0, 1024), "Hosts that stand by for one that fails.")
     interface: str | None = option(

@@ -82,7 +82,7 @@ def _address(bind: str, interface: str | None, advertise: str | None) -> str:
         if (interface, advertise) != (None, None):
             raise ValueError("--interface and --advertise go with --bind HOST:PORT")
         return bind
-    host, port = split_address(bind, HOST_PORT)
+    host, port = split_address(f"*:{bind}" if bind.isdecimal() else bind, HOST_PORT)
     if interface is not None:
         if host not in EVERYWHERE:
             raise ValueError("give either --interface or a host in --bind")

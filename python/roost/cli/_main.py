@@ -161,6 +161,8 @@ def main() -> NoReturn:
         flag = getattr(error, "option_name", "").replace("_", "-")
         if flag.startswith(("--rdzv-", "--master-", "--node-rank")):
             _exit(f"roost: drop {flag}; one `roost run` starts all replicas and makes them meet", 2)
+        if flag == "--token-file" and isinstance(error, click.NoSuchOption):
+            _exit("roost: name the token's file with the variable ROOST_TOKEN_FILE", 2)
         _exit("roost: " + " ".join(error.format_message().split()), 2)
     except InputError as error:
         _exit("roost: " + str(error).replace("\n", "\\n"), 2)
