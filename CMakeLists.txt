@@ -58,7 +58,16 @@ target_include_directories(roost_runtime PUBLIC
 target_compile_features(roost_runtime PUBLIC cxx_std_20)
 target_link_libraries(roost_runtime PUBLIC $<BUILD_INTERFACE:roost_internals> Threads::Threads)
 target_compile_options(roost_runtime PRIVATE -fopenmp-simd)
+target_link_libraries(roost_runtime PRIVATE ${CMAKE_DL_LIBS})
 include(cmake/package.cmake)
+
+# The library itself is loaded at run time, where there is one.
+find_path(ROOST_VERBS_HEADERS infiniband/verbs.h)
+if(ROOST_VERBS_HEADERS)
+  file(GLOB verbs_sources src/rdma/verbs_*.cpp)
+  set_source_files_properties(${verbs_sources} PROPERTIES
+    COMPILE_DEFINITIONS ROOST_VERBS INCLUDE_DIRECTORIES ${ROOST_VERBS_HEADERS})
+endif()
 
 # Each layer is compiled as one unit, which more than halves the time that a build takes. The two
 # files that hold Asio and fmt stay apart.

@@ -5,10 +5,13 @@ if(NOT ROOST_SANITIZE)
   target_compile_options(roost-unit PRIVATE -O0)  # It takes longer to compile than to run.
 endif()
 target_compile_definitions(roost-unit PRIVATE
-  ROOST_HOST_PROGRAM="$<TARGET_FILE:roost-host>" ROOST_ECHO_PROGRAM="$<TARGET_FILE:roost-echo>")
+  ROOST_HOST_PROGRAM="$<TARGET_FILE:roost-host>" ROOST_ECHO_PROGRAM="$<TARGET_FILE:roost-echo>"
+  ROOST_OWNER_PROGRAM="$<TARGET_FILE:roost-owner>")
 
 add_executable(roost-echo EXCLUDE_FROM_ALL unit/programs/echo.cpp)
 target_link_libraries(roost-echo PRIVATE roost_runtime)
+add_executable(roost-owner EXCLUDE_FROM_ALL unit/programs/owner.cpp)
+target_link_libraries(roost-owner PRIVATE roost_runtime)
 
 file(GLOB sim_sources CONFIGURE_DEPENDS sim/*.cpp)
 add_executable(roost-sim EXCLUDE_FROM_ALL ${sim_sources})
@@ -35,7 +38,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   target_link_options(roost-fuzz PRIVATE -fsanitize=fuzzer)
 endif()
 
-add_custom_target(roost-tests DEPENDS roost-unit roost-echo roost-sim roost-host)
+add_custom_target(roost-tests DEPENDS roost-unit roost-echo roost-owner roost-sim roost-host)
 
 # Each file NAME_test.cpp holds the suite NAME_test.
 list(FILTER unit_sources INCLUDE REGEX "_test.cpp$")

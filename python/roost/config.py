@@ -22,7 +22,7 @@ __all__ = [
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A text is a duration.
+# A key that ends in `_timeout` takes a duration.
 _DEFAULTS: Mapping[str, str | bool] = {
     "cleanup_timeout": "3s",
     "enable_log_forwarding": True,
@@ -30,6 +30,9 @@ _DEFAULTS: Mapping[str, str | bool] = {
     "mailbox_timeout": "10m",
     "mesh_attach_config_timeout": "1m",
     "process_exit_timeout": "5s",
+    "rdma_allow_tcp_fallback": True,
+    "rdma_disable_ibverbs": False,
+    "rdma_ibverbs_target": "",
     "stop_actor_timeout": "10s",
 }
 
@@ -51,8 +54,8 @@ _WITHOUT_EFFECT = """
     message_ack_time_interval message_delivery_timeout message_latency_sampling_rate
     message_ttl_default monarch_log_suffix otel_metric_export_interval
     pending_actor_delivery_timeout prefix_with_rank proc_launcher_kind proc_stop_max_idle
-    process_memory_metric_interval pyspy_bin rdma_allow_tcp_fallback rdma_cq_poller_per_device
-    rdma_disable_ibverbs rdma_host_odp rdma_ibverbs_target rdma_max_chunk_size_mb
+    process_memory_metric_interval pyspy_bin rdma_cq_poller_per_device
+    rdma_host_odp rdma_max_chunk_size_mb
     rdma_max_nics_per_buffer rdma_min_stripe_size_kb rdma_peer_device_affinity rdma_qp_init_timeout
     rdma_qps_per_cq rdma_qps_per_peer rdma_runtime_worker_threads rdma_tcp_fallback_parallelism
     read_log_buffer scuba_log_enter_exit sequencer_max_locked_keys server_heartbeat_interval
@@ -166,6 +169,9 @@ def _check(key: str, value: Any) -> None:
     if isinstance(_DEFAULTS[key], bool):
         if not isinstance(value, bool):
             raise TypeError(f"invalid value {value!r} for `{key}`; give True or False")
+    elif not key.endswith("_timeout"):
+        if not isinstance(value, str):
+            raise TypeError(f"invalid value {value!r} for `{key}`; give a text")
     elif not isinstance(value, str) or _parse_duration(value) is None:
         raise TypeError(f"invalid value {value!r} for `{key}`; give a duration, such as '1m 30s'")
 

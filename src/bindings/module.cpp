@@ -34,6 +34,13 @@ void bind_base(nb::module_& module) {
            [](net::Token* self, const nb::bytes& secret) {
              new (self) net::Token{std::string(chars_of(secret))};
            })
+      .def(
+          "__eq__",
+          [](const net::Token& self, const net::Token& other) {
+            return self.secret == other.secret;
+          },
+          nb::is_operator(), nb::sig("def __eq__(self, other: object, /) -> bool"))
+      .def("__hash__", [](const net::Token& self) { return self.secret.size(); })
       .def_static("generate", &net::Token::generate);
   // Subscriptions are weak, so the Python object must hold the shared pointer that they refer to.
   nb::class_<Doorbell>(module, "Doorbell")
@@ -61,6 +68,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bindings::bind_messages(module);
   bindings::bind_actor(module);
   bindings::bind_host(module);
+  bindings::bind_rdma(module);
   bindings::bind_lighthouse(module);
   bindings::bind_training(module);
 }

@@ -123,7 +123,7 @@ void Donor::on_receipt(std::uint64_t lesson, const net::Frame& frame) {
   const std::scoped_lock lock(mutex_);
   const auto feed = feeds_.find(lesson);
   if (feed == feeds_.end()) return;
-  if (const auto read = feed->second.unread.extract(receipt.key)) exporter_.withdraw(read.mapped());
+  if (const auto read = feed->second.unread.extract(receipt.key)) exporter_.withdraw(read.key());
 }
 
 void Donor::on_broken(std::uint64_t lesson, const Error& error) {
@@ -148,7 +148,7 @@ void Donor::end_locked(std::uint64_t lesson) {
   const auto feed = feeds_.extract(lesson);
   if (!feed) return;
   feed.mapped().link->close();
-  for (const auto& [key, handle] : feed.mapped().unread) exporter_.withdraw(handle);
+  for (const auto& [key, handle] : feed.mapped().unread) exporter_.withdraw(key);
 }
 
 }  // namespace roost::heal

@@ -8,7 +8,7 @@
 #include "base/text.hpp"
 #include "device/device.hpp"
 #include "net/codec.hpp"
-#include "rdma/reader.hpp"
+#include "rdma/channel.hpp"
 
 namespace roost::heal {
 namespace {
@@ -230,12 +230,12 @@ Shipment Intake::fetch(const std::vector<Arrival>& stripes, Readers& readers,
       throw Error(Fault::protocol, "the donors' stripes are not of the same state");
     }
     if (!readers[index]) {
-      readers[index] =
-          std::make_unique<rdma::Reader>(loop_, notice.handle.address, token_, idle_timeout);
+      readers[index] = std::make_unique<rdma::Channel>(loop_, notice.handle.address, token_);
     }
     const Extent extent = layout.stripe(notice.stripe, notice.stripes);
     const Bytes target = whole.slice(extent.offset, extent.size);
-    readers[index]->read({{notice.handle, target}}, stop);
+    const rdma::Transfer read{rdma::Direction::read, notice.handle, target};
+    readers[index]->run({&read, 1}, {.idle = idle_timeout, .stop = stop});
     if (checksum_of(head, target) != notice.checksum) {
       throw Error(Fault::protocol,
                   text("the stripe from {} has the wrong checksum", notice.handle.address));

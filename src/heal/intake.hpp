@@ -14,7 +14,7 @@
 #include "net/listener.hpp"
 
 namespace roost::rdma {
-class Reader;
+class Channel;
 }
 
 namespace roost::heal {
@@ -52,7 +52,7 @@ class Intake {
     net::LinkPtr link;
   };
   struct Session;
-  using Readers = std::vector<std::unique_ptr<rdma::Reader>>;
+  using Readers = std::vector<std::unique_ptr<rdma::Channel>>;
 
   void on_frame(const net::LinkPtr& link, net::Frame frame);
   void on_broken(const net::LinkPtr& link, const Error& error);

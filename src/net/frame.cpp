@@ -107,6 +107,11 @@ void FrameDecoder::recycle_bodies() { spares_ = std::make_shared<Spares>(); }
 std::span<std::byte> FrameDecoder::body_window() {
   if (!prefix_ || head_.size() < prefix_->head_size || prefix_->body_size == 0) return {};
   const std::size_t size = prefix_->body_size;
+  if (placer_ && placed_.empty() && !body_) {
+    placed_ = placer_(head_, size);
+    ROOST_ASSERT(placed_.empty() || placed_.size() == size);
+  }
+  if (!placed_.empty()) return {placed_.data() + body_received_, size - body_received_};
   if (body_received_ == body_capacity_) grow_body(size);
   return {body_.get() + body_received_, std::min(body_capacity_, size) - body_received_};
 }
@@ -134,6 +139,7 @@ void FrameDecoder::grow_body(std::size_t size) {
 
 Bytes FrameDecoder::take_body() {
   const std::span<std::byte> body(body_.get(), std::exchange(body_received_, 0));
+  if (!placed_.empty()) return std::exchange(placed_, {});
   if (std::exchange(body_capacity_, 0) != first_body_capacity || !spares_) {
     return {std::move(body_), body};
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -41,6 +42,9 @@ void check_frame_size(std::uint64_t head_size, std::uint64_t body_size);
 std::string frame_opening(std::uint32_t sequence, const Frame& frame,
                           Attachment attachment = Attachment::none);
 
+// Given a frame's head and its body's size: where that body is to go. Empty for new memory.
+using Placer = std::function<Bytes(std::string_view head, std::size_t size)>;
+
 // Cuts a byte stream into frames. Memory grows with the bytes that arrive, not with the sizes that
 // a prefix claims.
 class FrameDecoder {
@@ -52,6 +56,7 @@ class FrameDecoder {
 
   // Keeps the memory of some large bodies for the next ones, since fresh pages are slow.
   void recycle_bodies();
+  void place_bodies(Placer placer) { placer_ = std::move(placer); }
 
   bool is_within_frame() const { return prefix_.has_value(); }
 
@@ -78,6 +83,8 @@ class FrameDecoder {
   std::optional<FramePrefix> prefix_;
   std::string head_;
   std::unique_ptr<std::byte, Free> body_;
+  Placer placer_;
+  Bytes placed_;  // In place of `body_`.
   std::size_t body_capacity_ = 0;
   std::size_t body_received_ = 0;
 };

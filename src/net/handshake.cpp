@@ -50,16 +50,26 @@ void Handshake::feed(std::string_view& input) {
     output_ += proof_by(Role::dialer, acceptor_addresses_.front());
   }
   if (done_ || received_.size() < greeting_size + proof_size) return;
+  const std::string* proven = proven_address();
+  for (const std::string& other : token_.also_admitted) {
+    if (proven != nullptr || role_ == Role::dialer) break;
+    token_.secret = other;
+    proven = proven_address();
+  }
+  if (proven == nullptr) {
+    throw Error(Fault::unauthorized, "the peer does not have this job's token");
+  }
+  if (role_ == Role::acceptor) output_ += proof_by(Role::acceptor, *proven);
+  done_ = true;
+}
+
+const std::string* Handshake::proven_address() const {
   const Role peer = role_ == Role::dialer ? Role::acceptor : Role::dialer;
   const auto proven = std::ranges::find_if(acceptor_addresses_, [&](const std::string& address) {
     return equal_in_constant_time(std::string_view(received_).substr(greeting_size),
                                   proof_by(peer, address));
   });
-  if (proven == acceptor_addresses_.end()) {
-    throw Error(Fault::unauthorized, "the peer does not have this job's token");
-  }
-  if (role_ == Role::acceptor) output_ += proof_by(Role::acceptor, *proven);
-  done_ = true;
+  return proven == acceptor_addresses_.end() ? nullptr : &*proven;
 }
 
 bool Handshake::greeted() const { return received_.size() >= greeting_size; }

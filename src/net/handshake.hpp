@@ -10,6 +10,7 @@ namespace roost::net {
 // The secret that all processes of one job share. It never crosses a link.
 struct Token {
   std::string secret;
+  std::vector<std::string> also_admitted;  // By an acceptor, from a dialer that has one of these.
   static Token generate();
 };
 
@@ -36,6 +37,8 @@ class Handshake {
 
  private:
   void check_greeting() const;
+  // The address for which the peer has proved `token_.secret`, or null.
+  const std::string* proven_address() const;
   std::string proof_by(Role prover, const std::string& address) const;
 
   Role role_;

@@ -71,6 +71,7 @@ LinkPtr Link::adopt(EventLoop& loop, Fd socket, LinkHandlers handlers, Pump* pum
 Link::Link(EventLoop& loop, std::optional<Handshake> handshake, LinkHandlers handlers)
     : loop_(loop), handlers_(std::move(handlers)), handshake_(std::move(handshake)) {
   if (handlers_.bulk) decoder_.recycle_bodies();
+  decoder_.place_bodies(handlers_.place);
 }
 
 void Link::open(Fd socket, Duration handshake_timeout) {
@@ -145,6 +146,11 @@ void Link::close() {
   });
 }
 
+void Link::close_and_wait() {
+  close();
+  const std::scoped_lock lock(placing_);
+}
+
 void Link::drain() {
   for (int turn = 0; turn < reads_per_drain && read_some(); ++turn) {
   }
@@ -175,6 +181,8 @@ void Link::read_and_wait() {
 }
 
 bool Link::read_some() {
+  const auto placing =
+      handlers_.place ? std::unique_lock(placing_) : std::unique_lock<std::mutex>();
   if (closed_ || !socket_) return false;
   try {
     std::array<std::byte, read_size> staging;  // NOLINT(*-member-init): recv fills it.

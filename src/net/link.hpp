@@ -33,6 +33,8 @@ struct LinkHandlers {
   bool bulk = false;
   // A dialled TCP link breaks if what it sends is not taken for this long. 0 leaves that to TCP.
   Duration delivery_timeout{};
+  // Saves a copy. It runs like on_frame, and may throw likewise.
+  Placer place;
 };
 
 // An authenticated connection that carries frames in order. No frame is sent or decoded before the
@@ -61,6 +63,8 @@ class Link : public std::enable_shared_from_this<Link> {
   void copy_queued_bodies();
   // Any thread. Drops what is queued.
   void close();
+  // Not from a handler. After it, no memory that `place` has given is written any more.
+  void close_and_wait();
 
   // For the reading thread. drain() hands over the frames that have arrived so far.
   void drain();
@@ -100,6 +104,7 @@ class Link : public std::enable_shared_from_this<Link> {
   std::optional<Handshake> handshake_;
   FrameDecoder decoder_;
   std::uint64_t bytes_received_ = 0;
+  std::mutex placing_;  // Held for each read, if bodies are placed.
 
   std::mutex mutex_;
   Fd socket_;  // Readers need no lock: it is closed on the loop's thread, after the pump lets go.

@@ -2,37 +2,106 @@
 
 #include <utility>
 
+#include "base/log.hpp"
+#include "base/overloaded.hpp"
 #include "base/random.hpp"
+#include "base/text.hpp"
 #include "net/codec.hpp"
-#include "rdma/tcp_protocol.hpp"
 
 namespace roost::rdma {
+namespace {
 
-Exporter::Exporter(net::EventLoop& loop, const net::Address& address, const net::Token& token)
-    : listener_(loop, address, token, {.on_frame = std::bind_front(&Exporter::serve, this)}) {}
+constexpr std::size_t max_pins = 4096;
 
-Handle Exporter::expose(Bytes memory) {
-  Handle handle{listener_.address(), random_id(), memory.size()};
+}  // namespace
+
+Exporter::Exporter(net::EventLoop& loop, const net::Address& address, const net::Token& token,
+                   Paths paths)
+    : paths_(std::move(paths)),
+      listener_(
+          loop, address, token,
+          {.on_frame = std::bind_front(&Exporter::serve, this),
+           .on_broken = [this](const net::LinkPtr& link, const Error&) { guests_.erase(link); },
+           .place = std::bind_front(&Exporter::place, this)}) {}
+
+Handle Exporter::expose(Bytes memory, bool writable) {
+  Handle handle{listener_.address(), random_id(), memory.size(), writable};
+  Buffer buffer{std::move(memory), writable};
+  try {
+    if (paths_.nic && handle.size > 0) {
+      buffer.registration = paths_.nic->expose(buffer.memory, writable);
+      handle.registered = buffer.registration->remote;
+    }
+  } catch (const Error& error) {
+    if (!paths_.tcp) throw;
+    const std::scoped_lock lock(mutex_);
+    if (!std::exchange(has_warned_, true)) warn(text("using TCP: {}", error.what()));
+  }
   const std::scoped_lock lock(mutex_);
-  buffers_[handle.key] = std::move(memory);
+  buffers_[handle.key] = std::move(buffer);
   return handle;
 }
 
-void Exporter::withdraw(const Handle& handle) {
+void Exporter::withdraw(std::uint64_t key) {
+  std::unique_lock lock(mutex_);
+  const auto withdrawn = buffers_.extract(key);
+  lock.unlock();  // To end a registration takes long.
+}
+
+Bytes Exporter::find(const Range& range, Refusal& refusal) {
   const std::scoped_lock lock(mutex_);
-  buffers_.erase(handle.key);
+  const auto entry = buffers_.find(range.key);
+  refusal = entry == buffers_.end()
+                ? Refusal::dropped
+                : judge(range, entry->second.memory.size(), entry->second.writable);
+  return refusal == Refusal::none ? entry->second.memory.slice(range.offset, range.size) : Bytes();
+}
+
+Bytes Exporter::place(std::string_view head, std::size_t size) {
+  const auto request = net::decode<Request>(head);
+  const auto* carry = std::get_if<Carry>(&request);
+  if (carry == nullptr || carry->range.direction != Direction::write || carry->range.size != size) {
+    throw Error(Fault::protocol, "a request came with bytes that are not its own");
+  }
+  Refusal refusal{};  // It is refused again, and answered, once the bytes have passed.
+  return find(carry->range, refusal);
 }
 
 void Exporter::serve(const net::LinkPtr& link, const net::Frame& frame) {
-  const auto request = net::decode<ReadRequest>(frame.head);
-  const std::scoped_lock lock(mutex_);
-  const auto entry = buffers_.find(request.key);
-  if (entry == buffers_.end() || request.offset > entry->second.size() ||
-      request.size > entry->second.size() - request.offset) {
-    link->send({net::encode(ReadReply{false}), {}});
-    return;
+  const auto request = net::decode<Request>(frame.head);
+  Reply reply;
+  Bytes body;
+  std::visit(
+      Overloaded{[&](const Hello&) {
+                   if (paths_.same_host) reply.process = ProcessCard::own();
+                 },
+                 [&](const ConnectQueues& asked) { reply = connect(guests_[link], asked.dialer); },
+                 [&](const Carry& carry) {
+                   const Bytes memory = find(carry.range, reply.refusal);
+                   if (carry.range.direction == Direction::read) body = memory;
+                 },
+                 [&](const Pin& pin) {
+                   std::vector<Bytes>& pinned = guests_[link].pinned;
+                   if (pinned.size() == max_pins)
+                     throw Error(Fault::protocol, "too much is pinned");
+                   const Bytes& memory = pinned.emplace_back(find(pin.range, reply.refusal));
+                   reply.address = reinterpret_cast<std::uintptr_t>(memory.data());
+                 },
+                 [&](const Unpin&) { guests_[link].pinned.clear(); },
+                 [&](const Drop& drop) { withdraw(drop.key); }},
+      request);
+  if (!std::holds_alternative<Unpin>(request)) link->send({net::encode(reply), std::move(body)});
+}
+
+Reply Exporter::connect(Guest& guest, const QueueAddress& dialer) const {
+  if (!paths_.nic) return {.trouble = paths_.why_no_nic};
+  try {
+    guest.queues = paths_.nic->make_queue_pair();
+    guest.queues->connect(dialer);
+    return {.queues = guest.queues->address()};
+  } catch (const Error& error) {
+    return {.trouble = error.what()};
   }
-  link->send({net::encode(ReadReply{true}), entry->second.slice(request.offset, request.size)});
 }
 
 }  // namespace roost::rdma

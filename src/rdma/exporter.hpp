@@ -1,30 +1,52 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <mutex>
+#include <vector>
 
 #include "net/listener.hpp"
-#include "rdma/handle.hpp"
+#include "rdma/paths.hpp"
+#include "rdma/protocol.hpp"
 
 namespace roost::rdma {
 
-// Serves reads of registered memory from the loop's thread, straight from where it lies. The
-// public functions may be called from any thread.
+// Lets other processes read and write exposed memory where it lies. What the kernel or the card
+// does not do by itself is done on the loop's thread. The public functions are for any thread.
 class Exporter {
  public:
-  Exporter(net::EventLoop& loop, const net::Address& address, const net::Token& token);
+  Exporter(net::EventLoop& loop, const net::Address& address, const net::Token& token,
+           Paths paths = Paths::usual());
 
   void start() { listener_.start(); }
-  Handle expose(Bytes memory);
-  // Reads that are under way go on, and keep the memory alive.
-  void withdraw(const Handle& handle);
+  Handle expose(Bytes memory, bool writable = false);
+  // Transfers that are under way fail, or go on and keep the memory alive.
+  void withdraw(std::uint64_t key);
 
  private:
-  void serve(const net::LinkPtr& link, const net::Frame& frame);
+  struct Buffer {
+    Bytes memory;
+    bool writable = false;
+    std::shared_ptr<const Registration> registration;
+  };
 
+  struct Guest {
+    std::vector<Bytes> pinned;
+    std::unique_ptr<QueuePair> queues;
+  };
+
+  // Empty if it is refused.
+  Bytes find(const Range& range, Refusal& refusal);
+  Bytes place(std::string_view head, std::size_t size);
+  void serve(const net::LinkPtr& link, const net::Frame& frame);
+  Reply connect(Guest& guest, const QueueAddress& dialer) const;
+
+  Paths paths_;
   net::Listener listener_;
+  std::map<net::LinkPtr, Guest> guests_;  // Loop thread.
   std::mutex mutex_;
-  std::map<std::uint64_t, Bytes> buffers_;
+  std::map<std::uint64_t, Buffer> buffers_;
+  bool has_warned_ = false;
 };
 
 }  // namespace roost::rdma

@@ -85,6 +85,7 @@ def test_this_machine(ward, tmp_path):
     assert "controller is 10.77.0.254" in report
     assert re.search("found: sbatch.*; not found: srun, kubectl", report)
     assert re.search("ok +proc +one has started", report)
+    assert re.search("ok +rdma +(verbs on|buffers and healing use TCP)", report)
     assert "will be made at its first use" in report
     assert not (tmp_path / "contacted").exists()
     assert not (tmp_path / "roost").exists()

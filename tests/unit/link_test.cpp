@@ -2,8 +2,6 @@
 #include <thread>
 
 #include "net/listener.hpp"
-#include "rdma/exporter.hpp"
-#include "rdma/reader.hpp"
 #include "support.hpp"
 
 namespace roost::test {
@@ -21,10 +19,7 @@ struct End {
 };
 
 struct Network {
-  Network() {
-    listener.start();
-    exporter.start();
-  }
+  Network() { listener.start(); }
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
   ~Network() { loop.stop(); }
@@ -34,7 +29,6 @@ struct Network {
   End server;
   End client;
   Listener listener{loop, any_loopback_port(), token, server.handlers()};
-  rdma::Exporter exporter{loop, any_loopback_port(), token};
 };
 
 }  // namespace
@@ -83,35 +77,6 @@ BOOST_AUTO_TEST_CASE(a_bad_address_breaks_the_link) {
   BOOST_CHECK(client.breaks.pop() == Fault::refused);
   Link::dial(loop, "tcp://127.0.0.1:99999", token, client.handlers());
   BOOST_CHECK(client.breaks.pop() == Fault::invalid_argument);
-}
-
-BOOST_AUTO_TEST_CASE(buffers_are_read_without_their_owner) {
-  std::vector<Bytes> sources{pattern_of(40'000'001), pattern_of(0), pattern_of(3)};
-  std::vector<rdma::Read> reads;
-  reads.reserve(sources.size());
-  for (const Bytes& source : sources) {
-    reads.push_back({exporter.expose(source), Bytes::allocate(source.size())});
-  }
-  rdma::Reader(loop, reads[0].from.address, token, patience).read(reads, {});
-  for (std::size_t i = 0; i < reads.size(); ++i) {
-    BOOST_CHECK(reads[i].into.chars() == sources[i].chars());
-  }
-}
-
-BOOST_AUTO_TEST_CASE(a_read_that_cannot_succeed_says_so) {
-  const rdma::Handle handle = exporter.expose(pattern_of(10));
-  const auto read = [&](const rdma::Handle& from, const Token& key, const std::stop_token& stop) {
-    rdma::Reader(loop, from.address, key, patience)
-        .read({{from, Bytes::allocate(from.size)}}, stop);
-  };
-  std::stop_source stopped;
-  stopped.request_stop();
-  BOOST_CHECK(fails_with(Fault::aborted, [&] { read(handle, token, stopped.get_token()); }));
-  BOOST_CHECK(fails_with(Fault::disconnected, [&] { read(handle, Token::generate(), {}); }));
-  BOOST_CHECK(fails_with(Fault::invalid_argument,
-                         [&] { read({handle.address, handle.key, 11}, token, {}); }));
-  exporter.withdraw(handle);
-  BOOST_CHECK(fails_with(Fault::invalid_argument, [&] { read(handle, token, {}); }));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -52,6 +52,7 @@ def check_machine(interface: str | None) -> Checkup:
         _check_hostname(),
         _check_descriptors(),
         _check_shared_memory(),
+        _check_rdma(),
     ]
     return Checkup(findings, torch, cpu)
 
@@ -139,6 +140,19 @@ def _check_shared_memory() -> Finding:
         remedy = "PyTorch's data loaders and NCCL need more: docker run --shm-size=8g, or the like"
         return warning("shared memory", text, remedy)
     return fine("shared memory", text)
+
+
+def _check_rdma() -> Finding:
+    try:
+        paths = _core.Paths.usual("")
+    except (ValueError, _core.RoostError) as error:
+        return failure("rdma", str(error), "correct ROOST_NIC, or unset it")
+    if paths.nic is None:
+        return fine("rdma", f"buffers and healing use TCP between hosts: {paths.why_no_nic}")
+    if (lockable := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) != resource.RLIM_INFINITY:
+        text = f"verbs on {paths.nic}, for at most {lockable >> 20:,} MiB; the rest goes by TCP"
+        return warning("rdma", text, "set `ulimit -l unlimited`, or LimitMEMLOCK=infinity")
+    return fine("rdma", f"verbs on {paths.nic}")
 
 
 def check_schedulers() -> Finding:

@@ -10,7 +10,7 @@ import traceback
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from roost._core import Reason
+from roost._core import Reason, admit_descendants_of
 from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired, Started
 from roost._launch.files import fetch_checkpoints
 from roost._launch.membership import (
@@ -50,6 +50,7 @@ class TrainerActor(JobMember):
         self._completed = 0
         self._store: object = None
         settle_at(site)
+        admit_descendants_of(os.getppid())  # So that a neighbour heals without TCP.
         with contextlib.suppress(OSError):  # Where the host lacks it, the worker's will have to do.
             os.chdir(plan.directory)
         checkpoints = plan.directions.checkpoints

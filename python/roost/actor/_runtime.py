@@ -46,6 +46,8 @@ class Process:
     output: OutputPrinter | None = None
     workers: list[_core.LocalAgent] = field(default_factory=list)
     """Those that this process has started on its own machine."""
+    tokens: dict[str, _core.Token] = field(default_factory=dict)
+    """Of the hosts that it has attached, by their addresses."""
     ending: bool = False
     ended: bool = False
     forked: bool = False

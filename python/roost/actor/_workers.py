@@ -20,7 +20,7 @@ from roost.actor._host_mesh import Attachment, HostMesh
 from roost.actor._left_out import left_out
 from roost.actor._recipes import start_agent
 from roost.actor._runtime import process, started_process
-from roost.config import _seconds
+from roost.config import _seconds, configure
 
 TokenFile = str | os.PathLike[str] | None
 
@@ -142,6 +142,7 @@ def reach(
 ) -> CallFuture[list[str]]:
     """Tells this host's agent how to reach them. Gives the edition of each."""
     here = process()
+    here.tokens |= {host.address: token for host in hosts}
     reaching = here.core.attach(
         [host.address for host in hosts],
         token,
@@ -193,7 +194,7 @@ _transport = "ipc"
 
 
 def enable_transport(transport: ChannelTransport | str) -> None:
-    """Only checks its argument: workers answer over the connections that the controller opens."""
+    """Says where this machine's buffers listen. Messages need no transport to be chosen."""
     global _transport
     chosen = transport.value if isinstance(transport, ChannelTransport) else transport
     if "tls" in chosen.partition(":")[0]:
@@ -203,6 +204,7 @@ def enable_transport(transport: ChannelTransport | str) -> None:
     if chosen != _transport and started_process() is not None:
         raise RuntimeError("enable_transport() must be called before any other use of Roost")
     _transport = chosen
+    configure(default_transport=chosen)
 
 
 def attach(addr: str) -> None:

@@ -1,0 +1,127 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <condition_variable>
+#include <mutex>
+
+#include "bindings/support.hpp"
+#include "net/codec.hpp"
+#include "rdma/station.hpp"
+
+namespace roost::bindings {
+namespace {
+
+// Python keeps exposed memory alive, since no native thread may take the GIL to let it go. This
+// tells it when it need not any more.
+class Releases {
+ public:
+  void add(std::uint64_t ticket) {
+    const std::scoped_lock lock(mutex_);
+    tickets_.push_back(ticket);
+    added_.notify_one();
+  }
+
+  std::vector<std::uint64_t> await() {
+    std::unique_lock lock(mutex_);
+    added_.wait(lock, [&] { return !tickets_.empty(); });
+    return std::exchange(tickets_, {});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable added_;
+  std::vector<std::uint64_t> tickets_;
+};
+
+std::span<std::byte> span_at(std::uintptr_t address, std::size_t size) {
+  return {reinterpret_cast<std::byte*>(address), size};  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Whether it writes, the buffer, the local address and size, and the offset in the buffer.
+using TransferTuple = std::tuple<bool, rdma::Handle, std::uintptr_t, std::size_t, std::uint64_t>;
+
+rdma::Transfer transfer_from(const TransferTuple& given) {
+  const auto& [writes, handle, address, size, offset] = given;
+  return {writes ? rdma::Direction::write : rdma::Direction::read, handle,
+          Bytes(nullptr, span_at(address, size)), offset};
+}
+
+// Valid while the caller holds a memoryview of it.
+std::uintptr_t address_of(nb::handle view) {
+  if (!PyMemoryView_Check(view.ptr())) throw nb::type_error("it must be a memoryview");
+  return reinterpret_cast<std::uintptr_t>(PyMemoryView_GET_BUFFER(view.ptr())->buf);
+}
+
+}  // namespace
+
+void bind_rdma(nb::module_& module) {
+  using rdma::Station;
+  module.def("address_of", &address_of);
+  module.def("admit_descendants_of", &rdma::admit_descendants_of);
+
+  nb::enum_<rdma::Path>(module, "Path")
+      .value("SAME_HOST", rdma::Path::same_host)
+      .value("IBVERBS", rdma::Path::verbs)
+      .value("TCP", rdma::Path::tcp);
+
+  nb::class_<rdma::Paths>(module, "Paths")
+      .def_static("usual", &rdma::Paths::usual, ReleaseGil())
+      .def_prop_ro("nic",
+                   [](const rdma::Paths& self) {
+                     return self.nic ? std::optional(self.nic->name()) : std::nullopt;
+                   })
+      .def_ro("why_no_nic", &rdma::Paths::why_no_nic)
+      .def_rw("tcp", &rdma::Paths::tcp);
+
+  nb::class_<rdma::Handle>(module, "BufferHandle")
+      .def_ro("key", &rdma::Handle::key)
+      .def_ro("size", &rdma::Handle::size)
+      .def_ro("writable", &rdma::Handle::writable)
+      .def_prop_ro("is_registered",
+                   [](const rdma::Handle& self) { return self.registered.has_value(); })
+      .def("__getstate__", [](const rdma::Handle& self) { return to_python(net::encode(self)); })
+      .def("__setstate__", [](rdma::Handle* self, const nb::bytes& state) {
+        new (self) rdma::Handle(net::decode<rdma::Handle>(chars_of(state)));
+      });
+
+  // These two are never freed: their threads run until the process ends, and not in its forks.
+  nb::class_<Releases>(module, "Releases")
+      .def_static(
+          "make", [] { return new Releases; }, nb::rv_policy::reference)
+      .def("wait", &Releases::await, ReleaseGil());
+
+  nb::class_<Station>(module, "Station")
+      .def_static(
+          "open",
+          [](const net::Address& address, const std::vector<net::Token>& tokens,
+             const rdma::Paths& paths) {
+            const net::Token token{tokens.at(0).secret, convert_each(tokens, &net::Token::secret)};
+            return new Station(address, token, paths);
+          },
+          nb::rv_policy::reference)
+      .def_prop_ro("paths", &Station::paths)
+      .def("expose",
+           [](Station& self, std::uintptr_t address, std::size_t size, bool writable,
+              Releases& releases, std::uint64_t ticket) {
+             const WithoutGil released;
+             const std::shared_ptr<void> owner(
+                 &releases, [ticket](void* to) { static_cast<Releases*>(to)->add(ticket); });
+             return self.expose(Bytes(owner, span_at(address, size)), writable);
+           })
+      .def(
+          "run",
+          [](Station& self, const std::vector<TransferTuple>& transfers, double timeout) {
+            return self.run(convert_each(transfers, transfer_from), to_duration(timeout));
+          },
+          ReleaseGil())
+      .def(
+          "drop",
+          [](Station& self, const rdma::Handle& handle, double timeout) {
+            self.drop(handle, to_duration(timeout));
+          },
+          ReleaseGil());
+}
+
+}  // namespace roost::bindings

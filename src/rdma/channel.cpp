@@ -1,0 +1,162 @@
+#include "rdma/channel.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+#include <vector>
+
+#include "base/log.hpp"
+#include "base/text.hpp"
+
+namespace roost::rdma {
+namespace {
+
+constexpr std::size_t carried_piece = std::size_t{2} << 20;
+constexpr std::size_t pieces_in_flight = 16;
+// Between two of these, the caller's patience and the owner's life are checked.
+constexpr std::size_t copied_piece = std::size_t{16} << 20;
+constexpr std::size_t pins_at_once = 256;
+
+Range range_of(const Transfer& transfer) {
+  return {transfer.remote.key, transfer.offset, transfer.local.size(), transfer.direction};
+}
+
+void warn_once_of_tcp(const net::Address& owner, const std::string& cause) {
+  static std::atomic<bool> has_warned = false;
+  if (!has_warned.exchange(true)) warn(text("using TCP in place of verbs to {}: {}", owner, cause));
+}
+
+}  // namespace
+
+Channel::Channel(net::EventLoop& loop, const net::Address& owner, const net::Token& token,
+                 Paths paths)
+    : owner_(owner),
+      paths_(std::move(paths)),
+      conversation_(loop, owner, token),
+      why_no_verbs_(paths_.why_no_nic) {}
+
+Path Channel::run(std::span<const Transfer> transfers, const Patience& patience) {
+  try {
+    for (const Transfer& each : transfers) {
+      if (each.remote.address != owner_) throw Error(Fault::protocol, "it has another owner");
+      throw_if_refused(judge(range_of(each), each.remote.size, each.remote.writable));
+    }
+    if (std::ranges::all_of(transfers, &Bytes::empty, &Transfer::local)) return Path::same_host;
+    if (!std::exchange(has_chosen_, true)) choose_path(patience);
+    conversation_.check(patience);
+    if (neighbour_) {
+      copy_directly(transfers, patience);
+      return Path::same_host;
+    }
+    if (leave_to_nic(transfers, patience)) return Path::verbs;
+    if (!paths_.tcp) {
+      throw Error(Fault::system, text("TCP is not allowed, and verbs is off: {}", why_no_verbs_));
+    }
+    if (paths_.nic) warn_once_of_tcp(owner_, why_no_verbs_);
+    carry(transfers, patience);
+    return Path::tcp;
+  } catch (const Error& error) {
+    fail(error);
+  }
+}
+
+void Channel::drop(std::uint64_t key, const Patience& patience) {
+  try {
+    conversation_.ask(Drop{key});
+    conversation_.next_reply(patience);
+  } catch (const Error& error) {
+    fail(error);
+  }
+}
+
+void Channel::fail(const Error& error) {
+  queues_.reset();
+  conversation_.end();
+  throw Error(error.kind(), text("cannot use the buffer at {}: {}", owner_, error.what()));
+}
+
+void Channel::choose_path(const Patience& patience) {
+  if (paths_.same_host) {
+    conversation_.ask(Hello{});
+    neighbour_ = conversation_.next_reply(patience).process;
+    if (neighbour_ && !neighbour_->is_within_reach()) neighbour_.reset();
+  }
+  if (neighbour_ || !paths_.nic) return;
+  try {
+    connect_queues(patience);
+  } catch (const Error& error) {
+    if (conversation_.unanswered() > 0) throw;
+    queues_.reset();
+    why_no_verbs_ = error.what();
+  }
+}
+
+void Channel::connect_queues(const Patience& patience) {
+  queues_ = paths_.nic->make_queue_pair();
+  conversation_.ask(ConnectQueues{queues_->address()});
+  const Reply reply = conversation_.next_reply(patience);
+  if (!reply.queues) throw Error(Fault::system, text("at the owner, {}", reply.trouble));
+  queues_->connect(*reply.queues);
+  // Two cards need not be on one fabric.
+  const Transfer probe{Direction::write};
+  queues_->run({&probe, 1}, [&] { conversation_.check(patience); });
+}
+
+void Channel::copy_directly(std::span<const Transfer> transfers, const Patience& patience) {
+  for (std::size_t first = 0; first < transfers.size(); first += pins_at_once) {
+    const auto batch = transfers.subspan(first, std::min(pins_at_once, transfers.size() - first));
+    for (const Transfer& each : batch) conversation_.ask(Pin{range_of(each)});
+    for (const Transfer& each : batch) {
+      const std::uint64_t address = conversation_.next_reply(patience).address;
+      for (std::size_t done = 0; done < each.local.size(); done += copied_piece) {
+        conversation_.check(patience);
+        const std::size_t size = std::min(copied_piece, each.local.size() - done);
+        neighbour_.value().copy(each.direction, address + done, each.local.slice(done, size));
+      }
+    }
+    conversation_.ask(Unpin{});
+  }
+}
+
+bool Channel::leave_to_nic(std::span<const Transfer> transfers, const Patience& patience) {
+  if (!queues_) return false;
+  const auto is_unreachable = [](const Transfer& each) {
+    return !each.remote.registered && !each.local.empty();
+  };
+  if (std::ranges::any_of(transfers, is_unreachable)) {
+    why_no_verbs_ = "its owner could not register it";
+    return false;
+  }
+  try {
+    queues_->run(transfers, [&] { conversation_.check(patience); });
+    return true;
+  } catch (const Error& error) {
+    why_no_verbs_ = error.what();
+    if (error.kind() == Fault::limit) return false;
+    if (error.kind() == Fault::timeout || error.kind() == Fault::aborted) throw;
+    // A card says only that it was not let in, or got no answer. The owner knows why.
+    for (const Transfer& each : transfers) {
+      conversation_.ask(Pin{range_of(each)});
+      conversation_.ask(Unpin{});
+      conversation_.next_reply(patience);
+    }
+    queues_.reset();
+    return false;
+  }
+}
+
+void Channel::carry(std::span<const Transfer> transfers, const Patience& patience) {
+  for (const Transfer& each : transfers) {
+    const bool reads = each.direction == Direction::read;
+    for (std::size_t done = 0; done < each.local.size(); done += carried_piece) {
+      if (conversation_.unanswered() == pieces_in_flight) conversation_.next_reply(patience);
+      conversation_.check(patience);
+      const Bytes piece = each.local.slice(done, std::min(carried_piece, each.local.size() - done));
+      conversation_.ask(Carry{{each.remote.key, each.offset + done, piece.size(), each.direction}},
+                        reads ? Bytes() : piece, reads ? piece : Bytes());
+    }
+  }
+  while (conversation_.unanswered() > 0) conversation_.next_reply(patience);
+}
+
+}  // namespace roost::rdma

@@ -1,0 +1,57 @@
+#pragma once
+
+// What a Channel and an Exporter say. Each request but Unpin gets one reply, in order.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "rdma/nic.hpp"
+#include "rdma/same_host.hpp"
+
+namespace roost::rdma {
+
+struct Range {
+  std::uint64_t key = 0;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+  Direction direction = Direction::read;
+};
+
+struct Hello {};
+struct ConnectQueues {
+  QueueAddress dialer;
+};
+// The bytes are the body of a write, and of the answer to a read.
+struct Carry {
+  Range range;
+};
+// The memory stays where it is until Unpin, or until the link ends.
+struct Pin {
+  Range range;
+};
+struct Unpin {};
+struct Drop {
+  std::uint64_t key = 0;
+};
+using Request = std::variant<Hello, ConnectQueues, Carry, Pin, Unpin, Drop>;
+
+enum class Refusal : std::uint8_t { none, dropped, outside, read_only };
+constexpr Refusal last_value(Refusal /*unused*/) { return Refusal::read_only; }
+
+struct Reply {
+  Refusal refusal = Refusal::none;
+  std::uint64_t address = 0;           // To a Pin.
+  std::optional<ProcessCard> process;  // To a Hello.
+  std::optional<QueueAddress> queues;  // To ConnectQueues, or else `trouble` says why not.
+  std::string trouble;
+};
+
+// For either end.
+inline Refusal judge(const Range& range, std::uint64_t size, bool writable) {
+  if (range.offset > size || range.size > size - range.offset) return Refusal::outside;
+  return range.direction == Direction::write && !writable ? Refusal::read_only : Refusal::none;
+}
+
+}  // namespace roost::rdma

@@ -1,0 +1,59 @@
+#include "rdma/same_host.hpp"
+
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/random.hpp"
+#include "base/text.hpp"
+#include "net/shared_memory.hpp"
+
+namespace roost::rdma {
+namespace {
+
+std::string own_realm() {
+  const std::string domain = net::local_domain();
+  struct stat pids{};
+  if (domain.empty() || ::stat("/proc/self/ns/pid", &pids) != 0) return {};
+  return text("{}/{}", domain, pids.st_ino);
+}
+
+}  // namespace
+
+ProcessCard ProcessCard::own() {
+  static const std::uint64_t own_mark = random_id();
+  return {own_realm(), ::getpid(), reinterpret_cast<std::uintptr_t>(&own_mark), own_mark};
+}
+
+bool ProcessCard::is_within_reach() const {
+  if (realm.empty() || realm != own_realm()) return false;
+  std::uint64_t found = 0;
+  try {
+    copy(Direction::read, mark_address, {nullptr, std::as_writable_bytes(std::span(&found, 1))});
+  } catch (const Error&) {
+    return false;
+  }
+  return found == mark;
+}
+
+void ProcessCard::copy(Direction direction, std::uint64_t address, const Bytes& local) const {
+  const auto call = direction == Direction::read ? ::process_vm_readv : ::process_vm_writev;
+  for (std::size_t done = 0; done < local.size();) {
+    const iovec here{local.data() + done, local.size() - done};
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is the other process's.
+    const iovec there{reinterpret_cast<void*>(address + done), here.iov_len};
+    const ssize_t count = call(pid, &here, 1, &there, 1, 0);
+    if (count < 0 && errno == ESRCH) throw Error(Fault::disconnected, "its process has ended");
+    if (count <= 0) throw system_error("copy between the two processes");
+    done += static_cast<std::size_t>(count);
+  }
+}
+
+void admit_descendants_of(std::int32_t pid) {
+  ::prctl(PR_SET_PTRACER, pid, 0, 0, 0);  // NOLINT(*-vararg): it fails only without Yama.
+}
+
+}  // namespace roost::rdma

@@ -1,0 +1,27 @@
+#pragma once
+
+// Copies between two processes of one machine, by the kernel, in one pass.
+
+#include <cstdint>
+#include <string>
+
+#include "rdma/handle.hpp"
+
+namespace roost::rdma {
+
+struct ProcessCard {
+  std::string realm;  // Equal for processes of one host that mean the same by a pid.
+  std::int32_t pid = 0;
+  std::uint64_t mark_address = 0;
+  std::uint64_t mark = 0;  // What is at that address.
+
+  static ProcessCard own();
+  // Whether this process is let into that one's memory.
+  bool is_within_reach() const;
+  void copy(Direction direction, std::uint64_t address, const Bytes& local) const;
+};
+
+// Under Yama, only ancestors get in. This adds `pid` and all below it.
+void admit_descendants_of(std::int32_t pid);
+
+}  // namespace roost::rdma

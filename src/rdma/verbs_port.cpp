@@ -1,0 +1,167 @@
+// Loads libibverbs, and finds the port to use.
+
+#ifdef ROOST_VERBS
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/text.hpp"
+#include "rdma/verbs.hpp"
+
+namespace roost::rdma {
+namespace {
+
+VerbsLibrary load_verbs() {
+  void* library = ::dlopen("libibverbs.so.1", RTLD_NOW);
+  if (library == nullptr) {
+    throw Error(Fault::system, "libibverbs is not installed; it comes with rdma-core");
+  }
+  VerbsLibrary verbs{};
+  const auto find = [library]<typename Function>(Function& entry, const char* name) {
+    entry = reinterpret_cast<Function>(::dlsym(library, name));
+    if (entry == nullptr) {
+      throw Error(Fault::system, text("libibverbs lacks {}; install rdma-core 32 or later", name));
+    }
+  };
+  find(verbs.get_device_list, "ibv_get_device_list");
+  find(verbs.free_device_list, "ibv_free_device_list");
+  find(verbs.get_device_name, "ibv_get_device_name");
+  find(verbs.open_device, "ibv_open_device");
+  find(verbs.close_device, "ibv_close_device");
+  find(verbs.query_device, "ibv_query_device");
+  find(verbs.query_port, "ibv_query_port");
+  find(verbs.query_gid, "_ibv_query_gid_ex");
+  find(verbs.alloc_pd, "ibv_alloc_pd");
+  find(verbs.dealloc_pd, "ibv_dealloc_pd");
+  find(verbs.reg_mr_iova, "ibv_reg_mr_iova");
+  find(verbs.dereg_mr, "ibv_dereg_mr");
+  find(verbs.create_comp_channel, "ibv_create_comp_channel");
+  find(verbs.destroy_comp_channel, "ibv_destroy_comp_channel");
+  find(verbs.create_cq, "ibv_create_cq");
+  find(verbs.destroy_cq, "ibv_destroy_cq");
+  find(verbs.get_cq_event, "ibv_get_cq_event");
+  find(verbs.ack_cq_events, "ibv_ack_cq_events");
+  find(verbs.create_qp, "ibv_create_qp");
+  find(verbs.modify_qp, "ibv_modify_qp");
+  find(verbs.destroy_qp, "ibv_destroy_qp");
+  find(verbs.wc_status_str, "ibv_wc_status_str");
+  return verbs;
+}
+
+struct Wish {
+  std::string device;
+  std::optional<std::uint8_t> port;
+  std::optional<std::uint8_t> gid;
+
+  explicit Wish(std::string_view choice) : device(choice.substr(0, choice.find(':'))) {
+    std::string_view rest = choice.substr(device.size());
+    for (auto* number : {&port, &gid}) {
+      if (rest.empty()) return;
+      const auto [end, error] = std::from_chars(rest.begin() + 1, rest.end(), number->emplace());
+      if (rest.front() != ':' || error != std::errc()) break;
+      rest = {end, rest.end()};
+    }
+    if (!rest.empty()) {
+      throw Error(Fault::invalid_argument,
+                  text("'{}' does not name a NIC; write DEVICE[:PORT[:GID]]", choice));
+    }
+  }
+};
+
+// RoCE v2 can be routed, and a link-local address cannot.
+int merit_of(const ibv_gid_entry& entry) {
+  if (entry.gid_type != IBV_GID_TYPE_ROCE_V2) return 0;
+  const bool is_ipv4 = entry.gid.global.subnet_prefix == 0;
+  const bool is_link_local = entry.gid.raw[0] == 0xfe && entry.gid.raw[1] == 0x80;
+  return 1 + static_cast<int>(is_ipv4) + static_cast<int>(!is_link_local);
+}
+
+bool choose_gid(VerbsPort& port, std::optional<std::uint8_t> wanted) {
+  int best = -1;
+  for (int index = 0; index < std::min(port.facts.gid_tbl_len, 256); ++index) {
+    ibv_gid_entry entry{};
+    if (wanted.value_or(index) != index ||
+        VerbsLibrary::get().query_gid(port.context.get(), port.number,
+                                      static_cast<std::uint32_t>(index), &entry, 0,
+                                      sizeof(entry)) != 0 ||
+        merit_of(entry) <= best) {
+      continue;
+    }
+    best = merit_of(entry);
+    port.gid_index = static_cast<std::uint8_t>(index);
+    port.gid = entry.gid;
+  }
+  return best >= 0;
+}
+
+// Adds those that can be used, and says of the others why not.
+void survey(ibv_device* device, const Wish& wish, std::vector<VerbsPort>& ports,
+            std::string& troubles) {
+  const VerbsLibrary& verbs = VerbsLibrary::get();
+  VerbsPort port{verbs.get_device_name(device)};
+  if (!wish.device.empty() && wish.device != port.device) {
+    troubles += text("; there is {}", port.device);
+    return;
+  }
+  ibv_context* context = verbs.open_device(device);
+  if (context == nullptr) {
+    troubles += text("; {}", system_error(text("open {}", port.device)).what());
+    return;
+  }
+  port.context = {context, verbs.close_device};
+  verbs.query_device(context, &port.limits);
+  for (port.number = 1; port.number <= port.limits.phys_port_cnt && port.number > 0;
+       ++port.number) {
+    if (wish.port.value_or(port.number) != port.number) continue;
+    // The header's own wrapper does the same where a provider has nothing newer.
+    auto* facts = reinterpret_cast<_compat_ibv_port_attr*>(&port.facts);
+    if (verbs.query_port(context, port.number, facts) != 0 || port.facts.state != IBV_PORT_ACTIVE) {
+      troubles += text("; {}:{} is down", port.device, port.number);
+    } else if (!choose_gid(port, wish.gid)) {
+      troubles += text("; {}:{} has no such GID", port.device, port.number);
+    } else {
+      ports.push_back(port);
+    }
+  }
+}
+
+}  // namespace
+
+const VerbsLibrary& VerbsLibrary::get() {
+  static const VerbsLibrary verbs = load_verbs();
+  return verbs;
+}
+
+VerbsPort VerbsPort::choose(const std::string& choice) {
+  const Wish wish(choice);
+  const VerbsLibrary& verbs = VerbsLibrary::get();
+  int count = 0;
+  const std::unique_ptr<ibv_device*, decltype(verbs.free_device_list)> devices(
+      verbs.get_device_list(&count), verbs.free_device_list);
+  if (!devices || count == 0) {
+    throw Error(Fault::system,
+                "this machine has no RDMA device; a container needs /dev/infiniband to see one");
+  }
+  std::vector<VerbsPort> ports;
+  std::string troubles;
+  for (ibv_device* device : std::span(devices.get(), static_cast<std::size_t>(count))) {
+    survey(device, wish, ports, troubles);
+  }
+  if (ports.empty()) {
+    throw Error(Fault::system, text("no RDMA port {}can be used{}",
+                                    choice.empty() ? "" : text("'{}' ", choice), troubles));
+  }
+  // Beside InfiniBand, an Ethernet card is mostly for management.
+  return std::ranges::max(ports, {}, [](const VerbsPort& port) {
+    return port.facts.link_layer == IBV_LINK_LAYER_INFINIBAND;
+  });
+}
+
+}  // namespace roost::rdma
+
+#endif

@@ -1,0 +1,291 @@
+// One suite for every path. With ROOST_NIC set, verbs is among them.
+
+#include <spawn.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <boost/test/unit_test.hpp>
+#include <future>
+
+#include "net/codec.hpp"
+#include "rdma/station.hpp"
+#include "support.hpp"
+
+namespace roost::test {
+namespace {
+
+using namespace rdma;
+using namespace std::chrono_literals;
+
+constexpr auto reads = Direction::read;
+constexpr auto writes = Direction::write;
+const char* const secret = "a token for these tests";
+
+bool has_nic() { return std::getenv("ROOST_NIC") != nullptr; }  // NOLINT(concurrency-mt-unsafe)
+
+Paths only(Path path) {
+  Paths paths = path == Path::verbs ? Paths::usual() : Paths{};
+  paths.same_host = path == Path::same_host;
+  paths.tcp = path == Path::tcp;
+  return paths;
+}
+
+struct Pair {
+  Path path;
+  Station owner{net::any_loopback_port(), {secret}, only(path)};
+  Station guest{net::any_loopback_port(), {secret}, only(path)};
+
+  void run(const std::vector<Transfer>& transfers) {
+    BOOST_CHECK(guest.run(transfers, patience) == path);
+  }
+  std::string error_of(const Transfer& transfer, Duration timeout = patience) {
+    try {
+      guest.run({transfer}, timeout);
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "no error";
+  }
+};
+
+void on_each_path(const std::function<void(Pair&)>& test) {
+  for (const Path path : {Path::same_host, Path::verbs, Path::tcp}) {
+    if (path == Path::verbs && !has_nic()) continue;
+    BOOST_TEST_CONTEXT("path " << static_cast<int>(path)) {
+      Pair pair{path};
+      test(pair);
+    }
+  }
+}
+
+Bytes filled(std::size_t size, char value) { return Bytes::copy_of(std::string(size, value)); }
+
+bool is_all(const Bytes& bytes, char value) {
+  return bytes.chars().find_first_not_of(value) == std::string_view::npos;
+}
+
+class OwnerProcess {
+ public:
+  explicit OwnerProcess(std::size_t size) {
+    std::array<int, 2> ends{};
+    BOOST_REQUIRE(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) == 0);
+    socket_ = Fd(ends[0]);
+    std::array<std::string, 3> words{ROOST_OWNER_PROGRAM, secret, std::to_string(size)};
+    std::array<char*, 4> arguments{words[0].data(), words[1].data(), words[2].data()};
+    posix_spawn_file_actions_t actions{};
+    ::posix_spawn_file_actions_init(&actions);
+    for (const int stream : {0, 1}) ::posix_spawn_file_actions_adddup2(&actions, ends[1], stream);
+    BOOST_REQUIRE(::posix_spawn(&pid, arguments[0], &actions, nullptr, arguments.data(), environ) ==
+                  0);
+    ::posix_spawn_file_actions_destroy(&actions);
+    ::close(ends[1]);
+    std::string said(1024, 0);
+    said.resize(static_cast<std::size_t>(::read(socket_.get(), said.data(), said.size())));
+    handle = net::decode<Handle>(said);
+  }
+  OwnerProcess(const OwnerProcess&) = delete;
+  OwnerProcess& operator=(const OwnerProcess&) = delete;
+  ~OwnerProcess() {
+    ::kill(pid, SIGKILL);
+    ::waitpid(pid, nullptr, 0);
+  }
+
+  pid_t pid = 0;
+  Handle handle;
+
+ private:
+  Fd socket_;
+};
+
+}  // namespace
+
+BOOST_AUTO_TEST_SUITE(rdma_test)
+
+BOOST_AUTO_TEST_CASE(whole_buffers_and_ranges_are_read_and_written) {
+  on_each_path([](Pair& pair) {
+    // Above the size of a piece on each path, and at an odd address.
+    const std::size_t size = pair.path == Path::same_host ? 17'000'001 : 5'000'001;
+    const Bytes original = pattern_of(size + 3).slice(3, size);
+    const Bytes copy = filled(size + 2, '#');
+    const Handle handle = pair.owner.expose(original, true);
+    pair.run({{reads, handle, copy.slice(1, size)}, {reads, pair.owner.expose({}, false), {}}});
+    BOOST_CHECK(copy.slice(1, size).chars() == original.chars());
+    BOOST_CHECK(copy.chars().front() == '#' && copy.chars().back() == '#');
+
+    pair.run({{writes, handle, filled(size - 20, 'w'), 10}});
+    BOOST_CHECK(is_all(original.slice(10, size - 20), 'w'));
+    for (const std::size_t edge : {std::size_t{0}, size - 10}) {
+      BOOST_CHECK(original.slice(edge, 10).chars() == copy.slice(edge + 1, 10).chars());
+    }
+  });
+}
+
+BOOST_AUTO_TEST_CASE(many_transfers_to_several_owners_run_from_several_threads) {
+  on_each_path([](Pair& pair) {
+    constexpr std::size_t count = 600;
+    Station other(net::any_loopback_port(), {secret}, only(pair.path));
+    const Bytes original = pattern_of(count);
+    const std::array handles{pair.owner.expose(original, false), other.expose(original, false)};
+    const auto gather = [&] {
+      const Bytes copy = filled(count, 0);
+      pair.guest.expose(copy, true);  // Its registration serves all the pieces.
+      std::vector<Transfer> transfers;
+      transfers.reserve(count);
+      for (std::size_t i = 0; i < count; ++i) {
+        transfers.push_back({reads, handles.at(i % 2), copy.slice(i, 1), i});
+      }
+      return pair.guest.run(transfers, patience) == pair.path && copy.chars() == original.chars();
+    };
+    std::vector<std::future<bool>> threads(6);
+    for (auto& thread : threads) thread = std::async(std::launch::async, gather);
+    for (auto& thread : threads) BOOST_CHECK(thread.get());
+  });
+}
+
+BOOST_AUTO_TEST_CASE(no_memory_outside_a_live_buffer_is_touched) {
+  on_each_path([](Pair& pair) {
+    const Bytes around = filled(30, '#');
+    const Bytes ours = filled(11, 'w');
+    const Handle handle = pair.owner.expose(around.slice(10, 10), true);
+    Handle stretched = handle;
+    stretched.size = 11;
+    Handle unlocked = pair.owner.expose(around.slice(10, 10), false);
+    BOOST_CHECK(contains(pair.error_of({writes, unlocked, ours.slice(0, 1)}), "read-only"));
+    unlocked.writable = true;
+    BOOST_CHECK(contains(pair.error_of({writes, unlocked, ours.slice(0, 1)}), "read-only"));
+    for (const Direction direction : {reads, writes}) {
+      BOOST_CHECK(contains(pair.error_of({direction, handle, ours}), "outside"));
+      BOOST_CHECK(contains(pair.error_of({direction, stretched, ours}), "outside"));
+      BOOST_CHECK(contains(pair.error_of({direction, handle, ours, ~0ULL}), "outside"));
+    }
+    pair.run({{reads, handle, filled(10, 0)}});
+    pair.guest.drop(handle, patience);
+    // The same memory under new names, until a card must have used the old key again.
+    for (int round = 0; round < 300; ++round) {
+      pair.guest.drop(pair.owner.expose(around.slice(10, 10), true), patience);
+    }
+    pair.owner.expose(around.slice(10, 10), true);
+    for (const Direction direction : {reads, writes}) {
+      BOOST_CHECK(contains(pair.error_of({direction, handle, ours.slice(0, 10)}), "dropped"));
+    }
+    BOOST_CHECK(is_all(around, '#'));
+    BOOST_CHECK(is_all(ours, 'w'));
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_dropped_buffer_is_let_go) {
+  on_each_path([](Pair& pair) {
+    Inbox<bool> freed;
+    std::array<std::byte, 8> memory{};
+    const auto tell = [&](void*) { freed.push(true); };
+    const Handle handle = pair.owner.expose({{memory.data(), tell}, memory}, true);
+    pair.run({{reads, handle, filled(8, 0)}, {writes, handle, filled(0, 0)}});
+    BOOST_CHECK(freed.empty());
+    pair.guest.drop(handle, patience);
+    BOOST_CHECK(freed.pop());
+  });
+}
+
+BOOST_AUTO_TEST_CASE(an_owner_that_dies_in_mid_transfer_is_an_error) {
+  on_each_path([](Pair& pair) {
+    constexpr std::size_t size = std::size_t{4} << 20;
+    const OwnerProcess owner(size);
+    const Bytes target = filled(size, '#');
+    pair.guest.expose(target, true);
+    // Far more than could ever pass. The owner dies once the first of it has.
+    const Bytes first = filled(1, '#');
+    std::vector<Transfer> transfers(100'000, {reads, owner.handle, target});
+    transfers.front() = {writes, owner.handle, first};
+    auto outcome = std::async(std::launch::async, [&] {
+      return fails_with(Fault::disconnected, [&] { pair.guest.run(transfers, patience); });
+    });
+    const Bytes seen = filled(1, 0);
+    while (!is_all(seen, '#')) pair.run({{reads, owner.handle, seen}});
+    ::kill(owner.pid, SIGKILL);
+    BOOST_CHECK(outcome.get());
+    BOOST_CHECK(contains(pair.error_of({reads, owner.handle, seen}), "its process has ended"));
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_frozen_owner_costs_the_timeout_and_nothing_lands_later) {
+  on_each_path([](Pair& pair) {
+    const OwnerProcess owner(100);
+    const Bytes target = filled(100, '#');
+    pair.run({{reads, owner.handle, filled(100, '#')}});
+    freeze(owner.pid);
+    if (pair.path == Path::verbs) {
+      pair.run({{reads, owner.handle, target}});  // The card needs nobody.
+      BOOST_CHECK(is_all(target, 0));
+      return;
+    }
+    BOOST_CHECK(contains(pair.error_of({reads, owner.handle, target}, 50ms), "timeout"));
+    ::kill(owner.pid, SIGCONT);
+    pair.run({{reads, owner.handle, filled(100, '#')}});
+    BOOST_CHECK(is_all(target, '#'));
+  });
+}
+
+BOOST_AUTO_TEST_CASE(the_best_path_of_both_ends_is_taken_and_the_token_is_proved) {
+  const Bytes memory = filled(8, 'a');
+  Station plain(net::any_loopback_port(), {secret}, only(Path::tcp));
+  Station usual(net::any_loopback_port(), {secret}, Paths::usual());
+  const Transfer from_plain{reads, plain.expose(memory, false), filled(8, 0)};
+  const Transfer from_usual{reads, usual.expose(memory, false), filled(8, 0)};
+  BOOST_CHECK(usual.run({from_plain}, patience) == Path::tcp);
+  BOOST_CHECK(plain.run({from_usual}, patience) == Path::tcp);
+  BOOST_CHECK(usual.run({from_usual}, patience) == Path::same_host);
+  BOOST_CHECK(contains(Pair{Path::same_host}.error_of(from_plain), "TCP is not allowed"));
+  Station stranger(net::any_loopback_port(), net::Token::generate(), Paths::usual());
+  BOOST_CHECK(fails_with(Fault::unauthorized, [&] { stranger.run({from_usual}, patience); }));
+
+  net::EventLoop loop("test");
+  std::stop_source stopped;
+  stopped.request_stop();
+  BOOST_CHECK(fails_with(Fault::aborted, [&] {
+    Channel(loop, from_plain.remote.address, {secret})
+        .run({&from_plain, 1}, {.stop = stopped.get_token()});
+  }));
+  loop.stop();
+}
+
+BOOST_AUTO_TEST_CASE(a_nic_that_is_named_must_be_there) {
+  BOOST_CHECK(!Paths::usual("off").nic);
+  BOOST_CHECK(fails_with(Fault::system, [] { Paths::usual("nowhere"); }));
+  if (!has_nic()) return;
+  const std::string name = Paths::usual().nic->name();
+  const std::string device = name.substr(0, name.find(':'));
+  BOOST_CHECK(open_nic("")->name() == name);
+  BOOST_CHECK(open_nic(device + ":1:0")->name() == device + ":1:0");
+  BOOST_CHECK(fails_with(Fault::system, [&] { open_nic(device + ":9"); }));
+  BOOST_CHECK(fails_with(Fault::system, [&] { open_nic(device + ":1:200"); }));
+  for (const char* rest : {":", ":x", ":1:", ":1:1:1", ":999"}) {
+    BOOST_CHECK(fails_with(Fault::invalid_argument, [&] { open_nic(device + rest); }));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(memory_that_cannot_be_registered_goes_by_tcp,
+                     *boost::unit_test::precondition([](auto) { return has_nic(); })) {
+  Paths paths = only(Path::verbs);
+  paths.tcp = true;
+  Station station(net::any_loopback_port(), {secret}, paths);
+  const Bytes memory = pattern_of(1'000'000);
+  const Bytes copy = filled(memory.size(), 0);
+  const Handle registered = station.expose(memory, false);
+  rlimit usual{};
+  ::getrlimit(RLIMIT_MEMLOCK, &usual);
+  const rlimit tight{std::size_t{1} << 20, usual.rlim_max};
+  BOOST_CHECK(station.run({{reads, registered, copy}}, patience) == Path::verbs);
+  ::setrlimit(RLIMIT_MEMLOCK, &tight);
+  BOOST_CHECK(station.run({{reads, registered, copy}}, patience) == Path::tcp);
+  BOOST_CHECK(station.run({{reads, station.expose(memory, false), copy}}, patience) == Path::tcp);
+  ::setrlimit(RLIMIT_MEMLOCK, &usual);
+  BOOST_CHECK(station.run({{reads, registered, copy}}, patience) == Path::verbs);
+  BOOST_CHECK(copy.chars() == memory.chars());
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+}  // namespace roost::test
