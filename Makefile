@@ -17,8 +17,9 @@ CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -nam
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
-  test-kubernetes test-network test-skypilot sanitize build-sanitized fuzz lint format bench \
-  bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster clean
+  test-kubernetes test-network test-skypilot test-verbs sanitize build-sanitized fuzz lint format \
+  bench bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster \
+  bench-buffers clean
 
 train: install
 	roost train --inject kill:step=100 --inject kill:step=200,role=lighthouse \
@@ -47,7 +48,7 @@ test-packaging: install $(VENV)/.test
 	pytest -m packaging
 
 # These need root and Debian. Each runs its daemons in namespaces of its own.
-test-cluster: test-slurm test-kubernetes test-network test-skypilot
+test-cluster: test-slurm test-kubernetes test-network test-skypilot test-verbs
 
 test-slurm test-kubernetes: test-%: install $(VENV)/.test
 	tests/cluster/install-$*.sh
@@ -60,6 +61,13 @@ test-network: install $(VENV)/.test
 test-skypilot: install $(VENV)/.test
 	tests/cluster/install-skypilot.sh
 	tests/cluster/network.sh pytest tests/cluster/test_skypilot.py
+
+# It configures again, since the headers may be new.
+test-verbs: install
+	tests/cluster/install-verbs.sh
+	cmake build/dev
+	cmake --build build/dev --target roost-tests
+	tests/cluster/verbs.sh build/dev/tests/roost-unit --run_test=rdma_test --catch_system_errors=no
 
 sanitize: build-sanitized
 	for kind in $(SANITIZERS); do \
@@ -99,7 +107,7 @@ format: $(VENV)/.lint
 
 ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-bench: bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster
+bench: bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster bench-buffers
 
 bench-actors: install build/peers/.installed
 	cmake --build build/dev --target roost-latency
@@ -123,6 +131,9 @@ bench-cluster: install $(VENV)/.test
 	cmake --build build/dev --target roost-lighthouse-bench
 	build/dev/tests/roost-lighthouse-bench
 	$(ISOLATED) python bench/hosts.py
+
+bench-buffers: install build/peers/.installed
+	$(ISOLATED) python bench/buffers.py build/peers/bin/python
 
 build/peers/.installed: bench/peers.txt
 	$(PYTHON) -m venv build/peers
