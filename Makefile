@@ -67,7 +67,8 @@ test-verbs: install
 	tests/cluster/install-verbs.sh
 	cmake build/dev
 	cmake --build build/dev --target roost-tests
-	tests/cluster/verbs.sh build/dev/tests/roost-unit --run_test=rdma_test --catch_system_errors=no
+	tests/cluster/verbs.sh sh -c 'unit="build/dev/tests/roost-unit --catch_system_errors=no"; \
+	  $$unit --run_test=rdma_test && ROOST_SHARED_MEMORY=0 $$unit --run_test=heal_test'
 
 sanitize: build-sanitized
 	for kind in $(SANITIZERS); do \

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import json
 import os
-import signal
 import socket
+import statistics
 import subprocess
 import sys
+import threading
+import time
 import warnings
+from collections.abc import Callable
 from typing import Any
-
-from actor_cases import median_seconds
 
 SIZE = 256 << 20
 ROUNDS = 15
@@ -25,47 +27,12 @@ def touched() -> bytearray:
     return bytearray(b"x") * SIZE
 
 
-def bare_same_host() -> float:
-    source, target = touched(), touched()
-    here, there = (
-        (ctypes.c_size_t * 2)(ctypes.addressof(ctypes.c_char.from_buffer(each)), SIZE)
-        for each in (target, source)
-    )
-    if (child := os.fork()) == 0:
-        signal.pause()
-    read = ctypes.CDLL(None).process_vm_readv
-    one = ctypes.c_ulong(1)
-
-    def copy() -> None:
-        assert read(child, here, one, there, one, ctypes.c_ulong(0)) == SIZE
-
-    try:
-        return median_seconds(copy, ROUNDS)
-    finally:
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+def address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def bare_socket() -> float:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        if (child := os.fork()) == 0:
-            source, link = touched(), server.accept()[0]
-            while link.recv(1):
-                link.sendall(source)
-            os._exit(0)
-        target, link = touched(), socket.create_connection(server.getsockname())
-
-    def copy() -> None:
-        link.send(b"?")
-        assert link.recv_into(target, SIZE, socket.MSG_WAITALL) == SIZE
-
-    with link:
-        seconds = median_seconds(copy, ROUNDS)
-    os.waitpid(child, 0)
-    return seconds
-
-
-def with_buffers(package: str) -> float:
+def time_reads(package: str, ways: list[str]) -> dict[str, float]:
+    """All ways take turns on the same two memories, since their pages' layout sways the time."""
     api: Any = importlib.import_module(f"{package}.actor")
 
     class Side(api.Actor):  # type: ignore[misc]
@@ -76,40 +43,64 @@ def with_buffers(package: str) -> float:
         @api.endpoint  # type: ignore[untyped-decorator]
         def share(self) -> Any:
             self.memory[-1] = 7
-            return importlib.import_module(f"{package}.rdma").RDMABuffer(self.memory)
+            server = socket.create_server(("127.0.0.1", 0))
+
+            def serve() -> None:
+                link = server.accept()[0]
+                while link.recv(1):
+                    link.sendall(self.memory)
+
+            threading.Thread(target=serve, daemon=True).start()
+            buffer = importlib.import_module(f"{package}.rdma").RDMABuffer(self.memory)
+            return buffer, os.getpid(), address_of(self.memory), server.getsockname()
 
         @api.endpoint  # type: ignore[untyped-decorator]
-        def read(self, buffer: Any) -> int:
-            buffer.read_into(self.memory).get()
-            return self.memory[-1]
+        def read(self, buffer: Any, pid: int, address: int, port: Any) -> dict[str, float]:
+            link, one = socket.create_connection(port), ctypes.c_ulong(1)
+            here, there = (
+                (ctypes.c_size_t * 2)(at, SIZE) for at in (address_of(self.memory), address)
+            )
+            read_directly = ctypes.CDLL(None).process_vm_readv
+            actions: dict[str, Callable[[], object]] = {
+                "buffer": lambda: buffer.read_into(self.memory).get(),
+                "same host": lambda: read_directly(pid, here, one, there, one, ctypes.c_ulong(0)),
+                "TCP": lambda: (
+                    link.send(b"?") and link.recv_into(self.memory, 0, socket.MSG_WAITALL)
+                ),
+            }
+            times: dict[str, list[float]] = {way: [] for way in ways}
+            for way in ways * ROUNDS:
+                self.memory[-1], start = 0, time.perf_counter()
+                actions[way]()
+                times[way].append(time.perf_counter() - start)
+                assert self.memory[-1] == 7
+            return {way: statistics.median(each) for way, each in times.items()}
 
     sides = api.this_host().spawn_procs({"n": 2}).spawn("sides", Side)
-    buffer, reader = sides.slice(n=0).share.call_one().get(), sides.slice(n=1)
-    assert reader.read.call_one(buffer).get() == 7
-    return median_seconds(lambda: reader.read.call_one(buffer).get(), ROUNDS)
+    return dict(sides.slice(n=1).read.call_one(*sides.slice(n=0).share.call_one().get()).get())
 
 
-def measure(python: str, package: str, **variables: str) -> float:
-    command = [python, __file__, "--case", package]
+def measure(python: str, package: str, *floors: str, **variables: str) -> dict[str, float]:
+    command = [python, __file__, "--case", package, "buffer", *floors]
     output = subprocess.check_output(command, env=os.environ | variables, text=True)
-    return float(next(line for line in output.splitlines() if line.startswith("took "))[5:])
+    return dict(json.loads(next(line for line in output.splitlines() if line.startswith("{"))))
 
 
 def main(peers_python: str) -> None:
-    monarch = measure(peers_python, "monarch", OTEL_SDK_DISABLED="true")
+    monarch = measure(peers_python, "monarch", OTEL_SDK_DISABLED="true")["buffer"]
     print("| path | Roost | floor | floor / Roost | Monarch | Monarch / Roost |")
     print("|---|---|---|---|---|---|")
-    for name, shares, bare in (("same host", "1", bare_same_host), ("TCP", "0", bare_socket)):
-        ours = measure(sys.executable, "roost", ROOST_SHARED_MEMORY=shares, ROOST_NIC="off")
-        floor = bare()
+    for path, shares in (("same host", "1"), ("TCP", "0")):
+        took = measure(sys.executable, "roost", path, ROOST_SHARED_MEMORY=shares, ROOST_NIC="off")
+        ours, floor = took["buffer"], took[path]
         print(
-            f"| {name} | {ours * 1e3:.1f} ms | {floor * 1e3:.1f} ms | {floor / ours:.0%} | "
+            f"| {path} | {ours * 1e3:.0f} ms | {floor * 1e3:.0f} ms | {floor / ours:.0%} | "
             f"{monarch * 1e3:.0f} ms | {monarch / ours:.1f} |"
         )
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--case":
-        print("took", with_buffers(sys.argv[2]), flush=True)
+        print(json.dumps(time_reads(sys.argv[2], sys.argv[3:])), flush=True)
     else:
         main(sys.argv[1])

@@ -1,6 +1,7 @@
 #include "heal/donor.hpp"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "base/text.hpp"
@@ -97,22 +98,28 @@ void Donor::ship(const std::vector<std::uint64_t>& lessons, const Shipment& ship
       stripe = layout.cut(shipment.parts, layout.stripe(notice.stripe, notice.stripes),
                           std::exchange(spare, {}));
       notice.checksum = checksum_of(head, stripe);
-      lock.lock();
-      feed = feeds_.find(lesson);
-      if (feed == feeds_.end()) continue;
+    } else {
+      lock.unlock();
+    }
+    // To register it with a card can take seconds, and the heartbeats need the lock.
+    notice.handle = exporter_.expose(stripe);
+    lock.lock();
+    feed = feeds_.find(lesson);
+    if (feed == feeds_.end()) {
+      withdraw(notice.handle.key);
+      continue;
     }
     auto& [link, index, stripes, unread, snapshot_key] = feed->second;
     Backlog backlog;
     for (const auto& [key, handle] : unread) {
       if (key != snapshot_key) backlog = {backlog.count + 1, backlog.bytes + handle.size};
     }
+    unread[notice.handle.key] = notice.handle;
     if (backlog.is_over()) {
       end_locked(lesson);
       continue;
     }
     notice.lesson = lesson;
-    notice.handle = exporter_.expose(stripe);
-    unread[notice.handle.key] = notice.handle;
     if (!snapshot_key) snapshot_key = notice.handle.key;
     link->send({net::encode(notice), head});
   }
@@ -123,7 +130,7 @@ void Donor::on_receipt(std::uint64_t lesson, const net::Frame& frame) {
   const std::scoped_lock lock(mutex_);
   const auto feed = feeds_.find(lesson);
   if (feed == feeds_.end()) return;
-  if (const auto read = feed->second.unread.extract(receipt.key)) exporter_.withdraw(read.key());
+  if (const auto read = feed->second.unread.extract(receipt.key)) withdraw(read.key());
 }
 
 void Donor::on_broken(std::uint64_t lesson, const Error& error) {
@@ -144,11 +151,18 @@ void Donor::keep_only(const std::vector<std::uint64_t>& lessons) {
   }
 }
 
+void Donor::withdraw(std::uint64_t key) {
+  // To end a registration takes long too.
+  if (auto registration = exporter_.withdraw(key)) {
+    std::thread([ending = std::move(registration)] {}).detach();
+  }
+}
+
 void Donor::end_locked(std::uint64_t lesson) {
   const auto feed = feeds_.extract(lesson);
   if (!feed) return;
   feed.mapped().link->close();
-  for (const auto& [key, handle] : feed.mapped().unread) exporter_.withdraw(key);
+  for (const auto& [key, handle] : feed.mapped().unread) withdraw(key);
 }
 
 }  // namespace roost::heal

@@ -50,6 +50,7 @@ class Donor {
   void ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment, Bytes spare);
   void on_receipt(std::uint64_t lesson, const net::Frame& frame);
   void on_broken(std::uint64_t lesson, const Error& error);
+  void withdraw(std::uint64_t key);
   void end_locked(std::uint64_t lesson);
 
   net::EventLoop& loop_;

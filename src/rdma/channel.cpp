@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -16,6 +18,8 @@ constexpr std::size_t pieces_in_flight = 16;
 // Between two of these, the caller's patience and the owner's life are checked.
 constexpr std::size_t copied_piece = std::size_t{16} << 20;
 constexpr std::size_t pins_at_once = 256;
+constexpr Duration longest_probe = std::chrono::milliseconds(500);
+constexpr Duration rest_after_failure = std::chrono::minutes(5);
 
 Range range_of(const Transfer& transfer) {
   return {transfer.remote.key, transfer.offset, transfer.local.size(), transfer.direction};
@@ -24,6 +28,27 @@ Range range_of(const Transfer& transfer) {
 void warn_once_of_tcp(const net::Address& owner, const std::string& cause) {
   static std::atomic<bool> has_warned = false;
   if (!has_warned.exchange(true)) warn(text("using TCP in place of verbs to {}: {}", owner, cause));
+}
+
+// Two cards need not be on one fabric. To find that out takes seconds, so it is remembered.
+void probe(QueuePair& queues, const QueueAddress& other, const std::function<void()>& check) {
+  static std::mutex mutex;
+  static std::map<std::pair<std::uint64_t, std::uint64_t>, Time> silent_until;
+  const std::pair card(other.subnet, other.interface);
+  const Time began = Clock::now();
+  if (const std::scoped_lock lock(mutex);
+      silent_until.contains(card) && began < silent_until[card]) {
+    throw Error(Fault::disconnected, "its card has lately not answered");
+  }
+  try {
+    const Transfer nothing{Direction::write};
+    queues.run({&nothing, 1}, check);
+  } catch (const Error&) {
+    // An error that comes sooner is the caller's haste, or the owner's end.
+    const std::scoped_lock lock(mutex);
+    if (Clock::now() - began > longest_probe) silent_until[card] = began + rest_after_failure;
+    throw;
+  }
 }
 
 }  // namespace
@@ -42,7 +67,8 @@ Path Channel::run(std::span<const Transfer> transfers, const Patience& patience)
       throw_if_refused(judge(range_of(each), each.remote.size, each.remote.writable));
     }
     if (std::ranges::all_of(transfers, &Bytes::empty, &Transfer::local)) return Path::same_host;
-    if (!std::exchange(has_chosen_, true)) choose_path(patience);
+    if (paths_.same_host && !std::exchange(has_greeted_, true)) greet(patience);
+    if (!neighbour_ && paths_.nic && !queues_ && Clock::now() >= next_try_) try_verbs(patience);
     conversation_.check(patience);
     if (neighbour_) {
       copy_directly(transfers, patience);
@@ -75,31 +101,26 @@ void Channel::fail(const Error& error) {
   throw Error(error.kind(), text("cannot use the buffer at {}: {}", owner_, error.what()));
 }
 
-void Channel::choose_path(const Patience& patience) {
-  if (paths_.same_host) {
-    conversation_.ask(Hello{});
-    neighbour_ = conversation_.next_reply(patience).process;
-    if (neighbour_ && !neighbour_->is_within_reach()) neighbour_.reset();
-  }
-  if (neighbour_ || !paths_.nic) return;
+void Channel::greet(const Patience& patience) {
+  conversation_.ask(Hello{});
+  neighbour_ = conversation_.next_reply(patience).process;
+  if (neighbour_ && !neighbour_->is_within_reach()) neighbour_.reset();
+}
+
+void Channel::try_verbs(const Patience& patience) {
+  next_try_ = Clock::now() + rest_after_failure;
   try {
-    connect_queues(patience);
+    queues_ = paths_.nic->make_queue_pair();
+    conversation_.ask(ConnectQueues{queues_->address()});
+    const Reply reply = conversation_.next_reply(patience);
+    if (!reply.queues) throw Error(Fault::system, text("at the owner, {}", reply.trouble));
+    queues_->connect(*reply.queues);
+    probe(*queues_, *reply.queues, [&] { conversation_.check(patience); });
   } catch (const Error& error) {
     if (conversation_.unanswered() > 0) throw;
     queues_.reset();
     why_no_verbs_ = error.what();
   }
-}
-
-void Channel::connect_queues(const Patience& patience) {
-  queues_ = paths_.nic->make_queue_pair();
-  conversation_.ask(ConnectQueues{queues_->address()});
-  const Reply reply = conversation_.next_reply(patience);
-  if (!reply.queues) throw Error(Fault::system, text("at the owner, {}", reply.trouble));
-  queues_->connect(*reply.queues);
-  // Two cards need not be on one fabric.
-  const Transfer probe{Direction::write};
-  queues_->run({&probe, 1}, [&] { conversation_.check(patience); });
 }
 
 void Channel::copy_directly(std::span<const Transfer> transfers, const Patience& patience) {
@@ -140,7 +161,7 @@ bool Channel::leave_to_nic(std::span<const Transfer> transfers, const Patience& 
       conversation_.ask(Unpin{});
       conversation_.next_reply(patience);
     }
-    queues_.reset();
+    try_verbs(patience);  // Also ends the owner's queue pair, so that no late packet lands.
     return false;
   }
 }

@@ -23,8 +23,8 @@ class Channel {
   bool is_of_use() const { return !conversation_.is_over(); }
 
  private:
-  void choose_path(const Patience& patience);
-  void connect_queues(const Patience& patience);
+  void greet(const Patience& patience);
+  void try_verbs(const Patience& patience);
   void copy_directly(std::span<const Transfer> transfers, const Patience& patience);
   // False if TCP must do it.
   bool leave_to_nic(std::span<const Transfer> transfers, const Patience& patience);
@@ -34,9 +34,10 @@ class Channel {
   net::Address owner_;
   Paths paths_;
   Conversation conversation_;
-  bool has_chosen_ = false;
+  bool has_greeted_ = false;
   std::optional<ProcessCard> neighbour_;
   std::unique_ptr<QueuePair> queues_;
+  Time next_try_;
   std::string why_no_verbs_;
 };
 

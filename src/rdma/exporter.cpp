@@ -42,10 +42,10 @@ Handle Exporter::expose(Bytes memory, bool writable) {
   return handle;
 }
 
-void Exporter::withdraw(std::uint64_t key) {
-  std::unique_lock lock(mutex_);
+std::shared_ptr<const Registration> Exporter::withdraw(std::uint64_t key) {
+  const std::scoped_lock lock(mutex_);
   const auto withdrawn = buffers_.extract(key);
-  lock.unlock();  // To end a registration takes long.
+  return withdrawn ? withdrawn.mapped().registration : nullptr;
 }
 
 Bytes Exporter::find(const Range& range, Refusal& refusal) {
@@ -96,6 +96,7 @@ void Exporter::serve(const net::LinkPtr& link, const net::Frame& frame) {
 Reply Exporter::connect(Guest& guest, const QueueAddress& dialer) const {
   if (!paths_.nic) return {.trouble = paths_.why_no_nic};
   try {
+    guest.queues.reset();
     guest.queues = paths_.nic->make_queue_pair();
     guest.queues->connect(dialer);
     return {.queues = guest.queues->address()};

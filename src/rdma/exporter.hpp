@@ -20,8 +20,9 @@ class Exporter {
 
   void start() { listener_.start(); }
   Handle expose(Bytes memory, bool writable = false);
-  // Transfers that are under way fail, or go on and keep the memory alive.
-  void withdraw(std::uint64_t key);
+  // Transfers that are under way fail, or go on and keep the memory alive. Cards reach it until
+  // the result is let go.
+  std::shared_ptr<const Registration> withdraw(std::uint64_t key);
 
  private:
   struct Buffer {

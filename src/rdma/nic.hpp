@@ -21,6 +21,7 @@ struct QueueAddress {
   std::uint64_t interface = 0;
   std::uint8_t mtu = 0;
   std::uint8_t reads_served = 0;
+  bool needs_gid = false;  // In each packet.
 };
 
 // Keeps memory alive and reachable. Once it is gone, no card touches that memory any more.

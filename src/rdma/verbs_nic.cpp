@@ -78,7 +78,10 @@ std::shared_ptr<Nic> open_nic(const std::string& choice) {
   static auto& opened = *new std::map<std::pair<pid_t, std::string>, std::shared_ptr<Nic>>;
   const std::scoped_lock lock(mutex);
   std::shared_ptr<Nic>& nic = opened[{::getpid(), choice}];
-  if (!nic) nic = std::make_shared<VerbsNic>(VerbsPort::choose(choice));
+  if (nic) return nic;
+  const auto fresh = std::make_shared<VerbsNic>(VerbsPort::choose(choice));
+  fresh->make_queue_pair();  // Some cards, such as EFA, have no reliable connections.
+  nic = fresh;
   return nic;
 }
 

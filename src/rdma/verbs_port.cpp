@@ -77,8 +77,9 @@ struct Wish {
 int merit_of(const ibv_gid_entry& entry) {
   if (entry.gid_type != IBV_GID_TYPE_ROCE_V2) return 0;
   const bool is_ipv4 = entry.gid.global.subnet_prefix == 0;
-  const bool is_link_local = entry.gid.raw[0] == 0xfe && entry.gid.raw[1] == 0x80;
-  return 1 + static_cast<int>(is_ipv4) + static_cast<int>(!is_link_local);
+  const bool is_link_local = is_ipv4 ? entry.gid.raw[12] == 169 && entry.gid.raw[13] == 254
+                                     : entry.gid.raw[0] == 0xfe && entry.gid.raw[1] == 0x80;
+  return is_link_local ? 1 : 2 + static_cast<int>(is_ipv4);
 }
 
 bool choose_gid(VerbsPort& port, std::optional<std::uint8_t> wanted) {
@@ -106,6 +107,10 @@ void survey(ibv_device* device, const Wish& wish, std::vector<VerbsPort>& ports,
   VerbsPort port{verbs.get_device_name(device)};
   if (!wish.device.empty() && wish.device != port.device) {
     troubles += text("; there is {}", port.device);
+    return;
+  }
+  if (device->transport_type != IBV_TRANSPORT_IB) {
+    troubles += text("; {} is neither InfiniBand nor RoCE", port.device);
     return;
   }
   ibv_context* context = verbs.open_device(device);

@@ -44,12 +44,14 @@ class VerbsQueuePair final : public QueuePair {
             port_.gid.global.subnet_prefix,
             port_.gid.global.interface_id,
             static_cast<std::uint8_t>(port_.facts.active_mtu),
-            static_cast<std::uint8_t>(std::min(port_.limits.max_qp_rd_atom, max_reads_at_once))};
+            static_cast<std::uint8_t>(std::min(port_.limits.max_qp_rd_atom, max_reads_at_once)),
+            port_.facts.link_layer == IBV_LINK_LAYER_ETHERNET ||
+                (port_.facts.flags & IBV_QPF_GRH_REQUIRED) != 0};
   }
 
   void connect(const QueueAddress& other) override {
     ibv_ah_attr way{.dlid = other.lid, .port_num = port_.number};
-    if (port_.facts.link_layer == IBV_LINK_LAYER_ETHERNET || other.subnet != address().subnet) {
+    if (address().needs_gid || other.needs_gid || other.subnet != address().subnet) {
       way.is_global = 1;
       way.grh = {.sgid_index = port_.gid_index, .hop_limit = 255};
       way.grh.dgid.global = {other.subnet, other.interface};
