@@ -168,7 +168,15 @@ class HostsJob(JobTrait):
         reaching = {name: reach(group, token, name) for name, group in groups.items()}
         try:
             for name, group in groups.items():
-                check_editions(group, reaching[name].get())
+                try:
+                    editions = reaching[name].get()
+                except SupervisionError as error:
+                    # The question went to an earlier job's host at that address, which has ended.
+                    if " was lost: " not in str(error):
+                        raise
+                    reaching[name] = reach(group, token, name)
+                    editions = reaching[name].get()
+                check_editions(group, editions)
         except (SupervisionError, ValueError) as error:
             raise JobError(str(error)) from None
         meshes = {name: mesh_of(groups[name], reaching[name]) for name in groups}
