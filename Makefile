@@ -13,11 +13,13 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
+DOUBLES := $(CURDIR)/build/dev/tests/doubles
 CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -name '*.hpp')
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
-  test-kubernetes test-network test-skypilot test-verbs sanitize build-sanitized fuzz lint format \
+  test-kubernetes test-network test-skypilot test-verbs test-vendors test-gpu doubles \
+  sanitize build-sanitized fuzz lint format \
   bench bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster \
   bench-buffers clean
 
@@ -33,11 +35,21 @@ test-cpp: install
 	cmake --build build/dev --target roost-tests
 	ROOST_SIM_SEEDS=$(SEEDS) ctest --test-dir build/dev --output-on-failure --parallel $(JOBS)
 
-test-python: install $(VENV)/.test
+doubles: install
+	cmake --build build/dev --target roost-gpu-double torch-double
+
+test-python: doubles $(VENV)/.test
 	pytest --numprocesses $(JOBS) --dist loadfile
 
-test-slow: install $(VENV)/.test build/titan/.installed
+test-slow: doubles $(VENV)/.test build/titan/.installed
 	pytest -m slow
+
+test-gpu: doubles $(VENV)/.test
+	python -c 'import roost._device as d, sys; sys.exit(d.why_no_gpu())'
+	cmake --build build/dev --target roost-tests
+	ROOST_TEST_GPUS=1 build/dev/tests/roost-unit --catch_system_errors=no \
+	  --run_test=device_test,gpu_collective_test,rdma_test,replica_test
+	ROOST_TEST_GPUS=1 pytest -m 'slow or not slow' tests/python/test_gpu_training.py
 
 build/titan/.installed: tests/titan.txt | $(VENV)/.pip
 	rm -rf build/titan
@@ -66,9 +78,11 @@ test-skypilot: install $(VENV)/.test
 test-verbs: install
 	tests/cluster/install-verbs.sh
 	cmake build/dev
-	cmake --build build/dev --target roost-tests
+	cmake --build build/dev --target roost-tests roost-verbs-double
 	tests/cluster/verbs.sh sh -c 'unit="build/dev/tests/roost-unit --catch_system_errors=no"; \
-	  $$unit --run_test=rdma_test && ROOST_SHARED_MEMORY=0 $$unit --run_test=heal_test'
+	  $$unit --run_test=rdma_test && ROOST_SHARED_MEMORY=0 $$unit --run_test=heal_test && \
+	  ROOST_TEST_GPUS=1 LD_LIBRARY_PATH=$(DOUBLES)/cuda LD_PRELOAD=$(DOUBLES)/libibverbs-d0b1e000.so \
+	  $$unit --run_test="rdma_test/*gpus_memory*"'
 
 sanitize: build-sanitized
 	for kind in $(SANITIZERS); do \

@@ -41,10 +41,10 @@ def measure(folder: Path, path: str) -> None:
     def with_roost(vector: torch.Tensor) -> Callable[[], object]:
         vector.fill_(rank + 1)
         raw = vector.view(torch.uint8)
-        participant.all_reduce(epoch, raw, False)
+        participant.all_reduce(epoch, raw, False, 0)
         assert bool((vector == ranks * (ranks + 1) / 2).all())
         vector.zero_()
-        return lambda: participant.all_reduce(epoch, raw, False)
+        return lambda: participant.all_reduce(epoch, raw, False, 0)
 
     results = {}
     for name, (size, calls) in SIZES.items():

@@ -38,14 +38,26 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   target_link_options(roost-fuzz PRIVATE -fsanitize=fuzzer)
 endif()
 
-add_custom_target(roost-tests DEPENDS roost-unit roost-echo roost-owner roost-sim roost-host)
+add_subdirectory(doubles)
+add_custom_target(roost-tests
+  DEPENDS roost-unit roost-echo roost-owner roost-sim roost-host roost-gpu-double)
 
 # Each file NAME_test.cpp holds the suite NAME_test.
 list(FILTER unit_sources INCLUDE REGEX "_test.cpp$")
+list(FILTER unit_sources EXCLUDE REGEX "/gpu_[a-z_]+.cpp$")
 foreach(source ${unit_sources})
   get_filename_component(suite ${source} NAME_WE)
   add_test(NAME ${suite} COMMAND roost-unit --run_test=${suite} --catch_system_errors=no)
   set_tests_properties(${suite} PROPERTIES TIMEOUT 300)
+endforeach()
+# These run again on a GPU, where ROOST_TEST_GPUS says that there is one.
+foreach(platform cuda rocm)
+  foreach(suite device_test gpu_collective_test rdma_test replica_test)
+    add_test(NAME ${suite}/${platform}
+      COMMAND roost-unit --run_test=${suite} --catch_system_errors=no)
+    set_tests_properties(${suite}/${platform} PROPERTIES TIMEOUT 300 ENVIRONMENT
+      "ROOST_TEST_GPUS=1;GPU_PLATFORM=${platform};LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/doubles/${platform}")
+  endforeach()
 endforeach()
 add_test(NAME simulation COMMAND roost-sim)
 set_tests_properties(simulation PROPERTIES TIMEOUT 900)

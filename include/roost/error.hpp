@@ -19,6 +19,7 @@ enum class Fault : std::uint8_t {
   raised,   // An actor's method threw. The actor lives on.
   failed,   // An actor has failed or was stopped.
   refused,  // Nothing listens at the address.
+  gpu,      // It is missing, full or broken.
 };
 
 // Something that can go wrong in a correct program.

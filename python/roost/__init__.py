@@ -3,6 +3,7 @@
 `roost.actor` has the actors and meshes, and needs no torch. `roost.ft` has the training loop.
 """
 
-from roost._core import RoostError
+from roost._core import GpuError, RoostError
+from roost._device import local_device
 
-__all__ = ["RoostError"]
+__all__ = ["GpuError", "RoostError", "local_device"]

@@ -10,11 +10,17 @@
 namespace roost::bindings {
 namespace {
 
-void translate(const std::exception_ptr& thrown, void* roost_error) {
+struct ErrorTypes {
+  PyObject* any = nullptr;
+  PyObject* gpu = nullptr;
+};
+
+void translate(const std::exception_ptr& thrown, void* payload) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    auto* type = static_cast<PyObject*>(roost_error);
+    const auto* types = static_cast<const ErrorTypes*>(payload);
+    PyObject* type = error.kind() == Fault::gpu ? types->gpu : types->any;
     if (error.kind() == Fault::invalid_argument) type = PyExc_ValueError;
     if (error.kind() == Fault::timeout) type = PyExc_TimeoutError;
     PyErr_SetString(type, error.what());
@@ -22,11 +28,16 @@ void translate(const std::exception_ptr& thrown, void* roost_error) {
 }
 
 void bind_base(nb::module_& module) {
-  const std::string name = text("{}.RoostError", PyModule_GetName(module.ptr()));
-  PyObject* error = PyErr_NewExceptionWithDoc(name.c_str(), "The base of Roost's faults.",
-                                              PyExc_RuntimeError, nullptr);
-  module.attr("RoostError") = nb::handle(error);
-  nb::register_exception_translator(translate, error);
+  const auto define = [&](const char* name, const char* doc, PyObject* base) {
+    const std::string full = text("{}.{}", PyModule_GetName(module.ptr()), name);
+    PyObject* type = PyErr_NewExceptionWithDoc(full.c_str(), doc, base, nullptr);
+    module.attr(name) = nb::handle(type);
+    return type;
+  };
+  static ErrorTypes types;
+  types.any = define("RoostError", "The base of Roost's faults.", PyExc_RuntimeError);
+  types.gpu = define("GpuError", "A GPU is missing, full or broken.", types.any);
+  nb::register_exception_translator(translate, &types);
 
   module.def("random_id", &random_id);
   nb::class_<net::Token>(module, "Token")
@@ -68,6 +79,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bindings::bind_messages(module);
   bindings::bind_actor(module);
   bindings::bind_host(module);
+  bindings::bind_device(module);
   bindings::bind_rdma(module);
   bindings::bind_lighthouse(module);
   bindings::bind_training(module);

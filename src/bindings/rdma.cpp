@@ -35,17 +35,21 @@ class Releases {
   std::vector<std::uint64_t> tickets_;
 };
 
-std::span<std::byte> span_at(std::uintptr_t address, std::size_t size) {
-  return {reinterpret_cast<std::byte*>(address), size};  // NOLINT(performance-no-int-to-ptr)
+// Its GPU, its address and its size.
+using MemoryTuple = std::tuple<std::optional<int>, std::uintptr_t, std::size_t>;
+
+Bytes bytes_at(const MemoryTuple& memory, std::shared_ptr<void> owner = nullptr) {
+  const auto& [gpu, address, size] = memory;
+  auto* const start = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+  return Bytes::at(gpu, std::move(owner), {start, size});
 }
 
-// Whether it writes, the buffer, the local address and size, and the offset in the buffer.
-using TransferTuple = std::tuple<bool, rdma::Handle, std::uintptr_t, std::size_t, std::uint64_t>;
+// Whether it writes, the buffer, the local memory, and the offset in the buffer.
+using TransferTuple = std::tuple<bool, rdma::Handle, MemoryTuple, std::uint64_t>;
 
 rdma::Transfer transfer_from(const TransferTuple& given) {
-  const auto& [writes, handle, address, size, offset] = given;
-  return {writes ? rdma::Direction::write : rdma::Direction::read, handle,
-          Bytes(nullptr, span_at(address, size)), offset};
+  const auto& [writes, handle, local, offset] = given;
+  return {writes ? rdma::Direction::write : rdma::Direction::read, handle, bytes_at(local), offset};
 }
 
 // Valid while the caller holds a memoryview of it.
@@ -67,7 +71,8 @@ void bind_rdma(nb::module_& module) {
       .value("TCP", rdma::Path::tcp);
 
   nb::class_<rdma::Paths>(module, "Paths")
-      .def_static("usual", &rdma::Paths::usual, ReleaseGil())
+      .def_static("usual", &rdma::Paths::usual, nb::arg("nic"), nb::arg("gpu") = nb::none(),
+                  ReleaseGil())
       .def_prop_ro("nic",
                    [](const rdma::Paths& self) {
                      return self.nic ? std::optional(self.nic->name()) : std::nullopt;
@@ -103,12 +108,12 @@ void bind_rdma(nb::module_& module) {
           nb::rv_policy::reference)
       .def_prop_ro("paths", &Station::paths)
       .def("expose",
-           [](Station& self, std::uintptr_t address, std::size_t size, bool writable,
-              Releases& releases, std::uint64_t ticket) {
+           [](Station& self, const MemoryTuple& memory, bool writable, Releases& releases,
+              std::uint64_t ticket) {
              const WithoutGil released;
              const std::shared_ptr<void> owner(
                  &releases, [ticket](void* to) { static_cast<Releases*>(to)->add(ticket); });
-             return self.expose(Bytes(owner, span_at(address, size)), writable);
+             return self.expose(bytes_at(memory, owner), writable);
            })
       .def(
           "run",

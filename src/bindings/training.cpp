@@ -7,6 +7,7 @@
 
 #include "base/hash.hpp"
 #include "bindings/tensors.hpp"
+#include "device/arithmetic.hpp"
 #include "net/codec.hpp"
 #include "replica/participant.hpp"
 
@@ -31,7 +32,7 @@ void bind_vectors(nb::module_& module) {
         const WithoutGil released;
         std::uint64_t sum = 0;
         for (const ByteArray& array : arrays)
-          sum = hash_of({sum, checksum(view_of(array).chars())});
+          sum = hash_of({sum, checksum(device::on_host(view_of(array)).chars())});
         return sum;
       },
       nb::sig("def checksum(arrays: collections.abc.Sequence[object], /) -> int"));
@@ -41,7 +42,7 @@ void bind_vectors(nb::module_& module) {
       "divide",
       [](const ByteArray& vector, float divisor) {
         const WithoutGil released;
-        return device::cpu().divide(view_of(vector), divisor);
+        return device::divide(view_of(vector), divisor);
       },
       nb::sig("def divide(vector: object, divisor: float, /) -> bool"));
   module.def(
@@ -130,8 +131,8 @@ void construct_participant(Participant* self, std::shared_ptr<Crew> crew, const 
                            const net::Address& listen, bool shares_memory, std::uint32_t replica,
                            std::uint64_t incarnation, const std::string& name,
                            const quorum::Charter& charter, std::uint64_t progress,
-                           std::size_t floats, double patience, double link_timeout,
-                           int hang_signal) {
+                           std::size_t floats, std::optional<int> gpu, double patience,
+                           double link_timeout, int hang_signal) {
   const replica::ParticipantSettings settings{{replica, incarnation},
                                               lighthouse,
                                               std::string(chars_of(lighthouse_file)),
@@ -141,6 +142,8 @@ void construct_participant(Participant* self, std::shared_ptr<Crew> crew, const 
                                               charter,
                                               progress,
                                               floats,
+                                              gpu,
+                                              collective::NcclSettings::usual(),
                                               to_duration(patience),
                                               to_duration(link_timeout),
                                               hang_signal};
@@ -153,17 +156,18 @@ void bind_participant(nb::module_& module) {
       .def("__init__", &construct_participant, nb::arg("crew"), nb::arg("token"),
            nb::arg("lighthouse"), nb::arg("lighthouse_file"), nb::arg("listen"),
            nb::arg("shares_memory"), nb::arg("replica"), nb::arg("incarnation"), nb::arg("name"),
-           nb::arg("charter"), nb::arg("progress"), nb::arg("floats"), nb::arg("patience"),
-           nb::arg("link_timeout"), nb::arg("hang_signal"))
+           nb::arg("charter"), nb::arg("progress"), nb::arg("floats"), nb::arg("gpu").none(),
+           nb::arg("patience"), nb::arg("link_timeout"), nb::arg("hang_signal"))
       .def("enter", &Participant::enter, nb::arg("keeps_state"))
       .def(
           "begin",
           [](Participant& self, std::uint64_t kind, std::size_t floats, bool dealt, bool quantized,
-             bool idle, std::uint64_t digest, const nb::bytes& note) {
-            self.begin({kind, floats, dealt, quantized, idle, digest, std::string(chars_of(note))});
+             bool idle, std::uint64_t digest, const nb::bytes& note, device::StreamId stream) {
+            self.begin({kind, floats, dealt, quantized, idle, digest, std::string(chars_of(note)),
+                        stream});
           },
           nb::arg("kind"), nb::arg("floats"), nb::arg("dealt"), nb::arg("quantized"),
-          nb::arg("idle"), nb::arg("digest"), nb::arg("note"))
+          nb::arg("idle"), nb::arg("digest"), nb::arg("note"), nb::arg("stream") = 0)
       .def(
           "next_turn",
           [](Participant& self, double seconds) { return self.next_turn(to_duration(seconds)); },
@@ -184,7 +188,16 @@ void bind_participant(nb::module_& module) {
       .def("audited", &Participant::audited)
       .def("warmed", &Participant::warmed, ReleaseGil())
       .def("set_patient", &Participant::set_patient)
-      .def("open_vector", [](Participant& self) { return lend(self.open_vector()); })
+      .def("open_vector",
+           [](Participant& self) {
+             Bytes vector;
+             {
+               const WithoutGil released;
+               vector = self.open_vector();
+             }
+             return lend(vector);
+           })
+      .def("follow", &Participant::follow)
       .def("filled", &Participant::filled, ReleaseGil())
       .def(
           "computed",
@@ -211,18 +224,20 @@ void bind_participant(nb::module_& module) {
            [](Participant& self, std::size_t size) { return lend(self.allocate(size)); })
       .def(
           "all_reduce",
-          [](Participant& self, std::uint64_t epoch, const ByteArray& vector, bool quantized) {
+          [](Participant& self, std::uint64_t epoch, const ByteArray& vector, bool quantized,
+             device::StreamId stream) {
             const WithoutGil released;
-            self.all_reduce(epoch, view_of(vector), quantized, std::nullopt);
+            self.all_reduce(epoch, view_of(vector), stream, quantized, std::nullopt);
           },
-          nb::sig("def all_reduce(self, epoch: int, vector: object, quantized: bool, /) -> None"))
+          nb::sig("def all_reduce(self, epoch: int, vector: object, quantized: bool, stream: int, "
+                  "/) -> None"))
       .def("all_gather",
            [](Participant& self, std::uint64_t epoch, const nb::bytes& note) {
              const auto copy = to_string(note);
              std::vector<Bytes> notes;
              {
                const WithoutGil released;
-               notes = self.all_reduce(epoch, {}, false, copy);
+               notes = self.all_reduce(epoch, {}, 0, false, copy);
              }
              return convert_each(notes, bytes_to_python);
            })

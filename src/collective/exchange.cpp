@@ -11,9 +11,20 @@
 #include "net/shared_memory.hpp"
 
 namespace roost::collective {
+namespace {
+
+constexpr Duration between_looks_at_gpu = std::chrono::microseconds(20);
+
+void throw_if_stopped(const std::stop_token& stop) {
+  if (!stop.stop_requested()) return;
+  throw Error(Fault::aborted, "the job's membership changed during an all-reduce");
+}
+
+}  // namespace
 
 Exchange::Exchange(net::EventLoop& loop, const net::Address& address, net::Token token,
-                   bool shares_memory, OnBroken on_broken, Duration link_timeout)
+                   bool shares_memory, OnBroken on_broken, Duration link_timeout,
+                   const NcclSettings& nccl)
     : loop_(loop),
       token_(std::move(token)),
       on_broken_(std::move(on_broken)),
@@ -22,7 +33,8 @@ Exchange::Exchange(net::EventLoop& loop, const net::Address& address, net::Token
       local_listener_(loop, net::fresh_unix_address(), token_, inbound_handlers()),
       endpoint_{random_id(), listener_.address(), shares_memory ? net::local_domain() : "",
                 local_listener_.address()},
-      stage_(allocate(TreeReduce::stage_size())) {}
+      stage_(allocate(TreeReduce::stage_size())),
+      nccl_(nccl) {}
 
 net::LinkHandlers Exchange::inbound_handlers() {
   return {.on_frame = [this](const net::LinkPtr&, net::Frame frame) { on_frame(std::move(frame)); },
@@ -80,42 +92,92 @@ void Exchange::enter(std::uint64_t epoch, std::vector<Endpoint> ranks) {
              },
          .delivery_timeout = link_timeout_});
   }
+  for (const auto& [gpu, equipment] : equipment_) {
+    if (equipment.reducer) equipment.reducer->start_over();
+  }
+}
+
+Exchange::Equipment& Exchange::equipment_for(std::optional<int> gpu) {
+  if (!equipment_.contains(gpu)) {
+    equipment_[gpu] = {device::at(gpu).make_stream(),
+                       gpu ? std::make_unique<GpuReducer>(*gpu, nccl_) : nullptr};
+  }
+  return equipment_[gpu];
+}
+
+bool Exchange::may_use_nccl(const Terms& terms) const {
+  return terms.result.gpu() && !terms.quantized && nccl_.is_allowed;
 }
 
 std::vector<Bytes> Exchange::all_reduce(Call call, const Supply& supply,
                                         const std::stop_token& stop) {
   ROOST_ASSERT(call.attempt.epoch == epoch_);
   const Terms& terms = call.terms;
-  const std::uint64_t kind =
-      hash_of({call.kind, terms.result.size(), terms.leaves, terms.quantized ? 1U : 0U});
+  // Eight bits are for links so slow that staging costs nothing.
+  const bool stays_on_gpus = terms.result.gpu() && !terms.result.empty() && !terms.quantized;
+  const std::uint64_t kind = hash_of({call.kind, terms.result.size(), terms.leaves,
+                                      terms.quantized ? 1U : 0U, stays_on_gpus ? 1U : 0U});
+  Operation operation{{call.attempt, kind, call.rank},
+                      supply,
+                      {supply, *equipment_for(terms.result.gpu()).watching},
+                      stop};
+  const std::stop_callback on_stop(stop, [this] { wake(); });
+  if (auto notes = stays_on_gpus ? sum_on_gpus(terms, operation) : std::nullopt) return *notes;
+  return sum_over_links(std::move(call.terms), operation);
+}
+
+std::optional<std::vector<Bytes>> Exchange::sum_on_gpus(const Terms& terms, Operation& operation) {
+  Label label = operation.label;
+  label.is_word = true;
+  const auto ranks = static_cast<std::uint32_t>(ranks_.size());
+  const auto tell_others = [&](const Word& word) {
+    const Bytes body = Bytes::copy_of(net::encode(word));
+    for (std::uint32_t step = 1; step < ranks; ++step)
+      send((label.from + step) % ranks, label, body);
+  };
+  const auto listen = [&](Accord& accord) {
+    while (!accord.is_declined()) {
+      const auto parcel = next_parcel(operation, std::bind_front(&Accord::awaits, &accord));
+      if (!parcel) return;
+      accord.hear(parcel->label.from, net::decode<Word>(parcel->body.chars()));
+    }
+  };
+  return equipment_for(terms.result.gpu())
+      .reducer->all_reduce(
+          terms, operation.supply, operation.watch,
+          {label.from, ranks, tell_others, listen, std::bind_front(&Exchange::wait, this)});
+}
+
+std::vector<Bytes> Exchange::sum_over_links(Terms terms, Operation& operation) {
   const bool stages_addends = std::ranges::any_of(routes_, &Route::near) && !terms.nodes.empty() &&
                               !regions_.locate(terms.nodes.begin()->second);
-  TreeReduce reduce(device::cpu(), call.rank, static_cast<std::uint32_t>(ranks_.size()),
-                    std::move(call.terms), stage_, stages_addends,
-                    [&](std::uint32_t to, const Piece& piece, Bytes body) {
-                      send(to, {call.attempt, kind, call.rank, piece}, std::move(body));
+  Label label = operation.label;
+  TreeReduce reduce(label.from, static_cast<std::uint32_t>(ranks_.size()), std::move(terms), stage_,
+                    stages_addends, [&](std::uint32_t to, const Piece& piece, Bytes body) {
+                      label.piece = piece;
+                      send(to, label, std::move(body));
                     });
-  const std::stop_callback on_stop(stop, [this] { wake(); });
-  while (!stop.stop_requested()) {
-    reduce.release(supply.size);
-    if (supply.has_note) reduce.add_note(supply.note);
-    if (reduce.done()) {
-      std::vector<Bytes> notes;
-      for (const auto& [from, note] : reduce.notes()) notes.push_back(note);
-      return notes;
-    }
-    auto parcel = next_parcel(call.attempt, reduce);
+  const Awaits awaits = [&](std::uint32_t rank) { return reduce.awaits(rank); };
+  for (;;) {
+    throw_if_stopped(operation.stop);
+    reduce.release(operation.watch.poll());
+    if (operation.supply.has_note) reduce.add_note(operation.supply.note);
+    if (reduce.done()) break;
+    auto parcel = next_parcel(operation, awaits);
     if (!parcel) {
-      pump_.wait(doorbell_, std::chrono::seconds(1));
-    } else if (parcel->label.kind == kind) {
+      wait(operation.watch.is_pending());
+    } else if (!parcel->label.is_word) {
       reduce.receive(parcel->label.from, parcel->label.piece, std::move(parcel->body));
-    } else {
-      throw Error(Fault::protocol,
-                  "the replicas are at different points of the program; all must take the same "
-                  "steps, and make the same calls of once or of all-reduce in the same order");
     }
   }
-  throw Error(Fault::aborted, "the job's membership changed during an all-reduce");
+  std::vector<Bytes> notes;
+  for (const auto& [from, note] : reduce.notes()) notes.push_back(note);
+  return notes;
+}
+
+void Exchange::wait(bool briefly) {
+  pump_.wait(doorbell_, std::chrono::seconds(briefly ? 0 : 1));
+  if (briefly) std::this_thread::sleep_for(between_looks_at_gpu);
 }
 
 void Exchange::let_go_of_nodes() {
@@ -153,20 +215,26 @@ void Exchange::on_frame(net::Frame frame) {
   wake();
 }
 
-std::optional<Exchange::Parcel> Exchange::next_parcel(const Attempt& attempt,
-                                                      const TreeReduce& reduce) {
+std::optional<Exchange::Parcel> Exchange::next_parcel(const Operation& operation,
+                                                      const Awaits& awaits) {
+  throw_if_stopped(operation.stop);
+  const Attempt& attempt = operation.label.attempt;
   const std::scoped_lock lock(mutex_);
   parcels_.erase(parcels_.begin(), parcels_.lower_bound(attempt));
   if (const auto queue = parcels_.find(attempt);
       queue != parcels_.end() && !queue->second.empty()) {
     Parcel parcel = std::move(queue->second.front());
     queue->second.pop_front();
-    return parcel;
+    if (parcel.label.kind == operation.label.kind) return parcel;
+    throw Error(Fault::protocol,
+                "the replicas are at different points of the program; all must take the same "
+                "steps, and make the same calls of once or of all-reduce in the same order, on the "
+                "same kind of device");
   }
   // A link keeps its order, so nothing more will come from such a rank.
   for (const auto& [rank, reached] : reached_) {
     if (reached.epoch == attempt.epoch && reached > attempt && rank < ranks_.size() &&
-        reduce.awaits(rank)) {
+        awaits(rank)) {
       throw Error(Fault::aborted, "another replica has given up an all-reduce");
     }
   }

@@ -11,6 +11,7 @@
 
 #include "collective/attempt.hpp"
 #include "collective/endpoint.hpp"
+#include "collective/gpu_reducer.hpp"
 #include "collective/shared_regions.hpp"
 #include "collective/tree_reduce.hpp"
 #include "net/listener.hpp"
@@ -32,26 +33,24 @@ class Exchange {
     Terms terms;
   };
 
-  // How far the caller is with what it brings. Another thread may raise it during the all-reduce,
-  // and then calls wake().
-  struct Supply {
-    std::atomic<std::size_t> size = 0;
-    Bytes note;
-    std::atomic<bool> has_note = false;
-  };
-
   Exchange(net::EventLoop& loop, const net::Address& address, net::Token token, bool shares_memory,
-           OnBroken on_broken, Duration link_timeout = {});
+           OnBroken on_broken, Duration link_timeout = {},
+           const NcclSettings& nccl = NcclSettings::usual());
 
   void start();
   const Endpoint& endpoint() const { return endpoint_; }
 
   // Any thread. Ranks on this host read addends from such memory without a copy.
   Bytes allocate(std::size_t size);
+  // Once a Supply has been raised.
   void wake() { doorbell_.ring(); }
 
   // The rest is for one thread at a time.
 
+  // Takes what all-reduces on that GPU need now, rather than at the first.
+  void prepare(int gpu) { equipment_for(gpu); }
+  // Whether an all-reduce on those terms may use NCCL.
+  bool may_use_nccl(const Terms& terms) const;
   // Drops the links of an earlier epoch, with all that they have yet to send.
   void enter(std::uint64_t epoch, std::vector<Endpoint> ranks);
   std::uint64_t epoch() const { return epoch_; }
@@ -69,6 +68,7 @@ class Exchange {
     std::uint32_t from = 0;
     Piece piece;
     std::optional<Place> place;
+    bool is_word = false;  // The body is one, and there is no piece.
   };
   struct Parcel {
     Label label;
@@ -81,11 +81,27 @@ class Exchange {
     std::set<std::uint32_t> regions_sent;
   };
 
+  struct Equipment {
+    std::unique_ptr<device::Stream> watching;
+    std::unique_ptr<GpuReducer> reducer;
+  };
+  struct Operation {
+    Label label;  // Of all that this rank sends.
+    const Supply& supply;
+    SupplyWatch watch;
+    std::stop_token stop;
+  };
+  using Awaits = std::function<bool(std::uint32_t rank)>;
+
+  Equipment& equipment_for(std::optional<int> gpu);
+  std::optional<std::vector<Bytes>> sum_on_gpus(const Terms& terms, Operation& operation);
+  std::vector<Bytes> sum_over_links(Terms terms, Operation& operation);
+  void wait(bool briefly);
   net::LinkHandlers inbound_handlers();
   bool is_near(const Endpoint& other) const;
   void send(std::uint32_t to, Label label, Bytes body);
   void on_frame(net::Frame frame);
-  std::optional<Parcel> next_parcel(const Attempt& attempt, const TreeReduce& reduce);
+  std::optional<Parcel> next_parcel(const Operation& operation, const Awaits& awaits);
 
   net::EventLoop& loop_;
   net::Token token_;
@@ -98,6 +114,8 @@ class Exchange {
   Endpoint endpoint_;
   SharedRegions regions_{endpoint_.id};
   Bytes stage_;
+  NcclSettings nccl_;
+  std::map<std::optional<int>, Equipment> equipment_;
 
   std::uint64_t epoch_ = 0;
   std::vector<Endpoint> ranks_;

@@ -40,7 +40,7 @@ void PartialSums::filled(std::size_t size) {
   ROOST_ASSERT(merged_ <= size && size <= size_);
   for (const auto& [left, right] : merges_) {
     const Bytes sum = left.slice(merged_, size - merged_);
-    device_.add(sum, sum, right.slice(merged_, size - merged_));
+    stream_.add(sum, sum, right.slice(merged_, size - merged_));
   }
   merged_ = size;
 }

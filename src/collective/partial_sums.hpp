@@ -16,8 +16,9 @@ using Nodes = std::map<ShareRange, Bytes>;
 class PartialSums {
  public:
   // `allocate` gives vectors that are large enough for any round. They are used again and again.
-  PartialSums(const device::Device& device, std::uint32_t shares, std::function<Bytes()> allocate)
-      : device_(device), shares_(shares), allocate_(std::move(allocate)) {}
+  // The sums are made in `stream`.
+  PartialSums(device::Stream& stream, std::uint32_t shares, std::function<Bytes()> allocate)
+      : stream_(stream), shares_(shares), allocate_(std::move(allocate)) {}
 
   void begin_round(std::size_t size);
 
@@ -34,7 +35,7 @@ class PartialSums {
     Bytes right;
   };
 
-  const device::Device& device_;
+  device::Stream& stream_;
   std::uint32_t shares_;
   std::function<Bytes()> allocate_;
   std::size_t size_ = 0;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/overloaded.hpp"
+#include "device/arithmetic.hpp"
 
 namespace roost::collective {
 namespace {
@@ -34,10 +35,9 @@ std::size_t TreeReduce::stage_size() {
   return (window_per_owner + addend_slots) * max_chunk_floats * sizeof(float);
 }
 
-TreeReduce::TreeReduce(const device::Device& device, std::uint32_t rank, std::uint32_t ranks,
-                       Terms terms, Bytes stage, bool stages_addends, Send send)
-    : device_(device),
-      rank_(rank),
+TreeReduce::TreeReduce(std::uint32_t rank, std::uint32_t ranks, Terms terms, Bytes stage,
+                       bool stages_addends, Send send)
+    : rank_(rank),
       ranks_(ranks),
       terms_(std::move(terms)),
       stage_(std::move(stage)),
@@ -47,8 +47,9 @@ TreeReduce::TreeReduce(const device::Device& device, std::uint32_t rank, std::ui
                       window_per_owner * ranks <= addend_slots),
       chunk_size_(owned_by_all_
                       ? max_owned_by_all
-                      : sizeof(float) * std::clamp(divide_up(terms_.result.floats().size(), ranks),
-                                                   min_chunk_floats, max_chunk_floats)),
+                      : sizeof(float) *
+                            std::clamp(divide_up(terms_.result.size() / sizeof(float), ranks),
+                                       min_chunk_floats, max_chunk_floats)),
       finished_(divide_up(terms_.result.size(), chunk_size_)) {
   ROOST_ASSERT(rank < ranks && stage_.size() == stage_size());
   const auto owned_by = [&](std::uint32_t owner) {
@@ -78,7 +79,7 @@ void TreeReduce::receive(std::uint32_t from, const Piece& piece, Bytes body) {
     require(chunk < finished_.size() && !finished_[chunk] && owner_of(chunk) == owner);
     const Bytes plain = chunk_of(terms_.result, chunk);
     const std::size_t size =
-        terms_.quantized ? device::quantized_size(plain.floats().size()) : plain.size();
+        terms_.quantized ? device::quantized_size(plain.size() / sizeof(float)) : plain.size();
     require(body.size() == (has_body ? size : 0));
   };
   require(from < ranks_ && awaits(from));
@@ -124,8 +125,8 @@ void TreeReduce::fill_window() {
     const std::uint64_t chunk = next_to_send_++;
     if (count == 0) contribute({chunk, {}, 0}, {});
     for (const auto& [node, vector] : terms_.nodes) {
-      const Bytes body = chunk_of(vector, chunk);
-      contribute({chunk, node, count}, terms_.quantized ? device_.quantize(body) : body);
+      const Bytes body = device::on_host(chunk_of(vector, chunk));
+      contribute({chunk, node, count}, terms_.quantized ? device::quantize(body) : body);
     }
   }
 }
@@ -139,7 +140,7 @@ void TreeReduce::contribute(const Addend& addend, const Bytes& body) {
   } else if (stages_addends_ && !terms_.quantized) {
     const Bytes copy =
         slot(window_per_owner + (addend.chunk % (window_per_owner * ranks_)), addend.chunk);
-    device_.copy(copy, body);
+    device::copy(copy, body);
     send_(owner, addend, copy);
   } else {
     send_(owner, addend, body);
@@ -159,18 +160,18 @@ void TreeReduce::total_up(std::uint64_t chunk, Nodes addends) {
   Bytes total = slot((chunk / ranks_) % window_per_owner, chunk);
   if (terms_.quantized) {
     for (auto& [node, body] : addends) {
-      const Bytes quantized = std::exchange(body, device_.allocate(total.size()));
-      device_.dequantize(body, quantized);
+      const Bytes quantized = std::exchange(body, device::cpu().allocate(total.size()));
+      device::dequantize(body, quantized);
     }
   }
   const auto root = sum_node(addends, {0, terms_.leaves}, total, 0);
   require(addends.empty());  // One that is left over lies inside another, or is not a node.
   if (!root) {
-    device_.zero(total);
+    device::zero(total);
   } else if (root->data() != total.data()) {
-    device_.copy(total, *root);
+    device::copy(total, *root);
   }
-  if (terms_.quantized) total = device_.quantize(total);
+  if (terms_.quantized) total = device::quantize(total);
   if (!owned_by_all_) send_to_others(Total{chunk}, total);
   finish(chunk, total);
 }
@@ -188,22 +189,25 @@ std::optional<Bytes> TreeReduce::sum_node(Nodes& addends, ShareRange node, const
   Bytes spare = target;
   if (left && left->data() == target.data()) {
     Bytes& scratch = scratch_[depth];
-    if (scratch.empty()) scratch = device_.allocate(chunk_size_);
+    if (scratch.empty()) scratch = device::cpu().allocate(chunk_size_);
     spare = scratch.slice(0, target.size());
   }
   const auto right = sum_node(addends, right_child(node), spare, depth + 1);
   if (!left || !right) return left ? left : right;
-  device_.add(target, *left, *right);
+  device::add(target, *left, *right);
   return target;
 }
 
 void TreeReduce::finish(std::uint64_t chunk, const Bytes& total) {
+  const Bytes target = chunk_of(terms_.result, chunk);
   if (terms_.quantized) {
-    device_.dequantize(chunk_of(terms_.result, chunk), total);
-  } else if (terms_.result.size() >= beyond_cache) {
-    device_.stream(chunk_of(terms_.result, chunk), total);
+    const Bytes plain = target.gpu() ? Bytes::allocate(target.size()) : target;
+    device::dequantize(plain, total);
+    if (target.gpu()) device::copy(target, plain);
+  } else if (terms_.result.size() >= beyond_cache && !target.gpu()) {
+    device::copy_past_cache(target, total);
   } else {
-    device_.copy(chunk_of(terms_.result, chunk), total);
+    device::copy(target, total);
   }
   finished_[chunk] = true;
   while (first_unfinished_ < finished_.size() && finished_[first_unfinished_]) ++first_unfinished_;

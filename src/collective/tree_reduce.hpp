@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "collective/partial_sums.hpp"
+#include "collective/terms.hpp"
 
 namespace roost::collective {
 
@@ -27,21 +27,13 @@ struct Total {
 
 using Piece = std::variant<Note, Addend, Total>;
 
-// What one rank brings to an all-reduce. All but `nodes` and `result` is the same on each.
-struct Terms {
-  std::uint32_t leaves = 0;  // Of the share tree. Those that nobody has are left out of the sum.
-  Nodes nodes;
-  Bytes result;  // May be the only node itself.
-  bool quantized = false;
-  bool with_notes = false;
-};
-
 // One rank's part in an all-reduce, without I/O.
 //
 // The vector is cut into chunks, owned by the ranks in turn. An owner gathers its chunk of all
 // partial sums, finishes the share tree, and sends the total back. A ring would move as many bytes,
 // but would add in an order that depends on the number of ranks. The partial sums stay intact, so
 // an aborted attempt loses no work. A small vector is owned by all, which saves the way back.
+// It sums in the host's memory, so vectors on a GPU are staged there a chunk at a time.
 class TreeReduce {
  public:
   // A body stays as it is until its receiver has used it, or the attempt is given up.
@@ -51,8 +43,8 @@ class TreeReduce {
 
   // Totals are made in `stage`, and with `stages_addends` the only node is sent by way of it too.
   // It may be used for the next all-reduce as soon as this one is done.
-  TreeReduce(const device::Device& device, std::uint32_t rank, std::uint32_t ranks, Terms terms,
-             Bytes stage, bool stages_addends, Send send);
+  TreeReduce(std::uint32_t rank, std::uint32_t ranks, Terms terms, Bytes stage, bool stages_addends,
+             Send send);
 
   // The nodes are final up to this many bytes.
   void release(std::size_t size);
@@ -82,7 +74,6 @@ class TreeReduce {
                                 std::size_t depth);
   void finish(std::uint64_t chunk, const Bytes& total);
 
-  const device::Device& device_;
   std::uint32_t rank_;
   std::uint32_t ranks_;
   Terms terms_;

@@ -11,14 +11,14 @@ namespace roost::heal {
 
 Donor::Donor(net::EventLoop& loop, const net::Address& address, const net::Token& token,
              quorum::MemberId self, std::uint32_t rank, OnUndelivered on_undelivered,
-             Duration link_timeout)
+             Duration link_timeout, rdma::Paths paths)
     : loop_(loop),
       token_(token),
       self_(self),
       rank_(rank),
       on_undelivered_(std::move(on_undelivered)),
       link_timeout_(link_timeout),
-      exporter_(loop, address, token) {}
+      exporter_(loop, address, token, std::move(paths)) {}
 
 void Donor::offer(const std::vector<quorum::Lesson>& lessons, Shipment snapshot) {
   settle();

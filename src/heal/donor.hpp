@@ -22,7 +22,7 @@ class Donor {
 
   Donor(net::EventLoop& loop, const net::Address& address, const net::Token& token,
         quorum::MemberId self, std::uint32_t rank, OnUndelivered on_undelivered,
-        Duration link_timeout = {});
+        Duration link_timeout = {}, rdma::Paths paths = rdma::Paths::usual());
 
   void start() { exporter_.start(); }
 

@@ -42,10 +42,11 @@ struct Intake::Session {
 };
 
 Intake::Intake(net::EventLoop& loop, const net::Address& address, net::Token token,
-               OnCrowded on_crowded)
+               OnCrowded on_crowded, rdma::Paths paths)
     : loop_(loop),
       token_(std::move(token)),
       on_crowded_(std::move(on_crowded)),
+      paths_(std::move(paths)),
       listener_(loop, address, token_,
                 {.on_frame = std::bind_front(&Intake::on_frame, this),
                  .on_broken = std::bind_front(&Intake::on_broken, this)}) {}
@@ -230,7 +231,8 @@ Shipment Intake::fetch(const std::vector<Arrival>& stripes, Readers& readers,
       throw Error(Fault::protocol, "the donors' stripes are not of the same state");
     }
     if (!readers[index]) {
-      readers[index] = std::make_unique<rdma::Channel>(loop_, notice.handle.address, token_);
+      readers[index] =
+          std::make_unique<rdma::Channel>(loop_, notice.handle.address, token_, paths_);
     }
     const Extent extent = layout.stripe(notice.stripe, notice.stripes);
     const Bytes target = whole.slice(extent.offset, extent.size);

@@ -12,6 +12,7 @@
 
 #include "heal/shipment.hpp"
 #include "net/listener.hpp"
+#include "rdma/paths.hpp"
 
 namespace roost::rdma {
 class Channel;
@@ -31,7 +32,8 @@ class Intake {
   // On any thread, when the buffer has become half full.
   using OnCrowded = std::function<void()>;
 
-  Intake(net::EventLoop& loop, const net::Address& address, net::Token token, OnCrowded on_crowded);
+  Intake(net::EventLoop& loop, const net::Address& address, net::Token token, OnCrowded on_crowded,
+         rdma::Paths paths = rdma::Paths::usual());
   Intake(const Intake&) = delete;
   Intake& operator=(const Intake&) = delete;
   ~Intake();
@@ -70,6 +72,7 @@ class Intake {
   net::EventLoop& loop_;
   net::Token token_;
   OnCrowded on_crowded_;
+  rdma::Paths paths_;
   net::Listener listener_;
 
   std::mutex mutex_;

@@ -54,8 +54,8 @@ Bytes Layout::cut(const std::vector<Bytes>& parts, Extent extent, const Bytes& s
     const std::size_t begin = within(offset);
     const std::size_t end = within(offset + size);
     if (end > begin) {
-      device::cpu().copy(copy.slice(begin, end - begin),
-                         parts[index].slice(extent.offset + begin - offset, end - begin));
+      device::copy(copy.slice(begin, end - begin),
+                   parts[index].slice(extent.offset + begin - offset, end - begin));
     }
     std::memset(copy.data() + end, 0, within(offset + aligned(size)) - end);
   }

@@ -45,7 +45,8 @@ class Layout {
   std::size_t size() const { return size_; }
   Extent stripe(std::uint32_t index, std::uint32_t stripes) const;
   std::vector<Bytes> parts_of(const Bytes& whole) const;
-  // A copy, with zeros between the parts. It is made in `spare` if that is large enough.
+  // A copy in the host's memory, with zeros between the parts. It is made in `spare` if that is
+  // large enough.
   Bytes cut(const std::vector<Bytes>& parts, Extent extent, const Bytes& spare = {}) const;
 
  private:

@@ -22,7 +22,7 @@ struct Fields<T> {
 
 namespace roost::net {
 
-constexpr std::uint32_t protocol_version = 5;
+constexpr std::uint32_t protocol_version = 6;
 
 using codec::decode;
 using codec::encode;

@@ -1,7 +1,10 @@
 #include "rdma/channel.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -28,6 +31,36 @@ Range range_of(const Transfer& transfer) {
 void warn_once_of_tcp(const net::Address& owner, const std::string& cause) {
   static std::atomic<bool> has_warned = false;
   if (!has_warned.exchange(true)) warn(text("using TCP in place of verbs to {}: {}", owner, cause));
+}
+
+// The local end of a piece, for what reaches only the host's memory.
+class Leg {
+ public:
+  Leg(Direction direction, Bytes local)
+      : local_(std::move(local)),
+        is_landing_(direction == Direction::read && local_.gpu()),
+        on_host_(is_landing_ ? Bytes::allocate(local_.size()) : device::on_host(local_)) {}
+
+  const Bytes& on_host() const { return on_host_; }
+  void finish() const {
+    if (is_landing_) device::copy(local_, on_host_);
+  }
+
+ private:
+  Bytes local_;
+  bool is_landing_;
+  Bytes on_host_;
+};
+
+// A process that brings no GPU memory of its own is not made to open a GPU.
+std::optional<Bytes> reach_on_gpu(const ProcessCard& owner, const Reply& pinned,
+                                  const Bytes& local) {
+  if (pinned.gpu && owner.pid == ::getpid()) {
+    auto* const start = reinterpret_cast<std::byte*>(pinned.address);  // NOLINT(*-no-int-to-ptr)
+    return Bytes::at(pinned.gpu, nullptr, {start, local.size()});
+  }
+  if (!pinned.mapping || pinned.mapping->size != local.size()) return std::nullopt;
+  return device::at(local.gpu()).map(*pinned.mapping);
 }
 
 // Two cards need not be on one fabric. To find that out takes seconds, so it is remembered.
@@ -68,17 +101,18 @@ Path Channel::run(std::span<const Transfer> transfers, const Patience& patience)
     }
     if (std::ranges::all_of(transfers, &Bytes::empty, &Transfer::local)) return Path::same_host;
     if (paths_.same_host && !std::exchange(has_greeted_, true)) greet(patience);
-    if (!neighbour_ && paths_.nic && !queues_ && Clock::now() >= next_try_) try_verbs(patience);
-    conversation_.check(patience);
+    std::vector<Transfer> rest;
     if (neighbour_) {
-      copy_directly(transfers, patience);
-      return Path::same_host;
+      transfers = rest = copy_directly(transfers, patience);
+      if (rest.empty()) return Path::same_host;
     }
+    if (paths_.nic && !queues_ && Clock::now() >= next_try_) try_verbs(patience);
+    conversation_.check(patience);
     if (leave_to_nic(transfers, patience)) return Path::verbs;
     if (!paths_.tcp) {
       throw Error(Fault::system, text("TCP is not allowed, and verbs is off: {}", why_no_verbs_));
     }
-    if (paths_.nic) warn_once_of_tcp(owner_, why_no_verbs_);
+    if (paths_.nic && !neighbour_) warn_once_of_tcp(owner_, why_no_verbs_);
     carry(transfers, patience);
     return Path::tcp;
   } catch (const Error& error) {
@@ -123,20 +157,40 @@ void Channel::try_verbs(const Patience& patience) {
   }
 }
 
-void Channel::copy_directly(std::span<const Transfer> transfers, const Patience& patience) {
+std::vector<Transfer> Channel::copy_directly(std::span<const Transfer> transfers,
+                                             const Patience& patience) {
+  std::vector<Transfer> rest;
   for (std::size_t first = 0; first < transfers.size(); first += pins_at_once) {
+    conversation_.check(patience);
     const auto batch = transfers.subspan(first, std::min(pins_at_once, transfers.size() - first));
     for (const Transfer& each : batch) conversation_.ask(Pin{range_of(each)});
     for (const Transfer& each : batch) {
-      const std::uint64_t address = conversation_.next_reply(patience).address;
-      for (std::size_t done = 0; done < each.local.size(); done += copied_piece) {
-        conversation_.check(patience);
-        const std::size_t size = std::min(copied_piece, each.local.size() - done);
-        neighbour_.value().copy(each.direction, address + done, each.local.slice(done, size));
-      }
+      if (!copy_pinned(each, conversation_.next_reply(patience), patience)) rest.push_back(each);
     }
     conversation_.ask(Unpin{});
   }
+  return rest;
+}
+
+bool Channel::copy_pinned(const Transfer& transfer, const Reply& pinned, const Patience& patience) {
+  const Bytes& local = transfer.local;
+  const bool reads = transfer.direction == Direction::read;
+  const ProcessCard& owner = neighbour_.value();
+  const std::optional<Bytes> mapped = reach_on_gpu(owner, pinned, local);
+  if (pinned.gpu && !mapped) return local.empty();
+  for (std::size_t done = 0; done < local.size(); done += copied_piece) {
+    conversation_.check(patience);
+    const Bytes piece = local.slice(done, std::min(copied_piece, local.size() - done));
+    if (mapped) {
+      const Bytes theirs = mapped->slice(done, piece.size());
+      device::copy(reads ? piece : theirs, reads ? theirs : piece);
+    } else {
+      const Leg leg(transfer.direction, piece);
+      owner.copy(transfer.direction, pinned.address + done, leg.on_host());
+      leg.finish();
+    }
+  }
+  return true;
 }
 
 bool Channel::leave_to_nic(std::span<const Transfer> transfers, const Patience& patience) {
@@ -167,17 +221,25 @@ bool Channel::leave_to_nic(std::span<const Transfer> transfers, const Patience& 
 }
 
 void Channel::carry(std::span<const Transfer> transfers, const Patience& patience) {
+  std::deque<Leg> in_flight;
+  const auto land_one = [&] {
+    conversation_.next_reply(patience);
+    in_flight.front().finish();
+    in_flight.pop_front();
+  };
   for (const Transfer& each : transfers) {
     const bool reads = each.direction == Direction::read;
     for (std::size_t done = 0; done < each.local.size(); done += carried_piece) {
-      if (conversation_.unanswered() == pieces_in_flight) conversation_.next_reply(patience);
+      if (in_flight.size() == pieces_in_flight) land_one();
       conversation_.check(patience);
-      const Bytes piece = each.local.slice(done, std::min(carried_piece, each.local.size() - done));
-      conversation_.ask(Carry{{each.remote.key, each.offset + done, piece.size(), each.direction}},
+      const std::size_t size = std::min(carried_piece, each.local.size() - done);
+      const Bytes& piece =
+          in_flight.emplace_back(each.direction, each.local.slice(done, size)).on_host();
+      conversation_.ask(Carry{{each.remote.key, each.offset + done, size, each.direction}},
                         reads ? Bytes() : piece, reads ? piece : Bytes());
     }
   }
-  while (conversation_.unanswered() > 0) conversation_.next_reply(patience);
+  while (!in_flight.empty()) land_one();
 }
 
 }  // namespace roost::rdma

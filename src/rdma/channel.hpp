@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "rdma/conversation.hpp"
 #include "rdma/paths.hpp"
@@ -25,7 +26,10 @@ class Channel {
  private:
   void greet(const Patience& patience);
   void try_verbs(const Patience& patience);
-  void copy_directly(std::span<const Transfer> transfers, const Patience& patience);
+  // Returns those whose memory, on a GPU, it could not reach.
+  std::vector<Transfer> copy_directly(std::span<const Transfer> transfers,
+                                      const Patience& patience);
+  bool copy_pinned(const Transfer& transfer, const Reply& pinned, const Patience& patience);
   // False if TCP must do it.
   bool leave_to_nic(std::span<const Transfer> transfers, const Patience& patience);
   void carry(std::span<const Transfer> transfers, const Patience& patience);

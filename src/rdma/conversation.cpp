@@ -81,7 +81,7 @@ Reply Conversation::next_reply(const Patience& patience) {
   Reply reply = std::move(arrivals_->replies.front());
   arrivals_->replies.pop_front();
   --unanswered_;
-  throw_if_refused(reply.refusal);
+  throw_if_refused(reply.refusal, reply.trouble);
   return reply;
 }
 
@@ -104,7 +104,7 @@ void Conversation::end() {
   if (!arrivals_->failure) arrivals_->failure = Error(Fault::aborted, "an earlier transfer failed");
 }
 
-void throw_if_refused(Refusal refusal) {
+void throw_if_refused(Refusal refusal, std::string_view trouble) {
   switch (refusal) {
     case Refusal::none:
       return;
@@ -114,6 +114,8 @@ void throw_if_refused(Refusal refusal) {
       throw Error(Fault::invalid_argument, "the range is outside it");
     case Refusal::read_only:
       throw Error(Fault::invalid_argument, "it is read-only");
+    case Refusal::gpu_failed:
+      throw Error(Fault::failed, text("its owner {}", trouble));
   }
 }
 

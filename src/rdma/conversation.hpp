@@ -43,6 +43,6 @@ class Conversation {
   std::size_t unanswered_ = 0;
 };
 
-void throw_if_refused(Refusal refusal);
+void throw_if_refused(Refusal refusal, std::string_view trouble = {});
 
 }  // namespace roost::rdma

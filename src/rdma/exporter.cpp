@@ -26,6 +26,7 @@ Exporter::Exporter(net::EventLoop& loop, const net::Address& address, const net:
 
 Handle Exporter::expose(Bytes memory, bool writable) {
   Handle handle{listener_.address(), random_id(), memory.size(), writable};
+  handle.is_on_gpu = memory.gpu().has_value();
   Buffer buffer{std::move(memory), writable};
   try {
     if (paths_.nic && handle.size > 0) {
@@ -64,7 +65,8 @@ Bytes Exporter::place(std::string_view head, std::size_t size) {
     throw Error(Fault::protocol, "a request came with bytes that are not its own");
   }
   Refusal refusal{};  // It is refused again, and answered, once the bytes have passed.
-  return find(carry->range, refusal);
+  const Bytes memory = find(carry->range, refusal);
+  return memory.gpu() ? Bytes() : memory;
 }
 
 void Exporter::serve(const net::LinkPtr& link, const net::Frame& frame) {
@@ -76,21 +78,40 @@ void Exporter::serve(const net::LinkPtr& link, const net::Frame& frame) {
                    if (paths_.same_host) reply.process = ProcessCard::own();
                  },
                  [&](const ConnectQueues& asked) { reply = connect(guests_[link], asked.dialer); },
-                 [&](const Carry& carry) {
-                   const Bytes memory = find(carry.range, reply.refusal);
-                   if (carry.range.direction == Direction::read) body = memory;
-                 },
-                 [&](const Pin& pin) {
-                   std::vector<Bytes>& pinned = guests_[link].pinned;
-                   if (pinned.size() == max_pins)
-                     throw Error(Fault::protocol, "too much is pinned");
-                   const Bytes& memory = pinned.emplace_back(find(pin.range, reply.refusal));
-                   reply.address = reinterpret_cast<std::uintptr_t>(memory.data());
-                 },
+                 [&](const Carry& asked) { body = carry(asked.range, frame.body, reply); },
+                 [&](const Pin& asked) { reply = pin(guests_[link], asked.range); },
                  [&](const Unpin&) { guests_[link].pinned.clear(); },
                  [&](const Drop& drop) { withdraw(drop.key); }},
       request);
   if (!std::holds_alternative<Unpin>(request)) link->send({net::encode(reply), std::move(body)});
+}
+
+Bytes Exporter::carry(const Range& range, const Bytes& arrived, Reply& reply) {
+  const Bytes memory = find(range, reply.refusal);
+  try {
+    if (range.direction == Direction::read) return device::on_host(memory);
+    if (!memory.gpu()) return {};  // They have landed in place.
+    if (arrived.size() != memory.size()) throw Error(Fault::protocol, "a write lacks its bytes");
+    device::copy(memory, arrived);
+  } catch (const Error& error) {
+    if (error.kind() != Fault::gpu) throw;
+    reply = {.refusal = Refusal::gpu_failed, .trouble = error.what()};
+  }
+  return {};
+}
+
+Reply Exporter::pin(Guest& guest, const Range& range) {
+  if (guest.pinned.size() == max_pins) throw Error(Fault::protocol, "too much is pinned");
+  Reply reply;
+  const Bytes& memory = guest.pinned.emplace_back(find(range, reply.refusal));
+  reply.address = reinterpret_cast<std::uintptr_t>(memory.data());
+  reply.gpu = memory.gpu();
+  try {
+    reply.mapping = device::at(memory.gpu()).share(memory);
+  } catch (const Error& error) {
+    return {.refusal = Refusal::gpu_failed, .trouble = error.what()};
+  }
+  return reply;
 }
 
 Reply Exporter::connect(Guest& guest, const QueueAddress& dialer) const {

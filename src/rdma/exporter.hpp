@@ -40,6 +40,9 @@ class Exporter {
   Bytes find(const Range& range, Refusal& refusal);
   Bytes place(std::string_view head, std::size_t size);
   void serve(const net::LinkPtr& link, const net::Frame& frame);
+  // Returns the body of the reply.
+  Bytes carry(const Range& range, const Bytes& arrived, Reply& reply);
+  Reply pin(Guest& guest, const Range& range);
   Reply connect(Guest& guest, const QueueAddress& dialer) const;
 
   Paths paths_;

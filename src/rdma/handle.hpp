@@ -22,6 +22,7 @@ struct Handle {
   std::uint64_t size = 0;
   bool writable = false;
   std::optional<RemoteMemory> registered;
+  bool is_on_gpu = false;
   bool operator==(const Handle&) const = default;
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// A network card that moves memory by itself. Only verbs.cpp knows libibverbs.
+// A network card that moves memory by itself. Only the files verbs* know libibverbs.
 
 #include <cstdint>
 #include <functional>
@@ -63,8 +63,8 @@ class Nic {
   virtual std::unique_ptr<QueuePair> make_queue_pair() = 0;
 };
 
-// `choice` is `[DEVICE[:PORT[:GID]]]`. A process opens each once. Throws the reason why there is
-// none, with its remedy.
-std::shared_ptr<Nic> open_nic(const std::string& choice);
+// `choice` is `[DEVICE[:PORT[:GID]]]`. Of several, it is the nearest to the PCI address `near`. A
+// process opens each once. Throws the reason why there is none, with its remedy.
+std::shared_ptr<Nic> open_nic(const std::string& choice, const std::string& near = {});
 
 }  // namespace roost::rdma

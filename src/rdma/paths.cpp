@@ -1,19 +1,11 @@
 #include "rdma/paths.hpp"
 
-#include <cstdlib>
-#include <string_view>
+#include "base/environment.hpp"
+#include "device/device.hpp"
 
 namespace roost::rdma {
-namespace {
 
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return value == nullptr ? "" : value;
-}
-
-}  // namespace
-
-Paths Paths::usual(std::string nic) {
+Paths Paths::usual(std::string nic, std::optional<int> gpu) {
   Paths paths{.same_host = variable("ROOST_SHARED_MEMORY") != "0"};
   if (nic.empty()) nic = variable("ROOST_NIC");
   if (nic == "off") {
@@ -21,7 +13,7 @@ Paths Paths::usual(std::string nic) {
     return paths;
   }
   try {
-    paths.nic = open_nic(nic);
+    paths.nic = open_nic(nic, device::at(gpu).facts().bus);
     paths.why_no_nic.clear();
   } catch (const Error& error) {
     if (!nic.empty()) throw;

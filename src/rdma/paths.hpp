@@ -19,8 +19,9 @@ struct Paths {
   bool tcp = true;
 
   // `nic` is as for open_nic(), or "off". If it is empty, ROOST_NIC says. Only one that is named
-  // must be there. ROOST_SHARED_MEMORY=0 turns `same_host` off.
-  static Paths usual(std::string nic = {});
+  // must be there, and otherwise it is the nearest to `gpu`. ROOST_SHARED_MEMORY=0 turns
+  // `same_host` off.
+  static Paths usual(std::string nic = {}, std::optional<int> gpu = {});
 };
 
 }  // namespace roost::rdma

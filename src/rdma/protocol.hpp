@@ -7,6 +7,7 @@
 #include <string>
 #include <variant>
 
+#include "device/device.hpp"
 #include "rdma/nic.hpp"
 #include "rdma/same_host.hpp"
 
@@ -37,12 +38,14 @@ struct Drop {
 };
 using Request = std::variant<Hello, ConnectQueues, Carry, Pin, Unpin, Drop>;
 
-enum class Refusal : std::uint8_t { none, dropped, outside, read_only };
-constexpr Refusal last_value(Refusal /*unused*/) { return Refusal::read_only; }
+enum class Refusal : std::uint8_t { none, dropped, outside, read_only, gpu_failed };
+constexpr Refusal last_value(Refusal /*unused*/) { return Refusal::gpu_failed; }
 
 struct Reply {
   Refusal refusal = Refusal::none;
-  std::uint64_t address = 0;           // To a Pin.
+  std::uint64_t address = 0;  // To a Pin, like the next two.
+  std::optional<std::int32_t> gpu;
+  std::optional<device::IpcHandle> mapping;
   std::optional<ProcessCard> process;  // To a Hello.
   std::optional<QueueAddress> queues;  // To ConnectQueues, or else `trouble` says why not.
   std::string trouble;

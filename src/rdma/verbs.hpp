@@ -30,6 +30,8 @@ struct VerbsLibrary {
   decltype(&ibv_alloc_pd) alloc_pd;
   decltype(&ibv_dealloc_pd) dealloc_pd;
   decltype(&ibv_reg_mr_iova) reg_mr_iova;
+  // Null before rdma-core 34, whose header lacks it too.
+  ibv_mr* (*reg_dmabuf_mr)(ibv_pd*, std::uint64_t, std::size_t, std::uint64_t, int, int);
   decltype(&ibv_dereg_mr) dereg_mr;
   decltype(&ibv_create_comp_channel) create_comp_channel;
   decltype(&ibv_destroy_comp_channel) destroy_comp_channel;
@@ -55,6 +57,7 @@ Owned<T> owned(T* made, int (*destroy)(T*), std::string_view action) {
 
 struct VerbsPort {
   std::string device;
+  std::string folder;  // In sysfs.
   std::shared_ptr<ibv_context> context;
   ibv_device_attr limits{};
   std::uint8_t number = 0;
@@ -63,7 +66,7 @@ struct VerbsPort {
   ibv_gid gid{};
 
   // As open_nic().
-  static VerbsPort choose(const std::string& choice);
+  static VerbsPort choose(const std::string& choice, const std::string& near);
 };
 
 class VerbsNic final : public Nic, public std::enable_shared_from_this<VerbsNic> {

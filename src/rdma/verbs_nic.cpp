@@ -8,6 +8,7 @@
 
 #include "base/random.hpp"
 #include "base/text.hpp"
+#include "device/device.hpp"
 #include "rdma/verbs.hpp"
 
 namespace roost::rdma {
@@ -36,13 +37,25 @@ std::shared_ptr<const Registration> VerbsNic::enrol(const Bytes& memory, bool wr
   int access = writable ? IBV_ACCESS_LOCAL_WRITE : 0;
   if (for_others) access |= IBV_ACCESS_REMOTE_READ | (writable ? IBV_ACCESS_REMOTE_WRITE : 0);
   const std::uint64_t address = fresh_address_for(memory);
-  ibv_mr* region =
-      VerbsLibrary::get().reg_mr_iova(domain(), memory.data(), memory.size(), address, access);
+  const VerbsLibrary& verbs = VerbsLibrary::get();
+  ibv_mr* region = nullptr;
+  if (const auto exported = device::at(memory.gpu()).dma_buf(memory);
+      exported && verbs.reg_dmabuf_mr != nullptr) {
+    region = verbs.reg_dmabuf_mr(domain(), exported->offset, memory.size(), address,
+                                 exported->file.get(), access);
+  }
+  // With a peer-memory module, this takes a GPU's addresses too.
+  if (region == nullptr) {
+    region = verbs.reg_mr_iova(domain(), memory.data(), memory.size(), address, access);
+  }
   if (region == nullptr) {
     throw Error(
         Fault::limit,
-        text("{}; raise `ulimit -l`",
-             system_error(text("register {} bytes with {}", memory.size(), name())).what()));
+        text("{}; {}",
+             system_error(text("register {} bytes with {}", memory.size(), name())).what(),
+             memory.gpu()
+                 ? "a GPU's memory needs dma-buf, or a peer-memory module such as nvidia-peermem"
+                 : "raise `ulimit -l`"));
   }
   const auto end = [self = shared_from_this(), region](const Registration* registration) {
     VerbsLibrary::get().dereg_mr(region);
@@ -72,14 +85,14 @@ std::shared_ptr<const Registration> VerbsNic::cover(const Bytes& memory, bool wr
   return fits ? around : enrol(memory, writable, false);
 }
 
-std::shared_ptr<Nic> open_nic(const std::string& choice) {
+std::shared_ptr<Nic> open_nic(const std::string& choice, const std::string& near) {
   static std::mutex mutex;
   // Never freed: threads may use them while the process exits, and a fork must not close them.
   static auto& opened = *new std::map<std::pair<pid_t, std::string>, std::shared_ptr<Nic>>;
   const std::scoped_lock lock(mutex);
-  std::shared_ptr<Nic>& nic = opened[{::getpid(), choice}];
+  std::shared_ptr<Nic>& nic = opened[{::getpid(), text("{} {}", choice, near)}];
   if (nic) return nic;
-  const auto fresh = std::make_shared<VerbsNic>(VerbsPort::choose(choice));
+  const auto fresh = std::make_shared<VerbsNic>(VerbsPort::choose(choice, near));
   fresh->make_queue_pair();  // Some cards, such as EFA, have no reliable connections.
   nic = fresh;
   return nic;
@@ -91,7 +104,7 @@ std::shared_ptr<Nic> open_nic(const std::string& choice) {
 
 namespace roost::rdma {
 
-std::shared_ptr<Nic> open_nic(const std::string& /*choice*/) {
+std::shared_ptr<Nic> open_nic(const std::string& /*choice*/, const std::string& /*near*/) {
   throw Error(Fault::system,
               "this Roost was built without libibverbs' headers; install them (libibverbs-dev, or "
               "rdma-core-devel), and then Roost again");

@@ -2,55 +2,49 @@
 
 #ifdef ROOST_VERBS
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <charconv>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "base/library.hpp"
 #include "base/text.hpp"
+#include "rdma/topology.hpp"
 #include "rdma/verbs.hpp"
 
 namespace roost::rdma {
 namespace {
 
-VerbsLibrary load_verbs() {
-  void* library = ::dlopen("libibverbs.so.1", RTLD_NOW);
-  if (library == nullptr) {
-    throw Error(Fault::system, "libibverbs is not installed; it comes with rdma-core");
-  }
+VerbsLibrary load_verbs() try {
+  const Library library = Library::open("libibverbs", {".1"});
   VerbsLibrary verbs{};
-  const auto find = [library]<typename Function>(Function& entry, const char* name) {
-    entry = reinterpret_cast<Function>(::dlsym(library, name));
-    if (entry == nullptr) {
-      throw Error(Fault::system, text("libibverbs lacks {}; install rdma-core 32 or later", name));
-    }
-  };
-  find(verbs.get_device_list, "ibv_get_device_list");
-  find(verbs.free_device_list, "ibv_free_device_list");
-  find(verbs.get_device_name, "ibv_get_device_name");
-  find(verbs.open_device, "ibv_open_device");
-  find(verbs.close_device, "ibv_close_device");
-  find(verbs.query_device, "ibv_query_device");
-  find(verbs.query_port, "ibv_query_port");
-  find(verbs.query_gid, "_ibv_query_gid_ex");
-  find(verbs.alloc_pd, "ibv_alloc_pd");
-  find(verbs.dealloc_pd, "ibv_dealloc_pd");
-  find(verbs.reg_mr_iova, "ibv_reg_mr_iova");
-  find(verbs.dereg_mr, "ibv_dereg_mr");
-  find(verbs.create_comp_channel, "ibv_create_comp_channel");
-  find(verbs.destroy_comp_channel, "ibv_destroy_comp_channel");
-  find(verbs.create_cq, "ibv_create_cq");
-  find(verbs.destroy_cq, "ibv_destroy_cq");
-  find(verbs.get_cq_event, "ibv_get_cq_event");
-  find(verbs.ack_cq_events, "ibv_ack_cq_events");
-  find(verbs.create_qp, "ibv_create_qp");
-  find(verbs.modify_qp, "ibv_modify_qp");
-  find(verbs.destroy_qp, "ibv_destroy_qp");
-  find(verbs.wc_status_str, "ibv_wc_status_str");
+  library.require(verbs.get_device_list, "ibv_get_device_list");
+  library.require(verbs.free_device_list, "ibv_free_device_list");
+  library.require(verbs.get_device_name, "ibv_get_device_name");
+  library.require(verbs.open_device, "ibv_open_device");
+  library.require(verbs.close_device, "ibv_close_device");
+  library.require(verbs.query_device, "ibv_query_device");
+  library.require(verbs.query_port, "ibv_query_port");
+  library.require(verbs.query_gid, "_ibv_query_gid_ex");
+  library.require(verbs.alloc_pd, "ibv_alloc_pd");
+  library.require(verbs.dealloc_pd, "ibv_dealloc_pd");
+  library.require(verbs.reg_mr_iova, "ibv_reg_mr_iova");
+  library.require(verbs.dereg_mr, "ibv_dereg_mr");
+  library.require(verbs.create_comp_channel, "ibv_create_comp_channel");
+  library.require(verbs.destroy_comp_channel, "ibv_destroy_comp_channel");
+  library.require(verbs.create_cq, "ibv_create_cq");
+  library.require(verbs.destroy_cq, "ibv_destroy_cq");
+  library.require(verbs.get_cq_event, "ibv_get_cq_event");
+  library.require(verbs.ack_cq_events, "ibv_ack_cq_events");
+  library.require(verbs.create_qp, "ibv_create_qp");
+  library.require(verbs.modify_qp, "ibv_modify_qp");
+  library.require(verbs.destroy_qp, "ibv_destroy_qp");
+  library.require(verbs.wc_status_str, "ibv_wc_status_str");
+  library.find(verbs.reg_dmabuf_mr, "ibv_reg_dmabuf_mr");
   return verbs;
+} catch (const Error& error) {
+  throw Error(error.kind(), text("{}; install rdma-core 32 or later", error.what()));
 }
 
 struct Wish {
@@ -104,7 +98,7 @@ bool choose_gid(VerbsPort& port, std::optional<std::uint8_t> wanted) {
 void survey(ibv_device* device, const Wish& wish, std::vector<VerbsPort>& ports,
             std::string& troubles) {
   const VerbsLibrary& verbs = VerbsLibrary::get();
-  VerbsPort port{verbs.get_device_name(device)};
+  VerbsPort port{verbs.get_device_name(device), static_cast<const char*>(device->ibdev_path)};
   if (!wish.device.empty() && wish.device != port.device) {
     troubles += text("; there is {}", port.device);
     return;
@@ -142,7 +136,7 @@ const VerbsLibrary& VerbsLibrary::get() {
   return verbs;
 }
 
-VerbsPort VerbsPort::choose(const std::string& choice) {
+VerbsPort VerbsPort::choose(const std::string& choice, const std::string& near) {
   const Wish wish(choice);
   const VerbsLibrary& verbs = VerbsLibrary::get();
   int count = 0;
@@ -162,8 +156,11 @@ VerbsPort VerbsPort::choose(const std::string& choice) {
                                     choice.empty() ? "" : text("'{}' ", choice), troubles));
   }
   // Beside InfiniBand, an Ethernet card is mostly for management.
-  return std::ranges::max(ports, {}, [](const VerbsPort& port) {
-    return port.facts.link_layer == IBV_LINK_LAYER_INFINIBAND;
+  return std::ranges::max(ports, {}, [&](const VerbsPort& port) {
+    return std::pair(port.facts.link_layer == IBV_LINK_LAYER_INFINIBAND,
+                     near.empty()
+                         ? Nearness{}
+                         : nearness(port.folder + "/device", "/sys/bus/pci/devices/" + near));
   });
 }
 

@@ -16,7 +16,7 @@ constexpr Duration pulse_interval = std::chrono::milliseconds(50);
 
 Crew::Crew(std::uint32_t rank, std::uint32_t size, const net::Address& address,
            const net::Token& token)
-    : rank_(rank), captain_(address), token_(token), mates_(rank == 0 ? size : 1) {
+    : rank_(rank), size_(size), captain_(address), token_(token), mates_(rank == 0 ? size : 1) {
   if (rank >= size) {
     throw Error(Fault::invalid_argument, text("there is no rank {} among {}", rank, size));
   }

@@ -33,6 +33,7 @@ class Crew {
   ~Crew() { stop(); }
 
   std::uint32_t rank() const { return rank_; }
+  std::uint32_t size() const { return size_; }
   bool is_captain() const { return rank_ == 0; }
   net::Address address() const { return listener_ ? listener_->address() : ""; }
 
@@ -73,6 +74,7 @@ class Crew {
 
   net::EventLoop loop_{"roost-crew"};
   std::uint32_t rank_;
+  std::uint32_t size_;
   net::Address captain_;
   net::Token token_;
   std::optional<net::Listener> listener_;

@@ -52,6 +52,9 @@ void Delegate::stop() {
 }
 
 quorum::Task Delegate::next_task(Duration timeout) {
+  // The member may hear of it later, and would give again the task that could not be finished.
+  if (const std::scoped_lock lock(mutex_); client_ && standing_.dismissal)
+    return *standing_.dismissal;
   if (client_) {
     quorum::Task task = client_->await_task(timeout);
     if (!std::holds_alternative<quorum::task::Wait>(task) &&

@@ -56,15 +56,17 @@ Participant::Participant(std::shared_ptr<Crew> crew, const ParticipantSettings& 
       hang_signal_(settings.hang_signal),
       trainer_thread_(::gettid()),
       delegate_(std::move(crew), std::bind_front(&Participant::on_standing, this)),
-      reducer_(data_loop_, settings.listen, token, settings.shares_memory,
-               checked_shares(settings.charter.shares), settings.floats, delegate_,
-               settings.link_timeout),
+      reducer_(data_loop_, settings.listen, token,
+               {settings.shares_memory, checked_shares(settings.charter.shares), settings.floats,
+                settings.gpu, settings.link_timeout, settings.nccl},
+               delegate_),
       donor_(
           data_loop_, settings.listen, token, settings.id, delegate_.crew().rank(),
           [this](const quorum::Undelivered& failure) { delegate_.raise(failure); },
-          settings.link_timeout),
-      intake_(data_loop_, settings.listen, token,
-              [this] { delegate_.raise(Delegate::Crowded{}); }) {
+          settings.link_timeout, rdma::Paths::usual({}, settings.gpu)),
+      intake_(
+          data_loop_, settings.listen, token, [this] { delegate_.raise(Delegate::Crowded{}); },
+          rdma::Paths::usual({}, settings.gpu)) {
   try {
     reducer_.start();
     donor_.start();
@@ -104,7 +106,7 @@ Turn Participant::next_turn(Duration timeout) {
   reducer_.catch_up();
   return std::visit(Overloaded{[](const task::Wait&) -> Turn { return turn::Idle{}; },
                                [&](const task::Follow& wanted) -> Turn {
-                                 follow(wanted.lesson, timeout);
+                                 take(wanted.lesson, timeout);
                                  return turn::Idle{};
                                },
                                [&](const task::Restore& wanted) { return restore(wanted); },
@@ -139,7 +141,7 @@ void Participant::founded() {
   delegate_.finish({}, [](Member& member, const Answers&) { member.founded(); });
 }
 
-void Participant::follow(const quorum::Lesson& lesson, Duration timeout) {
+void Participant::take(const quorum::Lesson& lesson, Duration timeout) {
   if (std::exchange(received_in_, lesson.id) != lesson.id) received_.reset();
   Answer answer;
   try {
@@ -206,6 +208,7 @@ Bytes Participant::open_vector() {
 
 void Participant::computed(std::optional<std::string> note) {
   const std::uint32_t share = std::exchange(computing_, std::nullopt).value().share;
+  reducer_.finish_share();  // So that a GPU that hangs makes this replica late, and not all.
   const bool took_work = note.has_value();
   if (note) reducer_.add_note(share, std::move(*note));
   delegate_.finish({}, [&](Member& member, const Answers&) { member.computed(share, took_work); });
@@ -247,15 +250,16 @@ Turn Participant::apply(const task::Apply& task) {
   return turn::Commit{terms_.kind, reducer_.notes(), task.leader, reducer_.result()};
 }
 
-std::vector<Bytes> Participant::all_reduce(std::uint64_t epoch, const Bytes& vector, bool quantized,
+std::vector<Bytes> Participant::all_reduce(std::uint64_t epoch, const Bytes& vector,
+                                           device::StreamId writer, bool quantized,
                                            const std::optional<std::string>& note) {
   const auto set_blocked = [this](bool blocked) {
     delegate_.update([&](Member& member) { member.set_blocked(blocked); });
   };
   set_blocked(true);
   try {
-    auto notes =
-        reducer_.all_reduce({epoch, state_.round + 1, operations_++}, id_, vector, quantized, note);
+    auto notes = reducer_.all_reduce({epoch, state_.round + 1, operations_++}, id_, vector, writer,
+                                     quantized, note);
     set_blocked(false);
     return notes;
   } catch (const Error&) {

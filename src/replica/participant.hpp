@@ -29,7 +29,8 @@ struct Commit {
   std::uint64_t kind = 0;
   std::vector<SeatNotes> notes;  // In the order of the seats.
   bool leader = false;
-  Bytes sum;  // The trainer's, until it opens a vector or asks for a turn in the next round.
+  // The trainer's, until it begins the next round. One that is replayed is in the host's memory.
+  Bytes sum;
 };
 
 }  // namespace turn
@@ -50,6 +51,8 @@ struct ParticipantSettings {
   quorum::Charter charter;
   std::uint64_t progress = 0;
   std::size_t floats = 0;  // Of the largest round.
+  std::optional<int> gpu;  // Where the vectors lie.
+  collective::NcclSettings nccl = collective::NcclSettings::usual();
 
   Duration patience = std::chrono::minutes(10);
   Duration link_timeout{};  // See net::LinkHandlers::delivery_timeout.
@@ -75,7 +78,8 @@ class Participant {
 
   void founded();
   void restored();
-  // The parts must not change before the next Commit, or a call of settle().
+  // The parts must not change before the next Commit, or a call of settle(). On a GPU, all work
+  // on them must be over.
   void offer(Bytes head, std::vector<Bytes> parts);
   void settle() { donor_.settle(); }
   // About how large a snapshot is, so that memory for it can be made ready before it is wanted.
@@ -87,6 +91,8 @@ class Participant {
   // The vector of the share being computed, or of the seat in a round that is not dealt. It is
   // filled from the front, and what is filled may be on its way at once.
   Bytes open_vector();
+  // On a GPU, for each stream that has been given work on it since the last filled().
+  void follow(device::StreamId writer) { reducer_.follow(writer); }
   void filled(std::size_t floats) { reducer_.filled(floats); }
   // Every replica gets the note with the Commit. Without one the share is left out.
   void computed(std::optional<std::string> note);
@@ -97,8 +103,8 @@ class Participant {
   std::shared_ptr<const quorum::View> view() { return delegate_.seating().view; }
   std::uint64_t round() const { return state_.round; }
   Bytes allocate(std::size_t size) { return reducer_.allocate(size); }
-  std::vector<Bytes> all_reduce(std::uint64_t epoch, const Bytes& vector, bool quantized,
-                                const std::optional<std::string>& note);
+  std::vector<Bytes> all_reduce(std::uint64_t epoch, const Bytes& vector, device::StreamId writer,
+                                bool quantized, const std::optional<std::string>& note);
 
   // Every rank's word, or none once the replica is dismissed.
   std::vector<std::string> confer(std::string word) {
@@ -110,7 +116,7 @@ class Participant {
   void leave(bool finished, Duration timeout);
 
  private:
-  void follow(const quorum::Lesson& lesson, Duration timeout);
+  void take(const quorum::Lesson& lesson, Duration timeout);
   Turn restore(const quorum::task::Restore& task);
   Turn replay();
   std::uint64_t digest_for(const quorum::task::Reduce& task);

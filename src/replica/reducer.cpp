@@ -13,19 +13,24 @@ constexpr std::size_t worth_overlapping = std::size_t{1} << 20;
 }  // namespace
 
 Reducer::Reducer(net::EventLoop& loop, const net::Address& address, const net::Token& token,
-                 bool shares_memory, std::uint32_t shares, std::size_t floats, Delegate& delegate,
-                 Duration link_timeout)
+                 const ReducerSettings& settings, Delegate& delegate)
     : delegate_(delegate),
       exchange_(
-          loop, address, token, shares_memory,
+          loop, address, token, settings.shares_memory,
           [&delegate](std::uint64_t epoch, std::uint32_t seat, const Error& error) {
             delegate.raise(Delegate::Unreachable{epoch, seat, error.what()});
           },
-          link_timeout),
-      shares_(shares),
-      sums_(device::cpu(), shares,
-            [this, floats] { return exchange_.allocate(floats * sizeof(float)); }),
-      result_(device::cpu().allocate(floats * sizeof(float))) {}
+          settings.link_timeout, settings.nccl),
+      shares_(settings.shares),
+      stream_(device::at(settings.gpu).make_stream()),
+      sums_(*stream_, shares_,
+            [this] {
+              return result_.gpu() ? device::at(result_.gpu()).allocate(result_.size())
+                                   : exchange_.allocate(result_.size());
+            }),
+      result_(device::at(settings.gpu).allocate(settings.floats * sizeof(float))) {
+  if (settings.gpu) exchange_.prepare(*settings.gpu);
+}
 
 Delegate::Seating Reducer::catch_up() {
   Delegate::Seating seating = delegate_.seating();
@@ -40,10 +45,11 @@ Delegate::Seating Reducer::catch_up() {
 }
 
 void Reducer::begin(const RoundTerms& terms, std::uint32_t replica) {
-  if (terms.floats > result_.floats().size()) {
+  if (terms.floats > result_.size() / sizeof(float)) {
     throw Error(Fault::invalid_argument, "a round's vector is larger than the replica's");
   }
   terms_ = terms;
+  follow(terms.stream);
   own_notes_ = {replica, 0, terms.note, {}};
   filled_ = terms.floats;
   sums_.begin_round(terms.floats * sizeof(float));
@@ -69,6 +75,10 @@ void Reducer::add_note(std::uint32_t share, std::string note) {
 
 void Reducer::launch(const quorum::task::Reduce& task, std::optional<std::uint64_t> digest) {
   if (!digest && result().size() < worth_overlapping) return;
+  // Torch uses NCCL between the ranks. Two communicators that two threads drive can deadlock.
+  const bool uses_nccl =
+      exchange_.may_use_nccl({.result = result(), .quantized = terms_.quantized});
+  if (uses_nccl && delegate_.crew().size() > 1) return;
   prepare(task, std::launch::async);
   if (run_ && run_->attempt == task.attempt && digest) complete_supply(*digest);
 }
@@ -85,6 +95,7 @@ void Reducer::prepare(const quorum::task::Reduce& task, std::launch where) {
   }
   run_ = std::make_unique<Run>();
   run_->attempt = task.attempt;
+  run_->supply.stream = stream_->id();
   run_->notes = std::async(where, &collective::Exchange::all_reduce, &exchange_,
                            collective::Exchange::Call{task.attempt, terms_.kind, task.seat, terms},
                            std::cref(run_->supply), stop);
@@ -117,15 +128,15 @@ bool Reducer::reduce(const quorum::task::Reduce& task, std::uint64_t digest) {
 }
 
 std::vector<Bytes> Reducer::all_reduce(const quorum::Attempt& attempt, const quorum::MemberId& self,
-                                       const Bytes& vector, bool quantized,
+                                       const Bytes& vector, device::StreamId writer, bool quantized,
                                        const std::optional<std::string>& note) {
   const auto [view, stop] = catch_up();
   if (!view || view->epoch != attempt.epoch) {
     throw Error(Fault::aborted, "the job's membership changed during the step");
   }
   const auto seat = static_cast<std::uint32_t>(view->index_of(self).value());
-  const collective::Exchange::Supply supply{vector.size(), Bytes::copy_of(note.value_or("")),
-                                            note.has_value()};
+  const collective::Supply supply{vector.size(), Bytes::copy_of(note.value_or("")),
+                                  note.has_value(), writer};
   collective::Terms terms{static_cast<std::uint32_t>(view->seats.size()),
                           {{{seat, seat + 1}, vector}},
                           vector,

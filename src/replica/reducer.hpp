@@ -20,6 +20,16 @@ struct RoundTerms {
   bool idle = false;
   std::uint64_t digest = 0;  // Of the weights.
   std::string note;
+  device::StreamId stream = 0;  // Whose work so far may still read the last round's sum.
+};
+
+struct ReducerSettings {
+  bool shares_memory = true;
+  std::uint32_t shares = 0;
+  std::size_t floats = 0;
+  std::optional<int> gpu;
+  Duration link_timeout{};
+  collective::NcclSettings nccl;
 };
 
 // What every replica learns of one seat's part in a round.
@@ -35,8 +45,7 @@ struct SeatNotes {
 class Reducer {
  public:
   Reducer(net::EventLoop& loop, const net::Address& address, const net::Token& token,
-          bool shares_memory, std::uint32_t shares, std::size_t floats, Delegate& delegate,
-          Duration link_timeout);
+          const ReducerSettings& settings, Delegate& delegate);
 
   void start() { exchange_.start(); }
   const collective::Endpoint& endpoint() const { return exchange_.endpoint(); }
@@ -47,7 +56,10 @@ class Reducer {
 
   void begin(const RoundTerms& terms, std::uint32_t replica);
   Bytes open(std::uint32_t share);
+  void follow(device::StreamId writer) { stream_->follow(writer); }
   void filled(std::size_t floats);
+  // Waits for the GPU.
+  void finish_share() { stream_->finish(); }
   void add_note(std::uint32_t share, std::string note);
 
   // In the background, as far as the open vector is filled. A digest says that all of it is.
@@ -59,13 +71,13 @@ class Reducer {
 
   // Outside a round: sums `vector` over the seats in place, and gathers the notes if there is one.
   std::vector<Bytes> all_reduce(const quorum::Attempt& attempt, const quorum::MemberId& self,
-                                const Bytes& vector, bool quantized,
+                                const Bytes& vector, device::StreamId writer, bool quantized,
                                 const std::optional<std::string>& note);
 
  private:
   struct Run {
     quorum::Attempt attempt;
-    collective::Exchange::Supply supply;
+    collective::Supply supply;
     std::future<std::vector<Bytes>> notes;
   };
 
@@ -75,6 +87,7 @@ class Reducer {
   Delegate& delegate_;
   collective::Exchange exchange_;
   std::uint32_t shares_;
+  std::unique_ptr<device::Stream> stream_;
   collective::PartialSums sums_;
   Bytes result_;
 

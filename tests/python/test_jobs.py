@@ -213,6 +213,7 @@ def test_replicas_go_to_the_emptiest_hosts_and_wait_when_there_is_no_room():
     placement.waiting += range(4)
     assert placement.place() == [0, 1, 2, 3]
     assert [placement.guests(host) for host in "abc"] == [[0, 3], [1], [2]]
+    assert placement.slots == {0: 0, 1: 0, 2: 0, 3: 1}
     assert placement.could_do_without("a")
     placement.close("c")
     assert not placement.could_do_without("a")

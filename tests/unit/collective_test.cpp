@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "collective/tree_reduce.hpp"
+#include "device/arithmetic.hpp"
 #include "support.hpp"
 #include "tree_sum.hpp"
 
@@ -14,15 +15,10 @@ using namespace collective;
 // More than a window of chunks, for two ranks or three.
 constexpr std::size_t long_vector = 900'001;
 
-Bytes vector_of(const Floats& values) {
-  Bytes vector = Bytes::allocate(values.size() * sizeof(float));
-  std::ranges::copy(values, vector.floats().begin());
-  return vector;
-}
-
 PartialSums sums_for(std::uint32_t shares, std::size_t floats) {
   const std::size_t size = floats * sizeof(float);
-  PartialSums sums(device::cpu(), shares, [size] { return Bytes::allocate(size); });
+  static const auto stream = device::cpu().make_stream();
+  PartialSums sums(*stream, shares, [size] { return Bytes::allocate(size); });
   sums.begin_round(size);
   return sums;
 }
@@ -92,7 +88,7 @@ class Ranks {
     const std::size_t size =
         std::min(terms.result.size() - rank.released, sizeof(float) * (random_() % 100'000));
     for (const auto& [node, values] : rank.unreleased) {
-      device::cpu().copy(node.slice(rank.released, size), values.slice(rank.released, size));
+      device::copy(node.slice(rank.released, size), values.slice(rank.released, size));
     }
     reduce.release(rank.released += size);
     if (!reduce.done()) return;
@@ -110,13 +106,13 @@ class Ranks {
     rank.unreleased.clear();
     for (const auto& [range, node] : terms.nodes) {
       rank.unreleased.emplace_back(node, Bytes::copy_of(node.chars()));
-      device::cpu().zero(node);
+      device::zero(node);
     }
     const auto send = [this, index](std::uint32_t to, const Piece& piece, Bytes body) {
       ranks_[to].inboxes[ranks_[index].call].push_back({index, piece, std::move(body)});
     };
-    TreeReduce& reduce = rank.reduce.emplace(device::cpu(), index, ranks_.size(), terms, rank.stage,
-                                             random_() % 2 == 0, send);
+    TreeReduce& reduce =
+        rank.reduce.emplace(index, ranks_.size(), terms, rank.stage, random_() % 2 == 0, send);
     if (terms.with_notes) reduce.add_note(Bytes::copy_of(std::to_string(index)));
     return reduce;
   }

@@ -1,4 +1,4 @@
-// One suite for every path. With ROOST_NIC set, verbs is among them.
+// One suite for every path. With ROOST_NIC set, verbs is among them. See also gpus.hpp.
 
 #include <spawn.h>
 #include <sys/resource.h>
@@ -10,8 +10,10 @@
 #include <boost/test/unit_test.hpp>
 #include <future>
 
+#include "gpus.hpp"
 #include "net/codec.hpp"
 #include "rdma/station.hpp"
+#include "rdma/topology.hpp"
 #include "support.hpp"
 
 namespace roost::test {
@@ -61,10 +63,14 @@ void on_each_path(const std::function<void(Pair&)>& test) {
   }
 }
 
-Bytes filled(std::size_t size, char value) { return Bytes::copy_of(std::string(size, value)); }
+Bytes filled(std::size_t size, char value) {
+  return placed(Bytes::copy_of(std::string(size, value)));
+}
+
+std::string contents(const Bytes& bytes) { return std::string(device::on_host(bytes).chars()); }
 
 bool is_all(const Bytes& bytes, char value) {
-  return bytes.chars().find_first_not_of(value) == std::string_view::npos;
+  return contents(bytes).find_first_not_of(value) == std::string_view::npos;
 }
 
 class OwnerProcess {
@@ -108,17 +114,17 @@ BOOST_AUTO_TEST_CASE(whole_buffers_and_ranges_are_read_and_written) {
   on_each_path([](Pair& pair) {
     // Above the size of a piece on each path, and at an odd address.
     const std::size_t size = pair.path == Path::same_host ? 17'000'001 : 5'000'001;
-    const Bytes original = pattern_of(size + 3).slice(3, size);
+    const Bytes original = placed(pattern_of(size + 3)).slice(3, size);
     const Bytes copy = filled(size + 2, '#');
     const Handle handle = pair.owner.expose(original, true);
     pair.run({{reads, handle, copy.slice(1, size)}, {reads, pair.owner.expose({}, false), {}}});
-    BOOST_CHECK(copy.slice(1, size).chars() == original.chars());
-    BOOST_CHECK(copy.chars().front() == '#' && copy.chars().back() == '#');
+    BOOST_CHECK(contents(copy.slice(1, size)) == contents(original));
+    BOOST_CHECK(contents(copy).front() == '#' && contents(copy).back() == '#');
 
     pair.run({{writes, handle, filled(size - 20, 'w'), 10}});
     BOOST_CHECK(is_all(original.slice(10, size - 20), 'w'));
     for (const std::size_t edge : {std::size_t{0}, size - 10}) {
-      BOOST_CHECK(original.slice(edge, 10).chars() == copy.slice(edge + 1, 10).chars());
+      BOOST_CHECK(contents(original.slice(edge, 10)) == contents(copy.slice(edge + 1, 10)));
     }
   });
 }
@@ -127,7 +133,7 @@ BOOST_AUTO_TEST_CASE(many_transfers_to_several_owners_run_from_several_threads) 
   on_each_path([](Pair& pair) {
     constexpr std::size_t count = 600;
     Station other(net::any_loopback_port(), {secret}, only(pair.path));
-    const Bytes original = pattern_of(count);
+    const Bytes original = placed(pattern_of(count));
     const std::array handles{pair.owner.expose(original, false), other.expose(original, false)};
     const auto gather = [&] {
       const Bytes copy = filled(count, 0);
@@ -137,7 +143,8 @@ BOOST_AUTO_TEST_CASE(many_transfers_to_several_owners_run_from_several_threads) 
       for (std::size_t i = 0; i < count; ++i) {
         transfers.push_back({reads, handles.at(i % 2), copy.slice(i, 1), i});
       }
-      return pair.guest.run(transfers, patience) == pair.path && copy.chars() == original.chars();
+      return pair.guest.run(transfers, patience) == pair.path &&
+             contents(copy) == contents(original);
     };
     std::vector<std::future<bool>> threads(6);
     for (auto& thread : threads) thread = std::async(std::launch::async, gather);
@@ -251,6 +258,82 @@ BOOST_AUTO_TEST_CASE(the_best_path_of_both_ends_is_taken_and_the_token_is_proved
   loop.stop();
 }
 
+BOOST_AUTO_TEST_CASE(a_gpus_memory_and_the_hosts_meet_on_each_path_or_by_tcp, *with_gpus()) {
+  const Bytes pattern = pattern_of(5'000'001);
+  const auto exchange = [&](Station& station, const Handle& handle, std::optional<int> gpu) {
+    const Bytes back = device::at(gpu).allocate(pattern.size());
+    station.run({{writes, handle, placed(pattern, gpu)}}, patience);
+    const Path path = station.run({{reads, handle, back}}, patience);
+    BOOST_CHECK(contents(back) == pattern.chars());
+    station.run({{writes, handle, placed(filled(pattern.size(), 0), gpu)}}, patience);
+    return path;
+  };
+  on_each_path([&](Pair& pair) {
+    exchange(pair.guest, pair.owner.expose(Bytes::allocate(pattern.size()), true), place());
+    exchange(pair.guest, pair.owner.expose(filled(pattern.size(), 0), true), std::nullopt);
+  });
+  const OwnerProcess owner(pattern.size());
+  Station usual(net::any_loopback_port(), {secret}, Paths::usual("off"));
+  BOOST_CHECK(exchange(usual, owner.handle, place()) == Path::same_host);
+  BOOST_CHECK(exchange(usual, owner.handle, std::nullopt) == Path::tcp);
+  if (!has_double()) return;
+  const Failing no_peer_access("map", 217);
+  BOOST_CHECK(exchange(usual, owner.handle, place(1)) == Path::tcp);
+}
+
+BOOST_AUTO_TEST_CASE(a_fault_of_the_owners_gpu_is_named, *with_double()) {
+  Pair pair{Path::tcp};
+  const Handle handle = pair.owner.expose(filled(8, 0), true);
+  const Failing broken("*", 214);
+  for (const Direction direction : {reads, writes}) {
+    const std::string error = pair.error_of({direction, handle, pattern_of(8)});
+    BOOST_CHECK(contains(error, "its owner cannot") && contains(error, "ECC"));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_card_takes_a_gpus_memory_as_a_dma_buf_or_as_peer_memory_or_not_at_all,
+                     *boost::unit_test::precondition([](auto) {
+                       return has_nic() && has_double();
+                     })) {
+  Paths paths = only(Path::verbs);
+  paths.tcp = true;
+  Station station(net::any_loopback_port(), {secret}, paths);
+  const auto path_taken = [&] {
+    const Bytes original = placed(pattern_of(10'000)).slice(5'000, 4'000);
+    const Bytes copy = filled(original.size(), 0);
+    const Path path = station.run({{reads, station.expose(original, false), copy}}, patience);
+    BOOST_CHECK(contents(copy) == contents(original));
+    return path;
+  };
+  BOOST_CHECK(path_taken() == Path::verbs);
+  const Failing no_dma_buf("export_range", 801);
+  BOOST_CHECK(path_taken() == Path::tcp);
+  ::setenv("ROOST_DOUBLE_PEER_MEMORY", "1", 1);  // NOLINT(concurrency-mt-unsafe)
+  BOOST_CHECK(path_taken() == Path::verbs);
+  ::unsetenv("ROOST_DOUBLE_PEER_MEMORY");  // NOLINT(concurrency-mt-unsafe)
+}
+
+BOOST_AUTO_TEST_CASE(the_nearest_card_is_behind_the_same_switch_or_on_the_same_socket) {
+  const TemporaryFolder sysfs;
+  const auto device = [&](const std::string& path, int socket) {
+    std::filesystem::create_directories(sysfs.path() / path);
+    std::ofstream(sysfs.path() / path / "numa_node") << socket;
+    const auto link = sysfs.path() / std::filesystem::path(path).filename();
+    std::filesystem::create_symlink(path, link);
+    return link.string();
+  };
+  const std::string gpu = device("pci0000:70/0000:70:01.0/0000:71:00.0/0000:7a:00.0", 0);
+  const std::array cards{device("pci0000:70/0000:70:01.0/0000:71:00.0/0000:7b:00.0", 0),
+                         device("pci0000:70/0000:70:01.0/0000:71:00.0/0000:73:00.0", 0),
+                         device("pci0000:70/0000:70:02.0/0000:7c:00.0", 0),
+                         device("pci0000:10/0000:10:01.0/0000:11:00.0", 0),
+                         device("pci0000:80/0000:80:01.0/0000:81:00.0", 1),
+                         std::string("/nowhere")};
+  for (std::size_t i = 1; i < cards.size(); ++i) {
+    BOOST_CHECK(nearness(cards.at(i - 1), gpu) > nearness(cards.at(i), gpu));
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_nic_that_is_named_must_be_there) {
   BOOST_CHECK(!Paths::usual("off").nic);
   BOOST_CHECK(fails_with(Fault::system, [] { Paths::usual("nowhere"); }));
@@ -272,7 +355,7 @@ BOOST_AUTO_TEST_CASE(memory_that_cannot_be_registered_goes_by_tcp,
   paths.tcp = true;
   Station station(net::any_loopback_port(), {secret}, paths);
   const Bytes memory = pattern_of(1'000'000);
-  const Bytes copy = filled(memory.size(), 0);
+  const Bytes copy = Bytes::allocate(memory.size());
   const Handle registered = station.expose(memory, false);
   rlimit usual{};
   ::getrlimit(RLIMIT_MEMLOCK, &usual);
@@ -283,7 +366,7 @@ BOOST_AUTO_TEST_CASE(memory_that_cannot_be_registered_goes_by_tcp,
   BOOST_CHECK(station.run({{reads, station.expose(memory, false), copy}}, patience) == Path::tcp);
   ::setrlimit(RLIMIT_MEMLOCK, &usual);
   BOOST_CHECK(station.run({{reads, registered, copy}}, patience) == Path::verbs);
-  BOOST_CHECK(copy.chars() == memory.chars());
+  BOOST_CHECK(contents(copy) == contents(memory));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -7,6 +7,7 @@
 #include "base/hash.hpp"
 #include "base/overloaded.hpp"
 #include "base/text.hpp"
+#include "gpus.hpp"
 #include "quorum/lighthouse_server.hpp"
 #include "replica/participant.hpp"
 #include "support.hpp"
@@ -79,7 +80,9 @@ struct Trainer {
   }
 
   Bytes weights() const { return {nullptr, std::as_writable_bytes(std::span(model.weights))}; }
-  void offer() { member.offer(Bytes::copy_of(std::to_string(model.step)), {weights()}); }
+  void offer() {
+    member.offer(Bytes::copy_of(std::to_string(model.step)), {offered = placed(weights(), gpu)});
+  }
 
   void restore(const turn::Restore& turn) {
     std::ranges::copy(turn.parts.at(0).floats(), model.weights.begin());
@@ -89,13 +92,19 @@ struct Trainer {
 
   // In halves, of which the first may be on its way while the second is written.
   void compute(std::uint32_t share) {
-    const auto vector = member.open_vector().floats();
-    model.write_gradient(share, vector, 0, vector.size() / 2);
-    member.filled(vector.size() / 2);
-    crashed = model.step + 1 == crash_step;
-    if (crashed) return;
-    model.write_gradient(share, vector, vector.size() / 2, vector.size());
-    member.filled(vector.size());
+    const Bytes vector = member.open_vector();
+    const std::size_t floats = model.weights.size();
+    if (pinned.empty()) pinned = device::at(gpu).allocate_pinned(vector.size());
+    for (const auto& [begin, end] : {std::pair(0UL, floats / 2), std::pair(floats / 2, floats)}) {
+      crashed = begin > 0 && model.step + 1 == crash_step;
+      if (crashed) return stream->finish();
+      model.write_gradient(share, pinned.floats(), begin, end);
+      const std::size_t offset = begin * sizeof(float);
+      const std::size_t size = (end - begin) * sizeof(float);
+      stream->copy(vector.slice(offset, size), pinned.slice(offset, size));
+      member.follow(stream->id());
+      member.filled(end);
+    }
     member.computed(std::to_string(share));
   }
 
@@ -104,13 +113,17 @@ struct Trainer {
     for (const SeatNotes& seat : turn.notes) notes += seat.shares.size();
     if (notes != shares) throw std::runtime_error("a share's note is missing");
     member.settle();
-    model.update(turn.sum.floats());
+    model.update(device::on_host(turn.sum).floats());
     seats = turn.notes.size();
   }
 
   Participant& member;
   Model& model;
   std::uint64_t crash_step = 0;
+  std::optional<int> gpu;
+  std::unique_ptr<device::Stream> stream = device::at(gpu).make_stream();
+  Bytes pinned;
+  Bytes offered;
   bool crashed = false;
   std::size_t seats = 0;
 };
@@ -129,15 +142,18 @@ struct Job {
   // Trains until two steps have had three seats after one that had not, or until `crash_step`.
   Model train(std::shared_ptr<Crew> crew, quorum::MemberId id, std::uint64_t crash_step) const {
     Model model(crew->rank(), floats);
+    const auto gpu = place(id.replica + crew->rank());
     Participant member(std::move(crew),
                        {.id = id,
                         .lighthouse_file = folder.path() / "address",
                         .shares_memory = shares_memory(id.replica),
                         .charter = {.shares = shares},
                         .floats = floats,
+                        .gpu = gpu,
+                        .nccl = nccl,
                         .patience = patience},
                        token);
-    Trainer trainer{member, model, crash_step};
+    Trainer trainer{member, model, crash_step, gpu};
     trainer.await();
     member.warmed();
     for (int full_steps = 0; full_steps < 2;) {
@@ -200,17 +216,19 @@ struct Job {
                        {.id = {replica, 1},
                         .lighthouse_file = folder.path() / "address",
                         .charter = {.shares = 1, .replays = false},
-                        .floats = floats},
+                        .floats = floats,
+                        .gpu = place(replica),
+                        .nccl = nccl},
                        token);
     Trainer trainer{member, model};
     trainer.await();
     member.enter(true);
     trainer.await();
-    const Bytes outside = Bytes::allocate(floats * sizeof(float));
-    std::ranges::fill(outside.floats(), static_cast<float>(replica));
-    member.all_reduce(member.view()->epoch, outside, false, std::nullopt);
+    const Bytes outside =
+        placed(vector_of(Floats(floats, static_cast<float>(replica))), place(replica));
+    member.all_reduce(member.view()->epoch, outside, 0, false, std::nullopt);
     member.begin({.floats = floats, .dealt = false, .digest = replica / 2});
-    device::cpu().copy(member.open_vector(), outside);
+    device::copy(member.open_vector(), outside);
     member.filled(floats);
     for (;;) {
       member.overlap();
@@ -218,7 +236,7 @@ struct Job {
       if (std::holds_alternative<task::Audit>(turn)) member.audited(0);
       if (const auto* out = std::get_if<quorum::Dismissal>(&turn)) return out->detail;
       if (const auto* commit = std::get_if<turn::Commit>(&turn))
-        return text("{}", commit->sum.floats().back());
+        return text("{}", device::on_host(commit->sum).floats().back());
     }
   }
 
@@ -226,6 +244,7 @@ struct Job {
   std::uint32_t ranks = 1;
   std::size_t floats = 300'000;  // Enough for the all-reduce to overlap with the last share.
   bool (*shares_memory)(std::uint32_t replica) = [](std::uint32_t) { return true; };
+  collective::NcclSettings nccl{.inbox_size = 1 << 19};
   TemporaryFolder folder;
   net::Token token = net::Token::generate();
   std::optional<quorum::LighthouseServer> lighthouse;
@@ -236,10 +255,13 @@ struct Job {
 BOOST_FIXTURE_TEST_SUITE(replica_test, Job)
 
 BOOST_AUTO_TEST_CASE(a_crash_a_new_lighthouse_and_a_heal_leave_the_bits_unchanged) {
+  const Calls moves("moves");
   crash_heal_and_compare();
+  BOOST_CHECK(!has_double() || moves.count() > 0);
 }
 
-BOOST_AUTO_TEST_CASE(tcp_gives_the_same_bits_as_shared_memory) {
+BOOST_AUTO_TEST_CASE(tcp_gives_the_same_bits_as_shared_memory_and_nccl) {
+  nccl.is_allowed = false;
   shares_memory = [](std::uint32_t) { return false; };
   crash_heal_and_compare();
 }

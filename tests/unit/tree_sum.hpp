@@ -22,6 +22,12 @@ inline Floats noisy_floats(std::size_t count, std::uint64_t seed) {
   return values;
 }
 
+inline Bytes vector_of(const Floats& values) {
+  Bytes vector = Bytes::allocate(values.size() * sizeof(float));
+  std::ranges::copy(values, vector.floats().begin());
+  return vector;
+}
+
 // The share tree, written another way: add neighbours in pairs until one is left. An empty
 // leaf is absent.
 inline Floats pairwise_sum(std::vector<Floats> level) {

@@ -129,7 +129,7 @@ def _check_clock(patient: Patient, timeout: float) -> Iterator[Finding]:
 def _compare(checkups: Mapping[str, Checkup]) -> Iterator[Finding]:
     for topic, remedy in {
         "torch": "install the same version everywhere",
-        "cpu": "use like machines, or give all the same ATEN_CPU_CAPABILITY, such as avx2",
+        "processor": "use like machines; or, on CPUs, one ATEN_CPU_CAPABILITY, such as avx2",
     }.items():
         groups = collections.defaultdict(list)
         for address, checkup in checkups.items():

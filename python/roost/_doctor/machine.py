@@ -19,6 +19,8 @@ from pathlib import Path
 from roost import _core
 from roost._addresses import address_of_interface, is_own, numeric_host
 from roost._doctor.findings import Finding, failure, fine, warning
+from roost._doctor.gpus import check_gpus, platform_of_torch
+from roost._gpus import take_inventory
 from roost._tokens import read_token
 
 _FEW_DESCRIPTORS = 4096
@@ -36,7 +38,8 @@ _INSTRUCTION_SETS = {
 class Checkup:
     findings: list[Finding]
     torch: str
-    cpu: str
+    processor: str
+    """That training would use."""
 
 
 def check_machine(interface: str | None) -> Checkup:
@@ -53,8 +56,10 @@ def check_machine(interface: str | None) -> Checkup:
         _check_descriptors(),
         _check_shared_memory(),
         _check_rdma(),
+        *check_gpus(found := take_inventory(thorough=True), built_for := platform_of_torch()),
     ]
-    return Checkup(findings, torch, cpu)
+    uses_gpus = found.gpus and built_for == found.platform
+    return Checkup(findings, torch, found.gpus[0].name if uses_gpus else cpu)
 
 
 def _version_of(package: str) -> str | None:

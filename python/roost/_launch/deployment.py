@@ -92,7 +92,7 @@ class Deployment:
 
     def add_own_machine(self) -> None:
         address, hostname = process().core.host, socket.gethostname()
-        site = Site(hostname, self._plan.folder)
+        site = Site(hostname, self._plan.folder, gpus=self._plan.program.find_gpus())
         self.outposts[address] = Outpost(Host(address, hostname), site=site)
 
     def add_host(self, host: Host) -> None:
@@ -115,7 +115,8 @@ class Deployment:
         outposts = [self.outposts[address] for address in self.placement.homes[replica]]
         hosts = job_mesh(self._plan, self.placement.homes[replica])
         sites = [outpost.site for outpost in outposts if outpost.site is not None]
-        posting = Posting(replica, self._next_incarnation(), self.restarts[replica], hosts, sites)
+        slot, restarts = self.placement.slots[replica], self.restarts[replica]
+        posting = Posting(replica, self._next_incarnation(), restarts, hosts, sites, slot)
         post = self._post("supervisor", outposts[0], ReplicaActor, posting, replica=replica)
         self.replicas[replica] = post.child
         post.child.actor.find_lighthouse.broadcast(self.listening)

@@ -142,7 +142,7 @@ class Ending:
                 return now - self._interrupt[0] > self._settings.silence_timeout
             return False
         for fault in progress.unsurvived:
-            if fault.kind == "exception" and fault.came_after(progress.step):
+            if fault.kind in ("exception", "gpu") and fault.came_after(progress.step):
                 raise failure(fault, "it came after the last step, so no restart could redo it")
         return True
 

@@ -53,8 +53,10 @@ class HostActor(Steward, FileServer):
     @endpoint
     def warm_up(self) -> None:
         """Has the trainers' template started, so that a spare takes a replica within a second."""
-        procs = own_host(self._plan).spawn_procs(name="warm-up", **self._plan.trainer_template())
-        procs.stop(timeout=_WARM_UP_SECONDS)
+        if isinstance(self._result, Ready):
+            template = self._plan.trainer_template(self._result.site.gpus, slot=0)
+            procs = own_host(self._plan).spawn_procs(name="warm-up", **template)
+            procs.stop(timeout=_WARM_UP_SECONDS)
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         return True  # A trainer would meet the same, and tell.
@@ -126,7 +128,8 @@ class HostActor(Steward, FileServer):
                     fetch(depot, path, target, self._own_scratch(), deep=False)
                 finally:
                     self._is_fetching = False
-        return Site(socket.gethostname(), folder, is_mirror, copies, ip, listen)
+        gpus = plan.program.find_gpus()
+        return Site(socket.gethostname(), folder, is_mirror, copies, ip, listen, gpus)
 
     def _own_scratch(self) -> Path:
         if self._scratch is None:

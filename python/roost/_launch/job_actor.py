@@ -52,7 +52,7 @@ Stamped = tuple[float | None, ToController]
 
 # These are true whoever tells them, also a steward that has been replaced.
 _FACTS = (Committed, Weighed, Checkpointed, CheckpointTrouble, Resumed)
-_FAULTS_OF_MACHINES = ("crash", "silent", "hung", "cut_off", "diverged")
+_FAULTS_OF_MACHINES = ("crash", "silent", "hung", "cut_off", "diverged", "gpu")
 _LEAST_PATIENCE_SECONDS = 30  # A steward waits for some things itself.
 _PATIENCE_AT_START_SECONDS = 600
 _RECEIPT_SECONDS = 10

@@ -15,6 +15,8 @@ class Placement:
     def __init__(self, replicas_per_host: int, hosts_per_replica: int) -> None:
         self._capacity, self._span = replicas_per_host, hosts_per_replica
         self.homes: dict[int, list[str]] = {}
+        self.slots: dict[int, int] = {}
+        """No two replicas of a host have the same. It decides which GPUs they get."""
         self.waiting: list[int] = []
         self._guests: dict[str, set[int]] = defaultdict(set)
         self._open: list[str] = []
@@ -45,6 +47,8 @@ class Placement:
             placed.append(replica := self.waiting.pop(0))
             chosen = [heapq.heappop(free) for _ in range(self._span)]
             self.homes[replica] = [host for _, _, host in chosen]
+            taken = {self.slots[guest] for guest in self._guests[self.homes[replica][0]]}
+            self.slots[replica] = min(set(range(len(taken) + 1)) - taken)
             for load, order, host in chosen:
                 self._guests[host].add(replica)
                 if load + 1 < self._capacity:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from roost._gpus import Inventory, take_inventory
 from roost._launch.membership import Directions
 from roost._launch.run_folder import RunFolder
 from roost._launch.settings import JobSettings
@@ -28,6 +29,10 @@ class Program:
     """It may call init_process_group, and so needs a store to meet at."""
     inputs: tuple[Path, ...] = ()
     """Files and flat folders, copied to the hosts that lack them. See `site.on_this_host`."""
+    may_use_gpus: bool = True
+
+    def find_gpus(self) -> Inventory:
+        return take_inventory() if self.may_use_gpus else Inventory()
 
 
 @dataclass(frozen=True)
@@ -40,13 +45,13 @@ class Plan:
     """As the controller sees it."""
     directory: Path
 
-    def trainer_template(self) -> dict[str, Any]:
-        """The arguments of spawn_procs that choose it."""
+    def trainer_template(self, gpus: Inventory, slot: int) -> dict[str, Any]:
+        """The arguments of spawn_procs that choose it, for that slot of a host with these GPUs."""
         threads = str(self.settings.threads)
-        return {
-            "preload": ("roost._launch.replica_actor", *self.program.preload),
-            "env": {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
-        }
+        env = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+        if min(self.settings.replicas, self.settings.replicas_per_host) > 1:
+            env |= gpus.variables_for(slot, self.settings.ranks_per_host)
+        return {"preload": ("roost._launch.replica_actor", *self.program.preload), "env": env}
 
     @property
     def check_seconds(self) -> float:

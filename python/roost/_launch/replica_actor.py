@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _WAIT_FOR_STACKS_SECONDS = 2.0
 # Each time that such a replica rejoins, the others stand still until it is evicted again.
 _COST_OF_BEING_CUT_OFF = 6
+_COST_OF_A_BROKEN_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Posting:
     restarts: int
     hosts: HostMesh
     sites: Sequence[Site]
+    slot: int
 
     @property
     def lighthouse_file(self) -> Path:
@@ -178,7 +180,7 @@ class ReplicaActor(Steward):
         self._trainer.stop()
         self._trainer = None
         self._unjoined.clear()
-        delay = self._budget.next_delay(_COST_OF_BEING_CUT_OFF if fault.kind == "cut_off" else 1)
+        delay = self._budget.next_delay(_cost_of(fault))
         if self._is_leaving or self._knows_of_notice():
             self._tell(self._departure())
         elif (most := self._plan.settings.max_restarts) is not None and self._restarts >= most:
@@ -199,9 +201,15 @@ class ReplicaActor(Steward):
             TrainerActor,
             *(self._plan, self._posting, self._incarnation, self._own_mesh),
             per_host={"ranks": self._plan.settings.ranks_per_host},
-            **self._plan.trainer_template(),
+            **self._plan.trainer_template(self._posting.sites[0].gpus, self._posting.slot),
         )
         self._trainer.actor.start.broadcast(self._trainer.actor, self._restarts)
+
+
+def _cost_of(fault: Fault) -> int:
+    if fault.kind == "gpu" and fault.origin is None:
+        return _COST_OF_A_BROKEN_GPU
+    return _COST_OF_BEING_CUT_OFF if fault.kind == "cut_off" else 1
 
 
 def _overwrite(path: Path, line: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from roost._gpus import Inventory
 from roost._launch.run_folder import RunFolder
 
 LOOPBACK = "127.0.0.1"
@@ -23,6 +24,7 @@ class Site:
     ip: str = LOOPBACK
     """At which the other hosts reach it."""
     listen: str = f"tcp://{LOOPBACK}:0"
+    gpus: Inventory = field(default_factory=Inventory)
 
     def locate(self, path: Path) -> Path:
         for original, copy in self.copies.items():

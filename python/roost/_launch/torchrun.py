@@ -77,3 +77,5 @@ def set_variables(plan: Plan, site: Site, replica: int, rank: int, meeting: Meet
         interface := interface_with(site.ip) if settings.hosts_per_replica > 1 else "lo"
     ) is not None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if (interface := "lo" if settings.is_local else settings.interface) is not None:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from roost._core import Reason, admit_descendants_of
 from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired, Started
 from roost._launch.files import fetch_checkpoints
+from roost._launch.gpu_faults import gpu_trouble
 from roost._launch.membership import (
     Dismissed,
     JobOver,
@@ -143,7 +144,10 @@ class TrainerActor(JobMember):
         else:
             place = traceback.extract_tb(error.__traceback__)[-1]
             origin = f"{type(error).__qualname__} at {place.filename}:{place.lineno}"
-        rank = self._rank if kind == "exception" else None
+            if (trouble := gpu_trouble(error)) is not None:
+                kind, cause = "gpu", f"{cause}\n{trouble.summary}"
+                origin = origin if trouble.may_be_the_programs else None
+        rank = self._rank if kind in ("exception", "gpu") else None
         host = self._site.hostname
         return Fault("trainer", member.replica, kind, cause, host, member.position, origin, rank)
 

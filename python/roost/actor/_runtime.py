@@ -85,6 +85,13 @@ def started_process() -> Process | None:
     return _process
 
 
+def rank_on_host() -> int:
+    """Among the procs that this one was spawned with. It starts no runtime."""
+    if _process is None:
+        return 0
+    return _process.core.rank % _process.root.proc_mesh._procs.per_host
+
+
 def adopt(here: Process) -> None:
     global _process
     _process = here

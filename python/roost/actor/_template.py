@@ -6,6 +6,7 @@ import contextlib
 import gc
 import importlib
 import io
+import os
 import signal
 import sys
 
@@ -16,6 +17,7 @@ from roost.actor._proc import serve_in_background
 from roost.actor._runtime import Process, adopt
 
 _FLUSH_SECONDS = 10
+_WITHOUT_DRIVER = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def main() -> None:
@@ -25,9 +27,7 @@ def main() -> None:
     # SLURM gives its notice to every process. The host agent passes it on as SIGTERM.
     signal.signal(signal.SIGUSR1, lambda *_: None)
     gc.disable()
-    for module in sys.argv[1:]:
-        with contextlib.suppress(Exception):  # Each proc tries again, and reports the error.
-            importlib.import_module(module)
+    _preload(sys.argv[1:])
     gc.freeze()  # Or each proc's first collection would copy the template's whole heap.
     gc.enable()
 
@@ -46,6 +46,18 @@ def main() -> None:
     except BaseException as error:
         exit_now(exit_status_for(error))
     exit_now(0)
+
+
+def _preload(modules: list[str]) -> None:
+    # Imports ask torch whether there is a GPU. Unless it asks the management library, that starts
+    # the driver, whose threads would make each proc start a fresh interpreter.
+    is_ours = _WITHOUT_DRIVER not in os.environ
+    os.environ.setdefault(_WITHOUT_DRIVER, "1")
+    for module in modules:
+        with contextlib.suppress(Exception):  # Each proc tries again, and reports the error.
+            importlib.import_module(module)
+    if is_ours:
+        os.environ.pop(_WITHOUT_DRIVER, None)
 
 
 def _reseed_generators() -> None:

@@ -39,8 +39,10 @@ def write_rank(
     partial.mkdir(parents=True)
     stored = {name: tensor for name, tensor in tensors.items() if tensor.numel() > 0}
     stored[_HEAD] = torch.frombuffer(bytearray(head), dtype=torch.uint8)
+    # To copy ahead it would open this thread's current GPU, which is not the proc's.
+    writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
     try:
-        dcp.save(stored, storage_writer=dcp.FileSystemWriter(partial), no_dist=True)  # type: ignore[attr-defined]
+        dcp.save(stored, storage_writer=writer, no_dist=True)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         cause: BaseException = next(iter(error.failures.values()))[0]
         while not isinstance(cause, OSError) and cause.__context__ is not None:

@@ -21,6 +21,7 @@ from roost._launch.events import Checkpointed, CheckpointTrouble
 from roost._launch.membership import Checkpoints
 from roost._launch.run_folder import checkpoint_path, checkpoint_steps
 from roost.ft import _checkpoint_files as files
+from roost.ft._devices import settled
 from roost.ft._errors import MismatchError, state_lost
 from roost.ft._session import Session
 from roost.ft._state import RegisteredState, Snapshot
@@ -94,8 +95,9 @@ class Checkpointer:
         """Waits for the one before. The state must stay as it is until settle() has returned."""
         self.finish()
         draft = files.draft_path(self._folder, step, next(self._draft_ids))
+        names, parts = self._state.names_in(snapshot), settled(snapshot.parts())
         self._copied.clear()
-        arguments = (step, draft, snapshot, self._state.names_in(snapshot), on_leaving)
+        arguments = (step, draft, snapshot, parts, names, on_leaving)
         self._writer = threading.Thread(target=self._write, args=arguments, name="roost-checkpoint")
         self._writer.start()
 
@@ -141,13 +143,19 @@ class Checkpointer:
             path.rename(path.with_name(f"damaged-{step}-{_core.random_id():016x}"))
 
     def _write(
-        self, step: int, draft: Path, snapshot: Snapshot, names: list[str], on_leaving: bool
+        self,
+        step: int,
+        draft: Path,
+        snapshot: Snapshot,
+        parts: list[object],
+        names: list[str],
+        on_leaving: bool,
     ) -> None:
         session = self.session
         report = session.membership.report
         try:
             try:
-                copies = _core.copy_parts(snapshot.parts(), self._spare)
+                copies = _core.copy_parts(parts, self._spare)
             finally:
                 self._copied.set()
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _LOWEST_PRIORITY)
@@ -164,7 +172,7 @@ class Checkpointer:
 
 def _typed(copy: Any, original: torch.Tensor) -> torch.Tensor:
     if original.numel() == 0:
-        return original
+        return torch.empty(original.shape, dtype=original.dtype, device="cpu")
     return (
         from_dlpack(copy).view(original.dtype).as_strided(original.shape, dense_strides(original))
     )

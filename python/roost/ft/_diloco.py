@@ -14,6 +14,7 @@ import torch
 from roost import _core
 from roost._launch.algorithms import DiLoCo
 from roost._launch.events import Committed
+from roost.ft._devices import divide, stream_of
 from roost.ft._fragments import Fragment, cut
 from roost.ft._gradients import Collector
 from roost.ft._ledger import Ledger
@@ -56,7 +57,8 @@ class Periodic(Rounds):
         # `period_ends` is None while no shares are dealt. `synced_at` is by fragment.
         own.update(period_ends=None, syncs=0, synced_at=[0] * len(parts), logged=0, requeued=[])
         own.update(dealt_in=0, writer=None)
-        self._total = torch.empty(worker.gradients.floats, dtype=torch.float32)
+        self._device = worker.gradients.device
+        self._total = torch.empty(worker.gradients.floats, dtype=torch.float32, device=self._device)
         self._member: int | None = None
         self._tallies: dict[int, tuple[Any, ...]] = {}  # Plain ones, as checkpoints hold them.
         self._contributes = False
@@ -179,10 +181,11 @@ class Periodic(Rounds):
             idle=not contributes and fragment is not None,
             digest=self.digest() if fragment is None else full_digest([fragment.shared]),
             note=pickle.dumps(note),
+            stream=stream_of(self._device),
         )
         if fragment is not None and contributes:
-            fragment.write_progress(as_floats(session.participant.open_vector()))
-            session.participant.filled(fragment.floats)
+            fragment.write_progress(session.open_vector())
+            session.filled(fragment.floats, [stream_of(self._device)])
         self._tallies = {}
         self._sync = _Sync(fragment, self._own["completed"])
 
@@ -195,9 +198,9 @@ class Periodic(Rounds):
         own["requeued"] += self._ledger.drop_absent({note.member for note in notes}, own["logged"])
         skipped = False
         if sync.fragment is not None:
-            mean = as_floats(sync.commit.sum)
+            mean = as_floats(sync.commit.sum).to(self._device)
             contributors = max(sum(note.contributes for note in notes), 1)
-            finite = _core.divide(mean.view(torch.uint8), contributors)
+            finite = divide(mean, contributors)
             skipped = not all(self._worker.session.confer(finite))
             if not skipped and any(note.contributes for note in notes):
                 sync.fragment.step(mean)

@@ -13,6 +13,7 @@ from roost import _core
 from roost._launch.events import Committed
 from roost._launch.membership import Directions, JobOver
 from roost.ft._data import ShareKey, spread
+from roost.ft._devices import stream_of
 from roost.ft._gradients import Collector
 from roost.ft._rounds import Kind, Rounds
 from roost.ft._session import check_kind
@@ -80,7 +81,8 @@ class EveryStep(Rounds):
         for slot, (_, cursor) in notes:
             worker.source.commit(slot, cursor)
         tally, skipped = worker.install(
-            as_floats(turn.sum), merge(Tally(*tally) for _, (tally, _) in notes)
+            as_floats(turn.sum).to(worker.gradients.device),
+            merge(Tally(*tally) for _, (tally, _) in notes),
         )
         self.leads = turn.leader
         self._watch_for_standstill(digest, skipped)
@@ -122,7 +124,14 @@ class EveryStep(Rounds):
 
     def _begin(self, digest: int, note: bytes = b"") -> None:
         self._worker.session.participant.begin(
-            Kind.STEP, self.floats, dealt=True, quantized=False, idle=True, digest=digest, note=note
+            Kind.STEP,
+            self.floats,
+            dealt=True,
+            quantized=False,
+            idle=True,
+            digest=digest,
+            note=note,
+            stream=stream_of(self._worker.gradients.device),
         )
 
     def _compute(
@@ -134,8 +143,7 @@ class EveryStep(Rounds):
             return
 
         def collect() -> Collector:
-            vector = as_floats(participant.open_vector())
-            return Collector(worker.gradients, vector, participant.filled)
+            return Collector(worker.gradients, worker.session.open_vector(), worker.session.filled)
 
         worker.source.expect(self._likely_next(turn, numbers))
         tally, cursor = yield from worker.compute(

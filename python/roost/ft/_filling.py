@@ -11,9 +11,9 @@ from roost.ft._tensors import local_part
 
 
 def copied(value: Any) -> Any:
-    """A tensor that is kept must not keep the whole transfer alive."""
+    """A tensor that is kept must not keep the whole transfer alive. One on a GPU does not."""
     if isinstance(value, torch.Tensor):
-        return value.clone()
+        return value.clone() if value.is_cpu else value
     if isinstance(value, dict):
         for key, item in value.items():
             value[key] = copied(item)

@@ -19,7 +19,7 @@ class Fragment(Layout):
         super().__init__(parameters)
         self._settings = settings
         self._state = state
-        state["shared"] = torch.empty(self.floats, dtype=torch.float32)
+        state["shared"] = torch.empty(self.floats, dtype=torch.float32, device=self.device)
         if settings.momentum > 0:
             state["momentum"] = torch.zeros_like(state["shared"])
         for index, parameter in enumerate(parameters):

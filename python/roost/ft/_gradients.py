@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from roost.ft._devices import is_usable, stream_of
 from roost.ft._tensors import dense_strides, is_distributed, local_part, shaped_like
 
 _BUCKET_FLOATS = 1 << 18
@@ -21,6 +22,7 @@ class Layout:
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         self.parameters = list(parameters)
         parts = [local_part(parameter) for parameter in parameters]
+        self.device = parts[0].device
         self.offsets = [0, *itertools.accumulate(part.numel() for part in parts)]
         self.floats = self.offsets[-1]
         # Fused optimizers assume that a gradient lies in memory as its parameter does.
@@ -37,8 +39,8 @@ class Gradients(Layout):
         self._frozen: dict[str, torch.nn.Parameter] = {}
         trained = {}
         for name, parameter in model.named_parameters():
-            if parameter.device.type != "cpu":
-                raise ValueError(f"{name} is on {parameter.device}; Roost trains on the CPU only")
+            if not is_usable(parameter.device):
+                raise ValueError(f"{name} is on {parameter.device}, not on the CPU or a GPU")
             if not parameter.requires_grad:
                 self._frozen[name] = parameter
             elif parameter.is_floating_point():
@@ -47,6 +49,10 @@ class Gradients(Layout):
                 raise ValueError(f"{name} is {parameter.dtype}; gradients must be real")
         if not trained:
             raise ValueError("the model has no parameter that requires a gradient")
+        places = {parameter.device: name for name, parameter in trained.items()}
+        if len(places) > 1:
+            listing = " and ".join(f"{name} is on {device}" for device, name in places.items())
+            raise ValueError(f"a proc trains on one device, but {listing}")
         super().__init__(list(reversed(trained.values())))
         self.names = list(reversed(trained))
         self.with_frozen = [*self.parameters, *self._frozen.values()]
@@ -87,7 +93,7 @@ class Collector:
         self,
         gradients: Gradients,
         vector: torch.Tensor,
-        on_filled: Callable[[int], None] = lambda floats: None,
+        on_filled: Callable[[int, Collection[int]], None] = lambda floats, streams: None,
         adds: bool = False,
     ) -> None:
         self._gradients = gradients
@@ -97,6 +103,7 @@ class Collector:
         self._taken = [False] * len(gradients.parameters)
         self._first_missing = 0
         self._announced = 0
+        self._streams: set[int] = set()  # That have been given work on the vector.
         self._absent: list[int] = []
 
     def take(self, index: int) -> None:
@@ -115,13 +122,14 @@ class Collector:
             gradient = _local_gradient(parameter)
             slot.add_(gradient.to(slot.dtype)) if self._adds else slot.copy_(gradient)
             parameter.grad = None
+        self._streams.add(stream_of(gradients.device))
         self._taken[index] = True
         while self._first_missing < len(self._taken) and self._taken[self._first_missing]:
             self._first_missing += 1
         filled = gradients.offsets[self._first_missing]
         if filled - self._announced >= _BUCKET_FLOATS or filled == gradients.floats:
             self._announced = filled
-            self._on_filled(filled)
+            self._on_filled(filled, self._streams)
 
     def finish(self) -> list[int]:
         """Returns which parameters had no gradient."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -57,8 +58,21 @@ def resolve_method(
     return "elastic", sync
 
 
+def warn_unless_deterministic(device: torch.device) -> None:
+    if device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
+        warnings.warn(
+            "on a GPU the bits are the same after a fault only with deterministic kernels; call "
+            "torch.use_deterministic_algorithms(True), or give batch='elastic'",
+            stacklevel=3,
+        )
+
+
 def describe_terms(
-    state: RegisteredState, ranks: Ranks, sync: DiLoCo | None, arguments: dict[str, Any]
+    state: RegisteredState,
+    ranks: Ranks,
+    device: torch.device,
+    sync: DiLoCo | None,
+    arguments: dict[str, Any],
 ) -> list[tuple[str, str]]:
     """What must match on all replicas, and at a resume, for the bits to. Checkpoints hold it."""
     terms = {
@@ -74,7 +88,7 @@ def describe_terms(
         "the size of the data group": len(ranks.data_peers),
         "the number of math threads": torch.get_num_threads(),
         "the version of torch": torch.__version__,
-        "the CPU's instruction set": torch.backends.cpu.get_cpu_capability(),
+        **_describe_device(device),
         "the set of names in state": sorted(state.objects),
     }
     terms |= {f"parameter {name}": _describe(p) for name, p in state.model.named_parameters()}
@@ -88,6 +102,13 @@ def describe_terms(
                     if isinstance(setting, bool | int | float | tuple)
                 }
     return [(name, str(value)) for name, value in terms.items()]
+
+
+def _describe_device(device: torch.device) -> dict[str, object]:
+    if device.type == "cpu":
+        capability = torch.backends.cpu.get_cpu_capability()
+        return {"the device": "the CPU", "the CPU's instruction set": capability}
+    return {"the device": torch.cuda.get_device_name(device)}
 
 
 def _describe(parameter: Any) -> str:

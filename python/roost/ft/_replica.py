@@ -21,7 +21,12 @@ from roost.ft._data import Function, Prefetched, ShareKey, Source, StreamKey, St
 from roost.ft._diloco import Periodic
 from roost.ft._every_step import EveryStep
 from roost.ft._gradients import Gradients
-from roost.ft._joining import describe_terms, find_membership, resolve_method
+from roost.ft._joining import (
+    describe_terms,
+    find_membership,
+    resolve_method,
+    warn_unless_deterministic,
+)
 from roost.ft._keeper import Keeper
 from roost.ft._ranks import Ranks
 from roost.ft._rounds import Kind, Rounds
@@ -94,6 +99,8 @@ class Replica:
         batch, method = resolve_method(batch, sync, membership.directions)
         if method is not None and streams is not None:
             raise ValueError("streams need sync='step', since a lost share cannot be read again")
+        if batch == "exact":
+            warn_unless_deterministic(gradients.device)
         if scale_loss is None:
             scale_loss = any(p.dtype == torch.float16 for p in gradients.parameters)
 
@@ -104,7 +111,7 @@ class Replica:
             else Periodic(worker, shares, own, method)
         )
         arguments = {"shares": shares, "the seed": seed, "batch": batch, "scale_loss": scale_loss}
-        terms = describe_terms(registered, ranks, method, arguments)
+        terms = describe_terms(registered, ranks, gradients.device, method, arguments)
         checkpointer = _checkpointer(checkpoints, membership, ranks, registered, terms)
         exact_shares = shares if batch == "exact" else None
         self._keeper = keeper = Keeper(
@@ -118,6 +125,7 @@ class Replica:
             ranks=ranks.size,
             broadcast=ranks.broadcast,
             floats=self._rounds.floats,
+            device=gradients.device,
         )
         if checkpointer is not None:
             checkpointer.attach(self._session)

@@ -18,5 +18,7 @@ def derive_seed(*parts: int | str) -> int:
 def seed_generators(seed: int) -> None:
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.manual_seed_all(seed)
     if (numpy := sys.modules.get("numpy")) is not None:
         numpy.random.seed(seed % 2**32)

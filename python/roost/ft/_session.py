@@ -12,14 +12,18 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol, TypeVar
+
+import torch
 
 from roost import _core
 from roost._launch.events import Committed, Event, Resumed
 from roost._launch.membership import Broadcast, JobOver, Left, Membership
+from roost.ft._devices import CPU, gpu_of, settled
 from roost.ft._errors import error_for
 from roost.ft._state import Snapshot
+from roost.ft._tensors import as_floats
 
 T = TypeVar("T")
 
@@ -50,6 +54,7 @@ class Session:
         ranks: int,
         broadcast: Broadcast,
         floats: int = 0,
+        device: torch.device = CPU,
         name: str = "",
         progress: int = 0,
         patience: float = 600,
@@ -91,6 +96,7 @@ class Session:
             charter=charter,
             progress=progress,
             floats=floats,
+            gpu=gpu_of(device),
             patience=patience,
             link_timeout=membership.link_timeout,
             hang_signal=0 if membership.stack_file is None else _HANG_SIGNAL,
@@ -138,7 +144,7 @@ class Session:
                 case _core.Offer():
                     snapshot = self._holder.snapshot()
                     self._offered += (parts := snapshot.parts())
-                    self.participant.offer(snapshot.head, parts)
+                    self.participant.offer(snapshot.head, settled(parts))
                 case _core.Found():
                     self._holder.found(turn.lost)
                     self.participant.founded()
@@ -180,6 +186,19 @@ class Session:
         while not isinstance(turn := self.next_turn(), _core.Commit):
             self.participant.computed(None)
         return check_kind(turn, kind)
+
+    def open_vector(self) -> torch.Tensor:
+        try:
+            return as_floats(self.participant.open_vector())
+        except _core.GpuError:
+            # After a fault a replica may need one vector more, and torch keeps all it has had.
+            torch.cuda.empty_cache()
+            return as_floats(self.participant.open_vector())
+
+    def filled(self, floats: int, streams: Collection[int]) -> None:
+        for stream in streams:
+            self.participant.follow(stream)
+        self.participant.filled(floats)
 
     def settle(self) -> None:
         """Waits until the state may change."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 import warnings
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from roost.ft._devices import is_usable
 from roost.ft._filling import Filler, copied
 from roost.ft._tensors import as_bytes, dense_strides, distribute, is_distributed, local_part
 
@@ -39,14 +41,15 @@ class _Pickler(pickle.Pickler):
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
             return NotImplemented
         local = local_part(value)
-        if local.device.type != "cpu":
-            raise TypeError(f"it has a tensor on {local.device}, and Roost trains on the CPU only")
+        if not is_usable(local.device):
+            raise TypeError(f"it has a tensor on {local.device}, not on the CPU or a GPU")
         # Tied weights appear under two names and travel once.
         index = self.indices.setdefault(_identity(local), len(self.tensors))
         if index == len(self.tensors):
             self.tensors.append(value)
         spread = self._spread_of(value) if is_distributed(value) else None
-        return _tensor, (index, local.dtype, tuple(local.shape), dense_strides(local), spread)
+        form = (local.dtype, tuple(local.shape), dense_strides(local))
+        return _tensor, (index, *form, spread, not local.is_cpu)
 
     def _spread_of(self, tensor: Any) -> tuple[Any, ...]:
         mesh = tensor.device_mesh
@@ -58,7 +61,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _identity(local: torch.Tensor) -> tuple[Any, ...]:
-    return local.data_ptr(), local.dtype, local.shape, local.stride()
+    return local.data_ptr(), local.is_cpu, local.dtype, local.shape, local.stride()
 
 
 class _Unpickler(pickle.Unpickler):
@@ -67,15 +70,15 @@ class _Unpickler(pickle.Unpickler):
     ) -> None:
         super().__init__(io.BytesIO(head))
         self._parts = parts
-        self._own = own
-        self._meshes: Mapping[MeshName, Any] | None = None
+        self._own = functools.cache(own)
+        self._on_gpu: dict[int, torch.Tensor] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         ours = (module, name) == ("roost.ft._state", "_tensor")
         return self._tensor if ours else super().find_class(module, name)
 
     def _tensor(
-        self, index: int, dtype: torch.dtype, shape: Any, strides: Any, spread: Any
+        self, index: int, dtype: torch.dtype, shape: Any, strides: Any, spread: Any, is_on_gpu: bool
     ) -> torch.Tensor:
         part = self._parts[index]
         if part.numel() == 0:
@@ -86,13 +89,15 @@ class _Unpickler(pickle.Unpickler):
                 local = torch.empty_strided(shape, strides, dtype=dtype).copy_(part)
         else:
             local = part.view(dtype).as_strided(shape, strides)
+        if is_on_gpu:
+            if index not in self._on_gpu:
+                self._on_gpu[index] = local.to(self._own().gpu)
+            local = self._on_gpu[index]
         if spread is None:
             return local
-        if self._meshes is None:
-            self._meshes = self._own().meshes
-        if spread[0] not in self._meshes:
+        if (mesh := self._own().meshes.get(spread[0])) is None:
             raise ValueError(f"the state has a tensor on the device mesh {spread[0]}, unknown here")
-        whole: torch.Tensor = distribute(local, self._meshes[spread[0]], *spread[1:])
+        whole: torch.Tensor = distribute(local, mesh, *spread[1:])
         return whole
 
 
@@ -123,6 +128,10 @@ class Snapshot:
                 self.tensors.append(local)
                 self._aliased.append((tensor, tensor._version))
 
+    @functools.cached_property
+    def gpu(self) -> torch.device:
+        return next((each.device for each in self.tensors if each.is_cuda), torch.device("cuda"))
+
     def parts(self) -> list[torch.Tensor]:
         return [as_bytes(tensor) for tensor in self.tensors]
 
@@ -146,7 +155,7 @@ class Snapshot:
 
 
 def load_snapshot(head: bytes, parts: Sequence[Any], own: Callable[[], Snapshot]) -> Any:
-    """Device meshes are those of `own`, which is called only if one is needed."""
+    """Device meshes and the GPU are those of `own`, which is called only if one is needed."""
     tensors = [part if isinstance(part, torch.Tensor) else from_dlpack(part) for part in parts]
     return _Unpickler(head, tensors, own).load()
 

@@ -9,6 +9,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from roost import _core
+from roost.ft._devices import settled
 
 _SAMPLES = 16
 
@@ -47,7 +48,7 @@ def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
 def flat(tensor: torch.Tensor) -> torch.Tensor:
     """The elements as they lie in memory. A copy only if there are gaps or overlaps."""
     if (strides := dense_strides(tensor)) != tensor.stride():
-        tensor = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+        tensor = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
     return tensor.as_strided([tensor.numel()], [1])
 
 
@@ -57,11 +58,12 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def as_floats(vector: Any) -> torch.Tensor:
     raw = from_dlpack(vector)
-    return raw.view(torch.float32) if raw.numel() else torch.empty(0, dtype=torch.float32)
+    return raw.view(torch.float32) if raw.numel() else raw.new_empty(0, dtype=torch.float32)
 
 
 def full_digest(tensors: Iterable[torch.Tensor]) -> int:
-    return _core.checksum([as_bytes(local_part(tensor)) for tensor in tensors])
+    parts = [as_bytes(local_part(tensor)) for tensor in tensors]
+    return _core.checksum(settled(parts))
 
 
 def sampled_digest(tensors: Iterable[torch.Tensor]) -> int:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from roost import _core
 from roost._launch.events import Position
 from roost.ft._data import ShareKey, Source
+from roost.ft._devices import divide
 from roost.ft._gradients import Collector, Gradients
 from roost.ft._ranks import Ranks
 from roost.ft._seeds import derive_seed, seed_generators
@@ -99,7 +99,7 @@ class Worker:
         tally = merge(tallies[rank] for rank in peers)
         self._ranks.average_rest(total)
         divisor = tally.weight * self._state["scale"] / len(peers)
-        finite = all(self.session.confer(_core.divide(total.view(torch.uint8), divisor)))
+        finite = all(self.session.confer(divide(total, divisor)))
         if finite:
             self.gradients.install(total, set(tally.absent or ()))
         self._count(finite, overflowed=tally.weight > 0)

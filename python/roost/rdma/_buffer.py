@@ -7,6 +7,7 @@ import operator
 from collections import defaultdict
 from typing import Any, NamedTuple, NoReturn
 
+from roost import _core
 from roost.actor import Future, context
 from roost.actor._future import in_background
 from roost.actor._runtime import process
@@ -27,6 +28,7 @@ class RDMABuffer:
         if memory.size == 0:
             raise ValueError("a buffer cannot be empty")
         fix_in_place(memory)
+        memory.settle()
         self._owner = context().actor_instance.actor_id
         self._host = process().core.host
         self._handle = expose(memory)
@@ -112,24 +114,23 @@ class RDMAAction:
         """Once the future has its result or its error, the local memory is touched no more."""
         if not 0 <= timeout < math.inf:
             raise ValueError(f"the timeout must be a finite number of seconds, not {timeout}")
-        stations = {host: station_towards(host) for host in {s.buffer._host for s in self._steps}}
         held = []
         batches = defaultdict(list)
         for step in self._steps:
             local, size = step.locate()
             held.append(local)
-            transfer = (
-                step.writes,
-                step.buffer._handle,
-                local.address,
-                size,
-                int(step.offset or 0),
-            )
-            batches[stations[step.buffer._host]].append(transfer)
+            span, offset = (local.gpu, local.address, size), int(step.offset or 0)
+            transfer = (step.writes, step.buffer._handle, span, offset)
+            batches[step.buffer._host, local.gpu].append(transfer)
+        for local in {each.gpu: each for each in held}.values():
+            local.settle()
+        by_station: dict[_core.Station, list[Any]] = defaultdict(list)
+        for route, transfers in batches.items():
+            by_station[station_towards(*route)] += transfers
 
         def run() -> None:
             try:
-                for station, transfers in batches.items():
+                for station, transfers in by_station.items():
                     station.run(transfers, timeout)
             finally:
                 held.clear()

@@ -17,6 +17,12 @@ class Memory:
     writable: bool
     holder: object
     """Keeps it alive."""
+    gpu: int | None = None
+
+    def settle(self) -> None:
+        """Waits for the work that the calling thread has given that GPU."""
+        if self.gpu is not None:
+            sys.modules["torch"].cuda.current_stream(self.gpu).synchronize()
 
 
 def memory_of(data: Any) -> Memory:
@@ -36,15 +42,15 @@ def memory_of(data: Any) -> Memory:
 
 def fix_in_place(memory: Memory) -> None:
     """To resize a tensor is to free its memory. torch refuses that once NumPy has seen it."""
-    if not isinstance(memory.holder, memoryview):
+    if memory.gpu is None and not isinstance(memory.holder, memoryview):
         torch = sys.modules["torch"]
         with contextlib.suppress(RuntimeError):  # There is no NumPy.
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory.holder).numpy()
 
 
 def _of_tensor(torch: Any, tensor: Any) -> Memory:
-    if tensor.device.type != "cpu":
-        raise ValueError(f"the tensor is on {tensor.device}, and buffers are in the CPU's memory")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"the tensor is on {tensor.device}, not on the CPU or a GPU")
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if not is_plain or tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         raise ValueError("the tensor's values are not plainly in memory; give a dense, local one")
@@ -53,7 +59,13 @@ def _of_tensor(torch: Any, tensor: Any) -> Memory:
     storage = tensor.untyped_storage()
     if tensor.storage_offset() * tensor.element_size() + tensor.nbytes > storage.nbytes():
         raise ValueError("the tensor's memory has been freed")
-    return Memory(tensor.data_ptr(), tensor.nbytes, True, storage)
+    return Memory(
+        tensor.data_ptr(),
+        tensor.nbytes,
+        True,
+        storage,
+        tensor.device.index if tensor.is_cuda else None,
+    )
 
 
 def _not_flat(kind: str, shape: Any, strides: Any) -> str:

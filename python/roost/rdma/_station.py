@@ -26,7 +26,9 @@ class RDMATcpFallbackWarning(UserWarning):
 class _Stations:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.opened: dict[tuple[tuple[_core.Token, ...], str, _Choice], _core.Station] = {}
+        self.opened: dict[
+            tuple[tuple[_core.Token, ...], str, _Choice, int | None], _core.Station
+        ] = {}
         self.exposed: dict[int, Memory] = {}
         self.releases: _core.Releases | None = None
 
@@ -60,18 +62,18 @@ def get_rdma_backend() -> Backend:
     return "tcp" if _choice()[1] else "none"
 
 
-def station_towards(host: str) -> _core.Station:
+def station_towards(host: str, gpu: int | None = None) -> _core.Station:
     """For the buffers of a process on that host."""
     here = process()
-    return _station((here.tokens.get(host, here.core.token),))
+    return _station((here.tokens.get(host, here.core.token),), gpu)
 
 
-def _station(tokens: tuple[_core.Token, ...]) -> _core.Station:
-    """It proves the first token, and admits all."""
-    key = (tokens, host := _listening_host(), choice := _choice())
+def _station(tokens: tuple[_core.Token, ...], gpu: int | None) -> _core.Station:
+    """It proves the first token, admits all, and uses the NIC that is nearest to the GPU."""
+    key = (tokens, host := _listening_host(), choice := _choice(), gpu)
     with _stations.lock:
         if key not in _stations.opened:
-            paths = _core.Paths.usual(choice[0])
+            paths = _core.Paths.usual(choice[0], gpu)
             paths.tcp = choice[1]
             _stations.opened[key] = _core.Station.open(_address(host), tokens, paths)
         return _stations.opened[key]
@@ -79,7 +81,7 @@ def _station(tokens: tuple[_core.Token, ...]) -> _core.Station:
 
 def expose(memory: Memory) -> _core.BufferHandle:
     here, stations = process(), _stations
-    station = _station(tuple(dict.fromkeys([here.core.token, *here.tokens.values()])))
+    station = _station(tuple(dict.fromkeys([here.core.token, *here.tokens.values()])), memory.gpu)
     if station.paths.nic is None:
         why = station.paths.why_no_nic
         if not station.paths.tcp:
@@ -94,7 +96,8 @@ def expose(memory: Memory) -> _core.BufferHandle:
             arguments = (releases, stations.exposed)
             threading.Thread(target=_let_go, args=arguments, daemon=True).start()
     stations.exposed[ticket := _core.random_id()] = memory
-    return station.expose(memory.address, memory.size, memory.writable, stations.releases, ticket)
+    span = (memory.gpu, memory.address, memory.size)
+    return station.expose(span, memory.writable, stations.releases, ticket)
 
 
 def _let_go(releases: _core.Releases, exposed: dict[int, Memory]) -> None:

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Callable
 from datetime import timedelta
 
-from roost._core import Reason
+from roost._core import GpuError, Reason
 from roost._launch.events import Committed, Position
+from roost._launch.gpu_faults import gpu_trouble
 from roost.ft._errors import EvictedError
 from roost.torchft._healing import GroupState
 from roost.torchft._member import Member
@@ -31,6 +32,7 @@ class Group:
         self._member: Member | None = None
         self._is_evicted = False
         self._is_closed = False
+        self._gpu_error: Exception | None = None
         self.replica = -1
         self.step = Step()
         self.has_quorum = False
@@ -63,13 +65,23 @@ class Group:
                     reduction.run(participant, quorum, replica)
                 except Exception as error:
                     step.break_off(error)
+                    if isinstance(error, GpuError) or gpu_trouble(error):
+                        self._gpu_error = error
 
         step.has_reduced = True
-        return self._lane.submit(run, result)
+        if self._seated().session.ranks == 1 or not reduction.may_use_nccl:
+            return self._lane.submit(run, result)
+        # Torch uses NCCL between the ranks. Two communicators that two threads drive can deadlock.
+        reduction.await_gpu()
+        task = self._lane.submit(run, result)
+        task.wait()
+        return task
 
     def decide(self) -> bool:
         member, state = self._seated(), self._state
         self._lane.drain()
+        if self._gpu_error is not None:  # It would spoil every step, for all groups.
+            raise self._gpu_error
         try:
             if not self._vote(self.step.error is None):
                 return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from roost import _core
+from roost.ft._devices import CPU, for_core, is_usable, stream_of
 from roost.ft._tensors import as_bytes, local_part
 from roost.torchft._quorum import Quorum
 
@@ -46,9 +48,27 @@ class Reduction:
             self._fold is torch.add and target.is_floating_point() and target.itemsize <= 4
         )
         self._target = target
-        self._vector = target.to("cpu", torch.float32 if self._is_native else None).contiguous()
+        home = target.device if self._is_native and is_usable(target.device) else CPU
+        self._vector = target.to(home, torch.float32 if self._is_native else None).contiguous()
+        self._stream = torch.cuda.current_stream(target.device) if target.is_cuda else None
+
+    @property
+    def may_use_nccl(self) -> bool:
+        return self._vector.is_cuda and not self._quantized and os.environ.get("ROOST_NCCL") != "0"
+
+    def await_gpu(self) -> None:
+        torch.cuda.synchronize(self._vector.device)
 
     def run(self, participant: _core.Participant, quorum: Quorum, replica: int) -> None:
+        """On any thread. Its work on a GPU is over when it returns."""
+        if self._stream is None:
+            self._run(participant, quorum, replica)
+            return
+        with torch.cuda.device(self._target.device), torch.cuda.stream(self._stream):
+            self._run(participant, quorum, replica)
+        self._stream.synchronize()
+
+    def _run(self, participant: _core.Participant, quorum: Quorum, replica: int) -> None:
         vector = self._vector
         if vector.numel() == 0:
             return
@@ -59,7 +79,8 @@ class Reduction:
             else:
                 if replica not in quorum.counted:
                     vector.zero_()
-                participant.all_reduce(quorum.epoch, as_bytes(vector), self._quantized)
+                raw, stream = for_core(as_bytes(vector)), stream_of(vector.device)
+                participant.all_reduce(quorum.epoch, raw, self._quantized, stream)
             if self._averages and len(quorum.counted) > 1:
                 vector.div_(len(quorum.counted))
             if vector is not self._target:

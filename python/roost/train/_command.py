@@ -13,6 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
+from roost._gpus import take_inventory
 from roost._launch.display import say
 from roost._launch.endings import JobFailed
 from roost._launch.launch import run_job
@@ -52,6 +53,8 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
         raise InputError(f"--warmup {warmup} is more than --steps {settings.steps}")
     usual_lr = 3e-3 if settings.model == "llama3-tiny" else 3e-4
     settings = replace(settings, lr=usual_lr if settings.lr is None else settings.lr, warmup=warmup)
+    if settings.device == "cuda" and job.is_local and not (found := take_inventory()).gpus:
+        raise InputError(f"--device cuda needs a GPU: {found.why_none}")
     sync = job.sync or "step"
     job = replace(job, sync=sync, batch=job.batch or ("exact" if sync == "step" else "elastic"))
     folder = RunFolder(job.folder_name())
@@ -106,6 +109,7 @@ def _prepared(
         recipe = Recipe(
             settings=settings,
             procs=job.procs_per_replica,
+            deterministic=job.sync in (None, "step"),
             lr=settings.lr or 0.0,
             warmup=settings.warmup or 0,
             model=model,
@@ -130,7 +134,14 @@ def _prepared(
 
         preload = (*torch_modules(job), "roost.train._trainer", model.module)
         meets = job.procs_per_replica > 1
-        program = Program(recipe.train, preload, quiet=True, meets=meets, inputs=recipe.inputs())
+        program = Program(
+            recipe.train,
+            preload,
+            quiet=True,
+            meets=meets,
+            inputs=recipe.inputs(),
+            may_use_gpus=settings.device != "cpu",
+        )
         yield program, {"parameters": model.parameters, "data_sha256": corpus.sha256}, prepare
 
 
@@ -152,13 +163,17 @@ def _checked_model(
         )
     needed = job.replicas * model.parameters * _LEAST_BYTES_PER_PARAMETER
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if job.is_local and needed > present:
+    if job.is_local and needed > present and not _has_gpus(settings):
         raise InputError(
             f"{settings.model} with --replicas {job.replicas} needs at least {needed / 2**30:.0f} "
             f"GiB, and this machine has {present / 2**30:.0f}; "
             "use fewer replicas or a smaller model"
         )
     return model
+
+
+def _has_gpus(settings: TrainSettings) -> bool:
+    return settings.device != "cpu" and bool(take_inventory().gpus)
 
 
 def _nameless_file(folder: RunFolder) -> IO[bytes]:

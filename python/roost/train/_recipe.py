@@ -14,6 +14,7 @@ from roost.train._sources import ModelSource
 class Recipe:
     settings: TrainSettings
     procs: int
+    deterministic: bool
     lr: float
     warmup: int
     model: ModelSource

@@ -24,8 +24,13 @@ class TrainSettings:
     data: tuple[str, ...] = option(
         (), str, "A text file or a folder of them. May repeat.  [default: Python's source]", "PATH"
     )
+    device: str = option(
+        "auto", click.Choice(["auto", "cpu", "cuda"]), "cuda is AMD's GPUs too.  [auto: if any]"
+    )
     dtype: str = option(
-        "fp32", click.Choice(["fp32", "bf16", "fp16"]), "Of the arithmetic; the weights are fp32."
+        "auto",
+        click.Choice(["auto", "fp32", "bf16", "fp16"]),
+        "Of the arithmetic; the weights are fp32.  [auto: bf16 on a GPU, else fp32]",
     )
     steps: int = option(500, Number(int, 1, 2**40), "Updates to make.")
     seed: int = option(0, Number(int, 0, 2**32 - 1), "For the first weights and the data's order.")

@@ -17,20 +17,24 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 import roost.ft
 from roost._launch.run_folder import flush
 from roost.train._batches import Batches
+from roost.train._device import choose_device, half_type
 from roost.train._recipe import Recipe
 from roost.train._sources import ModelSource
 from roost.train._tokenizers import load_tokenizer
 
 _FINAL_LR_FRACTION = 0.1
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def train(recipe: Recipe) -> None:
     settings = recipe.settings
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    device, description = choose_device(settings.device, recipe.deterministic)
+    print(f"pid {os.getpid()} computes on {description}")
     torch.manual_seed(settings.seed)
     model = build_model(recipe.model).train()
-    data_group = _shard(model, recipe.procs) if recipe.procs > 1 else None
+    data_group = _shard(model, recipe.procs, device) if recipe.procs > 1 else None
+    if data_group is None:
+        model.to(device)
     matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
     groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
@@ -56,12 +60,13 @@ def train(recipe: Recipe) -> None:
         data_group=data_group,
         scale_loss=settings.dtype == "fp16",
     )
-    half = _HALF_TYPES.get(settings.dtype)
+    half = half_type(settings.dtype, device)
     print(f"pid {os.getpid()} has the state of step {replica.completed}")
     for step in replica.steps(settings.steps):
         for share in step.shares():
-            inputs, targets = share.batch[:, :-1], share.batch[:, 1:]
-            with torch.autocast("cpu", half, enabled=half is not None):
+            batch = share.batch.to(device)
+            inputs, targets = batch[:, :-1], batch[:, 1:]
+            with torch.autocast(device.type, half, enabled=half is not None):
                 logits = model(input_ids=inputs, use_cache=False).logits.float()
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
             share.backward(loss, weight=targets.numel())
@@ -72,13 +77,13 @@ def train(recipe: Recipe) -> None:
     replica.once(lambda: _save(model, recipe))
 
 
-def _shard(model: Any, procs: int) -> Any:
-    """With FSDP2, a block at a time. Returns the ranks that see different data."""
+def _shard(model: Any, procs: int, device: torch.device) -> Any:
+    """With FSDP2, which moves it a block at a time. Returns the ranks that see different data."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    torch.distributed.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (procs,))
+    torch.distributed.init_process_group("gloo" if device.type == "cpu" else "nccl")
+    mesh = init_device_mesh(device.type, (procs,))
     names = model._no_split_modules or ()
     for block in reversed([each for each in model.modules() if type(each).__name__ in names]):
         fully_shard(block, mesh=mesh)
@@ -107,7 +112,7 @@ def lr_factor(done: int, warmup: int, steps: int) -> float:
 def _save(model: Any, recipe: Recipe) -> None:
     if recipe.procs > 1:
         weights = {
-            name: value.full_tensor() if hasattr(value, "full_tensor") else value
+            name: (value.full_tensor() if hasattr(value, "full_tensor") else value).cpu()
             for name, value in model.state_dict().items()
         }
         if torch.distributed.get_rank() != 0:

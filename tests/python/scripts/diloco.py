@@ -11,18 +11,19 @@ import torch
 import roost.ft
 
 SHARES = 4
+DEVICE = "cuda" if os.environ.get("ON_GPU") else "cpu"
 
 
 def build():
     torch.manual_seed(0)
     # The middle weight is larger than a bucket, and than several chunks of the all-reduce.
     sizes = [(6, 600), (600, 600), (600, 1)]
-    model = torch.nn.Sequential(*(torch.nn.Linear(n, m) for n, m in sizes))
+    model = torch.nn.Sequential(*(torch.nn.Linear(n, m) for n, m in sizes)).to(DEVICE)
     return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5)
 
 
 def loss_of(model, number):
-    inputs = torch.randn(3, 6, generator=torch.Generator().manual_seed(number))
+    inputs = torch.randn(3, 6, generator=torch.Generator().manual_seed(number)).to(DEVICE)
     return (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
 
 

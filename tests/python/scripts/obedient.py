@@ -22,6 +22,7 @@ from roost.ft._tensors import local_part
 SHARES = 7
 ORDERS = Path("orders")
 REPLICA = os.environ.get("ROOST_REPLICA")
+DEVICE = "cuda" if os.environ.get("ON_GPU") else "cpu"
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -72,8 +73,8 @@ def shard(model):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    torch.distributed.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (RANKS,))
+    torch.distributed.init_process_group("gloo" if DEVICE == "cpu" else "nccl")
+    mesh = init_device_mesh(DEVICE, (RANKS,))
     for module in (model[0], model):
         fully_shard(module, mesh=mesh)
     return mesh
@@ -91,6 +92,9 @@ def train(report, total=None):
         model[2].bias.requires_grad_(False)
         model[2].tied = model[0].bias
         model[2].rare = torch.nn.Parameter(torch.ones(()))
+    if DEVICE == "cuda":
+        torch.use_deterministic_algorithms(True)
+        model.to(roost.local_device())
     data_group = shard(model) if RANKS > 1 else None
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=10_000)  # Warming up.
@@ -105,7 +109,7 @@ def train(report, total=None):
         counter.value += 1
         for share in step.shares():
             obey("rehearsal" if step.replaying else "forward")
-            inputs = torch.randn(1 + (share.number + RANK) % 3, 48)
+            inputs = torch.randn(1 + (share.number + RANK) % 3, 48).to(DEVICE)
             loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
             if RANKS == 1 and share.number % 10 == 0:  # On one replica, and not in every step.
                 loss = loss + (model[2].rare * model[2].tied).square().mean()
@@ -124,7 +128,7 @@ def train(report, total=None):
         noise["sum"] += torch.rand(1).item()
         if step.number % 25 == 0:
             noise["sum"] += replica.once(lambda: (obey("once"), torch.rand(1).item())[1])
-        weights = b"".join(local_part(p).numpy().tobytes() for p in model.parameters())
+        weights = b"".join(local_part(p).cpu().numpy().tobytes() for p in model.parameters())
         rest = repr((opening, counter.value, noise, step.metrics["loss"])).encode()
         report((step.number, RANK), hashlib.sha256(weights + rest).hexdigest())
         if total is None and step.metrics["stop"] > 0:
@@ -139,7 +143,7 @@ def log(place, digest):
 
 
 def parts_on_command(snapshot, parts=Snapshot.parts):
-    obey("donating" if threading.current_thread() is threading.main_thread() else "saving")
+    obey("saving" if sys._getframe(1).f_code.co_name == "write" else "donating")
     return parts(snapshot)
 
 

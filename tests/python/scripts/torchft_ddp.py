@@ -13,9 +13,11 @@ import torch
 import torchft
 
 GROUP, RANK = int(os.environ["REPLICA_GROUP_ID"]), int(os.environ.get("RANK", 0))
+DEVICE = "cuda" if os.environ.get("ON_GPU") else "cpu"
 
 torch.manual_seed(os.getpid())
 model = torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
+model.to(DEVICE)
 inner = torch.optim.AdamW(model.parameters())
 
 
@@ -39,11 +41,11 @@ while not (Path("stop").exists() and manager.current_step() >= int(Path("stop").
     before = manager.current_step()
     while Path(f"hang-{GROUP}").exists():
         time.sleep(0.01)
-    ddp(torch.randn(4, 8)).square().mean().backward()
+    ddp(torch.randn(4, 8).to(DEVICE)).square().mean().backward()
     optimizer.step()
     if (step := manager.current_step()) > before:
         weights = torch.nn.utils.parameters_to_vector(model.parameters())
-        digest = hashlib.sha256(weights.detach().numpy().tobytes()).hexdigest()
+        digest = hashlib.sha256(weights.detach().cpu().numpy().tobytes()).hexdigest()
         with Path("hashes").open("a") as file:
             file.write(f"{GROUP} {RANK} {step} {manager.num_participants()} {digest}\n")
     time.sleep(0.01)  # Leaves the processor to the groups that are starting.

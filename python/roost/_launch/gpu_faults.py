@@ -1,0 +1,45 @@
+"""Tells a GPU's errors from the program's own, by what the drivers and torch call them."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from roost._core import GpuError
+
+_FROM_TORCH = re.compile(
+    r"\b(CUDA|HIP|Cuda)( driver)? (error|failure|out of memory|unknown error|initialization failed)"
+    r"|No (CUDA|HIP) GPUs are available|(CU|HIP)BLAS_STATUS_ALLOC_FAILED"
+)
+
+
+class GpuTrouble(NamedTuple):
+    summary: str
+    may_be_the_programs: bool
+
+
+_TROUBLES = {
+    r"out of memory|OutOfMemory|ALLOC_FAILED": GpuTrouble("the GPU has run out of memory", True),
+    r"\bECC|uncorrectable": GpuTrouble("the GPU has an uncorrectable error (ECC or NVLink)", False),
+    r"stuck in a collective|timed out and was terminated": GpuTrouble("the GPU hangs", False),
+    r"unknown error|busy or unavailable|-capable device|GPUs are available|no GPU to use": (
+        GpuTrouble("the GPU is lost", False)
+    ),
+}
+
+
+def gpu_trouble(error: BaseException) -> GpuTrouble | None:
+    """None also for what a wrong kernel or index causes, such as an illegal address."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and not any(link is seen for seen in chain):
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    for each in reversed(chain):
+        if isinstance(each, RuntimeError) and (
+            isinstance(each, GpuError) or _FROM_TORCH.search(str(each))
+        ):
+            for pattern, trouble in _TROUBLES.items():
+                if re.search(pattern, str(each)):
+                    return trouble
+    return None

@@ -1,0 +1,47 @@
+"""Orders the core's work on a GPU against torch's. On the CPU there is nothing to order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from roost import _core
+
+CPU = torch.device("cpu")
+
+
+def is_usable(device: torch.device) -> bool:
+    """Torch calls AMD's GPUs "cuda" too."""
+    return device.type in ("cpu", "cuda")
+
+
+def gpu_of(device: torch.device) -> int | None:
+    return device.index if device.type == "cuda" else None
+
+
+def stream_of(device: torch.device) -> int:
+    """The calling thread's. A hook runs in that of its forward pass, or in one of FSDP2's."""
+    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+
+
+def for_core(tensor: torch.Tensor) -> object:
+    """A tensor itself can be exported only by a thread whose current GPU it is on."""
+    return tensor if tensor.is_cpu else to_dlpack(tensor)
+
+
+def settled(tensors: Sequence[torch.Tensor]) -> list[object]:
+    """For one call of the core that reads them without a stream."""
+    for device in {tensor.device for tensor in tensors} - {CPU}:
+        torch.cuda.current_stream(device).synchronize()
+    return [for_core(tensor) for tensor in tensors]
+
+
+def divide(vector: torch.Tensor, divisor: float) -> bool:
+    """In place. False if a quotient is not finite."""
+    if vector.is_cpu:
+        return _core.divide(vector.view(torch.uint8), divisor)
+    if vector.numel() == 0:
+        return True
+    return bool(torch.stack(torch.aminmax(vector.div_(divisor))).isfinite().all())

@@ -1,0 +1,34 @@
+#pragma once
+
+// On vectors of fp32 in the host's memory. Any thread.
+
+#include <cstddef>
+
+#include "base/bytes.hpp"
+
+namespace roost::device {
+
+// For a part of something too large for the cache.
+void copy_past_cache(const Bytes& to, const Bytes& from);
+// sum = left + right, rounded once per element. `sum` may be `left` or `right`.
+void add(const Bytes& sum, const Bytes& left, const Bytes& right);
+void zero(const Bytes& vector);
+// In place. False if a quotient is not finite.
+bool divide(const Bytes& vector, float divisor);
+
+// Eight bits for each float, and one scale for each block of them. A block with a value that is
+// not finite comes back as NaN.
+Bytes quantize(const Bytes& vector);
+void dequantize(const Bytes& vector, const Bytes& quantized);
+
+constexpr std::size_t quantized_block = 256;
+
+constexpr std::size_t blocks_in(std::size_t floats) {
+  return (floats + quantized_block - 1) / quantized_block;
+}
+
+constexpr std::size_t quantized_size(std::size_t floats) {
+  return (blocks_in(floats) * sizeof(float)) + floats;
+}
+
+}  // namespace roost::device

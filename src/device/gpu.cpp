@@ -1,0 +1,209 @@
+// A GPU of either vendor.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "base/text.hpp"
+#include "device/driver.hpp"
+#include "device/kernels.hpp"
+
+namespace roost::device {
+namespace {
+
+using namespace api;
+
+constexpr std::size_t max_blocks = std::size_t{1} << 16;
+
+class Gpu final : public Device {
+ public:
+  explicit Gpu(int ordinal) : ordinal_(ordinal) {}
+
+  const DeviceFacts& facts() const override {
+    return survey().gpus.at(static_cast<std::size_t>(ordinal_));
+  }
+
+  Bytes allocate(std::size_t size) const override {
+    if (size == 0) return Bytes::at(ordinal_, nullptr, {});
+    const OnGpu here(ordinal_);
+    void* start = nullptr;
+    check(driver_.allocate(&start, size), text("allocate {} bytes", size));
+    return Bytes::at(ordinal_, own(start, driver_.free), {static_cast<std::byte*>(start), size});
+  }
+
+  Bytes allocate_pinned(std::size_t size) const override {
+    const OnGpu here(ordinal_);
+    void* start = nullptr;
+    check(driver_.allocate_pinned(&start, size, for_every_gpu),
+          text("pin {} bytes of the host's memory", size));
+    return {own(start, driver_.free_pinned), {static_cast<std::byte*>(start), size}};
+  }
+
+  std::unique_ptr<Stream> make_stream() const override;
+
+  std::optional<IpcHandle> share(const Bytes& memory) const override {
+    const OnGpu here(ordinal_);
+    void* start = nullptr;
+    std::size_t size = 0;
+    IpcName name{};
+    if (!driver_.succeeded(driver_.allocation_of(&start, &size, memory.data())) ||
+        !driver_.succeeded(driver_.share(&name, start))) {
+      return std::nullopt;
+    }
+    return IpcHandle{{name.bytes.begin(), name.bytes.end()},
+                     static_cast<std::uint64_t>(memory.data() - static_cast<std::byte*>(start)),
+                     memory.size()};
+  }
+
+  std::optional<Bytes> map(const IpcHandle& handle) const override {
+    const OnGpu here(ordinal_);
+    IpcName name{};
+    if (handle.allocation.size() != name.bytes.size()) return std::nullopt;
+    std::ranges::copy(handle.allocation, name.bytes.begin());
+    void* start = nullptr;
+    if (!driver_.succeeded(driver_.map(&start, name, with_peer_access))) return std::nullopt;
+    return Bytes::at(ordinal_, own(start, driver_.unmap),
+                     {static_cast<std::byte*>(start) + handle.offset, handle.size});
+  }
+
+  std::optional<DmaBuf> dma_buf(const Bytes& memory) const override {
+    if (driver_.export_range == nullptr) return std::nullopt;
+    const OnGpu here(ordinal_);
+    const auto page = static_cast<std::size_t>(::getpagesize());
+    const std::size_t offset = reinterpret_cast<std::uintptr_t>(memory.data()) % page;
+    const std::size_t size = (offset + memory.size() + page - 1) / page * page;
+    int file = -1;
+    if (!driver_.succeeded(
+            driver_.export_range(&file, memory.data() - offset, size, as_dma_buf, 0))) {
+      return std::nullopt;
+    }
+    return DmaBuf{Fd(file), offset};
+  }
+
+  int ordinal() const { return ordinal_; }
+
+  void check(int status, std::string_view action) const {
+    if (status != success) driver_.check(status, text("{} on GPU {}", action, ordinal_));
+  }
+
+  std::shared_ptr<void> own(void* resource, int (*release)(void*)) const {
+    return {resource, [this, release](void* owned) {
+              try {
+                const OnGpu here(ordinal_);
+                driver_.succeeded(release(owned));
+              } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it went with the GPU.
+              }
+            }};
+  }
+
+  // On a thread that has this GPU.
+  Handle add_kernel() const {
+    const std::scoped_lock lock(mutex_);
+    if (add_kernel_ == nullptr) {
+      Handle module = nullptr;
+      check(driver_.load_module(&module, driver_.add_kernel().c_str()), "load a kernel");
+      check(driver_.find_kernel(&add_kernel_, module, add_kernel_name), "load a kernel");
+    }
+    return add_kernel_;
+  }
+
+ private:
+  const Driver& driver_ = Driver::get();
+  int ordinal_;
+  mutable std::mutex mutex_;
+  mutable Handle add_kernel_ = nullptr;
+};
+
+class GpuStream final : public Stream {
+ public:
+  explicit GpuStream(const Gpu& gpu) : gpu_(gpu) {
+    const OnGpu here(gpu.ordinal());
+    Handle made = nullptr;
+    gpu.check(driver_.make_stream(&made, apart_from_default_stream), "make a stream");
+    stream_ = gpu.own(made, driver_.end_stream);
+    gpu.check(driver_.make_event(&made, without_timing), "make an event");
+    event_ = gpu.own(made, driver_.end_event);
+  }
+
+  StreamId id() const override { return reinterpret_cast<StreamId>(stream_.get()); }
+
+  // A wait is for the event as it is now, so one event serves for all.
+  void follow(StreamId other) override {
+    const OnGpu here(gpu_.ordinal());
+    auto* const followed = reinterpret_cast<Handle>(other);  // NOLINT(performance-no-int-to-ptr)
+    gpu_.check(driver_.record_event(event_.get(), followed), "follow a stream");
+    gpu_.check(driver_.await_event(stream_.get(), event_.get(), 0), "follow a stream");
+  }
+
+  void copy(const Bytes& to, const Bytes& from) override {
+    ROOST_ASSERT(to.size() == from.size() && (to.gpu() || from.gpu()));
+    if (to.empty()) return;
+    const OnGpu here(gpu_.ordinal());
+    auto* const onto_gpu = from.gpu() ? driver_.copy_within : driver_.copy_in;
+    auto* const function = to.gpu() ? onto_gpu : driver_.copy_out;
+    gpu_.check(function(to.data(), from.data(), to.size(), stream_.get()), "copy");
+  }
+
+  void add(const Bytes& sum, const Bytes& left, const Bytes& right) override {
+    ROOST_ASSERT(sum.size() == left.size() && sum.size() == right.size());
+    const OnGpu here(gpu_.ordinal());
+    Handle kernel = gpu_.add_kernel();
+    std::uint64_t count = sum.size() / sizeof(float);
+    if (count == 0) return;
+    std::array<void*, 3> vectors{sum.data(), left.data(), right.data()};
+    std::array<void*, 4> arguments{static_cast<void*>(vectors.data()),
+                                   static_cast<void*>(&vectors[1]), static_cast<void*>(&vectors[2]),
+                                   &count};
+    const auto blocks = static_cast<unsigned>(
+        std::min(max_blocks, (count + threads_in_block - 1) / threads_in_block));
+    gpu_.check(driver_.launch(kernel, blocks, 1, 1, threads_in_block, 1, 1, 0, stream_.get(),
+                              arguments.data(), nullptr),
+               "add");
+  }
+
+  void zero(const Bytes& vector) override {
+    if (vector.empty()) return;
+    const OnGpu here(gpu_.ordinal());
+    gpu_.check(driver_.fill(vector.data(), 0, vector.size(), stream_.get()), "clear memory");
+  }
+
+  bool is_idle() override {
+    const OnGpu here(gpu_.ordinal());
+    const int status = driver_.query_stream(stream_.get());
+    if (status != not_ready) gpu_.check(status, "finish work");
+    return driver_.succeeded(status);
+  }
+
+  void finish() override {
+    const OnGpu here(gpu_.ordinal());
+    gpu_.check(driver_.finish_stream(stream_.get()), "finish work");
+  }
+
+ private:
+  const Driver& driver_ = Driver::get();
+  const Gpu& gpu_;
+  std::shared_ptr<void> stream_;
+  std::shared_ptr<void> event_;
+};
+
+std::unique_ptr<Stream> Gpu::make_stream() const { return std::make_unique<GpuStream>(*this); }
+
+}  // namespace
+
+const Device& gpu(int ordinal) {
+  static std::mutex mutex;
+  static auto& gpus = *new std::map<int, Gpu>;  // Memory may be freed as the process exits.
+  Driver::get();
+  if (const std::size_t count = survey().gpus.size();
+      std::cmp_greater_equal(ordinal, count) || ordinal < 0) {
+    throw Error(Fault::gpu, text("there is no GPU {}, as this process sees {}", ordinal, count));
+  }
+  const std::scoped_lock lock(mutex);
+  return gpus.try_emplace(ordinal, ordinal).first->second;
+}
+
+}  // namespace roost::device

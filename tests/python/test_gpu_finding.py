@@ -1,0 +1,119 @@
+"""Which GPUs are found, who gets which, and what is said of them. Always on the double."""
+
+import pytest
+
+from gpus import driver_double, only_the_double, with_gpus
+from roost import GpuError
+from roost._doctor.gpus import check_gpus
+from roost._gpus import take_inventory
+from roost._launch.gpu_faults import gpu_trouble
+from support import Command
+
+NO_DEVICE, UNKNOWN_ERROR = 100, 999
+
+
+def printed(folder, code, env):
+    (folder / "program.py").write_text(code)
+    with Command(folder, "program.py", env=env) as command:
+        return command.finish().stdout.strip()
+
+
+@pytest.fixture
+def inventory(monkeypatch):
+    def take(platform, thorough=False, **variables):
+        for name, value in driver_double(platform, **variables).items():
+            monkeypatch.setenv(name, value)
+        # This process has read LD_LIBRARY_PATH long ago; the one that asks the driver has not.
+        monkeypatch.setattr("roost._core.has_gpu_library", lambda: True)
+        return take_inventory(thorough)
+
+    return take
+
+
+@pytest.mark.parametrize(
+    ("platform", "allowed", "slots"),
+    [
+        ("cuda", {}, ["0,1", "2,3", "0,1"]),
+        ("cuda", {"CUDA_VISIBLE_DEVICES": "3,1,0"}, ["3,1", "3,1", "3,1"]),
+        ("rocm", {"HIP_VISIBLE_DEVICES": "1,2,3,0"}, ["1,2", "3,0", "1,2"]),
+        ("rocm", {"CUDA_VISIBLE_DEVICES": "2,3,0,1"}, ["2,3", "0,1", "2,3"]),
+        ("rocm", {"ROCR_VISIBLE_DEVICES": "3,2,1"}, ["0,1", "0,1", "0,1"]),
+        ("rocm", {"ROCR_VISIBLE_DEVICES": "3,2"}, [None] * 3),
+    ],
+)
+def test_replicas_divide_the_gpus_that_are_allowed(inventory, platform, allowed, slots):
+    found = inventory(platform, **allowed)
+    assert found.platform == platform
+    for slot, expected in enumerate(slots):
+        variables = found.variables_for(slot, 2)
+        assert variables.get("CUDA_VISIBLE_DEVICES") == expected
+        assert variables.get("HIP_VISIBLE_DEVICES") == (expected if platform == "rocm" else None)
+
+
+@pytest.mark.parametrize(
+    ("platform", "torch", "variables", "words"),
+    [
+        ("cuda", "cuda", {}, "ok collectives NCCL 2."),
+        ("rocm", "rocm", {}, "ok collectives RCCL 2."),
+        ("rocm", "cuda", {}, "this torch cannot use them"),
+        ("cuda", "cuda", {"ROOST_NCCL": "0"}, "host's memory: ROOST_NCCL is 0"),
+        ("cuda", "cuda", {"NCCL_COMM_BLOCKING": "1"}, "could not be aborted; unset that"),
+        ("cuda", "cuda", {"ROOST_DOUBLE_FAIL": "launch=214"}, "FAIL gpu 3"),
+        ("cuda", "cuda", {"ROOST_DOUBLE_FAIL": f"init={NO_DEVICE}"}, "training uses the CPU"),
+        ("cuda", "cuda", {"ROOST_DOUBLE_FAIL": f"init={UNKNOWN_ERROR}"}, "FAIL gpus cannot"),
+        ("cuda", "cuda", {"GPU_PLATFORM": "none"}, "uses the CPU: GPU_PLATFORM is none"),
+    ],
+)
+def test_the_doctor_says_why_a_path_is_off(inventory, platform, torch, variables, words):
+    findings = check_gpus(inventory(platform, thorough=True, **variables), torch)
+    assert words in "\n".join(f"{each.verdict.value} {each.topic} {each.text}" for each in findings)
+
+
+def test_an_unknown_platform_is_refused(tmp_path):
+    with Command(tmp_path, "-m", "roost", "doctor", env={"GPU_PLATFORM": "amd"}) as doctor:
+        assert "set it to cuda, rocm or none" in " ".join(doctor.finish(1).stdout.split())
+
+
+@only_the_double
+def test_procs_are_forked_without_a_driver_and_take_a_gpu_by_rank(tmp_path):
+    code = """
+import roost, torch, torch_double
+from roost.actor import Actor, endpoint, this_host
+
+class Asker(Actor):
+    @endpoint
+    def ask(self):
+        return torch_double.calls("init"), str(roost.local_device())
+
+procs = this_host().spawn_procs({"gpus": 3}, preload=["torch", "roost.ft"])
+print(*procs.spawn("askers", Asker).ask.call().get().values())
+"""
+    expected = "(0, 'cuda:0') (0, 'cuda:1') (0, 'cuda:0')"
+    assert printed(tmp_path, code, with_gpus(CUDA_VISIBLE_DEVICES="2,3")) == expected
+
+
+@only_the_double
+def test_a_broken_driver_is_no_reason_for_the_cpu(tmp_path):
+    code = "import roost\ntry: roost.local_device()\nexcept roost.GpuError as error: print(error)"
+    env = with_gpus(ROOST_DOUBLE_FAIL=f"init={UNKNOWN_ERROR}")
+    assert "to do without GPUs, set GPU_PLATFORM=none" in printed(tmp_path, code, env)
+
+
+@pytest.mark.parametrize(
+    ("error", "summary"),
+    [
+        (RuntimeError("HIP out of memory. Tried to allocate 2.00 GiB"), "out of memory"),
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "ECC"),
+        (RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable"), "lost"),
+        (GpuError("cannot copy: unknown error (HIP error 999)"), "lost"),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), None),
+        (RuntimeError("the parser ran out of memory"), None),
+        (ValueError("CUDA error: out of memory"), None),
+    ],
+)
+def test_a_gpus_errors_are_told_from_the_programs(error, summary):
+    wrapped = KeyError("in a hook")
+    wrapped.__cause__ = error
+    for each in (error, wrapped):
+        trouble = gpu_trouble(each)
+        assert trouble is None if summary is None else summary in trouble.summary

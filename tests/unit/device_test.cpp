@@ -1,0 +1,114 @@
+// One suite for the CPU and the GPUs.
+
+#include "gpus.hpp"
+#include "support.hpp"
+#include "tree_sum.hpp"
+
+namespace roost::test {
+namespace {
+
+std::string message_of(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error.kind() == Fault::gpu ? error.what() : "another kind of error";
+  }
+  return "no error";
+}
+
+}  // namespace
+
+BOOST_AUTO_TEST_SUITE(device_test)
+
+BOOST_AUTO_TEST_CASE(bytes_of_any_size_and_alignment_go_there_across_and_back) {
+  for (const std::size_t size : {0UL, 1UL, 2UL << 20, 7'000'001UL}) {
+    const Bytes original = pattern_of(size + 2);
+    const Bytes across = placed(original, place(1));
+    device::copy(across.slice(1, size), placed(original).slice(2, size));
+    const Bytes back = device::on_host(across);
+    BOOST_CHECK(back.slice(1, size).chars() == original.slice(2, size).chars());
+    BOOST_CHECK(back.chars().front() == original.chars().front());
+    BOOST_CHECK(back.chars().back() == original.chars().back());
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_sum_has_the_bits_that_the_cpu_gives) {
+  // The last is more than one element for each thread of a grid.
+  for (const std::size_t count :
+       {3UL, 100'001UL, has_double() || !uses_gpus() ? 256UL : 17'000'000UL}) {
+    std::vector leaves{noisy_floats(count, 1), noisy_floats(count, 2)};
+    leaves[0][0] = leaves[1][0] = 1e-42F;
+    leaves[0][1] = leaves[1][1] = -0.0F;
+    const Bytes left = placed(vector_of(leaves[0]));
+    const Bytes right = placed(vector_of(leaves[1]));
+    const auto stream = device::at(place()).make_stream();
+    stream->add(left, left, right);
+    stream->zero(right);
+    stream->finish();
+    BOOST_CHECK(stream->is_idle());
+    BOOST_CHECK(same_bits(device::on_host(left), pairwise_sum(leaves)));
+    BOOST_CHECK(same_bits(device::on_host(right), Floats(count)));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_stream_that_follows_another_sees_all_its_work) {
+  const device::Device& device = device::at(place());
+  const Bytes pinned = device.allocate_pinned(1 << 20);
+  std::ranges::fill(pinned.floats(), 1.0F);
+  const Bytes vector = device.allocate(pinned.size());
+  const auto writer = device.make_stream();
+  const auto reader = device.make_stream();
+  writer->copy(vector, pinned);
+  for (int round = 0; round < 100; ++round) writer->add(vector, vector, vector);
+  reader->follow(writer->id());
+  reader->copy(pinned, vector);
+  reader->finish();
+  BOOST_CHECK(pinned.floats().back() == std::ldexp(1.0F, 100));
+}
+
+BOOST_AUTO_TEST_CASE(gpus_have_facts_and_limits, *with_gpus()) {
+  const auto& gpus = device::survey().gpus;
+  BOOST_CHECK(gpus.size() == 1 || gpus[0].identity != gpus[1].identity);
+  BOOST_CHECK(gpus[0].bus.size() >= 12 && gpus[0].bus.find_first_of("ABCDEF") == std::string::npos);
+  BOOST_CHECK(contains(message_of([&] { device::gpu(static_cast<int>(gpus.size())); }), "no GPU"));
+  std::optional<Failing> full;
+  if (has_double()) full.emplace("allocate", 2, 0, 1);
+  BOOST_CHECK(
+      contains(message_of([&] { device::gpu(0).allocate(gpus[0].memory * 100); }), "emory"));
+  BOOST_CHECK(message_of([] { device::try_gpu(0); }) == "no error");
+}
+
+BOOST_AUTO_TEST_CASE(the_double_works_late_and_keeps_the_host_out, *with_double()) {
+  const Bytes vector = placed(vector_of({1}));
+  const auto stream = device::gpu(0).make_stream();
+  Gate gate(*stream);
+  stream->zero(vector);
+  BOOST_CHECK(!stream->is_idle() && device::on_host(vector).floats()[0] == 1);
+  gate.open();
+  stream->finish();
+  std::array<int, 2> pipe{};
+  BOOST_REQUIRE(::pipe(pipe.data()) == 0);
+  const std::array ends{Fd(pipe[0]), Fd(pipe[1])};
+  BOOST_CHECK(::write(ends[1].get(), vector.data(), 1) == -1 && errno == EFAULT);
+}
+
+BOOST_AUTO_TEST_CASE(an_error_names_its_cause_and_leaves_torchs_thread_as_it_was, *with_double()) {
+  const Bytes vector = placed(vector_of({1}), 2);
+  {
+    const Failing broken("*", 214);
+    const std::string message = message_of([&] { device::on_host(vector); });
+    BOOST_CHECK(contains(message, "on GPU 2: uncorrectable ECC error"));
+  }
+  const bool is_hip = device::survey().platform == device::Platform::rocm;
+  int current = 0;
+  from_double<int(int*)>("hipGetDevice")(&current);
+  BOOST_CHECK(current == (is_hip ? 0 : -1));
+  BOOST_CHECK(!is_hip || from_double<int()>("hipGetLastError")() == 0);
+  if (!is_hip) return;
+  const Failing unsupported("hiprtcCompileProgram", 6);
+  BOOST_CHECK(contains(message_of([] { device::try_gpu(3); }), "hiprtc cannot compile"));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+}  // namespace roost::test

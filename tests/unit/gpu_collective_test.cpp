@@ -1,0 +1,307 @@
+// All-reduces between exchanges whose vectors are on GPUs. With too few of those, they are staged.
+
+#include "collective/exchange.hpp"
+#include "gpus.hpp"
+#include "support.hpp"
+#include "tree_sum.hpp"
+
+namespace roost::test {
+namespace {
+
+using namespace collective;
+using namespace std::chrono_literals;
+
+constexpr int nccl_system_error = 2;
+
+void await(const std::function<bool()>& condition) {
+  for (const Time deadline = Clock::now() + patience; !condition(); std::this_thread::yield()) {
+    BOOST_REQUIRE(Clock::now() < deadline);
+  }
+}
+
+struct Rank {
+  Rank(net::EventLoop& loop, const net::Token& token, std::optional<int> own_gpu,
+       const NcclSettings& settings)
+      : gpu(own_gpu),
+        exchange(loop, net::any_loopback_port(), token, true, [](auto&&...) {}, {}, settings) {
+    exchange.start();
+  }
+
+  std::optional<int> gpu;
+  Exchange exchange;
+  Terms terms;
+  Supply supply;
+  std::future<std::vector<Bytes>> notes;
+};
+
+struct Ring {
+  Ring() = default;
+  Ring(const Ring&) = delete;
+  Ring& operator=(const Ring&) = delete;
+  ~Ring() {
+    stop.request_stop();
+    for (Rank& rank : ranks) rank.notes = {};
+    loop.stop();
+  }
+
+  void add(std::size_t count) {
+    for (; count > 0; --count) ranks.emplace_back(loop, token, place(ranks.size()), settings);
+  }
+
+  // With the first `count` ranks.
+  void enter(std::size_t count) {
+    seats = static_cast<std::uint32_t>(count);
+    attempt = {attempt.epoch + 1};
+    stop = {};
+    std::vector<Endpoint> endpoints;
+    endpoints.reserve(count);
+    for (std::size_t i = 0; i < count; ++i) endpoints.push_back(ranks[i].exchange.endpoint());
+    for (std::size_t i = 0; i < count; ++i) ranks[i].exchange.enter(attempt.epoch, endpoints);
+  }
+
+  // Gives each share to a rank, or with `some_absent` perhaps to none.
+  void deal(std::uint32_t shares, std::size_t floats, bool some_absent = false) {
+    std::vector<Floats> leaves(shares);
+    for (Rank& rank : ranks) {
+      rank.terms = {shares, {}, placed(vector_of(Floats(floats, 7)), rank.gpu), false, true};
+    }
+    for (std::uint32_t share = 0; share < shares; ++share) {
+      if (some_absent && random() % 3 == 0) continue;
+      Rank& rank = ranks[random() % seats];
+      leaves[share] = noisy_floats(floats, random());
+      rank.terms.nodes[{share, share + 1}] = placed(vector_of(leaves[share]), rank.gpu);
+    }
+    expected = pairwise_sum(leaves);
+    expected.resize(floats);
+  }
+
+  void deal_in_place(std::size_t floats, bool quantized = false) {
+    std::vector<Floats> leaves;
+    for (std::uint32_t seat = 0; seat < seats; ++seat) {
+      const Bytes vector =
+          placed(vector_of(leaves.emplace_back(noisy_floats(floats, random()))), ranks[seat].gpu);
+      ranks[seat].terms = {seats, {{{seat, seat + 1}, vector}}, vector, quantized, true};
+    }
+    expected = pairwise_sum(leaves);
+  }
+
+  void start(bool supplied = true) {
+    ++attempt.round;
+    for (std::uint32_t seat = 0; seat < seats; ++seat) {
+      Rank& rank = ranks[seat];
+      rank.supply.size = supplied ? rank.terms.result.size() : 0;
+      rank.supply.note = Bytes::copy_of(std::to_string(seat));
+      rank.supply.has_note = true;
+      rank.notes = std::async(std::launch::async, &Exchange::all_reduce, &rank.exchange,
+                              Exchange::Call{attempt, 0, seat, rank.terms}, std::cref(rank.supply),
+                              stop.get_token());
+    }
+  }
+
+  void check() {
+    for (std::uint32_t seat = 0; seat < seats; ++seat) {
+      BOOST_REQUIRE(ranks[seat].notes.wait_for(patience) == std::future_status::ready);
+      const auto notes = ranks[seat].notes.get();
+      BOOST_CHECK(notes.size() == seats && notes.back().chars() == std::to_string(seats - 1));
+      BOOST_CHECK(same_bits(device::on_host(ranks[seat].terms.result), expected));
+    }
+  }
+
+  // Returns whether NCCL moved anything.
+  bool sum() {
+    const Calls moves("moves");
+    start();
+    check();
+    return moves.count() > 0;
+  }
+
+  bool all_fail_with(Fault kind) {
+    return std::all_of(ranks.begin(), ranks.begin() + seats,
+                       [&](Rank& rank) { return fails_with(kind, [&] { rank.notes.get(); }); });
+  }
+
+  // A small inbox, for many turns.
+  NcclSettings settings{.timeout = patience, .abort_timeout = patience, .inbox_size = 1 << 18};
+  net::EventLoop loop{"test"};
+  net::Token token = net::Token::generate();
+  std::deque<Rank> ranks;
+  std::uint32_t seats = 0;
+  Attempt attempt;
+  std::stop_source stop;
+  std::mt19937 random{1};  // NOLINT(bugprone-random-generator-seed)
+  Floats expected;
+};
+
+}  // namespace
+
+BOOST_FIXTURE_TEST_SUITE(gpu_collective_test, Ring)
+
+BOOST_AUTO_TEST_CASE(the_bits_are_those_of_the_tree_whoever_has_the_shares) {
+  add(4);
+  for (std::uint32_t seed = 0; seed < 40; ++seed) {
+    BOOST_TEST_INFO_SCOPE("seed " << seed);
+    random.seed(seed);
+    const Calls connections("setup");
+    if (seed % 10 == 0) enter(1 + (seed / 10));
+    deal(static_cast<std::uint32_t>(1 + (random() % 12)),
+         1 + (random() % (seed % 4 == 0 ? 50 : 50'000)), seed % 2 == 1);
+    sum();
+    sum();  // The nodes are as they were.
+    deal_in_place(1 + (random() % 100'000));
+    const bool used_nccl = sum();
+    if (!has_double()) continue;
+    BOOST_CHECK(used_nccl == (seats > 1));
+    BOOST_CHECK(std::cmp_equal(connections.count(), seed % 10 == 0 && seats > 1 ? seats : 0));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(staging_gives_the_same_bits_if_one_rank_may_not_use_nccl_or_two_share_a_gpu) {
+  add(2);
+  ranks.emplace_back(loop, token, place(0), settings);
+  settings.is_allowed = false;
+  add(1);
+  for (const std::size_t count : {3UL, 4UL}) {
+    enter(count);
+    deal(7, 300'001);
+    BOOST_CHECK(!sum());
+    deal_in_place(9);
+    BOOST_CHECK(!sum());
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_quantized_sum_is_that_of_the_cpu) {
+  add(2);
+  for (const bool on_cpu : {true, false}) {
+    for (std::size_t i = 0; i < 2; ++i) ranks[i].gpu = on_cpu ? std::nullopt : place(i);
+    const Floats from_cpu = expected;
+    enter(2);
+    random.seed(1);
+    deal_in_place(30'001, true);
+    start();
+    expected = from_cpu;
+    if (!on_cpu) break;
+    for (Rank& rank : ranks) rank.notes.get();
+    expected.assign(ranks[0].terms.result.floats().begin(), ranks[0].terms.result.floats().end());
+  }
+  check();
+}
+
+BOOST_AUTO_TEST_CASE(ranks_on_different_kinds_of_device_are_told_so) {
+  add(2);
+  ranks[1].gpu.reset();
+  enter(2);
+  deal_in_place(10);
+  start();
+  BOOST_CHECK(all_fail_with(Fault::protocol));
+}
+
+BOOST_AUTO_TEST_CASE(an_abort_in_the_middle_loses_nothing) {
+  add(3);
+  enter(3);
+  seats = 2;  // The third has no shares, and never gets ready.
+  deal(6, 200'000);
+  seats = 3;
+  start(false);
+  for (Rank& rank : ranks) {
+    rank.supply.size = rank.terms.result.size() / (&rank == &ranks.back() ? 2 : 1);
+    rank.exchange.wake();
+  }
+  await([&] {
+    return device::on_host(ranks[0].terms.result.slice(0, 4)).floats()[0] == expected[0];
+  });
+  stop.request_stop();
+  BOOST_CHECK(all_fail_with(Fault::aborted));
+  enter(2);
+  sum();
+}
+
+BOOST_AUTO_TEST_CASE(nothing_is_read_or_written_before_the_callers_stream_is_through,
+                     *with_double()) {
+  for (const bool is_allowed : {true, false}) {
+    Ring ring;
+    ring.settings.is_allowed = is_allowed;
+    ring.add(2);
+    ring.enter(2);
+    ring.deal_in_place(50'000);
+    const Bytes vector = ring.ranks[0].terms.result;
+    const Bytes values = placed(vector);
+    device::copy(vector, vector_of(Floats(50'000)));
+    const auto writer = device::gpu(0).make_stream();
+    Gate gate(*writer);
+    writer->copy(vector, values);
+    ring.ranks[0].supply.stream = writer->id();
+    const Calls looks("query_stream");
+    ring.start();
+    await([&] { return looks.count() > 200; });
+    BOOST_CHECK(same_bits(device::on_host(vector), Floats(50'000)));
+    gate.open();
+    ring.check();
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_stop_ends_a_set_up_or_a_move_that_hangs, *with_double()) {
+  add(3);
+  for (const char* stage : {"setup", "moves"}) {
+    enter(3);
+    deal(5, 100'000);
+    {
+      const Failing stuck(stage, double_hangs, 2);
+      const Calls reached(stage);
+      const Calls aborts("ncclCommAbort");
+      start();
+      await([&] { return reached.count() >= 3; });
+      stop.request_stop();
+      BOOST_CHECK(all_fail_with(Fault::aborted) && aborts.count() == 3);
+    }
+    enter(3);
+    BOOST_CHECK(sum());
+  }
+}
+
+BOOST_AUTO_TEST_CASE(where_nccl_fails_on_one_rank_all_turn_to_the_links_until_the_next_epoch,
+                     *with_double()) {
+  settings.timeout = 2s;
+  add(3);
+  const std::vector<std::tuple<const char*, int, int>> failures{
+      {"ncclGetUniqueId", nccl_system_error, 0},
+      {"ncclCommInitRankConfig", nccl_system_error, 1},
+      {"setup", nccl_system_error, 2},
+      {"moves", nccl_system_error, 7},
+      {"moves", double_hangs, 7}};
+  for (const auto& [function, status, passing] : failures) {
+    BOOST_TEST_INFO_SCOPE(function << " " << status);
+    enter(3);
+    deal(5, 200'000);
+    const Failing once(function, status, passing, 1);
+    sum();
+    BOOST_CHECK(!sum());
+  }
+  Ring patient;
+  patient.add(2);
+  patient.enter(2);
+  patient.deal_in_place(500'000);
+  {
+    const Failing late("moves", nccl_system_error, 6, 1);
+    patient.start();
+    BOOST_CHECK(patient.all_fail_with(Fault::aborted));  // Part of the addends is overwritten.
+  }
+  patient.deal_in_place(500'000);
+  BOOST_CHECK(!patient.sum());
+  patient.enter(2);
+  patient.deal_in_place(500'000);
+  BOOST_CHECK(patient.sum());
+}
+
+BOOST_AUTO_TEST_CASE(a_broken_gpu_is_an_error_of_its_rank, *with_double()) {
+  add(1);
+  enter(1);
+  deal(3, 1000);
+  sum();
+  const Failing broken("launch", 214);
+  start();
+  BOOST_CHECK(all_fail_with(Fault::gpu));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+}  // namespace roost::test
