@@ -21,7 +21,7 @@ BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmak
   test-kubernetes test-network test-skypilot test-verbs test-vendors test-gpu doubles \
   sanitize build-sanitized fuzz lint format \
   bench bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster \
-  bench-buffers clean
+  bench-buffers bench-tensors clean
 
 train: install
 	roost train --inject kill:step=100 --inject kill:step=200,role=lighthouse \
@@ -43,6 +43,10 @@ test-python: doubles $(VENV)/.test
 
 test-slow: doubles $(VENV)/.test build/titan/.installed
 	pytest -m slow
+
+test-vendors: install $(VENV)/.test $(VENV)/.lint
+	tests/vendors/install.sh
+	pytest tests/vendors
 
 test-gpu: doubles $(VENV)/.test
 	python -c 'import roost._device as d, sys; sys.exit(d.why_no_gpu())'
@@ -122,7 +126,8 @@ format: $(VENV)/.lint
 
 ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-bench: bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster bench-buffers
+bench: bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster \
+  bench-buffers bench-tensors
 
 bench-actors: install build/peers/.installed
 	cmake --build build/dev --target roost-latency
@@ -149,6 +154,9 @@ bench-cluster: install $(VENV)/.test
 
 bench-buffers: install build/peers/.installed
 	$(ISOLATED) python bench/buffers.py build/peers/bin/python
+
+bench-tensors: install build/peers/.installed
+	$(ISOLATED) python bench/tensors.py build/peers/bin/python
 
 build/peers/.installed: bench/peers.txt
 	$(PYTHON) -m venv build/peers

@@ -11,6 +11,15 @@ if TYPE_CHECKING:
     import torch
 
 
+_has_had_gpus = False
+
+
+def expect_gpus() -> None:
+    """The launcher has seen some here, so their absence is a fault."""
+    global _has_had_gpus
+    _has_had_gpus = True
+
+
 def local_device() -> torch.device:
     """This proc's GPU, which becomes torch's current one, or the CPU where there is none to use.
 
@@ -35,11 +44,18 @@ def why_no_gpu() -> str | None:
     if survey.is_broken:
         raise _core.GpuError(f"{survey.why_none}; to do without GPUs, set GPU_PLATFORM=none")
     if not survey.gpus:
+        if _has_had_gpus and not _are_gpus_hidden():
+            raise _core.GpuError(f"this host's GPUs are gone: {survey.why_none}")
         return survey.why_none
     if (survey.platform is _core.Platform.ROCM) != bool(torch.version.hip):
         return f"torch {torch.__version__} is not built for {survey.release}"
     torch.cuda.init()  # type: ignore[no-untyped-call]  # Says so if the driver is too old for it.
     return None
+
+
+def _are_gpus_hidden() -> bool:
+    lists = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP", "ROCR"))
+    return os.environ.get("GPU_PLATFORM", "").lower() == "none" or bool({"", "-1"} & {*lists})
 
 
 def _local_rank() -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import asdict, dataclass, field, replace
@@ -76,6 +77,17 @@ def take_inventory(thorough: bool = False) -> Inventory:
         cause = f"a process that started the driver ended with status {probe.returncode}: {last}"
         return Inventory(why_none=cause, is_broken=True)
     return Inventory(**{**found, "gpus": [Gpu(**gpu) for gpu in found["gpus"]]})
+
+
+def platform_of_torch() -> str | None:
+    """The one that it is built for, if it is installed. Its import would take seconds."""
+    spec = importlib.util.find_spec("torch")
+    try:
+        facts = Path((spec and spec.origin) or "").with_name("version.py").read_text()
+    except (OSError, ValueError):
+        return None
+    built = re.search(r"^(cuda|hip)\b[^=\n]*= *['\"]", facts, re.MULTILINE)
+    return "none" if built is None else {"cuda": "cuda", "hip": "rocm"}[built[1]]
 
 
 def _prefer_torchs_libraries() -> None:

@@ -3,8 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <condition_variable>
 #include <csignal>
-#include <future>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -14,6 +15,17 @@
 #include "device/driver.hpp"
 
 namespace roost::collective {
+namespace {
+
+constexpr Duration between_looks = std::chrono::microseconds(200);
+constexpr Duration usual_abort = std::chrono::seconds(1);
+
+template <typename T>
+bool is_ready_by(const std::future<T>& future, Time deadline) {
+  return future.wait_until(deadline) == std::future_status::ready;
+}
+
+}  // namespace
 
 Nccl::Nccl(const Library& library) : path_(library.path()) {
   api::NcclTable& table = *this;
@@ -51,29 +63,65 @@ bool Nccl::is_done(int status, std::string_view action) const {
                                   detail.empty() ? "" : ": ", detail));
 }
 
+bool Nccl::is_settled(api::Handle communicator) const {
+  int state = api::nccl_success;
+  is_done(ncclCommGetAsyncError(communicator, &state), "tell its state");
+  if (!is_done(state, "go on")) return false;
+  // Before 2.26, only such a call frees the job, which lies in this thread's storage.
+  int ranks = 0;
+  return is_done(ncclCommCount(communicator, &ranks), "go on");
+}
+
 Communicator::Communicator(int gpu, std::string invitation, std::uint32_t rank, std::uint32_t ranks)
     : gpu_(gpu), invitation_(std::move(invitation)), stream_(device::gpu(gpu).make_stream()) {
   api::UniqueId id{};
   if (invitation_.size() != id.bytes.size()) throw Error(Fault::protocol, "a bad invitation came");
   std::ranges::copy(invitation_, id.bytes.begin());
-  api::Config config;
-  const device::OnGpu here(gpu_);
-  nccl_.is_done(nccl_.ncclCommInitRankConfig(&handle_, static_cast<int>(ranks), id,
-                                             static_cast<int>(rank), &config),
-                "connect");
+  std::promise<api::Handle> connected;
+  connected_ = connected.get_future();
+  std::packaged_task<void()> life([=, &nccl = nccl_, ending = ending_.get_token(), stream = stream_,
+                                   connected = std::move(connected)]() mutable {
+    std::optional<device::OnGpu> here;
+    api::Handle handle = nullptr;
+    try {
+      here.emplace(gpu);
+      api::Config config;
+      nccl.is_done(nccl.ncclCommInitRankConfig(&handle, static_cast<int>(ranks), id,
+                                               static_cast<int>(rank), &config),
+                   "connect");
+      while (!ending.stop_requested() && !nccl.is_settled(handle)) {
+        std::this_thread::sleep_for(between_looks);
+      }
+      connected.set_value(handle);
+    } catch (const Error&) {
+      connected.set_exception(std::current_exception());
+    }
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any().wait(lock, ending, [] { return false; });
+    if (handle != nullptr) nccl.ncclCommAbort(handle);
+  });
+  ended_ = life.get_future();
+  std::thread(std::move(life)).detach();
 }
 
-Communicator::~Communicator() { ROOST_ASSERT(handle_ == nullptr); }
+Communicator::~Communicator() { ROOST_ASSERT(ending_.stop_requested()); }
 
 bool Communicator::poll() {
-  int state = api::nccl_success;
-  nccl_.is_done(nccl_.ncclCommGetAsyncError(handle_, &state), "tell its state");
-  return nccl_.is_done(state, "go on");
+  if (handle_ == nullptr) {
+    if (is_ready_by(connected_, {})) handle_ = connected_.get();
+    return handle_ != nullptr;
+  }
+  const device::OnGpu here(gpu_);
+  if (!nccl_.is_settled(handle_)) return false;
+  is_launching_ = false;
+  return true;
 }
 
 void Communicator::begin(std::span<const Move> moves) {
   const device::OnGpu here(gpu_);
   auto* const stream = reinterpret_cast<api::Handle>(stream_->id());  // NOLINT(*-no-int-to-ptr)
+  is_launching_ = true;
   nccl_.is_done(nccl_.ncclGroupStart(), "send");
   for (const auto& [way, to, memory] : moves) {
     const auto peer = static_cast<int>(to);
@@ -89,21 +137,20 @@ void Communicator::begin(std::span<const Move> moves) {
 }
 
 void Communicator::abort(Duration patience) {
-  if (handle_ == nullptr) return;
-  std::packaged_task<void()> task(
-      [&nccl = nccl_, gpu = gpu_, stream = stream_, handle = std::exchange(handle_, nullptr)] {
-        const device::OnGpu here(gpu);
-        nccl.ncclCommAbort(handle);
-        stream->finish();
-      });
-  std::future<void> aborted = task.get_future();
-  std::thread aborting(std::move(task));
-  if (aborted.wait_for(patience) == std::future_status::ready) {
-    aborting.join();
-    aborted.get();
-    return;
+  if (!ending_.request_stop()) return;
+  const Time began = Clock::now();
+  // The abort itself may wait until this host's other ranks get to theirs. That does no harm once
+  // the stream is empty, and nothing is on its way there.
+  if (!is_launching_ || is_ready_by(ended_, began + patience)) {
+    std::packaged_task<void()> finish([stream = stream_] { stream->finish(); });
+    std::future<void> finished = finish.get_future();
+    std::thread(std::move(finish)).detach();
+    if (is_ready_by(finished, began + patience)) {
+      ended_.wait_until(began + std::min(patience, usual_abort));
+      finished.get();
+      return;
+    }
   }
-  aborting.detach();
   // Whoever would catch the error may be waiting for the GPU, and so may an exit.
   std::thread([patience] {
     std::this_thread::sleep_for(patience);

@@ -3,8 +3,10 @@
 // NCCL and RCCL, as a way to move bytes between GPUs. What they report is a Fault::system.
 
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <span>
+#include <stop_token>
 #include <string>
 
 #include "base/library.hpp"
@@ -26,6 +28,8 @@ class Nccl : public api::NcclTable {
   std::string invite(int gpu) const;
   // False while the work goes on.
   bool is_done(int status, std::string_view action) const;
+  // Whether its set-up, or the launch of its last group, is over. For the thread that began that.
+  bool is_settled(api::Handle communicator) const;
 
  private:
   std::string path_;
@@ -40,7 +44,8 @@ struct Move {
   Bytes memory;
 };
 
-// No call but abort() blocks. For one thread at a time.
+// No call but abort() blocks. For one thread at a time. A thread of its own sets it up and aborts
+// it, since some versions block in both for peers, whatever they are asked.
 class Communicator {
  public:
   Communicator(int gpu, std::string invitation, std::uint32_t rank, std::uint32_t ranks);
@@ -66,7 +71,11 @@ class Communicator {
   int gpu_;
   std::string invitation_;
   std::shared_ptr<device::Stream> stream_;
-  api::Handle handle_ = nullptr;
+  std::stop_source ending_;
+  std::future<api::Handle> connected_;
+  std::future<void> ended_;
+  api::Handle handle_ = nullptr;  // Once it is connected.
+  bool is_launching_ = false;
 };
 
 }  // namespace roost::collective

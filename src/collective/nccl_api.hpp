@@ -34,6 +34,7 @@ constexpr int nccl_bytes = 0;
   X(ncclGetUniqueId, (UniqueId*))                                   \
   X(ncclCommInitRankConfig, (Handle*, int, UniqueId, int, Config*)) \
   X(ncclCommGetAsyncError, (Handle, int*))                          \
+  X(ncclCommCount, (Handle, int*))                                  \
   X(ncclCommAbort, (Handle))                                        \
   X(ncclGroupStart, ())                                             \
   X(ncclGroupEnd, ())                                               \

@@ -8,7 +8,7 @@
 namespace roost::device {
 namespace {
 
-std::vector<std::string> hip_versions() { return {"", ".7", ".6", ".5"}; }
+std::vector<std::string> hip_versions() { return {"", ".7", ".6"}; }
 
 class Rocm final : public Driver {
  public:
@@ -65,7 +65,7 @@ class Rocm final : public Driver {
     rtc.hiprtcDestroyProgram(&program);
     if (status == 0) return output;
     throw Error(Fault::gpu, text("hiprtc cannot compile for this GPU (error {}); check that this "
-                                 "ROCm supports it: {}",
+                                 "ROCm supports it. {}",
                                  status, output.c_str()));
   }
 

@@ -33,7 +33,7 @@ Nearness nearness(const std::string& one, const std::string& other) {
   const auto first = std::filesystem::canonical(one, unknown);
   const auto second = std::filesystem::canonical(other, unknown);
   if (first.empty() || second.empty()) return {};
-  const auto fork = std::mismatch(first.begin(), first.end(), second.begin(), second.end()).first;
+  const auto fork = std::ranges::mismatch(first, second).in1;
   return {std::distance(first.begin(), fork), socket_of(first) == socket_of(second),
           -std::abs(bus_of(first) - bus_of(second))};
 }

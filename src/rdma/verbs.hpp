@@ -61,7 +61,7 @@ struct VerbsPort {
   std::shared_ptr<ibv_context> context;
   ibv_device_attr limits{};
   std::uint8_t number = 0;
-  ibv_port_attr facts{};
+  ibv_port_attr facts{.max_mtu = IBV_MTU_256, .active_mtu = IBV_MTU_256};
   std::uint8_t gid_index = 0;
   ibv_gid gid{};
 

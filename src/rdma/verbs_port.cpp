@@ -80,7 +80,7 @@ bool choose_gid(VerbsPort& port, std::optional<std::uint8_t> wanted) {
   int best = -1;
   for (int index = 0; index < std::min(port.facts.gid_tbl_len, 256); ++index) {
     ibv_gid_entry entry{};
-    if (wanted.value_or(index) != index ||
+    if ((wanted && std::cmp_not_equal(*wanted, index)) ||
         VerbsLibrary::get().query_gid(port.context.get(), port.number,
                                       static_cast<std::uint32_t>(index), &entry, 0,
                                       sizeof(entry)) != 0 ||

@@ -31,6 +31,7 @@ class VerbsQueuePair final : public QueuePair {
             owned(verbs_.create_cq(port_.context.get(), queue_depth, nullptr, events_.get(), 0),
                   verbs_.destroy_cq, "make a completion queue")),
         queues_(create()) {
+    // NOLINTNEXTLINE(*-invalid-enum-default-initialization): the mask leaves the MTU out.
     modify({.qp_state = IBV_QPS_INIT,
             .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
             .port_num = port_.number},
@@ -67,6 +68,7 @@ class VerbsQueuePair final : public QueuePair {
         IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
             IBV_QP_MIN_RNR_TIMER);
     const int reads = std::min<int>(other.reads_served, port_.limits.max_qp_init_rd_atom);
+    // NOLINTNEXTLINE(*-invalid-enum-default-initialization)
     modify({.qp_state = IBV_QPS_RTS,
             .sq_psn = first_packet_,
             .max_rd_atomic = static_cast<std::uint8_t>(reads),

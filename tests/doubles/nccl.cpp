@@ -66,6 +66,7 @@ class Comm {
     for (const int socket : sockets_) ::close(socket);
   }
 
+  int ranks() const { return static_cast<int>(sockets_.size()); }
   bool has_peer(int peer) const { return peer != rank_ && std::cmp_less(peer, sockets_.size()); }
 
   std::atomic<int> state = nccl_in_progress;
@@ -212,6 +213,11 @@ int ncclCommInitRankConfig(Handle* comm, int ranks, UniqueId id, int rank, Confi
 int ncclCommGetAsyncError(Handle comm, int* state) {
   *state = static_cast<Comm*>(comm)->state;
   return nccl_success;
+}
+
+int ncclCommCount(Handle comm, int* ranks) {
+  *ranks = static_cast<Comm*>(comm)->ranks();
+  return static_cast<Comm*>(comm)->state == nccl_success ? nccl_success : invalid_usage;
 }
 
 int ncclCommAbort(Handle comm) {

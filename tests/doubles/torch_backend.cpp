@@ -29,7 +29,8 @@ extern "C" {
 ROOST_DRIVER_FUNCTIONS(ROOST_DECLARE_CUDA)
 ROOST_CUDA_FUNCTIONS(ROOST_DECLARE)
 
-// For the package beside this file.
+// For the package beside this file, to which a reference is a pointer.
+// NOLINTBEGIN(clang-diagnostic-return-type-c-linkage)
 int& backend_device() {
   thread_local int device = 0;
   return device;
@@ -39,6 +40,7 @@ Handle& backend_stream() {
   thread_local Handle stream = nullptr;
   return stream;
 }
+// NOLINTEND(clang-diagnostic-return-type-c-linkage)
 }
 
 namespace {

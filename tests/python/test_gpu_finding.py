@@ -106,6 +106,8 @@ def test_a_broken_driver_is_no_reason_for_the_cpu(tmp_path):
         (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "ECC"),
         (RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable"), "lost"),
         (GpuError("cannot copy: unknown error (HIP error 999)"), "lost"),
+        (GpuError("cannot start libcuda: system not yet initialized"), "cannot be used"),
+        (GpuError("cannot copy: device-side assert triggered"), None),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), None),
         (RuntimeError("the parser ran out of memory"), None),
         (ValueError("CUDA error: out of memory"), None),

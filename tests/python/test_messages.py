@@ -27,12 +27,14 @@ def same(value):
 
 
 def shared_messages():
-    """Those that this process has mapped or open."""
-    links = []
+    """The inodes of those that this process has mapped or open."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    inodes = {int(line.split()[4]) for line in lines if "memfd:roost-message" in line}
     for entry in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):  # Another thread has closed it.
-            links.append(str(entry.readlink()))
-    return "".join([Path("/proc/self/maps").read_text(), *links]).count("memfd:roost-message")
+            if "memfd:roost-message" in str(entry.readlink()):
+                inodes.add(entry.stat().st_ino)
+    return inodes
 
 
 @pytest.fixture
@@ -55,15 +57,16 @@ def test_buffers_of_any_size_arrive_whole_and_writable(worker, size):
 def test_a_large_array_is_shared_on_one_host_and_each_rank_has_its_own_view(workers):
     def mutate(array):
         array[:10] += 1
-        return int(array.sum()), shared_messages()
+        return int(array.sum()), len(shared_messages())
 
+    earlier = shared_messages()  # Other tests may have kept what they received.
     array = np.ones(1 << 20, np.int64)
     future = workers.run.call(mutate, array)
     array[:] = 0  # The message is a snapshot.
     assert list(future.get().values()) == [((1 << 20) + 10, 1)] * 6
     wait_for(lambda: not any(workers.run.call(shared_messages).get().values()))
     gc.collect()
-    wait_for(lambda: not shared_messages())
+    wait_for(lambda: shared_messages() <= earlier)
 
 
 def test_arrays_that_a_receiver_keeps_are_not_overwritten_by_later_ones(spawn_procs):

@@ -258,6 +258,25 @@ BOOST_AUTO_TEST_CASE(a_stop_ends_a_set_up_or_a_move_that_hangs, *with_double()) 
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_set_up_or_an_idle_abort_that_blocks_is_left_behind, *with_double()) {
+  add(2);
+  enter(2);
+  deal(3, 1000);
+  {
+    const Failing stuck("ncclCommInitRankConfig", double_hangs, 1, 1);
+    const Calls reached("ncclCommInitRankConfig");
+    start();
+    await([&] { return reached.count() == 2; });
+    stop.request_stop();
+    BOOST_CHECK(all_fail_with(Fault::aborted));
+    enter(2);
+    BOOST_CHECK(sum());
+  }
+  const Failing waits_for_peers("ncclCommAbort", double_hangs, 0, 1);
+  enter(2);
+  BOOST_CHECK(sum());
+}
+
 BOOST_AUTO_TEST_CASE(where_nccl_fails_on_one_rank_all_turn_to_the_links_until_the_next_epoch,
                      *with_double()) {
   settings.timeout = 2s;

@@ -97,7 +97,10 @@ struct Trainer {
     if (pinned.empty()) pinned = device::at(gpu).allocate_pinned(vector.size());
     for (const auto& [begin, end] : {std::pair(0UL, floats / 2), std::pair(floats / 2, floats)}) {
       crashed = begin > 0 && model.step + 1 == crash_step;
-      if (crashed) return stream->finish();
+      if (crashed) {
+        stream->finish();
+        return;
+      }
       model.write_gradient(share, pinned.floats(), begin, end);
       const std::size_t offset = begin * sizeof(float);
       const std::size_t size = (end - begin) * sizeof(float);

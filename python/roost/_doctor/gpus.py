@@ -2,25 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
-import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from roost._doctor.findings import Finding, failure, fine, warning
 from roost._gpus import Inventory
-
-
-def platform_of_torch() -> str | None:
-    """The one that it is built for, if it is installed. Its import would take seconds."""
-    spec = importlib.util.find_spec("torch")
-    try:
-        facts = Path((spec and spec.origin) or "").with_name("version.py").read_text()
-    except (OSError, ValueError):
-        return None
-    built = re.search(r"^(cuda|hip)\b[^=\n]*= *['\"]", facts, re.MULTILINE)
-    return "none" if built is None else {"cuda": "cuda", "hip": "rocm"}[built[1]]
 
 
 def check_gpus(found: Inventory, torch: str | None) -> Iterator[Finding]:

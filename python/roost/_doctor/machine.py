@@ -19,8 +19,8 @@ from pathlib import Path
 from roost import _core
 from roost._addresses import address_of_interface, is_own, numeric_host
 from roost._doctor.findings import Finding, failure, fine, warning
-from roost._doctor.gpus import check_gpus, platform_of_torch
-from roost._gpus import take_inventory
+from roost._doctor.gpus import check_gpus
+from roost._gpus import platform_of_torch, take_inventory
 from roost._tokens import read_token
 
 _FEW_DESCRIPTORS = 4096

@@ -20,12 +20,15 @@ class GpuTrouble(NamedTuple):
 
 _TROUBLES = {
     r"out of memory|OutOfMemory|ALLOC_FAILED": GpuTrouble("the GPU has run out of memory", True),
-    r"\bECC|uncorrectable": GpuTrouble("the GPU has an uncorrectable error (ECC or NVLink)", False),
+    r"\bECC|uncorrectable|over nvlink": GpuTrouble(
+        "the GPU has an uncorrectable error (ECC or NVLink)", False
+    ),
     r"stuck in a collective|timed out and was terminated": GpuTrouble("the GPU hangs", False),
-    r"unknown error|busy or unavailable|-capable device|GPUs are available|no GPU to use": (
+    r"unknown error|busy or unavailable|-capable device|GPUs are (available|gone)|no GPU to": (
         GpuTrouble("the GPU is lost", False)
     ),
 }
+_FROM_A_KERNEL = re.compile(r"illegal|misaligned|assert|launch failure", re.IGNORECASE)
 
 
 def gpu_trouble(error: BaseException) -> GpuTrouble | None:
@@ -42,4 +45,6 @@ def gpu_trouble(error: BaseException) -> GpuTrouble | None:
             for pattern, trouble in _TROUBLES.items():
                 if re.search(pattern, str(each)):
                     return trouble
+            if isinstance(each, GpuError) and not _FROM_A_KERNEL.search(str(each)):
+                return GpuTrouble("the GPU cannot be used", False)
     return None

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from roost._core import Reason, admit_descendants_of
+from roost._device import expect_gpus
 from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired, Started
 from roost._launch.files import fetch_checkpoints
 from roost._launch.gpu_faults import gpu_trouble
@@ -89,6 +90,8 @@ class TrainerActor(JobMember):
     def run(self, meeting: Meeting) -> None:
         member = self._membership
         set_variables(self._plan, self._site, member.replica, self._rank, meeting)
+        if self._site.gpus.gpus:
+            expect_gpus()
         try:
             on_main_thread(self._run_program)
         except (JobOver, Left) as ending:

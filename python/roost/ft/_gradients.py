@@ -41,6 +41,9 @@ class Gradients(Layout):
         for name, parameter in model.named_parameters():
             if not is_usable(parameter.device):
                 raise ValueError(f"{name} is on {parameter.device}, not on the CPU or a GPU")
+            mesh = getattr(parameter, "device_mesh", None)
+            if mesh is not None and mesh.device_type != parameter.device.type:
+                raise ValueError(f"{name} is offloaded from its mesh; do without CPUOffloadPolicy")
             if not parameter.requires_grad:
                 self._frozen[name] = parameter
             elif parameter.is_floating_point():

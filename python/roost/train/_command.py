@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
-from roost._gpus import take_inventory
+from roost._gpus import platform_of_torch, take_inventory
 from roost._launch.display import say
 from roost._launch.endings import JobFailed
 from roost._launch.launch import run_job
@@ -53,8 +53,8 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
         raise InputError(f"--warmup {warmup} is more than --steps {settings.steps}")
     usual_lr = 3e-3 if settings.model == "llama3-tiny" else 3e-4
     settings = replace(settings, lr=usual_lr if settings.lr is None else settings.lr, warmup=warmup)
-    if settings.device == "cuda" and job.is_local and not (found := take_inventory()).gpus:
-        raise InputError(f"--device cuda needs a GPU: {found.why_none}")
+    if settings.device != "cpu" and job.is_local:
+        _check_gpus(settings.device)
     sync = job.sync or "step"
     job = replace(job, sync=sync, batch=job.batch or ("exact" if sync == "step" else "elastic"))
     folder = RunFolder(job.folder_name())
@@ -170,6 +170,14 @@ def _checked_model(
             "use fewer replicas or a smaller model"
         )
     return model
+
+
+def _check_gpus(wish: str) -> None:
+    if not (found := take_inventory()).gpus:
+        if wish == "cuda":
+            raise InputError(f"--device cuda needs a GPU: {found.why_none}")
+    elif wish == "auto" and platform_of_torch() != found.platform:
+        say(f"This torch is not built for {found.release}, so the GPUs stay unused.")
 
 
 def _has_gpus(settings: TrainSettings) -> bool:
