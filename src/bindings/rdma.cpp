@@ -1,4 +1,5 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -6,8 +7,10 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "bindings/blocks.hpp"
 #include "bindings/support.hpp"
 #include "net/codec.hpp"
+#include "rdma/block_read.hpp"
 #include "rdma/station.hpp"
 
 namespace roost::bindings {
@@ -50,6 +53,21 @@ using TransferTuple = std::tuple<bool, rdma::Handle, MemoryTuple, std::uint64_t>
 rdma::Transfer transfer_from(const TransferTuple& given) {
   const auto& [writes, handle, local, offset] = given;
   return {writes ? rdma::Direction::write : rdma::Direction::read, handle, bytes_at(local), offset};
+}
+
+// The fields of a BlockRead.
+using BlockReadTuple = std::tuple<rdma::Handle, std::uint64_t, BlockPair, BlockPair, MemoryTuple,
+                                  BlockPair, std::size_t>;
+
+std::vector<rdma::Transfer> transfers_from(const std::vector<BlockReadTuple>& reads) {
+  std::vector<rdma::Transfer> transfers;
+  for (const auto& [handle, offset, held, part, local, target, element_size] : reads) {
+    const rdma::BlockRead read{handle,           offset,          block_from(held),
+                               block_from(part), bytes_at(local), block_from(target),
+                               element_size};
+    read.add_transfers(transfers);
+  }
+  return transfers;
 }
 
 // Valid while the caller holds a memoryview of it.
@@ -119,6 +137,12 @@ void bind_rdma(nb::module_& module) {
           "run",
           [](Station& self, const std::vector<TransferTuple>& transfers, double timeout) {
             return self.run(convert_each(transfers, transfer_from), to_duration(timeout));
+          },
+          ReleaseGil())
+      .def(
+          "read_blocks",
+          [](Station& self, const std::vector<BlockReadTuple>& reads, double timeout) {
+            self.run(transfers_from(reads), to_duration(timeout));
           },
           ReleaseGil())
       .def(

@@ -16,7 +16,7 @@ from torchft_support import Hashes
 
 SCRIPTS = Path(__file__).parent / "scripts"
 FAIL = "import torch_double; torch_double.fail"
-OUT_OF_MEMORY, ECC, NCCL_SYSTEM_ERROR, HANG = 2, 214, 2, -1
+OUT_OF_MEMORY, NO_DEVICE, ECC, NCCL_SYSTEM_ERROR, HANG = 2, 100, 214, 2, -1
 
 
 def assert_as_without_faults(folder, history, procs=1):
@@ -60,6 +60,12 @@ def test_a_failing_gpu_is_a_named_fault_and_a_failing_nccl_is_none(tmp_path):
         assert faults[0]["kind"] == "gpu"
         assert "uncorrectable error (ECC" in faults[0]["cause"]
 
+        with run.recovering(2) as faults:
+            run.order(0, "start", f"{FAIL}('init', {NO_DEVICE})")
+            run.order(0, "forward", "die()")
+        assert faults[1]["kind"] == "gpu"
+        assert "this host's GPUs are gone" in faults[1]["cause"]
+
         with run.recovering(1) as faults:
             stuck = f"{FAIL}('moves', {HANG}); {FAIL}('ncclCommAbort', {HANG})"
             run.order(1, "committed", stuck)
@@ -70,7 +76,7 @@ def test_a_failing_gpu_is_a_named_fault_and_a_failing_nccl_is_none(tmp_path):
         run.wait_for(lambda: "without NCCL: it cannot" in run.stderr + run.stdout, "it fell back")
         run.wait_for_steps(3)
         history = run.stop()
-    assert len(run.events("fault")) == 2
+    assert len(run.events("fault")) == 4
     assert_as_without_faults(tmp_path, history)
 
 
@@ -118,6 +124,12 @@ def test_buffers_on_gpus(tmp_path, shared_memory):
     env = with_gpus(ROOST_SHARED_MEMORY=shared_memory)
     with Command(tmp_path, SCRIPTS / "gpu_buffers.py", env=env) as command:
         assert command.finish().stdout == "[1, 2, 3, 4] [1, 2, 3, 4] [1, 2, 7, 8]\n"
+
+
+@pytest.mark.slow
+def test_distributed_tensors_on_gpus(tmp_path):
+    with Command(tmp_path, SCRIPTS / "gpu_tensors.py", env=with_gpus()) as command:
+        assert command.finish().stdout == "cuda\n"
 
 
 @pytest.mark.slow

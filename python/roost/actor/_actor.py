@@ -18,6 +18,8 @@ from roost.actor._shape import Mesh
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+    from roost.actor._proc_mesh import ProcMesh
+
     # A mesh is typed as its actors' class, so the class is declared with a mesh's own methods.
     class _TypedAsMesh(Mesh):
         def stop(self, reason: str = ...) -> Future[None]: ...
@@ -44,6 +46,9 @@ class Actor(_TypedAsMesh):
     ) -> bool | Awaitable[bool]:
         """Gets each broadcast or port message of this actor's that was lost. False fails it."""
         return False
+
+    def _answer_probe(self) -> None:
+        """Tells a caller that this actor has not ended."""
 
 
 class RemoteMesh(Mesh):
@@ -89,8 +94,9 @@ class RemoteMesh(Mesh):
 class ActorMesh(RemoteMesh):
     """Actors of one class, one on each proc of a mesh. Its attributes are their endpoints."""
 
-    def __init__(self, name: str, procs: Procs, region: _core.Region, cls: type[Actor]) -> None:
-        super().__init__(name, procs, region, _core.random_id())
+    def __init__(self, name: str, procs: ProcMesh, cls: type[Actor]) -> None:
+        super().__init__(name, procs._procs, procs._region, _core.random_id())
+        self._home = procs._name, procs._restart
         self._class_name = cls.__name__
         self._methods = methods_of(cls)
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import math
 import threading
 from collections.abc import Callable, Coroutine
 from types import CoroutineType
@@ -17,7 +18,7 @@ from roost import _core
 from roost._core import Delivery, Ending, Fate
 from roost.actor._context import Instance, running
 from roost.actor._errors import MeshFailure, UndeliverableMessage, format_traceback
-from roost.actor._future import Ends
+from roost.actor._future import Ends, Future
 from roost.actor._main_thread import exit_now, exit_status_for
 from roost.actor._methods import endpoints_of, is_async
 from roost.actor._pickling import pack, unpack
@@ -85,7 +86,7 @@ class _Life:
     async def _result_of(self, result: Any) -> Any:
         raise NotImplementedError
 
-    async def _wait_until(self, ends: Ends, timeout: float) -> None:
+    async def _wait_until(self, ends: Future[Any], timeout: float) -> None:
         raise NotImplementedError
 
     def _construct(self, constructor: list[Callable[[], Any]]) -> None:
@@ -95,9 +96,13 @@ class _Life:
 
     async def _handle(self, letter: Delivery) -> None:
         running.set((self._instance, letter))
-        port, escapes = None, False
+        port, escapes, visit = None, False, None
         try:
             args, kwargs, explicit_port, port = unpack(letter.take_body())
+            if kwargs is None:  # With distributed tensors, whose stream waits until it has ended.
+                visit = args
+                await self._wait_until(ready := visit.ready(), math.inf)
+                args, kwargs = visit.arguments(ready)
             method = getattr(self._actor, letter.name)
             if explicit_port:
                 escapes = True
@@ -107,6 +112,8 @@ class _Life:
                 result = await self._result_of(result)
             if self._here.forked:
                 exit_now(0)
+            if visit is not None:
+                visit.keep(result)
             if explicit_port or self._instance._aborted:
                 return
             if port is not None:
@@ -114,6 +121,8 @@ class _Life:
             elif letter.wants_reply:
                 self._core.reply_to(letter, pack(result))
         except BaseException as error:
+            if visit is not None and visit.fail(error):
+                return
             if self._here.forked:  # The child of a fork must not speak for the actor.
                 exit_now(exit_status_for(error))
             # Cancelling a task that a concurrent endpoint awaits is no grave fault.
@@ -127,6 +136,9 @@ class _Life:
             if not self._instance._aborted:
                 name = f"{self._instance.name}.{letter.name}"
                 (port or self._response_port(letter))._raise_remotely(error, name)
+        finally:
+            if visit is not None:
+                visit.end()
 
     def _response_port(self, letter: Delivery) -> Any:
         return ResponsePort(letter.reply_address) if letter.wants_reply else DroppingPort()
@@ -233,7 +245,7 @@ class _SyncLife(_Life):
     async def _result_of(self, result: Any) -> Any:
         return complete(result)
 
-    async def _wait_until(self, ends: Ends, timeout: float) -> None:
+    async def _wait_until(self, ends: Future[Any], timeout: float) -> None:
         block(ends, timeout)
 
 
@@ -341,6 +353,6 @@ class _AsyncLife(_Life):
     async def _result_of(self, result: Any) -> Any:
         return await result
 
-    async def _wait_until(self, ends: Ends, timeout: float) -> None:
+    async def _wait_until(self, ends: Future[Any], timeout: float) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(ends, timeout)
+            await asyncio.wait_for(ends, timeout if timeout < math.inf else None)

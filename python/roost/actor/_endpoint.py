@@ -14,6 +14,7 @@ from roost.actor._methods import Method, check_arguments
 from roost.actor._pickling import Body, Packed, pack, unpack
 from roost.actor._runtime import Process, process
 from roost.actor._sending import call, cast
+from roost.actor._tensors import DistributedArgument
 from roost.actor._value_mesh import ValueMesh
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ class Endpoint(Generic[P, R]):
 
     def choose(self, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls one actor, picked at random."""
-        return self._call(self._to_random_rank(), self._pack(args, kwargs), _unpack_only)
+        to, index = self._to_random_rank()
+        return self._call(to, self._pack(args, kwargs, None, index), _unpack_only)
 
     def broadcast(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """Calls every actor and wants no reply. An exception there fails the actor."""
@@ -69,6 +71,16 @@ class Endpoint(Generic[P, R]):
         here = process()
         started = call(here, self._to, self._name[0], self._pack(args, kwargs), _core.Gather.EACH)
         return (_Arrival(here, started, self, earlier) for earlier in range(self._size))
+
+    def rref(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Calls every actor, and leaves the tensors of its result there, as distributed tensors."""
+        from roost.tensor._remote import rref
+
+        def send(visit: object) -> None:  # Its loss shows in the result.
+            cast(process(), self._to, self._name[0], pack((visit, None, False, None)), 0)
+
+        self._check(args, kwargs)
+        return rref(self, args, kwargs, send)
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"call the endpoint {self._name[1]} with .call, .call_one or .broadcast")
@@ -88,20 +100,29 @@ class Endpoint(Generic[P, R]):
             started = call(here, to, self._name[0], body, self._gather)
         return CallFuture(here, started, to, self._name, convert)
 
-    def _pack(self, args: Any, kwargs: Any, port: Port[R] | None = None) -> Packed:
-        method = self._method
-        shape = (len(args), *kwargs) if kwargs else len(args)
-        if shape not in self._accepted:
-            given = (None,) * (1 + method.explicit_port + len(args))
-            check_arguments(method.parameters, self._name[1], given, kwargs)
-            if len(self._accepted) < 64:
-                self._accepted.add(shape)
-        return pack((args, kwargs, method.explicit_port, port))
+    def _pack(
+        self, args: Any, kwargs: Any, port: Port[R] | None = None, index: int | None = None
+    ) -> Packed:
+        """For all actors, or the one at `index`."""
+        if ((len(args), *kwargs) if kwargs else len(args)) not in self._accepted:
+            self._check(args, kwargs)
+        try:
+            return pack((args, kwargs, self._method.explicit_port, port))
+        except DistributedArgument:
+            from roost.tensor._remote import send_with_tensors
+        visit = send_with_tensors(self, index, args, kwargs)
+        return pack((visit, None, self._method.explicit_port, port))
 
-    def _to_random_rank(self) -> _core.Addressed:
+    def _check(self, args: Any, kwargs: Any) -> None:
+        given = (None,) * (1 + self._method.explicit_port + len(args))
+        check_arguments(self._method.parameters, self._name[1], given, kwargs)
+        if len(self._accepted) < 64:
+            self._accepted.add((len(args), *kwargs) if kwargs else len(args))
+
+    def _to_random_rank(self) -> tuple[_core.Addressed, int]:
         # Not by `random`, whose state is the user's.
         index = _core.random_id() % self._size
-        return self._mesh._addressed(_core.LetterKind.MESSAGE, self._name[1], index)
+        return self._mesh._addressed(_core.LetterKind.MESSAGE, self._name[1], index), index
 
 
 class _Arrival(CallFuture[R]):
@@ -147,7 +168,9 @@ def as_endpoint(
         raise ValueError(
             f"expected a method of a spawned mesh that lacks @endpoint, not {method!r}"
         )
-    return Endpoint(method._mesh, method._name, Method(None, False, explicit_response_port))
+    return Endpoint(
+        method._mesh, method._name, Method(None, False, explicit_response_port, propagate)
+    )
 
 
 def send(
@@ -160,8 +183,8 @@ def send(
     """Calls all actors, or a random one, and has their results and errors sent to `port`."""
     if selection not in ("all", "choose"):
         raise ValueError(f"the selection is 'all' or 'choose', not {selection!r}")
-    to = endpoint._to if selection == "all" else endpoint._to_random_rank()
-    body = endpoint._pack(tuple(args), dict(kwargs), port)
+    to, index = (endpoint._to, None) if selection == "all" else endpoint._to_random_rank()
+    body = endpoint._pack(tuple(args), dict(kwargs), port, index)
     cast(process(), to, endpoint._name[0], body, running_actor_id())
 
 

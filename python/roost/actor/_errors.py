@@ -79,7 +79,7 @@ def format_traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames is not None and frames.tb_next is not None:
         module = frames.tb_frame.f_globals.get("__name__", "")
-        if not module.startswith(("roost.actor.", "roost._launch.", "runpy")):
+        if not module.startswith(("roost.actor.", "roost.tensor.", "roost._launch.", "runpy")):
             break
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -28,7 +28,9 @@ R = TypeVar("R")
 class EndpointMethod(Generic[P, R]):
     """What `@endpoint` leaves in an actor's class."""
 
-    def __init__(self, function: Callable[..., Any], explicit_port: bool, concurrent: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], explicit_port: bool, concurrent: bool, propagate: Any
+    ) -> None:
         if isinstance(function, EndpointMethod):
             raise ValueError("use either @endpoint or @concurrent_endpoint on a method, once")
         if not callable(function):
@@ -38,10 +40,11 @@ class EndpointMethod(Generic[P, R]):
         self.function = function
         self.explicit_port = explicit_port
         self.concurrent = concurrent
+        self.propagate = propagate
         self.__doc__ = function.__doc__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EndpointMethod, (self.function, self.explicit_port, self.concurrent)
+        return EndpointMethod, (self.function, self.explicit_port, self.concurrent, self.propagate)
 
     if TYPE_CHECKING:
         # A mesh is typed as its actors' class, so that editors complete `mesh.method.call`.
@@ -110,7 +113,7 @@ class _Decorator:
         instrument: bool = True,
     ) -> Any:
         def mark(method: Callable[..., Any]) -> EndpointMethod[Any, Any]:
-            return EndpointMethod(method, explicit_response_port, self._concurrent)
+            return EndpointMethod(method, explicit_response_port, self._concurrent, propagate)
 
         return mark if function is None else mark(function)
 
@@ -120,6 +123,7 @@ endpoint = _Decorator(
     """Lets messages call a method of an actor.
 
     With `explicit_response_port=True` the method gets a Port after `self`, and answers through it.
+    `propagate` is for `rref`, as in `roost.remote`.
     """,
 )
 concurrent_endpoint = _Decorator(
@@ -136,6 +140,7 @@ class Method(NamedTuple):
     parameters: Parameters | None
     is_endpoint: bool
     explicit_port: bool
+    propagate: Any = None
 
 
 def parameters_of(function: Callable[..., Any]) -> Parameters | None:
@@ -180,7 +185,9 @@ def methods_of(cls: type) -> Mapping[str, Method]:
         if inspect.isfunction(value) and not name.startswith("__")
     }
     for name, marked in endpoints_of(cls).items():
-        methods[name] = Method(parameters_of(marked.function), True, marked.explicit_port)
+        methods[name] = Method(
+            parameters_of(marked.function), True, marked.explicit_port, marked.propagate
+        )
     return methods
 
 

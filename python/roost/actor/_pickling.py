@@ -10,6 +10,7 @@ import errno
 import functools
 import importlib
 import io
+import itertools
 import marshal
 import pickle
 import struct
@@ -55,7 +56,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         # Threads that enter one package by different submodules take its import locks in opposite
         # orders, and Python then lets one of them see it half imported.
-        importlib.import_module(module.partition(".")[0])
+        for package in itertools.accumulate(module.split(".")[:2], "{}.{}".format):
+            importlib.import_module(package)
         found = super().find_class(module, name)
         if name == "_class_setstate" and module.startswith("cloudpickle"):
             return functools.partial(_fill_unless_original, found)

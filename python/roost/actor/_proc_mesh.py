@@ -6,14 +6,17 @@ import copy
 import functools
 import logging
 import math
+import sys
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from roost import _core
 from roost.actor._actor import Actor, ActorMesh, RemoteMesh
 from roost.actor._context import context
-from roost.actor._future import CallFuture, Ends, Future
+from roost.actor._future import CallFuture, Ends, Future, in_background
 from roost.actor._left_out import left_out
 from roost.actor._methods import check_arguments, endpoints_of, is_async, parameters_of
 from roost.actor._output import set_logging, set_window
@@ -25,6 +28,7 @@ from roost.config import _seconds
 
 if TYPE_CHECKING:
     from roost.actor._host_mesh import HostMesh
+    from roost.tensor import Tensor
 
 A = TypeVar("A", bound=Actor)
 R = TypeVar("R")
@@ -67,7 +71,7 @@ class ProcMesh(RemoteMesh):
         if not (isinstance(cls, type) and issubclass(cls, Actor)):
             raise ValueError(f"{cls!r} must subclass roost.actor.Actor")
         is_async(cls)
-        mesh = ActorMesh(name, self._procs, self._region, cls)
+        mesh = ActorMesh(name, self, cls)
         if taken := sorted(endpoints_of(cls).keys() & {*dir(ActorMesh), *vars(mesh)}):
             raise ValueError(f"the endpoint {taken[0]!r} is named like an attribute of meshes")
         if cls.__init__ is not object.__init__:
@@ -84,6 +88,21 @@ class ProcMesh(RemoteMesh):
         )
         mesh._started = CallFuture(here, started, None, (name, "__init__"), lambda bodies: True)
         return cast(A, mesh)
+
+    def activate(self) -> AbstractContextManager[None]:
+        """Inside this, torch's operations run on each proc, and this process has only shapes."""
+        from roost.tensor._dispatch import activating  # It needs torch.
+
+        return activating(self)
+
+    def rank_tensor(self, dim: str | Sequence[str]) -> Tensor:
+        """A distributed scalar: each proc's position along one dimension, or several as one."""
+        from roost.tensor._moving import rank_tensor
+
+        return rank_tensor(self, dim)
+
+    def rank_tensors(self) -> dict[str, Tensor]:
+        return {label: self.rank_tensor(label) for label in self.extent}
 
     def with_restart(self, restart: Restart | None) -> ProcMesh:
         """The same procs, with another policy for the actors spawned through the result."""
@@ -107,7 +126,16 @@ class ProcMesh(RemoteMesh):
             raise ValueError("the controller's own process cannot be stopped")
         if len(self) != len(self._procs.hosts) * self._procs.per_host:
             raise ValueError("a slice of a proc mesh cannot be stopped; stop the whole mesh")
-        return Ends(here, [here.core.stop_procs(self._destination(), reason, timeout)])
+        outbox = getattr(sys.modules.get("roost.tensor._outbox"), "outbox", None)
+        if outbox is None or not outbox.has_workers_on(self._procs.id):
+            return Ends(here, [here.core.stop_procs(self._destination(), reason, timeout)])
+        deadline = time.monotonic() + timeout
+
+        def stop_after_tensors() -> None:
+            outbox.finish(self._procs.id, timeout)
+            self.stop(reason, timeout=max(deadline - time.monotonic(), 0)).get()
+
+        return in_background(stop_after_tensors)
 
     async def logging_option(
         self,

@@ -43,7 +43,7 @@ def shut_down(gracefully: bool = False) -> None:
 def _stop_meshes(here: Process) -> None:
     grace = _seconds("process_exit_timeout")
     # After an uncaught exception or Ctrl-C, nobody wants the queued messages handled.
-    fate = _core.Fate.FAILED if _has_crashed() else _core.Fate.STOPPED
+    fate = _core.Fate.FAILED if has_crashed() else _core.Fate.STOPPED
     calls = here.core.stop_owned(_core.ROOT_ACTOR, _core.Ending(fate, "the controller ends"), grace)
     started = time.monotonic()
     block(Ends(here, calls), grace + 0.5)
@@ -54,7 +54,7 @@ def _stop_meshes(here: Process) -> None:
     block(on_controller(int), 1)
 
 
-def _has_crashed() -> bool:
+def has_crashed() -> bool:
     return hasattr(sys, "last_value") and not threading.main_thread().is_alive()
 
 

@@ -2,10 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import pickle
 import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
+
+_collector: ContextVar[Callable[[Any], Any] | None] = ContextVar("collector", default=None)
+
+
+class DistributedArgument(TypeError):
+    """A distributed tensor is being pickled, which takes the help of roost.tensor."""
+
+    @staticmethod
+    def reduce(value: Any) -> Any:
+        if (collect := _collector.get()) is None:
+            raise DistributedArgument(
+                "a distributed tensor can be sent only as an argument of an endpoint or a remote "
+                "function; get its values with `roost.inspect`"
+            )
+        return collect(value)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def collecting(collect: Callable[[Any], Any]) -> Iterator[None]:
+        token = _collector.set(collect)
+        try:
+            yield
+        finally:
+            _collector.reset(token)
 
 
 def reduce_torch(value: Any) -> Any:
@@ -45,10 +72,12 @@ def _rebuild(
 ) -> Any:
     import torch
 
-    if buffer is None:
-        return torch.empty(shape, dtype=dtype, device="cpu", requires_grad=requires_grad)
-    memory = torch.frombuffer(buffer, dtype=torch.uint8)
-    if not isinstance(buffer, memoryview):
-        memory = memory.clone()  # A small one can afford to be aligned and resizable.
-    tensor = torch.empty(0, dtype=dtype, device="cpu")
-    return tensor.set_(memory.untyped_storage(), 0, shape, strides).requires_grad_(requires_grad)
+    with torch._C._DisableTorchDispatch():  # It is local, also where a mesh is active.
+        if buffer is None:
+            return torch.empty(shape, dtype=dtype, device="cpu", requires_grad=requires_grad)
+        memory = torch.frombuffer(buffer, dtype=torch.uint8)
+        if not isinstance(buffer, memoryview):
+            memory = memory.clone()  # A small one can afford to be aligned and resizable.
+        tensor = torch.empty(0, dtype=dtype, device="cpu")
+        tensor.set_(memory.untyped_storage(), 0, shape, strides)
+    return tensor.requires_grad_(requires_grad)

@@ -79,14 +79,14 @@ def _station(tokens: tuple[_core.Token, ...], gpu: int | None) -> _core.Station:
         return _stations.opened[key]
 
 
-def expose(memory: Memory) -> _core.BufferHandle:
+def expose(memory: Memory, warns: bool = True) -> _core.BufferHandle:
     here, stations = process(), _stations
     station = _station(tuple(dict.fromkeys([here.core.token, *here.tokens.values()])), memory.gpu)
     if station.paths.nic is None:
         why = station.paths.why_no_nic
         if not station.paths.tcp:
             raise _core.RoostError(f"rdma_allow_tcp_fallback is off, and so is verbs: {why}")
-        if _choice()[0] != "off":
+        if warns and _choice()[0] != "off":
             warnings.warn(f"between hosts, buffers use TCP: {why}", RDMATcpFallbackWarning, 3)
     with stations.lock:
         if stations.releases is None:

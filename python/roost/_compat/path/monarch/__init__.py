@@ -8,3 +8,7 @@ install()
 actor = importlib.import_module("monarch.actor")
 config = importlib.import_module("monarch.config")
 configure = config.configure
+
+
+def __getattr__(name: str) -> object:
+    return getattr(importlib.import_module("roost"), name)

@@ -1,0 +1,209 @@
+"""Hands versions of a model's weights from those who train it to those who use it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import operator
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from roost import _core
+from roost.actor import ActorError, this_proc
+from roost.actor._context import running_actor_id
+from roost.tensor._blocks import Exposed, Piece, Read, bytes_of, elements, expose_memory, read_all
+from roost.tensor._blocks import withdraw as withdraw_buffer
+from roost.tensor._board import Board, Held, Wish
+from roost.tensor._shard import Shard, piece_of
+from roost.tensor._tensor import Tensor
+from roost.tensor._versions import Entry, Offer
+
+_ALIGNMENT = 64
+_ANSWER_SECONDS = 60
+_GRACE_SECONDS = 1  # For the board's answer, however short the timeout.
+_PULL_SECONDS = 600
+
+Pieces = dict[str, tuple[Piece, tuple[int, ...]]]
+
+
+class Weights:
+    """Numbered versions of a state dict, which stay with their publishers until they are read.
+
+    Make it in the controller, and send it to the actors that publish and pull.
+    """
+
+    def __init__(self) -> None:
+        self._id = _core.random_id()
+        self._board = this_proc().spawn("weights", Board)
+
+    def publish(
+        self,
+        state: Mapping[str, Any],
+        version: int,
+        *,
+        stage: int = 0,
+        stages: int = 1,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        """Copies this proc's part of the tensors, and returns without waiting for any reader.
+
+        Args:
+            state: tensors, DTensors and Shards. Each proc that has a part publishes it.
+            stage, stages: where procs have different names, as in a pipeline.
+            device: where the copy is kept.
+        """
+        if operator.index(version) < 0:
+            raise ValueError(f"versions count from 0, so {version} is none")
+        if not 0 <= stage < stages:
+            raise ValueError(f"stage {stage} is not one of {stages}, which count from 0")
+        publisher = _publishers.setdefault((self._id, running_actor_id()), _Publisher())
+        if version in publisher.places:
+            raise ValueError(f"this proc has published version {version} already")
+        entries = publisher.copy(_pieces_of(state), version, torch.device(device))
+        offer = Offer(stage, stages, entries, publisher.places[version])
+        try:
+            kept = self._board.offer.call_one(version, publisher.id, offer).get(_ANSWER_SECONDS)
+        except ActorError as error:
+            publisher.keep_only(publisher.places.keys() - {version})
+            raise error.exception from None
+        publisher.keep_only(kept)
+
+    def pull(
+        self,
+        state: Mapping[str, Any],
+        version: int | None = None,
+        *,
+        at_least: int = 0,
+        timeout: float = 60,
+    ) -> int:
+        """Fills the tensors in place from one version, by default the newest, and returns which.
+
+        It waits up to `timeout` seconds for a version that is whole and can be read.
+        """
+        pieces, deadline = _pieces_of(state), _deadline(timeout)
+        wish, trouble = Wish(version, at_least, _PULL_SECONDS, True), None
+        while True:
+            ticket, unreadable = _core.random_id(), None
+            try:
+                number, offers = self._hold(ticket, wish, deadline)
+            except (TimeoutError, LookupError) as error:
+                raise error from trouble
+            try:
+                for publisher, reads in _plan(pieces, offers, ticket).items():
+                    try:
+                        read_all(reads)
+                    except (_core.RoostError, TimeoutError) as error:
+                        if isinstance(error, _core.GpuError):
+                            raise
+                        trouble, unreadable = error, publisher
+                        break
+                else:
+                    return number
+            finally:
+                self._board.release.broadcast(ticket, number, unreadable)
+
+    @contextlib.contextmanager
+    def hold(self, *, at_least: int = 0, timeout: float = 60) -> Iterator[int]:
+        """Gives the newest version, and keeps it for the block, so that many procs can pull it."""
+        ticket, wish = _core.random_id(), Wish(None, at_least, _PULL_SECONDS, False)
+        number = self._hold(ticket, wish, _deadline(timeout))[0]
+        try:
+            yield number
+        finally:
+            self._board.release.broadcast(ticket)
+
+    def _hold(self, ticket: int, wish: Wish, deadline: float) -> Held:
+        patience = max(deadline - time.monotonic(), 0)
+        answer = self._board.hold.call_one(ticket, wish, patience)
+        with contextlib.suppress(TimeoutError):
+            if (held := answer.get(max(patience, _GRACE_SECONDS))) is not None:
+                return held
+        found = self._board.release.call_one(ticket).get(_ANSWER_SECONDS)
+        if time.monotonic() < deadline:
+            raise LookupError(f"version {wish.exactly} is gone ({found}); keep one with hold()")
+        wanted = f"from {wish.at_least} on" if wish.exactly is None else wish.exactly
+        raise TimeoutError(f"no whole version {wanted} came in time: {found}")
+
+
+class _Publisher:
+    """One actor's copies for one Weights."""
+
+    def __init__(self) -> None:
+        self.id = _core.random_id()
+        self.places: dict[int, tuple[str, _core.BufferHandle]] = {}
+        self._spare: list[torch.Tensor] = []
+
+    def copy(self, pieces: Pieces, version: int, device: torch.device) -> dict[str, Entry]:
+        entries, size = {}, 0
+        for name, ((tensor, block), shape) in pieces.items():
+            entries[name] = Entry(shape, block, str(tensor.dtype).removeprefix("torch."), size)
+            size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        arena = self._arena(max(size, 1), device)
+        for name, ((tensor, _), _) in pieces.items():
+            slot = arena[entries[name].offset :][: tensor.nbytes]
+            slot.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        # Fresh pages are slow, so the memory is used again, once no reader can reach it any more.
+        memory = dataclasses.replace(bytes_of(arena), writable=False)
+        weakref.finalize(memory, self._spare.append, arena)
+        self.places[version] = expose_memory(memory)
+        return entries
+
+    def keep_only(self, versions: set[int]) -> None:
+        for version in self.places.keys() - versions:
+            withdraw_buffer(*self.places.pop(version))
+
+    def _arena(self, size: int, device: torch.device) -> torch.Tensor:
+        while self._spare:
+            if len(spare := self._spare.pop()) == size and spare.device.type == device.type:
+                return spare
+        with torch.inference_mode(False):
+            return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+_publishers: dict[tuple[int, int], _Publisher] = {}
+
+
+def _deadline(timeout: float) -> float:
+    if not 0 <= timeout < math.inf:
+        raise ValueError(f"the timeout must be a finite number of seconds, not {timeout}")
+    return time.monotonic() + timeout
+
+
+def _pieces_of(state: Mapping[str, Any]) -> Pieces:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"give a state dict, not a {type(state).__name__}")
+    for name, value in state.items():
+        if isinstance(value, Tensor) or not isinstance(value, torch.Tensor | Shard):
+            raise TypeError(
+                f"{name} is a {type(value).__module__}.{type(value).__name__}, not a tensor, "
+                "DTensor or Shard of this proc; for distributed tensors, call this through `remote`"
+            )
+    return {name: piece_of(value) for name, value in state.items()}
+
+
+def _plan(pieces: Pieces, offers: Mapping[int, Offer], reader: int) -> dict[int, list[Read]]:
+    """By publisher."""
+    plan: dict[int, list[Read]] = {}
+    for name, (target, shape) in pieces.items():
+        holders = [(who, offer) for who, offer in offers.items() if name in offer.entries]
+        if not holders:
+            raise KeyError(f"{name} is not among the published weights")
+        entries = [offer.entries[name] for _, offer in holders]
+        if entries[0].shape != shape:
+            raise ValueError(
+                f"{name} has the shape {shape}, and is published as {entries[0].shape}"
+            )
+        moves = _core.Sources([entry.block for entry in entries]).reads(target.block, reader, None)
+        if sum(elements(part) for _, part in moves) != elements(target.block):
+            raise ValueError(f"the publishers of {name} split it in different ways")
+        for index, part in moves:
+            (who, offer), (_, block, dtype, offset) = holders[index], entries[index]
+            host, buffer = offer.place
+            source = Exposed(host, buffer, offset, block, getattr(torch, dtype))
+            plan.setdefault(who, []).append(Read(source, part, target))
+    return plan

@@ -1,0 +1,169 @@
+"""DTensors, and publishing weights from one layout to another."""
+
+import os
+import signal
+import socket
+import threading
+
+import pytest
+import torch
+
+import roost
+from roost.actor import Actor, ActorError, endpoint
+from roost.spmd import setup_torch_elastic_env
+from roost.tensor import Sharded, Weights, shard
+from roost.tensor._versions import Entry, Offer, Versions
+from support import PATIENCE
+from tensor_support import others, spawn  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def build():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(9000, 14), torch.nn.Linear(14, 5))
+
+
+class Trainer(Actor):
+    """FSDP2 over tensor parallelism. After n steps, each weight is its first value plus n."""
+
+    def __init__(self):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+        torch.distributed.init_process_group("gloo")
+        self.mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        self.model = build()
+        parallelize_module(self.model[0], self.mesh["tp"], ColwiseParallel())
+        fully_shard(self.model[0], mesh=self.mesh["dp"])
+        self.stopping = threading.Event()
+
+    @endpoint
+    def doubled(self, part):
+        tensor = part.to_dtensor(self.mesh)
+        assert tensor.full_tensor().shape == part.shape
+        return tensor * 2
+
+    @endpoint
+    def weight(self):
+        return self.model[0].weight
+
+    @endpoint
+    def start(self, weights):
+        def train():
+            first = {name: each.clone() for name, each in self.model.state_dict().items()}
+            for step in range(10**9):
+                torch.distributed.all_reduce(stop := torch.tensor(int(self.stopping.is_set())))
+                if stop:
+                    return
+                for name, each in self.model.state_dict().items():
+                    each.copy_(first[name] + step)
+                weights.publish(self.model.state_dict(), step)
+
+        self.thread = threading.Thread(target=train)
+        self.thread.start()
+
+    @endpoint
+    def finish(self):
+        self.stopping.set()
+        self.thread.join()
+
+
+@pytest.fixture(scope="module")
+def trainers():
+    env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    mesh = spawn({"dp": 2, "tp": 2}, preload=["roost.tensor", "torch.distributed.fsdp"], env=env)
+    setup_torch_elastic_env(mesh, "127.0.0.1", free_port())
+    yield mesh, mesh.spawn("trainers", Trainer)
+    mesh.stop().get(PATIENCE)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_to_and_from_dtensor(trainers):
+    mesh, actors = trainers
+    whole = torch.randn(5, 3)
+    for dims in ({"dp": 0, "tp": 0}, {"tp": 1, "dp": 0}, {"tp": 1}, {}):
+        doubled = actors.doubled.rref(shard(whole, mesh, **dims))
+        assert (type(doubled), doubled.dims) == (Sharded, dims)
+        assert torch.equal(doubled.fetch().get(PATIENCE), whole * 2)
+    weight = actors.weight.rref()
+    assert list(weight.dims) == ["tp", "dp"]
+    assert torch.equal(roost.inspect(weight.gather()), build()[0].weight)
+    with pytest.raises(ActorError, match="with the labels in that order"):
+        actors.doubled.call(weight).get(PATIENCE)
+
+
+def test_a_running_trainer_hands_whole_versions_to_another_layout(trainers, others):
+    weights, first = Weights(), build().state_dict()
+    copies = {
+        name: shard(torch.zeros_like(each), others, n=each.dim() - 1)
+        for name, each in first.items()
+    }
+    pull, own, version = roost.remote(weights.pull), build().double().state_dict(), 0
+    trainers[1].start.call(weights).get(PATIENCE)
+    for _ in range(8):
+        with weights.hold(at_least=version + 1, timeout=PATIENCE) as version:
+            with weights.hold(at_least=version + 3, timeout=PATIENCE):
+                pass
+            assert pull.call(copies, version).get(PATIENCE).values() == [version] * 2
+        for name, each in first.items():
+            assert torch.equal(copies[name].fetch().get(PATIENCE), each + version)
+        newest = weights.pull(own, timeout=PATIENCE)
+        assert all(torch.equal(own[name], (each + newest).double()) for name, each in first.items())
+    trainers[1].finish.call().get(PATIENCE)
+    with pytest.raises(LookupError, match="version 0 is gone"):
+        weights.pull(own, 0)
+    with pytest.raises(KeyError, match="extra is not among"):
+        weights.pull({"extra": torch.ones(1)})
+    with pytest.raises(ValueError, match=r"is published as \(5,\)"):
+        weights.pull({"1.bias": torch.ones(6)})
+
+
+def test_publishers_stand_in_for_each_other_and_stages_add_up(unowned):
+    weights, mesh = Weights(), spawn({"n": 3})
+    state = {"a": torch.zeros(3), "b": torch.zeros(()), "empty": torch.zeros(0)}
+    with pytest.raises(TimeoutError, match="none is published"):
+        weights.pull(state, timeout=0)
+
+    def publish():
+        weights.publish({"a": torch.ones(3), "empty": torch.ones(0)}, 4, stages=2)
+        return os.getpid()
+
+    with mesh.activate():
+        pids = roost.remote(publish).call().get(PATIENCE).values()
+    with pytest.raises(TimeoutError, match="version 4 lacks a stage"):
+        weights.pull(state, timeout=0)
+    weights.publish({"b": torch.tensor(2.0)}, 4, stage=1, stages=2)
+    for pid in pids[:2]:
+        os.kill(pid, signal.SIGKILL)
+        unowned.get(timeout=PATIENCE)
+    for _ in range(10):
+        assert weights.pull(state) == 4
+    assert (state["a"].tolist(), state["b"].item()) == ([1, 1, 1], 2)
+    mesh.stop().get(PATIENCE)
+    with pytest.raises(TimeoutError, match="lacks a stage") as caught:
+        weights.pull(state, timeout=0)
+    assert "cannot use the buffer" in str(caught.value.__cause__)
+
+
+def test_a_publisher_keeps_few_copies_whatever_the_readers_do():
+    versions = Versions()
+    halves = [Offer(0, 1, {"w": Entry((2,), ([n], [1]), "int8", 0)}, None) for n in (0, 1)]
+    held = []
+    for number in range(10):
+        assert len(versions.offer(number, 0, halves[0], now=number)) <= 4
+        kept = versions.offer(number, 1, halves[1], now=number)
+        held.append(versions.hold(number, None, 0, now=number, until=10))
+    assert (held, kept) == ([0] + [1] * 9, {0, 1, 9})
+    assert versions.hold(99, None, 0, now=10, until=11) == 9
+    for number in range(10, 20):  # The other half never comes.
+        kept = versions.offer(number, 0, halves[0], now=number)
+    assert kept == {9, 18, 19}
+    assert versions.offer(3, 2, halves[0], now=20) == set()
+    with pytest.raises(ValueError, match="at another publisher"):
+        versions.offer(19, 1, Offer(0, 1, {"w": Entry((3,), ([0], [3]), "int8", 0)}, None), now=20)
