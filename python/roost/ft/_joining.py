@@ -59,10 +59,12 @@ def resolve_method(
 
 
 def warn_unless_deterministic(device: torch.device) -> None:
-    if device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
+    is_strict = torch.get_deterministic_debug_mode() == 2 and not torch.backends.cudnn.benchmark
+    if device.type != "cpu" and not is_strict:
         warnings.warn(
             "on a GPU the bits are the same after a fault only with deterministic kernels; call "
-            "torch.use_deterministic_algorithms(True), or give batch='elastic'",
+            "torch.use_deterministic_algorithms(True), without warn_only or cudnn.benchmark, or "
+            "give batch='elastic'",
             stacklevel=3,
         )
 
