@@ -48,13 +48,14 @@ def operation_rate(package: str) -> dict[str, float]:
         with importlib.import_module("torch._subclasses").FakeTensorMode():
             return {"rate": count / median_seconds({"": lambda: small_operations(count)})[""]}
     api: Any = importlib.import_module(package)
-    procs = importlib.import_module(f"{package}.actor").this_host().spawn_procs({"n": 2})
+    # Without GPUs, Monarch runs only on a mesh with this label.
+    procs = importlib.import_module(f"{package}.actor").this_host().spawn_procs({"gpus": 2})
     expected = small_operations(count)
 
     def run() -> None:
         with procs.activate():
             result = small_operations(count)
-            fetched = [api.fetch_shard(result, n=n) for n in range(2)]
+            fetched = [api.fetch_shard(result, gpus=n) for n in range(2)]
             values = [each.result() for each in fetched]
         assert all(torch.equal(each, expected) for each in values)
 

@@ -28,6 +28,32 @@ Range range_of(const Transfer& transfer) {
   return {transfer.remote.key, transfer.offset, transfer.local.size(), transfer.direction};
 }
 
+using Group = std::span<const Transfer>;
+
+// The first transfer, with those after it that go on through the same buffer in the host's memory.
+Group first_group(std::span<const Transfer> transfers) {
+  const Transfer& first = transfers.front();
+  std::size_t count = 1;
+  std::size_t size = first.local.size();
+  for (; count < std::min(transfers.size(), most_copied_together); ++count) {
+    const Transfer& last = transfers[count - 1];
+    const Transfer& next = transfers[count];
+    size += next.local.size();
+    if (first.remote.is_on_gpu || first.local.gpu() || next.local.gpu() ||
+        next.remote.key != first.remote.key || next.direction != first.direction ||
+        next.offset < last.offset + last.local.size() || size > copied_piece) {
+      break;
+    }
+  }
+  return transfers.first(count);
+}
+
+Range range_around(Group group) {
+  Range range = range_of(group.front());
+  range.size = group.back().offset + group.back().local.size() - range.offset;
+  return range;
+}
+
 void warn_once_of_tcp(const net::Address& owner, const std::string& cause) {
   static std::atomic<bool> has_warned = false;
   if (!has_warned.exchange(true)) warn(text("using TCP in place of verbs to {}: {}", owner, cause));
@@ -160,12 +186,21 @@ void Channel::try_verbs(const Patience& patience) {
 std::vector<Transfer> Channel::copy_directly(std::span<const Transfer> transfers,
                                              const Patience& patience) {
   std::vector<Transfer> rest;
-  for (std::size_t first = 0; first < transfers.size(); first += pins_at_once) {
+  while (!transfers.empty()) {
     conversation_.check(patience);
-    const auto batch = transfers.subspan(first, std::min(pins_at_once, transfers.size() - first));
-    for (const Transfer& each : batch) conversation_.ask(Pin{range_of(each)});
-    for (const Transfer& each : batch) {
-      if (!copy_pinned(each, conversation_.next_reply(patience), patience)) rest.push_back(each);
+    std::vector<Group> groups;
+    while (!transfers.empty() && groups.size() < pins_at_once) {
+      transfers = transfers.subspan(groups.emplace_back(first_group(transfers)).size());
+      conversation_.ask(Pin{range_around(groups.back())});
+    }
+    for (const Group group : groups) {
+      const Reply pinned = conversation_.next_reply(patience);
+      if (group.size() > 1) {
+        conversation_.check(patience);
+        neighbour_.value().copy_together(group, pinned.address - group.front().offset);
+      } else if (!copy_pinned(group.front(), pinned, patience)) {
+        rest.push_back(group.front());
+      }
     }
     conversation_.ask(Unpin{});
   }

@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <utility>
+#include <vector>
 
 #include "base/random.hpp"
 #include "base/text.hpp"
@@ -50,6 +52,24 @@ void ProcessCard::copy(Direction direction, std::uint64_t address, const Bytes& 
     if (count <= 0) throw system_error("copy between the two processes");
     done += static_cast<std::size_t>(count);
   }
+}
+
+void ProcessCard::copy_together(std::span<const Transfer> transfers,
+                                std::uint64_t buffer_address) const {
+  std::vector<iovec> here;
+  std::vector<iovec> there;
+  std::size_t size = 0;
+  for (const Transfer& each : transfers) {
+    here.push_back({each.local.data(), each.local.size()});
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    there.push_back({reinterpret_cast<void*>(buffer_address + each.offset), each.local.size()});
+    size += each.local.size();
+  }
+  const Direction direction = transfers.front().direction;
+  const auto call = direction == Direction::read ? ::process_vm_readv : ::process_vm_writev;
+  if (std::cmp_equal(call(pid, here.data(), here.size(), there.data(), there.size(), 0), size))
+    return;
+  for (const Transfer& each : transfers) copy(direction, buffer_address + each.offset, each.local);
 }
 
 void admit_descendants_of(std::int32_t pid) {
