@@ -132,6 +132,11 @@ def grant(membership: Membership) -> None:
         membership.ask_to_leave()
 
 
+def revoke() -> None:
+    global _granted
+    _granted = None
+
+
 def ask_granted_to_leave() -> None:
     """Any thread, also before the grant."""
     global _is_unwanted

@@ -4,6 +4,7 @@ from roost._launch.algorithms import DiLoCo, LocalSGD
 from roost._launch.membership import Checkpoints
 from roost.ft._data import ShareKey, StreamKey
 from roost.ft._errors import DivergedError, EvictedError, MismatchError, StateLostError
+from roost.ft._lighthouse import Lighthouse
 from roost.ft._replica import Replica
 from roost.ft._step import Share, Step
 
@@ -12,6 +13,7 @@ __all__ = [
     "DiLoCo",
     "DivergedError",
     "EvictedError",
+    "Lighthouse",
     "LocalSGD",
     "MismatchError",
     "Replica",
