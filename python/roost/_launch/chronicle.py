@@ -15,6 +15,7 @@ from roost._launch.events import (
     Fault,
     HostNews,
     Joined,
+    Measured,
     Paused,
     Placed,
     Resumed,
@@ -46,6 +47,9 @@ class Chronicle:
                 self._record_healing(event)
             case Committed():
                 self._record_step(event)
+            case Measured(step, values):
+                finite = {name: v if math.isfinite(v) else None for name, v in values.items()}
+                write("metrics", step=step, values=finite)
             case Fault():
                 self._record_fault(event)
             case Weighed(step, digest) if event != self._last_weighed:

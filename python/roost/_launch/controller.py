@@ -21,6 +21,7 @@ from roost._launch.events import (
     Fault,
     Halted,
     Joined,
+    Measured,
     Placed,
     Resumed,
     Retired,
@@ -258,6 +259,8 @@ class Controller:
                 news = [event] if progress.on_joined(event) else []
             case Committed():
                 news = list(progress.on_committed(event, stamp or time.time()))
+            case Measured() if progress.is_undone(event.epoch):
+                return
             case Checkpointed():
                 self._ending.on_checkpoint(event.step, event.on_leaving)
             case Resumed():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,6 +47,15 @@ class Committed:
     """Shares of earlier steps whose replica was lost before every fragment had synced them."""
     epoch: int = 0
     """Of the reporter's view, if it has a seat."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What the leader gave to `step.log`. Under DiLoCo it comes ahead of its step."""
+
+    step: int
+    values: Mapping[str, float]
+    epoch: int = 0
 
 
 @dataclass(frozen=True)
@@ -169,6 +178,7 @@ Event = (
     Started
     | Joined
     | Committed
+    | Measured
     | Weighed
     | Checkpointed
     | CheckpointTrouble

@@ -20,6 +20,7 @@ from roost._launch.events import (
     CheckpointTrouble,
     Committed,
     Fault,
+    Measured,
     Resumed,
     Retired,
     Started,
@@ -51,7 +52,7 @@ Stamped = tuple[float | None, ToController]
 """With the time of a message that a later controller may hear again."""
 
 # These are true whoever tells them, also a steward that has been replaced.
-_FACTS = (Committed, Weighed, Checkpointed, CheckpointTrouble, Resumed)
+_FACTS = (Committed, Measured, Weighed, Checkpointed, CheckpointTrouble, Resumed)
 _FAULTS_OF_MACHINES = ("crash", "silent", "hung", "cut_off", "diverged", "gpu")
 _LEAST_PATIENCE_SECONDS = 30  # A steward waits for some things itself.
 _PATIENCE_AT_START_SECONDS = 600

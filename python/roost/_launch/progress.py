@@ -65,6 +65,10 @@ class Progress:
     def active(self) -> list[int]:
         return [replica for replica, state in self.states.items() if state not in _RETIRED]
 
+    def is_undone(self, epoch: int) -> bool:
+        """For a report that was held up on its way, while the job resumed."""
+        return 0 < epoch < self._first_epoch
+
     def add_replica(self) -> int:
         replica = len(self.states)
         self.states[replica], self.reached[replica] = State.WAITING, -1
@@ -117,8 +121,8 @@ class Progress:
 
     def on_committed(self, report: Committed, now: float) -> list[Committed]:
         """The steps that are news, each once and in order."""
-        if 0 < report.epoch < self._first_epoch:
-            return []  # It was held up on its way.
+        if self.is_undone(report.epoch):
+            return []
         self.reached[report.reporter] = report.step
         if report.step > self.step:
             self._early.setdefault(report.step, report)

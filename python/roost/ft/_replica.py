@@ -234,7 +234,8 @@ class Replica:
         if not self._reaches(total) or self._is_at_end(total):
             return False
         self._once_seeds = 0
-        self._step = Step(self.completed + 1, self._rounds.begin_step(replaying), self._run)
+        replaying = self._rounds.begin_step(replaying)
+        self._step = Step(self.completed + 1, replaying, self._run, self._session.report)
         self._seed_generators("before", self._step.number)
         return True
 

@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from roost import _core
-from roost._launch.events import Committed, Event, Resumed
+from roost._launch.events import Committed, Event, Measured, Resumed
 from roost._launch.membership import Broadcast, JobOver, Left, Membership
 from roost.ft._devices import CPU, gpu_of, settled
 from roost.ft._errors import error_for
@@ -131,7 +131,7 @@ class Session:
     def report(self, event: Event) -> None:
         if self.rank != 0:
             return
-        if isinstance(event, Committed | Resumed):
+        if isinstance(event, Committed | Measured | Resumed):
             event = dataclasses.replace(event, epoch=self.participant.epoch)
         self.membership.report(event)
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from roost._launch.events import Measured
 from roost.ft._data import ShareKey
 
 
@@ -93,6 +95,16 @@ def _number(value: float | torch.Tensor) -> float:
     return float(value.detach() if isinstance(value, torch.Tensor) else value)
 
 
+def _check_loggable(name: str, value: object) -> None:
+    if name in ("loss", "participants"):
+        raise ValueError(f"Roost logs {name!r} itself; give step.log another name")
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
+            raise TypeError(f"step.log takes single numbers, and {name} has {value.numel()}")
+    elif not isinstance(value, numbers.Real):
+        raise TypeError(f"step.log takes numbers, and {name} is a {type(value).__name__}")
+
+
 @dataclass(frozen=True)
 class StepOutcome:
     metrics: dict[str, float]
@@ -105,12 +117,17 @@ class Step:
     """One update. Its outcome can be read once the loop over `shares()` has ended."""
 
     def __init__(
-        self, number: int, replaying: bool, run: Callable[[Step, int | None], Iterator[Share]]
+        self,
+        number: int,
+        replaying: bool,
+        run: Callable[[Step, int | None], Iterator[Share]],
+        report: Callable[[Measured], None],
     ) -> None:
         self.number = number
         self.replaying = replaying
         """This replica is catching up, and computes nothing that counts."""
         self._run = run
+        self._report = report
         self._begun = False
         self._outcome: StepOutcome | None = None
 
@@ -124,6 +141,17 @@ class Step:
             raise RuntimeError(f"the shares of step {self.number} can be gone through only once")
         self._begun = True
         return self._run(self, count)
+
+    def log(self, /, **values: float | torch.Tensor | None) -> None:
+        """Adds the leader's numbers to this step in the event log, and waits for nobody.
+
+        Call it on every replica, after the loop over `shares()`. A None is left out.
+        """
+        given = {name: value for name, value in values.items() if value is not None}
+        for name, value in given.items():  # Everywhere, so that a mistake does not hang on luck.
+            _check_loggable(name, value)
+        if self.leader and given:
+            self._report(Measured(self.number, {name: _number(v) for name, v in given.items()}))
 
     @property
     def metrics(self) -> dict[str, float]:
