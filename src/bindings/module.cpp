@@ -81,6 +81,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bindings::bind_host(module);
   bindings::bind_device(module);
   bindings::bind_rdma(module);
+  bindings::bind_circle(module);
   bindings::bind_lighthouse(module);
   bindings::bind_training(module);
 }

@@ -47,6 +47,13 @@ def points(mesh):
     return [Point(rank, mesh.extent) for rank in range(len(mesh))]
 
 
+def along_tree(fold, rows):
+    if len(rows) == 1:
+        return rows[0].clone()
+    half = 1 << (len(rows) - 1).bit_length() - 1
+    return fold(along_tree(fold, rows[:half]), along_tree(fold, rows[half:]))
+
+
 def plain_reduce(mesh, values, dims, reduction, scatter):
     results = []
     for point in points(mesh):
@@ -58,7 +65,7 @@ def plain_reduce(mesh, values, dims, reduction, scatter):
         if reduction == "stack":
             results.append(torch.stack(rows))
         else:
-            total = functools.reduce((FOLDS | BIT_FOLDS)[reduction], rows).clone()
+            total = along_tree((FOLDS | BIT_FOLDS)[reduction], rows)
             results.append(total / len(rows) if reduction == "avg" else total)
     return [each.contiguous() for each in results]
 

@@ -295,6 +295,26 @@ def test_a_dead_proc_fails_the_fetches_that_wait_for_it(others, unowned, tmp_pat
     assert last.get(PATIENCE) == 2
 
 
+def test_a_death_within_a_large_sum_ends_it_and_later_sums_work():
+    mesh = spawn({"n": 3}, restart=Restart())
+
+    def die_in_the_next_sum():
+        if current_rank().rank == 2:
+            roost.tensor._summing.to_dlpack = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+
+    with mesh.activate():
+        x = torch.ones(100_000).reduce("n")
+        remote(die_in_the_next_sum).broadcast()
+        doomed = x.reduce("n")
+        for n in range(2):
+            with pytest.raises(RemoteException, match=r"reduce.*failed"):
+                inspect(doomed, n=n)
+        assert inspect(x)[0] == 3
+        wait_for(lambda: remote(int).call().exception(PATIENCE) is None)
+        assert listed(torch.ones(100_000).reduce_("n")[-1]) == [3] * 3
+    mesh.stop().get(PATIENCE)
+
+
 def test_the_example_matches_one_process(tmp_path):
     with Command(tmp_path, REPOSITORY / "examples/parallel_mlp.py") as example:
         *_, first, last, difference = example.finish().stdout.splitlines()

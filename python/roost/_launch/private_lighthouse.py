@@ -8,12 +8,7 @@ from pathlib import Path
 from roost._launch.membership import start_lighthouse
 from roost.actor import Actor, endpoint
 from roost.actor._runtime import process
-from roost.rdma._station import _address, _listening_host
-
-
-def listening_address() -> str:
-    """Any port, at which the procs of the other hosts reach this one."""
-    return _address(_listening_host())
+from roost.rdma._station import listening_address
 
 
 class PrivateLighthouse(Actor):

@@ -16,10 +16,11 @@ from roost import _core
 from roost._addresses import lighthouse_address
 from roost._launch.events import Event, Joined, remark_on
 from roost._launch.membership import JobOver, Membership, grant, granted, new_run_id, revoke
-from roost._launch.private_lighthouse import PrivateLighthouse, listening_address
+from roost._launch.private_lighthouse import PrivateLighthouse
 from roost.actor import HostMesh, this_proc
 from roost.actor._runtime import process
 from roost.ft._joining import _MAX_REPLICA
+from roost.rdma._station import listening_address
 
 _START_SECONDS = 120
 _LEAVE_SECONDS = 10

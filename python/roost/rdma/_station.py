@@ -106,6 +106,11 @@ def _let_go(releases: _core.Releases, exposed: dict[int, Memory]) -> None:
             del exposed[ticket]
 
 
+def listening_address() -> str:
+    """For a port that the procs of other hosts are to reach."""
+    return _address(_listening_host())
+
+
 def _listening_host() -> str:
     transport = str(get_global_config().get("default_transport", ""))
     for address in (process().core.host, transport):

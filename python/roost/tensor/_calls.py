@@ -18,7 +18,7 @@ from roost.actor._waiting import block
 from roost.tensor._errors import Failure, Site, Spoiled
 from roost.tensor._lane import Command, Lane
 from roost.tensor._parcels import settle
-from roost.tensor._post import comes_first, post_of
+from roost.tensor._post import any_comes, post_of
 from roost.tensor._shard import Layout, Shard, is_dtensor
 from roost.tensor._specs import Facts
 from roost.tensor._team import Team
@@ -134,7 +134,8 @@ class Host(Calling):
         while block(outcome, patience) is None:
             # The message will never be taken if an actor that it was meant for has ended.
             probe = unpack(self.probe).call()
-            has_ended = not comes_first(outcome, probe) and probe.exception() is not None
+            any_comes([outcome, probe])
+            has_ended = outcome._poll() is None and probe.exception() is not None
             if has_ended and lane.post.withdraw((self.key, "arguments")):
                 lane.post.abandon((self.key, "outcome"))
                 probe.get()

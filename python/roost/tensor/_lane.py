@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from roost import _core
 from roost._device import local_device
 from roost.actor._context import running
 from roost.actor._runtime import process
@@ -22,7 +23,7 @@ from roost.tensor._forms import Input, Recipe, fill, operator_named
 from roost.tensor._parcels import Courier
 from roost.tensor._post import Post, lost
 from roost.tensor._specs import Facts, storage_of
-from roost.tensor._team import Team
+from roost.tensor._team import Peer, Team
 
 
 class Store:
@@ -76,8 +77,10 @@ def _decode(wire: bytes) -> _Operation:
 
 
 class Lane:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, is_main: bool) -> None:
         self.store = store
+        self.is_main = is_main
+        self.circles: dict[tuple[Peer, ...], _core.Circle] = {}  # The latest last.
         self.values = store.values
         self.courier = store.courier
         self.post = store.post

@@ -8,9 +8,11 @@ Failure in it, so that nobody waits in vain.
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import queue
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,16 +35,17 @@ from roost.tensor._blocks import (
     withdraw,
 )
 from roost.tensor._errors import Failure, Spoiled
-from roost.tensor._post import Post, Slot, comes_first, lost
+from roost.tensor._post import Post, Slot, any_comes, lost
 from roost.tensor._specs import storage_of
-from roost.tensor._team import Peer
+from roost.tensor._team import Crew, Peer
 
 SMALL_BYTES = 64 << 10
 _WATCH_AFTER_SECONDS = 0.005
 
 
 class Parcel(NamedTuple):
-    content: bytes | Exposed | Piece | Failure
+    content: Any
+    """Bytes, an Exposed or a Piece; a plain value; or else a Failure or an error."""
     receipt: Callable[[], object] = lambda: None
 
 
@@ -81,6 +84,7 @@ class Courier:
         slot = self._slot(key, self.own)
         loan = _Loan(0 if isinstance(piece, Failure) else storage_of(piece.tensor), [], [])
         shared: dict[Hashable, Any] = {}
+        letters: dict[tuple[int, Crew], tuple[Any, list[int]]] = {}  # Equal ones go in one cast.
         for peer, part in parts:
             content: Any = piece
             if not isinstance(piece, Failure):
@@ -88,13 +92,17 @@ class Courier:
                     content = self._wrap(piece, part, peer, loan, shared)
                 except Exception as error:
                     content = explain(error)
-            if peer == self.own:
+            if isinstance(content, Piece):
                 loan.receipts.append(read := Promise[None](process()))
-                self._post.put(slot, Parcel(content, lambda read=read: read._resolve(type(None))))  # type: ignore[misc]
+                self._post.put(slot, Parcel(content, functools.partial(read._resolve, type(None))))
             elif isinstance(content, Exposed):
                 loan.receipts.append(peer.crew.ask([peer.rank], "lend", slot, content))
+            elif peer == self.own:
+                self._post.put(slot, Parcel(content))
             else:
-                peer.crew.tell([peer.rank], "deliver", slot, content)
+                letters.setdefault((id(content), peer.crew), (content, []))[1].append(peer.rank)
+        for (_, crew), (content, ranks) in letters.items():
+            crew.tell(sorted(ranks), "deliver", slot, content)
         if loan.receipts:
             self.loans[id(loan)] = loan
             self._to_settle.put(loan)
@@ -107,18 +115,10 @@ class Courier:
     ) -> None:
         """Fills a target for each part. Whatever goes wrong, each sender is let go."""
         with contextlib.ExitStack() as receipts:
-            contents: list[Any] = []
-            for peer, _ in parts:
-                try:
-                    parcel = self._await(key, peer)
-                except _core.RoostError as error:
-                    contents.append(error)
-                else:
-                    contents.append(parcel.content)
-                    receipts.callback(parcel.receipt)
-            for content in contents:
-                if isinstance(content, Failure | Exception):
-                    raise Spoiled(content) if isinstance(content, Failure) else content
+            parcels = dict(self._arrivals(key, [peer for peer, _ in parts]))
+            for parcel in parcels.values():
+                receipts.callback(parcel.receipt)
+            contents = _unspoiled([parcels[peer].content for peer, _ in parts])
             reads = []
             for content, (_, part), target in zip(contents, parts, make_targets(), strict=True):
                 if isinstance(content, Exposed):
@@ -131,6 +131,24 @@ class Courier:
                     target.view(part).copy_(values.view(part[1]))
             read_all(reads)
 
+    def announce(self, key: Slot, peers: Sequence[Peer], value: Any) -> None:
+        """A small value, to peers of the same crew, which include this one."""
+        self._post.put(slot := self._slot(key, self.own), Parcel(value))
+        if others := [peer.rank for peer in peers if peer != self.own]:
+            self.own.crew.tell(others, "deliver", slot, value)
+
+    def hear(
+        self, key: Slot, peers: Sequence[Peer], on_failure: Callable[[], None] = lambda: None
+    ) -> list[Any]:
+        """What each has announced. Once all have, or are lost, it raises the first failure."""
+        heard = {}
+        for peer, (content, _) in self._arrivals(key, peers):
+            heard[peer] = content
+            if isinstance(content, Failure | Exception):
+                on_failure()
+        _unspoiled(list(heard.values()))
+        return [heard[peer] for peer in peers]
+
     def await_readers(self, tensor: torch.Tensor) -> None:
         storage = storage_of(tensor)
         for loan in list(self.loans.values()):
@@ -142,10 +160,10 @@ class Courier:
         self, piece: Piece, part: Block, peer: Peer, loan: _Loan, shared: dict[Hashable, Any]
     ) -> bytes | Exposed | Piece:
         tensor = piece.tensor
-        if peer == self.own:
+        is_small = elements(part) * tensor.itemsize <= SMALL_BYTES
+        if peer == self.own and not is_small:
             settle(tensor)
             return piece
-        is_small = elements(part) * tensor.itemsize <= SMALL_BYTES
         lies_well = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
         is_in_place = not is_small and lies_well and has_long_runs(part, piece.block, tensor.dtype)
         if (name := None if is_in_place else repr(part)) not in shared:
@@ -163,20 +181,35 @@ class Courier:
                 shared[name] = exposed
         return shared[name]  # type: ignore[no-any-return]
 
-    def _await(self, key: Slot, peer: Peer) -> Parcel:
-        coming: Future[Parcel] = self._post.take(slot := self._slot(key, peer))
-        if peer == self.own or block(coming, _WATCH_AFTER_SECONDS) is not None:
-            return coming.get()
-        # A watch is a call that is never answered, unless the peer has missed that command. An
-        # older one may be on a proc that has been replaced since.
-        since, watch = self._watches.get(peer, (key[0] + 1, coming))
-        if since > key[0] or not comes_first(coming, watch):
-            watch = peer.crew.ask([peer.rank], "watch", key[0])
-            self._watches[peer] = key[0], watch
-            if not comes_first(coming, watch):
-                self._post.abandon(slot)
-                raise watch.exception() or lost()
-        return coming.get()
+    def _arrivals(self, key: Slot, peers: Sequence[Peer]) -> Iterator[tuple[Peer, Parcel]]:
+        """As they come. A sender that is lost gives an error."""
+        coming = {peer: self._post.take(self._slot(key, peer)) for peer in peers}
+        watches: dict[Peer, Future[Any]] = {}
+        renewed = set()
+        patience = _WATCH_AFTER_SECONDS
+        while coming:
+            if not any_comes([*coming.values(), *watches.values()], patience):
+                watches = {peer: self._watch(peer, key[0]) for peer in coming if peer != self.own}
+                patience = math.inf
+            for peer, future in list(coming.items()):
+                if (outcome := future._poll()) is None:
+                    if peer not in watches or (ended := watches[peer]._poll()) is None:
+                        continue
+                    if peer not in renewed:  # It may have been on a proc that is replaced by now.
+                        renewed.add(peer)
+                        watches[peer] = self._watch(peer, key[0], anew=True)
+                        continue
+                    self._post.abandon(self._slot(key, peer))
+                    outcome = None, ended[1] or lost()
+                del coming[peer]
+                watches.pop(peer, None)
+                yield peer, outcome[0] or Parcel(outcome[1])
+
+    def _watch(self, peer: Peer, number: int, anew: bool = False) -> Future[Any]:
+        """A call that is never answered, unless the peer has missed that command."""
+        if anew or peer not in self._watches or self._watches[peer][0] > number:
+            self._watches[peer] = number, peer.crew.ask([peer.rank], "watch", number)
+        return self._watches[peer][1]
 
     @staticmethod
     def _slot(key: Slot, sender: Peer) -> Slot:
@@ -191,6 +224,13 @@ class Courier:
                 with contextlib.suppress(_core.RoostError, TimeoutError):
                     withdraw(exposed.host, exposed.buffer)
             del self.loans[id(loan)]
+
+
+def _unspoiled(contents: list[Any]) -> list[Any]:
+    for content in contents:
+        if isinstance(content, Failure | Exception):
+            raise Spoiled(content) if isinstance(content, Failure) else content
+    return contents
 
 
 def settle(tensor: torch.Tensor) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from roost import _core
@@ -100,6 +101,5 @@ class _Either(Pending[bool]):
         return any(future._poll() is not None for future in self._futures) or None
 
 
-def comes_first(awaited: Future[Any], other: Future[Any]) -> bool:
-    block(_Either(awaited, other))
-    return awaited._poll() is not None
+def any_comes(futures: Iterable[Future[Any]], timeout: float = math.inf) -> bool:
+    return block(_Either(*futures), timeout) is not None

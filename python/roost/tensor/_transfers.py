@@ -16,6 +16,7 @@ from roost.tensor._lane import Command, Lane
 from roost.tensor._parcels import SMALL_BYTES
 from roost.tensor._shard import Layout
 from roost.tensor._specs import Facts
+from roost.tensor._summing import sum_floats
 from roost.tensor._team import Peer, Team
 
 FOLDS: dict[str, Callable[..., torch.Tensor]] = {
@@ -28,6 +29,7 @@ FOLDS: dict[str, Callable[..., torch.Tensor]] = {
     "bor": torch.bitwise_or,
     "bxor": torch.bitwise_xor,
 }
+_SUMMED_IN_FP32 = (torch.float32, torch.bfloat16, torch.float16)
 Parts = list[tuple[Peer, Block]]
 
 
@@ -62,9 +64,13 @@ class Reduce(_Filling):
     def run(self, lane: Lane) -> None:
         peers = self.team.along(self.labels, lane.index_in(self.team))
         shape, count = self.facts.shape, elements(whole(self.facts.shape))
+        is_small = count * self.facts.dtype.itemsize <= SMALL_BYTES
+        is_sum = self.reduction in ("sum", "avg") and self.facts.dtype in _SUMMED_IN_FP32
+        if is_sum and not (is_small or self.scatter or len(peers) == 1):
+            self._sum(lane, peers)
+            return
         own = lane.attempt(self, lambda: lane.get(self.source).reshape(-1))
         everything = [whole([count])] * len(peers)
-        is_small = count * self.facts.dtype.itemsize <= SMALL_BYTES
         if self.reduction == "stack" and not self.scatter:
             result = self._collect(lane, own, peers, everything).view(len(peers), *shape)
         elif is_small and not self.scatter:
@@ -81,10 +87,27 @@ class Reduce(_Filling):
                     result = _unspoiled(chunk).view(shape[1:])
                 else:
                     result = self._join(lane, chunk, peers, chunks).view(shape)
-        if self.is_in_place:
-            lane.get_to_change(self.result).copy_(result)
-        else:
+        self._keep(lane, result)
+
+    def _keep(self, lane: Lane, result: torch.Tensor) -> None:
+        if not self.is_in_place:
             lane.values[self.result] = result
+        elif (out := lane.get_to_change(self.result)).data_ptr() != result.data_ptr():
+            out.copy_(result)
+
+    def _sum(self, lane: Lane, peers: list[Peer]) -> None:
+        def prepare() -> tuple[torch.Tensor, torch.Tensor]:
+            source = lane.get(self.source)
+            addend = source.float().contiguous().resolve_neg().view(-1)
+            if addend.data_ptr() != source.data_ptr():
+                return addend, addend
+            if self.is_in_place and self.result == self.source:
+                lane.get_to_change(self.result)
+                return addend, addend
+            return addend, torch.empty_like(addend)
+
+        total = sum_floats(lane, self, self.key, peers, prepare)
+        self._keep(lane, self._finish(total, len(peers)).view(self.facts.shape))
 
     def _collect(
         self, lane: Lane, own: Any, peers: list[Peer], wanted: list[Block]
@@ -109,12 +132,17 @@ class Reduce(_Filling):
         return target().tensor
 
     def _fold(self, rows: torch.Tensor) -> torch.Tensor:
-        """In the order of the ranks, so that all get the same bits, at any size."""
-        is_half = rows.is_floating_point() and rows.itemsize < 4
-        total = rows[0].to(torch.float32 if is_half else rows.dtype, copy=True)
-        for row in rows[1:]:
-            FOLDS[self.reduction](total, row, out=total)
-        return (total.div_(len(rows)) if self.reduction == "avg" else total).to(rows.dtype)
+        """Along the tree of the all-reduce, so that the bits depend on the ranks alone."""
+        totals = list(rows.float() if rows.dtype in _SUMMED_IN_FP32 else rows)
+        while len(totals) > 1:
+            for left, right in zip(totals[::2], totals[1::2], strict=False):
+                FOLDS[self.reduction](left, right, out=left)
+            totals = totals[::2]
+        return self._finish(totals[0], len(rows), copy=True)
+
+    def _finish(self, total: torch.Tensor, ranks: int, copy: bool = False) -> torch.Tensor:
+        total = total.div_(ranks) if self.reduction == "avg" else total
+        return total.to(self.facts.dtype, copy=copy)
 
     def _empty(self, lane: Lane, *shape: int) -> torch.Tensor:
         return lane.empty(Facts.dense(shape, self.facts.dtype, self.facts.device))

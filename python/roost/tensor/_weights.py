@@ -52,6 +52,8 @@ class Weights:
     ) -> None:
         """Copies this proc's part of the tensors, and returns without waiting for any reader.
 
+        It ignores a version before the newest whole one, and one that this actor has published.
+
         Args:
             state: tensors, DTensors and Shards. Each proc that has a part publishes it.
             stage, stages: where procs have different names, as in a pipeline.
@@ -63,7 +65,7 @@ class Weights:
             raise ValueError(f"stage {stage} is not one of {stages}, which count from 0")
         publisher = _publishers.setdefault((self._id, running_actor_id()), _Publisher())
         if version in publisher.places:
-            raise ValueError(f"this proc has published version {version} already")
+            return
         entries = publisher.copy(_pieces_of(state), version, torch.device(device))
         offer = Offer(stage, stages, entries, publisher.places[version])
         try:

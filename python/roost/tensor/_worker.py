@@ -81,7 +81,7 @@ class Worker(Actor):
 
     def _lane(self, stream: int) -> Lane:
         if stream not in self._lanes:
-            self._lanes[stream] = Lane(self._store)
+            self._lanes[stream] = Lane(self._store, is_main=stream == 0)
         return self._lanes[stream]
 
     def __cleanup__(self, exception: BaseException | None) -> None:

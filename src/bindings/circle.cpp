@@ -1,0 +1,36 @@
+#include "collective/circle.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/tensors.hpp"
+#include "net/codec.hpp"
+
+namespace roost::bindings {
+
+void bind_circle(nb::module_& module) {
+  using collective::Circle;
+  nb::class_<Circle>(module, "Circle")
+      .def(nb::init<const net::Address&, net::Token, bool>())
+      .def_prop_ro("endpoint",
+                   [](const Circle& self) { return to_python(net::encode(self.endpoint())); })
+      .def_prop_ro("epoch", &Circle::epoch)
+      .def("abort", &Circle::abort)
+      .def("join",
+           [](Circle& self, std::uint64_t epoch, const std::vector<nb::bytes>& encoded) {
+             auto ranks = convert_each(encoded, [](const nb::bytes& each) {
+               return net::decode<collective::Endpoint>(chars_of(each));
+             });
+             const WithoutGil released;
+             self.join(epoch, std::move(ranks));
+           })
+      .def(
+          "sum",
+          [](Circle& self, const ByteArray& addend, const ByteArray& result) {
+            const WithoutGil released;
+            self.sum(view_of(addend), view_of(result));
+          },
+          nb::sig("def sum(self, addend: object, result: object, /) -> None"));
+}
+
+}  // namespace roost::bindings
