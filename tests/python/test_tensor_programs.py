@@ -7,6 +7,7 @@ import random
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import roost
 from roost.actor import Point, current_rank
@@ -240,3 +241,24 @@ def test_a_model_trains_as_in_one_process(others, make_optimizer):  # noqa: F811
     with others.activate():
         result = train(make_optimizer, roost.remote(torch.manual_seed, propagate="inspect"))
     torch.testing.assert_close(roost.inspect(result, n=1), expected)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpointed_lstm_with_dropout_has_the_same_gradients(others, is_reentrant):  # noqa: F811
+    def gradients(seed):
+        seed(2)
+        lstm, x = torch.nn.LSTM(3, 4), torch.randn(5, 2, 3, requires_grad=True)
+        lstm.load_state_dict(state)
+
+        def forward(x):
+            return lstm(torch.nn.functional.dropout(x))[0]
+
+        for _ in range(2):
+            checkpoint(forward, x, use_reentrant=is_reentrant).sum().backward()
+        return x.grad, lstm.weight_hh_l0.grad, torch.rand(3)
+
+    state = torch.nn.LSTM(3, 4).state_dict()
+    expected = gradients(torch.manual_seed)
+    with others.activate():
+        result = gradients(roost.remote(torch.manual_seed).broadcast)
+    torch.testing.assert_close(roost.inspect(result), expected)

@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -262,6 +263,42 @@ def test_actors_get_their_shards_in_order_and_leave_results(others, procs):
     with pytest.raises(RemoteException, match="was stopped"):
         inspect(keepers.plus_kept.rref(x))
     assert listed(x + 1) == [[31, 31], [42, 42]]
+
+
+def test_changes_in_place_are_known_however_they_are_made(others):
+    add = remote(lambda x, y: x.add_(y))
+    with others.activate():
+        failed_on_one = torch.ones(1)[others.rank_tensor("n").view(1)]
+        first, norm = torch.zeros(1), torch.nn.BatchNorm1d(1)
+        add(first, failed_on_one)
+        norm(failed_on_one.expand(2, 1))
+        for spoiled in (first, norm.running_mean):
+            with pytest.raises(RemoteException, match="out of bounds"):
+                inspect(spoiled, n=1)
+
+        x, weight = torch.ones(1), torch.ones(1, requires_grad=True)
+        product = weight * x
+        alias = add(x, x.detach())
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.backward()
+        with Stream("side").borrow(x)[1], pytest.raises(TypeError, match="has borrowed"):
+            alias.zero_()
+        assert listed(roost.reduce_([x, x.detach()], "n")[0]) == [[4], [4]]
+
+
+def test_threads_and_a_call_that_is_not_sent_leave_the_stream_going(others, monkeypatch):
+    actors, x = others.spawn("doublers", AsyncKeeper), replicate(torch.ones(1), others)
+
+    def call_often(_):
+        return [actors.doubled.call(x) for _ in range(150)][-1].get(PATIENCE).item(n=1)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(call_often, range(3))) == [2] * 3
+    with monkeypatch.context() as patch:
+        patch.setattr("roost.actor._endpoint.cast", None)
+        with pytest.raises(TypeError):
+            actors.doubled.broadcast(x)
+    assert listed(x + 1) == [[2], [2]]
 
 
 @pytest.mark.parametrize("restart", [None, Restart()], ids=["for good", "restarting"])

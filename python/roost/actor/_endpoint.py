@@ -46,7 +46,7 @@ class Endpoint(Generic[P, R]):
     def call(self, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
         """Calls every actor of the mesh and gathers their results."""
         gather = functools.partial(ValueMesh._of_bodies, self._mesh._region)
-        return self._call(self._to, self._pack(args, kwargs), gather)
+        return self._send(args, kwargs, functools.partial(self._call, self._to, gather))
 
     def call_one(self, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls the only actor of the mesh."""
@@ -55,32 +55,33 @@ class Endpoint(Generic[P, R]):
                 f"Can only use 'call_one' on a mesh of exactly 1 actor, and {self._mesh.extent} "
                 f"has {self._size}; slice it, or use call or choose"
             )
-        return self._call(self._to, self._pack(args, kwargs), _unpack_only)
+        return self._send(args, kwargs, functools.partial(self._call, self._to, _unpack_only))
 
     def choose(self, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Calls one actor, picked at random."""
         to, index = self._to_random_rank()
-        return self._call(to, self._pack(args, kwargs, None, index), _unpack_only)
+        return self._send(args, kwargs, functools.partial(self._call, to, _unpack_only), index)
 
     def broadcast(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """Calls every actor and wants no reply. An exception there fails the actor."""
-        cast(process(), self._to, self._name[0], self._pack(args, kwargs), running_actor_id())
+        self._send(args, kwargs, functools.partial(self._cast, self._to))
 
     def stream(self, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
         """Calls every actor, and gives a future for the first reply, the second, and so on."""
         here = process()
-        started = call(here, self._to, self._name[0], self._pack(args, kwargs), _core.Gather.EACH)
+        start = functools.partial(call, here, self._to, self._name[0], gather=_core.Gather.EACH)
+        started = self._send(args, kwargs, start)
         return (_Arrival(here, started, self, earlier) for earlier in range(self._size))
 
     def rref(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Calls every actor, and leaves the tensors of its result there, as distributed tensors."""
-        from roost.tensor._remote import rref
+        from roost.tensor._visits import rref
 
         def send(visit: object) -> None:  # Its loss shows in the result.
             cast(process(), self._to, self._name[0], pack((visit, None, False, None)), 0)
 
         self._check(args, kwargs)
-        return rref(self, args, kwargs, send)
+        return rref(self, (args, kwargs), send)
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"call the endpoint {self._name[1]} with .call, .call_one or .broadcast")
@@ -92,7 +93,7 @@ class Endpoint(Generic[P, R]):
         return f"Endpoint({'.'.join(self._name)}, {self._mesh.extent})"
 
     def _call(
-        self, to: _core.Addressed, body: Packed, convert: Callable[[list[Body]], A]
+        self, to: _core.Addressed, convert: Callable[[list[Body]], A], body: Packed
     ) -> Future[A]:
         here = process()
         started = here.core.try_call(to, body, self._gather)
@@ -100,18 +101,30 @@ class Endpoint(Generic[P, R]):
             started = call(here, to, self._name[0], body, self._gather)
         return CallFuture(here, started, to, self._name, convert)
 
-    def _pack(
-        self, args: Any, kwargs: Any, port: Port[R] | None = None, index: int | None = None
-    ) -> Packed:
-        """For all actors, or the one at `index`."""
+    def _cast(self, to: _core.Addressed, body: Packed) -> None:
+        cast(process(), to, self._name[0], body, running_actor_id())
+
+    def _send(
+        self,
+        args: Any,
+        kwargs: Any,
+        transmit: Callable[[Packed], A],
+        index: int | None = None,
+        port: Port[R] | None = None,
+    ) -> A:
+        """To all actors, or the one at `index`."""
         if ((len(args), *kwargs) if kwargs else len(args)) not in self._accepted:
             self._check(args, kwargs)
+        has_port = self._method.explicit_port
         try:
-            return pack((args, kwargs, self._method.explicit_port, port))
+            body = pack((args, kwargs, has_port, port))
         except DistributedArgument:
-            from roost.tensor._remote import send_with_tensors
-        visit = send_with_tensors(self, index, args, kwargs)
-        return pack((visit, None, self._method.explicit_port, port))
+            from roost.tensor._visits import send_with_tensors
+        else:
+            return transmit(body)
+        return send_with_tensors(
+            self, index, (args, kwargs), lambda visit: transmit(pack((visit, None, has_port, port)))
+        )
 
     def _check(self, args: Any, kwargs: Any) -> None:
         given = (None,) * (1 + self._method.explicit_port + len(args))
@@ -184,8 +197,7 @@ def send(
     if selection not in ("all", "choose"):
         raise ValueError(f"the selection is 'all' or 'choose', not {selection!r}")
     to, index = (endpoint._to, None) if selection == "all" else endpoint._to_random_rank()
-    body = endpoint._pack(tuple(args), dict(kwargs), port, index)
-    cast(process(), to, endpoint._name[0], body, running_actor_id())
+    endpoint._send(tuple(args), dict(kwargs), functools.partial(endpoint._cast, to), index, port)
 
 
 class Accumulator(Generic[P, R, A]):

@@ -8,14 +8,13 @@ from typing import NamedTuple
 from roost.actor import Actor, Port, endpoint
 from roost.tensor._versions import Offer, Versions
 
+LEASE_SECONDS = 10
 Held = tuple[int, dict[int, Offer]]
 
 
 class Wish(NamedTuple):
     exactly: int | None
     at_least: int
-    seconds: float
-    """For which the version is kept, unless it is released before."""
     wants_offers: bool
 
 
@@ -37,20 +36,27 @@ class Board(Actor):
         self._serve()
 
     @endpoint
-    def release(self, ticket: int, version: int = 0, unreadable: int | None = None) -> str:
+    def release(self, ticket: int) -> str:
         """Also ends a wait. Returns what there is."""
         if ticket in self._waiting:
             self._waiting.pop(ticket)[0].send(None)
         self._versions.release(ticket)
-        if unreadable is not None:
-            self._versions.forget(version, unreadable)
         self._serve()
         return self._versions.describe()
+
+    @endpoint
+    def renew(self, ticket: int) -> None:
+        self._versions.renew(ticket, time.monotonic() + LEASE_SECONDS)
+        self._serve()  # Another's hold may have lapsed.
+
+    @endpoint
+    def forget(self, version: int, publisher: int) -> None:
+        self._versions.forget(version, publisher)
 
     def _serve(self) -> None:
         versions, now = self._versions, time.monotonic()
         for ticket, (port, wish, deadline) in list(self._waiting.items()):
-            version = versions.hold(ticket, wish.exactly, wish.at_least, now, now + wish.seconds)
+            version = versions.hold(ticket, wish.exactly, wish.at_least, now, now + LEASE_SECONDS)
             if version is not None:
                 port.send((version, versions.offers(version) if wish.wants_offers else {}))
             elif now >= deadline or (wish.exactly is not None and versions.is_past(wish.exactly)):

@@ -14,13 +14,12 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from roost.actor import Future
 from roost.actor._pickling import unpack
-from roost.actor._waiting import block
 from roost.tensor._errors import Failure, Site, Spoiled
 from roost.tensor._lane import Command, Lane
 from roost.tensor._parcels import settle
-from roost.tensor._post import any_comes, post_of
+from roost.tensor._post import Post, any_comes, post_of
 from roost.tensor._shard import Layout, Shard, is_dtensor
-from roost.tensor._specs import Facts
+from roost.tensor._specs import Facts, same_memory
 from roost.tensor._team import Team
 
 _FIRST_PROBE_SECONDS = 0.25
@@ -91,8 +90,19 @@ class Calling(Command):
 
     def _keep(self, lane: Lane, result: Any) -> None:
         if self.kept_as is not None:
-            changed = [n for n, (each, was) in enumerate(self._versions) if each._version != was]
-            lane.values[self.kept_as] = result, changed
+            lent = [tensor for tensor, _ in self._versions]
+            lane.values[self.kept_as] = result, self._written(), lent
+
+    def _written(self) -> list[int]:
+        return [n for n, (tensor, was) in enumerate(self._versions) if tensor._version != was]
+
+    def _spoil(self, lane: Lane, error: BaseException) -> Spoiled:
+        """Also what it has changed without saying so."""
+        failure = lane.explain(self, error)
+        lane.fail(
+            failure, (), [*self.changed, *(self.arguments[n].number for n in self._written())]
+        )
+        return Spoiled(failure)
 
 
 @dataclass
@@ -109,11 +119,10 @@ class Call(Calling):
                     *args, **kwargs
                 )
         except BaseException as error:
-            failure = lane.explain(self, error)
-            lane.fail(failure, (), self.changed)
+            spoiled = self._spoil(lane, error)
             if not self.is_heard:
-                print(f"roost: {failure.describe()}", file=sys.stderr, flush=True)
-            raise Spoiled(failure) from None
+                print(f"roost: {spoiled.failure.describe()}", file=sys.stderr, flush=True)
+            raise spoiled from None
         self._keep(lane, result)
         return result
 
@@ -129,23 +138,33 @@ class Host(Calling):
     def run(self, lane: Lane) -> None:
         values = lane.attempt(self, lambda: self._settled(lane))
         lane.post.put((self.key, "arguments"), values)
-        outcome = lane.post.take((self.key, "outcome"))
-        patience = _FIRST_PROBE_SECONDS
-        while block(outcome, patience) is None:
-            # The message will never be taken if an actor that it was meant for has ended.
-            probe = unpack(self.probe).call()
-            any_comes([outcome, probe])
-            has_ended = outcome._poll() is None and probe.exception() is not None
-            if has_ended and lane.post.withdraw((self.key, "arguments")):
-                lane.post.abandon((self.key, "outcome"))
-                probe.get()
-            patience = min(2 * patience, 10)
-        result, error = outcome.get()
+        try:
+            result, error = self._await_outcome(lane.post)
+        finally:
+            lane.post.abandon((self.key, "cancelled"))
         if isinstance(values, Failure):
             raise Spoiled(values)
         if error is not None:
-            raise error
+            raise self._spoil(lane, error)
         self._keep(lane, result)
+
+    def _await_outcome(self, post: Post) -> Any:
+        """The message never comes if its sending has failed, or one of its actors has ended."""
+        outcome, cancelled = (post.take((self.key, name)) for name in ("outcome", "cancelled"))
+        patience = _FIRST_PROBE_SECONDS
+        while True:
+            error: BaseException | None = RuntimeError("the call was not sent")
+            if not any_comes([outcome, cancelled], patience):
+                any_comes([outcome, cancelled, probe := unpack(self.probe).call()])
+                error = (probe._poll() or (None, None))[1]
+            if outcome._poll() is not None:
+                return outcome.get()
+            if error is not None:
+                if not post.withdraw((self.key, "arguments")):
+                    return outcome.get()
+                post.abandon((self.key, "outcome"))
+                return None, error
+            patience = min(2 * patience, 10)
 
     def _settled(self, lane: Lane) -> list[Any]:
         values = self._values(lane)
@@ -208,13 +227,25 @@ def tensors_of(result: Any) -> tuple[list[Any], list[Any], Any]:
     return found, leaves, tree
 
 
+def views_among(leaves: list[Any], found: list[Any], lent: list[torch.Tensor]) -> dict[int, int]:
+    """For each leaf that shares an argument's memory, that argument."""
+    places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Result)]
+    return {
+        index: number
+        for index, each in zip(places, found, strict=True)
+        for number, tensor in enumerate(lent)
+        if same_memory(tensor, getattr(each, "tensor", each))
+    }
+
+
 @dataclass
 class Describe(Command):
     kept_as: int
 
-    def run(self, lane: Lane) -> tuple[Any, list[int]]:
-        result, changed = lane.get(self.kept_as)
-        return tree_unflatten(*tensors_of(result)[1:]), changed
+    def run(self, lane: Lane) -> tuple[Any, list[int], dict[int, int]]:
+        result, changed, lent = lane.get(self.kept_as)
+        found, leaves, tree = tensors_of(result)
+        return tree_unflatten(leaves, tree), changed, views_among(leaves, found, lent)
 
 
 @dataclass
@@ -227,6 +258,7 @@ class Adopt(Command):
     kept_as: int
     expected: list[Result]
     numbers: list[int]
+    changed: list[int]
 
     def describe(self) -> str:
         return self.name
@@ -234,8 +266,12 @@ class Adopt(Command):
     def makes(self) -> Sequence[int]:
         return self.numbers
 
+    def changes(self) -> Sequence[int]:
+        return self.changed
+
     def run(self, lane: Lane) -> None:
-        found = tensors_of(lane.get(self.kept_as)[0])[0]
+        result = lane.get(self.kept_as)[0]
+        found = tensors_of(result)[0] if self.expected else []
         try:
             if len(found) != len(self.expected):
                 raise ValueError(f"it has {len(found)} tensors, not {len(self.expected)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,11 +19,13 @@ from roost.tensor._forms import Form, fill, has_free_scalars, pattern_of, tensor
 from roost.tensor._handles import Handle, Memory, new_handle, note_writes, place_for
 from roost.tensor._outbox import BATCH_COMMANDS, outbox
 from roost.tensor._places import Place, active
+from roost.tensor._replay import draw_token
 from roost.tensor._specs import Facts, spec_from
 from roost.tensor._tensor import Tensor, become, local_tensor_error, wrap
 
 _MOST_FORMS = 1 << 14
 _LIFTS = (torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default)
+_COPY = torch.ops.aten.copy_.default
 _PLAIN = {int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.layout}
 _forms: dict[tuple[Any, ...], Form] = {}
 locally = torch._C._DisableTorchDispatch
@@ -49,7 +52,14 @@ def activating(mesh: ProcMesh | None) -> Iterator[None]:
                 stack.enter_context(_Mode())  # type: ignore[no-untyped-call]
                 # A backward pass for a GPU would run on another thread, where no mesh is active.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            seed = torch.initial_seed()
             yield
+            if mesh is not None and torch.initial_seed() != seed:
+                warnings.warn(
+                    "torch.manual_seed has seeded only the controller; for the procs, call "
+                    "roost.remote(torch.manual_seed).broadcast(seed)",
+                    stacklevel=3,
+                )
     finally:
         active.move(earlier, active.stream)
 
@@ -156,7 +166,8 @@ def _issue(
             results.append(_view(tensors[view_of], handle))
         numbers.append(handle.number)
     inputs = [handle.number for handle in handles]
-    outbox.add(place, (form.wire, calling_site(), inputs, scalars, numbers))
+    token = draw_token() if form.is_random else None
+    outbox.add(place, (form.wire, calling_site(), inputs, scalars, numbers, token))
     return results
 
 
@@ -180,8 +191,8 @@ def _with_local_tensors(op: OpOverload, args: Any, kwargs: Any) -> Any:
         return upload(found[0], active.place)
     if not handles:
         return op(*args, **kwargs)
-    # Torch itself wraps numbers in such tensors.
-    is_number = [each.dim() == 0 and each.is_cpu for each in found]
+    # Torch itself wraps numbers in such tensors. A copy is how a state dict is loaded.
+    is_number = [(each.dim() == 0 and each.is_cpu) or op is _COPY for each in found]
     writes_first = op._schema.is_mutable and type(found[0]) is not Tensor
     if writes_first or not all(
         n or type(t) is Tensor for n, t in zip(is_number, found, strict=True)

@@ -42,6 +42,7 @@ class Form(NamedTuple):
     mutated: tuple[int, ...]
     reshaped: tuple[tuple[int, Spec], ...]
     """Inputs whose shape or strides change."""
+    is_random: bool
     is_alias: bool
     """The one output is the one input again, so the workers need not hear of it."""
 
@@ -55,6 +56,8 @@ class Recipe(NamedTuple):
     outputs: tuple[tuple[tuple[int, ...], Facts], ...]
     """Each new tensor, with the indices that lead to it in the result."""
     mutated: tuple[int, ...]
+    promotes_to: torch.dtype | None
+    """Where whole numbers give floats, of the controller's default type."""
 
 
 def fill(pattern: Any, tensors: Sequence[Any], scalars: Sequence[Any] = ()) -> Any:
@@ -120,10 +123,27 @@ def work_out(op: OpOverload, args: Any, kwargs: Any, specs: Sequence[Spec]) -> F
     made = zip(_paths(pattern), outputs, strict=True)
     sent = tuple((path, each.spec.facts) for path, each in made if not each.is_input)
     name = f"{op._schema.name.replace('::', '.')}.{op._overloadname}"
-    wire = pickle.dumps(Recipe(name, args, kwargs, sent, mutated))
+    wire = pickle.dumps(Recipe(name, args, kwargs, sent, mutated, _promotion(op, specs, results)))
     reshaped = tuple((n, after[n]) for n in mutated if after[n] is not specs[n])
     is_alias = op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-    return Form(wire, pattern, outputs, mutated, reshaped, is_alias)
+    return Form(
+        wire,
+        pattern,
+        outputs,
+        mutated,
+        reshaped,
+        torch.Tag.nondeterministic_seeded in op.tags,
+        is_alias,
+    )
+
+
+def _promotion(
+    op: OpOverload, specs: Sequence[Spec], results: Sequence[torch.Tensor]
+) -> torch.dtype | None:
+    types = {spec.facts.dtype for spec in specs}
+    is_whole = not any(each.is_floating_point or each.is_complex for each in types)
+    is_promoted = torch.Tag.pointwise in op.tags and is_whole and torch.bool not in types
+    return torch.float64 if is_promoted and results and results[0].dtype is torch.float64 else None
 
 
 def _paths(pattern: Any) -> Iterator[tuple[int, ...]]:
@@ -147,8 +167,12 @@ def _describe(
 
 def _mutated(op: OpOverload, args: Any, kwargs: Any) -> tuple[int, ...]:
     found = []
+    # The schemas of batch norm do not say that it writes.
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False))
+    is_training = op._schema.name.endswith("batch_norm") and given.get("training") is True
     for position, parameter in enumerate(op._schema.arguments):
-        if parameter.alias_info is not None and parameter.alias_info.is_write:
+        is_statistic = is_training and parameter.name in ("running_mean", "running_var")
+        if is_statistic or (parameter.alias_info is not None and parameter.alias_info.is_write):
             value = args[position] if position < len(args) else kwargs.get(parameter.name)
             found += value if type(value) is list else [value]
     return tuple(each.number for each in found if type(each) is Input)

@@ -22,8 +22,11 @@ from roost.tensor._errors import Failure, Site, Spoiled
 from roost.tensor._forms import Input, Recipe, fill, operator_named
 from roost.tensor._parcels import Courier
 from roost.tensor._post import Post, lost
+from roost.tensor._replay import GeneratorHistory
 from roost.tensor._specs import Facts, storage_of
 from roost.tensor._team import Peer, Team
+
+_CPU = torch.device("cpu")
 
 
 class Store:
@@ -87,6 +90,7 @@ class Lane:
         # The controller bounds this: see Outbox.
         self.queue: queue.SimpleQueue[Iterable[Any] | None] = queue.SimpleQueue()
         self._gpu: torch.device | None = None
+        self._history = GeneratorHistory()
         self._scope = contextlib.ExitStack()
         threading.Thread(target=self._serve, name="roost-stream", daemon=True).start()
 
@@ -167,7 +171,7 @@ class Lane:
                     weakref.finalize(storage, spoiled.pop, storage._cdata, None)
 
     def _serve(self) -> None:
-        torch.set_grad_enabled(False)
+        # Gradients stay enabled: no tensor here needs one, and some kernels keep less without.
         with self._scope:
             while (commands := self.queue.get()) is not None:
                 self._run(commands)
@@ -189,7 +193,13 @@ class Lane:
                 vars(command).clear()  # Or the batch would keep what it has touched.
 
     def _operate(
-        self, wire: bytes, site: Site, inputs: list[int], scalars: Any, outputs: list[int]
+        self,
+        wire: bytes,
+        site: Site,
+        inputs: list[int],
+        scalars: Any,
+        outputs: list[int],
+        token: tuple[int, bool] | None,
     ) -> None:
         recipe, function, is_flat, names_gpu = _decode(wire)
         try:
@@ -197,13 +207,20 @@ class Lane:
             if recipe.mutated and self.courier.loans:
                 for position in recipe.mutated:
                     self.courier.await_readers(tensors[position])
-            if is_flat:
-                result = function(*tensors)
-            else:
+            if recipe.promotes_to is not None:
+                tensors = [each.to(recipe.promotes_to) for each in tensors]
+            args, named = tensors, {}
+            if not is_flat:
+                args = fill(recipe.args, tensors, scalars)
                 named = {key: fill(each, tensors, scalars) for key, each in recipe.kwargs.items()}
                 if names_gpu:
                     named["device"] = self.device_for(named["device"])
-                result = function(*fill(recipe.args, tensors, scalars), **named)
+            if token is None:
+                result = function(*args, **named)
+            else:
+                device = named.get("device") or (tensors[0].device if tensors else _CPU)
+                with self._history.drawing(*token, device):
+                    result = function(*args, **named)
             if outputs:
                 self._keep(result, recipe, outputs)
         except Exception as error:
@@ -218,5 +235,8 @@ class Lane:
             if tensor is None:  # Torch's kernel and its fake differ on a result that nobody needs.
                 tensor = self.empty(facts).zero_()
             elif (tensor.shape, tensor.stride(), tensor.dtype) != facts[:3]:
-                tensor = self.conform(tensor.to(facts.dtype), facts)
+                # Only the kernel knows the size of a workspace that it keeps for the backward pass.
+                is_workspace = bool(path) and facts.dtype is torch.uint8 and len(facts.shape) == 1
+                if not is_workspace or tensor.shape == facts.shape:
+                    tensor = self.conform(tensor.to(facts.dtype), facts)
             self.values[number] = tensor

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from roost.actor import Future, ProcMesh
 from roost.actor._future import resolved
@@ -163,7 +163,11 @@ def reduce(
 def reduce_(
     tensors: Any, dims: str | Sequence[str], reduction: str = "sum", scatter: bool = False
 ) -> Any:
-    return _each(tensors, lambda tensor: tensor.reduce_(dims, reduction, scatter))
+    # Tied weights come twice.
+    found = {id(each._handle): each for each in tree_leaves(tensors) if isinstance(each, Tensor)}
+    for tensor in found.values():
+        tensor.reduce_(dims, reduction, scatter)
+    return tensors
 
 
 def to_mesh(tensors: Any, mesh: ProcMesh, stream: Stream | None = None) -> Any:

@@ -40,6 +40,7 @@ from roost.tensor._specs import storage_of
 from roost.tensor._team import Crew, Peer
 
 SMALL_BYTES = 64 << 10
+_MOST_LENT_BYTES = 256 << 20
 _WATCH_AFTER_SECONDS = 0.005
 
 
@@ -50,6 +51,8 @@ class Parcel(NamedTuple):
 
 
 class _Loan(NamedTuple):
+    number: int
+    size: int
     storage: int
     receipts: list[Future[Any]]
     exposed: list[Exposed]
@@ -82,7 +85,11 @@ class Courier:
         explain: Callable[[Exception], Failure],
     ) -> None:
         slot = self._slot(key, self.own)
-        loan = _Loan(0 if isinstance(piece, Failure) else storage_of(piece.tensor), [], [])
+        loan = _Loan(key[0], 0, 0, [], [])
+        if not isinstance(piece, Failure):
+            loan = loan._replace(size=piece.tensor.nbytes, storage=storage_of(piece.tensor))
+            if self.loans:
+                self._make_room(key[0])
         shared: dict[Hashable, Any] = {}
         letters: dict[tuple[int, Crew], tuple[Any, list[int]]] = {}  # Equal ones go in one cast.
         for peer, part in parts:
@@ -153,6 +160,14 @@ class Courier:
         storage = storage_of(tensor)
         for loan in list(self.loans.values()):
             if loan.storage == storage:
+                for receipt in loan.receipts:
+                    block(receipt)
+
+    def _make_room(self, number: int) -> None:
+        """Only the readers of earlier commands may be waited for."""
+        lent = 0
+        for loan in reversed([each for each in list(self.loans.values()) if each.number < number]):
+            if (lent := lent + loan.size) > _MOST_LENT_BYTES:
                 for receipt in loan.receipts:
                     block(receipt)
 

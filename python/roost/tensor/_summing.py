@@ -5,6 +5,7 @@ Small parcels before and after it tell of inputs that have failed, and of who is
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from roost import _core
 from roost.actor._runtime import process
 from roost.rdma._station import listening_address
+from roost.tensor._errors import Failure, Spoiled
 from roost.tensor._parcels import settle
 from roost.tensor._team import Peer
 
@@ -41,7 +43,12 @@ def sum_floats(
 
     courier = lane.courier
     courier.announce((key, "ready"), peers, lane.attempt(command, get_ready))
-    cards = courier.hear((key, "ready"), peers)
+    cards = lane.attempt(command, lambda: courier.hear((key, "ready"), peers))
+    if isinstance(cards, Failure):  # Others may have heard all, from one that died while telling.
+        courier.announce((key, "done"), peers, cards)
+        with contextlib.suppress(Spoiled, _core.RoostError):
+            courier.hear((key, "done"), peers)
+        raise Spoiled(cards)
     addend, result, circle = prepared
     epochs = {theirs for _, theirs in cards}
     epoch = max(epochs) if len(epochs) == 1 and 0 not in epochs else key

@@ -92,6 +92,11 @@ class Versions:
         self._versions[max(fit)].holds[ticket] = until
         return max(fit)
 
+    def renew(self, ticket: int, until: float) -> None:
+        for each in self._versions.values():
+            if ticket in each.holds:
+                each.holds[ticket] = until
+
     def release(self, ticket: int) -> None:
         for each in self._versions.values():
             each.holds.pop(ticket, None)
@@ -112,6 +117,7 @@ class Versions:
     def describe(self) -> str:
         states = (
             f"{number} {'is whole' if (lack := each.lack()) is None else f'lacks {lack}'}"
+            + " and is being read" * bool(each.holds)
             for number, each in sorted(self._versions.items())
             if each.offers
         )

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import math
 import operator
+import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,8 @@ from roost.actor import ActorError, this_proc
 from roost.actor._context import running_actor_id
 from roost.tensor._blocks import Exposed, Piece, Read, bytes_of, elements, expose_memory, read_all
 from roost.tensor._blocks import withdraw as withdraw_buffer
-from roost.tensor._board import Board, Held, Wish
+from roost.tensor._board import LEASE_SECONDS, Board, Held, Wish
+from roost.tensor._dispatch import locally
 from roost.tensor._shard import Shard, piece_of
 from roost.tensor._tensor import Tensor
 from roost.tensor._versions import Entry, Offer
@@ -26,7 +28,6 @@ from roost.tensor._versions import Entry, Offer
 _ALIGNMENT = 64
 _ANSWER_SECONDS = 60
 _GRACE_SECONDS = 1  # For the board's answer, however short the timeout.
-_PULL_SECONDS = 600
 
 Pieces = dict[str, tuple[Piece, tuple[int, ...]]]
 
@@ -34,7 +35,8 @@ Pieces = dict[str, tuple[Piece, tuple[int, ...]]]
 class Weights:
     """Numbered versions of a state dict, which stay with their publishers until they are read.
 
-    Make it in the controller, and send it to the actors that publish and pull.
+    Make it in the controller, and send it to the actors that publish and pull. The newest version
+    is kept for as long as those processes live, so make one for each model, and keep it.
     """
 
     def __init__(self) -> None:
@@ -63,10 +65,11 @@ class Weights:
             raise ValueError(f"versions count from 0, so {version} is none")
         if not 0 <= stage < stages:
             raise ValueError(f"stage {stage} is not one of {stages}, which count from 0")
-        publisher = _publishers.setdefault((self._id, running_actor_id()), _Publisher())
+        publisher = _publishers.setdefault((self._id, running_actor_id(), stage), _Publisher())
         if version in publisher.places:
             return
-        entries = publisher.copy(_pieces_of(state), version, torch.device(device))
+        with locally():
+            entries = publisher.copy(_pieces_of(state), version, torch.device(device))
         offer = Offer(stage, stages, entries, publisher.places[version])
         try:
             kept = self._board.offer.call_one(version, publisher.id, offer).get(_ANSWER_SECONDS)
@@ -88,36 +91,46 @@ class Weights:
         It waits up to `timeout` seconds for a version that is whole and can be read.
         """
         pieces, deadline = _pieces_of(state), _deadline(timeout)
-        wish, trouble = Wish(version, at_least, _PULL_SECONDS, True), None
+        wish, trouble = Wish(version, at_least, True), None
         while True:
-            ticket, unreadable = _core.random_id(), None
-            try:
-                number, offers = self._hold(ticket, wish, deadline)
-            except (TimeoutError, LookupError) as error:
-                raise error from trouble
-            try:
+            with self._leasing() as ticket, locally():
+                try:
+                    number, offers = self._hold(ticket, wish, deadline)
+                except (TimeoutError, LookupError) as error:
+                    raise error from trouble
                 for publisher, reads in _plan(pieces, offers, ticket).items():
                     try:
                         read_all(reads)
                     except (_core.RoostError, TimeoutError) as error:
                         if isinstance(error, _core.GpuError):
                             raise
-                        trouble, unreadable = error, publisher
+                        trouble = error
+                        self._board.forget.broadcast(number, publisher)
                         break
                 else:
                     return number
-            finally:
-                self._board.release.broadcast(ticket, number, unreadable)
 
     @contextlib.contextmanager
     def hold(self, *, at_least: int = 0, timeout: float = 60) -> Iterator[int]:
         """Gives the newest version, and keeps it for the block, so that many procs can pull it."""
-        ticket, wish = _core.random_id(), Wish(None, at_least, _PULL_SECONDS, False)
-        number = self._hold(ticket, wish, _deadline(timeout))[0]
+        with self._leasing() as ticket:
+            yield self._hold(ticket, Wish(None, at_least, False), _deadline(timeout))[0]
+
+    @contextlib.contextmanager
+    def _leasing(self) -> Iterator[int]:
+        """What is held for the ticket lapses soon if this process dies."""
+        ticket, is_over = _core.random_id(), threading.Event()
+
+        def renew() -> None:
+            while not is_over.wait(LEASE_SECONDS / 10):
+                self._board.renew.call_one(ticket)
+
+        threading.Thread(target=renew, daemon=True).start()
         try:
-            yield number
+            yield ticket
         finally:
-            self._board.release.broadcast(ticket)
+            is_over.set()
+            self._board.release.call_one(ticket)
 
     def _hold(self, ticket: int, wish: Wish, deadline: float) -> Held:
         patience = max(deadline - time.monotonic(), 0)
@@ -167,7 +180,7 @@ class _Publisher:
             return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-_publishers: dict[tuple[int, int], _Publisher] = {}
+_publishers: dict[tuple[int, int, int], _Publisher] = {}
 
 
 def _deadline(timeout: float) -> float:

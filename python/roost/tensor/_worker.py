@@ -64,6 +64,10 @@ class Worker(Actor):
     def deliver(self, slot: Slot, content: Any) -> None:
         self._courier.accept(slot, content, None)
 
+    @endpoint
+    def cancel(self, key: int) -> None:
+        self._post.put((key, "cancelled"), None)
+
     @endpoint(explicit_response_port=True)
     def lend(self, port: Port[None], slot: Slot, content: Any) -> None:
         self._courier.accept(slot, content, port)

@@ -104,6 +104,8 @@ def install():
         stream=lambda stream: setting(backend.backend_stream(), stream.cuda_stream),
         current_stream=current_stream,
         synchronize=lambda device=None: current_stream(device).synchronize(),
+        max_memory_allocated=lambda device=None: 0,
+        default_generators=[torch.default_generator] * 4,
         get_device_name=lambda device=None: "Double",
         is_bf16_supported=lambda including_emulation=True: True,
         is_current_stream_capturing=lambda: False,
