@@ -18,10 +18,10 @@ CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -nam
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
-  test-kubernetes test-network test-skypilot test-verbs test-vendors test-gpu doubles \
+  test-kubernetes test-network test-skypilot test-verbs test-vendors test-large test-gpu doubles \
   sanitize build-sanitized fuzz lint format \
   bench bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster \
-  bench-buffers bench-tensors clean
+  bench-buffers bench-tensors bench-data clean
 
 train: install
 	roost train --inject kill:step=100 --inject kill:step=200,role=lighthouse \
@@ -47,6 +47,9 @@ test-slow: doubles $(VENV)/.test build/titan/.installed
 test-vendors: install $(VENV)/.test $(VENV)/.lint
 	tests/vendors/install.sh
 	pytest tests/vendors
+
+test-large: install $(VENV)/.test
+	pytest -m large
 
 test-gpu: doubles $(VENV)/.test
 	python -c 'import roost._device as d, sys; sys.exit(d.why_no_gpu())'
@@ -90,7 +93,8 @@ test-verbs: install
 
 sanitize: build-sanitized
 	for kind in $(SANITIZERS); do \
-	  ROOST_SIM_SEEDS=100 ctest --test-dir build/$$kind --output-on-failure --parallel $(JOBS) || exit; \
+	  ROOST_SIM_SEEDS=100 ctest --test-dir build/$$kind --output-on-failure --parallel $(JOBS) \
+	    --exclude-regex /rocm || exit; \
 	done
 
 build-sanitized: $(VENV)/.build
@@ -127,7 +131,7 @@ format: $(VENV)/.lint
 ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
 bench: bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster \
-  bench-buffers bench-tensors
+  bench-buffers bench-tensors bench-data
 
 bench-actors: install build/peers/.installed
 	cmake --build build/dev --target roost-latency
@@ -157,6 +161,9 @@ bench-buffers: install build/peers/.installed
 
 bench-tensors: install build/peers/.installed
 	$(ISOLATED) python bench/tensors.py build/peers/bin/python
+
+bench-data: install
+	python bench/data.py
 
 build/peers/.installed: bench/peers.txt
 	$(PYTHON) -m venv build/peers

@@ -1,6 +1,5 @@
 """What the commands do with the files and flags that users give them."""
 
-import io
 import json
 import signal
 import sys
@@ -13,9 +12,6 @@ from roost._launch.events import Committed, Fault, Position
 from roost._launch.progress import Progress
 from roost._launch.restarts import BugDetector, RestartBudget
 from roost.cli import main
-from roost.train._batches import shuffled
-from roost.train._corpus import write_tokens
-from roost.train._tokenizers import load_tokenizer
 from support import Command
 
 TEXT = "Größe: 5 €\n\n日本語 text\n"
@@ -25,7 +21,7 @@ FILES = {
     "short.txt": b"hello",
     "latin.txt": b"fine\nGr\xf6\xdfe\n",
     "image.png": b"PNG\0\0",
-    "typo.toml": b"stepz = 3",
+    "typo.toml": b"seed = 1\r\nstepz = 3",
     "broken.toml": b"steps = ",
     "fraction.toml": b"steps = 1.5",
     "table.toml": b"[model]\nname = 'x'",
@@ -76,9 +72,9 @@ def contents(folder):
         ("train --inject kill:step=1,replica=4", "from 0 to 3"),
         ("train --inject kill:step=1 --replicas 1", "no peer"),
         ("train --config missing.toml", "cannot read missing.toml"),
-        ("train --config typo.toml", "did you mean 'steps'"),
+        ("train --config typo.toml", "line 2: there is no setting 'stepz'; did you mean 'steps'"),
         ("train --config broken.toml", "not valid TOML"),
-        ("train --config fraction.toml", "fraction.toml: steps: expected a whole number"),
+        ("train --config fraction.toml", "fraction.toml, line 1: steps: expected a whole number"),
         ("train --config table.toml", "table"),
         ("train --out other", "holds another run, with --model x, not llama3-tiny"),
         ("train --out torn", "holds another run"),
@@ -130,51 +126,6 @@ def test_flags_win_over_a_config_file_however_it_was_saved(tmp_path):
         command.finish()
     started = json.loads((tmp_path / "run/events.jsonl").read_text().splitlines()[0])
     assert (started["steps"], started["seq_len"], started["data"]) == (2, 8, ["data.txt"])
-
-
-def tokens_of(*paths):
-    output = io.BytesIO()
-    corpus = write_tokens([str(path) for path in paths], load_tokenizer(None), output)
-    return list(memoryview(output.getvalue()).cast("H")), corpus
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        TEXT.encode(),
-        TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
-        ("\ufeff" + TEXT).encode("utf-16-be"),
-        TEXT.encode("utf-32"),
-        TEXT.replace("\n", "\r\n").encode(),
-        TEXT.replace("\n", "\r").encode(),
-        TEXT.rstrip().encode(),
-        f"\n{TEXT}\n\n".encode(),
-    ],
-)
-def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
-    (tmp_path / "text").write_bytes(saved)
-    assert tokens_of(tmp_path / "text")[0] == [*TEXT.encode(), 257]
-
-
-def test_a_folder_is_read_in_a_fixed_order(tmp_path):
-    long_text = ("word " * 1000 + "\n\n") * 500 + "end"
-    for name, text in {"b": "2", "a": long_text, "sub/c": "3", "empty": "", ".git/x": "no"}.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    (tmp_path / "run/checkpoints").mkdir(parents=True)
-    (tmp_path / "run/events.jsonl").write_text("{}")
-    (tmp_path / "sub/loop").symlink_to(tmp_path)
-    tokens, corpus = tokens_of(tmp_path)
-    assert tokens == [t for text in (long_text, "2", "3") for t in (*text.encode(), 10, 257)]
-    assert corpus.empty_files == [tmp_path / "empty"]
-
-
-@pytest.mark.parametrize("count", [1, 2, 17, 1000])
-def test_an_epoch_has_every_sequence_once(count):
-    first, second = ([shuffled(i, count, key) for i in range(count)] for key in "ab")
-    assert sorted(first) == sorted(second) == list(range(count))
-    assert count < 17 or first != second
 
 
 def test_escapes_stay_text_on_the_terminal():

@@ -16,6 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 from roost.ft import ShareKey
 from roost.train._batches import Batches
 from roost.train._corpus import write_tokens
+from roost.train._files import find_sources
+from roost.train._model import fill, hollow_model
 from roost.train._presets import PRESETS, count_parameters
 from roost.train._sources import preset_source
 from roost.train._tokenizers import load_tokenizer
@@ -54,6 +56,11 @@ def test_a_run_learns_and_reports(reference):
     assert hashlib.sha256(weights(reference)).hexdigest() in reference.stdout
     assert "\x1b" not in reference.stdout
     assert reference.stderr == ""
+    last, first = re.search(r"Held-out loss: (\S+), from (\S+)", reference.stdout).groups()
+    assert float(last) < 3 < 5.4 < float(first)
+    measured = reference.events("metrics", step=7)[0]["values"]
+    assert measured.keys() == {"grad_norm", "lr", "tokens", "flops", "memory"}
+    assert (measured["tokens"], measured["lr"]) == (8 * 48, pytest.approx(3e-3 * 7 / 20))
     assert len({path.stat().st_mode for path in (reference.out / "model").iterdir()}) == 1
 
 
@@ -89,7 +96,7 @@ def test_an_interrupted_run_resumes_on_other_replicas_and_is_verified(tmp_path, 
         job.finish(130)
     with Job(tmp_path, "train", *SMALL, "--lr", 0.1) as other:
         assert "holds another run, with --lr 0.003, not 0.1" in other.finish(2).stderr
-    with Job(tmp_path, "train", *SMALL, "--replicas", 3) as job:
+    with Job(tmp_path, "train", *SMALL, "--replicas", 3, "--eval-every", 30) as job:
         # The replica that saves dies at it, and another does it.
         job.wait_for(lambda: job.events("step", step=200), "the last step")
         os.kill(job.pid(replica=0), signal.SIGKILL)
@@ -124,10 +131,13 @@ def test_the_weights_are_those_of_a_plain_torch_loop(tmp_path):
         job.finish()
 
     with (tmp_path / "tokens").open("wb") as file:
-        corpus = write_tokens([], load_tokenizer(None), file)
-    batches = Batches(tmp_path / "tokens", corpus.dtype, seq_len=32, share_size=16, seed=5)
+        corpus = write_tokens(find_sources(()), "text", load_tokenizer(None), file)
+    batches = Batches(tmp_path / "tokens", corpus.dtype, 32, share_size=16, seed=5, held_out=64)
     torch.manual_seed(5)
-    model = LlamaForCausalLM(LlamaConfig(**preset_source("llama3-tiny", 258, 256, 257).origin))
+    source = preset_source("llama3-tiny", 258, 256, 257)
+    fill(first := hollow_model(source), source, torch.device("cpu"))
+    model = LlamaForCausalLM(LlamaConfig(**source.origin))
+    model.load_state_dict(first.state_dict())
     groups = [
         {"params": [p], "weight_decay": 0.1 if p.dim() == 2 else 0} for p in model.parameters()
     ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import os
 import shutil
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from roost import _core
 from roost._launch.display import say
 from roost._launch.events import Checkpointed, CheckpointTrouble
+from roost._launch.fingerprints import sampled_digest
 from roost._launch.journal import Entry
 from roost._launch.plan import Plan
 from roost._launch.run_folder import RunFolder, checkpoint_path, checkpoint_steps, flush
@@ -31,7 +31,6 @@ _BLOCK_BYTES = 4 << 20
 _BLOCKS_IN_FLIGHT = 3
 _ANSWER_SECONDS = 300
 _MAX_OFFERS = 256  # Their takers may have died.
-_WORTH_HASHING_BYTES = 1 << 20
 
 
 def _files_at(path: Path, deep: bool) -> dict[str, Path]:
@@ -42,14 +41,8 @@ def _files_at(path: Path, deep: bool) -> dict[str, Path]:
     return {str(each.relative_to(path)): each for each in found if each.is_file()}
 
 
-def fingerprint(path: Path) -> dict[str, tuple[int, str]]:
-    """Large files are told apart by their size alone."""
-    prints = {}
-    for name, file in _files_at(path, deep=False).items():
-        size = file.stat().st_size
-        content = file.read_bytes() if size < _WORTH_HASHING_BYTES else b""
-        prints[name] = size, hashlib.sha256(content).hexdigest()
-    return prints
+def fingerprint(path: Path) -> dict[str, str]:
+    return {name: sampled_digest(file) for name, file in _files_at(path, deep=False).items()}
 
 
 @dataclass
@@ -136,10 +129,10 @@ class Depot(FileServer):
         super().__init__()
         self._plan = plan
         self._views = _core.FolderRegister(bytes(plan.folder.views))
-        self._fingerprints: dict[Path, dict[str, tuple[int, str]]] = {}
+        self._fingerprints: dict[Path, dict[str, str]] = {}
 
     @endpoint
-    def fingerprint(self, path: Path) -> dict[str, tuple[int, str]]:
+    def fingerprint(self, path: Path) -> dict[str, str]:
         if path not in self._fingerprints:
             self._fingerprints[path] = fingerprint(path)
         return self._fingerprints[path]

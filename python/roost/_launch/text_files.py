@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,27 +20,40 @@ _MARKS = {
 
 
 def read_blocks(path: Path) -> Iterator[str]:
+    with open_regular(path) as file:
+        try:
+            yield from decode_blocks(file, path)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def open_regular(path: Path) -> io.BufferedReader:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file")
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def decode_blocks(stream: io.BufferedReader, path: Path) -> Iterator[str]:
     """The text in blocks of bounded size, without a byte-order mark, and with "\\n" for line ends.
 
     It must be UTF-8, or UTF-16 or UTF-32 with a mark. A block ends at a line's end if one is near.
     """
-    line = 1
+    line, start = 1, stream.peek(4)
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
     try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not a regular file")
-        with path.open("rb") as raw:
-            start = raw.read(4)
-        encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
         # Undecodable bytes come through as lone surrogates, so that their line can be named.
-        with path.open(encoding=encoding or "utf-8-sig", errors="surrogateescape") as file:
+        with io.TextIOWrapper(stream, encoding or "utf-8-sig", "surrogateescape") as file:
             while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
                 _check(block, path, line)
                 line += block.count("\n")
                 yield block
     except UnicodeError:
-        raise InputError(f"{path} is marked as {encoding} but is not; save it as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise InputError(
+            f"{path}, line {line} or later, is not {encoding} as it is marked; save it as UTF-8"
+        ) from None
 
 
 def _check(block: str, path: Path, first_line: int) -> None:

@@ -35,7 +35,7 @@ class Whereabouts:
         None, str, "The hosts' network interface for gradients and healing.", "NAME"
     )
     detach: bool = option(False, bool, "Go on if this command dies; see `roost attach`.")
-    dry_run: bool = option(False, bool, "Print what would be submitted, and stop.")
+    dry_run: bool = option(False, bool, "Print the plan, and what would be submitted.")
     start_timeout: float = option(
         86400.0, Number(float, 0.1), "How long a scheduler may take to start the hosts.", "SECONDS"
     )

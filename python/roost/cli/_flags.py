@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -61,30 +62,36 @@ def _take_defaults_from_file(context: click.Context, _: click.Parameter, name: s
         if isinstance(flag, click.Option) and flag.name and flag.expose_value
     }
     defaults: dict[str, Any] = {}
-    for spelling, value in _read_toml(user_path(name)).items():
+    text, settings = _read_toml(user_path(name))
+    for spelling, value in settings.items():
+        found = re.search(rf"^[ \t\[\"']*{re.escape(spelling)}[\"' \t]*[=.\]]", text, re.MULTILINE)
+        line = text.count("\n", 0, found.start()) + 1 if found else None
+        place = name if line is None else f"{name}, line {line}"
         key = spelling.strip().lower().replace("-", "_")
         if key not in flags:
             near = difflib.get_close_matches(key, flags, n=1)
             hint = f"did you mean {near[0]!r}?" if near else "the settings are the flags' names"
-            raise InputError(f"{name}: there is no setting {spelling!r}; {hint}")
+            raise InputError(f"{place}: there is no setting {spelling!r}; {hint}")
         if key in defaults:
-            raise InputError(f"{name}: {key} is set twice")
+            raise InputError(f"{place}: {key} is set twice")
         items = value if flags[key].multiple and isinstance(value, list) else [value]
         if any(isinstance(item, dict | list) for item in items):
-            raise InputError(f"{name}: {spelling} cannot be a table or a list")
+            raise InputError(f"{place}: {spelling} cannot be a table or a list")
+        if flags[key].is_flag and value == "":
+            raise InputError(f"{place}: {spelling} is empty; give true or false")
         try:
             converted = [flags[key].type.convert(item, None, None) for item in items]
         except click.BadParameter as error:
-            raise InputError(f"{name}: {spelling}: {error.message}") from None
+            raise InputError(f"{place}: {spelling}: {error.message}") from None
         defaults[key] = converted if flags[key].multiple else converted[0]
     context.default_map = defaults
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def _read_toml(path: Path) -> tuple[str, dict[str, Any]]:
     if path.is_file() and path.stat().st_size > _MAX_CONFIG_BYTES:
         raise InputError(f"{path} is larger than 1 MiB, the limit for a config file")
+    text = "".join(read_blocks(path))
     try:
-        settings: dict[str, Any] = tomllib.loads("".join(read_blocks(path)))
+        return text, tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
-    return settings

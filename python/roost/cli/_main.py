@@ -40,16 +40,14 @@ def commands() -> None:
     params=flags_for(TrainSettings, JobSettings), context_settings={"allow_extra_args": True}
 )
 def train(**values: Any) -> None:
-    """Train a Llama on text. It needs no flag, no network and no GPU."""
+    """Train a language model on text. It needs no flag, no network and no GPU."""
     if extra := click.get_current_context().args:
         raise InputError(f"{extra[0]!r} follows no flag; for several files, repeat --data")
     settings, job = settings_from(TrainSettings, values), settings_from(JobSettings, values)
-    if job.dry_run:
-        return show_dry_run(job)
-    _require("torch", "transformers", "numpy")
-    from roost.train._command import run_training
+    _require("torch", "transformers", "numpy", "pyarrow")
+    from roost.train._command import plan_training, run_training
 
-    return run_training(settings, job)
+    return (plan_training if job.dry_run else run_training)(settings, job)
 
 
 @commands.command(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,23 +13,40 @@ from roost.ft import ShareKey
 
 
 class Batches:
-    """Cuts the tokens into sequences, and goes through them in a new order each epoch."""
+    """Cuts the tokens into sequences, and goes through them in a new order each epoch.
 
-    def __init__(self, tokens: Path, dtype: str, seq_len: int, share_size: int, seed: int) -> None:
+    Those that are held out are the same for any seed, and come from all over the data.
+    """
+
+    def __init__(
+        self, tokens: Path, dtype: str, seq_len: int, share_size: int, seed: int, held_out: int
+    ) -> None:
+        self.seq_len = seq_len
+        self.held_out = held_out
         self._tokens = np.memmap(tokens, dtype, mode="r")
-        self._seq_len = seq_len
         self._share_size = share_size
         self._seed = seed
         self._sequences = (len(self._tokens) - 1) // seq_len
 
     def __call__(self, key: ShareKey) -> torch.Tensor:
-        """Each row has one token more than a sequence: the last one's target."""
-        rows = []
+        places, count = [], self._sequences - self.held_out
         first = (key.number * key.data_ranks + key.data_rank) * self._share_size
         for number in range(first, first + self._share_size):
-            epoch, position = divmod(number, self._sequences)
-            start = shuffled(position, self._sequences, f"{self._seed}/{epoch}") * self._seq_len
-            rows.append(self._tokens[start : start + self._seq_len + 1])
+            epoch, position = divmod(number, count)
+            places.append(self.held_out + shuffled(position, count, f"{self._seed}/{epoch}"))
+        return self._rows(places)
+
+    def validation(self, rank: int, ranks: int) -> Iterator[tuple[torch.Tensor, int]]:
+        """As many batches for each rank, with the number of their rows that count."""
+        size = self._share_size
+        for start in range(0, self.held_out, size * ranks):
+            places = range(start + rank * size, min(start + (rank + 1) * size, self.held_out))
+            yield self._rows(places or [0]), len(places)
+
+    def _rows(self, places: Sequence[int]) -> torch.Tensor:
+        """Each has one token more than a sequence: the last one's target."""
+        starts = (shuffled(place, self._sequences, "places") * self.seq_len for place in places)
+        rows = [self._tokens[start : start + self.seq_len + 1] for start in starts]
         return torch.from_numpy(np.stack(rows).astype(np.int64))
 
 

@@ -1,25 +1,28 @@
-"""Finds the text files and tokenises them, once, in the controller."""
+"""Turns documents into one run of tokens, a batch at a time."""
 
 from __future__ import annotations
 
 import hashlib
-import os
-import sysconfig
-from collections.abc import Iterator, Sequence
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from roost._launch.options import InputError, user_path
-from roost._launch.run_folder import is_run_folder
-from roost._launch.text_files import read_blocks
+from roost._launch.options import InputError
+from roost.train._documents import Document, documents_of
+from roost.train._files import Source
 from roost.train._tokenizers import Tokenizer
 
-# What differs most between installations, or is not the library itself.
-_NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "__pycache__"}
+_BATCH_CHARACTERS = 1 << 20
+_BATCH_TEXTS = 4096
+# A tokenizer takes one text on one core, and needs a hundred times its size.
+_SHORTEST_PIECE = 1 << 15
+_LONGEST_PIECE = 1 << 18
+# The usual tokenizers have no token across the first of these.
+_SEAMS = [re.compile(r"(?<=\S\n)(?=\S)"), re.compile(r"(?<=\S)(?=\s)")]
 
 
 @dataclass(frozen=True)
@@ -27,83 +30,110 @@ class Corpus:
     tokens: int
     dtype: str
     sha256: str
-    empty_files: list[Path]
-    """Found in a folder, and left out."""
+    documents: int
+    empty: int
+    """Files and records without text, which are left out."""
+    first_empty: str
 
 
-def write_tokens(names: Sequence[str], tokenizer: Tokenizer, output: IO[bytes]) -> Corpus:
-    """Each file is one document, and is followed by the tokenizer's end-of-text token."""
-    dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
-    digest = hashlib.sha256()
+def write_tokens(
+    sources: Sequence[Source],
+    field: str,
+    tokenizer: Tokenizer,
+    output: IO[bytes],
+    on_progress: Callable[[int], None] = lambda read_bytes: None,
+) -> Corpus:
+    writer = _Writer(tokenizer, output)
+    empty, first_empty, done = 0, "", 0
+    for source in sources:
+        before = writer.documents
+        for file in source.files:
+            size, count = file.path.stat().st_size if file.path.exists() else 0, 0
 
-    def write(tokens: ArrayLike) -> None:
-        data = np.asarray(tokens, dtype).tobytes()
-        digest.update(data)
-        output.write(data)
+            def tell(fraction: float, done: int = done, size: int = size) -> None:
+                on_progress(done + int(fraction * size))
 
-    def write_document(file: Path) -> bool:
-        start = output.tell()
-        for block in _document(file):
-            write(tokenizer.encode(block))
-        if output.tell() > start and tokenizer.eos is not None:
-            write([tokenizer.eos])
-        return output.tell() > start
-
-    written: dict[Path, bool] = {}
-    for name in names:
-        files = _files_named(name)
-        written |= {file: write_document(file) for file in files}
-        if not any(written[file] for file in files):
-            raise InputError(f"--data {name} is empty; give a file or a folder with text in it")
-    if not names:
-        written = {file: True for file in _standard_library() if write_document(file)}
-    empty = [file for file, has_text in written.items() if not has_text]
-    tokens = output.tell() // dtype.itemsize
-    return Corpus(tokens, dtype.str, digest.hexdigest(), empty)
-
-
-def _document(file: Path) -> Iterator[str]:
-    """The file's text without blank lines at its ends, and with one final newline."""
-    pending, begun = "", False
-    for block in read_blocks(file):
-        text = pending + block if begun else (pending + block).lstrip("\n")
-        body = text.rstrip()
-        pending = text[len(body) :]
-        if body:
-            begun = True
-            yield body
-    if begun:
-        yield "\n"
+            for count, document in enumerate(documents_of(file, field, tell), 1):
+                if not writer.add(document):
+                    empty += 1
+                    place = f"record {count} of " if isinstance(document, str) else ""
+                    first_empty = first_empty or f"{place}{file.path}"
+            if count == 0:
+                empty, first_empty = empty + 1, first_empty or str(file.path)
+            done += size
+        if writer.documents == before:
+            raise InputError(f"--data {source.name} is empty; give files with text in them")
+    writer.flush()
+    digest = writer.digest.hexdigest()
+    return Corpus(writer.tokens, writer.dtype.str, digest, writer.documents, empty, first_empty)
 
 
-def _files_named(name: str) -> list[Path]:
-    path = user_path(name)
-    if not name or not path.exists():
-        raise InputError(f"--data {name}: there is no such file or folder")
-    return _walk(path, set()) if path.is_dir() else [path]
+class _Writer:
+    def __init__(self, tokenizer: Tokenizer, output: IO[bytes]) -> None:
+        self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
+        self.digest = hashlib.sha256()
+        self.tokens = 0
+        self.documents = 0
+        self._tokenizer = tokenizer
+        self._output = output
+        self._opening = np.array(tokenizer.opening, self.dtype)
+        self._closing = np.array([] if tokenizer.eos is None else [tokenizer.eos], self.dtype)
+        self._order: list[np.ndarray | None] = []  # None stands for the next text's tokens.
+        self._texts: list[str] = []
+        self._characters = 0
+
+    def add(self, document: Document) -> bool:
+        """False if it has no text."""
+        if isinstance(document, str):
+            if not document or document.isspace():
+                return False
+            document = _composed(document)
+            pieces = _pieces([document]) if len(document) > _SHORTEST_PIECE else iter([document])
+        else:
+            pieces = _pieces(map(_composed, document))
+        has_text = False
+        for piece in pieces:
+            if not has_text:
+                self._order.append(self._opening)
+            has_text = True
+            self._order.append(None)
+            self._texts.append(piece)
+            self._characters += len(piece)
+            if self._characters >= _BATCH_CHARACTERS or len(self._texts) >= _BATCH_TEXTS:
+                self.flush()
+        if has_text:
+            self._order.append(self._closing)
+            self.documents += 1
+        return has_text
+
+    def flush(self) -> None:
+        encoded = iter(self._tokenizer.encode(self._texts) if self._texts else ())
+        parts = [np.asarray(next(encoded), self.dtype) if p is None else p for p in self._order]
+        tokens = np.concatenate(parts) if parts else self._opening[:0]
+        self.digest.update(tokens.data)
+        self._output.write(tokens.data)
+        self.tokens += len(tokens)
+        self._order, self._texts, self._characters = [], [], 0
 
 
-def _standard_library() -> list[Path]:
-    files = _walk(Path(sysconfig.get_path("stdlib")), _NOT_THE_LIBRARY)
-    # Each build of Python generates its own _sysconfigdata.
-    return [
-        file for file in files if file.suffix == ".py" and not file.name.startswith("_sysconfig")
-    ]
+def _composed(text: str) -> str:
+    """Some systems save a letter and its accent apart."""
+    return unicodedata.normalize("NFC", text)
 
 
-def _walk(folder: Path, skipped: set[str]) -> list[Path]:
-    """In a fixed order, without hidden files and run folders. Links are followed, once each."""
+def _pieces(blocks: Document) -> Iterator[str]:
+    """They depend on the text alone, and not on its blocks."""
+    text = ""
+    for block in blocks:
+        text, start = text + block, 0
+        while len(text) - start > _LONGEST_PIECE:
+            yield text[start : (start := _seam(text, start))]
+        text = text[start:]
+    if text:
+        yield text
 
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}")
 
-    files: list[Path] = []
-    seen: set[Path] = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen or is_run_folder(real):
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if name not in skipped and name[0] != ".")
-        files += [Path(parent, name) for name in sorted(names) if name[0] != "."]
-    return files
+def _seam(text: str, start: int) -> int:
+    limits = start + _SHORTEST_PIECE, start + _LONGEST_PIECE
+    found = next(filter(None, (seam.search(text, *limits) for seam in _SEAMS)), None)
+    return limits[1] if found is None else found.start()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from roost._launch.site import on_this_host
+from roost.train._cache import Tokens
 from roost.train._settings import TrainSettings
 from roost.train._sources import ModelSource
 
@@ -19,13 +20,13 @@ class Recipe:
     warmup: int
     model: ModelSource
     tokenizer: Path | None
-    tokens: Path
-    token_dtype: str
+    tokens: Tokens
+    held_out: int
     scratch: Path
     output: Path
 
     def inputs(self) -> tuple[Path, ...]:
-        paths = (self.tokens, self.model.origin, self.tokenizer)
+        paths = (self.tokens.path, self.model.origin, self.tokenizer)
         return tuple(dict.fromkeys(path.absolute() for path in paths if isinstance(path, Path)))
 
     def train(self) -> None:
@@ -40,7 +41,7 @@ class Recipe:
                     self.model, origin=on_this_host(origin) if isinstance(origin, Path) else origin
                 ),
                 tokenizer=self.tokenizer and on_this_host(self.tokenizer),
-                tokens=on_this_host(self.tokens),
+                tokens=replace(self.tokens, path=on_this_host(self.tokens.path)),
                 scratch=on_this_host(self.scratch),
                 output=on_this_host(self.output),
             )

@@ -1,8 +1,9 @@
-"""What `roost train` trains. Each of these decides the final weights."""
+"""What `roost train` trains."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import click
 
@@ -22,8 +23,20 @@ class TrainSettings:
         "NAME",
     )
     data: tuple[str, ...] = option(
-        (), str, "A text file or a folder of them. May repeat.  [default: Python's source]", "PATH"
+        (),
+        str,
+        "Text, JSON Lines or Parquet: a file, folder or pattern. May repeat.  [default: Python's "
+        "source]",
+        "PATH",
     )
+    text_field: str = option("text", str, "The key or column of a record's text.", "NAME")
+    data_cache: str | None = option(
+        None, str, "Where tokens are kept.  [default: ~/.cache/roost/tokens]", "DIR"
+    )
+    validation: int | None = option(
+        None, Number(int, 0), "Sequences to hold out.  [default: 64, or a twentieth if less]"
+    )
+    eval_every: int = option(100, Number(int, 0), "Steps between evaluations; 0 has none.")
     device: str = option(
         "auto", click.Choice(["auto", "cpu", "cuda"]), "cuda is AMD's GPUs too.  [auto: if any]"
     )
@@ -43,3 +56,15 @@ class TrainSettings:
     warmup: int | None = option(None, Number(int, 0), "Steps of warm-up.  [default: a tenth]")
     weight_decay: float = option(0.1, Number(float, 0), "AdamW's, on matrices only.")
     clip: float = option(1.0, Number(float, 0), "Largest gradient norm; 0 does not clip.")
+    activation_checkpointing: bool = option(
+        False, bool, "Compute each layer again in the backward pass, to save memory."
+    )
+    compile: bool = option(False, bool, "Compile each layer with torch.compile.")
+    peak_tflops: float | None = option(
+        None, Number(float, 1e-6), "Of one proc's device, for MFU.  [default: by the GPU's name]"
+    )
+
+    def deciding(self) -> dict[str, Any]:
+        """Those that cannot change at a resume. The data may move: its tokens are compared."""
+        free = ("data", "text_field", "data_cache", "eval_every", "peak_tflops")
+        return {name: value for name, value in asdict(self).items() if name not in free}

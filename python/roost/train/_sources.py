@@ -27,13 +27,13 @@ class ModelSource:
     parameters: int
     vocabulary: int
     longest_sequence: int | None
+    can_checkpoint: bool = True
 
 
-def model_folder(name: str) -> Path | None:
+def model_folder(name: str, with_weights: bool) -> Path | None:
     """None for a preset."""
-    return (
-        None if name in PRESETS else _folder("--model", name, list(PRESETS), ["model*.safetensors"])
-    )
+    files = ["model*.safetensors"] if with_weights else []
+    return None if name in PRESETS else _folder("--model", name, list(PRESETS), files)
 
 
 def tokenizer_folder(name: str | None, of_model: Path | None) -> Path | None:
@@ -61,10 +61,12 @@ def preset_source(name: str, vocabulary: int, bos: int | None, eos: int | None) 
     )
 
 
-def folder_source(name: str, folder: Path) -> ModelSource:
+def folder_source(name: str, folder: Path, with_weights: bool) -> ModelSource:
     if not (folder / "config.json").is_file():
         raise InputError(f"--model {name} has no config.json; give a Hugging Face model folder")
-    pretrained = any(folder.glob("model*.safetensors"))
+    pretrained = any(folder.glob("model*.safetensors")) or not (
+        with_weights or user_path(name).is_dir()
+    )
     # Only a folder of the user's own, with no weights at all, asks for random ones.
     if not pretrained and (any(folder.glob("*.bin")) or not user_path(name).is_dir()):
         raise InputError(f"--model {name} has no weights in safetensors form; convert them first")
@@ -87,6 +89,7 @@ def folder_source(name: str, folder: Path) -> ModelSource:
         parameters=model.num_parameters(),
         vocabulary=model.get_input_embeddings().num_embeddings,
         longest_sequence=getattr(config, "max_position_embeddings", None),
+        can_checkpoint=model.supports_gradient_checkpointing,
     )
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,8 +19,11 @@ class Tokenizer(Protocol):
     size: int
     bos: int | None
     eos: int | None
+    opening: Sequence[int]
+    """What it puts before a document."""
 
-    def encode(self, text: str) -> ArrayLike: ...
+    def encode(self, texts: list[str]) -> Sequence[ArrayLike]: ...
+    def identity(self) -> str: ...
     def save(self, folder: Path) -> None: ...
 
 
@@ -32,8 +38,13 @@ class _Bytes:
     bos: int | None = 256
     eos: int | None = 257
 
-    def encode(self, text: str) -> ArrayLike:
-        return np.frombuffer(text.encode(), np.uint8)
+    opening: Sequence[int] = ()
+
+    def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def identity(self) -> str:
+        return "bytes"
 
     def save(self, folder: Path) -> None:
         """As byte-level BPE without merges, which transformers can load."""
@@ -70,16 +81,29 @@ class _Pretrained:
             raise InputError(
                 f"cannot load the tokenizer in {folder}: {first_line(error)}"
             ) from None
-        self.size = len(self._inner)
-        self.bos: int | None = self._inner.bos_token_id
-        self.eos: int | None = self._inner.eos_token_id
+        inner = self._inner
+        self.size = max(inner.get_vocab().values()) + 1
+        self.bos: int | None = inner.bos_token_id
+        self.eos: int | None = inner.sep_token_id if inner.eos_token is None else inner.eos_token_id
+        first = inner("a")["input_ids"][:1]
+        self.opening: Sequence[int] = first if first == [self.bos] != [self.eos] else ()
+        self._core = copy.deepcopy(getattr(inner, "backend_tokenizer", None))
+        if self._core is not None:
+            self._core.no_truncation()
+            self._core.no_padding()
+            # A document that spells out a special token is still only text.
+            self._core.encode_special_tokens = True
 
-    def encode(self, text: str) -> ArrayLike:
-        # A document that spells out a special token is still only text.
-        tokens: list[int] = self._inner.encode(
-            text, add_special_tokens=False, split_special_tokens=True, verbose=False
-        )
-        return tokens
+    def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
+        if self._core is None:
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            return [self._inner.encode(text, **options) for text in texts]
+        return [each.ids for each in self._core.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def identity(self) -> str:
+        inner, core = self._inner, self._core
+        rules = repr((inner, sorted(inner.get_vocab().items()))) if core is None else core.to_str()
+        return hashlib.sha256(f"{rules}{self.opening}{self.eos}".encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import os
-import shutil
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch._dynamo  # An optimizer's first step would import it, at each restart.
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 import roost.ft
-from roost._launch.run_folder import flush
+from roost._launch.fingerprints import sampled_digest
 from roost.train._batches import Batches
+from roost.train._costs import flops_per_token, peak_flops, peak_memory
 from roost.train._device import choose_device, half_type
+from roost.train._model import blocks_of, fill, hollow_model, shard
 from roost.train._recipe import Recipe
-from roost.train._sources import ModelSource
-from roost.train._tokenizers import load_tokenizer
+from roost.train._saving import save
 
 _FINAL_LR_FRACTION = 0.1
 
@@ -30,26 +28,31 @@ def train(recipe: Recipe) -> None:
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     device, description = choose_device(settings.device, recipe.deterministic)
     print(f"pid {os.getpid()} computes on {description}")
+    batches = _batches_for(recipe)
     torch.manual_seed(settings.seed)
-    model = build_model(recipe.model).train()
-    data_group = _shard(model, recipe.procs, device) if recipe.procs > 1 else None
-    if data_group is None:
-        model.to(device)
-    matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
-    vectors = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
-    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-    optimizer = torch.optim.AdamW(
-        groups,
-        lr=recipe.lr,
-        betas=(0.9, 0.95),
-        weight_decay=settings.weight_decay,
-    )
+    model = hollow_model(recipe.model).train()
+    flops = flops_per_token(model, settings.seq_len)
+    _apply_options(model, recipe)
+    data_group = shard(model, recipe.procs, device) if recipe.procs > 1 else None
+    fill(model, recipe.model, device)
+    optimizer = _optimizer_for(model, recipe)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: lr_factor(done, recipe.warmup, settings.steps)
     )
-    batches = Batches(
-        recipe.tokens, recipe.token_dtype, settings.seq_len, settings.share_size, settings.seed
-    )
+    half = half_type(settings.dtype, device)
+    peak = peak_flops(device, half, settings.peak_tflops)
+    tokens_in_share = settings.share_size * settings.seq_len * recipe.procs
+
+    def loss_of(batch: torch.Tensor, reduction: str = "mean") -> torch.Tensor:
+        batch = batch.to(device)
+        with torch.autocast(device.type, half, enabled=half is not None):
+            logits = model(input_ids=batch[:, :-1], use_cache=False).logits.float()
+        targets = batch[:, 1:].flatten()
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets, reduction=reduction)
+
+    def evaluate() -> float | None:
+        is_wanted = settings.eval_every > 0 and batches.held_out > 0
+        return _held_out_loss(model, batches, loss_of, recipe.procs) if is_wanted else None
 
     replica = roost.ft.Replica(
         model,
@@ -60,45 +63,76 @@ def train(recipe: Recipe) -> None:
         data_group=data_group,
         scale_loss=settings.dtype == "fp16",
     )
-    half = half_type(settings.dtype, device)
     print(f"pid {os.getpid()} has the state of step {replica.completed}")
+    first_eval_loss = replica.once(evaluate)
     for step in replica.steps(settings.steps):
         for share in step.shares():
-            batch = share.batch.to(device)
-            inputs, targets = batch[:, :-1], batch[:, 1:]
-            with torch.autocast(device.type, half, enabled=half is not None):
-                logits = model(input_ids=inputs, use_cache=False).logits.float()
-            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-            share.backward(loss, weight=targets.numel())
+            share.backward(loss_of(share.batch), weight=share.batch[:, 1:].numel())
+        gradients = [each.grad for each in model.parameters() if each.grad is not None]
+        norm: Any = torch.nn.utils.get_total_norm(gradients)
         if settings.clip > 0:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip)
+            torch.nn.utils.clip_grads_with_norm_(model.parameters(), settings.clip, norm)
+        lr, tokens = float(schedule.get_last_lr()[0]), len(step.committed) * tokens_in_share
         optimizer.step()
         schedule.step()
-    replica.once(lambda: _save(model, recipe))
+        every = settings.eval_every
+        is_due = every > 0 and (step.number % every == 0 or step.number == settings.steps)
+        step.log(
+            grad_norm=norm.full_tensor() if hasattr(norm, "full_tensor") else norm,
+            lr=lr,
+            tokens=tokens,
+            flops=tokens * flops,
+            peak_flops=peak and peak * recipe.procs,
+            memory=peak_memory(device),
+        )
+        if step.number == 1 and first_eval_loss is not None:
+            step.log(first_eval_loss=first_eval_loss)
+        if is_due and batches.held_out:
+            step.log(eval_loss=replica.once(evaluate))
+    replica.once(lambda: save(model, recipe))
 
 
-def _shard(model: Any, procs: int, device: torch.device) -> Any:
-    """With FSDP2, which moves it a block at a time. Returns the ranks that see different data."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    torch.distributed.init_process_group("gloo" if device.type == "cpu" else "nccl")
-    mesh = init_device_mesh(device.type, (procs,))
-    names = model._no_split_modules or ()
-    for block in reversed([each for each in model.modules() if type(each).__name__ in names]):
-        fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
-    return mesh
+def _batches_for(recipe: Recipe) -> Batches:
+    tokens, settings = recipe.tokens, recipe.settings
+    if sampled_digest(tokens.path) != tokens.sample:
+        raise OSError(f"{tokens.path} differs from the controller's; delete it, and start again")
+    sizes = settings.seq_len, settings.share_size
+    return Batches(tokens.path, tokens.corpus.dtype, *sizes, settings.seed, recipe.held_out)
 
 
-def build_model(source: ModelSource) -> Any:
-    if not isinstance(source.origin, Path):
-        config = LlamaConfig(**source.origin)
-    elif source.pretrained:
-        return AutoModelForCausalLM.from_pretrained(source.origin, dtype=torch.float32)
-    else:
-        config = AutoConfig.from_pretrained(source.origin)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
+def _apply_options(model: Any, recipe: Recipe) -> None:
+    if recipe.settings.activation_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if recipe.settings.compile:
+        # Else the kernels would depend on timings, and so differ after a restart.
+        options = {"deterministic": True} if recipe.deterministic else {}
+        known = options.keys() & importlib.import_module("torch._inductor").list_options()
+        for block in blocks_of(model) or [model]:  # All blocks share one compilation.
+            block.compile(dynamic=False, options={key: options[key] for key in known})
+
+
+def _optimizer_for(model: Any, recipe: Recipe) -> torch.optim.Optimizer:
+    matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
+    vectors = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    decay = recipe.settings.weight_decay
+    return torch.optim.AdamW(groups, lr=recipe.lr, betas=(0.9, 0.95), weight_decay=decay)
+
+
+@torch.no_grad()
+def _held_out_loss(model: Any, batches: Batches, loss_of: Any, procs: int) -> float:
+    rank = torch.distributed.get_rank() if procs > 1 else 0
+    model.eval()
+    with torch.compiler.set_stance("force_eager"):
+        sums = [
+            loss_of(batch, "none").view(len(batch), -1)[:counted].sum()
+            for batch, counted in batches.validation(rank, procs)
+        ]
+    total = torch.stack(sums).sum()
+    if procs > 1:
+        torch.distributed.all_reduce(total)
+        model.reshard()  # Without a backward pass, FSDP2 leaves the outermost parameters whole.
+    return float(total) / (batches.held_out * batches.seq_len)
 
 
 def lr_factor(done: int, warmup: int, steps: int) -> float:
@@ -107,23 +141,3 @@ def lr_factor(done: int, warmup: int, steps: int) -> float:
         return (done + 1) / warmup
     fraction = min((done - warmup) / max(steps - 1 - warmup, 1), 1.0)
     return _FINAL_LR_FRACTION + (1 - _FINAL_LR_FRACTION) * (1 + math.cos(math.pi * fraction)) / 2
-
-
-def _save(model: Any, recipe: Recipe) -> None:
-    if recipe.procs > 1:
-        weights = {
-            name: (value.full_tensor() if hasattr(value, "full_tensor") else value).cpu()
-            for name, value in model.state_dict().items()
-        }
-        if torch.distributed.get_rank() != 0:
-            return
-        model = build_model(recipe.model)  # FSDP2 has changed the other's class.
-        model.load_state_dict(weights)
-    if recipe.output.exists():  # Its writer died before it could say so.
-        return
-    draft = Path(tempfile.mkdtemp(dir=recipe.scratch), "model")
-    model.save_pretrained(draft, max_shard_size="1000GB")
-    shutil.copymode(draft / "config.json", draft / "model.safetensors")  # Else it is 0600.
-    load_tokenizer(recipe.tokenizer).save(draft)
-    flush(*draft.iterdir(), draft)
-    draft.rename(recipe.output)

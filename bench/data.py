@@ -1,0 +1,73 @@
+"""Preparing JSON Lines: how time and memory grow, and the rate against the tokenizer's own.
+
+Usage: data.py [TOKENIZER]. Run it on a machine that does nothing else.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from roost.train._cache import TokenCache
+from roost.train._files import find_sources
+from roost.train._sources import tokenizer_folder
+from roost.train._tokenizers import load_tokenizer
+
+SIZES = (20_000_000, 200_000_000)
+RECORD = 2000
+BATCH = 512
+
+
+def records() -> list[str]:
+    """Of Python's own source."""
+    files = find_sources(())[0].files
+    text = "".join(file.path.read_text(errors="replace") for file in files)
+    return [text[start : start + RECORD] for start in range(0, len(text) - RECORD, RECORD)]
+
+
+def prepare(name: str, data: Path) -> dict[str, float]:
+    tokenizer: Any = load_tokenizer(tokenizer_folder(name, None))
+    cache = TokenCache(str(data.parent / "cache"), find_sources((str(data),)), "text", tokenizer)
+    start = time.perf_counter()
+    tokens = cache.find_or_make().corpus.tokens
+    ours = time.perf_counter() - start
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    # The floor has its texts in memory, and neither converts nor stores the result.
+    texts = [json.loads(line)["text"] for line in data.read_text().splitlines()]
+    start = time.perf_counter()
+    for first in range(0, len(texts), BATCH):
+        tokenizer._core.encode_batch_fast(texts[first : first + BATCH], add_special_tokens=False)
+    return {"ours": ours, "floor": time.perf_counter() - start, "memory": memory, "tokens": tokens}
+
+
+def main(name: str) -> None:
+    print(
+        "| data | tokens | time | peak memory | rate, of the tokenizer's |\n|---|---|---|---|---|"
+    )
+    for size in SIZES:
+        with tempfile.TemporaryDirectory() as folder:
+            with (data := Path(folder, "data.jsonl")).open("w") as file:
+                for number, text in zip(range(size // RECORD), itertools.cycle(records())):
+                    file.write(json.dumps({"id": number, "text": text}) + "\n")
+            command = [sys.executable, __file__, name, str(data)]
+            took = json.loads(subprocess.check_output(command))
+        print(
+            f"| {size / 1e6:.0f} MB | {took['tokens'] / 1e6:.1f} M | {took['ours']:.1f} s | "
+            f"{took['memory']:.0f} MiB | {took['floor'] / took['ours']:.0%} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        print(json.dumps(prepare(sys.argv[1], Path(sys.argv[2]))))
+    else:
+        main(sys.argv[1] if len(sys.argv) > 1 else "distilbert/distilgpt2")

@@ -1,0 +1,204 @@
+"""What `--data` reads, and the tokens and batches that come of it."""
+
+import gzip
+import io
+import json
+import re
+import unicodedata
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from roost._launch.options import InputError
+from roost.ft import ShareKey
+from roost.train._batches import Batches, shuffled
+from roost.train._cache import TokenCache
+from roost.train._corpus import write_tokens
+from roost.train._documents import LONGEST_RECORD
+from roost.train._files import find_sources
+from roost.train._tokenizers import load_tokenizer
+
+TEXT = "Größe: 5 €\n\n日本語 text\n"
+TEXTS = [TEXT, "a\u2028b \N{GRINNING FACE}", " <|end_of_text|>"]
+LINES = "".join(json.dumps({"id": [1], "text": each}, ensure_ascii=False) + "\n" for each in TEXTS)
+EXPECTED = [token for text in TEXTS for token in (*text.encode(), 257)]
+
+
+def tokens_of(*paths, field="text", tokenizer=None):
+    output = io.BytesIO()
+    sources = find_sources(tuple(map(str, paths)))
+    corpus = write_tokens(sources, field, tokenizer or load_tokenizer(None), output)
+    return list(memoryview(output.getvalue()).cast("H")), corpus
+
+
+def zstd(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
+
+
+def parquet(kind=None, **columns):
+    table = pyarrow.table({name: pyarrow.array(values, kind) for name, values in columns.items()})
+    pyarrow.parquet.write_table(table, file := io.BytesIO(), row_group_size=2)
+    return file.getvalue()
+
+
+SAVINGS = {
+    "plain": str.encode,
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 BE": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "accents apart": lambda text: unicodedata.normalize("NFD", text).encode(),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "no final newline": lambda text: text.rstrip().encode(),
+    "blank lines": lambda text: f"\n \t\n{text}\n\n".encode(),
+    "gzip": lambda text: gzip.compress(text.encode()[:9]) + gzip.compress(text.encode()[9:]),
+    "zstd": lambda text: zstd(text.encode()[:9]) + zstd(text.encode()[9:]),
+    "zstd of UTF-16": lambda text: zstd(text.encode("utf-16")),
+}
+
+
+@pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
+    (tmp_path / "my nötes [1]").write_bytes(save(TEXT))
+    (tmp_path / "Records.JSONL.gz").write_bytes(save(LINES))
+    assert tokens_of(tmp_path / "my nötes [1]")[0] == [*TEXT.encode(), 257]
+    assert tokens_of(tmp_path / "Records.JSONL.gz")[0] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", LINES.replace('"text":', '" Text":').replace("\n", "\n\n\ufeff").encode()),
+        ("a.json", "\n".join(json.dumps({"TEXT": 1, "text": each}) for each in TEXTS).encode()),
+        ("a.parquet", parquet(id=[1, 2, 3], Text=TEXTS)),
+        ("a.parquet", parquet(pyarrow.large_binary(), text=[each.encode() for each in TEXTS])),
+        ("a.parquet", parquet(pyarrow.dictionary(pyarrow.int8(), pyarrow.string()), text=TEXTS)),
+    ],
+    ids=range(5),
+)
+def test_all_formats_give_the_same_tokens(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    assert tokens_of(tmp_path / name)[0] == EXPECTED
+
+
+BROKEN = [
+    ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3, is not JSON: Unterminated string"),
+    ("a.jsonl", b'{"text": "a"} {"text": "b"}', "line 1, is not JSON: Extra data at column 15"),
+    ("a.jsonl", b'{"texts": "a"}', "line 1, has no key 'text'.*--text-field texts"),
+    ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1, has both 'text' and 'text'"),
+    ("a.jsonl", b'{"Text": "a", "TEXT": "b"}', "line 1, has both 'Text' and 'TEXT'"),
+    ("a.jsonl", b'{"text": ["a"]}', "line 1, has a list in 'text'"),
+    ("a.jsonl", b'{"text": NaN}', "line 1, has a number in 'text'"),
+    ("a.jsonl", rb'{"text": "\ud83d"}', "line 1, has half of a surrogate pair"),
+    ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2, is not UTF-8"),
+    ("a.jsonl", b"words", "line 1, is no JSON object"),
+    ("a.json", b'[{"text": "a"}]', "line 1, is not JSON Lines.*jq"),
+    ("a.json", b'{\n  "text": "a"\n}', "line 1, is not JSON Lines.*jq"),
+    ("a.jsonl", b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "line 1, is nested more than 64"),
+    ("a.jsonl", b'{"a":' + b"[" * 10**6, "line 1, is nested more than 64"),
+    ("a.jsonl.zst", zstd(b'\n{"text": "' + b"a" * LONGEST_RECORD) * 400, "line 2, is longer"),
+    ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "line 1 or later, is damaged or cut"),
+    ("a.jsonl.zst", zstd(LINES.encode())[:-9], "line 1 or later, is damaged or cut"),
+    ("a.parquet", parquet(text=TEXTS)[:-9], "is not readable Parquet"),
+    ("a.parquet", parquet(body=TEXTS), "has no column 'text', but 'body'"),
+    ("a.parquet", parquet(text=[1]), "has int64 in 'text'"),
+    ("a.parquet", parquet(text=[b"a", b"\xe9"]), "row 2 or one soon after, is not UTF-8"),
+    ("a.parquet", parquet(text=["a", "a" * (LONGEST_RECORD + 1)]), "row 2, is longer"),
+]
+
+
+@pytest.mark.parametrize(("name", "data", "words"), BROKEN, ids=range(len(BROKEN)))
+def test_what_is_broken_or_ambiguous_is_named(tmp_path, name, data, words):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(InputError, match=f"{re.escape(name)}.*{words}"):
+        tokens_of(tmp_path / name)
+
+
+def test_folders_and_patterns_are_read_in_a_fixed_order(tmp_path):
+    long_text = ("word " * 1000 + "\n\n") * 500 + "end"
+    texts = {"b.json": "2", "a": long_text, "sub/c": "3", "empty": "", ".git/x": "no"}
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    (tmp_path / "run/events.jsonl").write_text("{}")
+    (tmp_path / "sub/loop").symlink_to(tmp_path)
+    tokens, corpus = tokens_of(tmp_path)
+    assert tokens == [t for text in (long_text, "2", "3") for t in (*text.encode(), 10, 257)]
+    assert (corpus.empty, corpus.first_empty) == (1, str(tmp_path / "empty"))
+
+    (tmp_path / "sub/loop").unlink()
+    (tmp_path / "sub/2.jsonl").write_text('{"é": null}\n{"é": "b"}\n{"é": " "}')
+    (tmp_path / "sub/1.jsonl").write_text('{"E\u0301": "a"}')
+    with pytest.raises(InputError, match=r"both records .* and text .*sub/\*\*/\*.jsonl'"):
+        tokens_of(tmp_path / "sub")
+    tokens, corpus = tokens_of(tmp_path / "sub/**/*.jsonl", field="é")
+    assert (tokens, corpus.documents, corpus.empty) == ([97, 257, 98, 257], 2, 2)
+    assert corpus.first_empty == f"record 1 of {tmp_path / 'sub/2.jsonl'}"
+
+
+def test_a_long_document_has_the_tokens_of_the_whole(tmp_path):
+    text = "".join(f"line {n} is {n * n}.\n" + "\n" * (n % 3) for n in range(30_001))
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.train_from_iterator(
+        [text[:9999]], tokenizers.trainers.BpeTrainer(special_tokens=["<s>", "</s>"])
+    )
+    core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    whole = core.encode(text).ids
+    core.enable_truncation(8)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    wrapped.save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "a.txt").write_text(text)
+    (tmp_path / "b.jsonl").write_text(json.dumps({"text": "<s>is</s>"}))
+    tokenizer = load_tokenizer(tmp_path / "tokenizer")
+    assert tokens_of(tmp_path / "a.txt", tokenizer=tokenizer)[0] == [*whole, 1]
+    assert not {0, 1} & set(tokens_of(tmp_path / "b.jsonl", tokenizer=tokenizer)[0][1:-1])
+
+
+def test_the_cache_follows_the_files_and_mends_itself(tmp_path):
+    def cache(field="text"):
+        sources = find_sources((str(tmp_path / "a.jsonl"),))
+        return TokenCache(str(tmp_path / "cache"), sources, field, load_tokenizer(None))
+
+    (tmp_path / "a.jsonl").write_text('{"text": "one", "title": "1"}')
+    assert cache().find() is None
+    first = cache().find_or_make()
+    assert (cache().find(), cache("title").find()) == (first, None)
+    whole = first.path.read_bytes()
+    first.path.write_bytes(whole[::-1])
+    assert cache().find() is None
+    assert cache().find_or_make().path.read_bytes() == whole
+
+    (tmp_path / "a.jsonl").write_text('{"text": "three"}')
+    assert cache().find_or_make().corpus.tokens == 6
+    with pytest.raises(InputError, match="no key 'title'"):
+        cache("title").find_or_make()
+    assert not list(tmp_path.glob("cache/*.draft"))
+
+
+def test_each_epoch_has_every_sequence_once_but_those_held_out(tmp_path):
+    (tmp_path / "tokens").write_bytes(bytes(range(203)))
+
+    def firsts(seed):
+        batches = Batches(tmp_path / "tokens", "u1", seq_len=2, share_size=4, seed=seed, held_out=5)
+        parts = [each for rank in range(3) for each in batches.validation(rank, 3)]
+        assert len(parts) == 3
+        held = [row[0] for batch, counted in parts for row in batch[:counted].tolist()]
+        trained = [row[0] for n in range(48) for row in batches(ShareKey(n, 0, 0)).tolist()]
+        return held, trained[:96], trained[96:]
+
+    held, first, second = firsts(0)
+    assert sorted(held + first) == sorted(held + second) == list(range(0, 202, 2))
+    assert first != second
+    assert firsts(1)[0] == held
+    assert firsts(1)[1] != first
+
+
+@pytest.mark.parametrize("count", [1, 2, 17, 1000])
+def test_a_shuffle_is_a_permutation(count):
+    assert sorted(shuffled(i, count, "key") for i in range(count)) == list(range(count))
