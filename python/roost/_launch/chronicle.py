@@ -15,6 +15,7 @@ from roost._launch.events import (
     Fault,
     HostNews,
     Joined,
+    Joining,
     Measured,
     Paused,
     Placed,
@@ -43,6 +44,8 @@ class Chronicle:
             case Started(role, host, pid, replica, rank):
                 place = {} if replica is None else {"replica": replica, "rank": rank}
                 write("proc_started", role=role, host=host, pid=pid, **place)
+            case Joining(replica):
+                write("joining", replica=replica)
             case Joined():
                 self._record_healing(event)
             case Committed():
@@ -129,7 +132,8 @@ class Chronicle:
     def _record_fault(self, fault: Fault) -> None:
         note = self._display.note
         self._write("fault", **fields_of(fault))
-        note(f"fault: {fault.victim}: {fault.cause.splitlines()[-1]}", "red")
+        last_line = fault.cause.rstrip("\n").rpartition("\n")[2]  # A lone CR ends no line here.
+        note(f"fault: {fault.victim}: {last_line}", "red")
         if fault.kind == "exception" and fault.origin is not None:
             note(f"       {fault.origin}; the traceback is in events.jsonl", "red")
         if fault.stack:

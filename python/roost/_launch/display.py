@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import time
-import unicodedata
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -13,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from roost._launch.progress import Progress, State
+from roost._printable import printable as printable
 
 _STYLES = {
     State.TRAINING: "green",
@@ -23,14 +23,6 @@ _STYLES = {
 }
 _SECONDS_BETWEEN_LINES = 2.0
 _SECONDS_BETWEEN_FRAMES = 0.1
-
-
-def printable(text: str) -> str:
-    """Keeps control characters in a path or a traceback from driving the terminal."""
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") and char != "\n" else char
-        for char in text
-    )
 
 
 def say(text: str) -> None:

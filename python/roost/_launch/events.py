@@ -17,6 +17,13 @@ class Started:
 
 
 @dataclass(frozen=True)
+class Joining:
+    """The replica's program has built its model, and asks for the job's state."""
+
+    replica: int
+
+
+@dataclass(frozen=True)
 class Joined:
     """The replica has its seat, and so holds the newest state."""
 
@@ -176,6 +183,7 @@ class HostNews:
 
 Event = (
     Started
+    | Joining
     | Joined
     | Committed
     | Measured

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from roost._launch.controller import Controller, Summary
+from roost._launch.display import say
 from roost._launch.endings import Detached, Interrupted, JobFailed
 from roost._launch.events import Event
 from roost._launch.membership import Checkpoints, Directions, Rerun, new_run_id
@@ -19,9 +20,11 @@ from roost._launch.plan import Plan, Program
 from roost._launch.run_folder import FORMAT, Earlier, EventLog, RunFolder
 from roost._launch.settings import JobSettings
 from roost._launch.tenancy import Tenancy, job_for
+from roost._printable import printable
 from roost._private_files import save_pickle
 from roost.actor._shutdown import shut_down
 from roost.config import configure
+from roost.dashboard._extra import require_extra
 
 Results = Mapping[str, Any]
 
@@ -72,6 +75,8 @@ def run_job(
     `prepare` runs once the folder is claimed. `recorded` and `results` go into the log's first and
     last events. `observe` sees what is logged, and may end the job by raising.
     """
+    if settings.tensorboard:
+        require_extra("tensorboard")
     job = job_for(settings, folder)
     run_id = new_run_id() if earlier is None else earlier.started["run_id"]
     directions = Directions(
@@ -100,12 +105,24 @@ def run_job(
         return summary, launch.conclude(log, summary)
 
 
+def _feeding_tensorboard(plan: Plan) -> contextlib.AbstractContextManager[None]:
+    if not plan.settings.tensorboard:
+        return contextlib.nullcontext()
+    try:
+        from roost.dashboard._tensorboard import following
+    except ImportError as error:  # A later controller's machine may lack it.
+        say(f"warning: nothing is written for TensorBoard: {error}")
+        return contextlib.nullcontext()
+    return following(plan.folder)
+
+
 @contextlib.contextmanager
 def in_charge(launch: Launch, log: EventLog, tenancy: Tenancy | None) -> Iterator[None]:
     """However its block ends, this logs that, and ends the job unless that is to go on."""
     folder, goes_on, comes_back = launch.plan.folder, False, False
     try:
-        yield
+        with _feeding_tensorboard(launch.plan):
+            yield
     except BaseException as error:
         # Only a decision ends a detached job that has begun, and no accident of its controller.
         is_decision = isinstance(error, JobFailed | Interrupted)
@@ -114,7 +131,7 @@ def in_charge(launch: Launch, log: EventLog, tenancy: Tenancy | None) -> Iterato
         log.write("detached" if goes_on else "run_stopped", cause=cause)
         comes_back = isinstance(error, Detached) and error.signal is None
         if goes_on:
-            name = shlex.quote(str(folder.path))
+            name = printable(shlex.quote(str(folder.path)))
             advice = f"`roost attach {name}` follows it, and `roost stop {name}` ends it"
             print(f"roost: the job goes on without this command; {advice}", file=sys.stderr)
         raise

@@ -20,6 +20,7 @@ from roost import _core
 from roost._addresses import lighthouse_address, own_address_towards
 from roost._launch.algorithms import DiLoCo
 from roost._launch.events import Event, Position, remark_on
+from roost._printable import printable
 from roost._tokens import user_token
 
 Broadcast = Callable[[Any], Any]
@@ -203,7 +204,7 @@ def start_lighthouse(
 
 def _print_remark(event: Event) -> None:
     if (remark := remark_on(event)) is not None:
-        print(f"roost: {remark}", file=sys.stderr, flush=True)
+        print(f"roost: {printable(remark)}", file=sys.stderr, flush=True)
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -46,6 +46,7 @@ class RunFolder:
         self.model = self.root / "model"
         self.logs = self.root / "logs"
         self.checkpoints = self.root / "checkpoints"
+        self.tensorboard = self.root / "tensorboard"
         self.work = self.root / "work"
         """Of use only while the job runs."""
         self.views = self.work / "views"
@@ -131,10 +132,8 @@ class RunFolder:
 
     def take_over(self) -> EventLog:
         """For a new controller of a job that is running."""
-        for _ in range(_TRIES_AT_THE_LOCK):  # To look at the lock is to hold it for a moment.
-            with contextlib.suppress(BlockingIOError):
-                return EventLog(self.events, fresh=False)
-            time.sleep(0.01)
+        with contextlib.suppress(BlockingIOError):
+            return EventLog(self.events, fresh=False)
         raise InputError(f"the job in {self.path} has a controller; `roost status` shows it")
 
     def make_parts(self) -> None:
@@ -219,7 +218,7 @@ class EventLog:
 
     def __init__(self, path: Path, fresh: bool) -> None:
         self._file = path.open("xb" if fresh else "ab+", buffering=0)
-        fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._lock()
         self._in_line = (
             not fresh and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n"
         )
@@ -250,3 +249,12 @@ class EventLog:
 
     def close(self) -> None:
         self._file.close()
+
+    def _lock(self) -> None:
+        """To look at the lock is to hold it for a moment, and a dashboard keeps looking."""
+        for _ in range(_TRIES_AT_THE_LOCK):
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.01)
+        self._file.close()
+        raise BlockingIOError

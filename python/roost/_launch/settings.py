@@ -64,6 +64,7 @@ class JobSettings(Whereabouts):
     hang_timeout: float = option(
         300.0, Number(float, 0.1), "Evict a replica this long after another is done.", "SECONDS"
     )
+    tensorboard: bool = option(False, bool, "Write TensorBoard's files into the run folder.")
     inject: tuple[str, ...] = option(
         (), str, "A fault drill, such as kill:every=15s or freeze:step=40,replica=0.", "SPEC"
     )

@@ -28,6 +28,7 @@ from roost._launch.plan import Plan
 from roost._launch.site import LOOPBACK, settle_at
 from roost._launch.stewards import JobMember
 from roost._launch.torchrun import Meeting, open_store, set_variables
+from roost._printable import printable
 from roost.actor import Actor, SupervisionError, current_rank, endpoint
 from roost.actor._errors import format_traceback
 from roost.actor._main_thread import on_main_thread, wind_down
@@ -99,7 +100,7 @@ class TrainerActor(JobMember):
         except BaseException as error:
             fault = self._fault_for(error)
             if self._plan.program.quiet or self._plan.settings.detach:
-                print(fault.cause, file=sys.stderr)
+                print(printable(fault.cause), file=sys.stderr)
             self._owner.trainer_failed.broadcast(member.incarnation, fault)
         else:
             if member.participant is None:

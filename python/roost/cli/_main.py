@@ -27,6 +27,7 @@ from roost.cli._doctor import doctor
 from roost.cli._flags import flags_for, settings_from
 from roost.cli._host import host
 from roost.cli._lighthouse import lighthouse
+from roost.cli._watching import dashboard, report
 from roost.train._settings import TrainSettings
 
 
@@ -121,9 +122,11 @@ def verify(folder: str) -> None:
             verify_training(verification, verification.recorded(TrainSettings))
 
 
+commands.add_command(dashboard)
 commands.add_command(doctor)
 commands.add_command(host)
 commands.add_command(lighthouse)
+commands.add_command(report)
 
 
 @commands.command(context_settings={"allow_interspersed_args": False})

@@ -17,6 +17,7 @@ from roost._addresses import lighthouse_address
 from roost._launch.events import Event, Joined, remark_on
 from roost._launch.membership import JobOver, Membership, grant, granted, new_run_id, revoke
 from roost._launch.private_lighthouse import PrivateLighthouse
+from roost._printable import printable
 from roost.actor import HostMesh, this_proc
 from roost.actor._runtime import process
 from roost.ft._joining import _MAX_REPLICA
@@ -114,4 +115,4 @@ def _print_remark(event: Event) -> None:
     if isinstance(event, Joined) and event.donors and event.step > 0:
         remark = f"replica {event.replica} has healed, and takes part after step {event.step}"
     if remark is not None:
-        print(f"roost: {remark}", file=sys.stderr, flush=True)
+        print(f"roost: {printable(remark)}", file=sys.stderr, flush=True)

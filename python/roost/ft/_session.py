@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from roost import _core
-from roost._launch.events import Committed, Event, Measured, Resumed
+from roost._launch.events import Committed, Event, Joining, Measured, Resumed
 from roost._launch.membership import Broadcast, JobOver, Left, Membership
 from roost.ft._devices import CPU, gpu_of, settled
 from roost.ft._errors import error_for
@@ -179,6 +179,7 @@ class Session:
                 address = self.membership.lighthouse_address
                 print(f"roost: still waiting to join the job at {address}", file=sys.stderr)
 
+        self.report(Joining(self.membership.replica))
         return self.await_proceed(remark)
 
     def await_commit(self, kind: int) -> _core.Commit:

@@ -1,0 +1,76 @@
+"""Cuts what is drawn down to what a screen can show, without losing what stands out."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from roost.dashboard._lanes import STATES, Span
+
+
+class Window(NamedTuple):
+    low: float = -math.inf
+    high: float = math.inf
+
+
+def thin_curve(
+    xs: array[Any], ys: array[float], window: Window, buckets: int
+) -> dict[str, list[float]]:
+    """Each bucket's lowest and highest point, its mean, and its first that is not finite."""
+    # One more at each side, so that the line reaches the edges.
+    first = max(bisect.bisect_left(xs, window.low) - 1, 0)
+    last = bisect.bisect_right(xs, window.high) + 1
+    # Of copies, since an array that has lent its memory cannot grow.
+    x, y = np.asarray(xs[first:last]), np.asarray(ys[first:last])
+    broken = x[:0]
+    if not (finite := np.isfinite(y)).all():
+        broken, x, y = x[~finite], x[finite], y[finite]
+        slots = (broken - broken[0]) / max(broken[-1] - broken[0], 1) * buckets
+        broken = broken[np.unique(slots.astype(int), return_index=True)[1]]
+    curve = {"broken": broken.tolist()}
+    if len(x) <= 2 * buckets:
+        return curve | {"x": x.tolist(), "y": y.tolist()}
+    size = math.ceil(len(x) / buckets)
+    starts, rows = np.arange(0, len(x), size), math.ceil(len(x) / size)
+    grid = np.pad(y, (0, rows * size - len(y)), mode="edge").reshape(rows, size)
+    extremes = [starts + grid.argmin(1), starts + grid.argmax(1), [0, len(x) - 1]]
+    kept = np.unique(np.concatenate(extremes))
+    counts = np.diff(starts, append=len(x))
+    with np.errstate(over="ignore", invalid="ignore"):
+        means = np.nan_to_num(np.add.reduceat(y, starts) / counts)
+    return curve | {
+        "x": x[kept].tolist(),
+        "y": y[kept].tolist(),
+        "mean_x": x[starts + counts // 2].tolist(),
+        "mean_y": means.tolist(),
+    }
+
+
+def thin_spans(spans: Sequence[Span], window: Window, most: int) -> list[Span]:
+    """If there are too many, each slice of the time shows the worst state in it."""
+    spans = [
+        Span(max(start, window.low), min(end, window.high), state)
+        for start, end, state in spans
+        if end >= window.low and start <= window.high
+    ]
+    if len(spans) <= most:
+        return list(spans)
+    origin = spans[0].start
+    width = (spans[-1].end - origin) / most or 1
+    worst = [-1] * most
+    for start, end, state in spans:
+        first, last = (min(int((time - origin) / width), most - 1) for time in (start, end))
+        for slot in range(first, last + 1):
+            worst[slot] = max(worst[slot], STATES.index(state))
+    thinned, slot = [], 0
+    for rank, alike in itertools.groupby(worst):
+        start, slot = origin + slot * width, slot + len(list(alike))
+        if rank >= 0:
+            thinned.append(Span(start, origin + slot * width, STATES[rank]))
+    return thinned

@@ -1,0 +1,168 @@
+"""What the page is told of a run. Its size does not grow with the run's length."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from typing import Any, NamedTuple
+
+from roost._printable import printable
+from roost.dashboard._costs import Incident
+from roost.dashboard._history import MAX_NAMES, Event, History
+from roost.dashboard._processes import Process
+from roost.dashboard._run import Run
+from roost.dashboard._thinning import Window, thin_curve, thin_spans
+
+_MAX_FAULTS = 300
+_MAX_SPANS = 3000
+_MAX_TEXT = 10_000
+_MAX_SUMMARY = 300
+_MAX_RANKS = 16
+
+Json = dict[str, Any]
+
+
+class Zoom(NamedTuple):
+    buckets: int
+    steps: Window = Window()
+    time: Window = Window()
+
+
+def view_of(run: Run, zoom: Zoom, is_read: bool = True) -> Json:
+    status = run.status() if is_read else "reading"
+    history = run.history
+    now = max(time.time(), history.latest) if status == "running" else history.latest
+    total, ending = history.settings.get("steps"), history.ending or {}
+    return {
+        "name": run.name,
+        "status": status,
+        "read": run.reader.offset / max(run.reader.size, 1),
+        "cause": _text(ending.get("cause", "")),
+        "warnings": _warnings(history),
+        "began": history.launches[0] if history.launches else now,
+        "now": now,
+        "step": history.step,
+        "total": total if type(total) is int else None,
+        "stepped": history.step_times[-1] if history.step_times else None,
+        "checkpoint": history.checkpoints[-1][1] if history.checkpoints else None,
+        "goodput": history.costs.goodput(now),
+        "lost": history.costs.seconds_lost(now),
+        "fault_count": len(history.costs.incidents),
+        "faults": _faults(history, now, zoom.time),
+        "curves": [
+            {"name": _text(name), "last": _finite(history.last(name))}
+            | thin_curve(series.steps, series.values, zoom.steps, zoom.buckets)
+            for name, series in history.series.items()
+            if name != "participants"
+        ],
+        "turnout": thin_curve(history.turnout_times, history.turnouts, zoom.time, zoom.buckets),
+        "lanes": _lanes(history, now, zoom.time),
+        "tree": _tree(history, status),
+        "notes": [_note(event) for event in reversed(history.notes)],
+        "settings": _fields(history.settings),
+    }
+
+
+def _warnings(history: History) -> list[str]:
+    warnings = []
+    if history.unreadable:
+        warnings.append(f"Lines of events.jsonl that could not be read: {history.unreadable:,}.")
+    if history.has_too_many_names:
+        warnings.append(f"Only the first {MAX_NAMES} names that were logged are charted.")
+    if len(history.costs.incidents) > _MAX_FAULTS:
+        warnings.append(f"Only {_MAX_FAULTS} faults are shown: the newest and the costliest.")
+    return warnings
+
+
+def _faults(history: History, now: float, window: Window) -> list[Json]:
+    incidents, costs = history.costs.incidents, history.costs.each(now)
+    indices = [i for i, each in enumerate(incidents) if window.low <= each.time <= window.high]
+    newest, older = indices[-_MAX_FAULTS // 2 :], indices[: -_MAX_FAULTS // 2]
+    costliest = sorted(older, key=costs.__getitem__)[-_MAX_FAULTS // 2 :]
+    return [
+        _fault(incidents[index])
+        | {"id": index, "cost": costs[index], "open": history.costs.is_open(incidents[index])}
+        for index in sorted([*newest, *costliest], reverse=True)
+    ]
+
+
+def _fault(incident: Incident) -> Json:
+    fault, cause = incident.fault, _text(incident.fault.get("cause", "")).strip()
+    return {
+        "time": incident.time,
+        "step": incident.step,
+        "replica": incident.replica,
+        "victim": _text(incident.victim),
+        "kind": _text(fault.get("kind", "")),
+        "summary": _last_line(cause),
+        "place": _text(
+            ", ".join(
+                f"{key} {fault[key]}" for key in ("host", "rank", "step", "share") if key in fault
+            )
+        ),
+        "detail": "\n\n".join(filter(None, [cause, _text(fault.get("stack", ""))])),
+        "recovered": incident.recovered,
+    }
+
+
+def _lanes(history: History, now: float, window: Window) -> list[Json]:
+    lanes, replicas = history.lanes, history.lanes.replicas()
+    most = max(_MAX_SPANS // max(len(replicas), 1), 8)
+    return [
+        {"replica": replica, "spans": thin_spans(lanes.spans(replica, now), window, most)}
+        for replica in replicas
+    ]
+
+
+def _tree(history: History, status: str) -> Json:
+    def node(label: str, state: str | None, detail: str = "", *children: Json) -> Json:
+        state = state if status in ("running", "detached") else None
+        return {"label": label, "state": state, "detail": _text(detail), "children": children}
+
+    def leaf(label: str, process: Process, is_expected: bool = True) -> Json:
+        restarts = f", restarts: {process.restarts}" if process.restarts else ""
+        state = "dead" if not process.is_alive else "up" if is_expected else None
+        return node(label, state, f"{process.host}, pid {process.pid}{restarts}")
+
+    processes = history.processes
+    children = [leaf("host agent", agent) for agent in processes.hosts.values()]
+    if processes.lighthouse is not None:
+        children.append(leaf("lighthouse", processes.lighthouse))
+    for replica in history.lanes.replicas():
+        state = history.lanes.state_of(replica)
+        ranks = sorted(processes.trainers.get(replica, {}).items())
+        shown = [leaf(f"rank {rank}", each, state is not None) for rank, each in ranks[:_MAX_RANKS]]
+        more = f"{len(ranks)} ranks, of which the first are listed" * (len(ranks) > _MAX_RANKS)
+        children.append(node(f"replica {replica}", state or "left", more, *shown))
+    return node("controller", "up" if status == "running" else "absent", "", *children)
+
+
+def _note(event: Event) -> Json:
+    fields = [] if event["event"] == "run_started" else _fields(event)
+    words = (f"{key} {_last_line(value)}" for key, value in fields)
+    return {"time": float(event["time"]), "event": _text(event["event"]), "text": ", ".join(words)}
+
+
+def _fields(event: Event) -> list[tuple[str, str]]:
+    return [
+        (_text(key), _text(value))
+        for key, value in event.items()
+        if key not in ("time", "event") and value not in (None, [])
+    ]
+
+
+def _text(value: Any) -> str:
+    """Control characters are spelled out, as on the terminal. A traceback keeps both its ends."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(text) > _MAX_TEXT:
+        text = f"{text[: _MAX_TEXT // 2]}\n[... see events.jsonl ...]\n{text[-_MAX_TEXT // 2 :]}"
+    return printable(text)
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2][:_MAX_SUMMARY]
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -1,0 +1,217 @@
+"""What is read from an event log: the one model behind the page and the exports."""
+
+import json
+import math
+import random
+import shutil
+from array import array
+
+import pytest
+
+from logs import START, Log
+from roost.dashboard._lanes import Span
+from roost.dashboard._prometheus import metrics_of
+from roost.dashboard._run import open_runs
+from roost.dashboard._thinning import Window, thin_curve, thin_spans
+from roost.dashboard._view import Zoom, view_of
+
+
+@pytest.fixture
+def log(tmp_path):
+    return Log(tmp_path / "run")
+
+
+def read(log):
+    [run] = open_runs([str(log.folder)])
+    run.catch_up()
+    return run
+
+
+def view(log):
+    return view_of(read(log), Zoom(100))
+
+
+def lane(log, replica):
+    spans = view(log)["lanes"][replica]["spans"]
+    return [(start - START, end - START, state) for start, end, state in spans]
+
+
+def test_a_log_that_arrives_byte_by_byte_reads_the_same(log):
+    run, known = read(log), log.path.read_bytes()
+    log.steps(2, values={"lr": 0.5})
+    log.fault(1, cause="é }")
+    rest, whole = log.path.read_bytes()[len(known) :], view(log)
+    log.path.write_bytes(known)
+    for byte in rest:
+        log.append(bytes([byte]))
+        run.catch_up()
+    assert view_of(run, Zoom(100)) == whole
+    assert (whole["step"], whole["warnings"], whole["status"]) == (2, [], "died")
+
+
+def test_a_torn_line_is_waited_for_and_then_counted(log):
+    log.steps(2)
+    log.append(b'{"time": 1, "event": "st')
+    assert (view(log)["step"], view(log)["warnings"]) == (2, [])
+    log.append(b"\n" + b"x" * (18 << 20) + b"\n" + b"[" * 100_000 + b"\n\x00\xff\n\r\n")
+    log.write("from_the_future", size=3)
+    log.steps(1)
+    shown = view(log)
+    assert (shown["step"], shown["notes"][0]["event"]) == (3, "from_the_future")
+    assert shown["warnings"] == ["Lines of events.jsonl that could not be read: 4."]
+
+
+def test_no_value_in_any_field_breaks_the_reading(log):
+    log.steps(3, values={"tokens": 1, "flops": 1, "peak_flops": 1})
+    log.fault(1)
+    log.start(1)
+    log.write("healed", replica=1)
+    log.write("checkpoint", step=2)
+    log.resume(2)
+    log.write("run_stopped", cause="")
+    events = list(map(json.loads, log.path.read_text().splitlines()))
+    odd = [None, True, -1, 10**400, 1e308, math.nan, "", "1", [], [[]], {}, {"tokens": []}]
+    chance = random.Random(0)
+    for _ in range(300):
+        lines = [events[0]]
+        for event in events:
+            key = chance.choice([key for key in event if key != "format"])
+            lines.append(event | {key: chance.choice(odd)} if chance.random() < 0.3 else event)
+        log.path.write_text("\n".join(map(json.dumps, lines)))
+        json.dumps(view(log), allow_nan=False)
+        metrics_of([read(log)])
+
+
+def test_a_new_run_in_the_same_folder_takes_the_old_ones_place(log):
+    log.steps(3)
+    run = read(log)
+    shutil.rmtree(log.folder)
+    assert run.catch_up()
+    Log(log.folder, run_id="other").steps(9, loss=1.0)
+    run.catch_up()
+    assert list(run.history.series["loss"].values) == [1.0] * 9
+
+
+def test_a_recovery_has_its_lane_and_its_cost(log):
+    log.steps(10)
+    log.fault(1, after=0.5)
+    log.start(1, after=0.25)
+    log.steps(1, seconds=1.25)  # It had sent its work before it died.
+    log.write("joining", replica=1)
+    log.steps(2, seconds=2, replicas=[0])
+    log.write("healed", replica=1)
+    log.steps(4)
+    log.write("run_finished")
+    assert lane(log, 1) == [
+        (0, 1, "starting"),
+        (1, 10.5, "training"),
+        (10.5, 10.75, "dead"),
+        (10.75, 12, "starting"),
+        (12, 16, "healing"),
+        (16, 20, "training"),
+    ]
+    shown = view(log)
+    [fault] = shown["faults"]
+    assert (fault["cost"], fault["recovered"] - START, fault["step"]) == (3, 17, 10)
+    assert shown["goodput"] == pytest.approx(16 / 19)
+    assert shown["turnout"]["y"] == [0, 2, 1, 2, 0]
+
+
+def test_a_frozen_replica_is_dead_from_its_last_heartbeat(log):
+    log.steps(10)
+    log.fault(1, after=5, kind="silent")
+    assert lane(log, 1)[-1] == (10, 15, "dead")
+    assert view(log)["faults"][0]["cost"] == 4  # So far.
+
+
+def test_faults_that_overlap_share_their_cost(log):
+    log.steps(10)
+    log.fault(None, role="lighthouse")
+    log.fault(None, role="host")
+    log.steps(1, seconds=7)
+    assert [(f["victim"], f["cost"]) for f in view(log)["faults"]] == [
+        ("host node", 3),
+        ("lighthouse", 3),
+    ]
+
+
+def test_smaller_elastic_batches_are_a_cost(log):
+    log.steps(10)
+    log.fault(1)
+    log.steps(4, replicas=[0], shares=[0])
+    assert view(log)["lost"] == 2
+
+
+def test_steps_that_a_sync_logs_together_are_timed_together(log):
+    def sync(seconds, replicas):
+        log.steps(1, seconds, digest=..., replicas=replicas)
+        log.steps(9, 0.001, digest=..., replicas=replicas)
+
+    for _ in range(4):
+        sync(10, [0, 1])
+    log.fault(1)
+    sync(13, [0])
+    log.write("healed", replica=1)
+    sync(10, [0, 1])
+    assert view(log)["lost"] == pytest.approx(3, abs=0.01)
+
+
+def test_a_resume_undoes_steps_and_their_numbers(log):
+    log.steps(10, values={"lr": 1})
+    log.fault(0)
+    log.fault(1)
+    log.resume(6)
+    log.steps(1, loss=1.0, values={"lr": 2})
+    history = read(log).history
+    assert list(history.series["loss"].values) == [2.0] * 6 + [1.0]
+    assert list(history.series["lr"].values) == [1] * 6 + [2]
+    assert [fault["cost"] for fault in view(log)["faults"]] == [2, 2]
+
+
+def test_the_time_between_two_commands_is_no_part_of_the_run(log):
+    log.steps(5)
+    log.time += 1000
+    log.launch()
+    log.resume(5)
+    log.steps(5)
+    assert [span[:2] for span in lane(log, 0)] == [(0, 1), (1, 5), (1005, 1006), (1006, 1010)]
+    assert view(log)["goodput"] == 1
+
+
+@pytest.mark.parametrize(("sync", "digest", "whole"), [("step", "0", 1), ("diloco", ..., 2)])
+def test_rates_are_derived_and_mfu_needs_the_peak(tmp_path, sync, digest, whole):
+    log = Log(tmp_path / "run", sync=sync)
+    log.steps(3, seconds=2, digest=digest, values={"tokens": 100, "flops": 40})
+    assert read(log).history.last("tokens_per_second") == 50 * whole
+    assert read(log).history.last("mfu") is None
+    log.steps(3, seconds=2, digest=digest, values={"flops": 40, "peak_flops": 100})
+    assert read(log).history.last("mfu") == pytest.approx(0.1 * whole)
+
+
+def test_thinning_keeps_every_spike_and_what_is_not_finite():
+    steps, values = array("q", range(1_000_003)), array("d", [1.0]) * 1_000_003
+    values[123_457], values[123_458], values[1_000_001], values[5] = 9, -9, 7, math.nan
+    curve = thin_curve(steps, values, Window(), 500)
+    points = dict(zip(curve["x"], curve["y"], strict=True))
+    assert len(points) <= 1002
+    assert {123_457: 9, 123_458: -9, 1_000_001: 7, 1_000_002: 1}.items() <= points.items()
+    assert curve["broken"] == [5]
+    assert thin_curve(steps, values, Window(10, 12), 500)["x"] == [9, 10, 11, 12, 13]
+
+
+def test_thinning_a_lane_keeps_its_worst():
+    spans = [Span(t, t + 1, "healing" if t % 2 else "training") for t in range(1000)]
+    spans[550] = Span(550, 551, "dead")
+    assert thin_spans(spans, Window(), 10) == [
+        (0, 500, "healing"),
+        (500, 600, "dead"),
+        (600, 1000, "healing"),
+    ]
+
+
+def test_runs_of_one_name_are_told_apart(tmp_path):
+    paths = [Log(tmp_path / name).path for name in ("a/run", "b/run")]
+    assert [run.name for run in open_runs([*map(str, paths), str(paths[0].parent)])] == [
+        "a/run",
+        "b/run",
+    ]
