@@ -18,10 +18,10 @@ CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -nam
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
-  test-kubernetes test-network test-skypilot test-verbs test-vendors test-large test-gpu doubles \
-  sanitize build-sanitized fuzz lint format \
+  test-kubernetes test-network test-skypilot test-verbs test-vendors test-browser test-large \
+  test-gpu doubles sanitize build-sanitized fuzz lint format \
   bench bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster \
-  bench-buffers bench-tensors bench-data clean
+  bench-buffers bench-tensors bench-data bench-dashboard clean
 
 train: install
 	roost train --inject kill:step=100 --inject kill:step=200,role=lighthouse \
@@ -50,6 +50,10 @@ test-vendors: install $(VENV)/.test $(VENV)/.lint
 
 test-large: install $(VENV)/.test
 	pytest -m large
+
+test-browser: install $(VENV)/.test
+	tests/browser/install.sh
+	tests/cluster/network.sh pytest tests/browser
 
 test-gpu: doubles $(VENV)/.test
 	python -c 'import roost._device as d, sys; sys.exit(d.why_no_gpu())'
@@ -131,7 +135,7 @@ format: $(VENV)/.lint
 ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
 bench: bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster \
-  bench-buffers bench-tensors bench-data
+  bench-buffers bench-tensors bench-data bench-dashboard
 
 bench-actors: install build/peers/.installed
 	cmake --build build/dev --target roost-latency
@@ -162,6 +166,10 @@ bench-buffers: install build/peers/.installed
 bench-tensors: install build/peers/.installed
 	$(ISOLATED) python bench/tensors.py build/peers/bin/python
 
+bench-dashboard: install $(VENV)/.test
+	tests/browser/install.sh
+	tests/cluster/network.sh python bench/dashboard.py
+
 bench-data: install
 	python bench/data.py
 
@@ -186,6 +194,6 @@ $(VENV)/.build $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.pip pyproject.t
 $(VENV)/.roost: $(VENV)/.build $(BUILD_INPUTS)
 	@echo 'Building Roost; the first time takes a few minutes.'
 	$(PIP) --no-build-isolation -C build-dir=build/dev -C cmake.define.ROOST_TESTS=ON \
-	  -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(if $(CI),ON,OFF) --editable '.[train]'
+	  -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(if $(CI),ON,OFF) --editable '.[train,dashboard]'
 	cp build/dev/_core.pyi python/roost/
 	touch $@

@@ -36,7 +36,7 @@ def speak(self):
     print("same")
     print("own", current_rank().rank)
     os.system("echo from a child >&2")
-    os.write(1, b"10%\\r100%\\r\\n\\xff unfinished")
+    os.write(1, b"10%\\r100%\\r\\n\\xff\\x1b[2J\\tunfinished")
 
 runners = spawn(3)
 asyncio.run(procs.logging_option(stream_to_client=True, aggregate_window_sec=600))
@@ -45,7 +45,7 @@ runners.run.broadcast(speak)
     )
     lines = done.stdout.splitlines()
     assert {"[w 0-2] same", "[w 0] own 0", "[w 1] own 1", "[w 2] own 2"} <= set(lines)
-    assert lines[-1].endswith("] \\xff unfinished")
+    assert lines[-1].endswith("] \\xff\\x1b[2J\tunfinished")
     assert "10%\r" not in done.stdout
     assert "from a child" in done.stderr
 

@@ -9,6 +9,7 @@ import sys
 import threading
 
 from roost import _core
+from roost._printable import printable
 from roost.actor._runtime import process
 
 
@@ -37,7 +38,8 @@ class OutputPrinter:
                 # A closed stream must not stop the reading, or the procs would block.
                 with contextlib.suppress(OSError, ValueError, AttributeError):
                     encoding = stream.encoding or "utf-8"
-                    text = line.decode(errors="backslashreplace") + "\n"
+                    columns = line.decode(errors="backslashreplace").split("\t")
+                    text = "\t".join(map(printable, columns)) + "\n"
                     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             for stream in used:
                 with contextlib.suppress(OSError, ValueError, AttributeError):

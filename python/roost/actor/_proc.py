@@ -15,6 +15,7 @@ from typing import Any
 
 from roost import _core, config
 from roost._core import PROC_MAILBOX, ROOT_ACTOR, Delivery, Ending, Fate, LetterKind, Outcome
+from roost._printable import printable
 from roost.actor._binding import apply_binding
 from roost.actor._context import Instance
 from roost.actor._controllers import note_failure
@@ -195,7 +196,7 @@ class _ProcServer:
     def _print(self, text: str) -> None:
         if self._here.output is not None:
             self._here.output.flush()  # What the proc said last may explain it.
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def _hook() -> Any:
