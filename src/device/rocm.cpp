@@ -53,10 +53,10 @@ class Rocm final : public Driver {
     int status =
         rtc.hiprtcCreateProgram(&program, add_kernel_hip, "roost.hip", 0, nullptr, nullptr);
     if (status != 0) throw Error(Fault::gpu, text("hiprtc does not start (error {})", status));
-    const auto fetch = [&](auto* get_size, auto* get) {
+    const auto fetch = [&](auto* get_size, auto* get_contents) {
       std::size_t size = 0;
       std::string contents(get_size(program, &size) == 0 ? size : 0, '\0');
-      if (!contents.empty()) get(program, contents.data());
+      if (!contents.empty()) get_contents(program, contents.data());
       return contents;
     };
     status = rtc.hiprtcCompileProgram(program, 0, nullptr);

@@ -74,11 +74,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
     [
         ("a.jsonl", LINES.replace('"text":', '" Text":').replace("\n", "\n\n\ufeff").encode()),
         ("a.json", "\n".join(json.dumps({"TEXT": 1, "text": each}) for each in TEXTS).encode()),
+        ("a.parquet", parquet(text=["\ufeff" + each.replace("\n", "\r\n") for each in TEXTS])),
         ("a.parquet", parquet(id=[1, 2, 3], Text=TEXTS)),
         ("a.parquet", parquet(pyarrow.large_binary(), text=[each.encode() for each in TEXTS])),
         ("a.parquet", parquet(pyarrow.dictionary(pyarrow.int8(), pyarrow.string()), text=TEXTS)),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_all_formats_give_the_same_tokens(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
@@ -95,6 +96,8 @@ BROKEN = [
     ("a.jsonl", b'{"text": NaN}', "line 1, has a number in 'text'"),
     ("a.jsonl", rb'{"text": "\ud83d"}', "line 1, has half of a surrogate pair"),
     ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2, is not UTF-8"),
+    ("part-0", b'{"text": "a"}\n', "line 1, is a record"),
+    ("a.csv", b"id,text", "is a table"),
     ("a.jsonl", b"words", "line 1, is no JSON object"),
     ("a.json", b'[{"text": "a"}]', "line 1, is not JSON Lines.*jq"),
     ("a.json", b'{\n  "text": "a"\n}', "line 1, is not JSON Lines.*jq"),
@@ -139,6 +142,15 @@ def test_folders_and_patterns_are_read_in_a_fixed_order(tmp_path):
     tokens, corpus = tokens_of(tmp_path / "sub/**/*.jsonl", field="é")
     assert (tokens, corpus.documents, corpus.empty) == ([97, 257, 98, 257], 2, 2)
     assert corpus.first_empty == f"record 1 of {tmp_path / 'sub/2.jsonl'}"
+
+
+def test_a_pattern_gives_what_its_folder_would(tmp_path):
+    folder = tmp_path / "my data [v1]"
+    for name in ("a/x.jsonl", "a/_SUCCESS", "run/events.jsonl", "run/checkpoints/y.jsonl"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(LINES)
+    (folder / "b").symlink_to("a")
+    assert tokens_of(folder / "**/*.jsonl")[0] == tokens_of(folder)[0] == EXPECTED
 
 
 def test_a_long_document_has_the_tokens_of_the_whole(tmp_path):

@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from roost._launch.options import InputError
 from roost.train._model import fill, hollow_model
 from roost.train._sources import folder_source
 from support import Job
@@ -29,6 +30,7 @@ def built(folder):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_hollow_model_is_filled_as_transformers_would(tmp_path, kind):
+    torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **SMALL, **KINDS[kind])
     original = AutoModelForCausalLM.from_config(config).eval()
     config.save_pretrained(tmp_path / "random")
@@ -43,6 +45,29 @@ def test_a_hollow_model_is_filled_as_transformers_would(tmp_path, kind):
         save_file({k.removeprefix("transformer."): v for k, v in load_file(file).items()}, file)
     tokens = torch.arange(9)[None]
     assert torch.equal(built(tmp_path / "trained")(tokens).logits, original(tokens).logits)
+
+
+def test_weights_that_would_be_misread_are_refused(tmp_path):
+    config = AutoConfig.for_model("gpt2", **SMALL, **KINDS["gpt2"])
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    good = {k: v.clone() for k, v in load_file(file).items()}
+    for stored, words in [
+        ({f"_orig_mod.{k}": v for k, v in good.items()}, "lacks .* it has _orig_mod"),
+        ({**good, "lm_head.weight": torch.zeros(258, 16)}, "tie_word_embeddings"),
+    ]:
+        save_file(stored, file)
+        with pytest.raises(ValueError, match=words):
+            built(tmp_path)
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(InputError, match="cannot read"):
+        built(tmp_path)
+    file.rename(tmp_path / "consolidated.safetensors")
+    with pytest.raises(InputError, match="convert its weights"):
+        built(tmp_path)
+    AutoConfig.for_model("bert", **SMALL).save_pretrained(tmp_path / "bert")
+    with pytest.raises(InputError, match="sees the tokens ahead"):
+        built(tmp_path / "bert")
 
 
 def test_a_dry_run_plans_a_large_model_and_leaves_nothing(tmp_path):
@@ -61,7 +86,7 @@ def test_evaluating_and_checkpointing_leave_the_bits_of_a_sharded_tied_model(tmp
     config = AutoConfig.for_model("gpt2", **SMALL, **KINDS["gpt2"])
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "start")
     flags = ("--model", "start", "--steps", 6, "--seq-len", 16, "--validation", 5, "--shares", 2)
-    flags += ("--replicas", 1, "--procs-per-replica", 2, "--silence-timeout", 60)
+    flags += ("--replicas", 1, "--procs-per-replica", 2, "--dtype", "bf16", "--silence-timeout", 60)
     weights = []
     for more in (("--eval-every", 0), ("--eval-every", 2, "--activation-checkpointing")):
         with Job(tmp_path, "train", *flags, *more, out=f"every-{more[1]}") as job:

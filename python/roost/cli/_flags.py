@@ -23,6 +23,13 @@ else:
 S = TypeVar("S")
 
 _MAX_CONFIG_BYTES = 1 << 20
+_OTHERS_NAMES = {
+    "batch_size": "share_size",
+    "learning_rate": "lr",
+    "max_grad_norm": "clip",
+    "max_length": "seq_len",
+    "output_dir": "out",
+}
 
 
 def flags_for(*classes: type[Any]) -> list[click.Parameter]:
@@ -69,7 +76,7 @@ def _take_defaults_from_file(context: click.Context, _: click.Parameter, name: s
         place = name if line is None else f"{name}, line {line}"
         key = spelling.strip().lower().replace("-", "_")
         if key not in flags:
-            near = difflib.get_close_matches(key, flags, n=1)
+            near = difflib.get_close_matches(_OTHERS_NAMES.get(key, key), flags, n=1)
             hint = f"did you mean {near[0]!r}?" if near else "the settings are the flags' names"
             raise InputError(f"{place}: there is no setting {spelling!r}; {hint}")
         if key in defaults:

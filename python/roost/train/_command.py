@@ -114,7 +114,7 @@ def _prepared(
     """Gives the program, facts to record, and what to say once the folder is claimed."""
     model, tokenizer, tokenizer_origin = _model_and_tokenizer(settings, with_weights=True)
     _check_memory(settings, job, model)
-    sources = find_sources(settings.data)
+    sources = find_sources(settings.data, settings.text_field)
     tokens = TokenCache(settings.data_cache, sources, settings.text_field, tokenizer).find_or_make()
     corpus = tokens.corpus
     recipe = Recipe(
@@ -135,7 +135,8 @@ def _prepared(
         if corpus.empty and settings.data:
             say(f"Empty files and records left out: {corpus.empty:,}, such as {corpus.first_empty}")
         say(
-            f"Training {settings.model} ({model.parameters / 1e6:,.2f} M parameters) on "
+            f"Training {settings.model} ({model.parameters / 1e6:,.2f} M parameters, from "
+            f"{'its own' if model.pretrained else 'random'} weights) on "
             f"{corpus.tokens:,} tokens of {corpus.documents:,} documents, in {folder.path}"
         )
 

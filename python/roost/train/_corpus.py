@@ -87,7 +87,9 @@ class _Writer:
         if isinstance(document, str):
             if not document or document.isspace():
                 return False
-            document = _composed(document)
+            document = _composed(document).removeprefix("\ufeff")
+            if "\r" in document:  # As in a file of its own.
+                document = document.replace("\r\n", "\n").replace("\r", "\n")
             pieces = _pieces([document]) if len(document) > _SHORTEST_PIECE else iter([document])
         else:
             pieces = _pieces(map(_composed, document))

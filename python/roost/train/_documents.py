@@ -21,7 +21,8 @@ from roost.train._sources import first_line
 LONGEST_RECORD = 16 << 20
 DEEPEST_NESTING = 64
 _TOO_LONG = "is longer than 16,777,216 characters, the limit for a record; split it"
-_ROWS_AT_ONCE = 256
+_MOST_ROWS_AT_ONCE = 64
+_BYTES_AT_ONCE = 4 << 20
 # Objects become tuples of pairs, so that a key that comes twice is seen. Only texts are of use.
 _decode = json.JSONDecoder(object_pairs_hook=tuple, parse_int=float, strict=False).decode
 _KINDS = {tuple: "an object", list: "a list", float: "a number", bool: "true or false"}
@@ -41,7 +42,7 @@ def documents_of(
         size = max(file.path.stat().st_size, 1)
         blocks = _unpacked_blocks(raw, file.path, lambda: on_progress(raw.tell() / size))
         if file.format is Format.TEXT:
-            yield _trimmed(blocks)
+            yield _trimmed(_unless_records(blocks, file.path, field))
         else:
             yield from _records(blocks, file.path, field)
 
@@ -66,6 +67,17 @@ def _unpacked_blocks(
     except (OSError, EOFError, zlib.error) as error:
         problem = "cannot be read" if stream is raw else "is damaged or cut short"
         raise InputError(f"{path}, line {line} or later, {problem}: {first_line(error)}") from None
+
+
+def _unless_records(blocks: Iterator[str], path: Path, field: str) -> Iterator[str]:
+    first = next(blocks, "")
+    with contextlib.suppress(ValueError):
+        if (line := first.lstrip().partition("\n")[0]) and _text_in(line, field):
+            raise InputError(
+                f"{path}, line 1, is a record; name the file as JSON Lines, with .jsonl"
+            )
+    yield first
+    yield from blocks
 
 
 def _trimmed(blocks: Iterable[str]) -> Iterator[str]:
@@ -178,6 +190,8 @@ def _index_of(field: str, names: Sequence[str], noun: str) -> int:
     listing = ", ".join(repr(name[:40]) for name in names[:8]) + ", ..." * (len(names) > 8)
     near = difflib.get_close_matches(field, names[:100], n=1)
     remedy = f"did you mean --text-field {near[0]}?" if near else "choose one with --text-field"
+    if field.partition(".")[0] in names:
+        remedy = "--text-field cannot reach into an object"
     raise ValueError(f"has no {noun} {field!r}, but {listing or 'none at all'}; {remedy}")
 
 
@@ -193,7 +207,12 @@ def _rows(
             pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         ) as table:
             column = _text_column(table.schema_arrow, path, field)
-            for batch in table.iter_batches(_ROWS_AT_ONCE, columns=[column], use_threads=False):
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            widest = max(
+                (each.total_byte_size // (each.num_rows or 1) for each in groups), default=0
+            )
+            rows = min(_MOST_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE // (widest or 1))
+            for batch in table.iter_batches(rows, columns=[column], use_threads=False):
                 for value in batch.column(0).to_pylist():
                     text = value.decode() if type(value) is bytes else value or ""
                     row += 1

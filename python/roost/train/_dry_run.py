@@ -29,7 +29,7 @@ def describe_plan(
         settings.device == "cuda" or bool(gpus) or (not job.is_local and settings.device == "auto")
     )
     dtype = settings.dtype.replace("auto", "bf16" if has_gpus else "fp32")
-    sources = find_sources(settings.data)
+    sources = find_sources(settings.data, settings.text_field)
     cache = TokenCache(settings.data_cache, sources, settings.text_field, tokenizer)
     files = sum(len(source.files) for source in sources)
     sequences = settings.shares * settings.share_size * job.procs_per_replica
@@ -51,14 +51,19 @@ def describe_plan(
     )
     uses = estimate(model, settings, job, _TYPES[dtype])
     needed = sum(size or 0 for size in uses.values())
-    yield f"memory of each proc: about {needed / _GIB:,.2f} GiB"
+    is_known = None not in uses.values()
+    yield f"memory of each proc: {'about' if is_known else 'more than'} {needed / _GIB:,.2f} GiB"
     for use, size in uses.items():
         yield f"  {'unknown' if size is None else f'{size / _GIB:,.2f} GiB':>11}  {use}"
+    if (uses["activations"] or 0) > needed / 2 > _GIB and not settings.activation_checkpointing:
+        yield "--activation-checkpointing and a smaller --share-size would save the most."
     if gpus:
         yield f"A GPU here has {gpus[0].memory / _GIB:,.1f} GiB."
     elif job.is_local and not has_gpus:
         present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         together = needed * job.replicas * job.procs_per_replica
-        verdict = "That fits" if together < present else "That does not fit"
+        verdict = "That does not fit"
+        if together < present:
+            verdict = "That fits" if is_known else "That may fit"
         sizes = f"{together / _GIB:,.1f} GiB, and this machine has {present / _GIB:,.1f}"
         yield f"{verdict}: all need {sizes}."

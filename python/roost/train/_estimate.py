@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from typing import Any
 
@@ -29,13 +30,15 @@ def estimate(
     usual, worst = _gradient_copies(settings.shares, job)
     # FSDP2 has two blocks and all that is outside them whole, and their gradients.
     passing = 2 * (outside + 2 * max(blocks, default=0)) if procs > 1 else 2 * largest
+    gathered = half if procs > 1 else None
     return {
         "weights": copy,
         "AdamW's moments": 2 * copy,
         "sums of gradients": usual * copy,
         "more of those, after a fault": (worst - usual) * copy,
-        "layers in use, and their gradients": _FP32 * passing + copy * (procs > 1),
-        "activations": _activations(model, settings, half),
+        "layers in use, and their gradients": (gathered or torch.float32).itemsize * passing
+        + copy * (procs > 1),
+        "activations": _activations(model, settings, half, gathered),
     }
 
 
@@ -65,7 +68,9 @@ def _gradient_copies(shares: int, job: JobSettings) -> tuple[int, int]:
     return usual, max(usual + 1, among(job.replicas - 1))
 
 
-def _activations(model: Any, settings: TrainSettings, half: torch.dtype | None) -> int | None:
+def _activations(
+    model: Any, settings: TrainSettings, half: torch.dtype | None, gathered: torch.dtype | None
+) -> int | None:
     """What autograd saves of a forward pass on fake tensors."""
     saved: list[dict[int, int]] = [{}]  # Outside the blocks, and then in each.
     current = saved[0]
@@ -88,10 +93,11 @@ def _activations(model: Any, settings: TrainSettings, half: torch.dtype | None) 
         block.register_forward_pre_hook(enter)
         block.register_forward_hook(leave)
     shape = settings.share_size, settings.seq_len
+    logging.getLogger(FakeTensorMode.__module__).disabled = True  # It logs what it raises.
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
             state = {
-                name: torch.empty(each.shape, requires_grad=True)
+                name: torch.empty(each.shape, dtype=gathered, requires_grad=True)
                 for name, each in model.named_parameters()
             }
             weights = {each.untyped_storage()._cdata for each in state.values()}

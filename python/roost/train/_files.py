@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import glob
 import os
 import sysconfig
@@ -24,7 +25,7 @@ class Format(enum.Enum):
 
 
 _FORMATS = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], Format.JSON_LINES),
+    **dict.fromkeys([".jsonl", ".ndjson", ".jl", ".json"], Format.JSON_LINES),
     **dict.fromkeys([".parquet", ".pq"], Format.PARQUET),
 }
 
@@ -41,10 +42,27 @@ class Source(NamedTuple):
     files: list[DataFile]
 
 
-def find_sources(names: tuple[str, ...]) -> list[Source]:
-    if not names:
-        return [Source("Python's standard library", _standard_library())]
-    return [Source(name, _files_named(name)) for name in names]
+def find_sources(names: tuple[str, ...], field: str = "text") -> list[Source]:
+    sources = [Source(name, _files_named(name)) for name in names]
+    files = [file for source in sources for file in source.files]
+    if field != "text" and all(file.format is Format.TEXT for file in files):
+        raise InputError("--text-field is for --data whose names end in .jsonl or .parquet")
+    return sources or [Source("Python's standard library", _standard_library())]
+
+
+def _matching(pattern: Path) -> list[Path]:
+    """What exists of its start is no pattern. The files are those that their folders would give."""
+    base = next((each for each in pattern.parents if each.is_dir()), Path())
+    names = glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+    is_in_run = functools.cache(
+        lambda each: each != base and (is_run_folder(each) or is_in_run(each.parent))
+    )
+    found: dict[Path, Path] = {}
+    for match in sorted(base / name for name in names):
+        for path in _walk(match, set()) if match.is_dir() else [match]:
+            if not is_in_run(path.parent):
+                found.setdefault(path.parent.resolve() / path.name, path)
+    return list(found.values())
 
 
 def _suffix(path: Path) -> str:
@@ -56,11 +74,11 @@ def _files_named(name: str) -> list[DataFile]:
     path = user_path(name)
     if name and path.exists():
         paths = _walk(path, set()) if path.is_dir() else [path]
-    elif matches := sorted(map(Path, glob.glob(str(path) if name else "", recursive=True))):  # noqa: PTH207
-        found = (each for m in matches for each in (_walk(m, set()) if m.is_dir() else [m]))
-        paths = list(dict.fromkeys(found))
-    else:
+    elif not (name and (paths := _matching(path))):
         raise InputError(f"--data {name}: there is no such file or folder")
+    tables = [each for each in paths if _suffix(each) in (".csv", ".tsv")]
+    if tables and 2 * len(tables) >= len(paths):
+        raise InputError(f"{tables[0]} is a table; convert it to JSON Lines or Parquet")
     files = [DataFile(each, _FORMATS.get(_suffix(each), Format.TEXT)) for each in paths]
     texts = [each.path for each in files if each.format is Format.TEXT]
     records = [each.path for each in files if each.format is not Format.TEXT]
@@ -90,7 +108,7 @@ def _standard_library() -> list[DataFile]:
 
 
 def _walk(folder: Path, skipped: set[str]) -> list[Path]:
-    """In a fixed order, without hidden files and run folders. Links are followed, once each."""
+    """In a fixed order, without hidden files, Spark's mark and run folders. Links count once."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
@@ -103,5 +121,7 @@ def _walk(folder: Path, skipped: set[str]) -> list[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if name not in skipped and name[0] != ".")
-        files += [Path(parent, name) for name in sorted(names) if name[0] != "."]
+        files += [
+            Path(parent, name) for name in sorted(names) if name[0] != "." and name != "_SUCCESS"
+        ]
     return files

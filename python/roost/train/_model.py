@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, LlamaConfig
 
-from roost.train._sources import ModelSource
+from roost.train._sources import ModelSource, stored_tensors
 
 
 class _Unsuited(Exception):
@@ -47,19 +47,24 @@ def _from_config(source: ModelSource) -> Any:
 
 
 def blocks_of(model: Any) -> list[torch.nn.Module]:
+    """The outermost of the modules that are not to be split."""
     names = model._no_split_modules or ()
-    return [each for each in model.modules() if type(each).__name__ in names]
+    found = [each for each in model.modules() if type(each).__name__ in names]
+    inner = {each for block in found for each in block.modules() if each is not block}
+    return [each for each in found if each not in inner]
 
 
-def shard(model: Any, procs: int, device: torch.device) -> Any:
+def shard(model: Any, procs: int, device: torch.device, half: torch.dtype | None) -> Any:
     """With FSDP2. Returns the ranks that see different data."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     torch.distributed.init_process_group("gloo" if device.type == "cpu" else "nccl")
     mesh = init_device_mesh(device.type, (procs,))
+    # Or autocast would keep a whole copy of the weights on each proc.
+    policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
     for module in (*reversed(blocks_of(model)), model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, mp_policy=policy)
     return mesh
 
 
@@ -75,15 +80,24 @@ def fill(model: Any, source: ModelSource, device: torch.device) -> None:
             _draw(hollow_model(source), pending, device)
     except _Unsuited as reason:
         print(f"each proc first holds the whole model, since {reason}")
-        whole = (
-            AutoModelForCausalLM.from_pretrained(str(source.origin), dtype=torch.float32)
-            if source.pretrained
-            else _from_config(source)
-        )
+        whole = _loaded_whole(source) if source.pretrained else _from_config(source)
         values = dict(whole.named_buffers(remove_duplicate=False))
         values |= whole.named_parameters(remove_duplicate=False)
         for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
             _take_part(tensor, values[name])
+
+
+def _loaded_whole(source: ModelSource) -> Any:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        str(source.origin), dtype=torch.float32, output_loading_info=True
+    )
+    whole, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(
+            f"{source.origin} lacks {len(missing)} of the model's tensors, such as {missing[0]}; "
+            f"it has {min(report['unexpected_keys'], default='nothing else')} instead"
+        )
+    return whole
 
 
 def _give_memory(model: Any, device: torch.device) -> None:
@@ -114,22 +128,31 @@ def _load(model: Any, source: ModelSource) -> None:
     assert isinstance(source.origin, Path)
     if getattr(model.config, "quantization_config", None):
         raise _Unsuited("its weights are quantized")
-    stored: dict[str, Path] = {}
-    for file in sorted(source.origin.glob("model*.safetensors")):
-        with safe_open(file, "pt") as tensors:
-            stored |= dict.fromkeys(tensors.keys(), file)
+    stored = stored_tensors(source.origin)
     prefix = f"{model.base_model_prefix}."
     names: dict[torch.Tensor, list[str]] = {}  # Tied ones are stored under one of theirs.
     for name, tensor in model.state_dict(keep_vars=True).items():
         names.setdefault(tensor, []).extend([name, name.removeprefix(prefix)])
     for tensor, spellings in names.items():
-        if (name := next((each for each in spellings if each in stored), None)) is None:
+        if not (found := [each for each in dict.fromkeys(spellings) if each in stored]):
             raise _Unsuited(f"its files have no {spellings[0]}")
+        name = found[0]
+        for other in found[1:]:
+            if not torch.equal(*(_read(stored[each], each) for each in (name, other))):
+                raise ValueError(
+                    f"{name} and {other} differ in {source.origin}; set tie_word_embeddings to "
+                    "false in its config.json"
+                )
         # Each time anew, or the pages of the whole file would count as this proc's.
         with safe_open(stored[name], "pt") as tensors:
             if (values := tensors.get_slice(name)).get_shape() != list(tensor.shape):
                 raise _Unsuited(f"its files have {name} in another shape")
             _take_part(tensor, values)
+
+
+def _read(file: Path, name: str) -> Any:
+    with safe_open(file, "pt") as tensors:
+        return tensors.get_tensor(name)
 
 
 def _draw(template: Any, pending: dict[str, Any], device: torch.device) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from roost._launch.options import InputError, user_path
 from roost.train._presets import PRESETS, count_parameters
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"]
 
 
@@ -61,18 +63,38 @@ def preset_source(name: str, vocabulary: int, bos: int | None, eos: int | None) 
     )
 
 
+def stored_tensors(folder: Path) -> dict[str, Path]:
+    """The file of each, as transformers would choose it."""
+    from safetensors import SafetensorError, safe_open
+
+    file, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    files, stored = [file] if file.is_file() else [], {}
+    try:
+        if not files and (file := index).is_file():
+            files = sorted(
+                {folder / each for each in json.loads(index.read_bytes())["weight_map"].values()}
+            )
+        for file in files:
+            with safe_open(file, "numpy") as tensors:
+                stored.update(dict.fromkeys(tensors.keys(), file))
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"cannot read {file}: {first_line(error)}") from None
+    return stored
+
+
 def folder_source(name: str, folder: Path, with_weights: bool) -> ModelSource:
     if not (folder / "config.json").is_file():
         raise InputError(f"--model {name} has no config.json; give a Hugging Face model folder")
-    pretrained = any(folder.glob("model*.safetensors")) or not (
-        with_weights or user_path(name).is_dir()
-    )
+    is_own = user_path(name).is_dir()
+    pretrained = not (with_weights or is_own) or bool(stored_tensors(folder))
     # Only a folder of the user's own, with no weights at all, asks for random ones.
-    if not pretrained and (any(folder.glob("*.bin")) or not user_path(name).is_dir()):
-        raise InputError(f"--model {name} has no weights in safetensors form; convert them first")
+    if not pretrained and (not is_own or any(each.suffix in _WEIGHTS for each in folder.iterdir())):
+        raise InputError(
+            f"--model {name} has no model.safetensors, nor an index of parts; convert its weights"
+        )
 
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -82,13 +104,15 @@ def folder_source(name: str, folder: Path, with_weights: bool) -> ModelSource:
         raise InputError(
             f"--model {name} is no causal language model: {first_line(error)}"
         ) from None
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(model.config, "is_decoder", 0):
+        raise InputError(f"--model {name} is no causal language model: it sees the tokens ahead")
     return ModelSource(
         origin=folder,
         pretrained=pretrained,
         module=type(model).__module__,
         parameters=model.num_parameters(),
         vocabulary=model.get_input_embeddings().num_embeddings,
-        longest_sequence=getattr(config, "max_position_embeddings", None),
+        longest_sequence=getattr(config.get_text_config(), "max_position_embeddings", None),
         can_checkpoint=model.supports_gradient_checkpointing,
     )
 

@@ -33,19 +33,19 @@ def train(recipe: Recipe) -> None:
     model = hollow_model(recipe.model).train()
     flops = flops_per_token(model, settings.seq_len)
     _apply_options(model, recipe)
-    data_group = shard(model, recipe.procs, device) if recipe.procs > 1 else None
+    half = half_type(settings.dtype, device)
+    data_group = shard(model, recipe.procs, device, half) if recipe.procs > 1 else None
     fill(model, recipe.model, device)
     optimizer = _optimizer_for(model, recipe)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: lr_factor(done, recipe.warmup, settings.steps)
     )
-    half = half_type(settings.dtype, device)
     peak = peak_flops(device, half, settings.peak_tflops)
     tokens_in_share = settings.share_size * settings.seq_len * recipe.procs
 
     def loss_of(batch: torch.Tensor, reduction: str = "mean") -> torch.Tensor:
         batch = batch.to(device)
-        with torch.autocast(device.type, half, enabled=half is not None):
+        with torch.autocast(device.type, half, enabled=half is not None, cache_enabled=False):
             logits = model(input_ids=batch[:, :-1], use_cache=False).logits.float()
         targets = batch[:, 1:].flatten()
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets, reduction=reduction)
