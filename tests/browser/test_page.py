@@ -98,6 +98,13 @@ def test_a_report_shows_its_runs_and_loads_nothing(tmp_path, page):
     assert page.text("#faults") == "None in this time."
 
 
+def test_a_loss_that_was_never_finite_is_marked(tmp_path, page):
+    log = Log(tmp_path / "run")
+    log.steps(3, loss=None)
+    page.open_report(tmp_path, log)
+    assert page.value("document.querySelectorAll('#loss .point').length") == 3
+
+
 def test_markup_stays_text(tmp_path, page):
     name = '<a href="x">%{x}&amp;<b>'
     page.open_report(tmp_path, hostile_log(tmp_path / name))

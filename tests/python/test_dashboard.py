@@ -9,7 +9,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from logs import ESCAPES, MARKUP, SPELLED_OUT, Log, dashboard, get, hostile_log
+from logs import ESCAPES, MARKUP, SPELLED_OUT, START, Log, dashboard, get, hostile_log
 from roost._launch.options import InputError
 from roost.cli._main import commands
 from support import Command, Job
@@ -120,6 +120,28 @@ def test_tensorboard_gets_each_value_once_and_forgets_undone_steps(tmp_path):
         roost("report", other.folder, "--format=tensorboard", "--out", log.folder / "tensorboard")
 
 
+def test_tensorboard_files_that_were_removed_are_written_again(tmp_path):
+    log = Log(tmp_path / "run")
+    log.steps(1)
+    roost("report", log.folder, "--format", "tensorboard")
+    [file] = (log.folder / "tensorboard").glob("events*")
+    file.unlink()
+    roost("report", log.folder, "--format", "tensorboard")
+    assert scalars(log.folder / "tensorboard")["loss"] == [(1, 2)]
+
+
+def test_two_resumes_from_one_checkpoint_do_not_overlap_in_a_trace(tmp_path):
+    log = Log(tmp_path / "run")
+    for count in (10, 2):
+        log.steps(count)
+        log.resume(6)
+    roost("report", log.folder, "--format", "perfetto")
+    packets = Trace.FromString((log.folder / "trace.pftrace").read_bytes()).packet
+    [track] = (p.track_descriptor.uuid for p in packets if p.track_descriptor.name == "undone")
+    times = [p.timestamp / 1e9 - START for p in packets if p.track_event.track_uuid == track]
+    assert times == [6, 10, 10, 12]
+
+
 def test_the_server_answers_only_to_its_own_names_and_serves_no_files(tmp_path):
     with dashboard(tmp_path, hostile_log(tmp_path / "run").folder) as (command, address):
         for host in ("localhost:1234", "LOCALHOST", "[::1]:80"):
@@ -154,6 +176,9 @@ def test_markup_and_escapes_stay_text(tmp_path, capsys):
     ("arguments", "message"),
     [
         ("report nowhere", "is not a run folder"),
+        ("report loop", "is not a run folder"),
+        pytest.param(f"report {'a' * 300}", "cannot read .* too long", id="long name"),
+        ("report a --out loop", "cannot write loop"),
         ("dashboard junk", "is not an event log"),
         ("report later", "another version of Roost"),
         ("report a b --format perfetto", "takes one RUN"),
@@ -166,6 +191,7 @@ def test_markup_and_escapes_stay_text(tmp_path, capsys):
 def test_bad_input(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     a, _, junk, later = (Log(tmp_path / name) for name in ("a", "b", "junk", "later"))
+    (tmp_path / "loop").symlink_to("loop")
     junk.path.write_text("step 1\n")
     later.path.write_text(a.path.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(InputError, match=message):

@@ -9,6 +9,7 @@ from array import array
 import pytest
 
 from logs import START, Log
+from roost._launch.options import InputError
 from roost.dashboard._lanes import Span
 from roost.dashboard._prometheus import metrics_of
 from roost.dashboard._run import open_runs
@@ -92,6 +93,34 @@ def test_a_new_run_in_the_same_folder_takes_the_old_ones_place(log):
     assert list(run.history.series["loss"].values) == [1.0] * 9
 
 
+def test_a_log_that_is_replaced_by_one_with_the_same_start_is_read_again(log):
+    log.steps(9)
+    run = read(log)
+    log.path.write_text(log.path.read_text().replace("2.0", "1.25"))
+    run.catch_up()
+    assert (list(run.history.series["loss"].values), run.history.unreadable) == ([1.25] * 9, 0)
+
+
+def test_a_log_of_another_version_is_refused_until_it_is_replaced(log):
+    run, known = read(log), log.path.read_bytes()
+    log.write("run_started", format=2)
+    for _ in range(2):
+        with pytest.raises(InputError, match="run: the event log is from another version"):
+            run.catch_up()
+    log.path.write_bytes(known)
+    assert run.catch_up()
+
+
+def test_a_line_that_nests_too_deeply_is_counted(log):
+    log.append(b'{"time": 1, "event": "fault", "host": ' + b"[" * 1010 + b"]" * 1010 + b"}\n")
+    assert view(log)["warnings"] == ["Lines of events.jsonl that could not be read: 1."]
+
+
+def test_names_that_are_spelled_out_alike_are_one_series(log):
+    log.steps(1, values={"a\x1b": 1, r"a\x1b": 2})
+    assert metrics_of([read(log)]).count(b"roost_logged{") == 1
+
+
 def test_a_recovery_has_its_lane_and_its_cost(log):
     log.steps(10)
     log.fault(1, after=0.5)
@@ -154,6 +183,33 @@ def test_steps_that_a_sync_logs_together_are_timed_together(log):
     log.write("healed", replica=1)
     sync(10, [0, 1])
     assert view(log)["lost"] == pytest.approx(3, abs=0.01)
+
+
+def test_a_recovery_is_seen_among_syncs_that_follow_each_other_closely(log):
+    log.steps(200, 0.02, digest=...)
+    log.fault(1)
+    log.steps(1, 1.02, digest=..., replicas=[0])
+    log.write("healed", replica=1)
+    log.steps(200, 0.02, digest=...)
+    log.write("run_finished")
+    [fault] = view(log)["faults"]
+    assert fault["cost"] == pytest.approx(1, abs=0.01)
+    assert fault["recovered"] - fault["time"] < 1.6
+
+
+def test_what_follows_the_last_step_is_no_cost_of_a_replica_that_never_came_back(log):
+    log.steps(10)
+    log.fault(1)
+    log.steps(5, seconds=2, replicas=[0])
+    log.write("run_finished", after=60)
+    assert view(log)["lost"] == 5
+
+
+def test_a_checkpoint_that_a_resume_has_passed_over_is_not_the_newest(log):
+    log.steps(10)
+    log.write("checkpoint", step=10)
+    log.resume(5)
+    assert view(log)["checkpoint"] == 5
 
 
 def test_a_resume_undoes_steps_and_their_numbers(log):

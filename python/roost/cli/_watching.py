@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,7 +65,7 @@ def report(folders: tuple[str, ...], kind: str, out: str | None) -> None:
     if out == "":
         raise InputError("--out is empty; give it a path")
     path = runs[0].folder.path / _USUAL_NAMES[kind] if out is None else user_path(out)
-    if path.resolve().name == "events.jsonl":
+    if Path(os.path.realpath(path)).name == "events.jsonl":
         raise InputError("--out names an event log; give it another name")
     try:
         _write(kind, runs, path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -46,7 +47,7 @@ class Incident:
 
 
 class Costs:
-    """A beat is a step, or under DiLoCo all the steps that one sync logs together."""
+    """A beat is a step, or under DiLoCo all the steps that one sync, or some quick ones, log."""
 
     def __init__(self) -> None:
         self.incidents: list[Incident] = []
@@ -73,6 +74,7 @@ class Costs:
         if self._last_beat is not None:
             seconds, steps = max(time - self._last_beat, 0), max(step - self._last_step, 1)
             self._seconds += seconds
+            work *= steps
             if self._open:
                 self._charge(seconds, work)
                 pace = Pace(seconds / work, seconds / steps, seconds)
@@ -90,17 +92,21 @@ class Costs:
             self._close(over, time)
 
     def on_undone(self, steps: int) -> None:
+        self._last_step -= steps
         seconds = steps * self._pace().seconds_per_step
         for incident in self._open:
             incident.seconds_undone += seconds / len(self._open)
         self._seconds_undone += 0 if self._open else seconds
 
-    def on_end(self, time: float) -> None:
-        stall = self._stall(time)
+    def on_end(self, time: float, is_finished: bool) -> None:
+        stall = 0 if is_finished else self._stall(time)  # After the last step, none is overdue.
         self._seconds += stall
         self._charge(stall, 0)
         self._close(self._open, None)
         self._last_beat = None
+
+    def seconds_since_beat(self, now: float) -> float:
+        return math.inf if self._last_beat is None else now - self._last_beat
 
     def is_open(self, incident: Incident) -> bool:
         return incident in self._open

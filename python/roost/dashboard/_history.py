@@ -23,9 +23,11 @@ _MAX_REPLICAS = 1 << 16
 _MAX_STEP = 1 << 53  # What a browser can count to.
 _MAX_TIME = 1 << 33
 _MAX_NOTES = 200
+_MAX_NESTING = 32
 _INGREDIENTS = ("tokens", "flops", "peak_flops")
 _UNREMARKABLE = ("step", "metrics", "proc_started", "joining", "weights", "partly_repeated")
 _SECONDS_WITHIN_A_SYNC = 0.05
+_MAX_SECONDS_OF_QUICK_SYNCS = 0.5  # No gap tells these apart, so they are timed in groups.
 
 
 class Undoing(NamedTuple):
@@ -62,6 +64,8 @@ class History:
         """Each change in the number of replicas that a step has, undone or not."""
         self.undoings: list[Undoing] = []
         self.checkpoints: list[tuple[float, int]] = []
+        self.checkpoint: int | None = None
+        """The step of the newest that no resume has passed over."""
         self.lanes = Lanes()
         self.costs = Costs()
         self.processes = Processes()
@@ -103,7 +107,11 @@ class History:
             self._undo_steps_after(step - 1)
         self._is_periodic = shares > 0 and "digest" not in event
         since = time - self.step_times[-1] if self.step_times else math.inf
-        if not self._is_periodic or since > _SECONDS_WITHIN_A_SYNC:
+        if (
+            not self._is_periodic
+            or since > _SECONDS_WITHIN_A_SYNC
+            or self.costs.seconds_since_beat(time) > _MAX_SECONDS_OF_QUICK_SYNCS
+        ):
             self.costs.on_beat(step, time, shares or count or 1, replicas, self.lanes)
         self.step, self._participants = step, count or 1
         self.step_times.append(time)
@@ -134,6 +142,7 @@ class History:
     def _on_other(self, name: str, event: Event, time: float) -> None:
         if not isinstance(name, str):
             raise TypeError
+        _check_nesting(event, _MAX_NESTING)
         replica = event.get("replica")
         replica = None if replica is None else _whole(replica, _MAX_REPLICAS)
         match name, replica:
@@ -141,7 +150,7 @@ class History:
                 self._on_launch(event, time)
             case "run_finished" | "run_stopped", _:
                 self.ending = event
-                self._on_end(time)
+                self._on_end(time, is_finished=name == "run_finished")
             case "proc_started", _:
                 self.processes.on_started(event, replica)
                 if replica is not None and self.lanes.state_of(replica) in ("dead", None):
@@ -158,7 +167,8 @@ class History:
             case "fault", _:
                 self._on_fault(Incident(time, self.step, replica, event))
             case "checkpoint", _:
-                self.checkpoints.append((time, _whole(event["step"], _MAX_STEP)))
+                self.checkpoint = _whole(event["step"], _MAX_STEP)
+                self.checkpoints.append((time, self.checkpoint))
             case "resumed", _:
                 self._on_resumed(_whole(event["step"], _MAX_STEP), time)
         if name not in _UNREMARKABLE:
@@ -170,7 +180,7 @@ class History:
         replicas = _whole(event["replicas"], _MAX_REPLICAS)
         self._silence_timeout = _seconds(event.get("silence_timeout", 0))
         if self.launches and self.ending is None:  # Its controller was killed.
-            self._on_end(self.latest)
+            self._on_end(self.latest, is_finished=False)
         self.settings, self.ending, self.processes = event, None, Processes()
         self.launches.append(time)
         self._is_periodic = event.get("sync") in ("localsgd", "diloco")
@@ -179,9 +189,9 @@ class History:
         for replica in range(replicas):
             self.lanes.enter(replica, "starting", time)
 
-    def _on_end(self, time: float) -> None:
+    def _on_end(self, time: float, is_finished: bool) -> None:
         self.lanes.on_end(time)
-        self.costs.on_end(time)
+        self.costs.on_end(time, is_finished)
         self._note_turnout(0, time)
         self._rates.clear()
 
@@ -198,6 +208,7 @@ class History:
 
     def _on_resumed(self, step: int, time: float) -> None:
         self._undo_steps_after(step)
+        self.checkpoint = step
         for series in self.series.values():
             series.keep_until(step)
         self.lanes.on_resumed()
@@ -229,6 +240,15 @@ class History:
         if not self.turnouts or self.turnouts[-1] != count:
             self.turnout_times.append(max([time, *self.turnout_times[-1:]]))
             self.turnouts.append(count)
+
+
+def _check_nesting(value: Any, most: int) -> None:
+    """The parser takes more levels than Python can print."""
+    if isinstance(value, dict | list):
+        if not most:
+            raise ValueError
+        for inner in value.values() if isinstance(value, dict) else value:
+            _check_nesting(inner, most - 1)
 
 
 def _whole(value: Any, most: int) -> int:

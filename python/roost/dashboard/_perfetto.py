@@ -92,8 +92,10 @@ def write_trace(run: Run, file: BinaryIO) -> None:
 
 def _add_steps(history: History, trace: _Trace) -> None:
     steps, undone, losses = trace.track("steps"), trace.track("undone"), trace.track("loss", True)
+    free = 0.0  # Two resumes may go back to one checkpoint, and slices must not overlap.
     for first, last, start, end in history.undoings:
-        trace.slice(undone, f"steps {first} to {last}", start, end)
+        trace.slice(undone, f"steps {first} to {last}", max(start, free), end)
+        free = max(free, end)
     # A step begins at the end of the one before, or of whatever came between them.
     breaks = sorted([0, *history.launches, *(undoing.end for undoing in history.undoings)])
     series, previous = history.series["loss"], 0.0

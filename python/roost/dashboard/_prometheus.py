@@ -55,8 +55,7 @@ class _Snapshot(Collector):
         add("step", "The last that was committed. A resume takes it back.", history.step)
         for stepped in history.step_times[-1:]:
             add("last_step_timestamp_seconds", "When the last step was logged.", stepped)
-        for _, step in history.checkpoints[-1:]:
-            add("checkpoint_step", "Of the newest checkpoint.", step)
+        add("checkpoint_step", "Of the newest checkpoint.", history.checkpoint)
         add("goodput_ratio", "The part of the time that was not lost.", costs.goodput(now))
         add("lost_seconds", "What faults and resumes have cost.", costs.seconds_lost(now))
         states = Counter(map(history.lanes.state_of, history.lanes.replicas()))
@@ -65,11 +64,12 @@ class _Snapshot(Collector):
             add("replicas", "How many are in each state.", count, state=state)
         # From 0, or Prometheus would see no increase at the first fault.
         add("faults_total", "Faults so far.", len(costs.incidents))
-        for name in history.series:
+        # Two names may be spelled out alike, and a series must not repeat.
+        for name, value in {printable(name): history.last(name) for name in history.series}.items():
             if name in _GAUGES_OF_SERIES:
-                add(*_GAUGES_OF_SERIES[name], history.last(name))
+                add(*_GAUGES_OF_SERIES[name], value)
             else:
-                add("logged", "Given to step.log.", history.last(name), name=printable(name))
+                add("logged", "Given to step.log.", value, name=name)
 
     def _add(self, name: str, help: str, value: float, labels: dict[str, str]) -> None:
         if name not in self._families:

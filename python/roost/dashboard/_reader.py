@@ -12,6 +12,7 @@ import orjson
 _PIECE_BYTES = 1 << 20
 _MAX_LINE_BYTES = 16 << 20
 _HEAD_BYTES = 256  # The time and the run's id are in these.
+_TAIL_BYTES = 256  # An edit further up nearly always moves these.
 
 
 class LogReplaced(Exception):
@@ -22,6 +23,7 @@ class LogReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._head = b""
+        self._tail = b""  # What comes before the offset.
         self._unfinished = b""
         self._is_skipping = False  # To the end of a line that is too long.
         self.offset = 0
@@ -31,15 +33,16 @@ class LogReader:
         """What the next lines hold, with None for a broken one. None if there is nothing new."""
         with self._path.open("rb") as log:
             head, self.size = log.read(_HEAD_BYTES), os.fstat(log.fileno()).st_size
-            if self.size < self.offset or not head.startswith(self._head):
+            log.seek(self.offset - len(self._tail))
+            if log.read(len(self._tail)) != self._tail or not head.startswith(self._head):
                 raise LogReplaced
             self._head = head
-            log.seek(self.offset)
             end = self.size if until is None else min(until, self.size)
             piece = log.read(min(max(end - self.offset, 0), _PIECE_BYTES))
         if not piece:
             return None
         self.offset += len(piece)
+        self._tail = (self._tail + piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         *lines, self._unfinished = (self._unfinished + piece).split(b"\n")
         if self._is_skipping and lines:
             self._is_skipping, lines[0] = False, b"too long"
@@ -58,9 +61,7 @@ def _parse(line: bytes) -> Any:
         return orjson.loads(line)
     except orjson.JSONDecodeError:
         pass
-    try:
-        return json.loads(
-            line
-        )  # Slower, but takes the lone surrogates of a name that is not UTF-8.
+    try:  # Slower, but takes the lone surrogates of a name that is not UTF-8.
+        return json.loads(line)
     except (ValueError, RecursionError):
         return None

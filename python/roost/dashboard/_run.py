@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 from roost._launch.options import InputError, user_path
@@ -22,6 +24,7 @@ class Run:
     def __init__(self, folder: RunFolder, name: str) -> None:
         self.folder, self.name = folder, name
         self.reader, self.history = LogReader(folder.events), History()
+        self._refusal = ""  # Holds until the log is replaced, since the history has a gap.
 
     def advance(self, until: int | None = None) -> bool:
         """Reads one piece of the log, if there is one before that offset."""
@@ -31,9 +34,16 @@ class Run:
             return False
         except LogReplaced:
             self.reader, self.history = LogReader(self.folder.events), History()
+            self._refusal = ""
             return True
-        for event in events or ():
-            self.history.add(event)
+        if not self._refusal:
+            try:
+                for event in events or ():
+                    self.history.add(event)
+            except InputError as error:
+                self._refusal = f"{self.folder.path}: {error}"
+        if self._refusal:
+            raise InputError(self._refusal)
         return events is not None
 
     def catch_up(self, seconds: float = math.inf) -> bool:
@@ -61,18 +71,18 @@ def open_runs(names: Sequence[str]) -> list[Run]:
     """Each is named by as much of its path's end as tells it from the others."""
     paths = [user_path(name) for name in names]
     paths = [path.parent if path.name == "events.jsonl" else path for path in paths]
-    paths = list(dict.fromkeys(path.resolve() for path in paths))
+    paths = list(dict.fromkeys(Path(os.path.realpath(path)) for path in paths))
     depth = 1
     while max(Counter(path.parts[-depth:] for path in paths).values()) > 1:
         depth += 1
     runs = [Run(RunFolder(str(p)), printable("/".join(p.parts[-depth:]))) for p in paths]
     for run in runs:
-        if not run.folder.events.is_file():
-            raise InputError(f"{run.folder.path} is not a run folder: it has no events.jsonl")
         try:
+            if not run.folder.events.is_file():
+                raise InputError(f"{run.folder.path} is not a run folder: it has no events.jsonl")
             run.advance()
-        except InputError as error:
-            raise InputError(f"{run.folder.path}: {error}") from None
+        except OSError as error:
+            raise InputError(f"cannot read {run.folder.events}: {error.strerror}") from None
         if not run.history.launches and not run.folder.is_running():
             raise InputError(f"{run.folder.events} is not an event log of Roost's")
     return runs

@@ -79,7 +79,9 @@ def write_tensorboard(
             raise InputError(f"another command is writing {out}") from None
         bookmark.seek(0)
         run_id, _, offset = bookmark.read().rpartition(" ")
-        written = int(offset) if offset.isdecimal() else 0
+        # `rm tensorboard/*` leaves the bookmark.
+        has_files = any(out.glob("events.out.tfevents.*.roost"))
+        written = int(offset) if has_files and offset.isdecimal() else 0
         run = Run(folder, "")
         while run.advance(written):  # The rates go on from these.
             pass

@@ -45,7 +45,7 @@ def view_of(run: Run, zoom: Zoom, is_read: bool = True) -> Json:
         "step": history.step,
         "total": total if type(total) is int else None,
         "stepped": history.step_times[-1] if history.step_times else None,
-        "checkpoint": history.checkpoints[-1][1] if history.checkpoints else None,
+        "checkpoint": history.checkpoint,
         "goodput": history.costs.goodput(now),
         "lost": history.costs.seconds_lost(now),
         "fault_count": len(history.costs.incidents),
@@ -69,7 +69,7 @@ def _warnings(history: History) -> list[str]:
     if history.unreadable:
         warnings.append(f"Lines of events.jsonl that could not be read: {history.unreadable:,}.")
     if history.has_too_many_names:
-        warnings.append(f"Only the first {MAX_NAMES} names that were logged are charted.")
+        warnings.append(f"Only the first {MAX_NAMES} names are shown, Roost's own among them.")
     if len(history.costs.incidents) > _MAX_FAULTS:
         warnings.append(f"Only {_MAX_FAULTS} faults are shown: the newest and the costliest.")
     return warnings

@@ -60,7 +60,7 @@ function marks(steps, text, marker) {
 
 function curveTraces(run, index, name, range) {
   const curve = curveOf(run, name);
-  if (!curve || curve.x.length === 0) return [];
+  if (!curve) return [];
   const color = runColor(index);
   const isHeldOut = name === "eval_loss";
   const points = within(curve.x, curve.y, range);
