@@ -47,6 +47,8 @@ struct Conversation::Arrivals {
       failure = Error(error.kind(), "its process has ended, or cannot be reached from this host");
     } else if (link->greeted() && !link->trusted() && error.kind() == Fault::disconnected) {
       failure = Error(Fault::unauthorized, "its process has another token");
+    } else if (error.kind() == Fault::disconnected) {  // A process's sockets do not close at once.
+      failure = Error(error.kind(), text("its process has ended, or is cut off: {}", error.what()));
     }
     changed.notify_one();
   }
