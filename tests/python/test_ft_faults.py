@@ -89,6 +89,19 @@ def test_a_frozen_replica_is_evicted_and_the_other_goes_on(tmp_path):
     assert history == alone(history)
 
 
+def test_drills_fail_a_collective_and_keep_a_replica_down(tmp_path):
+    drills = ("collective:step=10,replica=1,down=1s", "kill:step=20,replica=2,down=1h")
+    with Run(tmp_path, 3, "--inject", drills[0], "--inject", drills[1]) as run:
+        run.wait_for(lambda: run.events("healed") and run.events("fault", replica=2), "both struck")
+        run.wait_for(lambda: run.events("step")[-1]["replicas"] == [0, 1], "the others trained")
+        history = run.stop()
+    [fault] = run.events("fault", replica=1)
+    assert fault["kind"] == "collective"
+    assert run.events("proc_started", replica=1)[1]["time"] - fault["time"] > 0.5
+    assert len(run.events("proc_started", replica=2)) == 1
+    assert history == alone(history)
+
+
 def test_a_frozen_lighthouse_is_replaced(tmp_path):
     with Run(tmp_path, 2, "--silence-timeout", 3) as run:
         with run.recovering(1) as faults:

@@ -4,33 +4,34 @@ from __future__ import annotations
 
 import random
 import re
-import signal
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from roost._launch.options import InputError
 
-_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+_KINDS = ("kill", "freeze", "collective")
 _SECONDS_IN = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
 class Strike:
-    signal: int
+    kind: str
     replica: int | None
     """None for the lighthouse."""
     rank: int = 0
+    down: float = 0
 
 
 @dataclass
 class Drill:
-    signal: int
+    kind: str
     ranks: int
     lighthouse: bool = False
     replica: int | None = None
     rank: int | None = None
     step: int | None = None
     every: float | None = None
+    down: float = 0
     has_struck: bool = False
     _last: float | None = None
 
@@ -44,25 +45,29 @@ class Drill:
     @classmethod
     def _parse(cls, spec: str, replicas: int, ranks: int = 1) -> Drill:
         kind, _, rest = spec.partition(":")
-        if kind.strip() not in _SIGNALS:
-            raise ValueError("it must begin with kill: or freeze:")
-        drill = cls(_SIGNALS[kind.strip()], ranks)
+        if kind.strip() not in _KINDS:
+            raise ValueError("it must begin with kill:, freeze: or collective:")
+        drill = cls(kind.strip(), ranks)
         for item in filter(None, rest.replace(" ", "").split(",")):
             key, _, value = item.partition("=")
-            if key == "every" and (match := re.fullmatch(r"(\d*\.?\d+)(ms|s|m|h|)", value)):
-                drill.every = float(match[1]) * _SECONDS_IN[match[2]]
+            duration = re.fullmatch(r"(\d*\.?\d+)(ms|s|m|h|)", value)
+            if key in ("every", "down") and duration:
+                setattr(drill, key, float(duration[1]) * _SECONDS_IN[duration[2]])
             elif key in ("step", "replica", "rank") and value.isdecimal():
                 setattr(drill, key, int(value))
             elif key == "role" and value in ("trainer", "lighthouse"):
                 drill.lighthouse = value == "lighthouse"
             else:
                 raise ValueError(
-                    f"{item!r} is not like every=15s, step=40, replica=0, rank=0 or role=lighthouse"
+                    f"{item!r} is not like every=15s, step=40, replica=0, rank=0, down=60s "
+                    "or role=lighthouse"
                 )
         if (drill.every is None) == (drill.step is None) or 0 in (drill.every, drill.step):
             raise ValueError("give either every= or step=, above 0")
-        if drill.lighthouse and (drill.replica, drill.rank) != (None, None):
-            raise ValueError("role=lighthouse goes without replica= and rank=")
+        if drill.lighthouse and (drill.replica, drill.rank, drill.down) != (None, None, 0):
+            raise ValueError("role=lighthouse goes without replica=, rank= and down=")
+        if drill.lighthouse and drill.kind == "collective":
+            raise ValueError("the lighthouse takes part in no collective")
         if (drill.rank or 0) >= ranks:
             raise ValueError(f"the ranks are numbered from 0 to {ranks - 1}")
         if drill.replica is not None and drill.replica >= replicas:
@@ -89,4 +94,4 @@ class Drill:
             victim = random.choice(victims)
         self._last, self.has_struck = now, True
         rank = random.randrange(self.ranks) if self.rank is None else self.rank
-        return Strike(self.signal, victim, 0 if self.lighthouse else rank)
+        return Strike(self.kind, victim, 0 if self.lighthouse else rank, self.down)

@@ -162,7 +162,7 @@ class LighthouseKeeper(Steward):
 
     @endpoint
     def sabotage(self, strike: Strike) -> None:
-        self._lighthouse.visit(Saboteur, strike.signal, 0)
+        self._lighthouse.visit(Saboteur, strike)
 
     @endpoint
     def give_up(self, error: RoostError) -> None:

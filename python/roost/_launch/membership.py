@@ -40,6 +40,10 @@ def cause_of(reason: _core.Reason, detail: str) -> str:
     return ": ".join(filter(None, [_core.describe(reason), detail]))
 
 
+class BrokenCollective(_core.RoostError):
+    """The work of a drill."""
+
+
 class JobOver(SystemExit):
     """Ends a replica that came after the job's end, before it can overwrite any result."""
 
@@ -111,6 +115,7 @@ class Membership:
     participant: _core.Participant | None = None
     position: Position | None = None
     asked_to_leave: bool = False
+    breaks_next_collective: bool = False
 
     def __post_init__(self) -> None:
         _live.add(self)

@@ -67,6 +67,8 @@ class ReplicaActor(Steward):
         self._unjoined: dict[int, int] = {}  # The pids that the lighthouse may not be watching.
         self._checks_frozen = 0
         self._standing = "starting"
+        self._stays_down = 0.0  # Seconds after the next fault, as a drill has asked.
+        self._back_at: float | None = None
 
     @endpoint
     def meet(self, keeper: LighthouseKeeper) -> None:
@@ -120,7 +122,8 @@ class ReplicaActor(Steward):
     @endpoint
     def sabotage(self, strike: Strike) -> None:
         if self._trainer is not None:
-            self._trainer.visit(Saboteur, strike.signal, strike.rank)
+            self._stays_down = strike.down
+            self._trainer.visit(Saboteur, strike)
 
     @endpoint
     def wind_down(self, to_move: bool = False) -> None:
@@ -134,7 +137,8 @@ class ReplicaActor(Steward):
         return True
 
     def _tick(self) -> None:
-        """Restarts a trainer that has frozen before it could send its first heartbeat."""
+        self._come_back_if_due()
+        # A trainer may freeze before it can send its first heartbeat.
         frozen = [rank for rank, pid in self._unjoined.items() if _is_stopped(pid)]
         self._checks_frozen = self._checks_frozen + 1 if frozen else 0
         if self._checks_frozen > self._plan.checks_in(self._plan.settings.silence_timeout):
@@ -190,6 +194,17 @@ class ReplicaActor(Steward):
         else:
             time.sleep(delay)
             self._restarts += 1
+            self._back_at, self._stays_down = time.monotonic() + self._stays_down, 0
+            self._come_back_if_due()
+
+    def _come_back_if_due(self) -> None:
+        if self._back_at is None:
+            return
+        if self._is_leaving or self._has_notice:
+            self._back_at = None
+            self._tell(self._departure())
+        elif time.monotonic() >= self._back_at:
+            self._back_at = None
             self._begin()
 
     def _begin(self) -> None:

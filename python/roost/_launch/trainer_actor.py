@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import time
 import traceback
@@ -12,10 +13,12 @@ from typing import TYPE_CHECKING
 
 from roost._core import Reason, admit_descendants_of
 from roost._device import expect_gpus
+from roost._launch.drills import Strike
 from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired, Started
 from roost._launch.files import fetch_checkpoints
 from roost._launch.gpu_faults import gpu_trouble
 from roost._launch.membership import (
+    BrokenCollective,
     Dismissed,
     JobOver,
     Left,
@@ -23,6 +26,7 @@ from roost._launch.membership import (
     ask_granted_to_leave,
     cause_of,
     grant,
+    granted,
 )
 from roost._launch.plan import Plan
 from roost._launch.site import LOOPBACK, settle_at
@@ -145,13 +149,15 @@ class TrainerActor(JobMember):
         if isinstance(error, Dismissed) and error._reason is not Reason.MISMATCH:
             kind, cause = error._reason.name.lower(), cause_of(error._reason, error._detail)
             origin = kind if error._reason is Reason.DIVERGED else None
+        elif isinstance(error, BrokenCollective):
+            kind, cause = "collective", str(error)
         else:
             place = traceback.extract_tb(error.__traceback__)[-1]
             origin = f"{type(error).__qualname__} at {place.filename}:{place.lineno}"
             if (trouble := gpu_trouble(error)) is not None:
                 kind, cause = "gpu", f"{cause}\n{trouble.summary}"
                 origin = origin if trouble.may_be_the_programs else None
-        rank = self._rank if kind in ("exception", "gpu") else None
+        rank = self._rank if kind in ("exception", "gpu", "collective") else None
         host = self._site.hostname
         return Fault("trainer", member.replica, kind, cause, host, member.position, origin, rank)
 
@@ -164,9 +170,13 @@ class TrainerActor(JobMember):
 class Saboteur(Actor):
     """Carries out a drill from inside its victim, so that it can hit no other process."""
 
-    def __init__(self, signal: int, rank: int) -> None:
-        if current_rank().rank == rank:
-            os.kill(os.getpid(), signal)
+    def __init__(self, strike: Strike) -> None:
+        if current_rank().rank != strike.rank:
+            return
+        if strike.kind != "collective":
+            os.kill(os.getpid(), signal.SIGKILL if strike.kind == "kill" else signal.SIGSTOP)
+        elif (membership := granted()) is not None:
+            membership.breaks_next_collective = True
 
 
 class Usher(Actor):

@@ -19,7 +19,7 @@ import torch
 
 from roost import _core
 from roost._launch.events import Committed, Event, Joining, Measured, Resumed
-from roost._launch.membership import Broadcast, JobOver, Left, Membership
+from roost._launch.membership import Broadcast, BrokenCollective, JobOver, Left, Membership
 from roost.ft._devices import CPU, gpu_of, settled
 from roost.ft._errors import error_for
 from roost.ft._state import Snapshot
@@ -197,6 +197,8 @@ class Session:
             return as_floats(self.participant.open_vector())
 
     def filled(self, floats: int, streams: Collection[int]) -> None:
+        if self.membership.breaks_next_collective:
+            raise BrokenCollective("a drill has made its all-reduce fail")
         for stream in streams:
             self.participant.follow(stream)
         self.participant.filled(floats)
