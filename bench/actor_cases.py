@@ -10,12 +10,13 @@ import importlib
 import json
 import os
 import signal
-import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
+
+from figures import Figure, packed, timed
 
 now = time.perf_counter
 
@@ -113,15 +114,6 @@ class Ray:
         return list(self.ray.get([getattr(actor, name).remote(*args) for actor in group]))
 
 
-def median_seconds(action: Callable[[], object], rounds: int) -> float:
-    times = []
-    for _ in range(rounds + 1):
-        start = now()
-        action()
-        times.append(now() - start)
-    return statistics.median(times[1:])
-
-
 def proportional_mib(pid: int) -> float:
     lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
     return int(next(line for line in lines if line.startswith("Pss:")).split()[1]) / 1024
@@ -147,52 +139,50 @@ def seconds_to_notice_kill(runtime: Runtime, ballast: int) -> float:
     raise AssertionError("the call returned")
 
 
-async def median_awaited(send: Callable[..., Any], rounds: int) -> float:
+async def timed_awaits(send: Callable[..., Any], rounds: int) -> Figure:
     times = []
     for _ in range(rounds):
         start = now()
         await send(1)
         times.append(now() - start)
-    return statistics.median(times)
+    return Figure(times)
 
 
-def measure(runtime: Runtime, only_spawn: bool) -> dict[str, float]:
+def measure(runtime: Runtime, only_spawn: bool) -> dict[str, Figure]:
     figures = {}
     # First, so that nothing is warm.
     start = now()
     group = runtime.spawn(16)
     pids = runtime.call_all(group, "pid")
-    figures["spawn"] = now() - start
+    figures["spawn"] = Figure([now() - start])
     if only_spawn:
         return figures
     time.sleep(3)
     before = sum(map(cpu_seconds, pids))
     time.sleep(3)
-    figures["idle_cpu"] = (sum(map(cpu_seconds, pids)) - before) / 3 / 16
-    figures["idle_memory"] = statistics.median(map(proportional_mib, pids))
-    figures["call_16"] = median_seconds(lambda: runtime.call_all(group, "echo", 1), 500)
+    figures["idle_cpu"] = Figure([(sum(map(cpu_seconds, pids)) - before) / 3 / 16])
+    figures["idle_memory"] = Figure(map(proportional_mib, pids))
+    figures["call_16"] = timed(lambda: runtime.call_all(group, "echo", 1), 500)
 
     one = runtime.member(group, 0)
     echo, touch, get = runtime.method(one, "echo"), runtime.method(one, "touch"), runtime.get
-    figures["round_trip"] = median_seconds(lambda: get(echo(1)), 5000)
+    figures["round_trip"] = timed(lambda: get(echo(1)), 5000)
     async_echo = runtime.method(runtime.member(runtime.spawn(1, AsyncMethods), 0), "echo")
-    figures["awaited"] = asyncio.run(median_awaited(async_echo, 2000))
-    batch = median_seconds(lambda: runtime.get_all([echo(1) for _ in range(PIPELINED)]), 3)
-    figures["pipelined"] = batch / PIPELINED
+    figures["awaited"] = asyncio.run(timed_awaits(async_echo, 2000))
+    batch = timed(lambda: runtime.get_all([echo(1) for _ in range(PIPELINED)]), 3)
+    figures["pipelined"] = batch.per(PIPELINED)
 
     # Both forms, because Ray shares arrays and copies tensors.
     torch = importlib.import_module("torch")
     tensor = torch.ones(TENSOR_BYTES, dtype=torch.uint8)
-    figures["tensor"] = median_seconds(lambda: get(touch(tensor)), 9)
-    figures["array"] = median_seconds(lambda: get(touch(tensor.numpy())), 9)
+    figures["tensor"] = timed(lambda: get(touch(tensor)), 9)
+    figures["array"] = timed(lambda: get(touch(tensor.numpy())), 9)
     for name, ballast in (("kill_idle", 0), ("kill_large", 1 << 30)):
-        figures[name] = statistics.median(
-            seconds_to_notice_kill(runtime, ballast) for _ in range(5)
-        )
+        figures[name] = Figure(seconds_to_notice_kill(runtime, ballast) for _ in range(5))
     return figures
 
 
 if __name__ == "__main__":
     name, result, *options = sys.argv[1:]
     measured = measure(Ray() if name == "ray" else Meshes(name), "--only-spawn" in options)
-    Path(result).write_text(json.dumps(measured))
+    Path(result).write_text(json.dumps(packed(measured)))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import statistics
 
-from actor_cases import Meshes, median_seconds, now, proportional_mib
+from actor_cases import Meshes, now, proportional_mib
+from figures import Figure, timed
 
 
 def over_procs(runtime: Meshes) -> None:
@@ -16,9 +17,9 @@ def over_procs(runtime: Meshes) -> None:
         group = procs.spawn("subject", runtime.actor_class())
         pids = runtime.call_all(group, "pid")
         spawn = (now() - start) / count
-        call = median_seconds(lambda: runtime.call_all(group, "echo", 1), 200) / count  # noqa: B023
+        call = timed(lambda: runtime.call_all(group, "echo", 1), 200).per(count)  # noqa: B023
         memory = statistics.median(map(proportional_mib, pids))
-        print(f"| {count} | {spawn * 1e3:.1f} ms | {call * 1e6:.0f} µs | {memory:.1f} MiB |")
+        print(f"| {count} | {spawn * 1e3:.1f} ms | {call.shown('µs')} | {memory:.1f} MiB |")
         procs.stop().get()
 
 
@@ -27,10 +28,10 @@ def over_calls(runtime: Meshes) -> None:
     actor = runtime.spawn(1)
     pid, echo = actor.pid.call_one().get(), actor.echo.call_one
     for tenth in range(1, 11):
-        seconds = statistics.median(median_seconds(lambda: echo(1).get(), 999) for _ in range(100))
+        seconds = Figure(float(timed(lambda: echo(1).get(), 999)) for _ in range(100))
         if tenth in (1, 5, 10):
             memory = " | ".join(f"{proportional_mib(each):.1f} MiB" for each in (os.getpid(), pid))
-            print(f"| {tenth * 100_000:,} | {seconds * 1e6:.0f} µs | {memory} |")
+            print(f"| {tenth * 100_000:,} | {seconds.shown('µs')} | {memory} |")
 
 
 if __name__ == "__main__":

@@ -12,31 +12,30 @@ import os
 import pickle
 import select
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from actor_cases import median_seconds
+from figures import Figure, timed, unpacked
 
-# The name of each figure, its unit and that unit's size, and by how much Roost is to be ahead.
+# The name of each figure, its unit, and by how much Roost is to be ahead.
 ROWS = {
-    "round_trip": ("round trip of a small call", "µs", 1e-6, 5),
-    "awaited": ("the same, awaited, to an async actor", "µs", 1e-6, None),
-    "pipelined": ("pipelined small call", "µs", 1e-6, 10),
-    "call_16": ("call on 16 procs", "ms", 1e-3, 5),
-    "tensor": ("64 MiB tensor argument", "ms", 1e-3, 3),
-    "array": ("64 MiB array argument", "ms", 1e-3, None),
-    "spawn": ("spawn 16 procs to the first reply", "s", 1, 10),
-    "kill_idle": ("SIGKILL to the error, idle proc", "ms", 1e-3, 2),
-    "kill_large": ("SIGKILL to the error, 1 GiB proc", "ms", 1e-3, 2),
-    "idle_memory": ("idle proc, memory (PSS)", "MiB", 1, 2),
-    "idle_cpu": ("idle proc, CPU", "%", 1e-2, None),
+    "round_trip": ("round trip of a small call", "µs", 5),
+    "awaited": ("the same, awaited, to an async actor", "µs", None),
+    "pipelined": ("pipelined small call", "µs", 10),
+    "call_16": ("call on 16 procs", "ms", 5),
+    "tensor": ("64 MiB tensor argument", "ms", 3),
+    "array": ("64 MiB array argument", "ms", None),
+    "spawn": ("spawn 16 procs to the first reply", "s", 10),
+    "kill_idle": ("SIGKILL to the error, idle proc", "ms", 2),
+    "kill_large": ("SIGKILL to the error, 1 GiB proc", "ms", 2),
+    "idle_memory": ("idle proc, memory (PSS)", "MiB", 2),
+    "idle_cpu": ("idle proc, CPU", "%", None),
 }
 
 
-def bare_round_trip(spinning: bool = False) -> float:
+def bare_round_trip(spinning: bool = False) -> Figure:
     """A spinning end never sleeps. Roost's do not either, while answers come quickly."""
     ours, theirs = socket.socketpair()
 
@@ -56,12 +55,12 @@ def bare_round_trip(spinning: bool = False) -> float:
         pickle.loads(receive(ours))
 
     with ours, theirs:
-        seconds = median_seconds(ask, 20_000)
+        seconds = timed(ask, 20_000)
     os.waitpid(child, 0)
     return seconds
 
 
-def run_cases(python: str, runtime: str, *options: str) -> dict[str, float]:
+def run_cases(python: str, runtime: str, *options: str) -> dict[str, Figure]:
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "OTEL_SDK_DISABLED": "true"}
     with tempfile.NamedTemporaryFile("r") as result:
         cases = Path(__file__).with_name("actor_cases.py")
@@ -69,13 +68,13 @@ def run_cases(python: str, runtime: str, *options: str) -> dict[str, float]:
         done = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True)
         if not (figures := result.read()):
             sys.exit(f"{runtime} failed:\n{done.stderr}")
-        return dict(json.loads(figures))
+        return unpacked(json.loads(figures))
 
 
-def measure(python: str, runtime: str) -> dict[str, float]:
+def measure(python: str, runtime: str) -> dict[str, Figure]:
     # A program has only one cold start.
     runs = [run_cases(python, runtime, *options) for options in ([], *[["--only-spawn"]] * 2)]
-    return runs[0] | {"spawn": statistics.median(run["spawn"] for run in runs)}
+    return runs[0] | {"spawn": Figure(run["spawn"] for run in runs)}
 
 
 def main(peers_python: str, cpp_latency: str) -> None:
@@ -85,16 +84,16 @@ def main(peers_python: str, cpp_latency: str) -> None:
     monarch, ray = measure(peers_python, "monarch"), measure(peers_python, "ray")
 
     print("| | Roost | Monarch | Ray | better peer / Roost | target |\n|---|---|---|---|---|---|")
-    for key, (name, unit, size, target) in ROWS.items():
-        values = [each[key] / size for each in (roost, monarch, ray)]
-        cells = [f"{value:,.{0 if value >= 100 else 2}f} {unit}" for value in values]
+    for key, (name, unit, target) in ROWS.items():
+        values = [each[key] for each in (roost, monarch, ray)]
+        cells = [value.shown(unit) for value in values]
         lead = min(values[1:]) / values[0] if values[0] else math.inf
         verdict = "" if target is None else f"{target}{'' if lead >= target else ', missed'}"
         print(f"| {name} | {' | '.join(cells)} | {lead:.1f} | {verdict} |")
     print(
-        f"\nA pickled round trip on a bare socket takes {floor * 1e6:.0f} µs, and Roost's call "
+        f"\nA pickled round trip on a bare socket takes {floor.shown('µs')}, and Roost's call "
         f"{roost['round_trip'] / floor:.1f} times that (target: at most 3). With ends "
-        f"that spin it takes {spinning * 1e6:.0f} µs.\nBetween C++ procs a "
+        f"that spin it takes {spinning.shown('µs')}.\nBetween C++ procs a "
         f"call takes {cpp['call']:.0f} µs, and a byte on a bare socket {cpp['floor']:.0f} µs."
     )
 

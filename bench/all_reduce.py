@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from jobs import running, verdict
+from figures import unpacked, verdict
+from jobs import running
 
 SIZES = {"4 KiB": (4 << 10, 400), "64 MiB": (64 << 20, 4)}  # Bytes, and calls in a turn.
 TURNS = 7
@@ -65,31 +64,31 @@ def measure(folder: Path, path: str) -> None:
                 for _ in range(calls):
                     call()
                 turns[way].append((time.perf_counter() - began) / calls)
-        results[name] = {way: statistics.median(seconds) for way, seconds in turns.items()}
+        results[name] = turns
     if rank == 0:
         (folder / "results").write_text(json.dumps(results))
 
 
-def compare(ranks: int, path: str) -> list[bool]:
+def compare(ranks: int, path: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         job = ("-m", "roost", "run", "--out", f"{folder}/run", "--replicas", ranks)
         with running(*job, __file__, folder, path, ROOST_SHARED_MEMORY=int(path != "TCP")) as run:
             run.wait()
-        results: dict[str, Any] = json.loads(Path(folder, "results").read_text())
-    met = []
-    for size, times in results.items():
+        results = json.loads(Path(folder, "results").read_text())
+    for size, samples in results.items():
+        times, unit = unpacked(samples), "µs" if "KiB" in size else "ms"
         gloo = times.pop("Gloo")
         for way, ours in times.items():
-            name = f"{ranks} ranks, {size}, {way}: {ours * 1e3:.3f} ms, Gloo {gloo * 1e3:.3f}"
+            name = f"{ranks} ranks, {size}, {way}: {ours.shown(unit)}, Gloo {gloo.shown(unit)}"
             target = TARGETS.get((size, way), 0)
             shown = f"{target}x" if target else "none"
-            met.append(verdict(name, f"{gloo / ours:.1f}x", shown, gloo >= ours * target))
-    return met
+            verdict(name, f"{gloo / ours:.2f}x", shown, gloo >= ours * target)
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         measure(Path(sys.argv[1]), sys.argv[2])
     else:
-        met = [each for n in (2, 4) for path in ("one host", "TCP") for each in compare(n, path)]
-        sys.exit(not all(met))
+        for count in (2, 4):
+            compare(count, "one host")
+            compare(count, "TCP")

@@ -10,7 +10,6 @@ import importlib
 import json
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import threading
@@ -18,6 +17,8 @@ import time
 import warnings
 from collections.abc import Callable
 from typing import Any
+
+from figures import Figure, unpacked
 
 SIZE = 256 << 20
 ROUNDS = 15
@@ -31,7 +32,7 @@ def address_of(memory: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def time_reads(package: str, ways: list[str]) -> dict[str, float]:
+def time_reads(package: str, ways: list[str]) -> dict[str, list[float]]:
     """All ways take turns on the same two memories, since their pages' layout sways the time."""
     api: Any = importlib.import_module(f"{package}.actor")
 
@@ -55,7 +56,7 @@ def time_reads(package: str, ways: list[str]) -> dict[str, float]:
             return buffer, os.getpid(), address_of(self.memory), server.getsockname()
 
         @api.endpoint  # type: ignore[untyped-decorator]
-        def read(self, buffer: Any, pid: int, address: int, port: Any) -> dict[str, float]:
+        def read(self, buffer: Any, pid: int, address: int, port: Any) -> dict[str, list[float]]:
             link, one = socket.create_connection(port), ctypes.c_ulong(1)
             here, there = (
                 (ctypes.c_size_t * 2)(at, SIZE) for at in (address_of(self.memory), address)
@@ -74,16 +75,16 @@ def time_reads(package: str, ways: list[str]) -> dict[str, float]:
                 actions[way]()
                 times[way].append(time.perf_counter() - start)
                 assert self.memory[-1] == 7
-            return {way: statistics.median(each) for way, each in times.items()}
+            return times
 
     sides = api.this_host().spawn_procs({"n": 2}).spawn("sides", Side)
     return dict(sides.slice(n=1).read.call_one(*sides.slice(n=0).share.call_one().get()).get())
 
 
-def measure(python: str, package: str, *floors: str, **variables: str) -> dict[str, float]:
+def measure(python: str, package: str, *floors: str, **variables: str) -> dict[str, Figure]:
     command = [python, __file__, "--case", package, "buffer", *floors]
     output = subprocess.check_output(command, env=os.environ | variables, text=True)
-    return dict(json.loads(next(line for line in output.splitlines() if line.startswith("{"))))
+    return unpacked(json.loads(next(line for line in output.splitlines() if line.startswith("{"))))
 
 
 def main(peers_python: str) -> None:
@@ -94,8 +95,8 @@ def main(peers_python: str) -> None:
         took = measure(sys.executable, "roost", path, ROOST_SHARED_MEMORY=shares, ROOST_NIC="off")
         ours, floor = took["buffer"], took[path]
         print(
-            f"| {path} | {ours * 1e3:.0f} ms | {floor * 1e3:.0f} ms | {floor / ours:.0%} | "
-            f"{monarch * 1e3:.0f} ms | {monarch / ours:.1f} |"
+            f"| {path} | {ours.shown('ms')} | {floor.shown('ms')} | {floor / ours:.0%} | "
+            f"{monarch.shown('ms')} | {monarch / ours:.1f} |"
         )
 
 

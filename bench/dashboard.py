@@ -5,15 +5,12 @@ from __future__ import annotations
 import json
 import random
 import shutil
-import statistics
 import sys
 import tempfile
 import threading
-import time
-from collections.abc import Callable
 from pathlib import Path
 
-from jobs import verdict
+from figures import Figure, seconds_of, timed, verdict
 from selenium import webdriver
 from selenium.webdriver.chrome.service import Service
 
@@ -63,16 +60,7 @@ def write_log(folder: Path, steps: int) -> None:
         write("run_finished", steps=steps)
 
 
-def seconds_of(action: Callable[[], object], times: int = 1) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        action()
-        return time.perf_counter() - start
-
-    return statistics.median(once() for _ in range(times))
-
-
-def measure(browser: webdriver.Chrome, folder: Path, steps: int) -> dict[str, float]:
+def measure(browser: webdriver.Chrome, folder: Path, steps: int) -> dict[str, Figure]:
     def parse() -> None:
         with (folder / "events.jsonl").open("rb") as lines:
             for line in lines:
@@ -88,21 +76,22 @@ def measure(browser: webdriver.Chrome, folder: Path, steps: int) -> dict[str, fl
 
     write_log(folder, steps)
     runs = open_runs([str(folder)])
-    times = {"json.loads alone": seconds_of(parse), "first reading": seconds_of(runs[0].catch_up)}
+    times = {"json.loads alone": Figure([seconds_of(parse)])}
+    times["first reading"] = Figure([seconds_of(runs[0].catch_up)])
     (report := folder / "report.html").write_bytes(report_of(runs))
-    times["opening the report"] = seconds_of(lambda: show(report.as_uri()), 5)
+    times["opening the report"] = timed(lambda: show(report.as_uri()), 5)
     with Dashboard(runs, "127.0.0.1", 0) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        times["opening the live page"] = seconds_of(lambda: show(server.url), 5)
-        times["zooming"] = seconds_of(zoom, 9)
+        times["opening the live page"] = timed(lambda: show(server.url), 5)
+        times["zooming"] = timed(zoom, 9)
         server.shutdown()
     print(f"{steps:,} steps: the report has {report.stat().st_size / 1e6:.1f} MB")
     for name, seconds in times.items():
-        print(f"  {name:24}{seconds:7.2f} s")
+        print(f"  {name:24}{seconds.shown('s')}")
     return times
 
 
-def main() -> int:
+def main() -> None:
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium") or sys.exit("see tests/browser/install.sh")
     for flag in ("headless", "no-sandbox", "window-size=1400,1200"):
@@ -115,9 +104,9 @@ def main() -> int:
         for name in ("opening the report", "opening the live page", "zooming")
     }
     ratios["first reading, against json.loads"] = long["first reading"] / long["json.loads alone"]
-    met = [verdict(name, f"{ratio:.2f}", "<= 3", ratio <= 3) for name, ratio in ratios.items()]
-    return 0 if all(met) else 1
+    for name, ratio in ratios.items():
+        verdict(name, f"{ratio:.2f}", "<= 3", ratio <= 3)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

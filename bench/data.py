@@ -15,14 +15,17 @@ import time
 from pathlib import Path
 from typing import Any
 
+from figures import Figure
+
 from roost.train._cache import TokenCache
 from roost.train._files import find_sources
 from roost.train._sources import tokenizer_folder
 from roost.train._tokenizers import load_tokenizer
 
-SIZES = (20_000_000, 200_000_000)
+SIZES = (10_000_000, 100_000_000)
 RECORD = 2000
 BATCH = 512
+ROUNDS = 3
 
 
 def records() -> list[str]:
@@ -34,7 +37,8 @@ def records() -> list[str]:
 
 def prepare(name: str, data: Path) -> dict[str, float]:
     tokenizer: Any = load_tokenizer(tokenizer_folder(name, None))
-    cache = TokenCache(str(data.parent / "cache"), find_sources((str(data),)), "text", tokenizer)
+    folder = tempfile.mkdtemp(dir=data.parent)
+    cache = TokenCache(folder, find_sources((str(data),)), "text", tokenizer)
     start = time.perf_counter()
     tokens = cache.find_or_make().corpus.tokens
     ours = time.perf_counter() - start
@@ -58,10 +62,12 @@ def main(name: str) -> None:
                 for number, text in zip(range(size // RECORD), itertools.cycle(records())):
                     file.write(json.dumps({"id": number, "text": text}) + "\n")
             command = [sys.executable, __file__, name, str(data)]
-            took = json.loads(subprocess.check_output(command))
+            runs = [json.loads(subprocess.check_output(command)) for _ in range(ROUNDS)]
+        took = {key: Figure(run[key] for run in runs) for key in runs[0]}
+        rate = Figure(run["floor"] / run["ours"] for run in runs)
         print(
-            f"| {size / 1e6:.0f} MB | {took['tokens'] / 1e6:.1f} M | {took['ours']:.1f} s | "
-            f"{took['memory']:.0f} MiB | {took['floor'] / took['ours']:.0%} |",
+            f"| {size / 1e6:.0f} MB | {took['tokens'] / 1e6:.1f} M | {took['ours'].shown('s')} | "
+            f"{took['memory']:.0f} MiB | {rate.shown('%')} |",
             flush=True,
         )
 

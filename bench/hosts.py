@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from actor_cases import median_seconds
+from figures import timed
 
 from roost import _core
 from roost._tokens import read_token, write_token
@@ -58,7 +58,7 @@ def bare_round(count: int) -> float:
         for link in links:
             link.recv(1)
 
-    seconds = median_seconds(exchange, _ROUNDS)
+    seconds = timed(exchange, _ROUNDS)
     for link, child in zip(links, children, strict=True):
         link.close()
         os.waitpid(child, 0)
@@ -72,14 +72,14 @@ def measure(count: int) -> str:
             hosts = attach_to_workers(workers=addresses, token_file=token_file)
             group = hosts.spawn_procs().spawn("echo", Echo)
             group.echo.call(0).get()
-            seconds = median_seconds(lambda: group.echo.call(1).get(), _ROUNDS)
+            seconds = timed(lambda: group.echo.call(1).get(), _ROUNDS)
             agent = process().agent
             assert agent is not None
             sizes = [psutil.Process(pid).memory_info().rss / 2**20 for pid in (None, agent.pid)]
             floor = bare_round(count)
             hosts.stop().get()
     return (
-        f"| {count} | {seconds * 1e3:.2f} ms | {seconds / count * 1e6:.0f} µs | "
+        f"| {count} | {seconds.shown('ms')} | {seconds / count * 1e6:.0f} µs | "
         f"{seconds / floor:.1f} | {sizes[0]:.1f} MiB | {sizes[1]:.1f} MiB |"
     )
 

@@ -48,8 +48,3 @@ def running(
     finally:
         process.terminate()
         process.wait()
-
-
-def verdict(name: str, figure: str, target: str, met: bool) -> bool:
-    print(f"{name:58} {figure:>10}   target {target:8} {'met' if met else 'MISSED'}", flush=True)
-    return met

@@ -128,8 +128,12 @@ void measure(std::uint32_t size) {
   std::ranges::sort(steps);
   const double step = in_seconds(steps[steps.size() / 2]);
   const double with_loss = in_seconds(job.step_without_the_last());
-  std::cout << text("| {} | {:.3f} ms | {:.2f} µs | {:.2f} ms | {} KiB |\n", size, step * 1e3,
-                    step * 1e6 / size, with_loss * 1e3, job.view_size() >> 10U);
+  const auto quartile = [&](std::size_t n) {
+    return in_seconds(steps[steps.size() * n / 4]) * 1e3;
+  };
+  std::cout << text("| {} | {:.3f} ms ({:.3f} to {:.3f}) | {:.2f} µs | {:.2f} ms | {} KiB |\n",
+                    size, step * 1e3, quartile(1), quartile(3), step * 1e6 / size, with_loss * 1e3,
+                    job.view_size() >> 10U);
 }
 
 }  // namespace

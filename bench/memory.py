@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import signal
-import sys
 import time
 
 import psutil
+from figures import verdict
 from fleet import REPLICAS, Fleet, fleet_of
-from jobs import read_events, verdict, wait_for
+from jobs import read_events, wait_for
 
 WIDTH = 4096
 GRADIENT_BYTES = 4 * WIDTH * WIDTH * 4
@@ -52,14 +50,14 @@ def growth_with_model(
     return (peaks[1] - peaks[0]) / GRADIENT_BYTES
 
 
-def stays_level() -> bool:
+def check_level() -> None:
     tiny = ("--width", 128, "--seconds", 0)
     with fleet_of("roost", *tiny, flags=("--checkpoint-every", 500)) as fleet:
         job = psutil.Process(fleet.pid(0)).parents()[1]
         totals = []
         for restart in range(1, RESTARTS + 1):
             wait_for(lambda n=restart: len(fleet.times()) >= n * STEPS // RESTARTS)  # type: ignore[misc]
-            os.kill(fleet.pid(1 + restart % (REPLICAS - 1)), signal.SIGKILL)
+            assert fleet.kill(1 + restart % (REPLICAS - 1))
             wait_for(lambda n=restart: len(read_events(fleet.folder / "run", "healed")) >= n)  # type: ignore[misc]
             if restart % 20 == 0:
                 totals.append(sum(footprint(p.pid) for p in (job, *job.children(recursive=True))))
@@ -70,7 +68,7 @@ def stays_level() -> bool:
                     flush=True,
                 )
     ratio = totals[-1] / totals[0]
-    return verdict("the job's memory, last over first", f"{ratio:.3f}", "1.05", ratio <= 1.05)
+    verdict("the job's memory, last over first", f"{ratio:.3f}", "1.05", ratio <= 1.05)
 
 
 def main() -> None:
@@ -78,7 +76,7 @@ def main() -> None:
     print(f"{'DDP':24} {ddp:.2f} gradients, the weights included", flush=True)
     for name, (arguments, flags) in MODES.items():
         print(f"{name:24} {growth_with_model('roost', arguments, flags) - ddp:+.2f}", flush=True)
-    sys.exit(not stays_level())
+    check_level()
 
 
 if __name__ == "__main__":

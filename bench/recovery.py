@@ -1,8 +1,9 @@
 """From a SIGKILL to the victim's next committed work: Roost against torchrun, in one run.
 
 Both have four processes, and are killed from outside at a random moment. Roost trains its default
-Llama; torchrun gets a far smaller model. Run it on a machine that does nothing else, and in
-a network namespace, as `make bench` does: torchrun listens on a fixed port of every interface.
+Llama; torchrun gets a far smaller model, and a checkpoint at every step, so that it computes
+nothing twice. Run it on a machine that does nothing else, and in a network namespace, as
+`make bench` does: torchrun listens on a fixed port of every interface.
 """
 
 from __future__ import annotations
@@ -10,18 +11,16 @@ from __future__ import annotations
 import os
 import random
 import signal
-import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from jobs import read_events, running, wait_for, whole_lines
+from figures import Figure, fraction
+from fleet import REPLICAS, Fleet, fleet_of
+from jobs import read_events, running, wait_for
 
-REPLICAS = 4
 KILLS = 9
-TARGET = 1 / 5
 
 
 def kill_at_random(pid: int) -> float:
@@ -47,23 +46,13 @@ def roost_recovery(folder: Path, replica: int) -> float:
     return float(wait_for(lambda: first_work_after(healed["step"]))["time"] - killed)
 
 
-def torchrun_recovery(folder: Path, rank: int) -> float:
-    def steps() -> list[list[str]]:
-        return [line.split() for line in whole_lines(folder / f"rank-{rank}")]
-
-    began = time.time()
-    victim = wait_for(lambda: next((pid for pid, t in steps() if float(t) > began), None))
-    killed = kill_at_random(int(victim))
-    restarted = wait_for(
-        lambda: next((t for pid, t in steps() if float(t) > killed and pid != victim), None)
+def torchrun_recovery(fleet: Fleet, rank: int) -> float:
+    fleet.wait_for_steps(1, rank)
+    killed = kill_at_random(victim := fleet.pid(rank))
+    steps = wait_for(
+        lambda: [s for s in fleet.steps(rank) if s.time > killed and s.pid != victim] or None
     )
-    return float(restarted) - killed
-
-
-def describe(name: str, seconds: list[float]) -> float:
-    median = statistics.median(seconds)
-    print(f"{name:9} median {median:.3f} s, from {min(seconds):.3f} to {max(seconds):.3f}")
-    return median
+    return steps[0].time - killed
 
 
 def main() -> None:
@@ -72,17 +61,10 @@ def main() -> None:
         with running(
             "-m", "roost", "train", "--out", folder, "--replicas", REPLICAS, "--steps", 10**6
         ):
-            ours = [roost_recovery(folder, kill % REPLICAS) for kill in range(KILLS)]
-        with running(
-            *("-m", "torch.distributed.run"),
-            *("--nproc-per-node", REPLICAS, "--max-restarts", KILLS, "--master-addr", "127.0.0.1"),
-            *(Path(__file__).with_name("torchrun_worker.py"), folder),
-        ):
-            theirs = [torchrun_recovery(folder, kill % REPLICAS) for kill in range(KILLS)]
-    ratio = describe("Roost", ours) / describe("torchrun", theirs)
-    verdict = "met" if ratio <= TARGET else "MISSED"
-    print(f"ratio     1/{1 / ratio:.1f} over {KILLS} kills each; the target of 1/5 is {verdict}")
-    sys.exit(ratio > TARGET)
+            ours = Figure(roost_recovery(folder, kill % REPLICAS) for kill in range(KILLS))
+    with fleet_of("torchrun", "--width", 128, "--seconds", 0, "--checkpoint-every", 1) as fleet:
+        theirs = Figure(torchrun_recovery(fleet, kill % REPLICAS) for kill in range(KILLS))
+    fraction(f"Roost {ours.shown('s')}, torchrun {theirs.shown('s')}", ours, theirs, 5)
 
 
 if __name__ == "__main__":

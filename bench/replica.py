@@ -1,13 +1,15 @@
 """One replica of the training benchmarks: the same model and step under each system.
 
-The step sleeps for 100 ms, as it would while a GPU works: a third in the forward pass and the rest
+A step sleeps for 100 ms, as it would while a GPU works: a third in the forward pass and the rest
 in the backward pass, layer by layer. The gradients, the optimizer and all transfers are real.
+Each system yields, after each step, the number of shares that are in the weights.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -47,25 +49,37 @@ class Model(torch.nn.Module):
 
 
 class Trainer:
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, number: int) -> None:
         self.options = options
-        self.number = int(os.environ["REPLICA_GROUP_ID"])
-        self.model = Model(options.width, options.seconds)
+        self.number = number
+        self.model = Model(options.width, options.seconds / options.shares_each)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
         self.inputs = torch.ones(1, options.width)
         # Stands for the rest of a large state, which is healed and saved but costs a step nothing.
         self.ballast = {str(index): torch.ones(1 << 24) for index in range(options.ballast // 64)}
 
-    def local(self) -> Iterator[None]:
+    def local(self) -> Iterator[int]:
         """The floor: no averaging at all."""
-        return self._plain(self.model, self.optimizer)
+        return self._plain(self.model)
 
-    def ddp(self) -> Iterator[None]:
-        store = f"file://{self.options.folder}/store"
+    def ddp(self) -> Iterator[int]:
+        store = f"file://{self.options.folder}/store-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
         dist.init_process_group("gloo", store, rank=self.number, world_size=self.options.replicas)
-        return self._plain(torch.nn.parallel.DistributedDataParallel(self.model), self.optimizer)
+        return self._plain(torch.nn.parallel.DistributedDataParallel(self.model))
 
-    def torchft(self) -> Iterator[None]:
+    def torchrun(self) -> Iterator[int]:
+        checkpoint, before = self.options.folder / "checkpoint.pt", 0
+        if checkpoint.exists():
+            weights, self.ballast, before = torch.load(checkpoint)
+            self.model.load_state_dict(weights)
+        for step, shares in enumerate(self.ddp(), 1):
+            if self.number == 0 and step % self.options.checkpoint_every == 0:
+                draft = checkpoint.with_suffix(".draft")
+                torch.save((self.model.state_dict(), self.ballast, before + shares), draft)
+                draft.replace(checkpoint)
+            yield before + shares
+
+    def torchft(self) -> Iterator[int]:
         import torchft
 
         def load(state: dict[str, Any]) -> None:
@@ -102,26 +116,28 @@ class Trainer:
             if manager.should_commit():
                 self.optimizer.step()
                 if manager.is_participating():
-                    yield
+                    yield manager.batches_committed()
 
-    def roost(self) -> Iterator[None]:
+    def roost(self) -> Iterator[int]:
         import roost.ft
 
-        state = {"optimizer": self.optimizer, "ballast": self.ballast}
+        done = {"shares": 0}
+        state = {"optimizer": self.optimizer, "ballast": self.ballast, "done": done}
         shares = self.options.replicas * self.options.shares_each
         for step in roost.ft.Replica(self.model, state, shares=shares).steps():
             for share in step.shares():
                 share.backward(self.model(self.inputs))
             self.optimizer.step()
+            done["shares"] += len(step.committed)
             if not step.replaying:
-                yield
+                yield done["shares"]
 
-    def _plain(self, model: torch.nn.Module, optimizer: Any) -> Iterator[None]:
-        while True:
-            optimizer.zero_grad()
+    def _plain(self, model: torch.nn.Module) -> Iterator[int]:
+        for step in itertools.count(1):
+            self.optimizer.zero_grad()
             model(self.inputs).backward()
-            optimizer.step()
-            yield
+            self.optimizer.step()
+            yield step * self.options.replicas
 
 
 def wait_while(gate: Path) -> None:
@@ -133,24 +149,28 @@ def wait_while(gate: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("system", choices=["local", "ddp", "torchft", "roost"])
+    parser.add_argument("system", choices=["local", "ddp", "torchrun", "torchft", "roost"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--replicas", type=int, default=4)
     parser.add_argument("--shares-each", type=int, default=1)
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--seconds", type=float, default=0.1)
     parser.add_argument("--ballast", type=int, default=0, help="MiB")
+    parser.add_argument("--checkpoint-every", type=int, default=10, help="under torchrun")
     parser.add_argument("--tuned", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    number = int(os.environ["RANK" if options.system == "torchrun" else "REPLICA_GROUP_ID"])
+    with (options.folder / f"pids-{number}").open("a") as log:
+        print(os.getpid(), file=log)
 
     # The gates keep a restart's own work out of both the kill's figure and the healing's.
     wait_while(options.folder / "start")
-    trainer = Trainer(options)
+    trainer = Trainer(options, number)
     wait_while(options.folder / "join")
-    with (options.folder / f"steps-{trainer.number}").open("a", buffering=1) as log:
-        for _ in getattr(trainer, options.system)():
-            log.write(f"{time.time()} {os.getpid()}\n")
+    with (options.folder / f"steps-{number}").open("a", buffering=1) as log:
+        for shares in getattr(trainer, options.system)():
+            log.write(f"{time.time()} {os.getpid()} {shares}\n")
 
 
 if __name__ == "__main__":

@@ -8,30 +8,18 @@ from __future__ import annotations
 import importlib
 import json
 import os
-import statistics
 import subprocess
 import sys
-import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from figures import Figure, in_turns, timed
 
 ROUNDS = 7
 SIDE = 1 << 14  # Of 1 GiB of floats.
 OPERATIONS_IN_A_TURN = 5
-
-
-def median_seconds(actions: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """They take turns, after one round that does not count."""
-    times: dict[str, list[float]] = {name: [] for name in actions}
-    for name in [*actions] * (ROUNDS + 1):
-        start = time.perf_counter()
-        actions[name]()
-        times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
 def small_operations(count: int) -> torch.Tensor:
@@ -41,12 +29,12 @@ def small_operations(count: int) -> torch.Tensor:
     return x
 
 
-def operation_rate(package: str) -> dict[str, float]:
+def operation_time(package: str) -> Figure:
     """Until the result is back, on two procs."""
     count = 5000
     if package == "fake":
         with importlib.import_module("torch._subclasses").FakeTensorMode():
-            return {"rate": count / median_seconds({"": lambda: small_operations(count)})[""]}
+            return timed(lambda: small_operations(count), ROUNDS).per(count)
     api: Any = importlib.import_module(package)
     # Without GPUs, Monarch runs only on a mesh with this label.
     procs = importlib.import_module(f"{package}.actor").this_host().spawn_procs({"gpus": 2})
@@ -59,7 +47,7 @@ def operation_rate(package: str) -> dict[str, float]:
             values = [each.result() for each in fetched]
         assert all(torch.equal(each, expected) for each in values)
 
-    return {"rate": count / median_seconds({"": run})[""]}
+    return timed(run, ROUNDS).per(count)
 
 
 def counter(file: str, name: str) -> int:
@@ -94,18 +82,19 @@ def resharding() -> None:
     buffers = remote(expose).call(rows).get().values()
     finish = remote(lambda part: None).call
     peak = counter("status", "VmHWM")
-    took = median_seconds(
+    took = in_turns(
         {
             "floor": lambda: remote(read_plainly).call(columns, buffers, False).get(),
             "ours": lambda: finish(rows.reshard(out=columns)).get(),
             "new floor": lambda: remote(read_plainly).call(columns, buffers, True).get(),
             "new ours": lambda: finish(rows.reshard(targets, n=1)).get(),
-        }
+        },
+        ROUNDS,
     )
     print("| 1 GiB into | resharding | plain reads | plain / resharding |\n|---|---|---|---|")
     for name, key in (("memory that is in use", ""), ("new memory", "new ")):
         ours, floor = took[f"{key}ours"], took[f"{key}floor"]
-        print(f"| {name} | {ours * 1e3:.0f} ms | {floor * 1e3:.0f} ms | {floor / ours:.0%} |")
+        print(f"| {name} | {ours.shown('ms')} | {floor.shown('ms')} | {floor / ours:.0%} |")
     print(f"The controller's peak memory grew by {counter('status', 'VmHWM') - peak} KiB.")
     corner = remote(lambda part: part.tensor[-1, -1].item())
     assert corner.call(columns).get().item(n=2) == inspect(rows.local[-1, -1], n=1)
@@ -129,29 +118,29 @@ def memory() -> None:
     )
 
 
-def measure_rate(python: str, package: str) -> float:
-    command = [python, __file__, "--rate", package]
+def measure_operations(python: str, package: str) -> Figure:
+    command = [python, __file__, "--operations", package]
     output = subprocess.check_output(command, text=True, timeout=600)
-    return float(json.loads(next(line for line in output.splitlines() if line[:1] == "{"))["rate"])
+    return Figure(json.loads(next(line for line in output.splitlines() if line[:1] == "{"))["each"])
 
 
 def main(peers_python: str) -> None:
     os.environ.update(OMP_NUM_THREADS="1", OTEL_SDK_DISABLED="true")
-    ours = measure_rate(sys.executable, "roost")
-    print("| small operations | each second | Roost / this |\n|---|---|---|")
-    print(f"| Roost | {ours:,.0f} | |")
+    ours = measure_operations(sys.executable, "roost")
+    print("| | a small operation | this / Roost |\n|---|---|---|")
+    print(f"| Roost | {ours.shown('µs')} | |")
     for name, python, package in (
         ("Monarch", peers_python, "monarch"),
         ("torch's fake tensors, which compute nothing", sys.executable, "fake"),
     ):
-        rate = measure_rate(python, package)
-        print(f"| {name} | {rate:,.0f} | {ours / rate:.1f} |", flush=True)
+        theirs = measure_operations(python, package)
+        print(f"| {name} | {theirs.shown('µs')} | {theirs / ours:.1f} |", flush=True)
     resharding()
     memory()
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--rate":
-        print(json.dumps(operation_rate(sys.argv[2])), flush=True)
+    if sys.argv[1] == "--operations":
+        print(json.dumps({"each": operation_time(sys.argv[2]).samples}), flush=True)
     else:
         main(sys.argv[1])
