@@ -17,12 +17,12 @@ from roost.ft import Checkpoints, DiLoCo, MismatchError, Replica, StateLostError
 from support import Job, wait_for
 
 
-def train(folder, total, lr=0.1, **options):
+def train(folder, total, lr=0.1, any_platform=False, **options):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Conv2d(8, 32, 3), torch.nn.Dropout())
     model = model.to(memory_format=torch.channels_last)
     optimizer, notes = torch.optim.Adam(model.parameters(), lr), {"empty": torch.empty(0)}
-    checkpoints = folder and Checkpoints(folder, every=2, keep=2)
+    checkpoints = folder and Checkpoints(folder, every=2, keep=2, any_platform=any_platform)
     state = {"optimizer": optimizer, "notes": notes}
     replica = Replica(model, state, shares=2, checkpoints=checkpoints, **options)
     began = replica.completed
@@ -137,6 +137,24 @@ def test_it_never_starts_over_or_goes_on_as_another_run(saved):
     with pytest.raises(StateLostError, match=r"every checkpoint in .* is damaged"):
         train(damaged, 9)
     assert len(list(damaged.glob("step-*"))) == 2
+
+
+def test_another_torch_resumes_only_when_asked_to(saved, monkeypatch):
+    def adam_with_a_new_setting(*arguments, adam=torch.optim.Adam):
+        optimizer = adam(*arguments)
+        optimizer.param_groups[0]["novel"] = True
+        return optimizer
+
+    monkeypatch.setattr(torch, "__version__", "9.0")
+    monkeypatch.setattr(torch.optim, "Adam", adam_with_a_new_setting)
+    copies = (shutil.copytree(saved, saved.with_name(name)) for name in "ab")
+    with pytest.raises(MismatchError, match=r"version of torch is 9\.0 here.*--any-platform"):
+        train(next(copies), 9)
+    with pytest.raises(MismatchError, match="lr in group 0"):
+        train(next(copies), 9, lr=0.2, any_platform=True)
+    began, weights, _ = train(saved, 9, any_platform=True)
+    assert began > 0
+    torch.testing.assert_close(weights, train(None, 9)[1], rtol=0, atol=0)
 
 
 def test_two_jobs_cannot_share_a_folder(tmp_path):

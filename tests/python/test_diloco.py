@@ -62,19 +62,19 @@ def plain_diloco(script, total, sync, fragments):
                 own = model.get_parameter(name)
                 own.copy_((1 - alpha) * shared.get_parameter(name) + alpha * own)
 
-    turns = collections.deque(fragments)
+    turns, period = collections.deque(fragments), sync.every // len(fragments)
     for step in range(1, total + 1):
         for index, (model, inner) in enumerate(replicas):
             inner.zero_grad()
             first = (step - 1) * script.SHARES + 2 * index
             (sum(script.loss_of(model, first + i) for i in (0, 1)) / 2).backward()
             inner.step()
-        if (step + sync.delay) % sync.period == 0:
+        if (step + sync.delay) % period == 0:
             on_its_way = progress(turns[0])
-        if step % sync.period == 0:
+        if step % period == 0:
             land(on_its_way, sync.alpha)
             turns.rotate(-1)
-    for names in list(turns)[: len(turns) - (total % sync.period == 0)]:
+    for names in list(turns)[: len(turns) - (total % period == 0)]:
         land(progress(names), 0)
     return shared.state_dict()
 

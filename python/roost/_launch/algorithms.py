@@ -34,7 +34,7 @@ class DiLoCo:
     quantize: bool = False
 
     def __post_init__(self) -> None:
-        count = self.fragment_count
+        count = self._fragment_count
         if not all(isinstance(number, int) for number in (self.every, self.delay)):
             raise ValueError("every and delay must be whole numbers of steps")
         if count < 1 or self.every < 1 or self.every % count:
@@ -42,19 +42,19 @@ class DiLoCo:
                 f"the {self.every} steps between syncs must be a positive multiple of the "
                 f"{count} fragments"
             )
-        if not 0 <= self.delay < self.period:
-            raise ValueError(f"the delay must be from 0 to {self.period - 1}, not {self.delay}")
+        if not 0 <= self.delay < self._period:
+            raise ValueError(f"the delay must be from 0 to {self._period - 1}, not {self.delay}")
         if not (0 <= self.alpha <= 1 and 0 <= self.momentum < 1 and 0 <= self.lr < math.inf):
             raise ValueError("alpha must be from 0 to 1, momentum below 1, and none negative")
 
     @property
-    def fragment_count(self) -> int:
+    def _fragment_count(self) -> int:
         return self.fragments if isinstance(self.fragments, int) else len(self.fragments)
 
     @property
-    def period(self) -> int:
+    def _period(self) -> int:
         """Steps from one fragment's sync to the next one's."""
-        return self.every // self.fragment_count
+        return self.every // self._fragment_count
 
 
 class LocalSGD(DiLoCo):

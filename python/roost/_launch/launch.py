@@ -82,7 +82,12 @@ def run_job(
     directions = Directions(
         settings.batch,
         settings.method(),
-        Checkpoints(folder.checkpoints, settings.checkpoint_every, settings.keep_checkpoints),
+        Checkpoints(
+            folder.checkpoints,
+            settings.checkpoint_every,
+            settings.keep_checkpoints,
+            settings.any_platform,
+        ),
         earlier is not None and earlier.resumable,
         settings.hash_every,
         rerun,

@@ -59,6 +59,8 @@ class Checkpoints:
     folder: str | os.PathLike[str]
     every: int = 100
     keep: int = 3
+    any_platform: bool = False
+    """Resumes also from another torch, GPU or instruction set, which changes the bits."""
 
     def __post_init__(self) -> None:
         if not all(isinstance(number, int) for number in (self.every, self.keep)):

@@ -51,6 +51,7 @@ class JobSettings(Whereabouts):
     sync_quantize: bool = option(False, bool, "Transfer 8 bits for each weight at a sync.")
     checkpoint_every: int = option(100, Number(int, 0), "Steps between checkpoints; 0 is none.")
     keep_checkpoints: int = option(3, Number(int, 1), "How many of the newest are kept.")
+    any_platform: bool = option(False, bool, "Resume on another torch, GPU or instruction set.")
     hash_every: int = option(100, Number(int, 0), "Steps between full comparisons of the weights.")
     max_restarts: int | None = option(
         None,

@@ -23,6 +23,7 @@ from roost._launch.run_folder import checkpoint_path, checkpoint_steps
 from roost.ft import _checkpoint_files as files
 from roost.ft._devices import settled
 from roost.ft._errors import MismatchError, state_lost
+from roost.ft._joining import Terms, without_platform
 from roost.ft._session import Session
 from roost.ft._state import RegisteredState, Snapshot
 from roost.ft._tensors import dense_strides
@@ -38,12 +39,11 @@ class Checkpointer:
     session: Session
     _draft_ids: Iterator[int]
 
-    def __init__(
-        self, options: Checkpoints, state: RegisteredState, settings: list[tuple[str, str]]
-    ) -> None:
+    def __init__(self, options: Checkpoints, state: RegisteredState, settings: Terms) -> None:
         self.every = options.every
         self._folder = Path(options.folder).absolute()
         self._keep = options.keep
+        self._any_platform = options.any_platform
         self._state = state
         self._settings = settings
         self._writer: threading.Thread | None = None
@@ -127,14 +127,24 @@ class Checkpointer:
 
     def _check(self, path: Path) -> tuple[dict[str, Any], str | None]:
         try:
-            settings = [tuple(pair) for pair in files.checked_manifest(path, 0)["settings"]]
-            if (difference := _core.first_difference(self._settings, settings)) is not None:
+            stored = files.checked_manifest(path, 0)["settings"]
+            if (difference := self._difference_from([tuple(pair) for pair in stored])) is not None:
                 raise MismatchError(_core.Reason.MISMATCH, f"cannot resume {path}: {difference}")
             manifest = files.checked_manifest(path, self.session.rank)
             files.check_files(path, self.session.rank, manifest)
         except files.Damaged as damage:
             return {}, str(damage)
         return manifest, None
+
+    def _difference_from(self, stored: Terms) -> str | None:
+        ours, theirs = self._settings, stored
+        portable = without_platform(ours, theirs), without_platform(theirs, ours)
+        if (difference := _core.first_difference(*portable)) is not None or self._any_platform:
+            return difference
+        return (difference := _core.first_difference(ours, theirs)) and (
+            f"{difference}. To go on with other bits than an unbroken run's, give --any-platform, "
+            "or Checkpoints(any_platform=True)"
+        )
 
     def _set_aside(self, damaged: list[int]) -> None:
         """Their steps will be written again, and they must not count among those that are kept."""

@@ -216,7 +216,7 @@ class Periodic(Rounds):
 
     def _deal(self, notes: list[_Note]) -> None:
         first = self._own["completed"] + 1
-        steps = range(first, first + self._settings.period)
+        steps = range(first, first + self._settings._period)
         self._ledger.deal([note.member for note in notes], steps)
         self._own.update(period_ends=steps[-1], dealt_in=self._worker.session.participant.round)
 

@@ -16,6 +16,9 @@ from roost.ft._state import RegisteredState
 from roost.ft._tensors import is_distributed
 
 _MAX_REPLICA = 2**32 - 1
+_TORCH, _DEVICE, _INSTRUCTIONS = "the version of torch", "the device", "the CPU's instruction set"
+
+Terms = list[tuple[str, str]]
 
 
 def find_membership(ranks: Ranks) -> Membership:
@@ -75,7 +78,7 @@ def describe_terms(
     device: torch.device,
     sync: DiLoCo | None,
     arguments: dict[str, Any],
-) -> list[tuple[str, str]]:
+) -> Terms:
     """What must match on all replicas, and at a resume, for the bits to. Checkpoints hold it."""
     terms = {
         **arguments,
@@ -83,13 +86,13 @@ def describe_terms(
     }
     if sync is not None:
         numbers = {field.name: getattr(sync, field.name) for field in dataclasses.fields(sync)}
-        numbers["fragments"] = sync.fragment_count
+        numbers["fragments"] = sync._fragment_count
         terms |= {f"the sync's {name}": float(value) for name, value in numbers.items()}
     terms |= {
         "the number of procs in a replica": ranks.size,
         "the size of the data group": len(ranks.data_peers),
         "the number of math threads": torch.get_num_threads(),
-        "the version of torch": torch.__version__,
+        _TORCH: torch.__version__,
         **_describe_device(device),
         "the set of names in state": sorted(state.objects),
     }
@@ -106,11 +109,23 @@ def describe_terms(
     return [(name, str(value)) for name, value in terms.items()]
 
 
+def without_platform(terms: Terms, others: Terms) -> Terms:
+    """Also without the optimizer's settings that the other version of torch does not have."""
+    theirs = dict(others)
+    same_torch = theirs.get(_TORCH) == dict(terms).get(_TORCH)
+    return [
+        (name, value)
+        for name, value in terms
+        if name not in (_TORCH, _DEVICE, _INSTRUCTIONS)
+        and (same_torch or name in theirs or " in group " not in name)
+    ]
+
+
 def _describe_device(device: torch.device) -> dict[str, object]:
     if device.type == "cpu":
         capability = torch.backends.cpu.get_cpu_capability()
-        return {"the device": "the CPU", "the CPU's instruction set": capability}
-    return {"the device": torch.cuda.get_device_name(device)}
+        return {_DEVICE: "the CPU", _INSTRUCTIONS: capability}
+    return {_DEVICE: torch.cuda.get_device_name(device)}
 
 
 def _describe(parameter: Any) -> str:

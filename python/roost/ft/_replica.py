@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import os
 import pickle
@@ -345,6 +346,8 @@ def _checkpointer(
         return None
     from roost.ft._checkpoints import Checkpointer  # Its import takes a second.
 
+    if (flags := membership.directions.checkpoints) is not None and flags.any_platform:
+        options = dataclasses.replace(options, any_platform=True)
     checkpointer = Checkpointer(options, state, terms)
     if given is not None:
         job = membership.lighthouse_address if membership.standalone else membership.run_id

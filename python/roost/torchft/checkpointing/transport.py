@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Generic, NoReturn, TypeVar
 
+__all__ = ["CheckpointTransport"]
+
 T = TypeVar("T")
 
 
