@@ -2,6 +2,7 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 SEEDS ?= 2000
 FUZZ_SECONDS ?= 30
+SOAK_MINUTES ?= 10
 SANITIZERS ?= address-undefined thread
 
 VENV := .venv
@@ -16,12 +17,14 @@ export CCACHE_NOHASHDIR := 1
 DOUBLES := $(CURDIR)/build/dev/tests/doubles
 CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -name '*.hpp')
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
+BENCHES := $(addprefix bench-,actors recovery training goodput all-reduce memory cluster buffers \
+  tensors data dashboard)
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
   test-kubernetes test-network test-skypilot test-verbs test-vendors test-browser test-large \
   test-gpu doubles sanitize build-sanitized fuzz lint format \
-  bench bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster \
-  bench-buffers bench-tensors bench-data bench-dashboard clean
+  experiment-dead-proc experiment-slurm experiment-kubernetes soak soak-exact soak-elastic \
+  bench $(BENCHES) clean
 
 train: install
 	roost train --inject kill:step=100 --inject kill:step=200,role=lighthouse \
@@ -95,6 +98,25 @@ test-verbs: install
 	  ROOST_TEST_GPUS=1 LD_LIBRARY_PATH=$(DOUBLES)/cuda LD_PRELOAD=$(DOUBLES)/libibverbs-d0b1e000.so \
 	  $$unit --run_test="rdma_test/*gpus_memory*"'
 
+LONG_TEST := pytest --quiet --capture=no --timeout=0
+
+experiment-dead-proc: install $(VENV)/.test $(VENV)/.plots
+	$(LONG_TEST) tests/experiments/test_dead_proc.py
+
+experiment-slurm: install $(VENV)/.test $(VENV)/.plots
+	tests/cluster/install-slurm.sh
+	RIG_NODES=16 RIG_SECONDS=7200 tests/cluster/slurm.sh $(LONG_TEST) tests/experiments/test_slurm_nodes.py
+
+experiment-kubernetes: install $(VENV)/.test $(VENV)/.plots
+	tests/cluster/install-kubernetes.sh
+	RIG_SECONDS=7200 tests/cluster/kubernetes.sh $(LONG_TEST) tests/experiments/test_pods.py
+
+soak: soak-exact soak-elastic
+
+soak-exact soak-elastic: soak-%: install $(VENV)/.test
+	tests/cluster/install-network.sh
+	SOAK_MINUTES=$(SOAK_MINUTES) tests/cluster/network.sh $(LONG_TEST) tests/soak -k $*
+
 sanitize: build-sanitized
 	for kind in $(SANITIZERS); do \
 	  ROOST_SIM_SEEDS=100 ctest --test-dir build/$$kind --output-on-failure --parallel $(JOBS) \
@@ -134,8 +156,7 @@ format: $(VENV)/.lint
 
 ISOLATED := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-bench: bench-actors bench-recovery bench-training bench-all-reduce bench-memory bench-cluster \
-  bench-buffers bench-tensors bench-data bench-dashboard
+bench: $(BENCHES)
 
 bench-actors: install build/peers/.installed
 	cmake --build build/dev --target roost-latency
@@ -143,11 +164,14 @@ bench-actors: install build/peers/.installed
 	$(ISOLATED) python bench/actors.py build/peers/bin/python build/dev/tests/roost-latency
 	python bench/actor_scaling.py
 
-bench-recovery: install
+bench-recovery: install $(VENV)/.test
 	$(ISOLATED) python bench/recovery.py
 
-bench-training: install build/peers/.installed
+bench-training: install $(VENV)/.test build/peers/.installed
 	$(ISOLATED) python bench/training.py build/peers/bin/python
+
+bench-goodput: install $(VENV)/.test build/peers/.installed
+	$(ISOLATED) python bench/goodput.py build/peers/bin/python
 
 bench-all-reduce: install
 	$(ISOLATED) python bench/all_reduce.py
@@ -186,7 +210,8 @@ $(VENV)/.pip:
 	$(PIP) --upgrade 'pip>=25.1'
 	touch $@
 
-$(VENV)/.build $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.pip pyproject.toml constraints.txt
+$(VENV)/.build $(VENV)/.test $(VENV)/.lint $(VENV)/.plots: $(VENV)/.%: $(VENV)/.pip pyproject.toml \
+  constraints.txt
 	$(PIP) --group $*
 	touch $@
 

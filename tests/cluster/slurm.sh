@@ -1,8 +1,8 @@
 #!/bin/bash
 # Runs a command on the login node of a real SLURM cluster: tests/cluster/slurm.sh COMMAND...
 #
-# The nodes n1 to n5 each have their own hostname, network and /dev/shm, and two GPUs in name only.
-# They share the files and the process ids of the login node, except for $UNSHARED_FOLDER.
+# The nodes, n1 to n5 or $RIG_NODES, each have their own hostname, network and /dev/shm, and two GPUs
+# in name only. They share the files and process ids of the login node, except for $UNSHARED_FOLDER.
 # A job in the partition "urgent" pre-empts others. Needs root, and install-slurm.sh.
 # All of it lives in private namespaces, so it ends with the command.
 set -euo pipefail
@@ -12,13 +12,13 @@ if [ -z "${SLURM_RIG:-}" ]; then
   SLURM_RIG=$(mktemp -d)
   export SLURM_RIG
   trap 'rm -rf "$SLURM_RIG"' EXIT
-  timeout --foreground --signal KILL 1200 \
+  timeout --foreground --signal KILL "${RIG_SECONDS:-1200}" \
     unshare --net --mount --uts --ipc --pid --fork --mount-proc --kill-child bash "$0" "$@"
   exit
 fi
 
 rig=$SLURM_RIG
-nodes=(1 2 3 4 5)
+mapfile -t nodes < <(seq "${RIG_NODES:-5}")
 export SLURM_CONF=$rig/slurm.conf UNSHARED_FOLDER=$rig/unshared PATH=$PATH:/usr/sbin
 unset SLURM_JOB_ID
 mkdir "$rig/state" "$UNSHARED_FOLDER"

@@ -7,9 +7,7 @@ import json
 import os
 import pickle
 import re
-import secrets
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -19,6 +17,7 @@ from pathlib import Path
 import pytest
 import yaml
 from kubernetes import client
+from pods import IMAGE, Namespace, mount, require_the_rig, template
 
 import obedience
 from roost._launch.options import InputError
@@ -33,9 +32,8 @@ from roost.job import (
 )
 from roost.job._hosts import Terms
 from roost.job.kubernetes import ImageSpec, KubernetesJob, job_for
-from support import PATIENCE, REPOSITORY, Command, Job, wait_for
+from support import PATIENCE, Command, Job, wait_for
 
-IMAGE = "localhost/bare:1"
 HOSTILE = "a b 'c' \"d\" $(ROOST_POD_IP) $$(HOME) $(touch x) `id` %s {0}\n- e: é$"
 
 PROBE = """
@@ -83,66 +81,6 @@ if sys.argv[2:]:
 """
 
 
-def template(**container):
-    """A pod that runs this machine's Python, as a user that is not root."""
-    folders = sorted({"/usr", sys.base_prefix, sys.prefix, str(REPOSITORY)})
-    mounts = [
-        {"name": f"v{n}", "mountPath": folder, "readOnly": True} for n, folder in enumerate(folders)
-    ]
-    volumes = [{"name": f"v{n}", "hostPath": {"path": folder}} for n, folder in enumerate(folders)]
-    main = {"name": "main", "image": IMAGE, "command": [sys.executable], "volumeMounts": mounts}
-    return {"spec": {"containers": [{**main, **container}], "volumes": volumes}}
-
-
-def mount(pod, volume, path):
-    pod["spec"]["volumes"].append({"name": "extra", **volume})
-    pod["spec"]["containers"][0]["volumeMounts"].append({"name": "extra", "mountPath": path})
-    return pod
-
-
-class Namespace:
-    """A fresh one, as its administrator sees it. `kubeconfig` is for the controller's role."""
-
-    def __init__(self, folder, prefix="test"):
-        self.name = f"{prefix}-{secrets.token_hex(4)}"
-        self.kubectl("create", "namespace", self.name)
-        self.kubectl("create", "-f", REPOSITORY / "deploy/rbac.yaml")
-        config = json.loads(Path(os.environ["KUBECONFIG"]).read_text())
-        config["users"][0]["user"]["token"] = self.kubectl("create", "token", "roost-controller")
-        config["contexts"][0]["context"]["namespace"] = self.name
-        self.kubeconfig = folder / f"{self.name}.json"
-        self.kubeconfig.write_text(json.dumps(config))
-        self.env = {"KUBECONFIG": str(self.kubeconfig)}
-
-    def kubectl(self, *arguments, text=None):
-        command = ["kubectl", "--namespace", self.name, *arguments]
-        done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=PATIENCE)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
-
-    def create(self, kind, name, labels=None, **fields):
-        metadata = {"name": name, "labels": labels}
-        manifest = {"apiVersion": "v1", "kind": kind, "metadata": metadata, **fields}
-        self.kubectl("create", "-f", "-", text=json.dumps(manifest))
-
-    def get(self, kinds, *arguments):
-        return json.loads(self.kubectl("get", kinds, "-o", "json", *arguments))["items"]
-
-    def leftovers(self):
-        return self.kubectl("get", "jobs,pods,secrets", "-o", "name", "-l", "roost/job").split()
-
-    def job(self, count=1, timeout=PATIENCE, **mesh):
-        job = KubernetesJob(timeout=timeout, kubeconfig=self.kubeconfig)
-        job.add_mesh("hosts", count, **(mesh or {"pod_template": template()}))
-        return job
-
-    def signal_host(self, pod, name):
-        """The container's first process has the host as its first child."""
-        script = f"read host _ </proc/1/task/1/children; kill -{name} $host"
-        with contextlib.suppress(AssertionError):  # The container may end before the shell does.
-            self.kubectl("exec", pod, "-c", "main", "--", "/box/busybox", "sh", "-c", script)
-
-
 def poll(condition, what):
     """Like `wait_for`, but sparing of the API server."""
     return wait_for(lambda: condition() or time.sleep(0.2), what)
@@ -150,8 +88,7 @@ def poll(condition, what):
 
 @pytest.fixture(scope="module", autouse=True)
 def _never_a_real_cluster():
-    if socket.gethostname() != "node1" or "roost-k8s" not in os.environ.get("KUBECONFIG", ""):
-        pytest.fail("run this under tests/cluster/kubernetes.sh")
+    require_the_rig()
 
 
 @pytest.fixture
@@ -372,13 +309,13 @@ def test_training_outlives_the_deleted_pod_of_the_lighthouse(tmp_path, space):
     (mailbox / "orders").mkdir(parents=True)
     for folder in (mailbox, mailbox / "orders"):
         folder.chmod(0o777)
-    pod = mount(template(), {"hostPath": {"path": str(mailbox)}}, "/mailbox")
+    # Slower steps, since all that are made while a pod starts have to be recomputed.
+    pod = template(env=[{"name": "PAUSE", "value": "0.03"}])
+    mount(pod, {"hostPath": {"path": str(mailbox)}}, "/mailbox")
     (tmp_path / "pod.yaml").write_text(yaml.safe_dump(pod))
     (tmp_path / "project").mkdir()
     script = tmp_path / "project/train.py"
-    # Slower steps, since all that are made while a pod starts have to be recomputed.
-    source = obedience.SCRIPT.read_text().replace("sleep(0.004)", "sleep(0.03)")
-    script.write_text(f"import os\nos.chdir('/mailbox')\n{source}")
+    script.write_text(f"import os\nos.chdir('/mailbox')\n{obedience.SCRIPT.read_text()}")
     flags = ("--on", "kubernetes", "--pod-template", "pod.yaml", "--resource", "memory=1Gi")
     flags += ("--replicas", 2, "--silence-timeout", 60)
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -16,8 +17,8 @@ REPOSITORY = Path(__file__).parents[2]
 PATIENCE = 120  # Only a failing test waits this long.
 
 
-def wait_for(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+def wait_for(condition, what="the condition", patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.005)
@@ -33,6 +34,8 @@ def is_running(pid):
 
 class Command:
     """A Python process, and all that descend from it: they inherit a mark in the environment."""
+
+    patience = PATIENCE
 
     def __init__(self, folder, *arguments, env=None, **options):
         self._mark = secrets.token_hex(8)
@@ -64,7 +67,7 @@ class Command:
         return found
 
     def finish(self, status=0):
-        actual = self.process.wait(PATIENCE * 2)
+        actual = self.process.wait(self.patience * 2)
         assert actual == status, f"{self.stdout}\n{self.stderr}"
         assert not self.processes()
         return self
@@ -113,7 +116,7 @@ class Job(Command):
             assert result or not ended, f"the job ended before {what}:\n{self.stdout}{self.stderr}"
             return result
 
-        return wait_for(check, what)
+        return wait_for(check, what, self.patience)
 
     def wait_until_whole(self, replicas):
         """Until a step that is logged from now on has the work of all replicas."""
@@ -136,3 +139,24 @@ class Job(Command):
         if started["batch"] != "elastic" and started["sync"] in (None, "step"):
             assert [n for step in steps for n in step["shares"]] == list(range(len(steps) * shares))
         assert sorted(trained.elements()) == list(range(len(trained)))
+
+
+class FollowedLog:
+    """For a Job whose log is too long to read anew at each look, and is only ever appended to."""
+
+    _offset = 0
+
+    @functools.cached_property
+    def _by_name(self):
+        return collections.defaultdict(list)
+
+    def events(self, name=None, **fields):
+        with contextlib.suppress(FileNotFoundError), (self.out / "events.jsonl").open("rb") as log:
+            log.seek(self._offset)
+            for line in log.read().split(b"\n")[:-1]:
+                self._offset += len(line) + 1
+                event = json.loads(line)
+                self._by_name[None].append(event)
+                self._by_name[event["event"]].append(event)
+        found = self._by_name[name]
+        return [event for event in found if fields.items() <= event.items()] if fields else found[:]

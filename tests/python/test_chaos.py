@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import signal
 
 import pytest
@@ -34,13 +33,6 @@ def strike_at_random(run, dice):
             run.wait_for_steps(dice.randrange(1, 4))
     run.wait_for(lambda: not any(map(is_running, struck)), "all who were struck were gone")
     run.wait_until_whole(4)
-
-
-@pytest.fixture
-def dice():
-    seed = int(os.environ.get("ROOST_CHAOS_SEED", random.randrange(10**6)))
-    print(f"ROOST_CHAOS_SEED={seed}")
-    return random.Random(seed)
 
 
 def chaotic_run(folder, dice, *flags):

@@ -21,6 +21,7 @@ from roost.ft._tensors import local_part
 
 SHARES = 7
 ORDERS = Path("orders")
+PAUSE = float(os.environ.get("PAUSE", 0.004))  # Keeps the steps, which a test recomputes, few.
 REPLICA = os.environ.get("ROOST_REPLICA")
 DEVICE = "cuda" if os.environ.get("ON_GPU") else "cpu"
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -116,7 +117,7 @@ def train(report, total=None):
             obey("loss", loss=loss)
             share.backward(loss, weight=len(inputs), stop=(ORDERS / "stop").exists())
             if REPLICA is not None and total is None and not os.environ.get("ROOST_VERIFYING"):
-                time.sleep(0.004)  # Keeps the number of steps, which the test recomputes, small.
+                time.sleep(PAUSE)
             obey("backward")
         obey("replaying" if step.replaying else "committed")
         if step.replaying and (ORDERS / "slow").exists():

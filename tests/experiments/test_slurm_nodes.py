@@ -1,0 +1,43 @@
+"""Experiment 2: `make experiment-slurm`."""
+
+import os
+
+import pytest
+from trials import assert_full_size_config_is_accepted, compare, fresh_folder, plot, run_to_its_end
+
+
+@pytest.fixture(scope="module")
+def folder():
+    assert "SLURM_RIG" in os.environ, "run this under tests/cluster/slurm.sh"
+    folder = fresh_folder("slurm")
+    assert_full_size_config_is_accepted(folder)
+    return folder
+
+
+def assert_as_published(trial):
+    assert len({each["host"] for each in trial.events("proc_started", role="trainer")}) == 16
+    assert {fault["kind"] for fault in trial.events("fault")} == {"collective"}
+    assert 8 <= min(trial.taking_part()) < 12
+    assert max(trial.taking_part()) == 16
+
+
+def test_diloco_loses_nothing_at_equal_tokens(folder):
+    faulty = run_to_its_end(folder, "diloco")
+    share_of_tokens = max(faulty.tokens().values()) / (faulty.tokens()[1] * faulty.result["steps"])
+    steps = round(faulty.result["steps"] * share_of_tokens)
+    plain = run_to_its_end(folder, "diloco-plain", "--steps", steps, without=["inject"])
+    plot("slurm-diloco", "16 SLURM nodes under DiLoCo; collectives fail", faulty, plain)
+    assert compare(faulty, plain) < 0.02
+    assert_as_published(faulty)
+    assert set(plain.taking_part()) == {16}
+
+
+def test_exact_batches_end_with_the_same_weights(folder):
+    flags, diloco = ("--sync", "step", "--batch", "exact", "--steps", 600), ["sync", "sync-every"]
+    faulty = run_to_its_end(folder, "exact", *flags, without=diloco)
+    plain = run_to_its_end(folder, "exact-plain", *flags, without=[*diloco, "inject"])
+    plot("slurm-exact", "16 SLURM nodes with exact batches; collectives fail", faulty, plain)
+    compare(faulty, plain)
+    weights = [(trial.out / "model/model.safetensors").read_bytes() for trial in (faulty, plain)]
+    assert weights[0] == weights[1]
+    assert_as_published(faulty)

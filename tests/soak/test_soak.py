@@ -1,0 +1,140 @@
+"""Four replicas on four machines, through random faults for a given time: `make soak`."""
+
+import collections
+import contextlib
+import json
+import os
+import signal
+import time
+
+import psutil
+import pytest
+from footprints import footprint, growth
+from machines import Network
+from workers import Workers
+
+from obedience import SHARES, Run, alone
+from support import Command, FollowedLog, is_running
+
+REPLICAS = 4
+SILENCE, HOST_TIMEOUT = 1, 5
+MOST_FAULTS_AT_ONCE = 5  # Fewer than the restarts in a row after which a replica is given up.
+SAMPLES = 30
+
+
+class LongRun(FollowedLog, Run):
+    pass
+
+
+class Verification(Command):
+    patience = 3600
+
+
+class Striker:
+    """Spares replica 0 and its machine, so that one trainer lives long enough to show a leak."""
+
+    def __init__(self, run, workers, dice):
+        self.run, self.workers, self.dice = run, workers, dice
+        self.counts = collections.Counter()
+        self._struck = []
+
+    def strike(self):
+        """Does nothing if its victim is still down."""
+        kinds = {
+            "kill": lambda: self._signal(signal.SIGKILL, "trainer", replica=self._victim()),
+            "freeze": lambda: self._signal(signal.SIGSTOP, "trainer", replica=self._victim()),
+            "lighthouse kill": lambda: self._signal(signal.SIGKILL, "lighthouse"),
+            "lighthouse freeze": lambda: self._signal(signal.SIGSTOP, "lighthouse"),
+            "partition": self._partition,
+        }
+        [kind] = self.dice.choices(list(kinds), (40, 15, 20, 5, 20))
+        self.counts[kind] += kinds[kind]()
+
+    def await_recovery(self):
+        self.run.wait_for(lambda: not any(map(is_running, self._struck)), "the struck were gone")
+        self._struck.clear()
+        self.run.wait_until_whole(REPLICAS)
+
+    def _victim(self):
+        return self.dice.randrange(1, REPLICAS)
+
+    def _signal(self, number, role, **fields):
+        started = self.run.events("proc_started", role=role, **fields)[-1]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(started["pid"])
+            # A long soak goes through all process ids.
+            is_the_same = process.create_time() < started["time"] + 2
+            if is_the_same and is_running(process.pid) and process.pid not in self._struck:
+                process.send_signal(number)
+                self._struck.append(process.pid)
+                return True
+        return False
+
+    def _partition(self):
+        """From shorter than any timeout to longer than all, in one direction or in both."""
+        network, machine = self.workers.network, self.dice.choice(self.workers.network.machines[1:])
+        seconds = self.dice.uniform(0.5, 2) * SILENCE
+        if self.dice.random() < 0.05:
+            seconds += HOST_TIMEOUT
+        ends = self.dice.choice([(machine, None), (None, machine)])
+        with network.cut(machine) if self.dice.random() < 0.5 else network.cut_one_way(*ends):
+            time.sleep(seconds)  # The fault's length.
+        return True
+
+
+def footprints_of(run, workers):
+    everything = [p for each in (run, *workers.commands.values()) for p in each.processes()]
+    agents = {each["host"]: each["pid"] for each in run.events("proc_started", role="host")}
+    groups = {
+        "everything": everything,
+        "the controller": run.processes(),
+        "the spared host's agent": [p for p in everything if p.pid == agents["m0"]],
+        "the spared trainer": [p for p in everything if p.pid == run.pid(replica=0)],
+    }
+    return {name: footprint(processes) for name, processes in groups.items()}
+
+
+def soak(run, workers, dice, seconds):
+    """Strikes also while others heal, and before the last fault was noticed."""
+    striker, samples, start = Striker(run, workers, dice), [], time.monotonic()
+    while (elapsed := time.monotonic() - start) < seconds:
+        for _ in range(dice.randint(1, MOST_FAULTS_AT_ONCE)):
+            striker.strike()
+            if dice.random() < 0.8:
+                run.wait_for_steps(dice.randint(1, 3))
+        striker.await_recovery()
+        if elapsed >= len(samples) * seconds / SAMPLES:
+            samples.append(footprints_of(run, workers))
+            print(f"{elapsed:.0f} s: {striker.counts.total()} faults", flush=True)
+    logged = collections.Counter(f"{f['role']} {f['kind']}" for f in run.events("fault"))
+    print(f"\n{striker.counts.total()} faults: {dict(striker.counts)}\nlogged: {dict(logged)}")
+    print(f"{len(run.events('step'))} steps, {len(run.events('resumed'))} resumes")
+    print(f"the spared trainer started {len(run.events('proc_started', replica=0))} times")
+    (run.folder / "footprints.json").write_text(json.dumps(samples))
+    return samples
+
+
+@pytest.mark.parametrize("batch", ["exact", "elastic"])
+def test_faults_change_no_bit_and_leak_nothing(tmp_path, monkeypatch, dice, batch):
+    monkeypatch.setenv("PAUSE", "0.02")
+    flags = ("--batch", batch, "--silence-timeout", SILENCE, "--host-timeout", HOST_TIMEOUT)
+    flags += ("--hang-timeout", 20, "--checkpoint-every", 50)
+    with (
+        Network(REPLICAS) as network,
+        Workers(network, tmp_path) as workers,
+        LongRun(tmp_path, REPLICAS, *flags, *workers.flag(), env=workers.env) as run,
+    ):
+        run.wait_for(lambda: run.events("checkpoint"), "a checkpoint")
+        samples = soak(run, workers, dice, float(os.environ["SOAK_MINUTES"]) * 60 / 2)
+        history = run.stop()
+        workers.assert_idle()
+    (tmp_path / "orders/stop").unlink()
+    grown = growth(samples)
+
+    if batch == "exact":
+        assert history == alone(history)
+    else:
+        assert any(len(step["shares"]) < SHARES for step in run.history())
+        with Verification(tmp_path, "-m", "roost", "verify", run.out) as verify:
+            assert f"Verified {len(run.history())} steps" in verify.finish().stdout
+    assert not grown
