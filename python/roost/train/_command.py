@@ -135,9 +135,9 @@ def _prepared(
         if corpus.empty and settings.data:
             say(f"Empty files and records left out: {corpus.empty:,}, such as {corpus.first_empty}")
         say(
-            f"Training {settings.model} ({model.parameters / 1e6:,.2f} M parameters, from "
-            f"{'its own' if model.pretrained else 'random'} weights) on "
-            f"{corpus.tokens:,} tokens of {corpus.documents:,} documents, in {folder.path}"
+            f"Training {settings.model} ({model.parameters:,} parameters, from "
+            f"{'its own' if model.pretrained else 'random'} weights) on {corpus.tokens:,} tokens "
+            f"of {corpus.documents:,} document{'s' * (corpus.documents > 1)}, in {folder.path}"
         )
 
     program = Program(
