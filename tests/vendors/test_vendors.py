@@ -59,7 +59,8 @@ def run(*command, status=0, stdin="", env=None):
 
 def flags(unit, sources=SOURCES):
     own = (f"-I{sources}", f"-I{REPOSITORY}/include")
-    return ("-std=c++20", "-Wall", "-Wextra", "-Werror", *own, *FLAGS[unit])
+    warnings = ("-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror")
+    return ("-std=c++20", *warnings, *own, *FLAGS[unit])
 
 
 def without_spaces(text):
