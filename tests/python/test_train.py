@@ -125,14 +125,28 @@ def test_other_types_and_diloco_learn_through_a_kill(tmp_path, flags):
             assert weights(single.finish()) == weights(job)
 
 
+def default_batches(folder, **sizes):
+    with (folder / "tokens").open("wb") as file:
+        corpus = write_tokens(find_sources(()), "text", load_tokenizer(None), file)
+    return Batches(folder / "tokens", corpus.dtype, **sizes, held_out=64)
+
+
+@pytest.mark.slow
+def test_under_diloco_the_last_held_out_loss_is_the_saved_models(tmp_path):
+    flags = ("--steps", 10, "--seq-len", 16, "--replicas", 2, "--sync", "diloco", "--sync-every", 5)
+    with Job(tmp_path, "train", *flags) as job:
+        logged = [each["values"].get("eval_loss") for each in job.finish().events("metrics")]
+    [(batch, _)] = default_batches(tmp_path, seq_len=16, share_size=64, seed=0).validation(0, 1)
+    loss = AutoModelForCausalLM.from_pretrained(job.out / "model")(batch, labels=batch).loss
+    assert list(filter(None, logged)) == [pytest.approx(loss.item(), rel=1e-4)]
+
+
 def test_the_weights_are_those_of_a_plain_torch_loop(tmp_path):
     flags = ("--steps", 4, "--warmup", 2, "--seq-len", 32, "--seed", 5, "--clip", 0.5)
     with Job(tmp_path, "train", *flags, "--replicas", 3) as job:
         job.finish()
 
-    with (tmp_path / "tokens").open("wb") as file:
-        corpus = write_tokens(find_sources(()), "text", load_tokenizer(None), file)
-    batches = Batches(tmp_path / "tokens", corpus.dtype, 32, share_size=16, seed=5, held_out=64)
+    batches = default_batches(tmp_path, seq_len=32, share_size=16, seed=5)
     torch.manual_seed(5)
     source = preset_source("llama3-tiny", 258, 256, 257)
     fill(first := hollow_model(source), source, torch.device("cpu"))

@@ -120,7 +120,7 @@ def _prepared(
     recipe = Recipe(
         settings=settings,
         procs=job.procs_per_replica,
-        deterministic=job.sync in (None, "step"),
+        syncs_every_step=job.sync in (None, "step"),
         lr=settings.lr or 0.0,
         warmup=settings.warmup or 0,
         model=model,

@@ -15,7 +15,7 @@ from roost.train._sources import ModelSource
 class Recipe:
     settings: TrainSettings
     procs: int
-    deterministic: bool
+    syncs_every_step: bool
     lr: float
     warmup: int
     model: ModelSource

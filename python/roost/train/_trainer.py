@@ -26,7 +26,7 @@ _FINAL_LR_FRACTION = 0.1
 def train(recipe: Recipe) -> None:
     settings = recipe.settings
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    device, description = choose_device(settings.device, recipe.deterministic)
+    device, description = choose_device(settings.device, recipe.syncs_every_step)
     print(f"pid {os.getpid()} computes on {description}")
     batches = _batches_for(recipe)
     torch.manual_seed(settings.seed)
@@ -65,6 +65,7 @@ def train(recipe: Recipe) -> None:
     )
     print(f"pid {os.getpid()} has the state of step {replica.completed}")
     first_eval_loss = replica.once(evaluate)
+    step = None
     for step in replica.steps(settings.steps):
         for share in step.shares():
             share.backward(loss_of(share.batch), weight=share.batch[:, 1:].numel())
@@ -75,8 +76,8 @@ def train(recipe: Recipe) -> None:
         lr, tokens = float(schedule.get_last_lr()[0]), len(step.committed) * tokens_in_share
         optimizer.step()
         schedule.step()
-        every = settings.eval_every
-        is_due = every > 0 and (step.number % every == 0 or step.number == settings.steps)
+        every, is_last = settings.eval_every, step.number == settings.steps
+        is_due = every > 0 and (recipe.syncs_every_step if is_last else step.number % every == 0)
         step.log(
             grad_norm=norm.full_tensor() if hasattr(norm, "full_tensor") else norm,
             lr=lr,
@@ -89,6 +90,10 @@ def train(recipe: Recipe) -> None:
             step.log(first_eval_loss=first_eval_loss)
         if is_due and batches.held_out:
             step.log(eval_loss=replica.once(evaluate))
+    if not recipe.syncs_every_step:  # Only now are a replica's weights those that get saved.
+        last_eval_loss = replica.once(evaluate)
+        if step is not None:
+            step.log(eval_loss=last_eval_loss)
     replica.once(lambda: save(model, recipe))
 
 
@@ -105,7 +110,7 @@ def _apply_options(model: Any, recipe: Recipe) -> None:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if recipe.settings.compile:
         # Else the kernels would depend on timings, and so differ after a restart.
-        options = {"deterministic": True} if recipe.deterministic else {}
+        options = {"deterministic": True} if recipe.syncs_every_step else {}
         known = options.keys() & importlib.import_module("torch._inductor").list_options()
         for block in blocks_of(model) or [model]:  # All blocks share one compilation.
             block.compile(dynamic=False, options={key: options[key] for key in known})
