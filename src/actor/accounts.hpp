@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <memory>
 
 #include "actor/messages.hpp"
 #include "base/doorbell.hpp"

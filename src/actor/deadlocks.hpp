@@ -3,7 +3,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "actor/accounts.hpp"
 #include "actor/call.hpp"

@@ -7,7 +7,6 @@
 #include <string>
 #include <tuple>
 #include <variant>
-#include <vector>
 
 #include "actor/mailbox.hpp"
 #include "actor/router.hpp"

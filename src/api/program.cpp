@@ -1,6 +1,5 @@
 // A program's three roles: controller, host agent, and template and proc.
 
-#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <exception>

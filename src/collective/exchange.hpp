@@ -1,12 +1,10 @@
 #pragma once
 
-#include <atomic>
 #include <deque>
 #include <functional>
 #include <mutex>
 #include <set>
 #include <stop_token>
-#include <string>
 #include <vector>
 
 #include "collective/attempt.hpp"

@@ -15,11 +15,17 @@ constexpr std::size_t max_chunk_floats = std::size_t{64} << 10;
 constexpr std::size_t max_owned_by_all = std::size_t{64} << 10;  // Bytes times ranks.
 constexpr std::size_t beyond_cache = std::size_t{8} << 20;
 
-// How many chunks a rank sends each owner ahead of the totals that it has. This bounds what an
-// owner holds, so links need not stop reading. It also frees the stage: an owner that has all
-// addends of a chunk knows that everybody is done with its total of a window earlier.
-constexpr std::uint64_t window_per_owner = 4;
+constexpr std::uint64_t total_slots = 4;
 constexpr std::uint64_t addend_slots = 64;
+
+// How many chunks a rank sends ahead of the totals that it has. This bounds what an owner holds, so
+// links need not stop reading. It also frees the stage: an owner that has all addends of a chunk
+// knows that everybody is done with its total of a window earlier. More than it takes to keep the
+// network and each owner busy would only fall out of the cache.
+std::uint64_t window_for(std::uint64_t ranks) {
+  constexpr std::uint64_t fills_the_network = 8;
+  return std::clamp(fills_the_network, 2 * ranks, total_slots * ranks);
+}
 
 std::size_t divide_up(std::size_t dividend, std::size_t divisor) {
   return (dividend + divisor - 1) / divisor;
@@ -32,7 +38,7 @@ void require(bool condition) {
 }  // namespace
 
 std::size_t TreeReduce::stage_size() {
-  return (window_per_owner + addend_slots) * max_chunk_floats * sizeof(float);
+  return (total_slots + addend_slots) * max_chunk_floats * sizeof(float);
 }
 
 TreeReduce::TreeReduce(std::uint32_t rank, std::uint32_t ranks, Terms terms, Bytes stage,
@@ -44,7 +50,7 @@ TreeReduce::TreeReduce(std::uint32_t rank, std::uint32_t ranks, Terms terms, Byt
       send_(std::move(send)),
       owned_by_all_(terms_.result.size() * ranks <= max_owned_by_all && !terms_.quantized),
       stages_addends_(stages_addends && terms_.nodes.size() == 1 &&
-                      window_per_owner * ranks <= addend_slots),
+                      window_for(ranks) <= addend_slots),
       chunk_size_(owned_by_all_
                       ? max_owned_by_all
                       : sizeof(float) *
@@ -121,7 +127,7 @@ void TreeReduce::send_to_others(const Piece& piece, const Bytes& body) const {
 void TreeReduce::fill_window() {
   const auto count = static_cast<std::uint32_t>(terms_.nodes.size());
   while (next_to_send_ < released_chunks_ &&
-         next_to_send_ < first_unfinished_ + (window_per_owner * ranks_)) {
+         next_to_send_ < first_unfinished_ + window_for(ranks_)) {
     const std::uint64_t chunk = next_to_send_++;
     if (count == 0) contribute({chunk, {}, 0}, {});
     for (const auto& [node, vector] : terms_.nodes) {
@@ -138,8 +144,7 @@ void TreeReduce::contribute(const Addend& addend, const Bytes& body) {
   if (owner == rank_) {
     gather(rank_, addend, body);
   } else if (stages_addends_ && !terms_.quantized) {
-    const Bytes copy =
-        slot(window_per_owner + (addend.chunk % (window_per_owner * ranks_)), addend.chunk);
+    const Bytes copy = slot(total_slots + (addend.chunk % window_for(ranks_)), addend.chunk);
     device::copy(copy, body);
     send_(owner, addend, copy);
   } else {
@@ -157,7 +162,7 @@ void TreeReduce::gather(std::uint32_t from, const Addend& addend, Bytes body) {
 }
 
 void TreeReduce::total_up(std::uint64_t chunk, Nodes addends) {
-  Bytes total = slot((chunk / ranks_) % window_per_owner, chunk);
+  Bytes total = slot((chunk / ranks_) % total_slots, chunk);
   if (terms_.quantized) {
     for (auto& [node, body] : addends) {
       const Bytes quantized = std::exchange(body, device::cpu().allocate(total.size()));

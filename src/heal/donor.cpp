@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/text.hpp"
+#include "heal/recycler.hpp"
 #include "net/codec.hpp"
 
 namespace roost::heal {
@@ -38,8 +39,11 @@ void Donor::offer(const std::vector<quorum::Lesson>& lessons, Shipment snapshot)
                                              const Error& error) { on_broken(id, error); },
          .delivery_timeout = link_timeout_});
   }
+  Memory spare = [bytes = std::exchange(spare_, {})](std::size_t /*size*/) mutable {
+    return std::exchange(bytes, {});
+  };
   copying_ = std::async(std::launch::async, &Donor::ship, this, ids, std::move(snapshot),
-                        std::exchange(spare_, {}));
+                        std::move(spare));
 }
 
 void Donor::prepare(std::size_t size, std::function<void(bool busy)> on_busy) {
@@ -76,11 +80,15 @@ void Donor::publish(const Shipment& update) {
   settle();
   std::unique_lock lock(mutex_);
   const std::vector<std::uint64_t> lessons = current_;
+  if (feeds_.empty()) return;
+  if (!recycler_) recycler_ = std::make_shared<Recycler>();
+  const Memory recycled = std::bind_front(&Recycler::allocate, recycler_);
   lock.unlock();
-  ship(lessons, update, {});
+  ship(lessons, update, recycled);
 }
 
-void Donor::ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment, Bytes spare) {
+void Donor::ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment,
+                 const Memory& memory) {
   Notice notice{.state = shipment.state, .sizes = sizes_of(shipment.parts)};
   const Layout layout(notice.sizes);
   Bytes head;
@@ -95,8 +103,8 @@ void Donor::ship(const std::vector<std::uint64_t>& lessons, const Shipment& ship
       notice.stripes = feed->second.stripes;
       lock.unlock();
       head = notice.stripe == 0 ? shipment.head : Bytes();
-      stripe = layout.cut(shipment.parts, layout.stripe(notice.stripe, notice.stripes),
-                          std::exchange(spare, {}));
+      const Extent extent = layout.stripe(notice.stripe, notice.stripes);
+      stripe = layout.cut(shipment.parts, extent, memory(extent.size));
       notice.checksum = checksum_of(head, stripe);
     } else {
       lock.unlock();
@@ -161,6 +169,7 @@ void Donor::withdraw(std::uint64_t key) {
 void Donor::end_locked(std::uint64_t lesson) {
   const auto feed = feeds_.extract(lesson);
   if (!feed) return;
+  if (feeds_.empty()) recycler_.reset();
   feed.mapped().link->close();
   for (const auto& [key, handle] : feed.mapped().unread) withdraw(key);
 }

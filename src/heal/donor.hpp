@@ -13,6 +13,8 @@
 
 namespace roost::heal {
 
+class Recycler;
+
 // One rank's side of the lessons that its replica gives. It copies its stripes, so that training
 // goes on while they are read, and hangs up on a learner that leaves too many unread.
 class Donor {
@@ -47,7 +49,10 @@ class Donor {
     std::optional<std::uint64_t> snapshot_key;
   };
 
-  void ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment, Bytes spare);
+  using Memory = std::function<Bytes(std::size_t size)>;  // For a stripe. It may give too little.
+
+  void ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment,
+            const Memory& memory);
   void on_receipt(std::uint64_t lesson, const net::Frame& frame);
   void on_broken(std::uint64_t lesson, const Error& error);
   void withdraw(std::uint64_t key);
@@ -64,6 +69,7 @@ class Donor {
   std::mutex mutex_;
   std::map<std::uint64_t, Feed> feeds_;  // By lesson.
   std::vector<std::uint64_t> current_;
+  std::shared_ptr<Recycler> recycler_;  // For updates, since fresh pages would hold up each step.
 
   Bytes spare_;
   bool wants_spare_ = false;

@@ -1,8 +1,10 @@
 #include "heal/intake.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <exception>
 #include <future>
+#include <thread>
 #include <utility>
 
 #include "base/text.hpp"
@@ -16,6 +18,11 @@ namespace {
 constexpr Duration idle_timeout = std::chrono::minutes(1);
 constexpr std::size_t worth_a_thread = std::size_t{4} << 20;
 constexpr std::size_t max_readers_at_once = 8;
+
+// Half of the cores stay free, since no priority lets a trainer interrupt the clearing of a page.
+std::size_t readers_at_once() {
+  return std::clamp<std::size_t>(std::thread::hardware_concurrency() / 2, 1, max_readers_at_once);
+}
 
 }  // namespace
 
@@ -245,7 +252,7 @@ Shipment Intake::fetch(const std::vector<Arrival>& stripes, Readers& readers,
     link->send({net::encode(Receipt{notice.handle.key}), {}});
   };
   const std::size_t lanes =
-      layout.size() < worth_a_thread ? 1 : std::min(stripes.size(), max_readers_at_once);
+      layout.size() < worth_a_thread ? 1 : std::min(stripes.size(), readers_at_once());
   const auto read_lane = [&](std::size_t lane) {
     for (std::size_t index = lane; index < stripes.size(); index += lanes) read_stripe(index);
   };

@@ -44,8 +44,8 @@ std::vector<Bytes> Layout::parts_of(const Bytes& whole) const {
 }
 
 Bytes Layout::cut(const std::vector<Bytes>& parts, Extent extent, const Bytes& spare) const {
-  Bytes copy = spare.size() > extent.size ? spare.slice(0, extent.size)
-                                          : device::cpu().allocate(extent.size);
+  const bool fits = !spare.empty() && spare.size() >= extent.size;
+  Bytes copy = fits ? spare.slice(0, extent.size) : device::cpu().allocate(extent.size);
   const auto within = [&](std::size_t offset) {
     return std::clamp(offset, extent.offset, extent.offset + extent.size) - extent.offset;
   };

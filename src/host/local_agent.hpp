@@ -3,7 +3,6 @@
 #include <sys/types.h>
 
 #include <optional>
-#include <string>
 
 #include "actor/runtime.hpp"
 #include "host/channel.hpp"

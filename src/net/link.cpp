@@ -23,6 +23,8 @@ constexpr Duration acceptor_timeout = 5s;
 // A backstop: the layers above bound their traffic by credit.
 constexpr std::size_t max_queued_frames = std::size_t{1} << 22;
 constexpr std::size_t read_size = std::size_t{64} << 10;
+// What comes in one read with a frame's head is copied once more.
+constexpr std::size_t bulk_read_size = std::size_t{8} << 10;
 constexpr int reads_per_turn = 16;  // So that one busy link cannot starve the others.
 constexpr int reads_per_drain = 1024;
 
@@ -186,9 +188,10 @@ bool Link::read_some() {
   if (closed_ || !socket_) return false;
   try {
     std::array<std::byte, read_size> staging;  // NOLINT(*-member-init): recv fills it.
+    const std::size_t staged = handlers_.bulk ? bulk_read_size : read_size;
     std::span<std::byte> target = decoder_.body_window();
-    const bool direct = target.size() >= staging.size();
-    if (!direct) target = staging;
+    const bool direct = target.size() >= staged;
+    if (!direct) target = std::span(staging).first(staged);
 
     std::vector<Fd> descriptors;
     const ssize_t result = receive_with(socket_, target, descriptors);

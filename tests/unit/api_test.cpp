@@ -184,6 +184,17 @@ BOOST_AUTO_TEST_CASE(references_work_again_after_a_restart_until_the_budget_is_s
   procs.stop().get();
 }
 
+BOOST_AUTO_TEST_CASE(an_actor_with_a_policy_of_its_own_starts_afresh_in_the_same_proc) {
+  const auto procs = this_host().spawn_procs({{"n", 1}});
+  const auto worker = procs.with_restart(RestartPolicy{.backoff = 1ms}).spawn<Worker>("worker", 5);
+  const pid_t pid = worker.call_one<&Worker::pid>().get();
+  worker.call_one<&Worker::add>(1).get();
+  worker.broadcast<&Worker::fail>();
+  BOOST_CHECK(worker.call_one<&Worker::history>().get() == std::vector({5}));
+  BOOST_CHECK_EQUAL(worker.call_one<&Worker::pid>().get(), pid);
+  procs.stop().get();
+}
+
 BOOST_AUTO_TEST_CASE(waiting_for_credit_in_a_circle_is_an_error) {
   const auto worker = this_proc().spawn<Worker>("greedy", 0);
   const std::string error =
