@@ -50,7 +50,7 @@ class Fleet:
                 self._started[replica] = self._stack.enter_context(process)
 
     def kill(self, replica: int) -> bool:
-        """False if it is not yet back from the last time."""
+        """False if no process has got through its imports since the last time."""
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 if process.pid == self.pid(replica) and process.status() != psutil.STATUS_ZOMBIE:

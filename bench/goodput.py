@@ -6,17 +6,19 @@ machine that does nothing else, in a network namespace.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
+import statistics
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from figures import Figure, verdict
+from figures import verdict
 from fleet import REPLICAS, Fleet, fleet_of
 from jobs import wait_for
-from projection import Costs, print_projection
+from projection import Cost, medians, print_projection
 
 # By seconds between kills: how many there are, and Roost's target.
 RATES = {60: (3, 0.99), 15: (6, 0.97), 5: (12, 0.92)}
@@ -25,23 +27,23 @@ SYSTEMS: dict[str, tuple[str, tuple[object, ...], tuple[object, ...]]] = {
     "elastic": ("roost", (), ("--batch", "elastic")),
     "exact": ("roost", ("--shares-each", 3), ()),
     "torchft": ("torchft", (), ()),
-    "torchft-tuned": ("torchft", ("--tuned",), ()),
+    "torchft-tuned": ("torchft", ("--tuned", "--gloo-timeout", 1), ()),
     "torchrun": ("torchrun", (), ()),
 }
 
 
 @dataclass(frozen=True)
 class Outcome:
-    calm: float
-    """Shares a second, like the next two."""
-    whole: float
+    calm: tuple[float, float]
+    """Shares a second before the kills and after them."""
     by_period: list[float]
     kills: int
-    costs: Costs
+    costs: list[Cost]
+    has_lost_its_state: bool
 
     @property
     def goodput(self) -> float:
-        return self.whole / self.calm
+        return statistics.mean(self.by_period) / statistics.mean(self.calm)
 
 
 def calm_rate(fleet: Fleet, replicas: int = REPLICAS) -> float:
@@ -64,39 +66,39 @@ def supervise_until(fleet: Fleet, deadline: float) -> None:
         time.sleep(min(left, 0.05))
 
 
-def costs_of(fleet: Fleet, kills: dict[float, int], period: float, usual: float) -> Costs:
-    stalls, outages = [], []
-    for when, victim in kills.items():
-        times = fleet.times((victim + 1) % REPLICAS)
-        gaps = (b - a for a, b in itertools.pairwise(times) if b > when and a < when + period / 2)
-        stalls.append(max(gaps) - usual)
-        steps = fleet.steps(victim)
-        dead = [step.pid for step in steps if step.time < when][-1]
-        outages.append(next(s.time for s in steps if s.time > when and s.pid != dead) - when)
-    return Costs(Figure(stalls), Figure(outages))
+def cost_of(fleet: Fleet, victim: int, when: float, period: float, usual: float) -> Cost | None:
+    """None unless the victim was training before, and the job is whole before the next kill."""
+    steps = fleet.steps(victim)
+    dead = [step for step in steps if step.time < when][-1]
+    back = next((s.time for s in steps if s.time > when and s.pid != dead.pid), math.inf)
+    if when - dead.time > 3 * usual or back + 3 * usual > when + period:
+        return None
+    times = fleet.times((victim + 1) % REPLICAS)
+    first, last = bisect.bisect(times, when) - 1, bisect.bisect(times, back)
+    return Cost(stall=times[last] - times[first] - usual * (last - first), outage=back - when)
 
 
 def measure(fleet: Fleet, period: int, count: int) -> Outcome:
-    """The replicas are killed in turn, each in the middle of a period."""
+    """The replicas are killed in turn, each at the start of a period."""
     before, usual = calm_rate(fleet), fleet.usual_step(10)
     start, kills = time.time(), {}
     for number in range(count):
-        supervise_until(fleet, start + (number + 0.5) * period)
         if fleet.kill(number % REPLICAS):
             kills[time.time()] = number % REPLICAS
-    supervise_until(fleet, start + count * period)
+        supervise_until(fleet, start + (number + 1) * period)
     after = calm_rate(fleet)
 
     # The most that any weights have held, so that what is rolled back counts once.
     steps = [step for replica in range(REPLICAS) for step in fleet.steps(replica)]
     edges = (start + number * period for number in range(count + 1))
     reached = [max(step.shares for step in steps if step.time <= edge) for edge in edges]
+    costs = (cost_of(fleet, victim, when, period, usual) for when, victim in kills.items())
     return Outcome(
-        calm=(before + after) / 2,
-        whole=(reached[-1] - reached[0]) / (count * period),
+        calm=(before, after),
         by_period=[(b - a) / period for a, b in itertools.pairwise(reached)],
         kills=len(kills),
-        costs=costs_of(fleet, kills, period, usual),
+        costs=[cost for cost in costs if cost is not None],
+        has_lost_its_state=any(s.time > start and s.shares < reached[0] / 2 for s in steps),
     )
 
 
@@ -108,14 +110,15 @@ def through_kills(name: str, peer: str) -> dict[int, Outcome]:
         python = peer if system == "torchft" else sys.executable
         with fleet_of(system, *arguments, flags=flags, python=python) as fleet:
             outcomes[period] = it = measure(fleet, period, count)
-        least, most = min(it.by_period) / it.calm, max(it.by_period) / it.calm
-        print(
-            f"| {name} | {period} s | {it.kills} of {count} | "
-            f"{it.goodput:.1%} ({least:.1%} to {most:.1%}) | "
-            f"{it.whole / size:.1f} of {it.calm / size:.1f} | "
-            f"{it.costs.stall.shown('s')} | {it.costs.outage.shown('s')} |",
-            flush=True,
+        calm, note = statistics.mean(it.calm), ", and lost its state" * it.has_lost_its_state
+        cells = (
+            *(name, f"{period} s", f"{it.kills} of {count}", f"{it.goodput:.1%}{note}"),
+            f"{min(it.by_period) / calm:.1%} to {max(it.by_period) / calm:.1%}",
+            f"{it.goodput * calm / size:.1f}",
+            ", ".join(f"{rate / size:.1f}" for rate in it.calm),
+            *(each.shown("s") for each in (medians(it.costs) if it.costs else ())),
         )
+        print(f"| {' | '.join(cells)} |", flush=True)
     return outcomes
 
 
@@ -134,18 +137,22 @@ def while_one_is_away() -> None:
 
 
 def main(peer: str, *parts: str) -> None:
-    print("| | a kill every | kills | goodput | batches a second | stall | outage |")
-    print("|---|---|---|---|---|---|---|")
+    if unknown := set(parts) - {*SYSTEMS, "away"}:
+        sys.exit(f"no such part: {', '.join(unknown)}")
+    print("| | a kill every | kills | goodput | by period | batches/s | calm | stall | outage |")
+    print(f"{'|---' * 9}|")
     names = [name for name in SYSTEMS if name in parts or not parts]
     results = {name: through_kills(name, str(Path(peer).absolute())) for name in names}
-    for period, outcome in results.get("elastic", {}).items():
-        ours, target = outcome.goodput, RATES[period][1]
-        peers = [results[name][period].goodput for name in names if SYSTEMS[name][0] != "roost"]
-        is_met = ours >= target and ours > max(peers, default=0)
-        verdict(f"elastic, a kill every {period} s", f"{ours:.1%}", f"{target:.0%}, first", is_met)
+    ours = [name for name in names if SYSTEMS[name][0] == "roost"]
+    for name, (period, (_, target)) in itertools.product(ours, RATES.items()):
+        goodput, case = results[name][period].goodput, f"{name}, a kill every {period} s"
+        verdict(case, f"{goodput:.1%}", f"{target:.0%}", goodput >= target)
+        if peers := [results[other][period].goodput for other in names if other not in ours]:
+            verdict(f"{case}: the best peer", f"{max(peers):.1%}", "less", max(peers) < goodput)
     if "away" in parts or not parts:
         while_one_is_away()
-    print_projection({name: outcomes[max(RATES)].costs for name, outcomes in results.items()})
+    costs = {name: [c for it in results[name].values() for c in it.costs] for name in names}
+    print_projection({name: each for name, each in costs.items() if each})
 
 
 if __name__ == "__main__":

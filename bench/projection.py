@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from figures import Figure
@@ -14,33 +14,42 @@ REPLICAS_BY_GPUS = {1_000: 8, 100_000: 16}
 SHARES_EACH = 8
 STEP_SECONDS = 10
 START_SECONDS = 120  # What a large replica takes beyond a tiny one: communicators, model, state.
+NOTICE_SECONDS = 5  # Hardware fails in silence, unlike a killed process.
 CHECKPOINT_SECONDS = 5
+SECONDS_BETWEEN_CHECKPOINTS = 3600  # Where replicas heal from each other.
 
 
-class Costs(NamedTuple):
-    stall: Figure
-    """Seconds for which the survivors stand still."""
-    outage: Figure
+class Cost(NamedTuple):
+    stall: float
+    """Seconds that a survivor loses, until the victim is back."""
+    outage: float
     """Seconds until the victim commits again."""
 
 
-def goodput(system: str, costs: Costs, gpus: int) -> float:
+def medians(costs: Sequence[Cost]) -> tuple[Figure, Figure]:
+    return Figure(cost.stall for cost in costs), Figure(cost.outage for cost in costs)
+
+
+def goodput(system: str, costs: Sequence[Cost], gpus: int) -> float:
     between, replicas = GPU_SECONDS_BETWEEN_FAULTS / gpus, REPLICAS_BY_GPUS[gpus]
-    away = costs.outage + START_SECONDS + STEP_SECONDS / 2
+    stall, outage = medians(costs)
+    away = outage + START_SECONDS + STEP_SECONDS / 2
     if system == "torchrun":
         interval = math.sqrt(2 * CHECKPOINT_SECONDS * between)  # Young's optimum.
-        return 1 - (away + interval / 2) / between - CHECKPOINT_SECONDS / interval
-    missing = 1 / replicas
-    if system == "exact":
-        missing = 1 - SHARES_EACH / math.ceil(SHARES_EACH * replicas / (replicas - 1))
-    # TorchFT drops the step that was under way.
-    stall = costs.stall + (STEP_SECONDS if system.startswith("torchft") else 0)
-    return 1 - (stall + away * missing) / between
+        lost = away + interval / 2
+    else:
+        interval, missing = SECONDS_BETWEEN_CHECKPOINTS, 1 / replicas
+        if system == "exact":
+            missing = 1 - SHARES_EACH / math.ceil(SHARES_EACH * replicas / (replicas - 1))
+        # TorchFT drops the step that was under way.
+        lost = stall + away * missing + (STEP_SECONDS if system.startswith("torchft") else 0)
+    return 1 - (NOTICE_SECONDS + lost) / between - CHECKPOINT_SECONDS / interval
 
 
-def print_projection(costs: Mapping[str, Costs]) -> None:
+def print_projection(costs: Mapping[str, Sequence[Cost]]) -> None:
     sizes = " | ".join(f"{gpus:,} GPUs" for gpus in REPLICAS_BY_GPUS)
-    print(f"\n| modelled | {sizes} |\n|---|---|---|")
+    print(f"\n| modelled | kills | stall | outage | {sizes} |\n{'|---' * 6}|")
     for system, each in costs.items():
-        cells = " | ".join(f"{goodput(system, each, gpus):.3%}" for gpus in REPLICAS_BY_GPUS)
-        print(f"| {system} | {cells} |")
+        cells = [figure.shown("s") for figure in medians(each)]
+        cells += [f"{goodput(system, each, gpus):.2%}" for gpus in REPLICAS_BY_GPUS]
+        print(f"| {system} | {len(each)} | {' | '.join(cells)} |")

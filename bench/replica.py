@@ -89,7 +89,7 @@ class Trainer:
         store = dist.TCPStore("127.0.0.1", 0, is_master=True)  # type: ignore[attr-defined]
         tuned = {"heartbeat_interval": timedelta(milliseconds=50)} if self.options.tuned else {}
         manager = torchft.Manager(
-            torchft.ProcessGroupGloo(timedelta(seconds=4 if self.options.tuned else 60)),
+            torchft.ProcessGroupGloo(timedelta(seconds=self.options.gloo_timeout)),
             load,
             lambda: {"model": self.model.state_dict(), "ballast": self.ballast},
             min_replica_size=1,
@@ -158,6 +158,7 @@ def main() -> None:
     parser.add_argument("--ballast", type=int, default=0, help="MiB")
     parser.add_argument("--checkpoint-every", type=int, default=10, help="under torchrun")
     parser.add_argument("--tuned", action="store_true")
+    parser.add_argument("--gloo-timeout", type=float, default=60, help="under torchft")
     options = parser.parse_args()
     torch.set_num_threads(1)
     number = int(os.environ["RANK" if options.system == "torchrun" else "REPLICA_GROUP_ID"])

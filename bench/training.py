@@ -18,6 +18,7 @@ from fleet import REPLICAS, Fleet, fleet_of
 from jobs import read_events, wait_for
 
 GIBIBYTE = ("--ballast", 1024)
+TUNED = ("--tuned", "--gloo-timeout", 4)  # It must outlast the healing of that much.
 FAULTS = 5
 STEPS = 150
 CHECKPOINT_EVERY = 80
@@ -59,7 +60,7 @@ def compare_faults(peer: str, tuned: bool) -> None:
     with fleet_of("roost", *GIBIBYTE, flags=("--batch", "elastic")) as fleet:
         kill, heal = fault_delays("Roost", fleet)
     name = "TorchFT, tuned" if tuned else "TorchFT"
-    with fleet_of("torchft", *GIBIBYTE, *["--tuned"] * tuned, python=peer) as fleet:
+    with fleet_of("torchft", *GIBIBYTE, *TUNED * tuned, python=peer) as fleet:
         their_kill, their_heal = fault_delays(name, fleet)
     fraction(f"delay at a kill, against {name}", kill, their_kill, 5 if tuned else 100)
     fraction(f"delay at healing, against {name}", heal, their_heal, 5)
