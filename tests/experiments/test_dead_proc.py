@@ -4,8 +4,6 @@ import itertools
 
 from trials import assert_full_size_config_is_accepted, compare, fresh_folder, plot, run_to_its_end
 
-from roost.train._presets import PRESETS, count_parameters
-
 
 def test_a_replica_that_loses_a_proc_heals_from_its_peers():
     folder = fresh_folder("dead-proc")
@@ -23,7 +21,8 @@ def test_a_replica_that_loses_a_proc_heals_from_its_peers():
     assert [len(faulty.events("proc_started", replica=n)) for n in range(4)] == [16, 8, 8, 8]
     assert not faulty.events("checkpoint")
 
-    # The weights and both of AdamW's moments, in fp32. The leader, replica 0, logs its rate.
-    assert healed["bytes"] > 3 * 4 * count_parameters(PRESETS["llama3-tiny"])
+    # Own and shared weights, the outer momentum, and both of AdamW's moments, in fp32.
+    assert healed["bytes"] >= 5 * 4 * faulty.settings["parameters"]
+    # The leader, replica 0, logs its rate.
     assert faulty.logged("lr").items() <= plain.logged("lr").items()
     assert faulty.settings["steps"] in faulty.logged("lr")

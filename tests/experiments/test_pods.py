@@ -19,7 +19,10 @@ WINDOW = 20  # Steps.
 
 
 def delete_pods(trial, space):
-    """One and two at a time, in turn, whenever all replicas have been back for a while."""
+    """One and two at a time, in turn, whenever all replicas have been back for a while.
+
+    A pod that is deleted leaves in good order, so the second of two is killed first.
+    """
     last, deleted = trial.settings["steps"] - 50, 0
 
     def is_time():
@@ -34,7 +37,10 @@ def delete_pods(trial, space):
         pods = space.get("pods", "--field-selector=status.phase=Running")
         names = [p["metadata"]["name"] for p in pods if "deletionTimestamp" not in p["metadata"]]
         gone = len(trial.events("placed")) + count
-        space.kubectl("delete", "pod", *random.sample(names, count), "--wait=false")
+        victims = random.sample(names, count)
+        for name in victims[1:]:
+            space.signal_host(name, "KILL")
+        space.kubectl("delete", "pod", *victims, "--wait=false", "--ignore-not-found")
         deleted += count
         trial.wait_for(
             lambda gone=gone: len(trial.events("placed")) >= gone or trial.events("step")[last:],

@@ -16,7 +16,8 @@ def folder():
 
 def assert_as_published(trial):
     assert len({each["host"] for each in trial.events("proc_started", role="trainer")}) == 16
-    assert {fault["kind"] for fault in trial.events("fault")} == {"collective"}
+    # A joiner loses track if its donor is struck.
+    assert {fault["kind"] for fault in trial.events("fault")} - {"lost_track"} == {"collective"}
     assert 8 <= min(trial.taking_part()) < 12
     assert max(trial.taking_part()) == 16
 
@@ -27,7 +28,7 @@ def test_diloco_loses_nothing_at_equal_tokens(folder):
     steps = round(faulty.result["steps"] * share_of_tokens)
     plain = run_to_its_end(folder, "diloco-plain", "--steps", steps, without=["inject"])
     plot("slurm-diloco", "16 SLURM nodes under DiLoCo; collectives fail", faulty, plain)
-    assert compare(faulty, plain) < 0.02
+    assert abs(compare(faulty, plain)) < 0.02
     assert_as_published(faulty)
     assert set(plain.taking_part()) == {16}
 

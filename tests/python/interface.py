@@ -1,17 +1,23 @@
 """Prints all that users may rely on: Python's names and signatures, and the commands' flags."""
 
+import ast
 import enum
 import importlib
 import inspect
 import pkgutil
+import textwrap
 
 import click
 
 import roost
+import roost.config
 from roost.cli._main import commands
 
 PLAIN = (type(None), bool, int, float, str, tuple)
 PROTOCOLS = {"call", "enter", "aenter", "await", "iter", "aiter", "next", "len", "getitem"}
+# Users get these from Roost, so their constructors may change.
+NOT_MADE_BY_USERS = """Borrow Context Endpoint HostMesh PortReceiver ProcMesh Shard Sharded Share
+    Step UndeliverableMessage""".split()  # noqa: SIM905
 
 
 def signature(function):
@@ -33,9 +39,23 @@ def is_ours(thing):
     return getattr(thing, "__module__", "").partition(".")[0] == "roost"
 
 
+def set_by_constructor(cls):
+    try:
+        source = inspect.getsource(vars(cls)["__init__"])
+    except (KeyError, TypeError, OSError):
+        return set()
+    return {
+        node.attr
+        for node in ast.walk(ast.parse(textwrap.dedent(source)))
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and ast.unparse(node.value) == "self"
+    }
+
+
 def members(cls):
     for owner in filter(is_ours, cls.__mro__):
-        for name in {*vars(owner), *inspect.get_annotations(owner)}:
+        for name in {*vars(owner), *inspect.get_annotations(owner), *set_by_constructor(owner)}:
             if not name.startswith("_") or (name.endswith("__") and name[2:-2] in PROTOCOLS):
                 member = getattr(cls, name, None)
                 yield name + (signature(member) if inspect.isroutine(member) else "")
@@ -43,12 +63,13 @@ def members(cls):
 
 def lines_of(name, thing):
     if not inspect.isclass(thing):
-        yield name + (signature(thing) if inspect.isroutine(thing) else "")
+        yield name + (signature(thing) if callable(thing) else "")
     elif issubclass(thing, BaseException):
         bases = (base.__name__ for base in thing.__mro__[1:-1])
         yield f"{name} is {', '.join(base for base in bases if not base.startswith('_'))}"
     else:
         is_made = is_ours(thing.__init__) and not issubclass(thing, enum.Enum)
+        is_made &= thing.__name__ not in NOT_MADE_BY_USERS
         yield name + (signature(thing.__init__) if is_made else "")
     if inspect.isclass(thing):
         yield from (f"{name}.{member}" for member in sorted(set(members(thing))))
@@ -83,4 +104,5 @@ def command_lines():
 
 
 if __name__ == "__main__":
-    print(*python_lines(), *command_lines(), sep="\n")
+    settings = (f"roost.config {key} = {value!r}" for key, value in roost.config._DEFAULTS.items())
+    print(*python_lines(), *settings, *command_lines(), sep="\n")

@@ -17,7 +17,7 @@ def test_the_public_names_signatures_and_flags_are_the_pinned_ones(tmp_path):
     with Command(tmp_path, Path(__file__).with_name("interface.py")) as interface:
         now = set(interface.finish().stdout.splitlines())
     pinned = set((RELEASED / "interface.txt").read_text().splitlines())
-    assert not pinned - now, "these would break users' programs"
+    assert not pinned - now, "unless these only gained optional parameters, programs would break"
     assert not now - pinned, "pin these, or make them private"
 
 

@@ -91,6 +91,7 @@ def footprints_of(run, workers):
         "the spared host's agent": [p for p in everything if p.pid == agents["m0"]],
         "the spared trainer": [p for p in everything if p.pid == run.pid(replica=0)],
     }
+    assert all(groups.values())
     return {name: footprint(processes) for name, processes in groups.items()}
 
 
