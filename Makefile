@@ -45,7 +45,7 @@ test-python: doubles $(VENV)/.test
 	pytest --numprocesses $(JOBS) --dist loadfile
 
 test-slow: doubles $(VENV)/.test build/titan/.installed
-	pytest -m slow
+	pytest -m slow --numprocesses $(JOBS) --maxschedchunk 1
 
 test-vendors: install $(VENV)/.test $(VENV)/.lint
 	tests/vendors/install.sh

@@ -81,10 +81,10 @@ Communicator::Communicator(int gpu, std::string invitation, std::uint32_t rank, 
   connected_ = connected.get_future();
   std::packaged_task<void()> life([=, &nccl = nccl_, ending = ending_.get_token(), stream = stream_,
                                    connected = std::move(connected)]() mutable {
-    std::optional<device::OnGpu> here;
+    std::unique_ptr<device::OnGpu> here;
     api::Handle handle = nullptr;
     try {
-      here.emplace(gpu);
+      here = std::make_unique<device::OnGpu>(gpu);
       api::Config config;
       nccl.is_done(nccl.ncclCommInitRankConfig(&handle, static_cast<int>(ranks), id,
                                                static_cast<int>(rank), &config),

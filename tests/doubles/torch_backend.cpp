@@ -29,18 +29,16 @@ extern "C" {
 ROOST_DRIVER_FUNCTIONS(ROOST_DECLARE_CUDA)
 ROOST_CUDA_FUNCTIONS(ROOST_DECLARE)
 
-// For the package beside this file, to which a reference is a pointer.
-// NOLINTBEGIN(clang-diagnostic-return-type-c-linkage)
-int& backend_device() {
+// For the package beside this file too.
+int* backend_device() {
   thread_local int device = 0;
-  return device;
+  return &device;
 }
 
-Handle& backend_stream() {
+Handle* backend_stream() {
   thread_local Handle stream = nullptr;
-  return stream;
+  return &stream;
 }
-// NOLINTEND(clang-diagnostic-return-type-c-linkage)
 }
 
 namespace {
@@ -63,7 +61,7 @@ class Context {
   ~Context() { cuCtxPopCurrent_v2(nullptr); }
 };
 
-int index_of(c10::Device device) { return device.has_index() ? device.index() : backend_device(); }
+int index_of(c10::Device device) { return device.has_index() ? device.index() : *backend_device(); }
 c10::Device gpu(int index) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)}; }
 
 // Like torch's own, it uses memory again at once, which is right within one stream.
@@ -75,18 +73,18 @@ class Cache final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(std::size_t size) override {
-    const Key key{backend_device(), backend_stream(), std::bit_ceil(size)};
-    if (size == 0) return {nullptr, gpu(backend_device())};
+    const Key key{*backend_device(), *backend_stream(), std::bit_ceil(size)};
+    if (size == 0) return {nullptr, gpu(*backend_device())};
     const std::scoped_lock lock(mutex_);
     void* start = nullptr;
     if (const auto idle = idle_.extract(key)) {
       start = idle.mapped();
     } else {
-      const Context context(backend_device());
+      const Context context(*backend_device());
       check(cuMemAlloc_v2(&start, std::get<2>(key)));
       keys_[start] = key;
     }
-    return {start, start, &give_back, gpu(backend_device())};
+    return {start, start, &give_back, gpu(*backend_device())};
   }
 
   void copy_data(void* /*to*/, const void* /*from*/, std::size_t /*size*/) const override {
@@ -109,21 +107,21 @@ class Cache final : public c10::Allocator {
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::kCUDA; }
-  c10::Device getDevice() const override { return gpu(backend_device()); }
+  c10::Device getDevice() const override { return gpu(*backend_device()); }
   void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
-    backend_device() = index_of(device);
+    *backend_device() = index_of(device);
   }
   c10::Device exchangeDevice(c10::Device device) const override {
-    return gpu(std::exchange(backend_device(), index_of(device)));
+    return gpu(std::exchange(*backend_device(), index_of(device)));
   }
   c10::Stream getStream(c10::Device device) const override {
     return c10::Stream(c10::Stream::UNSAFE, device,
-                       reinterpret_cast<c10::StreamId>(backend_stream()));
+                       reinterpret_cast<c10::StreamId>(*backend_stream()));
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     const c10::Stream earlier = getStream(stream.device());
-    backend_stream() = reinterpret_cast<Handle>(stream.id());  // NOLINT(*-no-int-to-ptr)
+    *backend_stream() = reinterpret_cast<Handle>(stream.id());  // NOLINT(*-no-int-to-ptr)
     return earlier;
   }
   c10::DeviceIndex deviceCount() const noexcept override { return 4; }
@@ -167,9 +165,9 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) 
     owned->first.copy_(owned->second);
   };
   if (to.is_cuda() && from.is_cuda()) {
-    double_enqueue(backend_stream(), work, pair);
+    double_enqueue(*backend_stream(), work, pair);
   } else {
-    check(cuStreamSynchronize(backend_stream()));
+    check(cuStreamSynchronize(*backend_stream()));
     work(pair);
   }
   return to;
