@@ -36,7 +36,8 @@ def test_it_installs_and_trains(tmp_path, built, source):
         constraints = REPOSITORY / "constraints.txt"
         run(python, "-m", "pip", "install", "--no-compile", "-c", constraints, f"{target}[train]")
     else:
-        run(python, "-m", "pip", "install", "--no-cache-dir", target)
+        quickly = ("-C", "cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0")
+        run(python, "-m", "pip", "install", "--no-cache-dir", *quickly, target)
         # Borrows torch. This does not run that folder's own .pth files, so not the checkout's.
         (site,) = tmp_path.glob("venv/lib/*/site-packages")
         (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))

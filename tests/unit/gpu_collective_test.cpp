@@ -201,12 +201,14 @@ BOOST_AUTO_TEST_CASE(an_abort_in_the_middle_loses_nothing) {
   seats = 2;  // The third has no shares, and never gets ready.
   deal(6, 200'000);
   seats = 3;
+  const Calls additions("launch");
   start(false);
   for (Rank& rank : ranks) {
     rank.supply.size = rank.terms.result.size() / (&rank == &ranks.back() ? 2 : 1);
     rank.exchange.wake();
   }
   await([&] {
+    if (has_double()) return additions.count() > 0;  // There a look would be a race of threads.
     return device::on_host(ranks[0].terms.result.slice(0, 4)).floats()[0] == expected[0];
   });
   stop.request_stop();
