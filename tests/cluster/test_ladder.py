@@ -15,7 +15,8 @@ TINY = ("--steps", 260, "--seq-len", 8, "--shares", 2, "--share-size", 1)
 def test_hosts_without_a_shared_folder_come_and_go_and_the_bits_stay(tmp_path):
     (runs := tmp_path / "runs").mkdir()
     with Network(3) as network:
-        for machine in network.machines:
+        network.machines[0].run("mount", "--bind", "-o", "ro", runs, runs)
+        for machine in network.machines[1:]:
             machine.hide(runs)
         with Workers(network, tmp_path) as workers:
             flags = (*TINY, "--replicas", 2, "--spares", 1, "--checkpoint-every", 20)

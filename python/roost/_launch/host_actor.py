@@ -104,11 +104,11 @@ class HostActor(Steward, FileServer):
         ip = address_of_interface(interface) if interface else numeric_host(self._reached_at)
         listen = join_address(ip, 0) + ("" if is_own(ip) else "@tcp://*:0")
         folder, copies = plan.folder, {}
-        is_mirror = not os.path.exists(self._mark)  # noqa: PTH110 - Path's raises at a closed folder.
+        is_mirror = not os.access(self._mark, os.W_OK)
         if is_mirror and plan.settings.hosts_per_replica > 1:
             raise ValueError(
-                f"it does not see {plan.folder.root}, and a replica on several hosts needs a run "
-                "folder that they share"
+                f"it cannot write to {plan.folder.root}, and a replica on several hosts needs a "
+                "run folder that they share"
             )
         if is_mirror:
             folder = RunFolder(str(self._own_scratch() / "run"))

@@ -18,7 +18,7 @@ class Site:
     hostname: str
     folder: RunFolder
     is_mirror: bool = False
-    """The host does not see the run folder, and this is one of its own in place of it."""
+    """The host cannot write to the run folder, and this is one of its own in place of it."""
     copies: Mapping[Path, Path] = field(default_factory=dict)
     """Where it has what the controller has at these paths."""
     ip: str = LOOPBACK
