@@ -62,7 +62,8 @@ def main(name: str) -> None:
                 for number, text in zip(range(size // RECORD), itertools.cycle(records())):
                     file.write(json.dumps({"id": number, "text": text}) + "\n")
             command = [sys.executable, __file__, name, str(data)]
-            runs = [json.loads(subprocess.check_output(command)) for _ in range(ROUNDS)]
+            outputs = [subprocess.check_output(command) for _ in range(ROUNDS)]
+        runs = [json.loads(output.splitlines()[-1]) for output in outputs]  # After the progress.
         took = {key: Figure(run[key] for run in runs) for key in runs[0]}
         rate = Figure(run["floor"] / run["ours"] for run in runs)
         print(

@@ -149,11 +149,14 @@ std::optional<std::vector<Bytes>> Exchange::sum_on_gpus(const Terms& terms, Oper
 }
 
 std::vector<Bytes> Exchange::sum_over_links(Terms terms, Operation& operation) {
-  const bool stages_addends = std::ranges::any_of(routes_, &Route::near) && !terms.nodes.empty() &&
-                              !regions_.locate(terms.nodes.begin()->second);
+  using enum TreeReduce::Addends;
+  auto addends = sent;
+  if (std::ranges::any_of(routes_, &Route::near) && !terms.nodes.empty()) {
+    addends = regions_.locate(terms.nodes.begin()->second) ? lent : staged;
+  }
   Label label = operation.label;
   TreeReduce reduce(label.from, static_cast<std::uint32_t>(ranks_.size()), std::move(terms), stage_,
-                    stages_addends, [&](std::uint32_t to, const Piece& piece, Bytes body) {
+                    addends, [&](std::uint32_t to, const Piece& piece, Bytes body) {
                       label.piece = piece;
                       send(to, label, std::move(body));
                     });

@@ -20,10 +20,11 @@ constexpr std::uint64_t addend_slots = 64;
 
 // How many chunks a rank sends ahead of the totals that it has. This bounds what an owner holds, so
 // links need not stop reading. It also frees the stage: an owner that has all addends of a chunk
-// knows that everybody is done with its total of a window earlier. More than it takes to keep the
-// network and each owner busy would only fall out of the cache.
-std::uint64_t window_for(std::uint64_t ranks) {
+// knows that everybody is done with its total of a window earlier. Copies beyond those that keep
+// the network and each owner busy would only fall out of the cache.
+std::uint64_t window_for(std::uint64_t ranks, TreeReduce::Addends addends) {
   constexpr std::uint64_t fills_the_network = 8;
+  if (addends == TreeReduce::Addends::lent) return total_slots * ranks;
   return std::clamp(fills_the_network, 2 * ranks, total_slots * ranks);
 }
 
@@ -42,15 +43,16 @@ std::size_t TreeReduce::stage_size() {
 }
 
 TreeReduce::TreeReduce(std::uint32_t rank, std::uint32_t ranks, Terms terms, Bytes stage,
-                       bool stages_addends, Send send)
+                       Addends addends, Send send)
     : rank_(rank),
       ranks_(ranks),
       terms_(std::move(terms)),
       stage_(std::move(stage)),
       send_(std::move(send)),
       owned_by_all_(terms_.result.size() * ranks <= max_owned_by_all && !terms_.quantized),
-      stages_addends_(stages_addends && terms_.nodes.size() == 1 &&
-                      window_for(ranks) <= addend_slots),
+      window_(window_for(ranks, addends)),
+      stages_addends_(addends == Addends::staged && terms_.nodes.size() == 1 &&
+                      window_ <= addend_slots),
       chunk_size_(owned_by_all_
                       ? max_owned_by_all
                       : sizeof(float) *
@@ -126,8 +128,7 @@ void TreeReduce::send_to_others(const Piece& piece, const Bytes& body) const {
 
 void TreeReduce::fill_window() {
   const auto count = static_cast<std::uint32_t>(terms_.nodes.size());
-  while (next_to_send_ < released_chunks_ &&
-         next_to_send_ < first_unfinished_ + window_for(ranks_)) {
+  while (next_to_send_ < released_chunks_ && next_to_send_ < first_unfinished_ + window_) {
     const std::uint64_t chunk = next_to_send_++;
     if (count == 0) contribute({chunk, {}, 0}, {});
     for (const auto& [node, vector] : terms_.nodes) {
@@ -144,7 +145,7 @@ void TreeReduce::contribute(const Addend& addend, const Bytes& body) {
   if (owner == rank_) {
     gather(rank_, addend, body);
   } else if (stages_addends_ && !terms_.quantized) {
-    const Bytes copy = slot(total_slots + (addend.chunk % window_for(ranks_)), addend.chunk);
+    const Bytes copy = slot(total_slots + (addend.chunk % window_), addend.chunk);
     device::copy(copy, body);
     send_(owner, addend, copy);
   } else {

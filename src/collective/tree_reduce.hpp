@@ -41,9 +41,14 @@ class TreeReduce {
 
   static std::size_t stage_size();
 
-  // Totals are made in `stage`, and with `stages_addends` the only node is sent by way of it too.
-  // It may be used for the next all-reduce as soon as this one is done.
-  TreeReduce(std::uint32_t rank, std::uint32_t ranks, Terms terms, Bytes stage, bool stages_addends,
+  enum class Addends : std::uint8_t {
+    sent,
+    staged,  // The only node goes by way of the stage.
+    lent,    // Their owners read them where they lie.
+  };
+
+  // Totals are made in `stage`. It may be used for the next all-reduce as soon as this one is done.
+  TreeReduce(std::uint32_t rank, std::uint32_t ranks, Terms terms, Bytes stage, Addends addends,
              Send send);
 
   // The nodes are final up to this many bytes.
@@ -80,6 +85,7 @@ class TreeReduce {
   Bytes stage_;
   Send send_;
   bool owned_by_all_;
+  std::uint64_t window_;
   bool stages_addends_;
   std::size_t chunk_size_;
 

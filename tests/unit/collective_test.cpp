@@ -111,8 +111,8 @@ class Ranks {
     const auto send = [this, index](std::uint32_t to, const Piece& piece, Bytes body) {
       ranks_[to].inboxes[ranks_[index].call].push_back({index, piece, std::move(body)});
     };
-    TreeReduce& reduce =
-        rank.reduce.emplace(index, ranks_.size(), terms, rank.stage, random_() % 2 == 0, send);
+    TreeReduce& reduce = rank.reduce.emplace(index, ranks_.size(), terms, rank.stage,
+                                             static_cast<TreeReduce::Addends>(random_() % 3), send);
     if (terms.with_notes) reduce.add_note(Bytes::copy_of(std::to_string(index)));
     return reduce;
   }
