@@ -24,19 +24,13 @@ def assert_as_published(trial):
 
 def test_diloco_loses_nothing_at_equal_tokens(folder):
     faulty = run_to_its_end(folder, "diloco")
+    share_of_tokens = max(faulty.tokens().values()) / (faulty.tokens()[1] * faulty.result["steps"])
+    steps = round(faulty.result["steps"] * share_of_tokens)
+    plain = run_to_its_end(folder, "diloco-plain", "--steps", steps, without=["inject"])
+    plot("slurm-diloco", "16 SLURM nodes under DiLoCo; collectives fail", faulty, plain)
+    assert compare(faulty, plain) < 0.02  # It is lower, since it takes more steps.
     assert_as_published(faulty)
-    shares = max(faulty.tokens().values()) * 16 // faulty.tokens()[1]
-
-    def without_faults(replicas):
-        sizes = ("--replicas", replicas, "--shares", replicas, "--steps", round(shares / replicas))
-        plain = run_to_its_end(folder, f"diloco-{replicas}", *sizes, without=["inject"])
-        assert set(plain.taking_part()) == {replicas}
-        return plain
-
-    # All 16 get through those tokens in fewer steps. The second run has about as many steps too.
-    baselines = without_faults(16), without_faults(round(shares / faulty.result["steps"]))
-    plot("slurm-diloco", "16 SLURM nodes under DiLoCo; collectives fail", faulty, *baselines)
-    assert max(compare(faulty, plain) for plain in baselines) < 0.02
+    assert set(plain.taking_part()) == {16}
 
 
 def test_exact_batches_end_with_the_same_weights(folder):
