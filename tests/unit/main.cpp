@@ -8,7 +8,7 @@
 // TSan sees neither the C library's lock on the storage of ended threads, nor the C++ library's
 // count of who holds an exception.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
-extern "C" const char* __tsan_default_suppressions() {
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
   return "race:_dl_deallocate_tls\nrace:exception_ptr::_M_release\nrace:__cxa_end_catch\n";
 }
 
