@@ -6,10 +6,12 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from roost._launch.options import InputError
 from roost.train._documents import Document, documents_of
@@ -43,7 +45,13 @@ def write_tokens(
     output: IO[bytes],
     on_progress: Callable[[int], None] = lambda read_bytes: None,
 ) -> Corpus:
-    writer = _Writer(tokenizer, output)
+    with ThreadPoolExecutor(1, "roost-tokenizer") as encoder:
+        return _write_all(sources, field, _Writer(tokenizer, output, encoder), on_progress)
+
+
+def _write_all(
+    sources: Sequence[Source], field: str, writer: _Writer, on_progress: Callable[[int], None]
+) -> Corpus:
     empty, first_empty, done = 0, "", 0
     for source in sources:
         before = writer.documents
@@ -63,13 +71,15 @@ def write_tokens(
             done += size
         if writer.documents == before:
             raise InputError(f"--data {source.name} is empty; give files with text in them")
-    writer.flush()
+    writer.finish()
     digest = writer.digest.hexdigest()
     return Corpus(writer.tokens, writer.dtype.str, digest, writer.documents, empty, first_empty)
 
 
 class _Writer:
-    def __init__(self, tokenizer: Tokenizer, output: IO[bytes]) -> None:
+    """While the encoder has one batch, the caller stores the one before and reads the next."""
+
+    def __init__(self, tokenizer: Tokenizer, output: IO[bytes], encoder: Executor) -> None:
         self.dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
         self.digest = hashlib.sha256()
         self.tokens = 0
@@ -81,6 +91,8 @@ class _Writer:
         self._order: list[np.ndarray | None] = []  # None stands for the next text's tokens.
         self._texts: list[str] = []
         self._characters = 0
+        self._encoder = encoder
+        self._encoding: tuple[list[np.ndarray | None], Future[Sequence[ArrayLike]]] | None = None
 
     def add(self, document: Document) -> bool:
         """False if it has no text."""
@@ -102,20 +114,32 @@ class _Writer:
             self._texts.append(piece)
             self._characters += len(piece)
             if self._characters >= _BATCH_CHARACTERS or len(self._texts) >= _BATCH_TEXTS:
-                self.flush()
+                self._hand_over()
         if has_text:
             self._order.append(self._closing)
             self.documents += 1
         return has_text
 
-    def flush(self) -> None:
-        encoded = iter(self._tokenizer.encode(self._texts) if self._texts else ())
-        parts = [np.asarray(next(encoded), self.dtype) if p is None else p for p in self._order]
+    def finish(self) -> None:
+        self._hand_over()
+        self._store_encoded()
+
+    def _hand_over(self) -> None:
+        texts, encode = self._texts, self._tokenizer.encode
+        following = self._order, self._encoder.submit(lambda: encode(texts) if texts else ())
+        self._order, self._texts, self._characters = [], [], 0
+        self._store_encoded()
+        self._encoding = following
+
+    def _store_encoded(self) -> None:
+        if self._encoding is None:
+            return
+        order, encoded = self._encoding[0], iter(self._encoding[1].result())
+        parts = [np.asarray(next(encoded), self.dtype) if p is None else p for p in order]
         tokens = np.concatenate(parts) if parts else self._opening[:0]
         self.digest.update(tokens.data)
         self._output.write(tokens.data)
         self.tokens += len(tokens)
-        self._order, self._texts, self._characters = [], [], 0
 
 
 def _composed(text: str) -> str:
