@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/text.hpp"
-#include "heal/recycler.hpp"
+#include "device/device.hpp"
 #include "net/codec.hpp"
 
 namespace roost::heal {
@@ -81,8 +81,10 @@ void Donor::publish(const Shipment& update) {
   std::unique_lock lock(mutex_);
   const std::vector<std::uint64_t> lessons = current_;
   if (feeds_.empty()) return;
-  if (!recycler_) recycler_ = std::make_shared<Recycler>();
-  const Memory recycled = std::bind_front(&Recycler::allocate, recycler_);
+  if (!recycler_) {
+    recycler_.emplace(1, [](std::size_t size) { return device::cpu().allocate(size); });
+  }
+  const Memory recycled = std::bind_front(&Recycler::allocate, *recycler_);
   lock.unlock();
   ship(lessons, update, recycled);
 }

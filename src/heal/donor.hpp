@@ -7,13 +7,12 @@
 #include <mutex>
 #include <vector>
 
+#include "base/recycler.hpp"
 #include "heal/shipment.hpp"
 #include "quorum/messages.hpp"
 #include "rdma/exporter.hpp"
 
 namespace roost::heal {
-
-class Recycler;
 
 // One rank's side of the lessons that its replica gives. It copies its stripes, so that training
 // goes on while they are read, and hangs up on a learner that leaves too many unread.
@@ -69,7 +68,7 @@ class Donor {
   std::mutex mutex_;
   std::map<std::uint64_t, Feed> feeds_;  // By lesson.
   std::vector<std::uint64_t> current_;
-  std::shared_ptr<Recycler> recycler_;  // For updates, since fresh pages would hold up each step.
+  std::optional<Recycler> recycler_;  // For updates, since fresh pages would hold up each step.
 
   Bytes spare_;
   bool wants_spare_ = false;

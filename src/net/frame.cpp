@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <mutex>
 #include <utility>
-#include <vector>
 
 #include "base/log.hpp"
 #include "base/text.hpp"
@@ -96,37 +94,29 @@ Frame FrameDecoder::attach(Frame frame, const FramePrefix& prefix) {
   return frame;
 }
 
-// Blocks of first_body_capacity. Bodies are let go of on any thread.
-struct FrameDecoder::Spares {
-  std::mutex mutex;
-  std::vector<std::unique_ptr<std::byte, Free>> blocks;
-};
+void FrameDecoder::recycle_bodies() { recycler_.emplace(max_spares); }
 
-void FrameDecoder::recycle_bodies() { spares_ = std::make_shared<Spares>(); }
+// Empty if the body is to grow as it arrives.
+Bytes FrameDecoder::place_body(std::size_t size) {
+  Bytes place = placer_ ? placer_(head_, size) : Bytes();
+  ROOST_ASSERT(place.empty() || place.size() == size);
+  if (place.empty() && recycler_ && size >= least_recycled_size && size <= first_body_capacity) {
+    place = recycler_->allocate(first_body_capacity).slice(0, size);
+  }
+  return place;
+}
 
 std::span<std::byte> FrameDecoder::body_window() {
   if (!prefix_ || head_.size() < prefix_->head_size || prefix_->body_size == 0) return {};
   const std::size_t size = prefix_->body_size;
-  if (placer_ && placed_.empty() && !body_) {
-    placed_ = placer_(head_, size);
-    ROOST_ASSERT(placed_.empty() || placed_.size() == size);
-  }
+  if (placed_.empty() && !body_) placed_ = place_body(size);
   if (!placed_.empty()) return {placed_.data() + body_received_, size - body_received_};
   if (body_received_ == body_capacity_) grow_body(size);
-  return {body_.get() + body_received_, std::min(body_capacity_, size) - body_received_};
+  return {body_.get() + body_received_, body_capacity_ - body_received_};
 }
 
 void FrameDecoder::grow_body(std::size_t size) {
   body_capacity_ = std::min(size, std::max(first_body_capacity, 2 * body_capacity_));
-  if (spares_ && !body_ && size >= least_recycled_size) {
-    body_capacity_ = first_body_capacity;
-    const std::scoped_lock lock(spares_->mutex);
-    if (!spares_->blocks.empty()) {
-      body_ = std::move(spares_->blocks.back());
-      spares_->blocks.pop_back();
-      return;
-    }
-  }
   // realloc moves the pages of a large block without copying them.
   std::byte* const old = body_.release();
   auto* const grown = static_cast<std::byte*>(std::realloc(old, body_capacity_));
@@ -140,15 +130,8 @@ void FrameDecoder::grow_body(std::size_t size) {
 Bytes FrameDecoder::take_body() {
   const std::span<std::byte> body(body_.get(), std::exchange(body_received_, 0));
   if (!placed_.empty()) return std::exchange(placed_, {});
-  if (std::exchange(body_capacity_, 0) != first_body_capacity || !spares_) {
-    return {std::move(body_), body};
-  }
-  const auto keep = [spares = spares_](void* block) {
-    std::unique_ptr<std::byte, Free> owned(static_cast<std::byte*>(block));
-    const std::scoped_lock lock(spares->mutex);
-    if (spares->blocks.size() < max_spares) spares->blocks.push_back(std::move(owned));
-  };
-  return {std::shared_ptr<void>(body_.release(), keep), body};
+  body_capacity_ = 0;
+  return {std::move(body_), body};
 }
 
 std::optional<Frame> FrameDecoder::body_filled(std::size_t count) {

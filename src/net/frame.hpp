@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "base/bytes.hpp"
+#include "base/recycler.hpp"
 
 namespace roost::net {
 
@@ -70,13 +71,12 @@ class FrameDecoder {
     void operator()(void* block) const { std::free(block); }
   };
 
-  struct Spares;
-
+  Bytes place_body(std::size_t size);
   void grow_body(std::size_t size);
   Bytes take_body();
   Frame attach(Frame frame, const FramePrefix& prefix);
 
-  std::shared_ptr<Spares> spares_;
+  std::optional<Recycler> recycler_;
   std::deque<Fd> descriptors_;
   std::uint32_t expected_sequence_ = 0;
   std::string prefix_bytes_;
