@@ -56,6 +56,18 @@ void EventLoop::stop() {
   if (impl_->thread.joinable()) impl_->thread.join();
 }
 
+struct Timer::Impl {
+  asio::steady_timer timer;
+};
+
+Timer::Timer(EventLoop& loop, Duration delay, EventLoop::Task task)
+    : impl_(std::make_shared<Impl>(Impl{asio::steady_timer(loop.impl_->context, delay)})) {
+  impl_->timer.async_wait(
+      [alive = std::weak_ptr(impl_), task = std::move(task)](boost::system::error_code) {
+        if (!alive.expired()) task();
+      });
+}
+
 struct Watch::Impl : std::enable_shared_from_this<Impl> {
   Impl(asio::io_context& context, int number) : descriptor(context) {
     boost::system::error_code failure;

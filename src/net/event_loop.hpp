@@ -30,9 +30,20 @@ class EventLoop {
   void stop();
 
  private:
+  friend class Timer;
   friend class Watch;
   struct Impl;
   std::unique_ptr<Impl> impl_;
+};
+
+// Calls back once, unless it is destroyed first. It belongs to the loop's thread.
+class Timer {
+ public:
+  Timer(EventLoop& loop, Duration delay, EventLoop::Task task);
+
+ private:
+  struct Impl;
+  std::shared_ptr<Impl> impl_;
 };
 
 // Calls back, once per request, when a descriptor is ready. Destroying it cancels the requests.

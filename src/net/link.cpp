@@ -82,14 +82,13 @@ void Link::open(Fd socket, Duration handshake_timeout) {
   socket_ = std::move(socket);
   watch_.emplace(loop_, socket_);
   greet_when_connected();
-  loop_.after(handshake_timeout, [weak = weak_from_this(), handshake_timeout] {
-    const auto self = weak.lock();
-    if (!self || self->trusted()) return;
-    self->drain();  // This process may be the one that was held up.
-    if (self->trusted()) return;
-    self->break_with({Fault::timeout, text("the peer did not prove the job's token within {} s",
-                                           in_seconds(handshake_timeout))});
-  });
+  handshake_timer_.emplace(
+      loop_, handshake_timeout, [self = shared_from_this(), handshake_timeout] {
+        self->drain();  // This process may be the one that was held up.
+        if (self->trusted()) return;
+        self->break_with({Fault::timeout, text("the peer did not prove the job's token within {} s",
+                                               in_seconds(handshake_timeout))});
+      });
 }
 
 void Link::greet_when_connected() {
@@ -144,6 +143,7 @@ void Link::close() {
     if (self->pump_ != nullptr) self->pump_->remove(self->socket_);
     const std::scoped_lock release(self->mutex_);
     self->watch_.reset();
+    self->handshake_timer_.reset();
     self->socket_ = Fd();
   });
 }
@@ -225,6 +225,7 @@ void Link::consume(std::string_view input) {
       throw connection_error("greet the peer");
     }
     if (!handshake_->done()) return;
+    handshake_timer_.reset();
     resume();
   }
   while (!input.empty() && !closed_) deliver(decoder_.feed(input));

@@ -109,6 +109,7 @@ class Link : public std::enable_shared_from_this<Link> {
   std::mutex mutex_;
   Fd socket_;  // Readers need no lock: it is closed on the loop's thread, after the pump lets go.
   std::optional<Watch> watch_;  // Loop thread. With a pump, only while the socket is full.
+  std::optional<Timer> handshake_timer_;  // Loop thread.
   std::deque<Outgoing> queue_;
   std::size_t front_sent_ = 0;
   std::uint32_t next_sequence_ = 0;

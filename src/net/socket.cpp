@@ -29,7 +29,10 @@ constexpr std::string_view unix_scheme = "ipc://";
 constexpr std::string_view tcp_scheme = "tcp://";
 constexpr std::size_t unix_path_offset = offsetof(sockaddr_un, sun_path);
 constexpr std::size_t max_descriptors = 4;
-constexpr int keepalive_seconds = 120;
+// The first probe after a partition ends a connection that the peer gave up meanwhile. They are
+// many, so that it is the layers above that judge a silent peer.
+constexpr int seconds_between_probes = 10;
+constexpr int max_probes = 80;
 
 struct Endpoint {
   sockaddr_storage storage{};
@@ -192,7 +195,9 @@ Fd listen_on(const Address& address) {
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
   // For the accepted ones, which would stay open for ever after their peer's machine has vanished.
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, keepalive_seconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, seconds_between_probes);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, seconds_between_probes);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, max_probes);
   if (endpoint.storage.ss_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (::bind(socket.get(), endpoint.as<sockaddr>(), endpoint.size) != 0 ||
       ::listen(socket.get(), SOMAXCONN) != 0) {

@@ -72,6 +72,28 @@ BOOST_AUTO_TEST_CASE(silent_connections_do_not_keep_a_peer_out) {
   BOOST_CHECK(server.frames.pop().head == "hello");
 }
 
+BOOST_AUTO_TEST_CASE(a_link_that_is_closed_during_its_handshake_leaves_nothing_in_the_loop) {
+  const Fd mute = listen_on(any_loopback_port());
+  Inbox<bool> released;
+  LinkHandlers handlers = client.handlers();
+  handlers.on_frame = [witness = std::shared_ptr<void>(nullptr, [&](void*) {
+                         released.push(true);
+                       })](const LinkPtr&, const Frame&) {};
+  loop.post([link = Link::dial(loop, bound_address(mute), token, std::move(handlers))] {
+    link->close();
+  });
+  BOOST_CHECK(released.pop());
+}
+
+BOOST_AUTO_TEST_CASE(a_destroyed_timer_lets_go_of_its_task_without_running_it) {
+  Inbox<std::string> news;
+  loop.post([&] {
+    const std::shared_ptr<void> witness(nullptr, [&](void*) { news.push("released"); });
+    const Timer timer(loop, 2 * patience, [&news, witness] { news.push("ran"); });
+  });
+  BOOST_CHECK(news.pop() == "released");
+}
+
 BOOST_AUTO_TEST_CASE(a_bad_address_breaks_the_link) {
   Link::dial(loop, fresh_unix_address(), token, client.handlers());
   BOOST_CHECK(client.breaks.pop() == Fault::refused);
