@@ -17,6 +17,7 @@ from roost._launch.site import Site
 from roost._launch.stewards import Child, Headquarters, Steward, fault_from
 from roost._launch.tidings import Listening, ToJobActor
 from roost._launch.trainer_actor import Saboteur, TrainerActor, Usher
+from roost._procfs import status_of
 from roost.actor import HostMesh, MeshFailure, endpoint
 
 if TYPE_CHECKING:
@@ -235,10 +236,7 @@ def _overwrite(path: Path, line: str) -> None:
 
 
 def _is_stopped(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] == [b"T"]
-    except OSError:
-        return False
+    return (status := status_of(pid)) is not None and status.state == "T"
 
 
 def _below_launcher(stack: str) -> str:

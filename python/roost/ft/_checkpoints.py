@@ -30,9 +30,8 @@ from roost.ft._tensors import dense_strides
 
 _NO_SPARE = torch.empty(0, dtype=torch.uint8)
 _WORTH_RESERVING_BYTES = 8 << 20
-_LOWEST_PRIORITY = (
-    19  # Should that starve a write, the wait for it at the next one frees the cores.
-)
+# Should that starve a write, the wait for it at the next one frees the cores.
+_LOWEST_PRIORITY = 19
 
 
 class Checkpointer:
@@ -141,7 +140,9 @@ class Checkpointer:
         portable = without_platform(ours, theirs), without_platform(theirs, ours)
         if (difference := _core.first_difference(*portable)) is not None or self._any_platform:
             return difference
-        return (difference := _core.first_difference(ours, theirs)) and (
+        if (difference := _core.first_difference(ours, theirs)) is None:
+            return None
+        return (
             f"{difference}. To go on with other bits than an unbroken run's, give --any-platform, "
             "or Checkpoints(any_platform=True)"
         )

@@ -23,6 +23,7 @@ from roost.ft._diloco import Periodic
 from roost.ft._every_step import EveryStep
 from roost.ft._gradients import Gradients
 from roost.ft._joining import (
+    Terms,
     describe_terms,
     find_membership,
     resolve_method,
@@ -337,7 +338,7 @@ def _checkpointer(
     membership: Membership,
     ranks: Ranks,
     state: RegisteredState,
-    terms: list[tuple[str, str]],
+    terms: Terms,
 ) -> Checkpointer | None:
     if not isinstance(given, Checkpoints | None):
         raise TypeError("checkpoints takes a roost.ft.Checkpoints(folder)")

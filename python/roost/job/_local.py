@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from roost import _core
+from roost._procfs import status_of
 from roost._tokens import read_token, write_token
 from roost.actor import this_host
 from roost.actor._workers import Host
@@ -79,12 +80,9 @@ class _Worker:
 
 
 def _birth_of(pid: int) -> str | None:
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
+    if (status := status_of(pid)) is None or status.state == "Z":
         return None
-    return None if fields[0] == b"Z" else f"{boot} {int(fields[19])}"
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {status.birth}"
 
 
 class ProcessJob(HostsJob):

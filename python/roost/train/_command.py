@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
@@ -23,6 +22,7 @@ from roost._launch.settings import JobSettings
 from roost._launch.tenancy import show_dry_run
 from roost._launch.torchrun import torch_modules
 from roost._launch.verify import Verification
+from roost._procfs import physical_memory
 from roost.train._cache import TokenCache
 from roost.train._files import find_sources
 from roost.train._recipe import Recipe
@@ -192,7 +192,7 @@ def _model_and_tokenizer(
 
 def _check_memory(settings: TrainSettings, job: JobSettings, model: ModelSource) -> None:
     needed = job.replicas * model.parameters * _LEAST_BYTES_PER_PARAMETER
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    present = physical_memory()
     if job.is_local and needed > present and not _has_gpus(settings):
         raise InputError(
             f"{settings.model} with --replicas {job.replicas} needs at least {needed / 2**30:.0f} "

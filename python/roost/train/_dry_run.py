@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 
 import torch
 
 from roost._gpus import take_inventory
 from roost._launch.settings import JobSettings
+from roost._procfs import physical_memory
 from roost.train._cache import TokenCache
 from roost.train._estimate import estimate
 from roost.train._files import find_sources
@@ -60,7 +60,7 @@ def describe_plan(
     if gpus:
         yield f"A GPU here has {gpus[0].memory / _GIB:,.1f} GiB."
     elif job.is_local and not has_gpus:
-        present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        present = physical_memory()
         together = needed * job.replicas * job.procs_per_replica
         verdict = "That does not fit"
         if together < present:
