@@ -1,4 +1,4 @@
-"""Measures one actor runtime, and prints the figures as JSON. bench/actors.py runs it for each.
+"""Measures one actor runtime. bench/actors.py runs it for each.
 
 Every runtime gets the same cases, each through its own usual interface.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import importlib
-import json
 import os
 import signal
 import sys
@@ -16,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from figures import Figure, packed, timed
+from figures import Figure, hand_over, timed
 
 now = time.perf_counter
 
@@ -183,6 +182,5 @@ def measure(runtime: Runtime, only_spawn: bool) -> dict[str, Figure]:
 
 
 if __name__ == "__main__":
-    name, result, *options = sys.argv[1:]
-    measured = measure(Ray() if name == "ray" else Meshes(name), "--only-spawn" in options)
-    Path(result).write_text(json.dumps(packed(measured)))
+    name, *options = sys.argv[1:]
+    hand_over(measure(Ray() if name == "ray" else Meshes(name), "--only-spawn" in options))

@@ -14,10 +14,9 @@ import select
 import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from figures import Figure, timed, unpacked
+from figures import Figure, measured_by, timed
 
 # The name of each figure, its unit, and by how much Roost is to be ahead.
 ROWS = {
@@ -61,14 +60,7 @@ def bare_round_trip(spinning: bool = False) -> Figure:
 
 
 def run_cases(python: str, runtime: str, *options: str) -> dict[str, Figure]:
-    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "OTEL_SDK_DISABLED": "true"}
-    with tempfile.NamedTemporaryFile("r") as result:
-        cases = Path(__file__).with_name("actor_cases.py")
-        command = [python, str(cases), runtime, result.name, *options]
-        done = subprocess.run(command, env=os.environ | quiet, capture_output=True, text=True)
-        if not (figures := result.read()):
-            sys.exit(f"{runtime} failed:\n{done.stderr}")
-        return unpacked(json.loads(figures))
+    return measured_by(python, Path(__file__).with_name("actor_cases.py"), runtime, *options)
 
 
 def measure(python: str, runtime: str) -> dict[str, Figure]:

@@ -7,18 +7,16 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-import json
 import os
 import socket
-import subprocess
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from figures import Figure, unpacked
+from figures import Figure, hand_over, in_turns, measured_by, packed, unpacked
 
 SIZE = 256 << 20
 ROUNDS = 15
@@ -32,7 +30,7 @@ def address_of(memory: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
-def time_reads(package: str, ways: list[str]) -> dict[str, list[float]]:
+def time_reads(package: str, ways: list[str]) -> dict[str, Figure]:
     """All ways take turns on the same two memories, since their pages' layout sways the time."""
     api: Any = importlib.import_module(f"{package}.actor")
 
@@ -69,26 +67,25 @@ def time_reads(package: str, ways: list[str]) -> dict[str, list[float]]:
                     link.send(b"?") and link.recv_into(self.memory, 0, socket.MSG_WAITALL)
                 ),
             }
-            times: dict[str, list[float]] = {way: [] for way in ways}
-            for way in ways * ROUNDS:
-                self.memory[-1], start = 0, time.perf_counter()
+
+            def checked(way: str) -> None:
+                self.memory[-1] = 0
                 actions[way]()
-                times[way].append(time.perf_counter() - start)
                 assert self.memory[-1] == 7
-            return times
+
+            return packed(in_turns({way: partial(checked, way) for way in ways}, ROUNDS))
 
     sides = api.this_host().spawn_procs({"n": 2}).spawn("sides", Side)
-    return dict(sides.slice(n=1).read.call_one(*sides.slice(n=0).share.call_one().get()).get())
+    shared = sides.slice(n=0).share.call_one().get()
+    return unpacked(sides.slice(n=1).read.call_one(*shared).get())
 
 
 def measure(python: str, package: str, *floors: str, **variables: str) -> dict[str, Figure]:
-    command = [python, __file__, "--case", package, "buffer", *floors]
-    output = subprocess.check_output(command, env=os.environ | variables, text=True)
-    return unpacked(json.loads(next(line for line in output.splitlines() if line.startswith("{"))))
+    return measured_by(python, __file__, "--case", package, "buffer", *floors, **variables)
 
 
 def main(peers_python: str) -> None:
-    monarch = measure(peers_python, "monarch", OTEL_SDK_DISABLED="true")["buffer"]
+    monarch = measure(peers_python, "monarch")["buffer"]
     print("| path | Roost | floor | floor / Roost | Monarch | Monarch / Roost |")
     print("|---|---|---|---|---|---|")
     for path, shares in (("same host", "1"), ("TCP", "0")):
@@ -102,6 +99,6 @@ def main(peers_python: str) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "--case":
-        print(json.dumps(time_reads(sys.argv[2], sys.argv[3:])), flush=True)
+        hand_over(time_reads(sys.argv[2], sys.argv[3:]))
     else:
         main(sys.argv[1])

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import math
+import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping
 
+_MARK = "figures: "
 _UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "%": 1e-2, "MiB": 1, "": 1}
 
 
@@ -64,6 +68,21 @@ def packed(figures: Mapping[str, Figure]) -> dict[str, list[float]]:
 
 def unpacked(samples: Mapping[str, list[float]]) -> dict[str, Figure]:
     return {name: Figure(each) for name, each in samples.items()}
+
+
+def hand_over(figures: Mapping[str, Figure]) -> None:
+    """To the parent, which is in `measured_by`."""
+    print(f"\n{_MARK}{json.dumps(packed(figures))}", flush=True)
+
+
+def measured_by(*command: object, **variables: str) -> dict[str, Figure]:
+    """The peers print much else, and may fail while they shut down."""
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "OTEL_SDK_DISABLED": "true"}
+    words, env = list(map(str, command)), os.environ | quiet | variables
+    done = subprocess.run(words, env=env, capture_output=True, text=True, timeout=1800)
+    if _MARK not in done.stdout:
+        raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr}")
+    return unpacked(json.loads(done.stdout.partition(_MARK)[2].splitlines()[0]))
 
 
 def verdict(name: str, figure: str, target: str, met: bool) -> None:

@@ -6,16 +6,14 @@ Usage: tensors.py PEERS_PYTHON. Run it on a machine that does nothing else, in a
 from __future__ import annotations
 
 import importlib
-import json
 import os
-import subprocess
 import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from figures import Figure, in_turns, timed
+from figures import Figure, hand_over, in_turns, measured_by, timed
 
 ROUNDS = 7
 SIDE = 1 << 14  # Of 1 GiB of floats.
@@ -119,13 +117,11 @@ def memory() -> None:
 
 
 def measure_operations(python: str, package: str) -> Figure:
-    command = [python, __file__, "--operations", package]
-    output = subprocess.check_output(command, text=True, timeout=600)
-    return Figure(json.loads(next(line for line in output.splitlines() if line[:1] == "{"))["each"])
+    return measured_by(python, __file__, "--operations", package)["each"]
 
 
 def main(peers_python: str) -> None:
-    os.environ.update(OMP_NUM_THREADS="1", OTEL_SDK_DISABLED="true")
+    os.environ["OMP_NUM_THREADS"] = "1"
     ours = measure_operations(sys.executable, "roost")
     print("| | a small operation | this / Roost |\n|---|---|---|")
     print(f"| Roost | {ours.shown('µs')} | |")
@@ -141,6 +137,6 @@ def main(peers_python: str) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "--operations":
-        print(json.dumps({"each": operation_time(sys.argv[2]).samples}), flush=True)
+        hand_over({"each": operation_time(sys.argv[2])})
     else:
         main(sys.argv[1])
