@@ -1,3 +1,4 @@
+import contextlib
 import queue
 
 import pytest
@@ -32,3 +33,19 @@ def spawn_procs(unowned):
 @pytest.fixture
 def workers(spawn_procs):
     return spawn_procs({"rows": 2, "columns": 3}).spawn("workers", Worker, start=10)
+
+
+@pytest.fixture
+def torchft_settings(tmp_path, monkeypatch):
+    monkeypatch.delenv("ROOST_TOKEN_FILE", raising=False)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def cluster(torchft_settings):
+    from torchft_groups import Cluster  # It imports torch, which most tests do without.
+
+    with contextlib.ExitStack() as stack:
+        yield lambda min_replicas, **options: Cluster(stack, min_replicas, **options)

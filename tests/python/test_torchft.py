@@ -1,94 +1,26 @@
-"""`roost.torchft`, with its groups in threads, and then in processes that fail."""
+"""The Manager of `roost.torchft`."""
 
-import concurrent.futures
 import contextlib
-import os
-import re
-import signal
 import threading
 from datetime import timedelta
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from roost import _compat, torchft
+from roost import torchft
 from roost._launch.torchrun import open_store
 from roost.ft import MismatchError, StateLostError
 from roost.torchft.checkpointing import HTTPTransport
-from roost.torchft.coordination import LighthouseClient, LighthouseServer
+from roost.torchft.coordination import LighthouseClient
 from roost.torchft.local_sgd import DiLoCo, LocalSGD
 from roost.torchft.manager import WorldSizeMode
-from support import PATIENCE, Command, Job, wait_for
-from torchft_support import Hashes, under_compat
+from support import PATIENCE, wait_for
+from torchft_groups import LONG, each, step, together
+from torchft_support import under_compat
 
-SCRIPT = Path(__file__).parent / "scripts/torchft_ddp.py"
-COMPAT_PATH = Path(_compat.__file__).with_name("path")
-LONG = timedelta(seconds=PATIENCE)
-
-
-@pytest.fixture(autouse=True)
-def _private_settings(tmp_path, monkeypatch):
-    monkeypatch.delenv("ROOST_TOKEN_FILE", raising=False)
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-
-
-def together(*functions):
-    pool = concurrent.futures.ThreadPoolExecutor(len(functions))
-    try:
-        futures = [pool.submit(function) for function in functions]
-        for future in concurrent.futures.as_completed(futures, PATIENCE):
-            future.result()
-        return [future.result() for future in futures]
-    finally:
-        pool.shutdown(wait=False)
-
-
-def each(function, *columns):
-    return together(*(lambda row=row: function(*row) for row in zip(*columns, strict=True)))
-
-
-class Cluster:
-    def __init__(self, stack, min_replicas, **options):
-        self._stack = stack
-        options = {"heartbeat_timeout_ms": 60_000, **options}
-        self.lighthouse = LighthouseServer("127.0.0.1:0", min_replicas, **options)
-        self.address = self.lighthouse.address()
-        stack.callback(self.lighthouse.shutdown)
-
-    def manager(self, name, state=None, min_replica_size=1, **options):
-        """`state` is a dict or a module."""
-        load, save = None, None
-        if isinstance(state, dict):
-            load, save = state.update, state.copy
-        elif state is not None:
-            load, save = state.load_state_dict, state.state_dict
-        options = {"lighthouse_addr": self.address, "quorum_timeout": LONG, **options}
-        return torchft.Manager(None, load, save, min_replica_size, replica_id=name, **options)
-
-    def managers(self, names, states=None, **options):
-        made = [self.manager(n, states and states[i], **options) for i, n in enumerate(names)]
-        self._stack.callback(each, torchft.Manager.shutdown, made)
-        return made
-
-
-@pytest.fixture
-def cluster():
-    with contextlib.ExitStack() as stack:
-        yield lambda min_replicas, **options: Cluster(stack, min_replicas, **options)
-
-
-def step(manager, value=1.0):
-    """The mean of the groups' values, or None if the step is not committed."""
-    manager.start_quorum()
-    tensor = torch.tensor(float(value))
-    manager.allreduce(tensor).wait()
-    return tensor.item() if manager.should_commit() else None
+pytestmark = pytest.mark.usefixtures("torchft_settings")
 
 
 def die(manager):
@@ -479,153 +411,6 @@ def test_bad_arguments_are_refused(monkeypatch):
             call()
 
 
-def test_the_sampler_gives_every_rank_of_every_group_its_own_part():
-    parts = [
-        list(torchft.DistributedSampler(range(12), group, 3, rank, 2, shuffle=False))
-        for group in range(3)
-        for rank in range(2)
-    ]
-    assert parts == [[first, first + 6] for first in range(6)]
-
-
-def test_ddp_gives_all_groups_the_gradient_that_only_one_has(cluster):
-    class Branches(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weights = torch.nn.ParameterList(torch.ones(1) for _ in range(3))
-
-        def forward(self, index):
-            return self.weights[index] * 2
-
-    def run(manager, model, index):
-        optimizer = torchft.Optimizer(manager, torch.optim.SGD(model.parameters(), lr=4))
-        torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
-        ddp = torchft.DistributedDataParallel(manager, model)
-        optimizer.zero_grad()
-        ddp(index).sum().backward()
-        optimizer.step()
-        return [weight.item() for weight in model.weights], model.weights[2].grad
-
-    models = [Branches(), Branches()]
-    assert each(run, cluster(2).managers("ab", models), models, [0, 1]) == [([-1, -1, 1], None)] * 2
-
-
-def scalars(count):
-    return torch.nn.ModuleList(torch.nn.ParameterList([torch.ones(1)]) for _ in range(count))
-
-
-def descend(model, optimizer, gradient, steps):
-    for _ in range(steps):
-        for weight in model.parameters():
-            weight.grad = torch.full((1,), float(gradient))
-        optimizer.step()
-    return [weight.item() for weight in model.parameters()]
-
-
-def test_local_sgd_averages_at_its_period_and_keeps_its_weights_on_failure(cluster):
-    def run(manager, gradient):
-        model = scalars(1)
-        sgd = torch.optim.SGD(model.parameters(), lr=1)
-        with LocalSGD(manager, model, sgd, sync_every=2):
-            seen = [descend(model, sgd, gradient, 1) for _ in range(3)]
-        return seen, descend(model, sgd, gradient, 2)
-
-    results = each(run, cluster(2).managers("ab"), [1, 3])
-    assert results == [([[0], [-3], [-4]], [-6]), ([[-2], [-3], [-6]], [-12])]
-    (lonely,) = cluster(1).managers("a", min_replica_size=2)
-    assert run(lonely, 1) == ([[0], [-1], [-2]], [-4])
-
-
-def run_diloco(manager, gradient, *, periods=5, momentum=0, is_shared=False, **options):
-    model = scalars(2)
-    inner = torch.optim.SGD(model.parameters(), lr=1)
-    parts = [model] if is_shared else model
-    outers = [torch.optim.SGD(part.parameters(), lr=2, momentum=momentum) for part in parts]
-    with DiLoCo(manager, list(model), inner, outers[0] if is_shared else outers, 6, **options):
-        return [descend(model, inner, gradient, 3) for _ in range(periods)]
-
-
-@pytest.mark.parametrize("is_shared", [False, True])
-@pytest.mark.parametrize(
-    ("delay", "expected"),
-    [
-        (0, [[-11, -5], [-17, -23], [-35, -29], [-41, -47], [-59, -53]]),
-        (1, [[-7, -5], [-13, -19], [-27, -25], [-33, -39], [-47, -45]]),
-    ],
-)
-def test_diloco_gives_the_reference_values(cluster, delay, expected, is_shared):
-    managers = cluster(2).managers("ab", use_async_quorum=False)
-    results = each(
-        lambda m: run_diloco(m, 2, fragment_sync_delay=delay, is_shared=is_shared), managers
-    )
-    assert results == [expected] * 2
-    assert managers[0].current_step() == 5
-
-
-def test_diloco_with_unequal_gradients_momentum_and_alpha(cluster):
-    managers = cluster(2).managers("ab", use_async_quorum=False)
-    options = {"periods": 3, "momentum": 0.5, "fragment_update_alpha": 0.5}
-    results = each(lambda m, gradient: run_diloco(m, gradient, **options), managers, [1, 3])
-    # The first fragment: mean drifts of 6 and 9, so global weights of -11 and -35.
-    assert [[row[0] for row in rows] for rows in results] == [
-        [-6.5, -9.5, -23.75],
-        [-9.5, -18.5, -31.25],
-    ]
-
-
-def test_diloco_goes_back_to_the_global_weights_on_failure(cluster):
-    (manager,) = cluster(1).managers("a", use_async_quorum=False, min_replica_size=2)
-    assert run_diloco(manager, 2, periods=2) == [[1, -5], [1, -11]]
-
-
-def test_a_process_group_works_by_itself_once_configured():
-    store, port = open_store()
-
-    def run(rank):
-        group, sums = torchft.ProcessGroupGloo(LONG), []
-        with pytest.raises(RuntimeError, match="empty until"):
-            group.barrier()
-        for prefix in ("first", "second"):
-            group.configure(f"127.0.0.1:{port}/{prefix}", "name", rank, 2)
-            sums.append(torch.tensor(rank + 1))
-            dist.all_reduce(sums[-1], group=group)
-        assert (group.rank(), group.size(), group.errored()) == (rank, 2, None)
-        with pytest.raises(RuntimeError, match="reduce_scatter"):
-            group.reduce_scatter([], [])
-        group.abort()
-        assert group.errored() is not None
-        return sums
-
-    assert each(run, [0, 1]) == [[3, 3]] * 2
-    assert store.num_keys() > 1
-
-
-def test_a_managed_group_serves_torchs_own_collectives(cluster):
-    from torch.distributed import _functional_collectives as functional
-
-    own, other = cluster(2).managers("ab")
-    group = torchft.process_group.ManagedProcessGroup(own)
-
-    def through_torch():
-        own.start_quorum()
-        mean = torch.tensor(1.0)
-        dist.all_reduce(mean, ReduceOp.AVG, group)
-        assert own.should_commit()
-        total = functional.all_reduce(torch.tensor(1), "sum", group)
-        return mean.item(), total.item(), group.size()
-
-    def directly():
-        step(other, 2)
-        other.allreduce(torch.tensor(4), reduce_op=ReduceOp.SUM).wait()
-
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        assert group.register("between_groups") is group
-        assert together(through_torch, directly)[0] == (1.5, 5, 2)
-    finally:
-        dist.destroy_process_group()
-
-
 def test_clients_of_a_lighthouse_get_the_same_quorum(cluster):
     client = LighthouseClient(cluster(2).address, LONG)
     first, second = each(lambda name: client.quorum(name, LONG, data={"of": name}), "ba")
@@ -635,69 +420,3 @@ def test_clients_of_a_lighthouse_get_the_same_quorum(cluster):
         each(lambda name: client.quorum(name, LONG, step=1).quorum_id, "ab")
         == [first.quorum_id] * 2
     )
-
-
-def test_a_torchft_program_goes_through_a_kill_a_freeze_and_a_hang(tmp_path):
-    hashes = Hashes(tmp_path)
-    flags = "--min_replicas 1 --bind 127.0.0.1:0 --heartbeat_timeout_ms 2000 --hang-timeout 2"
-    with contextlib.ExitStack() as stack:
-        shell = ("-m", "roost", "compat", "sh", "-c", f"torchft_lighthouse {flags}")
-        lighthouse = stack.enter_context(Command(tmp_path, *shell))
-        address = wait_for(lambda: re.search(r"tcp(://\S+)\n", lighthouse.stdout))[1]
-
-        def start(group):
-            env = {"TORCHFT_LIGHTHOUSE": f"http{address}", "REPLICA_GROUP_ID": str(group)}
-            return stack.enter_context(under_compat(tmp_path, SCRIPT, env=env))
-
-        steady, victim = start(0), start(1)
-        hashes.wait_until_trained([0, 1], [steady, victim])
-        victim.process.kill()
-        hashes.wait_until_trained([0], [steady])
-        victim = start(1)
-        hashes.wait_until_trained([0, 1], [steady, victim])
-
-        victim.process.send_signal(signal.SIGSTOP)
-        hashes.wait_until_trained([0], [steady])
-        victim.process.send_signal(signal.SIGCONT)
-        hashes.wait_until_trained([0, 1], [steady, victim])
-
-        (tmp_path / "hang-1").touch()
-        wait_for(lambda: "torchft_ddp.py" in victim.stderr, "the stack of the hung group")
-        hashes.wait_until_trained([0], [steady])
-        (tmp_path / "hang-1").unlink()
-        hashes.wait_until_trained([0, 1], [steady, victim])
-
-        last = hashes.stop_in(100)
-        assert "leaked" not in steady.finish().stderr
-        assert victim.finish().stderr.count("joining again") >= 2
-    assert {(row[0], row[3]) for row in hashes.rows() if row[2] == last} == {(0, 2), (1, 2)}
-    hashes.assert_one_history()
-
-
-def test_roost_run_restarts_and_logs_a_torchft_program(tmp_path):
-    hashes = Hashes(tmp_path)
-    flags = ("--replicas", 2, "--procs-per-replica", 2, "--silence-timeout", 60)
-    with Job(tmp_path, "run", *flags, SCRIPT, env={"PYTHONPATH": str(COMPAT_PATH)}) as job:
-        job.wait_until_whole(2)
-        os.kill(job.pid(replica=1, rank=1), signal.SIGKILL)
-        job.wait_for(lambda: job.events("healed", replica=1), "the group healed")
-        job.wait_until_whole(2)
-        last = hashes.stop_in(100)
-        assert f"Finished {last} steps" in job.finish().stdout
-    assert [event["step"] for event in job.events("step")] == list(range(1, last + 1))
-    assert [fault["replica"] for fault in job.events("fault")] == [1]
-    hashes.assert_one_history()
-
-
-def test_compat_gives_roosts_own_modules(tmp_path):
-    code = (
-        "import importlib.util; assert importlib.util.find_spec('torchft')\n"
-        "from torchft.checkpointing.pg_transport import PGTransport\n"
-        "import torchft.local_sgd, roost.torchft\n"
-        "assert torchft is roost.torchft and importlib.util.find_spec('torchft')\n"
-        "assert not importlib.util.find_spec('torchft.nothing')\n"
-        "print(PGTransport.__module__, torchft.local_sgd.__name__)"
-    )
-    with under_compat(tmp_path, "-c", code) as command:
-        modules = command.finish().stdout.split()
-    assert modules == ["roost.torchft.checkpointing.pg_transport", "roost.torchft.local_sgd"]
