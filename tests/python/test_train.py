@@ -133,9 +133,11 @@ def default_batches(folder, **sizes):
 
 @pytest.mark.slow
 def test_under_diloco_the_last_held_out_loss_is_the_saved_models(tmp_path):
-    flags = ("--steps", 10, "--seq-len", 16, "--replicas", 2, "--sync", "diloco", "--sync-every", 5)
+    flags = ("--steps", 20, "--seq-len", 16, "--replicas", 2, "--sync", "diloco")
+    flags += ("--sync-every", 10, "--inject", "collective:step=10,replica=0")  # At the last sync.
     with Job(tmp_path, "train", *flags) as job:
         logged = [each["values"].get("eval_loss") for each in job.finish().events("metrics")]
+    assert [fault["kind"] for fault in job.events("fault")] == ["collective"]
     [(batch, _)] = default_batches(tmp_path, seq_len=16, share_size=64, seed=0).validation(0, 1)
     loss = AutoModelForCausalLM.from_pretrained(job.out / "model")(batch, labels=batch).loss
     assert list(filter(None, logged)) == [pytest.approx(loss.item(), rel=1e-4)]

@@ -12,6 +12,7 @@ import torch._dynamo  # An optimizer's first step would import it, at each resta
 import transformers
 
 import roost.ft
+from roost._launch.events import Measured
 from roost._launch.fingerprints import sampled_digest
 from roost.train._batches import Batches
 from roost.train._costs import flops_per_token, peak_flops, peak_memory
@@ -65,7 +66,6 @@ def train(recipe: Recipe) -> None:
     )
     print(f"pid {os.getpid()} has the state of step {replica.completed}")
     first_eval_loss = replica.once(evaluate)
-    step = None
     for step in replica.steps(settings.steps):
         for share in step.shares():
             share.backward(loss_of(share.batch), weight=share.batch[:, 1:].numel())
@@ -91,10 +91,14 @@ def train(recipe: Recipe) -> None:
         if is_due and batches.held_out:
             step.log(eval_loss=replica.once(evaluate))
     if not recipe.syncs_every_step:  # Only now are a replica's weights those that get saved.
-        last_eval_loss = replica.once(evaluate)
-        if step is not None:
-            step.log(eval_loss=last_eval_loss)
+        replica.once(lambda: _log_last_eval_loss(replica, evaluate()))
     replica.once(lambda: save(model, recipe))
+
+
+def _log_last_eval_loss(replica: roost.ft.Replica, loss: float | None) -> None:
+    """Not by `step.log`, since the last step's leader may be dead by now."""
+    if loss is not None:
+        replica._session.report(Measured(replica.completed, {"eval_loss": loss}))
 
 
 def _batches_for(recipe: Recipe) -> Batches:
