@@ -70,6 +70,18 @@ def test_roost_run_restarts_and_logs_a_torchft_program(tmp_path):
     hashes.assert_one_history()
 
 
+def test_a_drill_fails_a_torchft_programs_collective(tmp_path):
+    hashes = Hashes(tmp_path)
+    flags = ("--replicas", 2, "--inject", "collective:step=5,replica=1")
+    with Job(tmp_path, "run", *flags, SCRIPT, env={"PYTHONPATH": str(COMPAT_PATH)}) as job:
+        job.wait_for(lambda: job.events("fault"), "the drill struck")
+        job.wait_until_whole(2)
+        hashes.stop_in(100)
+        job.finish()
+    assert [(each["replica"], each["kind"]) for each in job.events("fault")] == [(1, "collective")]
+    hashes.assert_one_history()
+
+
 def test_compat_gives_roosts_own_modules(tmp_path):
     code = (
         "import importlib.util; assert importlib.util.find_spec('torchft')\n"

@@ -196,9 +196,12 @@ class Session:
             torch.cuda.empty_cache()
             return as_floats(self.participant.open_vector())
 
-    def filled(self, floats: int, streams: Collection[int]) -> None:
+    def break_collective_if_drilled(self) -> None:
         if self.membership.breaks_next_collective:
             raise BrokenCollective("a drill has made its all-reduce fail")
+
+    def filled(self, floats: int, streams: Collection[int]) -> None:
+        self.break_collective_if_drilled()
         for stream in streams:
             self.participant.follow(stream)
         self.participant.filled(floats)

@@ -53,6 +53,7 @@ class Group:
         return self.step.quorum
 
     def reduce(self, reduction: Reduction, result: object, counts_all: bool = False) -> Task:
+        self._seated().session.break_collective_if_drilled()
         participant = self._seated().participant
         step, quorum, replica = self.step, self.quorum(), self.replica
         if counts_all:
