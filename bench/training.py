@@ -21,7 +21,7 @@ GIBIBYTE = ("--ballast", 1024)
 TUNED = ("--tuned", "--gloo-timeout", 4)  # It must outlast the healing of that much.
 FAULTS = 5
 STEPS = 150
-CHECKPOINT_EVERY = 80
+CHECKPOINT_EVERY = 120
 
 
 def kill_and_heal(fleet: Fleet) -> tuple[float, float]:
@@ -81,13 +81,13 @@ def compare_steps(peer: str) -> None:
 def compare_checkpoints() -> None:
     with fleet_of("roost", *GIBIBYTE, flags=("--checkpoint-every", CHECKPOINT_EVERY)) as fleet:
         fleet.wait_for_steps(FAULTS * CHECKPOINT_EVERY + CHECKPOINT_EVERY // 2)
-        assert len(read_events(fleet.folder / "run", "checkpoint")) == FAULTS
+        written = [event["time"] for event in read_events(fleet.folder / "run", "checkpoint")]
         times = fleet.times()
-    half = CHECKPOINT_EVERY // 2
+    half, starts = CHECKPOINT_EVERY // 2, [CHECKPOINT_EVERY * (n + 1) - 1 for n in range(FAULTS)]
+    assert all(end < times[at + half] for at, end in zip(starts, written, strict=True))
 
     def delay_of(steps: int) -> Figure:
         """The write is over within half a period, so the half before it shows what is usual."""
-        starts = (CHECKPOINT_EVERY * (count + 1) - 1 for count in range(FAULTS))
         return Figure(
             times[at + steps] - times[at] - (times[at] - times[at - half]) * steps / half
             for at in starts
@@ -104,6 +104,8 @@ def compare_checkpoints() -> None:
     theirs = Figure(saves)
     print(f"a checkpoint adds {delay_of(1).shown('ms')} to the step in which it is copied,")
     print(f"and {delay_of(half).shown('ms')} in all; torch.save takes {theirs.shown('ms')}")
+    took = Figure(end - times[at] for at, end in zip(starts, written, strict=True))
+    print(f"it is on the disk after {took.shown('s')}")
     fraction("held up by a checkpoint, of torch.save", delay_of(half), theirs, 5)
 
 

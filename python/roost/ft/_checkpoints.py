@@ -30,8 +30,6 @@ from roost.ft._tensors import dense_strides
 
 _NO_SPARE = torch.empty(0, dtype=torch.uint8)
 _WORTH_RESERVING_BYTES = 8 << 20
-# Should that starve a write, the wait for it at the next one frees the cores.
-_LOWEST_PRIORITY = 19
 
 
 class Checkpointer:
@@ -169,7 +167,7 @@ class Checkpointer:
                 copies = _core.copy_parts(parts, self._spare)
             finally:
                 self._copied.set()
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _LOWEST_PRIORITY)
+            _take_only_idle_time()
             tensors = dict(zip(names, map(_typed, copies, snapshot.tensors), strict=True))
             facts = {"step": step, "ranks": session.ranks, "settings": self._settings}
             files.write_rank(draft, session.rank, facts, snapshot.head, tensors)
@@ -179,6 +177,15 @@ class Checkpointer:
         except (OSError, MemoryError, _core.RoostError) as error:
             shutil.rmtree(draft, ignore_errors=True)
             report(CheckpointTrouble(step, "unwritten", str(error)))
+
+
+def _take_only_idle_time() -> None:
+    """For this thread. A trainer that wakes displaces it at once, which no niceness brings about.
+
+    Should that starve a write, the wait for it at the next one frees the cores.
+    """
+    with contextlib.suppress(OSError):  # Some sandboxes have no such policy.
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
 def _typed(copy: Any, original: torch.Tensor) -> torch.Tensor:
