@@ -85,8 +85,9 @@ def measured_by(*command: object, **variables: str) -> dict[str, Figure]:
     return unpacked(json.loads(done.stdout.partition(_MARK)[2].splitlines()[0]))
 
 
-def verdict(name: str, figure: str, target: str, met: bool) -> None:
-    print(f"{name:58} {figure:>10}   target {target:8} {'met' if met else 'MISSED'}", flush=True)
+def verdict(name: str, figure: str, target: str, met: bool | None) -> None:
+    word = "within the noise" if met is None else "met" if met else "MISSED"
+    print(f"{name:58} {figure:>10}   target {target:8} {word}", flush=True)
 
 
 def fraction(name: str, ours: float, theirs: float, target: int) -> None:

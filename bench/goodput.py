@@ -25,7 +25,8 @@ RATES = {60: (3, 0.99), 15: (6, 0.97), 5: (12, 0.92)}
 CALM_SECONDS = 15
 SYSTEMS: dict[str, tuple[str, tuple[object, ...], tuple[object, ...]]] = {
     "elastic": ("roost", (), ("--batch", "elastic")),
-    "exact": ("roost", ("--shares-each", 3), ()),
+    "exact": ("roost", (), ()),
+    "exact-12": ("roost", ("--shares-each", 3), ()),  # Twelve shares, which three can divide.
     "torchft": ("torchft", (), ()),
     "torchft-tuned": ("torchft", ("--tuned", "--gloo-timeout", 1), ()),
     "torchrun": ("torchrun", (), ()),
@@ -44,6 +45,11 @@ class Outcome:
     @property
     def goodput(self) -> float:
         return statistics.mean(self.by_period) / statistics.mean(self.calm)
+
+    def reaches(self, target: float) -> bool | None:
+        """None if that depends on which calm is the measure."""
+        before, after = (statistics.mean(self.by_period) >= target * calm for calm in self.calm)
+        return before if before == after else None
 
 
 def calm_rate(fleet: Fleet, replicas: int = REPLICAS) -> float:
@@ -116,6 +122,7 @@ def through_kills(name: str, peer: str) -> dict[int, Outcome]:
             f"{min(it.by_period) / calm:.1%} to {max(it.by_period) / calm:.1%}",
             f"{it.goodput * calm / size:.1f}",
             ", ".join(f"{rate / size:.1f}" for rate in it.calm),
+            f"{len(it.costs)} of {it.kills}",
             *(each.shown("s") for each in (medians(it.costs) if it.costs else ())),
         )
         print(f"| {' | '.join(cells)} |", flush=True)
@@ -139,14 +146,14 @@ def while_one_is_away() -> None:
 def main(peer: str, *parts: str) -> None:
     if unknown := set(parts) - {*SYSTEMS, "away"}:
         sys.exit(f"no such part: {', '.join(unknown)}")
-    print("| | a kill every | kills | goodput | by period | batches/s | calm | stall | outage |")
-    print(f"{'|---' * 9}|")
+    columns = "a kill every,kills,goodput,by period,batches/s,calm,back in time,stall,outage"
+    print(f"| | {columns.replace(',', ' | ')} |\n{'|---' * 10}|")
     names = [name for name in SYSTEMS if name in parts or not parts]
     results = {name: through_kills(name, str(Path(peer).absolute())) for name in names}
     ours = [name for name in names if SYSTEMS[name][0] == "roost"]
     for name, (period, (_, target)) in itertools.product(ours, RATES.items()):
         goodput, case = results[name][period].goodput, f"{name}, a kill every {period} s"
-        verdict(case, f"{goodput:.1%}", f"{target:.0%}", goodput >= target)
+        verdict(case, f"{goodput:.1%}", f"{target:.0%}", results[name][period].reaches(target))
         if peers := [results[other][period].goodput for other in names if other not in ours]:
             verdict(f"{case}: the best peer", f"{max(peers):.1%}", "less", max(peers) < goodput)
     if "away" in parts or not parts:

@@ -33,20 +33,22 @@ def medians(costs: Sequence[Cost]) -> tuple[Figure, Figure]:
 def goodput(system: str, costs: Sequence[Cost], gpus: int) -> float:
     between, replicas = GPU_SECONDS_BETWEEN_FAULTS / gpus, REPLICAS_BY_GPUS[gpus]
     stall, outage = medians(costs)
-    away = outage + START_SECONDS + STEP_SECONDS / 2
+    away = outage + START_SECONDS
     if system == "torchrun":
         interval = math.sqrt(2 * CHECKPOINT_SECONDS * between)  # Young's optimum.
         lost = away + interval / 2
     else:
         interval, missing = SECONDS_BETWEEN_CHECKPOINTS, 1 / replicas
-        if system == "exact":
+        if system.startswith("exact"):
             missing = 1 - SHARES_EACH / math.ceil(SHARES_EACH * replicas / (replicas - 1))
-        # TorchFT drops the step that was under way.
-        lost = stall + away * missing + (STEP_SECONDS if system.startswith("torchft") else 0)
+        lost = stall + (away + STEP_SECONDS / 2) * missing  # It waits for the end of a step.
+        if system.startswith("torchft"):
+            lost += STEP_SECONDS  # It drops the step that was under way.
     return 1 - (NOTICE_SECONDS + lost) / between - CHECKPOINT_SECONDS / interval
 
 
 def print_projection(costs: Mapping[str, Sequence[Cost]]) -> None:
+    print("\nA model. docs/performance.md states its assumptions.")
     sizes = " | ".join(f"{gpus:,} GPUs" for gpus in REPLICAS_BY_GPUS)
     print(f"\n| modelled | kills | stall | outage | {sizes} |\n{'|---' * 6}|")
     for system, each in costs.items():
