@@ -1,5 +1,6 @@
 """What a job's processes hold, and whether that grows."""
 
+import collections
 import contextlib
 import statistics
 from pathlib import Path
@@ -28,16 +29,27 @@ def footprint(processes):
     return {**total, "segments": len(segments)}
 
 
-def growth(samples):
+def longest_lives(samples):
+    """Each sample has footprints by name and pid. One life says nothing of another's growth."""
+    lives = collections.defaultdict(list)
+    for sample in samples:
+        for life, each in sample.items():
+            lives[life].append(each)
+    return {name: lives[name, pid] for name, pid in sorted(lives, key=lambda k: len(lives[k]))}
+
+
+def growth(lives):
     """Prints each group's medians by thirds, and returns what has grown."""
-    third, grown = len(samples) // 3, []
-    assert third >= 3, "the soak was too short to judge growth"
-    thirds = samples[:third], samples[third:-third], samples[-third:]
-    print(f"\n| by thirds | {' | '.join(ALLOWED)} |\n|---|{'---|' * len(ALLOWED)}")
-    for group in samples[0]:
-        cells = []
+    grown = []
+    print(f"\n| by thirds | samples | {' | '.join(ALLOWED)} |\n|---|---|{'---|' * len(ALLOWED)}")
+    for group, samples in lives.items():
+        third = len(samples) // 3
+        assert third >= 3, f"the soak was too short to judge the growth of {group}"
+        assert all(each["processes"] for each in samples)
+        thirds = samples[:third], samples[third:-third], samples[-third:]
+        cells = [str(len(samples))]
         for name, allowed in ALLOWED.items():
-            _, middle, last = values = [[each[group][name] for each in part] for part in thirds]
+            _, middle, last = values = [[each[name] for each in part] for part in thirds]
             cells.append(", ".join(f"{statistics.median(part):.0f}" for part in values))
             # The counts depend on where the lighthouse is, and who has last been a donor.
             usual = max(middle)

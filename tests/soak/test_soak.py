@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from footprints import footprint, growth
+from footprints import footprint, growth, longest_lives
 from machines import Network
 from workers import Workers
 
@@ -17,9 +17,12 @@ from obedience import SHARES, Run, alone
 from support import Command, FollowedLog, is_running
 
 REPLICAS = 4
+SPARED = REPLICAS - 1  # The lighthouse starts on the first machine, which is struck too.
 SILENCE, HOST_TIMEOUT = 1, 5
 MOST_FAULTS_AT_ONCE = 5  # Fewer than the restarts in a row after which a replica is given up.
-SAMPLES = 30
+LEAST_SAMPLES, MOST_SECONDS_BETWEEN_SAMPLES = 30, 10
+ODDS = {"kill": 40, "freeze": 15, "lighthouse kill": 20, "lighthouse freeze": 5, "partition": 20}
+TRAINERS_ONLY = {"kill": 40, "freeze": 5}
 
 
 class LongRun(FollowedLog, Run):
@@ -31,14 +34,17 @@ class Verification(Command):
 
 
 class Striker:
-    """Spares replica 0 and its machine, so that one trainer lives long enough to show a leak."""
+    """Spares a replica and its machine, so that one trainer lives long enough to show a leak.
+
+    A lighthouse that is cut off together with another replica may still go on without it.
+    """
 
     def __init__(self, run, workers, dice):
         self.run, self.workers, self.dice = run, workers, dice
         self.counts = collections.Counter()
         self._struck = []
 
-    def strike(self):
+    def strike(self, odds):
         """Does nothing if its victim is still down."""
         kinds = {
             "kill": lambda: self._signal(signal.SIGKILL, "trainer", replica=self._victim()),
@@ -47,7 +53,7 @@ class Striker:
             "lighthouse freeze": lambda: self._signal(signal.SIGSTOP, "lighthouse"),
             "partition": self._partition,
         }
-        [kind] = self.dice.choices(list(kinds), (40, 15, 20, 5, 20))
+        [kind] = self.dice.choices(list(odds), odds.values())
         self.counts[kind] += kinds[kind]()
 
     def await_recovery(self):
@@ -56,7 +62,7 @@ class Striker:
         self.run.wait_until_whole(REPLICAS)
 
     def _victim(self):
-        return self.dice.randrange(1, REPLICAS)
+        return self.dice.randrange(SPARED)
 
     def _signal(self, number, role, **fields):
         started = self.run.events("proc_started", role=role, **fields)[-1]
@@ -72,7 +78,8 @@ class Striker:
 
     def _partition(self):
         """From shorter than any timeout to longer than all, in one direction or in both."""
-        network, machine = self.workers.network, self.dice.choice(self.workers.network.machines[1:])
+        network = self.workers.network
+        machine = network.machines[self._victim()]
         seconds = self.dice.uniform(0.5, 2) * SILENCE
         if self.dice.random() < 0.05:
             seconds += HOST_TIMEOUT
@@ -83,36 +90,53 @@ class Striker:
 
 
 def footprints_of(run, workers):
+    """By name and by life."""
     everything = [p for each in (run, *workers.commands.values()) for p in each.processes()]
     agents = {each["host"]: each["pid"] for each in run.events("proc_started", role="host")}
-    groups = {
-        "everything": everything,
-        "the controller": run.processes(),
-        "the spared host's agent": [p for p in everything if p.pid == agents["m0"]],
-        "the spared trainer": [p for p in everything if p.pid == run.pid(replica=0)],
+    pids = {
+        "the spared host's agent": agents[f"m{SPARED}"],
+        "the spared trainer": run.pid(replica=SPARED),
     }
-    assert all(groups.values())
-    return {name: footprint(processes) for name, processes in groups.items()}
+    return {
+        ("everything", 0): footprint(everything),
+        ("the controller", 0): footprint(run.processes()),
+        **{(name, pid): footprint([psutil.Process(pid)]) for name, pid in pids.items()},
+    }
+
+
+def lighthouse_footprint(run):
+    pid = run.pid("lighthouse")
+    return {("the lighthouse", pid): footprint([psutil.Process(pid)])}
+
+
+def strike_for(seconds, striker, odds, sample):
+    """Strikes also while others heal, and before the last fault was noticed."""
+    samples, start, dice = [], time.monotonic(), striker.dice
+    while (elapsed := time.monotonic() - start) < seconds:
+        for _ in range(dice.randint(1, MOST_FAULTS_AT_ONCE)):
+            striker.strike(odds)
+            if dice.random() < 0.8:
+                striker.run.wait_for_steps(dice.randint(1, 3))
+        striker.await_recovery()
+        if elapsed >= len(samples) * min(seconds / LEAST_SAMPLES, MOST_SECONDS_BETWEEN_SAMPLES):
+            samples.append(sample())
+            print(f"{elapsed:.0f} s: {striker.counts.total()} faults", flush=True)
+    return samples
 
 
 def soak(run, workers, dice, seconds):
-    """Strikes also while others heal, and before the last fault was noticed."""
-    striker, samples, start = Striker(run, workers, dice), [], time.monotonic()
-    while (elapsed := time.monotonic() - start) < seconds:
-        for _ in range(dice.randint(1, MOST_FAULTS_AT_ONCE)):
-            striker.strike()
-            if dice.random() < 0.8:
-                run.wait_for_steps(dice.randint(1, 3))
-        striker.await_recovery()
-        if elapsed >= len(samples) * seconds / SAMPLES:
-            samples.append(footprints_of(run, workers))
-            print(f"{elapsed:.0f} s: {striker.counts.total()} faults", flush=True)
+    """Returns what has grown. The first part lets one lighthouse live long enough to show it."""
+    striker = Striker(run, workers, dice)
+    first = strike_for(0.15 * seconds, striker, TRAINERS_ONLY, lambda: lighthouse_footprint(run))
+    rest = strike_for(0.85 * seconds, striker, ODDS, lambda: footprints_of(run, workers))
+    lives = longest_lives(first + rest)
+    (run.folder / "footprints.json").write_text(json.dumps(lives))
     logged = collections.Counter(f"{f['role']} {f['kind']}" for f in run.events("fault"))
-    print(f"\n{striker.counts.total()} faults: {dict(striker.counts)}\nlogged: {dict(logged)}")
-    print(f"{len(run.events('step'))} steps, {len(run.events('resumed'))} resumes")
-    print(f"the spared trainer started {len(run.events('proc_started', replica=0))} times")
-    (run.folder / "footprints.json").write_text(json.dumps(samples))
-    return samples
+    print(f"\n{striker.counts.total()} faults: {dict(striker.counts)}")
+    print(f"{logged.total()} logged, in {len(run.events('step'))} steps: {dict(logged)}")
+    assert all(striker.counts[kind] for kind in ODDS)
+    assert not run.events("resumed")
+    return growth(lives)
 
 
 @pytest.mark.parametrize("batch", ["exact", "elastic"])
@@ -126,11 +150,10 @@ def test_faults_change_no_bit_and_leak_nothing(tmp_path, monkeypatch, dice, batc
         LongRun(tmp_path, REPLICAS, *flags, *workers.flag(), env=workers.env) as run,
     ):
         run.wait_for(lambda: run.events("checkpoint"), "a checkpoint")
-        samples = soak(run, workers, dice, float(os.environ["SOAK_MINUTES"]) * 60 / 2)
+        grown = soak(run, workers, dice, float(os.environ["SOAK_MINUTES"]) * 60 / 2)
         history = run.stop()
         workers.assert_idle()
     (tmp_path / "orders/stop").unlink()
-    grown = growth(samples)
 
     if batch == "exact":
         assert history == alone(history)
