@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -56,7 +57,8 @@ class Command:
 
     @property
     def stderr(self):
-        return self._stderr.read_text()
+        """Without what torch says on a machine that has no name server."""
+        return re.sub(r".*\[c10d\] The hostname of the client .*\n", "", self._stderr.read_text())
 
     def processes(self):
         found = []
