@@ -149,11 +149,38 @@ def test_bad_arguments_are_refused():
         Replica(Model(), shares=1, workers=1)
 
 
-def test_batch_norm_gets_a_warning():
-    model = nn.BatchNorm1d(2)
+class Tallying(nn.BatchNorm1d):
+    def __init__(self, size=1, persistent=True):
+        super().__init__(2)
+        self.register_buffer("seen", torch.zeros(size), persistent)
+        self.register_buffer("odd", torch.tensor(False))
+
+    def forward(self, inputs):
+        self.seen += len(inputs)
+        self.odd = ~self.odd
+        return super().forward(inputs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_share_finds_the_steps_buffers_and_the_first_ones_changes_stay():
+    model, plain = Tallying(), Tallying()
+    for step in Replica(model, shares=3).steps(3):
+        batches = []
+        for share in step.shares():
+            torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+            batches.append(torch.randn(4 + share.number, 2))
+            share.backward(model(batches[-1]).sum())
+        plain(batches[0])
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert (model.num_batches_tracked, model.seen, model.odd) == (3, 4 + 7 + 10, True)
+
+
+@pytest.mark.parametrize("options", [{"size": 20_000}, {"persistent": False}])
+def test_a_buffer_that_replicas_cannot_agree_on_gets_a_warning(options):
+    model = Tallying(**options)
     shares = next(Replica(model, shares=1).steps()).shares()
     next(shares).backward(model(torch.randn(4, 2)).sum())
-    with pytest.warns(UserWarning, match="changes the buffer"):
+    with pytest.warns(UserWarning, match="changes the buffer seen"):
         list(shares)
 
 

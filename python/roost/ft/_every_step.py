@@ -12,6 +12,7 @@ from typing import Any
 from roost import _core
 from roost._launch.events import Committed
 from roost._launch.membership import Directions, JobOver
+from roost.ft._buffers import SmallBuffers
 from roost.ft._data import ShareKey, spread
 from roost.ft._devices import stream_of
 from roost.ft._gradients import Collector
@@ -29,9 +30,15 @@ class EveryStep(Rounds):
     keeps_state = True
 
     def __init__(
-        self, worker: Worker, shares: int, own: dict[str, Any], directions: Directions
+        self,
+        worker: Worker,
+        buffers: SmallBuffers,
+        shares: int,
+        own: dict[str, Any],
+        directions: Directions,
     ) -> None:
         super().__init__(worker, shares, own)
+        self._buffers = buffers
         self._rerun = directions.rerun
         self._standstill = (0, 0)  # A digest, and for how many steps it has been that.
         own["hash_every"] = directions.hash_every
@@ -64,7 +71,9 @@ class EveryStep(Rounds):
         worker, session = self._worker, self._worker.session
         numbers = self._numbers(step.number, count)
         if step.replaying:
+            before = self._buffers.read()
             yield from worker.rehearse(step.number, self._queue.peek(0))
+            self._buffers.go_back_to(before)
         digest = self._digest_of_step()
         while True:
             self._begin(digest)
@@ -78,11 +87,13 @@ class EveryStep(Rounds):
         notes = sorted((slot, pickle.loads(note)) for _, shares in seats for slot, note in shares)
         committed = [numbers[slot] for slot, _ in notes]
         self._queue.take(committed)
-        for slot, (_, cursor) in notes:
+        for slot, (_, cursor, _) in notes:
             worker.source.commit(slot, cursor)
+        _, (_, _, changes) = notes[0]
+        self._buffers.apply(worker.from_first_data_rank(changes))
         tally, skipped = worker.install(
             as_floats(turn.sum).to(worker.gradients.device),
-            merge(Tally(*tally) for _, (tally, _) in notes),
+            merge(Tally(*tally) for _, (tally, _, _) in notes),
         )
         self.leads = turn.leader
         self._watch_for_standstill(digest, skipped)
@@ -146,10 +157,14 @@ class EveryStep(Rounds):
             return Collector(worker.gradients, worker.session.open_vector(), worker.session.filled)
 
         worker.source.expect(self._likely_next(turn, numbers))
+        before = self._buffers.read()
         tally, cursor = yield from worker.compute(
             step.number, turn.share, numbers[turn.share], collect
         )
-        participant.computed(pickle.dumps((tuple(tally), cursor)))
+        # As DDP keeps the buffers of its first rank, all keep those of the first slot.
+        changes = self._buffers.changes_since(before) if turn.share == 0 else {}
+        self._buffers.go_back_to(before)
+        participant.computed(pickle.dumps((tuple(tally), cursor, changes)))
 
     def _likely_next(self, turn: _core.Compute, numbers: Mapping[int, int]) -> Iterator[ShareKey]:
         """The rest of this replica's plan, and the same slots of the steps after."""

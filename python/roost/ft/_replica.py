@@ -96,7 +96,8 @@ class Replica:
         membership = find_membership(ranks)
         if membership.replicas > shares:
             raise ValueError(
-                f"{membership.replicas} replicas need at least as many shares, not {shares}"
+                f"{membership.replicas} replicas need at least as many shares, not {shares}; "
+                "raise shares, or lower --replicas"
             )
         batch, method = resolve_method(batch, sync, membership.directions)
         if method is not None and streams is not None:
@@ -108,7 +109,7 @@ class Replica:
 
         self._worker = worker = Worker(gradients, ranks, source, seed, scale_loss, own["worker"])
         self._rounds: Rounds = (
-            EveryStep(worker, shares, own, membership.directions)
+            EveryStep(worker, registered.small_buffers, shares, own, membership.directions)
             if method is None
             else Periodic(worker, shares, own, method)
         )

@@ -6,12 +6,13 @@ import functools
 import io
 import pickle
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from roost.ft._buffers import MAX_BUFFER_BYTES, SmallBuffers
 from roost.ft._devices import is_usable
 from roost.ft._filling import Filler, copied
 from roost.ft._tensors import as_bytes, dense_strides, distribute, is_distributed, local_part
@@ -104,7 +105,7 @@ class _Unpickler(pickle.Unpickler):
 class Snapshot:
     """Any picklable value as it is now. It aliases large tensors, so taking one is cheap."""
 
-    def __init__(self, contents: Any) -> None:
+    def __init__(self, contents: Any, never_aliased: Collection[int] = ()) -> None:
         file = io.BytesIO()
         pickler = _Pickler(file)
         try:
@@ -122,7 +123,7 @@ class Snapshot:
         for tensor in pickler.tensors:
             local = local_part(tensor)
             self.size += local.nbytes
-            if local.nbytes <= _COPY_LIMIT_BYTES:
+            if local.nbytes <= _COPY_LIMIT_BYTES or local.data_ptr() in never_aliased:
                 self.tensors.append(local.clone())
             else:
                 self.tensors.append(local)
@@ -140,7 +141,7 @@ class Snapshot:
 
     def is_same_as(self, later: Snapshot) -> bool:
         def same(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-            if ours.nbytes > _COPY_LIMIT_BYTES:
+            if ours.nbytes > MAX_BUFFER_BYTES:
                 return ours.data_ptr() == theirs.data_ptr()
             return torch.equal(as_bytes(ours), as_bytes(theirs))
 
@@ -167,6 +168,7 @@ class RegisteredState:
         if not isinstance(state, Mapping | None):
             raise TypeError("state takes a dict of names, such as {'optimizer': optimizer}")
         self.model = model
+        self.small_buffers = SmallBuffers(model)
         self.objects = dict(state or {})
         self.own: dict[str, Any] = {}
         """Only built-in types and tensors, since checkpoints hold it."""
@@ -181,9 +183,14 @@ class RegisteredState:
 
     def snapshot(self) -> Snapshot:
         self._weights = self.model.state_dict()
-        self._buffers = {name: (b, b._version) for name, b in self.model.named_buffers()}
+        small = self.small_buffers.addresses()
+        self._buffers = {
+            name: (buffer, buffer._version)
+            for name, buffer in self.model.named_buffers()
+            if not small or local_part(buffer).data_ptr() not in small
+        }
         contents = {name: _contents_of(value) for name, value in self.objects.items()}
-        return Snapshot((self._weights, contents, self.own))
+        return Snapshot((self._weights, contents, self.own), never_aliased=small)
 
     def names_in(self, snapshot: Snapshot) -> list[str]:
         """For the tensors of the newest snapshot."""
@@ -198,8 +205,9 @@ class RegisteredState:
         changed = {name: b for name, (b, version) in self._buffers.items() if b._version != version}
         if changed:
             warnings.warn(
-                f"the forward pass changes the buffer {next(iter(changed))}, so it and any like it "
-                "will depend on faults and on the number of replicas",
+                f"the forward pass changes the buffer {next(iter(changed))}, which is not in the "
+                f"state_dict or has more than {MAX_BUFFER_BYTES >> 10} KiB. It, and all that reads "
+                "it, will depend on faults and on the number of replicas",
                 stacklevel=1,
             )
         excused = {local_part(buffer).data_ptr() for buffer in changed.values()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from roost.ft._ranks import Ranks
 from roost.ft._seeds import derive_seed, seed_generators
 from roost.ft._session import Session
 from roost.ft._step import Share, Tally, merge
+
+T = TypeVar("T")
 
 _MAX_SKIPPED_IN_A_ROW = 20
 
@@ -90,6 +92,9 @@ class Worker:
     def end_step(self, step: int) -> None:
         if step == self._rehearsed_in:  # The rest of the loop's body may have compiled too.
             self.session.participant.warmed()
+
+    def from_first_data_rank(self, value: T) -> T:
+        return self.session.confer(value)[self._ranks.data_peers[0]]
 
     def install(self, total: torch.Tensor, tally: Tally) -> tuple[Tally, bool]:
         """Sets `.grad` from the sum. Returns the tally of all ranks, and whether it is skipped."""

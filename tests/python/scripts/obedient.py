@@ -89,6 +89,8 @@ def train(report, total=None):
         torch.nn.Dropout(0.1),
         torch.nn.Linear(options["width"], 1),
     )
+    # Statistics that each share reads and changes, larger than what a snapshot copies anyway.
+    model[1].register_buffer("mean", torch.zeros(32, 48))
     if RANKS == 1:  # FSDP2 needs all ranks to use the same parameters.
         model[2].bias.requires_grad_(False)
         model[2].tied = model[0].bias
@@ -111,6 +113,7 @@ def train(report, total=None):
         for share in step.shares():
             obey("rehearsal" if step.replaying else "forward")
             inputs = torch.randn(1 + (share.number + RANK) % 3, 48).to(DEVICE)
+            inputs -= model[1].mean.lerp_(inputs[0], 0.1)[-1]
             loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
             if RANKS == 1 and share.number % 10 == 0:  # On one replica, and not in every step.
                 loss = loss + (model[2].rare * model[2].tied).square().mean()
