@@ -20,7 +20,7 @@ torch.manual_seed(0)
 points = torch.randn(4096, 2)
 labels = (points.norm(dim=1) > 1).long()
 dataset, held_out = TensorDataset(points[:3584], labels[:3584]), (points[3584:], labels[3584:])
-shares_per_epoch = len(dataset) // (BATCH * dist.get_world_size())
+steps_per_epoch = len(dataset) // (BATCH * dist.get_world_size() * SHARES)
 
 
 @functools.lru_cache(2)
@@ -29,7 +29,7 @@ def order(epoch: int) -> torch.Tensor:
 
 
 def load(key: roost.ft.ShareKey) -> list[torch.Tensor]:
-    epoch, index = divmod(key.number, shares_per_epoch)
+    epoch, index = divmod(key.number, steps_per_epoch * SHARES)
     first = (index * key.data_ranks + key.data_rank) * BATCH
     return default_collate([dataset[row] for row in order(epoch)[first : first + BATCH].tolist()])
 
@@ -50,7 +50,7 @@ def save() -> None:
 
 model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 2))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-total = EPOCHS * shares_per_epoch // SHARES
+total = EPOCHS * steps_per_epoch
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total)
 best = {"accuracy": 0.0}
 
@@ -69,7 +69,7 @@ for step in replica.steps(total):
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     schedule.step()
-    if step.number % 28 == 0:
+    if step.number % steps_per_epoch == 0:
         best["accuracy"] = max(best["accuracy"], replica.once(evaluate))
         if step.leader:
             print(
