@@ -42,10 +42,15 @@ struct Controller {
     return std::get<Failure>(await([&] { return runtime.take_alert(root_actor); }).value());
   }
 
-  Destination spawn(std::uint32_t count, const char* program = ROOST_ECHO_PROGRAM) {
+  Destination spawn_procs(std::uint32_t count, const char* program) {
     Destination mesh{{random_id(), {agent.address()}, count}, std::vector<std::uint32_t>(count)};
     std::iota(mesh.ranks.begin(), mesh.ranks.end(), 0);
     runtime.spawn({.name = "procs", .members = mesh, .recipes = {{{program}}}});
+    return mesh;
+  }
+
+  Destination spawn(std::uint32_t count) {
+    Destination mesh = spawn_procs(count, ROOST_ECHO_PROGRAM);
     mesh.mailbox = random_id();
     runtime.spawn({.name = "echoes", .members = mesh});
     return mesh;
@@ -109,10 +114,12 @@ BOOST_AUTO_TEST_CASE(procs_start_while_others_die) {
 }
 
 BOOST_AUTO_TEST_CASE(a_program_that_cannot_start_fails_its_procs) {
-  spawn(1, "/no/such/program");
+  // Without actors: those spawned on a proc that is already dead are a further failure.
+  spawn_procs(1, "/no/such/program");
   BOOST_CHECK(contains(next_failure().cause, "cannot start /no/such/program"));
-  spawn(1, "/bin/false");
-  BOOST_CHECK(contains(next_failure().cause, "/bin/false exited with status 1"));
+  spawn_procs(1, "/bin/false");
+  const std::string cause = next_failure().cause;
+  BOOST_CHECK_MESSAGE(contains(cause, "/bin/false exited with status 1"), cause);
 }
 
 BOOST_AUTO_TEST_CASE(a_template_that_never_answers_does_not_hold_up_a_stop) {
