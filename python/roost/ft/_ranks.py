@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from roost.ft._gradients import Gradients
-from roost.ft._tensors import is_distributed
+from roost.ft._tensors import as_bytes, is_distributed, local_part
 
 
 class Ranks:
@@ -38,6 +39,19 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(values, src=0)
         return values[0]
+
+    def align(self, model: torch.nn.Module) -> None:
+        """As DDP does, so that data ranks may be seeded differently. FSDP2's parts stay."""
+        if len(self.data_peers) == 1:
+            return
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            local = local_part(tensor)
+            is_plain = local.layout == torch.strided and local.device == self._gradients.device
+            if is_plain and local.numel() > 0 and not self._spans_data_peers(tensor):
+                copy = local.clone(memory_format=torch.contiguous_format)
+                dist.broadcast(as_bytes(copy), self.data_peers[0], group=self._group)
+                if not torch.equal(local, copy):  # An expanded tensor cannot be written.
+                    local.copy_(copy)
 
     def average_rest(self, total: torch.Tensor) -> None:
         """FSDP2 has averaged its own parameters over the data group. This does the others."""

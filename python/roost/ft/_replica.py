@@ -93,6 +93,7 @@ class Replica:
         gradients = Gradients(model)
         ranks = Ranks(data_group, gradients)
         source = _source(data, workers, streams, shares, self._seed, own["cursors"])
+        ranks.align(model)
         membership = find_membership(ranks)
         if membership.replicas > shares:
             raise ValueError(
