@@ -154,10 +154,15 @@ class Tallying(nn.BatchNorm1d):
         super().__init__(2)
         self.register_buffer("seen", torch.zeros(size), persistent)
         self.register_buffer("odd", torch.tensor(False))
+        self.register_buffer("row", torch.zeros(2))
+        self.register_buffer("column", torch.zeros(3))
+        self.register_buffer("grid", torch.zeros(3, 2).t())
 
     def forward(self, inputs):
         self.seen += len(inputs)
-        self.odd = ~self.odd
+        self.odd.data = ~self.odd
+        self.row, self.column = inputs[0], inputs[:3, 0]
+        self.grid += inputs[:3].t()
         return super().forward(inputs)
 
 
@@ -169,10 +174,23 @@ def test_each_share_finds_the_steps_buffers_and_the_first_ones_changes_stay():
         for share in step.shares():
             torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
             batches.append(torch.randn(4 + share.number, 2))
-            share.backward(model(batches[-1]).sum())
+            share.backward(model(given := batches[-1].clone()).sum())
+            batches.append(given)
+        assert all(map(torch.equal, batches[::2], batches[1::2]))
         plain(batches[0])
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert (model.num_batches_tracked, model.seen, model.odd) == (3, 4 + 7 + 10, True)
+
+
+def test_a_skipped_step_leaves_the_buffers_alone_and_a_resized_one_is_left_to_the_model():
+    model = nn.BatchNorm1d(2)
+    model.register_buffer("grown", torch.zeros(1))
+    step = next(Replica(model, shares=1).steps())
+    for share in step.shares():
+        model.grown.resize_(3).fill_(7)
+        share.backward(model(torch.full((4, 2), math.nan)).sum())
+    assert step.skipped
+    assert (model.running_mean.tolist(), model.grown.tolist()) == ([0, 0], [7, 7, 7])
 
 
 @pytest.mark.parametrize("options", [{"size": 20_000}, {"persistent": False}])

@@ -69,6 +69,8 @@ model = torch.nn.Sequential(*(torch.nn.Linear(n, m) for n, m in [(5, 801), (801,
 plain = copy.deepcopy(model)
 for layer in model[:2]:  # The last layer stays a plain one.
     fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
+model[2].weight.data += dist.get_rank()  # As if each rank had a seed of its own.
+model.register_buffer("rank", torch.tensor(dist.get_rank()))
 
 def load(number, rank):
     rows = (number + 2 * rank) % 4  # Some ranks have none.
@@ -77,7 +79,9 @@ def load(number, rank):
 data = lambda key: load(key.number, key.data_rank)
 step = next(roost.ft.Replica(model, shares=5, data=data, data_group=dist.group.WORLD).steps())
 for share in step.shares():
+    model.rank += 1 + dist.get_rank()
     share.backward(model(share.batch).square().mean(), weight=len(share.batch))
+assert model.rank == 1
 loss = plain(torch.cat([load(n, rank) for n in range(5) for rank in (0, 1)])).square().mean()
 loss.backward()
 for ours, theirs in zip(model.parameters(), plain.parameters()):

@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from roost.ft._tensors import as_bytes
+from roost.ft._tensors import as_bytes, dense_strides
 
 MAX_BUFFER_BYTES = 64 << 10
 
 Changes = dict[int, bytearray]
 
 
+class Held(NamedTuple):
+    """A buffer, and the memory that it had when it was found."""
+
+    place: int
+    tensor: torch.Tensor
+    data: torch.Tensor
+    view: torch.Tensor
+
+    def is_still(self, buffer: torch.Tensor) -> bool:
+        is_there = buffer is self.tensor and buffer.data_ptr() == self.data.data_ptr()
+        return is_there and buffer.nbytes == self.data.nbytes
+
+
 class Reading(NamedTuple):
-    sizes: dict[int, int]
+    buffers: list[Held]
     contents: torch.Tensor
 
-    def parts(self) -> dict[int, torch.Tensor]:
-        parts = torch.split(self.contents, list(self.sizes.values()))
-        return dict(zip(self.sizes, parts, strict=True))
+    def split(self, contents: torch.Tensor) -> Sequence[torch.Tensor]:
+        return torch.split(contents, [each.view.nbytes for each in self.buffers])
 
 
 class SmallBuffers:
@@ -36,54 +48,86 @@ class SmallBuffers:
             for name in module._buffers
             if name not in module._non_persistent_buffers_set
         ]
+        self._held: dict[int, Held] = {}  # Making the views would cost more than all else.
 
     def addresses(self) -> set[int]:
-        return {view.data_ptr() for view in self._views().values()}
+        return {each.view.data_ptr() for each in self._find()}
 
     def read(self) -> Reading | None:
-        if not (views := self._views()):
-            return None
-        device = next(iter(views.values())).device
-        contents = torch.cat([view.to(device) for view in views.values()])
-        return Reading({index: len(view) for index, view in views.items()}, contents)
+        buffers = self._find()
+        return Reading(buffers, _joined([each.view for each in buffers])) if buffers else None
 
     def changes_since(self, before: Reading | None) -> Changes:
-        if before is None or (now := self.read()) is None:
+        if before is None:
             return {}
-        old, new = (each._replace(contents=each.contents.cpu()).parts() for each in (before, now))
+        old = before.split(before.contents)
+        now = _joined(list(map(self._bytes_or, before.buffers, old)))
+        parts = before.split(before.contents.cpu()), before.split(now.cpu())
         return {
-            index: _to_bytes(part)
-            for index, part in new.items()
-            if len(part) == before.sizes.get(index) and not torch.equal(part, old[index])
+            each.place: _to_bytes(new)
+            for each, old, new in zip(before.buffers, *parts, strict=True)
+            if not torch.equal(old, new)
         }
 
     def go_back_to(self, before: Reading | None) -> None:
-        if before is not None:
-            self._write(before.parts())
+        if before is None:
+            return
+        pairs = zip(before.buffers, before.split(before.contents), strict=True)
+        if copies := [(each.view, part) for each, part in pairs if self._put_back(each)]:
+            targets, sources = zip(*copies, strict=True)
+            torch._foreach_copy_(targets, sources)
 
     def apply(self, changes: Changes) -> None:
-        if changes:
-            self._write({i: torch.frombuffer(v, dtype=torch.uint8) for i, v in changes.items()})
+        for each in self._find() if changes else ():
+            if len(changes.get(each.place, b"")) == each.view.nbytes:
+                each.view.copy_(torch.frombuffer(changes[each.place], dtype=torch.uint8))
 
-    def _write(self, parts: Mapping[int, torch.Tensor]) -> None:
-        for index, view in self._views().items():
-            if index in parts and len(parts[index]) == len(view):
-                view.copy_(parts[index])
+    def _find(self) -> list[Held]:
+        known, self._held = self._held, {}
+        for place, (module, name) in enumerate(self._places):
+            buffer = module._buffers.get(name)
+            if type(buffer) is not torch.Tensor or buffer.layout != torch.strided:
+                continue
+            if place in known and known[place].is_still(buffer):
+                self._held[place] = known[place]
+            elif _is_small_and_dense(buffer):
+                self._held[place] = Held(place, buffer, buffer.data, as_bytes(buffer.data))
+        return list(self._held.values())
 
-    def _views(self) -> dict[int, torch.Tensor]:
-        """Anew each time, since a forward pass may put another tensor in a buffer's place."""
-        return {
-            index: as_bytes(buffer.data)
-            for index, (module, name) in enumerate(self._places)
-            if type(buffer := module._buffers.get(name)) is torch.Tensor
-            and buffer.layout == torch.strided
-            and buffer.is_contiguous()
-            and not (buffer.is_quantized or buffer.is_meta)
-            and 0 < buffer.nbytes <= MAX_BUFFER_BYTES
-        }
+    def _in_place_of(self, held: Held) -> torch.Tensor | None:
+        """None if the share has changed its form. Such a buffer is left alone."""
+        module, name = self._places[held.place]
+        now = module._buffers.get(name)
+        is_alike = now is not None and (now.shape, now.dtype) == (held.data.shape, held.data.dtype)
+        return now if is_alike else None
+
+    def _bytes_or(self, held: Held, otherwise: torch.Tensor) -> torch.Tensor:
+        if (now := self._in_place_of(held)) is None:
+            return otherwise
+        if held.is_still(now):
+            return held.view
+        return as_bytes(torch.empty_like(held.data).copy_(now.detach()))
+
+    def _put_back(self, held: Held) -> bool:
+        """Memory that has taken a buffer's place must not be written: it may be the batch's."""
+        if (now := self._in_place_of(held)) is not None and not held.is_still(now):
+            module, name = self._places[held.place]
+            held.tensor.data, module._buffers[name] = held.data, held.tensor
+        return now is not None
+
+
+def _is_small_and_dense(buffer: torch.Tensor) -> bool:
+    is_plain = not (buffer.is_quantized or buffer.is_meta)
+    fits = 0 < buffer.nbytes <= MAX_BUFFER_BYTES
+    return is_plain and fits and dense_strides(buffer) == buffer.stride()
+
+
+def _joined(views: Sequence[torch.Tensor]) -> torch.Tensor:
+    device = views[0].device
+    return torch.cat([view if view.device == device else view.to(device) for view in views])
 
 
 def _to_bytes(part: torch.Tensor) -> bytearray:
-    copy = bytearray(len(part))
+    copy = bytearray(part.numel())
     torch.frombuffer(copy, dtype=torch.uint8).copy_(part)
     return copy

@@ -89,12 +89,13 @@ class EveryStep(Rounds):
         self._queue.take(committed)
         for slot, (_, cursor, _) in notes:
             worker.source.commit(slot, cursor)
-        _, (_, _, changes) = notes[0]
-        self._buffers.apply(worker.from_first_data_rank(changes))
         tally, skipped = worker.install(
             as_floats(turn.sum).to(worker.gradients.device),
             merge(Tally(*tally) for _, (tally, _, _) in notes),
         )
+        if not skipped:  # Or one bad batch would spoil the statistics for good.
+            _, (_, _, changes) = notes[0]
+            self._buffers.apply(worker.from_first_data_rank(changes))
         self.leads = turn.leader
         self._watch_for_standstill(digest, skipped)
         metrics = tally.means()
