@@ -31,7 +31,7 @@ target_include_directories(roost-fuzz PRIVATE ../include)
 target_link_libraries(roost-fuzz PRIVATE roost_internals)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   foreach(source actor/packets net/frame net/handshake net/shared_memory net/event_loop base/bytes
-                 base/error base/fd base/hash base/log base/random base/text)
+                 base/error base/fd base/hash base/log base/random base/recycler base/text)
     target_sources(roost-fuzz PRIVATE ../src/${source}.cpp)
   endforeach()
   target_compile_options(roost-fuzz PRIVATE -fsanitize=fuzzer)
