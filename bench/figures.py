@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 
 _MARK = "figures: "
 _UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "%": 1e-2, "MiB": 1, "": 1}
@@ -79,6 +80,8 @@ def measured_by(*command: object, **variables: str) -> dict[str, Figure]:
     """The peers print much else, and may fail while they shut down."""
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "OTEL_SDK_DISABLED": "true"}
     words, env = list(map(str, command)), os.environ | quiet | variables
+    paths = str(Path(__file__).absolute().parent), env.get("PYTHONPATH")
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))  # For the procs that Monarch starts.
     done = subprocess.run(words, env=env, capture_output=True, text=True, timeout=1800)
     if _MARK not in done.stdout:
         raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr}")
