@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from roost.ft._tensors import as_bytes, dense_strides
+from roost.ft._tensors import as_bytes, dense_strides, to_bytearray
 
 MAX_BUFFER_BYTES = 64 << 10
 
@@ -64,7 +64,7 @@ class SmallBuffers:
         now = _joined(list(map(self._bytes_or, before.buffers, old)))
         parts = before.split(before.contents.cpu()), before.split(now.cpu())
         return {
-            each.place: _to_bytes(new)
+            each.place: to_bytearray(new)
             for each, old, new in zip(before.buffers, *parts, strict=True)
             if not torch.equal(old, new)
         }
@@ -125,9 +125,3 @@ def _is_small_and_dense(buffer: torch.Tensor) -> bool:
 def _joined(views: Sequence[torch.Tensor]) -> torch.Tensor:
     device = views[0].device
     return torch.cat([view if view.device == device else view.to(device) for view in views])
-
-
-def _to_bytes(part: torch.Tensor) -> bytearray:
-    copy = bytearray(part.numel())
-    torch.frombuffer(copy, dtype=torch.uint8).copy_(part)
-    return copy

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from roost.ft._tensors import to_bytearray
+
 
 class Course:
     """The loops and the calls of `once` outside them that a job has been through.
@@ -45,9 +47,7 @@ class Course:
             return None
         kept = self._state["results"][self._results_used]
         self._results_used += 1
-        result = bytearray(kept.numel())
-        torch.frombuffer(result, dtype=torch.uint8).copy_(kept)
-        return bytes(result)
+        return bytes(to_bytearray(kept))
 
     def keep_result(self, result: bytes) -> None:
         """As a tensor, which a snapshot need not copy."""

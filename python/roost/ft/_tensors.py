@@ -56,6 +56,13 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return flat(tensor).view(torch.uint8)
 
 
+def to_bytearray(raw: torch.Tensor) -> bytearray:
+    """A copy of a tensor of bytes that is not empty."""
+    copy = bytearray(raw.numel())
+    torch.frombuffer(copy, dtype=torch.uint8).copy_(raw)
+    return copy
+
+
 def as_floats(vector: Any) -> torch.Tensor:
     raw = from_dlpack(vector)
     return raw.view(torch.float32) if raw.numel() else raw.new_empty(0, dtype=torch.float32)
