@@ -50,6 +50,7 @@ class Ending:
         self._resumes_without_gain = 0
         self._interrupt: tuple[float, int] | None = None
         self._checkpoint = checkpoint
+        self._awaits_checkpoint = False
         self._is_saved = False
         self._wishes_to_wind_down = False
         self._surrender: str | None = None
@@ -70,9 +71,10 @@ class Ending:
         """Whether there is a checkpoint to wait for."""
         self._interrupt = (now, number)
         holders = self._progress.replicas_in(State.TRAINING)
-        self._is_saved = not (self._settings.checkpoint_every and self._progress.step and holders)
-        self._wishes_to_wind_down = not self._is_saved
-        return not self._is_saved
+        awaits = bool(self._settings.checkpoint_every and self._progress.step and holders)
+        self._awaits_checkpoint = self._wishes_to_wind_down = awaits
+        self._is_saved = False
+        return awaits
 
     def give_up(self, reason: str, now: float) -> None:
         """Like halt(), but after a checkpoint."""
@@ -152,7 +154,10 @@ class Ending:
         since, number = self._interrupt
         gave_up = self._halt is not None and now - self._halt[0] > _WAIT_FOR_CAUSE_SECONDS
         is_hopeless = self._progress.active() == self._progress.replicas_in(State.WAITING) != []
-        if self._is_saved or gave_up or is_hopeless or now - since > self._settings.hang_timeout:
+        # Replicas that hear of it late take another step, and then write another checkpoint.
+        is_last = self._is_saved and not self._progress.replicas_in(State.TRAINING)
+        is_done = is_last or not self._awaits_checkpoint
+        if is_done or gave_up or is_hopeless or now - since > self._settings.hang_timeout:
             raise self._interruption(number)
 
     def _interruption(self, number: int) -> Exception:
