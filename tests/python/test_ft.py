@@ -202,6 +202,13 @@ def test_a_buffer_that_replicas_cannot_agree_on_gets_a_warning(options):
         list(shares)
 
 
+def test_a_batch_norm_too_wide_to_agree_on_gets_a_warning():
+    model = nn.Sequential(nn.BatchNorm1d(20_000))
+    shares = next(Replica(model, shares=1).steps()).shares()
+    with pytest.warns(UserWarning, match="changes the buffer 0.running_mean"):
+        [share.backward(model(torch.randn(4, 20_000)).sum()) for share in shares]
+
+
 def test_a_snapshot_restores_every_kind_of_tensor():
     model, other = Model(), Model()
     values = {

@@ -202,12 +202,16 @@ class RegisteredState:
 
     def check_unchanged(self, snapshot: Snapshot) -> None:
         """Call before the step commits, so that a mistake shows at once and not at a fault."""
-        changed = {name: b for name, (b, version) in self._buffers.items() if b._version != version}
+        changed = {
+            name: buffer
+            for name, (buffer, version) in self._buffers.items()
+            if buffer._version != version or self._changes_unseen(name)
+        }
         if changed:
             warnings.warn(
-                f"the forward pass changes the buffer {next(iter(changed))}, which is not in the "
-                f"state_dict or has more than {MAX_BUFFER_BYTES >> 10} KiB. It, and all that reads "
-                "it, will depend on faults and on the number of replicas",
+                f"the forward pass changes the buffer {next(iter(changed))}, which is not a plain "
+                f"tensor of up to {MAX_BUFFER_BYTES >> 10} KiB in the state_dict. It, and all that "
+                "reads it, will depend on faults and on the number of replicas",
                 stacklevel=1,
             )
         excused = {local_part(buffer).data_ptr() for buffer in changed.values()}
@@ -218,6 +222,11 @@ class RegisteredState:
                     "before the step was committed; change state only after the loop over "
                     "step.shares()"
                 )
+
+    def _changes_unseen(self, buffer: str) -> bool:
+        """Batch norm's kernels leave the version of its statistics as it is."""
+        module, _, name = buffer.rpartition(".")
+        return name == "running_mean" and self.model.get_submodule(module).training
 
     def restore(self, head: bytes, parts: Sequence[Any]) -> None:
         weights, contents, own = load_snapshot(head, parts, self.snapshot)
