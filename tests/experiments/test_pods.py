@@ -18,35 +18,25 @@ from trials import (
 WINDOW = 20  # Steps.
 
 
-def delete_pods(trial, space):
-    """One and two at a time, in turn, whenever all replicas have been back for a while.
+def delete_pods(trial, space, count):
+    """Once all replicas have been back for a while, and until these pods are replaced.
 
     A pod that is deleted leaves in good order, so the second of two is killed first.
     """
-    last, deleted = trial.settings["steps"] - 50, 0
 
-    def is_time():
-        steps = trial.events("step")
-        latest = [len(step["replicas"]) for step in steps[-WINDOW:]]
-        return len(steps) >= last or latest == [32] * WINDOW
+    def latest():
+        return [len(step["replicas"]) for step in trial.events("step")[-WINDOW:]]
 
-    for count in itertools.cycle((1, 2)):
-        trial.wait_for(is_time, "all replicas took part")
-        if len(trial.events("step")) >= last:
-            break
-        pods = space.get("pods", "--field-selector=status.phase=Running")
-        names = [p["metadata"]["name"] for p in pods if "deletionTimestamp" not in p["metadata"]]
-        gone = len(trial.events("placed")) + count
-        victims = random.sample(names, count)
-        for name in victims[1:]:
-            space.signal_host(name, "KILL")
-        space.kubectl("delete", "pod", *victims, "--wait=false", "--ignore-not-found")
-        deleted += count
-        trial.wait_for(
-            lambda gone=gone: len(trial.events("placed")) >= gone or trial.events("step")[last:],
-            "they were replaced",
-        )
-    return deleted
+    trial.wait_for(lambda: latest() == [32] * WINDOW, "all replicas took part")
+    pods = space.get("pods", "--field-selector=status.phase=Running")
+    names = [p["metadata"]["name"] for p in pods if "deletionTimestamp" not in p["metadata"]]
+    placed = len(trial.events("placed")) + count
+    victims = random.sample(names, count)
+    for name in victims[1:]:
+        space.signal_host(name, "KILL")
+    space.kubectl("delete", "pod", *victims, "--wait=false", "--ignore-not-found")
+    trial.wait_for(lambda: 32 - count in latest(), "they were missed")
+    trial.wait_for(lambda: len(trial.events("placed")) >= placed, "they were replaced")
 
 
 def smoothed(trial):
@@ -61,8 +51,8 @@ def test_the_loss_falls_smoothly_as_pods_are_deleted():
     space = Namespace(folder)
     (folder / "pod.yaml").write_text(yaml.safe_dump(template()))
     with Trial(folder, "faulty", "--pod-template", "pod.yaml", env=space.env) as faulty:
-        faulty.wait_for(lambda: faulty.events("step"), "the first step")
-        deleted = delete_pods(faulty, space)
+        for count in (1, 2):
+            delete_pods(faulty, space, count)
         faulty.finish().assert_whole()
     assert space.leftovers() == []
 
@@ -71,9 +61,9 @@ def test_the_loss_falls_smoothly_as_pods_are_deleted():
     plot("kubernetes", "32 Kubernetes pods with elastic batches; pods are deleted", faulty, plain)
     compare(faulty, plain)
     gap = max(abs(a / b - 1) for a, b in zip(smoothed(faulty), smoothed(plain), strict=True))
-    print(f"{deleted} pods deleted; means of {WINDOW} steps differ by at most {gap:.2%}")
+    print(f"means of {WINDOW} steps differ by at most {gap:.2%}")
 
-    assert deleted >= 3
     assert set(faulty.taking_part()) == {30, 31, 32}
+    assert faulty.taking_part()[-1] == 32
     assert all(a > b for a, b in itertools.pairwise(faulty.logged("eval_loss").values()))
     assert gap < 0.05
