@@ -24,13 +24,23 @@ def assert_as_published(trial):
 
 def test_diloco_loses_nothing_at_equal_tokens(folder):
     faulty = run_to_its_end(folder, "diloco")
-    share_of_tokens = max(faulty.tokens().values()) / (faulty.tokens()[1] * faulty.result["steps"])
-    steps = round(faulty.result["steps"] * share_of_tokens)
-    plain = run_to_its_end(folder, "diloco-plain", "--steps", steps, without=["inject"])
-    plot("slurm-diloco", "16 SLURM nodes under DiLoCo; collectives fail", faulty, plain)
-    assert compare(faulty, plain) < 0.02  # It is lower, since it takes more steps.
+    shares = max(faulty.tokens().values()) * 16 // faulty.tokens()[1]
+
+    def without_faults(replicas):
+        flags = ("--replicas", replicas, "--shares", replicas, "--steps", round(shares / replicas))
+        plain = run_to_its_end(folder, f"diloco-{replicas}", *flags, without=["inject"])
+        assert set(plain.taking_part()) == {replicas}
+        tokens = [max(trial.tokens().values()) for trial in (plain, faulty)]
+        assert tokens[0] == pytest.approx(tokens[1], rel=0.001)
+        return plain
+
+    # All 16 need fewer steps for these tokens, and so small a model gains mostly from steps.
+    full, matched = without_faults(16), without_faults(round(shares / faulty.result["steps"]))
+    plot("slurm-diloco", "16 SLURM nodes under DiLoCo; collectives fail", faulty, full, matched)
+    over_full, over_matched = compare(faulty, full), compare(faulty, matched)
+    assert over_full < 0.02
+    assert abs(over_matched) < 0.02
     assert_as_published(faulty)
-    assert set(plain.taking_part()) == {16}
 
 
 def test_exact_batches_end_with_the_same_weights(folder):

@@ -75,14 +75,15 @@ def assert_full_size_config_is_accepted(folder, *flags):
         assert "llama3-8b" in job.finish().stderr
 
 
-def plot(name, title, faulty, plain):
+def plot(name, title, faulty, *baselines):
     figure, (losses, members) = plt.subplots(
         2, sharex=True, figsize=(7, 4.5), height_ratios=(5, 2), layout="constrained"
     )
-    for trial, label, colour, line in (
-        (plain, f"without faults, {plain.settings['replicas']} replicas", "0.35", "-"),
-        (faulty, "with faults", "tab:orange", "--"),
-    ):
+    curves = [
+        (plain, f"without faults, {plain.settings['replicas']} replicas", colour, "-")
+        for plain, colour in zip(baselines, ("0.35", "tab:blue"), strict=False)
+    ]
+    for trial, label, colour, line in (*curves, (faulty, "with faults", "tab:orange", "--")):
         tokens = {step: count / 1e6 for step, count in trial.tokens().items()}
         steps = [step["loss"] for step in trial.history()]
         losses.plot(tokens.values(), steps, color=colour, alpha=0.35, linewidth=0.7)
