@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 import psutil
-from figures import verdict
+from figures import Figure, verdict
 from fleet import REPLICAS, Fleet, fleet_of
 from jobs import read_events, wait_for
 
@@ -29,25 +29,25 @@ def footprint(pid: int) -> int:
     return (int(fields["Pss_Anon:"]) + int(fields["Pss_Shmem:"])) * 1024
 
 
-def peak_of(fleet: Fleet) -> float:
-    """The mean over the replicas of each one's highest, in some steps."""
+def peak_of(fleet: Fleet) -> Figure:
+    """Each replica's highest, in some steps."""
     pids = [fleet.pid(replica) for replica in range(REPLICAS)]
     peaks, goal = dict.fromkeys(pids, 0), len(fleet.times()) + 8
     while len(fleet.times()) < goal:
         peaks = {pid: max(peak, footprint(pid)) for pid, peak in peaks.items()}
         time.sleep(0.01)
-    return sum(peaks.values()) / REPLICAS
+    return Figure(peaks.values())
 
 
 def growth_with_model(
     system: str, arguments: tuple[object, ...], flags: tuple[object, ...]
-) -> float:
+) -> Figure:
     """In sizes of the gradient. A tiny model's figure is taken off, as the interpreter's own."""
     peaks = []
     for width in (8, WIDTH):
         with fleet_of(system, "--width", width, *arguments, flags=flags) as fleet:
             peaks.append(peak_of(fleet))
-    return (peaks[1] - peaks[0]) / GRADIENT_BYTES
+    return Figure(peak - peaks[0] for peak in peaks[1].samples).per(GRADIENT_BYTES)
 
 
 def check_level() -> None:
@@ -73,9 +73,10 @@ def check_level() -> None:
 
 def main() -> None:
     ddp = growth_with_model("ddp", (), ())
-    print(f"{'DDP':24} {ddp:.2f} gradients, the weights included", flush=True)
+    print(f"{'DDP':24} {ddp.shown()} gradients, the weights included", flush=True)
     for name, (arguments, flags) in MODES.items():
-        print(f"{name:24} {growth_with_model('roost', arguments, flags) - ddp:+.2f}", flush=True)
+        more = Figure(each - ddp for each in growth_with_model("roost", arguments, flags).samples)
+        print(f"{name:24} {more.shown()} more", flush=True)
     check_level()
 
 
