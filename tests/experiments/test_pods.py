@@ -59,7 +59,7 @@ def test_the_loss_falls_smoothly_as_pods_are_deleted():
     # Exact batches give what 32 undisturbed pods would, on any number of replicas.
     plain = run_to_its_end(folder, "plain", "--replicas", 2, without=["on", "batch"])
     plot("kubernetes", "32 Kubernetes pods with elastic batches; pods are deleted", faulty, plain)
-    compare(faulty, plain)
+    excess = compare(faulty, plain)
     gap = max(abs(a / b - 1) for a, b in zip(smoothed(faulty), smoothed(plain), strict=True))
     print(f"means of {WINDOW} steps differ by at most {gap:.2%}")
 
@@ -67,3 +67,4 @@ def test_the_loss_falls_smoothly_as_pods_are_deleted():
     assert faulty.taking_part()[-1] == 32
     assert all(a > b for a, b in itertools.pairwise(faulty.logged("eval_loss").values()))
     assert gap < 0.05
+    assert abs(excess) < 0.02

@@ -25,17 +25,19 @@ def assert_as_published(trial):
 def test_diloco_loses_nothing_at_equal_tokens(folder):
     faulty = run_to_its_end(folder, "diloco")
     shares = max(faulty.tokens().values()) * 16 // faulty.tokens()[1]
+    steps = faulty.result["steps"]
 
-    def without_faults(replicas):
-        flags = ("--replicas", replicas, "--shares", replicas, "--steps", round(shares / replicas))
+    def without_faults(replicas, steps):
+        flags = ("--replicas", replicas, "--shares", replicas, "--steps", steps)
         plain = run_to_its_end(folder, f"diloco-{replicas}", *flags, without=["inject"])
         assert set(plain.taking_part()) == {replicas}
         tokens = [max(trial.tokens().values()) for trial in (plain, faulty)]
-        assert tokens[0] == pytest.approx(tokens[1], rel=0.001)
+        assert tokens[0] == pytest.approx(tokens[1], rel=0.06)  # Half a replica of nine.
         return plain
 
     # All 16 need fewer steps for these tokens, and so small a model gains mostly from steps.
-    full, matched = without_faults(16), without_faults(round(shares / faulty.result["steps"]))
+    full = without_faults(16, round(shares / 16))
+    matched = without_faults(round(shares / steps), steps)
     plot("slurm-diloco", "16 SLURM nodes under DiLoCo; collectives fail", faulty, full, matched)
     over_full, over_matched = compare(faulty, full), compare(faulty, matched)
     assert over_full < 0.02
