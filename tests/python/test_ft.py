@@ -202,6 +202,15 @@ def test_a_buffer_that_replicas_cannot_agree_on_gets_a_warning(options):
         list(shares)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_keeps_the_first_shares_statistics():
+    model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
+    for step in Replica(model, shares=3).steps(2):
+        for share in step.shares():
+            share.backward(model(torch.randn(4, 2)).sum())
+    assert model.state_dict()["0.num_batches_tracked"] == 2
+
+
 def test_a_batch_norm_too_wide_to_agree_on_gets_a_warning():
     model = nn.Sequential(nn.BatchNorm1d(20_000))
     shares = next(Replica(model, shares=1).steps()).shares()

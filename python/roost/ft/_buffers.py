@@ -45,7 +45,7 @@ class SmallBuffers:
         self._places = [
             (module, name)
             for module in model.modules()
-            for name in module._buffers
+            for name in module._buffers.keys()  # noqa: SIM118 - a scripted module has no dict.
             if name not in module._non_persistent_buffers_set
         ]
         self._held: dict[int, Held] = {}  # Making the views would cost more than all else.
@@ -85,7 +85,7 @@ class SmallBuffers:
     def _find(self) -> list[Held]:
         known, self._held = self._held, {}
         for place, (module, name) in enumerate(self._places):
-            buffer = module._buffers.get(name)
+            buffer = _buffer_of(module, name)
             if type(buffer) is not torch.Tensor or buffer.layout != torch.strided:
                 continue
             if place in known and known[place].is_still(buffer):
@@ -97,7 +97,7 @@ class SmallBuffers:
     def _in_place_of(self, held: Held) -> torch.Tensor | None:
         """None if the share has changed its form. Such a buffer is left alone."""
         module, name = self._places[held.place]
-        now = module._buffers.get(name)
+        now = _buffer_of(module, name)
         is_alike = now is not None and (now.shape, now.dtype) == (held.data.shape, held.data.dtype)
         return now if is_alike else None
 
@@ -114,6 +114,10 @@ class SmallBuffers:
             module, name = self._places[held.place]
             held.tensor.data, module._buffers[name] = held.data, held.tensor
         return now is not None
+
+
+def _buffer_of(module: torch.nn.Module, name: str) -> torch.Tensor | None:
+    return module._buffers[name] if name in module._buffers else None  # noqa: SIM401
 
 
 def _is_small_and_dense(buffer: torch.Tensor) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.dlpack import from_dlpack
 
 from roost.ft._buffers import MAX_BUFFER_BYTES, SmallBuffers
@@ -169,6 +170,7 @@ class RegisteredState:
             raise TypeError("state takes a dict of names, such as {'optimizer': optimizer}")
         self.model = model
         self.small_buffers = SmallBuffers(model)
+        self._norms = [module for module in model.modules() if isinstance(module, _NormBase)]
         self.objects = dict(state or {})
         self.own: dict[str, Any] = {}
         """Only built-in types and tensors, since checkpoints hold it."""
@@ -202,10 +204,12 @@ class RegisteredState:
 
     def check_unchanged(self, snapshot: Snapshot) -> None:
         """Call before the step commits, so that a mistake shows at once and not at a fault."""
+        # Batch norm's kernels leave the version of its statistics as it is.
+        unseen = {id(norm.running_mean) for norm in self._norms if norm.training}
         changed = {
             name: buffer
             for name, (buffer, version) in self._buffers.items()
-            if buffer._version != version or self._changes_unseen(name)
+            if buffer._version != version or id(buffer) in unseen
         }
         if changed:
             warnings.warn(
@@ -222,11 +226,6 @@ class RegisteredState:
                     "before the step was committed; change state only after the loop over "
                     "step.shares()"
                 )
-
-    def _changes_unseen(self, buffer: str) -> bool:
-        """Batch norm's kernels leave the version of its statistics as it is."""
-        module, _, name = buffer.rpartition(".")
-        return name == "running_mean" and self.model.get_submodule(module).training
 
     def restore(self, head: bytes, parts: Sequence[Any]) -> None:
         weights, contents, own = load_snapshot(head, parts, self.snapshot)
