@@ -35,21 +35,32 @@ def test_a_stop_ends_the_wait_for_a_replica_that_hangs_after_the_last_step():
     assert ending.is_over(1010)
 
 
-def test_an_interrupt_waits_for_a_replica_that_takes_one_more_step():
+def interrupted_with_one_replica_behind():
     progress = Progress(2)
     ending = Ending(JobSettings(replicas=2, checkpoint_every=10), progress, checkpoint=None)
     for replica in (0, 1):
         progress.on_joined(Joined(replica, 0, 0, []))
     progress.on_committed(report(0, 1, 1), 1)
     assert ending.on_interrupt(signal.SIGINT, 1)
-    ending.on_checkpoint(1, on_leaving=True)
+    ending.on_checkpoint(1, on_leaving=True, now=2)
     progress.on_retired(Retired(0, "left"))
-    assert not ending.is_over(2)
-    progress.on_committed(report(1, 2, 1), 2)
-    ending.on_checkpoint(2, on_leaving=True)
+    assert not ending.is_over(3)
+    return progress, ending
+
+
+def test_an_interrupt_waits_for_a_replica_that_takes_one_more_step():
+    progress, ending = interrupted_with_one_replica_behind()
+    progress.on_committed(report(1, 2, 1), 3)
+    ending.on_checkpoint(2, on_leaving=True, now=4)
     progress.on_retired(Retired(1, "left"))
     with pytest.raises(Interrupted, match="resumes from step 2"):
-        ending.is_over(3)
+        ending.is_over(4)
+
+
+def test_an_interrupt_with_its_checkpoint_does_not_wait_out_a_replica_that_is_stuck():
+    _, ending = interrupted_with_one_replica_behind()
+    with pytest.raises(Interrupted, match="resumes from step 1"):
+        ending.is_over(60)
 
 
 def test_any_number_of_hosts_can_fetch_one_file_at_once(tmp_path, spawn_procs):

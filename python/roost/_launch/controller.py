@@ -262,7 +262,7 @@ class Controller:
             case Measured() if progress.is_undone(event.epoch):
                 return
             case Checkpointed():
-                self._ending.on_checkpoint(event.step, event.on_leaving)
+                self._ending.on_checkpoint(event.step, event.on_leaving, now)
             case Resumed():
                 self._ending.on_resumed(event.step, now, is_past=self._is_catching_up)
                 progress.on_resumed(event)

@@ -51,7 +51,7 @@ class Ending:
         self._interrupt: tuple[float, int] | None = None
         self._checkpoint = checkpoint
         self._awaits_checkpoint = False
-        self._is_saved = False
+        self._saved_at: float | None = None
         self._wishes_to_wind_down = False
         self._surrender: str | None = None
         self._short_since: float | None = None
@@ -73,7 +73,7 @@ class Ending:
         holders = self._progress.replicas_in(State.TRAINING)
         awaits = bool(self._settings.checkpoint_every and self._progress.step and holders)
         self._awaits_checkpoint = self._wishes_to_wind_down = awaits
-        self._is_saved = False
+        self._saved_at = None
         return awaits
 
     def give_up(self, reason: str, now: float) -> None:
@@ -90,9 +90,10 @@ class Ending:
         wishes, self._wishes_to_wind_down = self._wishes_to_wind_down, False
         return wishes
 
-    def on_checkpoint(self, step: int, on_leaving: bool) -> None:
+    def on_checkpoint(self, step: int, on_leaving: bool, now: float) -> None:
         self._checkpoint = max(step, self._checkpoint or 0)
-        self._is_saved |= on_leaving and self._interrupt is not None
+        if on_leaving and self._interrupt is not None:
+            self._saved_at = now
 
     def on_resumed(self, step: int, now: float, is_past: bool) -> None:
         """Call before the progress goes back. One that is long past halts nothing."""
@@ -154,11 +155,19 @@ class Ending:
         since, number = self._interrupt
         gave_up = self._halt is not None and now - self._halt[0] > _WAIT_FOR_CAUSE_SECONDS
         is_hopeless = self._progress.active() == self._progress.replicas_in(State.WAITING) != []
-        # Replicas that hear of it late take another step, and then write another checkpoint.
-        is_last = self._is_saved and not self._progress.replicas_in(State.TRAINING)
-        is_done = is_last or not self._awaits_checkpoint
+        is_done = not self._awaits_checkpoint or self._is_last_checkpoint_written(since, now)
         if is_done or gave_up or is_hopeless or now - since > self._settings.hang_timeout:
             raise self._interruption(number)
+
+    def _is_last_checkpoint_written(self, since: float, now: float) -> bool:
+        """Replicas that hear of an interrupt late take another step, and write another one.
+
+        That takes about as long as the first did, so one that needs much longer is stuck.
+        """
+        if self._saved_at is None:
+            return False
+        patience = 2 * (self._saved_at - since) + self._settings.silence_timeout
+        return not self._progress.replicas_in(State.TRAINING) or now - self._saved_at > patience
 
     def _interruption(self, number: int) -> Exception:
         if self._surrender is None:
