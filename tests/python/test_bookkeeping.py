@@ -51,7 +51,8 @@ def interrupted_with_one_replica_behind():
 def test_an_interrupt_waits_for_a_replica_that_takes_one_more_step():
     progress, ending = interrupted_with_one_replica_behind()
     progress.on_committed(report(1, 2, 1), 3)
-    ending.on_checkpoint(2, on_leaving=True, now=4)
+    assert ending.on_checkpoint(2, on_leaving=True, now=4)
+    assert not ending.on_checkpoint(1, on_leaving=False, now=4)
     progress.on_retired(Retired(1, "left"))
     with pytest.raises(Interrupted, match="resumes from step 2"):
         ending.is_over(4)

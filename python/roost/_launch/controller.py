@@ -262,7 +262,8 @@ class Controller:
             case Measured() if progress.is_undone(event.epoch):
                 return
             case Checkpointed():
-                self._ending.on_checkpoint(event.step, event.on_leaving, now)
+                if not self._ending.on_checkpoint(event.step, event.on_leaving, now):
+                    return
             case Resumed():
                 self._ending.on_resumed(event.step, now, is_past=self._is_catching_up)
                 progress.on_resumed(event)

@@ -90,10 +90,12 @@ class Ending:
         wishes, self._wishes_to_wind_down = self._wishes_to_wind_down, False
         return wishes
 
-    def on_checkpoint(self, step: int, on_leaving: bool, now: float) -> None:
+    def on_checkpoint(self, step: int, on_leaving: bool, now: float) -> bool:
+        """Whether it is the newest. Of two that are written side by side, either may end first."""
         self._checkpoint = max(step, self._checkpoint or 0)
         if on_leaving and self._interrupt is not None:
             self._saved_at = now
+        return step == self._checkpoint
 
     def on_resumed(self, step: int, now: float, is_past: bool) -> None:
         """Call before the progress goes back. One that is long past halts nothing."""
