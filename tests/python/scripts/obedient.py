@@ -42,6 +42,19 @@ def wait_at(name):
         time.sleep(0.005)
 
 
+def fall_behind(paused_at=set()):  # noqa: B006
+    """Lets the others take two steps, however fast they are, unless they stand still."""
+
+    def newest():
+        return max(int(line.split()[0]) for line in Path("hashes").read_text().splitlines())
+
+    start, deadline = newest(), time.monotonic() + 1
+    while (now := newest()) < start + 2 and now not in paused_at:
+        if time.monotonic() > deadline:
+            paused_at.add(now)
+        time.sleep(0.005)
+
+
 def flip(tensor):
     """The lowest bit of a weight that is not among the few compared at each step."""
     local_part(tensor.data).view(torch.int32).view(-1)[1] ^= 1
@@ -124,7 +137,7 @@ def train(report, total=None):
             obey("backward")
         obey("replaying" if step.replaying else "committed")
         if step.replaying and (ORDERS / "slow").exists():
-            time.sleep(0.05)
+            fall_behind()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         obey("optimizer", model=model, replica=replica)
