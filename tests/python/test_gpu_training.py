@@ -18,6 +18,11 @@ SCRIPTS = Path(__file__).parent / "scripts"
 FAIL = "import torch_double; torch_double.fail"
 OUT_OF_MEMORY, NO_DEVICE, ECC, NCCL_SYSTEM_ERROR, HANG = 2, 100, 214, 2, -1
 
+pytestmark = pytest.mark.skipif(
+    bool(torch.version.cuda or torch.version.hip) and not IS_REAL,
+    reason="this torch has kernels for real GPUs, and the double needs one for the CPU alone",
+)
+
 
 def assert_as_without_faults(folder, history, procs=1):
     with Run(folder / "alone", 1, procs=procs, steps=max(history)[0], env=with_gpus()) as alone:
