@@ -92,4 +92,8 @@ class Run(Job):
         (self.folder / "orders/stop").touch()
         self.finish()
         self.assert_every_share_once(SHARES)
-        return history_in(self.folder)
+        history = history_in(self.folder)
+        if self.events("resumed"):  # It may have ended before it had repeated all that was undone.
+            last = self.history()[-1]["step"]
+            return {place: digest for place, digest in history.items() if place[0] <= last}
+        return history
