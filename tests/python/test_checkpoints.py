@@ -185,9 +185,11 @@ def test_a_job_survives_the_loss_of_all_replicas_a_full_disk_and_ctrl_c(tmp_path
         hook = "from roost.ft import _checkpoint_files as f; "
         run.order("any", "saving", hook + "f.publish_if_whole = lambda *_: wait_at('writing')")
         run.wait_for((tmp_path / "writing").exists, "it was writing")
-        run.wait_for_steps(3)
-        whole = run.events("checkpoint")[-1]["step"]
-        assert kill_all(run) == whole
+        # On a busy machine it gets that far only when the next checkpoint holds training up.
+        [draft] = (run.out / "checkpoints").glob("draft-[1-9]*")
+        stuck = int(draft.name.split("-")[1])
+        run.wait_for(lambda: run.events("step", step=stuck + 3), "training went on")
+        assert kill_all(run) == stuck - 10
 
         for pid in run.pids().values():
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))

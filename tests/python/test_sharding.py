@@ -49,7 +49,7 @@ def test_sharded_replicas_restart_as_a_whole_and_keep_the_bits(tmp_path):
         os.kill(run.pid(replica=0, rank=1), signal.SIGTERM)
         run.wait_for(lambda: run.events("left", replica=0), "the leader left")
         last = max(step["step"] for step in run.history() if 0 in step["replicas"])
-        assert run.events("checkpoint", step=last)
+        assert run.events("checkpoint")[-1]["step"] >= last  # The next leader may overtake it.
         history = run.stop()
     assert len(run.events("fault")) == faults
 
