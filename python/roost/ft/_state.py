@@ -182,6 +182,7 @@ class RegisteredState:
                 )
         self._weights: Mapping[str, Any] = {}
         self._buffers: dict[str, tuple[torch.Tensor, int]] = {}
+        self._wide_norms: list[_NormBase] = []
 
     def snapshot(self) -> Snapshot:
         self._weights = self.model.state_dict()
@@ -191,6 +192,8 @@ class RegisteredState:
             for name, buffer in self.model.named_buffers()
             if not small or local_part(buffer).data_ptr() not in small
         }
+        large = {id(buffer) for buffer, _ in self._buffers.values()}
+        self._wide_norms = [norm for norm in self._norms if id(norm.running_mean) in large]
         contents = {name: _contents_of(value) for name, value in self.objects.items()}
         return Snapshot((self._weights, contents, self.own), never_aliased=small)
 
@@ -205,7 +208,7 @@ class RegisteredState:
     def check_unchanged(self, snapshot: Snapshot) -> None:
         """Call before the step commits, so that a mistake shows at once and not at a fault."""
         # Batch norm's kernels leave the version of its statistics as it is.
-        unseen = {id(norm.running_mean) for norm in self._norms if norm.training}
+        unseen = {id(norm.running_mean) for norm in self._wide_norms if norm.training}
         changed = {
             name: buffer
             for name, (buffer, version) in self._buffers.items()
