@@ -156,9 +156,7 @@ def test_strangers_and_a_dead_controller_do_not_stop_a_detached_job(tmp_path):
 
         # Its machine loses power, so nobody is told.
         with network.cut(network.controller):
-            for process in run.processes():
-                process.kill()
-            run.process.wait()
+            run.kill()
             logged = len(run.events("step"))
             os.kill(run.pid("lighthouse"), signal.SIGKILL)
             wait_for_steps_unlogged(5)

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import secrets
+import signal
 import subprocess
 import sys
 import time
@@ -20,10 +21,13 @@ PATIENCE = 120  # Only a failing test waits this long.
 
 def wait_for(condition, what="the condition", patience=PATIENCE):
     deadline = time.monotonic() + patience
-    while not (result := condition()):
+    while True:
+        # A process may end between being listed and being looked at.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if result := condition():
+                return result
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.005)
-    return result
 
 
 def is_running(pid):
@@ -31,6 +35,15 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def kill_at_once(pids):
+    """They are stopped first, so that none outlives another for long enough to act on it."""
+    pids = list(pids)
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):  # The kernel ends some with their parent.
+                os.kill(pid, number)
 
 
 class Command:
@@ -74,14 +87,20 @@ class Command:
         assert not self.processes()
         return self
 
+    def kill(self):
+        def none_was_left():  # One may have been started since the last look.
+            pids = [process.pid for process in self.processes()]
+            kill_at_once(pids)
+            return not pids
+
+        wait_for(none_was_left, "its processes to end")
+        self.process.wait()
+
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        self.process.wait()
+        self.kill()
 
 
 class Job(Command):

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import roost
 from obedience import SCRIPT, Run, alone
 from roost.ft import Checkpoints, DiLoCo, MismatchError, Replica, StateLostError
-from support import Job, wait_for
+from support import Job, kill_at_once, wait_for
 
 
 def train(folder, total, lr=0.1, any_platform=False, **options):
@@ -166,10 +166,7 @@ def test_two_jobs_cannot_share_a_folder(tmp_path):
 
 def kill_all(run):
     resumes = len(run.events("resumed"))
-    pids = run.pids().values()
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in pids:
-            os.kill(pid, number)
+    kill_at_once(run.pids().values())
     run.wait_for(lambda: len(run.events("resumed")) > resumes, "it resumed")
     run.wait_until_whole(run.replicas)
     return run.events("resumed")[-1]["step"]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from roost.ft import DiLoCo, LocalSGD, Replica
-from support import Job
+from support import Job, kill_at_once
 
 SCRIPT = Path(__file__).parent / "scripts/diloco.py"
 REFERENCE = {
@@ -122,8 +122,7 @@ def test_every_share_counts_once_through_kills_slow_healing_and_a_resume(tmp_pat
             job.wait_for(lambda count=count: len(job.events("healed")) == count, "it healed")
         job.wait_until_whole(3)
         job.wait_for(lambda: job.events("checkpoint"), "a checkpoint")
-        for pid in [job.pid(replica=replica) for replica in range(3)]:
-            os.kill(pid, signal.SIGKILL)
+        kill_at_once(job.pid(replica=replica) for replica in range(3))
         job.wait_for(lambda: job.events("resumed"), "it resumed")
         job.wait_until_whole(3)
         (tmp_path / "stop").touch()

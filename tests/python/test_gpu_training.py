@@ -11,7 +11,7 @@ import torch
 from gpus import IS_REAL, only_the_double, with_gpus
 from obedience import Run
 from roost import _compat
-from support import Command, Job
+from support import Command, Job, kill_at_once
 from torchft_support import Hashes
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -35,8 +35,7 @@ def test_the_bits_survive_kills_and_a_resume(tmp_path):
             with run.recovering(1):
                 run.order(2, phase, statement)
         run.wait_for(lambda: run.events("checkpoint"), "a checkpoint")
-        for pid in run.pids().values():
-            os.kill(pid, signal.SIGKILL)
+        kill_at_once(run.pids().values())
         run.wait_for(lambda: run.events("resumed"), "it resumed")
         run.wait_until_whole(3)
         history = run.stop()
