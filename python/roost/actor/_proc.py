@@ -185,11 +185,13 @@ class _ProcServer:
             if time.monotonic() - self._last_interrupt < _QUIET_SECONDS:
                 return
             self._last_interrupt = time.monotonic()
+            # Asked first, so that a notebook's cell that is run after the report is left alone.
+            is_interruptible = callable(signal.getsignal(signal.SIGINT))
             self._print(f"Unhandled failure. {failure.report()}")
             if not isinstance(error, SystemExit):
                 self._print(format_traceback(error))
             if threading.main_thread().is_alive():
-                _interrupt_main_thread()
+                _interrupt_main_thread(is_interruptible)
             else:
                 _core.fail_at_exit()
 
@@ -211,9 +213,9 @@ def _follows_from_a_stop(failure: MeshFailure) -> bool:
     )
 
 
-def _interrupt_main_thread() -> None:
+def _interrupt_main_thread(is_interruptible: bool) -> None:
     main = threading.main_thread().ident
-    if main is not None and callable(signal.getsignal(signal.SIGINT)):
+    if main is not None and is_interruptible:
         signal.pthread_kill(main, signal.SIGINT)
     elif "ipykernel" not in sys.modules:  # A notebook ignores the signal between cells.
         shut_down()
