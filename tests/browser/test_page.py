@@ -60,6 +60,9 @@ class Page:
         actions.move_by_offset(pixels // 2, 0).release().perform()
 
     def double_click(self, chart):
+        # Plotly times clicks as it handles them, and a busy machine may take long over two.
+        target = f"document.querySelector({chart!r})"
+        self.value(f"{target}._mouseDownTime = 0, {target}._context.doubleClickDelay = 60000")
         webdriver.ActionChains(self.driver).double_click(self.find(f"{chart} .nsewdrag")).perform()
 
     def requests(self):

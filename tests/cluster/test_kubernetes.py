@@ -196,7 +196,7 @@ def test_hosts_are_replaced_and_the_job_goes_away_with_the_last(space, monkeypat
     poll(lambda: "didn't match Pod's node affinity" in job._roll().reason, "it avoided the node")
     first = successor(0, deleted)
     assert job._roll().hosts == [first, second, None]
-    assert space.get("jobs")[0]["status"]["failedIndexes"] == "2"
+    poll(lambda: space.get("jobs")[0]["status"].get("failedIndexes") == "2", "it was given up")
 
     space.kubectl("delete", "jobs", "-l", "roost/rank=2")
     for host in (first, second):

@@ -32,7 +32,6 @@ def test_hosts_without_a_shared_folder_come_and_go_and_the_bits_stay(tmp_path):
                 assert "[fd77::1]" in first.run("ss", "-Htn")
 
                 workers.commands[second.name].process.terminate()
-                workers.commands[second.name].finish()
                 job.wait_for(lambda: job.events("healed"), "it moved to the spare")
                 assert workers.of(job, replica=1) is spare
                 assert [left["replica"] for left in job.events("left")] == [1]
@@ -49,7 +48,10 @@ def test_hosts_without_a_shared_folder_come_and_go_and_the_bits_stay(tmp_path):
                 last = job.history()[-1]["step"]
                 assert job.events("checkpoint")[-1]["step"] == last
                 assert f"resumes from step {last}" in job.stderr
-                workers.commands[first.name].finish()
+                assert [lost["host"] for lost in job.events("fault", role="host")] == [spare.name]
+                # Only now, since they leave by the clock, and the steps might run out meanwhile.
+                for machine in (first, second):
+                    workers.commands[machine.name].finish()
 
             workers.start(*network.machines)
             with train() as job:

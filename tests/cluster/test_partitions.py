@@ -163,16 +163,16 @@ def test_strangers_and_a_dead_controller_do_not_stop_a_detached_job(tmp_path):
             os.kill(run.pid(replica=1), signal.SIGSTOP)
             wait_for(lambda: not is_running(run.pid(replica=1)), "the frozen one was replaced")
             wait_for_steps_unlogged(150)
+        wait_for(lambda: roost(run, "status").count("at step") == 3, "the new one healed")
+        assert "without a controller" in roost(run, "status")
         assert len(run.events("step")) == logged
-        status = roost(run, "status")
-        assert "without a controller" in status
-        assert status.count("at step") == 3
         with Run(tmp_path, 3, *QUICK, "--detach", *workers.flag(), env=workers.env) as again:
             assert "roost attach" in again.finish(2).stderr
 
         with Command(tmp_path, "-m", "roost", "attach", run.out) as attached:
             run.process = attached.process
             run.wait_for(lambda: len(run.events("step")) > logged + 155, "the gap was filled")
+            run.wait_for(lambda: run.events("healed"), "the healing was logged")
             faults = [(fault["role"], fault["kind"]) for fault in run.events("fault")]
             assert faults == [("lighthouse", "crash"), ("trainer", "silent")]
             assert [healed["replica"] for healed in run.events("healed")] == [1]

@@ -310,9 +310,10 @@ def test_hosts_end_when_no_controller_has_come_for_the_idle_time(cloud):
     job = quick_job({"hosts": 1}, idle_minutes_to_autostop=3, down_on_autostop=False)
     job.apply()
     (node,) = cloud.cluster.nodes
-    wait_for(lambda: node.listens(job._port))
+    folder = node.path(cloud.home / ".roost" / job.cluster_name)
+    wait_for((folder / "m0.address").exists, "the host had started")
     assert cloud.orders[0]["resources"]["autostop"] == {"idle_minutes": 3, "down": False}
-    os.utime(node.path(cloud.home / ".roost" / job.cluster_name / "m0.seen"), (0, 0))
+    os.utime(folder / "m0.seen", (0, 0))
     wait_for(lambda: cloud.cluster.status == "SUCCEEDED")
     job.kill()
 

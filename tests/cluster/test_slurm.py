@@ -488,7 +488,8 @@ def test_training_in_the_users_own_batch_job_outlives_the_time_limit(tmp_path):
     poll(lambda: events("host_notice"), "the notice came")
     run("scontrol", "update", f"job={own}", "TimeLimit=60")
     [resumed] = poll(lambda: events("resumed"), "it resumed")
-    assert resumed["step"] == events("checkpoint")[-1]["step"] > 0
+    saved = [each["step"] for each in events("checkpoint") if each["time"] < resumed["time"]]
+    assert resumed["step"] == saved[-1] > 0
     assert (of_job(sibling, "State"), of_job(sibling, "RestartCnt")) == ("RUNNING", "0")
     run("scancel", sibling)
     (tmp_path / "orders/stop").touch()

@@ -23,7 +23,7 @@ def order(folder, replica, phase, statement):
 def history_in(folder):
     """The hash of each rank at each step, which must be the same whoever logged it."""
     history = {}
-    for line in (folder / "hashes").read_text().splitlines():
+    for line in (folder / "hashes").read_text().split("\n")[:-1]:  # The last may be half there.
         step, rank, digest = line.split()
         place = int(step), int(rank)
         assert history.setdefault(place, digest) == digest, f"replicas differ at {place}"

@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import functools
+import io
 import json
 import os
 import re
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -30,11 +32,30 @@ def wait_for(condition, what="the condition", patience=PATIENCE):
         time.sleep(0.005)
 
 
+@contextlib.contextmanager
+def printing(*texts, to="stderr"):
+    """Ends once they are printed. Polling `capsys` would lose what a thread prints meanwhile."""
+    redirect = {"stdout": contextlib.redirect_stdout, "stderr": contextlib.redirect_stderr}[to]
+    with redirect(io.StringIO()) as said:
+        yield
+        wait_for(lambda: all(text in said.getvalue() for text in texts), f"{texts} to be printed")
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def free_port(host="127.0.0.1"):
+    """For a minute the kernel gives it only to one who asks by number, with SO_REUSEADDR."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as server:
+        port = server.getsockname()[1]
+        with socket.create_connection((host, port)):
+            server.accept()[0].close()  # The end that closes first stays in TIME_WAIT.
+    return port
 
 
 def kill_at_once(pids):
@@ -94,6 +115,7 @@ class Command:
             return not pids
 
         wait_for(none_was_left, "its processes to end")
+        self.process.kill()  # In the middle of an exec it shows no mark.
         self.process.wait()
 
     def __enter__(self):

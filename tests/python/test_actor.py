@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 
+import psutil
 import pytest
 
 from actors import Worker
@@ -148,6 +149,7 @@ def test_a_fast_sender_waits_for_a_slow_actor(spawn_procs):
     worker = spawn_procs().spawn("slow", Worker)
     pid = worker.run.call_one(os.getpid).get()
     os.kill(pid, signal.SIGSTOP)
+    wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
     sent = []
 
     def flood():

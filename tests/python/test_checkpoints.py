@@ -188,10 +188,13 @@ def test_a_job_survives_the_loss_of_all_replicas_a_full_disk_and_ctrl_c(tmp_path
         run.wait_for(lambda: run.events("step", step=stuck + 3), "training went on")
         assert kill_all(run) == stuck - 10
 
+        # The limit is not meant for this log, which the trainers open anew at each step.
+        os.link(tmp_path / "hashes", tmp_path / "earlier")
+        (tmp_path / "nowhere").symlink_to(os.devnull)
+        (tmp_path / "nowhere").replace(tmp_path / "hashes")
+        run.wait_until_whole(3)  # Now none has the old one open.
         for pid in run.pids().values():
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
-        (tmp_path / "hashes").rename(tmp_path / "earlier")
-        (tmp_path / "hashes").symlink_to(os.devnull)
         run.wait_for(lambda: run.events("checkpoint_unwritten"), "a write failed")
         run.wait_for_steps(3)
         whole = run.events("checkpoint")[-1]["step"]

@@ -29,7 +29,7 @@ from roost.actor import (
 )
 from roost.config import configured
 from roost.spmd import SPMDActor
-from support import PATIENCE, REPOSITORY, Command, is_running, wait_for
+from support import PATIENCE, REPOSITORY, Command, free_port, is_running, printing, wait_for
 
 pytestmark = pytest.mark.usefixtures("unowned")
 
@@ -37,9 +37,7 @@ SERVE = "import sys, roost.actor as a; a.run_worker_loop_forever(address=sys.arg
 
 
 def free_address(host="127.0.0.1"):
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        probe.bind((host, 0))
-        return f"tcp://{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
+    return f"tcp://{f'[{host}]' if ':' in host else host}:{free_port(host)}"
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +65,7 @@ def agent_of(worker):
     return next(process for process in worker.processes() if process.name() == "roost-host")
 
 
-def test_procs_on_several_hosts_reach_each_other_and_the_controller(start_worker, tmp_path, capsys):
+def test_procs_on_several_hosts_reach_each_other_and_the_controller(start_worker, tmp_path):
     addresses = [free_address(), free_address("127.0.0.2"), f"ipc://{tmp_path}/socket"]
     hosts = attach_to_workers(workers=addresses)  # Before they run.
     commands = [start_worker(address) for address in addresses]
@@ -86,13 +84,11 @@ def test_procs_on_several_hosts_reach_each_other_and_the_controller(start_worker
         workers.slice(hosts=(current_rank()["hosts"] + 1) % 3).add.broadcast(1)
         return local.add.call_one(1).get()
 
-    assert sorted(workers.run.call(visit, np.ones(1 << 19)).get().values()) == [1, 2, 3, 4, 5, 6]
+    with printing("] hello from afar", to="stdout"):
+        answers = workers.run.call(visit, np.ones(1 << 19)).get()
+    assert sorted(answers.values()) == [1, 2, 3, 4, 5, 6]
     assert sum(inbox.recv().get().sum() for _ in range(6)) == 15 << 19
     wait_for(lambda: list(workers.add.call(0).get().values()) == [2] * 6)
-    printed = []
-    wait_for(
-        lambda: printed.append(capsys.readouterr().out) or "] hello from afar" in "".join(printed)
-    )
 
     near.stop().get()
     hosts.shutdown().get()

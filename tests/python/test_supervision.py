@@ -23,7 +23,7 @@ from roost.actor import (
     this_proc,
 )
 from roost.config import configured
-from support import PATIENCE, is_running, wait_for
+from support import PATIENCE, is_running, printing, wait_for
 
 pytestmark = pytest.mark.usefixtures("unowned")
 
@@ -147,27 +147,32 @@ def test_a_supervisor_that_raises_fails(spawn_procs, unowned):
     assert cause.index("SystemExit") < cause.index("OSError: clumsy")
 
 
-def test_a_stop_drains_and_cleans_up_from_the_leaves(spawn_procs):
-    port, inbox = Channel.open()
-    parent = spawn_procs().spawn("parent", Tidy, port, "parent", depth=2)
+def test_a_stop_drains_and_cleans_up_from_the_leaves(spawn_procs, tmp_path):
+    class Notes:  # A port keeps the order of each sender only.
+        def send(self, note):
+            with (tmp_path / "notes").open("a") as file:
+                print(note, file=file)
+
+    parent = spawn_procs().spawn("parent", Tidy, Notes(), "parent", depth=2)
     last = parent.add.call_one(1)
     parent.stop().get()
     assert last.get() == 1
     names = ["parent's child's child", "parent's child", "parent"]
-    assert [inbox.recv().get() for _ in names] == [(name, None) for name in names]
+    assert (tmp_path / "notes").read_text().splitlines() == [str((name, None)) for name in names]
 
 
 @pytest.mark.parametrize("cls", [Tidy, AsyncTidy])
 def test_cleanup_gets_the_exception_and_can_fail_itself(spawn_procs, unowned, cls):
     port, inbox = Channel.open()
+    patient = spawn_procs()
     with configured(cleanup_timeout="1s"):
-        procs = spawn_procs()
-    procs.spawn("a", cls, port, "failed").run.broadcast(throw, OSError("why"))
+        hasty = spawn_procs()
+    patient.spawn("a", cls, port, "failed").run.broadcast(throw, OSError("why"))
     assert repr(inbox.recv().get()) == "('failed', OSError('why'))"
     assert "why" in unowned.get(timeout=PATIENCE).cause
-    for on_cleanup, cause in [
-        (lambda: 1 / 0, "its __cleanup__ raised"),
-        (lambda: threading.Event().wait(), "longer than the limit of 1 s"),
+    for procs, on_cleanup, cause in [
+        (patient, lambda: 1 / 0, "its __cleanup__ raised"),
+        (hasty, lambda: threading.Event().wait(), "longer than the limit of 1 s"),
     ]:
         procs.spawn("b", cls, port, "stopped", on_cleanup).stop().get()
         assert inbox.recv().get() == ("stopped", None)
@@ -230,14 +235,12 @@ def test_spawning_on_dead_procs_fails_at_once(spawn_procs, unowned):
 
 
 @pytest.mark.parametrize("cls", [Worker, AsyncWorker])
-def test_actors_that_wait_for_each_other_are_named(spawn_procs, capsys, cls):
+def test_actors_that_wait_for_each_other_are_named(spawn_procs, cls):
     procs = spawn_procs({"n": 2})
     left, right = procs.slice(n=0).spawn("left", cls), procs.slice(n=1).spawn("right", cls)
     wait = (lambda future: future.get()) if cls is Worker else (lambda future: future)
-    left.run.broadcast(lambda: wait(right.run.call_one(lambda: wait(left.run.call_one(int)))))
-    printed = []
-    wait_for(lambda: printed.append(capsys.readouterr().err) or "deadlock" in "".join(printed))
-    assert "left[0] -> right[0]" in "".join(printed)
+    with printing("deadlock", "left[0] -> right[0]"):
+        left.run.broadcast(lambda: wait(right.run.call_one(lambda: wait(left.run.call_one(int)))))
 
 
 def test_senders_that_wait_for_each_others_mailboxes_get_an_error(spawn_procs):

@@ -18,7 +18,7 @@ import roost
 from roost import RemoteException, Stream, fetch_shard, inspect, remote
 from roost.actor import Actor, ActorError, Restart, SupervisionError, current_rank, endpoint
 from roost.tensor import replicate, shard
-from support import PATIENCE, REPOSITORY, Command, wait_for
+from support import PATIENCE, REPOSITORY, Command, printing, wait_for
 from tensor_support import everywhere, others, procs, spawn  # noqa: F401
 
 # ruff: noqa: F811
@@ -117,7 +117,7 @@ def test_an_error_spoils_only_what_depends_on_it(procs, others):
     assert listed(good.reduce("tp")) == [[3]] * 6
 
 
-def test_remote_functions(procs, capfd):
+def test_remote_functions(procs):
     @remote(propagate=lambda x, options: (x.new_empty(2, 3).t(), "fixed"))
     def widen(x, options):
         return torch.stack([x, options["other"] + current_rank()["tp"]], 1), None
@@ -149,9 +149,8 @@ def test_remote_functions(procs, capfd):
         remote(fail, propagate=lambda x: x.zero_())(x)
         with pytest.raises(RemoteException, match="no such corpus"):
             inspect(x)
-        remote(fail, propagate="inspect")(None)
-    said = []
-    wait_for(lambda: said.append(capfd.readouterr().err) or "no such corpus" in "".join(said))
+        with printing("no such corpus"):
+            remote(fail, propagate="inspect")(None)
 
 
 def test_a_cached_call_and_operations_do_not_wait_and_drops_free_memory(others, tmp_path):

@@ -21,7 +21,7 @@ from roost.train._model import fill, hollow_model
 from roost.train._presets import PRESETS, count_parameters
 from roost.train._sources import preset_source
 from roost.train._tokenizers import load_tokenizer
-from support import Command, Job, wait_for
+from support import Command, Job, kill_at_once, wait_for
 
 SMALL = ("--steps", 200, "--seq-len", 48, "--share-size", 1, "--silence-timeout", 60)
 ENDLESS = ("--steps", 10**9, "--seq-len", 16, "--checkpoint-every", 0)
@@ -99,7 +99,7 @@ def test_an_interrupted_run_resumes_on_other_replicas_and_is_verified(tmp_path, 
     with Job(tmp_path, "train", *SMALL, "--replicas", 3, "--eval-every", 30) as job:
         # The replica that saves dies at it, and another does it.
         job.wait_for(lambda: job.events("step", step=200), "the last step")
-        os.kill(job.pid(replica=0), signal.SIGKILL)
+        kill_at_once([job.pid(replica=0)])
         assert weights(job.finish()) == weights(reference)
     assert 20 <= job.events("resumed")[0]["step"] < 200
     job.assert_every_share_once(8)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import threading
 
 import pytest
@@ -13,7 +12,7 @@ from roost.actor import Actor, ActorError, endpoint
 from roost.spmd import setup_torch_elastic_env
 from roost.tensor import Sharded, Weights, shard
 from roost.tensor._versions import Entry, Offer, Versions
-from support import PATIENCE
+from support import PATIENCE, free_port
 from tensor_support import others, spawn  # noqa: F401
 
 # ruff: noqa: F811
@@ -77,11 +76,6 @@ def trainers():
     setup_torch_elastic_env(mesh, "127.0.0.1", free_port())
     yield mesh, mesh.spawn("trainers", Trainer)
     mesh.stop().get(PATIENCE)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_to_and_from_dtensor(trainers):

@@ -253,7 +253,8 @@ BOOST_AUTO_TEST_CASE(a_stop_ends_a_set_up_or_a_move_that_hangs, *with_double()) 
       start();
       await([&] { return reached.count() >= 3; });
       stop.request_stop();
-      BOOST_CHECK(all_fail_with(Fault::aborted) && aborts.count() == 3);
+      BOOST_CHECK(all_fail_with(Fault::aborted));
+      await([&] { return aborts.count() == 3; });  // They run on threads of their own.
     }
     enter(3);
     BOOST_CHECK(sum());
