@@ -1,5 +1,6 @@
 """Runs the configs in experiments/, and plots one run against another."""
 
+import math
 import shutil
 
 import matplotlib.pyplot as plt
@@ -57,8 +58,18 @@ class Trial(FollowedLog, Job):
     def taking_part(self):
         return [len(step["replicas"]) for step in self.history()]
 
+    def shares_of_the_last_lost(self):
+        """Of the replicas that were lost after the last sync but one. No step is left for them."""
+        settings, steps = self.settings, self.history()
+        length = 1 if settings["sync"] == "step" else settings["sync_every"]
+        before = steps[-length - 1]
+        faults = self.events("fault", role="trainer")
+        struck = {fault["replica"] for fault in faults if fault["time"] > before["time"]}
+        lost = struck.union(before["replicas"]) - set(steps[-1]["replicas"])
+        return len(lost) * length * math.ceil(settings["shares"] / settings["replicas"])
+
     def assert_whole(self):
-        self.assert_every_share_once(self.settings["shares"])
+        self.assert_every_share_once(self.settings["shares"], self.shares_of_the_last_lost())
         assert len(self.events("run_started")) == 1
         assert not self.events("resumed")
 

@@ -173,7 +173,7 @@ class Job(Command):
     def pid(self, role="trainer", **fields):
         return self.events("proc_started", role=role, **fields)[-1]["pid"]
 
-    def assert_every_share_once(self, shares):
+    def assert_every_share_once(self, shares, still_queued=0):
         steps = self.history()
         assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
         trained = collections.Counter(n for step in steps for n in step["shares"])
@@ -181,7 +181,8 @@ class Job(Command):
         started = self.events("run_started")[0]
         if started["batch"] != "elastic" and started["sync"] in (None, "step"):
             assert [n for step in steps for n in step["shares"]] == list(range(len(steps) * shares))
-        assert sorted(trained.elements()) == list(range(len(trained)))
+        assert set(trained.values()) <= {0, 1}
+        assert max(trained) + 1 - trained.total() <= still_queued
 
 
 class FollowedLog:
