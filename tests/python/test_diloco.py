@@ -88,7 +88,7 @@ STREAMING = ("--sync-every", 6, "--sync-fragments", 2, "--sync-delay", 2, "--syn
     ("flags", "sync", "fragments", "total", "tolerance"),
     [
         (("diloco", *STREAMING), DiLoCo(6, 2, delay=2, alpha=0.25), HALVES, 18, 1e-6),
-        (("localsgd", "--sync-every", 4, "--sync-quantize"), LocalSGD(4), WHOLE, 10, 1e-3),
+        (("localsgd", "--sync-every", 4, "--sync-quantize"), LocalSGD(4), WHOLE, 10, 5e-4),
     ],
     ids=["streaming", "quantized"],
 )

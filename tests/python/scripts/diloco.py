@@ -19,7 +19,8 @@ def build():
     # The middle weight is larger than a bucket, and than several chunks of the all-reduce.
     sizes = [(6, 600), (600, 600), (600, 1)]
     model = torch.nn.Sequential(*(torch.nn.Linear(n, m) for n, m in sizes)).to(DEVICE)
-    return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5)
+    # Faults decide who trains what, and at five times this rate some outcomes diverge.
+    return model, torch.optim.SGD(model.parameters(), lr=0.002, momentum=0.5)
 
 
 def loss_of(model, number):
