@@ -61,8 +61,10 @@ class Page:
 
     def double_click(self, chart):
         # Plotly times clicks as it handles them, and a busy machine may take long over two.
+        # It reads the limit when it draws.
         target = f"document.querySelector({chart!r})"
         self.value(f"{target}._mouseDownTime = 0, {target}._context.doubleClickDelay = 60000")
+        self.value(f"Plotly.redraw({target}).then(() => null)")
         webdriver.ActionChains(self.driver).double_click(self.find(f"{chart} .nsewdrag")).perform()
 
     def requests(self):
