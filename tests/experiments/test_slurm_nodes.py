@@ -40,9 +40,9 @@ def test_diloco_loses_nothing_at_equal_tokens(folder):
     matched = without_faults(round(shares / steps), steps)
     plot("slurm-diloco", "16 SLURM nodes under DiLoCo; collectives fail", faulty, full, matched)
     over_full, over_matched = compare(faulty, full), compare(faulty, matched)
+    assert_as_published(faulty)
     assert over_full < 0.02
     assert abs(over_matched) < 0.02
-    assert_as_published(faulty)
 
 
 def test_exact_batches_end_with_the_same_weights(folder):

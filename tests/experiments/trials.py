@@ -58,10 +58,12 @@ class Trial(FollowedLog, Job):
     def taking_part(self):
         return [len(step["replicas"]) for step in self.history()]
 
+    def steps_in_a_round(self):
+        return 1 if self.settings["sync"] == "step" else self.settings["sync_every"]
+
     def shares_of_the_last_lost(self):
         """Of the replicas that were lost after the last sync but one. No step is left for them."""
-        settings, steps = self.settings, self.history()
-        length = 1 if settings["sync"] == "step" else settings["sync_every"]
+        settings, steps, length = self.settings, self.history(), self.steps_in_a_round()
         before = steps[-length - 1]
         faults = self.events("fault", role="trainer")
         struck = {fault["replica"] for fault in faults if fault["time"] > before["time"]}
@@ -69,7 +71,11 @@ class Trial(FollowedLog, Job):
         return len(lost) * length * math.ceil(settings["shares"] / settings["replicas"])
 
     def assert_whole(self):
-        self.assert_every_share_once(self.settings["shares"], self.shares_of_the_last_lost())
+        self.assert_every_share_once(
+            self.settings["shares"],
+            still_queued=self.shares_of_the_last_lost(),
+            queued_within=4 * self.steps_in_a_round(),  # A share may be lost in several rounds.
+        )
         assert len(self.events("run_started")) == 1
         assert not self.events("resumed")
 

@@ -173,7 +173,8 @@ class Job(Command):
     def pid(self, role="trainer", **fields):
         return self.events("proc_started", role=role, **fields)[-1]["pid"]
 
-    def assert_every_share_once(self, shares, still_queued=0):
+    def assert_every_share_once(self, shares, still_queued=0, queued_within=1):
+        """Up to `still_queued` may be missing, if none is older than those of the last steps."""
         steps = self.history()
         assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
         trained = collections.Counter(n for step in steps for n in step["shares"])
@@ -182,7 +183,10 @@ class Job(Command):
         if started["batch"] != "elastic" and started["sync"] in (None, "step"):
             assert [n for step in steps for n in step["shares"]] == list(range(len(steps) * shares))
         assert set(trained.values()) <= {0, 1}
-        assert max(trained) + 1 - trained.total() <= still_queued
+        missing = [n for n in range(max(trained) + 1) if not trained[n]]
+        assert len(missing) <= still_queued
+        if missing:
+            assert missing[0] >= min(n for step in steps[-queued_within:] for n in step["shares"])
 
 
 class FollowedLog:

@@ -97,7 +97,7 @@ def test_an_interrupted_run_resumes_on_other_replicas_and_is_verified(tmp_path, 
     with Job(tmp_path, "train", *SMALL, "--lr", 0.1) as other:
         assert "holds another run, with --lr 0.003, not 0.1" in other.finish(2).stderr
     with Job(tmp_path, "train", *SMALL, "--replicas", 3, "--eval-every", 30) as job:
-        # The replica that saves dies at it, and another does it.
+        # The replica that saves dies at it, and another does it, unless the kill comes too late.
         job.wait_for(lambda: job.events("step", step=200), "the last step")
         kill_at_once([job.pid(replica=0)])
         assert weights(job.finish()) == weights(reference)
