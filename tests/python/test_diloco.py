@@ -121,7 +121,12 @@ def test_every_share_counts_once_through_kills_slow_healing_and_a_resume(tmp_pat
             os.kill(job.pid(replica=replica), signal.SIGKILL)
             job.wait_for(lambda count=count: len(job.events("healed")) == count, "it healed")
         job.wait_until_whole(3)
-        job.wait_for(lambda: job.events("checkpoint"), "a checkpoint")
+        # The writer of an earlier one may have just joined, and have no work of its own to keep.
+        whole = job.history()[-1]["step"]
+        job.wait_for(
+            lambda: any(each["step"] > whole + 6 for each in job.events("checkpoint")),
+            "a checkpoint of steps that all took part in",
+        )
         kill_at_once(job.pid(replica=replica) for replica in range(3))
         job.wait_for(lambda: job.events("resumed"), "it resumed")
         job.wait_until_whole(3)
