@@ -7,7 +7,7 @@ from machines import Network
 from workers import Workers, wait_for_step
 
 from obedience import Run, history_in
-from support import Command, Job, wait_for
+from support import Command, Job
 
 TINY = ("--steps", 260, "--seq-len", 8, "--shares", 2, "--share-size", 1)
 
@@ -24,6 +24,9 @@ def test_hosts_without_a_shared_folder_come_and_go_and_the_bits_stay(tmp_path):
 
             def train():
                 return Job(tmp_path, "train", *flags, out="runs/run", env=workers.env)
+
+            def mirrors():
+                return list((tmp_path / "tmp").glob("roost-mirror-*"))
 
             first, second, spare = network.machines
             with train() as job:
@@ -45,6 +48,7 @@ def test_hosts_without_a_shared_folder_come_and_go_and_the_bits_stay(tmp_path):
 
                 workers.commands[first.name].process.terminate()
                 job.finish(143)
+                assert len(mirrors()) == 1  # That of the spare, which was killed.
                 last = job.history()[-1]["step"]
                 assert job.events("checkpoint")[-1]["step"] == last
                 assert f"resumes from step {last}" in job.stderr
@@ -58,11 +62,29 @@ def test_hosts_without_a_shared_folder_come_and_go_and_the_bits_stay(tmp_path):
                 job.finish()
             assert [resumed["step"] for resumed in job.events("resumed")] == [last]
             assert len(list((job.out / "checkpoints").iterdir())) == 3
-            wait_for(lambda: not list((tmp_path / "tmp").glob("roost-mirror-*")))
+            assert not mirrors()
     with Job(tmp_path, "train", *TINY, "--replicas", 1, out="local") as local:
         local.finish()
     weights = [(each.out / "model/model.safetensors").read_bytes() for each in (job, local)]
     assert weights[0] == weights[1]
+
+
+def test_the_last_host_to_leave_on_notice_has_time_to_remove_its_mirror(tmp_path):
+    (runs := tmp_path / "runs").mkdir()
+    with Network(1) as network:
+        (machine,) = network.machines
+        machine.hide(runs)
+        with (
+            Workers(network, tmp_path) as workers,
+            Run(tmp_path, 1, *workers.flag(), out="runs/run", env=workers.env) as run,
+        ):
+            run.wait_until_whole(1)
+            (mirror,) = (tmp_path / "tmp").glob("roost-mirror-*")
+            for number in range(3000):  # They take as long to remove as a large checkpoint.
+                (mirror / "run/work" / str(number)).mkdir()
+            workers.commands[machine.name].process.terminate()
+            run.finish(143)
+            assert not mirror.exists()
 
 
 def test_a_failing_host_is_set_aside_and_too_few_hosts_end_in_a_checkpoint(tmp_path):

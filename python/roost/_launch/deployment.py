@@ -89,6 +89,10 @@ class Deployment:
         self._last_incarnation = 0
         self._strays: dict[str, list[Child[Any]]] = defaultdict(list)  # On hosts that were lost.
         self._must_introduce = False
+        self._tidying: list[Future[None]] = []  # The stewards of hosts that have been removed.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tidying": []}
 
     def add_own_machine(self) -> None:
         address, hostname = process().core.host, socket.gethostname()
@@ -107,7 +111,10 @@ class Deployment:
         del self.outposts[address]
         self.placement.close(address)
         if outpost.steward is not None:
-            self._dismiss(self.posts[outpost.steward.name], _TIDYING_SECONDS)
+            ending = self._dismiss(self.posts[outpost.steward.name], _TIDYING_SECONDS)
+            self._tidying = [each for each in self._tidying if each._poll() is None]
+            if not is_lost or outpost.unanswered <= 1:
+                self._tidying.append(ending)
         if not (is_lost and self._plan.settings.detach):
             self._strays.pop(address, None)
 
@@ -157,13 +164,16 @@ class Deployment:
             for replica in self.replicas.values():
                 replica.actor.find_lighthouse.broadcast(listening)
 
-    def stop_all(self) -> list[Future[None]]:
+    def stop_guests(self) -> list[Future[None]]:
+        """The replicas and the lighthouse."""
         for stray in itertools.chain.from_iterable(self._strays.values()):
             stray.stop()
-        return [
-            self._dismiss(post, _TIDYING_SECONDS if post.role == "host" else 0)
-            for post in list(self.posts.values())
-        ]
+        return [self._dismiss(post) for post in list(self.posts.values()) if post.role != "host"]
+
+    def stop_hosts(self) -> list[Future[None]]:
+        """Also gives the ends of hosts removed earlier, whose stewards die with the controller."""
+        posts = list(self.posts.values())
+        return [*self._tidying, *(self._dismiss(post, _TIDYING_SECONDS) for post in posts)]
 
     def publish(self) -> None:
         """Lets a detached job go on from here without this controller."""

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
-import shutil
 import socket
-import tempfile
 import threading
 from pathlib import Path
 
@@ -15,12 +12,12 @@ from roost._addresses import address_of_interface, is_own, join_address, numeric
 from roost._launch.files import COPY_ERRORS, FileServer, fetch, fingerprint
 from roost._launch.plan import Plan
 from roost._launch.run_folder import RunFolder
+from roost._launch.scratch import Scratch
 from roost._launch.site import Site
 from roost._launch.stewards import Headquarters, Steward, own_host
 from roost._launch.tidings import Noticed, Ready, Unfit
 from roost.actor import MeshFailure, endpoint
 
-_MIRROR_PREFIX = "roost-mirror-"
 _ANSWER_SECONDS = 300
 _SURVEY_SECONDS = 600
 _WARM_UP_SECONDS = 600
@@ -34,7 +31,7 @@ class HostActor(Steward, FileServer):
         Steward.__init__(self, name, plan, headquarters)
         FileServer.__init__(self)
         self._reached_at, self._mark = reached_at, mark
-        self._scratch: Path | None = None
+        self._scratch: Scratch | None = None
         self._has_told_of_notice = False
         self._result: Ready | Unfit | None = None
         self._is_fetching = False  # That has deadlines of its own.
@@ -63,7 +60,7 @@ class HostActor(Steward, FileServer):
 
     def __cleanup__(self, error: BaseException | None) -> None:
         if self._scratch is not None:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._scratch.remove()
 
     def _on_adopted(self) -> None:
         """The last controller may not have heard the result, or its end may have caused that."""
@@ -133,12 +130,8 @@ class HostActor(Steward, FileServer):
 
     def _own_scratch(self) -> Path:
         if self._scratch is None:
-            _sweep_abandoned_scratch()
-            self._scratch = Path(tempfile.mkdtemp(prefix=_MIRROR_PREFIX))
-            self._claim = (self._scratch / "unlocked").open("xb")
-            fcntl.flock(self._claim, fcntl.LOCK_EX)
-            (self._scratch / "unlocked").rename(self._scratch / "claim")
-        return self._scratch
+            self._scratch = Scratch()
+        return self._scratch.path
 
 
 def _fingerprint_here(path: Path) -> object:
@@ -146,12 +139,3 @@ def _fingerprint_here(path: Path) -> object:
         return fingerprint(path)
     except OSError:
         return None
-
-
-def _sweep_abandoned_scratch() -> None:
-    """A HostActor that is killed with its controller leaves its folder."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_MIRROR_PREFIX}*"):
-        with contextlib.suppress(OSError), (folder / "claim").open("r+b") as claim:
-            if folder.lstat().st_uid == os.geteuid():
-                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)

@@ -58,6 +58,7 @@ _LEAST_PATIENCE_SECONDS = 30  # A steward waits for some things itself.
 _PATIENCE_AT_START_SECONDS = 600
 _RECEIPT_SECONDS = 10
 _ROLL_CALL_SECONDS = 3
+_KILL_SECONDS = 2
 _END_SECONDS = 10
 COPY_SECONDS = 3600
 
@@ -209,9 +210,12 @@ class JobActor(JobMember):
             if outpost.steward and outpost.site and outpost.site.is_mirror and has_finished
         ]
         _trouble_with(self._courier.conclude.call_one(mirrors), time.monotonic() + COPY_SECONDS)
-        deadline = time.monotonic() + _END_SECONDS
-        for ending in self._job.stop_all():
-            _trouble_with(ending, deadline)
+        began = time.monotonic()
+        # Guests first, since one that still writes would bring a removed mirror back.
+        for ending in (guests := self._job.stop_guests()):
+            _trouble_with(ending, began + _KILL_SECONDS)
+        for ending in (*self._job.stop_hosts(), *guests):
+            _trouble_with(ending, began + _END_SECONDS)
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         if failure.mesh_name in ("depot", "courier"):
