@@ -10,6 +10,15 @@ from obedience import Run, history_in
 from support import Command, Job
 
 TINY = ("--steps", 260, "--seq-len", 8, "--shares", 2, "--share-size", 1)
+SLOW_DISK = """
+import sys, time
+
+def delay(event, arguments):
+    if event == "os.rmdir" and str(arguments[0]).endswith("slow-to-remove"):
+        time.sleep(3.2)  # More than an actor's cleanup gets by default.
+
+sys.addaudithook(delay)
+"""
 
 
 def test_hosts_without_a_shared_folder_come_and_go_and_the_bits_stay(tmp_path):
@@ -69,8 +78,11 @@ def test_hosts_without_a_shared_folder_come_and_go_and_the_bits_stay(tmp_path):
     assert weights[0] == weights[1]
 
 
-def test_the_last_host_to_leave_on_notice_has_time_to_remove_its_mirror(tmp_path):
+def test_the_last_host_to_leave_on_notice_has_time_to_remove_its_mirror(tmp_path, monkeypatch):
     (runs := tmp_path / "runs").mkdir()
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(SLOW_DISK)
+    monkeypatch.setenv("PYTHONPATH", str(site))
     with Network(1) as network:
         (machine,) = network.machines
         machine.hide(runs)
@@ -80,8 +92,7 @@ def test_the_last_host_to_leave_on_notice_has_time_to_remove_its_mirror(tmp_path
         ):
             run.wait_until_whole(1)
             (mirror,) = (tmp_path / "tmp").glob("roost-mirror-*")
-            for number in range(3000):  # They take as long to remove as a large checkpoint.
-                (mirror / "run/work" / str(number)).mkdir()
+            (mirror / "run/slow-to-remove").mkdir()
             workers.commands[machine.name].process.terminate()
             run.finish(143)
             assert not mirror.exists()

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from roost import _core
 from roost._addresses import numeric_host, split_address
 from roost._launch.events import Retired
-from roost._launch.host_actor import HostActor
+from roost._launch.host_actor import TIDYING_SECONDS, HostActor
 from roost._launch.lighthouse_actors import LighthouseKeeper
 from roost._launch.placement import Placement
 from roost._launch.plan import Plan
@@ -25,8 +25,6 @@ from roost._private_files import save_pickle
 from roost.actor import Future
 from roost.actor._runtime import process
 from roost.actor._workers import Host
-
-_TIDYING_SECONDS = 5
 
 
 @dataclass(eq=False)
@@ -60,6 +58,9 @@ class Post:
     outpost: Outpost
     replica: int | None = None
 
+    def stop(self) -> Future[None]:
+        return self.child.stop(TIDYING_SECONDS if self.role == "host" else 0)
+
 
 class Deployment:
     """A detached job keeps it in the run folder, for its next controller."""
@@ -87,7 +88,7 @@ class Deployment:
         """While all hosts have notice: those that are gone by now."""
         self._dead: dict[int, int] = {}  # An incarnation above all that a replica has had.
         self._last_incarnation = 0
-        self._strays: dict[str, list[Child[Any]]] = defaultdict(list)  # On hosts that were lost.
+        self._strays: dict[str, list[Post]] = defaultdict(list)  # On hosts that were lost.
         self._must_introduce = False
         self._tidying: list[Future[None]] = []  # The stewards of hosts that have been removed.
 
@@ -111,7 +112,7 @@ class Deployment:
         del self.outposts[address]
         self.placement.close(address)
         if outpost.steward is not None:
-            ending = self._dismiss(self.posts[outpost.steward.name], _TIDYING_SECONDS)
+            ending = self._dismiss(self.posts[outpost.steward.name])
             self._tidying = [each for each in self._tidying if each._poll() is None]
             if not is_lost or outpost.unanswered <= 1:
                 self._tidying.append(ending)
@@ -172,8 +173,7 @@ class Deployment:
 
     def stop_hosts(self) -> list[Future[None]]:
         """Also gives the ends of hosts removed earlier, whose stewards die with the controller."""
-        posts = list(self.posts.values())
-        return [*self._tidying, *(self._dismiss(post, _TIDYING_SECONDS) for post in posts)]
+        return [*self._tidying, *map(self._dismiss, list(self.posts.values()))]
 
     def publish(self) -> None:
         """Lets a detached job go on from here without this controller."""
@@ -209,12 +209,12 @@ class Deployment:
         self._must_introduce = True
         return self.posts[name]
 
-    def _dismiss(self, post: Post, timeout: float = 0) -> Future[None]:
+    def _dismiss(self, post: Post) -> Future[None]:
         del self.posts[post.child.name]
         if self._plan.settings.detach:  # The order is lost if the host turns out to be.
             strays = self._strays[post.outpost.host.address]
-            strays[:] = [*strays[-2 * self._plan.settings.replicas_per_host - 2 :], post.child]
-        return post.child.stop(timeout)
+            strays[:] = [*strays[-2 * self._plan.settings.replicas_per_host - 2 :], post]
+        return post.stop()
 
     def _next_incarnation(self) -> int:
         """By the clock, so that it also passes those that an earlier controller did not save."""

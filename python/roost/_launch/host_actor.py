@@ -17,7 +17,9 @@ from roost._launch.site import Site
 from roost._launch.stewards import Headquarters, Steward, own_host
 from roost._launch.tidings import Noticed, Ready, Unfit
 from roost.actor import MeshFailure, endpoint
+from roost.config import configure
 
+TIDYING_SECONDS = 8
 _ANSWER_SECONDS = 300
 _SURVEY_SECONDS = 600
 _WARM_UP_SECONDS = 600
@@ -30,6 +32,7 @@ class HostActor(Steward, FileServer):
         """`mark` is a file that only the run folder has."""
         Steward.__init__(self, name, plan, headquarters)
         FileServer.__init__(self)
+        configure(cleanup_timeout=f"{TIDYING_SECONDS}s")
         self._reached_at, self._mark = reached_at, mark
         self._scratch: Scratch | None = None
         self._has_told_of_notice = False

@@ -27,6 +27,7 @@ from roost._launch.events import (
     Weighed,
 )
 from roost._launch.files import COPY_ERRORS, Courier, Depot, fetch
+from roost._launch.host_actor import TIDYING_SECONDS
 from roost._launch.journal import Entry, read_journals
 from roost._launch.ladder import Ladder
 from roost._launch.plan import Plan
@@ -59,7 +60,7 @@ _PATIENCE_AT_START_SECONDS = 600
 _RECEIPT_SECONDS = 10
 _ROLL_CALL_SECONDS = 3
 _KILL_SECONDS = 2
-_END_SECONDS = 10
+_END_SECONDS = _KILL_SECONDS + TIDYING_SECONDS
 COPY_SECONDS = 3600
 
 
