@@ -94,6 +94,7 @@ struct SpawnProcs {
   bool restartable = false;
   std::optional<ProcRef> output;  // Who gets what they print. Otherwise they share the agent's.
   bool detached = false;
+  bool despite_notice = false;  // For what the host's other procs need in order to leave.
 };
 
 // The end of these procs is no fault. Those left after the grace are killed.

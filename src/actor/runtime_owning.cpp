@@ -53,7 +53,8 @@ CallPtr Runtime::start(const Blueprint& mesh, std::optional<std::uint32_t> index
                      mesh.name,
                      mesh.restart.has_value(),
                      mesh.output,
-                     mesh.detached};
+                     mesh.detached,
+                     mesh.despite_notice};
     const std::size_t count = shared && !index ? members.procs.per_host : 1;
     while (order.ranks.size() < count) order.ranks.push_back(procs.ranks.at(i++));
     router_.order(members.procs.host_of(first), std::move(order));

@@ -35,7 +35,8 @@ struct Blueprint {
   std::optional<RestartPolicy> restart;
   std::vector<Recipe> recipes;  // For procs: one for all, or one for each.
   std::optional<ProcRef> output;
-  bool detached = false;  // It outlives its owner.
+  bool detached = false;        // It outlives its owner.
+  bool despite_notice = false;  // See SpawnProcs.
 
   bool of_procs() const { return members.mailbox == proc_mailbox; }
   std::uint64_t id() const { return of_procs() ? members.procs.id : members.mailbox; }

@@ -103,7 +103,7 @@ void bind_lives(nb::class_<Runtime>& runtime) {
           "spawn",
           [](Runtime& self, ActorId owner, const Addressed& members, nb::handle body,
              std::optional<RestartPolicy> restart, std::vector<actor::Recipe> recipes,
-             const std::optional<Destination>& output, bool detached) {
+             const std::optional<Destination>& output, bool detached, bool despite_notice) {
             actor::Blueprint mesh{owner,
                                   members.letter.name,
                                   members.to,
@@ -113,10 +113,12 @@ void bind_lives(nb::class_<Runtime>& runtime) {
                                   std::move(recipes)};
             if (output) mesh.output = output->procs.at(output->ranks.at(0));
             mesh.detached = detached;
+            mesh.despite_notice = despite_notice;
             return self.spawn(std::move(mesh));
           },
           nb::arg("owner"), nb::arg("members"), nb::arg("body"), nb::arg("restart").none(),
-          nb::arg("recipes"), nb::arg("output").none(), nb::arg("detached"))
+          nb::arg("recipes"), nb::arg("output").none(), nb::arg("detached"),
+          nb::arg("despite_notice") = false)
       .def("stop_procs",
            [](Runtime& self, const Destination& procs, const std::string& reason, double grace) {
              return self.stop_procs(procs, reason, to_duration(grace));

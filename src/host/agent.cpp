@@ -127,11 +127,11 @@ void Agent::spawn(const actor::Order& order, const actor::SpawnProcs& request) {
     proc->restartable = request.restartable;
     proc->detached = request.detached;
     proc->acquaintances.insert(order.from);
-    if (worker_ && has_notice_) {
+    if (worker_ && has_notice_ && !request.despite_notice) {
       end(id, {Fate::failed, "its process could not start: its host is shutting down"});
       continue;
     }
-    ends_when_idle_ = worker_ && worker_->once_ms;
+    ends_when_idle_ = worker_ && (worker_->once_ms || has_notice_);
     proc->child = nursery_.launch({id, order.host}, request.recipe, [this, id, request] {
       std::vector<Fd> descriptors;
       const auto waiting = procs_.find(id);

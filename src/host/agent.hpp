@@ -27,8 +27,8 @@ class Agent {
   Peers& peers() { return peers_; }
   // Call at each SIGCHLD.
   void reap() { nursery_.reap(); }
-  // The machine is about to be taken away. Each proc gets SIGTERM. A worker starts no more, and
-  // ends with the last of them or after its grace.
+  // The machine is about to be taken away. Each proc gets SIGTERM. A worker starts only those
+  // that ask for it, and ends with the last of them or after its grace.
   void on_notice();
 
  private:

@@ -1,5 +1,6 @@
 """The rungs of recovery above a restart in place, on machines in network namespaces."""
 
+import functools
 import os
 import signal
 
@@ -96,6 +97,36 @@ def test_the_last_host_to_leave_on_notice_has_time_to_remove_its_mirror(tmp_path
             workers.commands[machine.name].process.terminate()
             run.finish(143)
             assert not mirror.exists()
+
+
+def test_replicas_leave_with_a_checkpoint_if_the_lighthouse_dies_when_all_have_notice(tmp_path):
+    flags = ("--spares", 1, "--checkpoint-every", 10**6)
+    with (
+        Network(2) as network,
+        Workers(network, tmp_path, "--grace", 3600) as workers,
+        Run(tmp_path, 1, *flags, *workers.flag(), env=workers.env) as run,
+    ):
+
+        def wait_for_lighthouses(count):
+            started = functools.partial(run.events, "proc_started", role="lighthouse")
+            run.wait_for(lambda: len(started()) == count, "the lighthouse started again")
+
+        first, spare = network.machines
+        run.wait_until_whole(1)
+        assert workers.of(run, "lighthouse") is spare
+        with run.waiting_at(0, "forward") as arrival:
+            arrival()
+            for count, machine in enumerate((first, spare), 1):
+                workers.commands[machine.name].process.terminate()
+                run.wait_for(lambda n=count: len(run.events("host_notice")) == n, "the notice")
+            spare.kill_processes()
+            wait_for_lighthouses(2)
+            assert workers.of(run, "lighthouse") is first
+            os.kill(run.pid("lighthouse"), signal.SIGKILL)
+            wait_for_lighthouses(3)
+        run.finish(143)
+        assert [each["step"] for each in run.events("checkpoint")] == [run.history()[-1]["step"]]
+        workers.commands[first.name].finish()
 
 
 def test_a_failing_host_is_set_aside_and_too_few_hosts_end_in_a_checkpoint(tmp_path):

@@ -200,7 +200,8 @@ class Deployment:
         replica: int | None = None,
     ) -> Post:
         name = f"{role}-{_core.random_id():016x}"
-        hosts = job_mesh(self._plan, [outpost.host.address], self._plan.settings.detach)
+        address, detach = outpost.host.address, self._plan.settings.detach
+        hosts = job_mesh(self._plan, [address], detach, despite_notice=role == "lighthouse")
         child = Child(
             hosts, name, cls, name, self._plan, self.headquarters, *args, preload=SUPERVISORS
         )

@@ -205,7 +205,7 @@ class Ladder:
             address
         )
 
-    def _best_for_lighthouse(self) -> Outpost | None:
+    def _best_for_lighthouse(self, may_be_closing: bool = False) -> Outpost | None:
         """A spare if there is one, so that its loss costs no replica."""
         job = self._job
         # Once there is a view in the run folder, a detached lighthouse must see that.
@@ -221,7 +221,7 @@ class Ladder:
             )
             for index, (address, outpost) in enumerate(job.outposts.items())
             if (site := outpost.site) is not None
-            and outpost.closing is None
+            and (may_be_closing or outpost.closing is None)
             and job.store_keeper in (None, outpost)
             and not (needs_folder and site.is_mirror)
         ]
@@ -232,6 +232,8 @@ class Ladder:
         if keeper is not None and keeper.outpost.checks_closing < _CHECKS_FOR_FURTHER_NOTICES:
             return
         target = self._best_for_lighthouse()
+        if target is None and keeper is None and job.replicas:  # They need one in order to leave.
+            target = self._best_for_lighthouse(may_be_closing=True)
         if target is not None or not job.replicas:
             job.stop_keeper()
         if target is not None:

@@ -187,7 +187,7 @@ class LighthouseKeeper(Steward):
             self._own_mesh,
         )
         self._lighthouse = Child(
-            own_host(self._plan),
+            own_host(self._plan, despite_notice=True),
             f"lighthouse.{self._starts}",
             LighthouseActor,
             *arguments,
@@ -208,8 +208,6 @@ class LighthouseKeeper(Steward):
     def _restart(self, fault: Fault) -> None:
         if self._has_given_up:
             return
-        if self._knows_of_notice():
-            raise RoostError(f"{fault.cause}, on a host that is shutting down")
         self._tell(fault)
         self._lighthouse.stop()
         if self._lighthouse.was_stable():

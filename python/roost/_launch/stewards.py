@@ -97,16 +97,18 @@ class Child(Generic[A]):
         return {**vars(self), "_answer": None, "unanswered": 0}
 
 
-def job_mesh(plan: Plan, addresses: Sequence[str], detached: bool = False) -> HostMesh:
+def job_mesh(
+    plan: Plan, addresses: Sequence[str], detached: bool = False, despite_notice: bool = False
+) -> HostMesh:
     """Whoever spawns on it, like procs come from one template."""
     mesh = HostMesh(addresses, _core.Region.whole(["hosts"], [len(addresses)]))
     mesh._as_worker = plan.settings.detach or not plan.settings.is_local
-    mesh._detached = detached
+    mesh._detached, mesh._despite_notice = detached, despite_notice
     return mesh
 
 
-def own_host(plan: Plan) -> HostMesh:
-    return job_mesh(plan, [process().core.host])
+def own_host(plan: Plan, despite_notice: bool = False) -> HostMesh:
+    return job_mesh(plan, [process().core.host], despite_notice=despite_notice)
 
 
 def fault_from(failure: MeshFailure, role: str, replica: int | None, host: str) -> Fault:

@@ -42,6 +42,7 @@ class HostMesh(Mesh):
         self._python = ""
         self._as_worker = False  # Also on this host, procs get the environment of its worker.
         self._detached = False  # Its procs and their actors outlive their owner.
+        self._despite_notice = False  # Its procs start on a host that is shutting down too.
 
     @property
     def initialized(self) -> Future[bool]:
@@ -105,8 +106,9 @@ class HostMesh(Mesh):
         output = here.controller.destination(_core.PROC_MAILBOX) if forwards else None
         to = mesh._addressed(_core.LetterKind.BOOT, mesh._name)
         mesh._detached = self._detached
+        owner, policy = running_actor_id(), policy_of(restart)
         started = here.core.spawn(
-            running_actor_id(), to, body, policy_of(restart), recipes, output, self._detached
+            owner, to, body, policy, recipes, output, self._detached, self._despite_notice
         )
         mesh._started = CallFuture(here, started, None, (mesh._name, "bootstrap"), lambda _: True)
         if self._attachment is not None:
