@@ -101,6 +101,7 @@ def test_the_last_host_to_leave_on_notice_has_time_to_remove_its_mirror(tmp_path
 
 def test_replicas_leave_with_a_checkpoint_if_the_lighthouse_dies_when_all_have_notice(tmp_path):
     flags = ("--spares", 1, "--checkpoint-every", 10**6)
+    flags += ("--silence-timeout", 10, "--host-timeout", 3600)
     with (
         Network(2) as network,
         Workers(network, tmp_path, "--grace", 3600) as workers,
@@ -119,8 +120,8 @@ def test_replicas_leave_with_a_checkpoint_if_the_lighthouse_dies_when_all_have_n
             for count, machine in enumerate((first, spare), 1):
                 workers.commands[machine.name].process.terminate()
                 run.wait_for(lambda n=count: len(run.events("host_notice")) == n, "the notice")
-            spare.kill_processes()
-            wait_for_lighthouses(2)
+            with network.cut(spare):
+                wait_for_lighthouses(2)
             assert workers.of(run, "lighthouse") is first
             os.kill(run.pid("lighthouse"), signal.SIGKILL)
             wait_for_lighthouses(3)

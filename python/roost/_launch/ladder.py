@@ -205,14 +205,18 @@ class Ladder:
             address
         )
 
-    def _best_for_lighthouse(self, may_be_closing: bool = False) -> Outpost | None:
-        """A spare if there is one, so that its loss costs no replica."""
+    def _best_for_lighthouse(self) -> Outpost | None:
+        """A spare if there is one, so that its loss costs no replica.
+
+        A closing host if no other answers, since the replicas need a lighthouse in order to leave.
+        """
         job = self._job
         # Once there is a view in the run folder, a detached lighthouse must see that.
         needs_folder = self._settings.detach and job.store_keeper is None and job.listening.term > 0
         ranked = [
             (
                 outpost.unanswered > 1,
+                outpost.closing is not None,
                 outpost.was_isolated,
                 site.is_mirror,
                 len(self._placement.guests(address)),
@@ -221,7 +225,7 @@ class Ladder:
             )
             for index, (address, outpost) in enumerate(job.outposts.items())
             if (site := outpost.site) is not None
-            and (may_be_closing or outpost.closing is None)
+            and (outpost.closing is None or job.replicas)
             and job.store_keeper in (None, outpost)
             and not (needs_folder and site.is_mirror)
         ]
@@ -232,8 +236,8 @@ class Ladder:
         if keeper is not None and keeper.outpost.checks_closing < _CHECKS_FOR_FURTHER_NOTICES:
             return
         target = self._best_for_lighthouse()
-        if target is None and keeper is None and job.replicas:  # They need one in order to leave.
-            target = self._best_for_lighthouse(may_be_closing=True)
+        if keeper is not None and target is not None and target.closing:
+            return
         if target is not None or not job.replicas:
             job.stop_keeper()
         if target is not None:
