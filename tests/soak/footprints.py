@@ -30,12 +30,12 @@ def footprint(processes):
 
 
 def longest_lives(samples):
-    """Each sample has footprints by name and pid. One life says nothing of another's growth."""
+    """Each sample has footprints by name and life. One life says nothing of another's growth."""
     lives = collections.defaultdict(list)
     for sample in samples:
         for life, each in sample.items():
             lives[life].append(each)
-    return {name: lives[name, pid] for name, pid in sorted(lives, key=lambda k: len(lives[k]))}
+    return {key[0]: lives[key] for key in sorted(lives, key=lambda key: len(lives[key]))}
 
 
 def growth(lives):

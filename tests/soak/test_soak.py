@@ -90,17 +90,21 @@ class Striker:
 
 
 def footprints_of(run, workers):
-    """By name and by life."""
+    """By name and by life.
+
+    The lighthouse brings procs to its host, and links between hosts that stay after it has gone.
+    """
     everything = [p for each in (run, *workers.commands.values()) for p in each.processes()]
     agents = {each["host"]: each["pid"] for each in run.events("proc_started", role="host")}
-    pids = {
-        "the spared host's agent": agents[f"m{SPARED}"],
-        "the spared trainer": run.pid(replica=SPARED),
-    }
+    homes = [each["host"] for each in run.events("proc_started", role="lighthouse")]
+    spared = f"m{SPARED}"
+    agent, trainer = psutil.Process(agents[spared]), psutil.Process(run.pid(replica=SPARED))
+    agents_life = agent.pid, spared in homes, spared == homes[-1]
     return {
-        ("everything", 0): footprint(everything),
+        ("everything", len(set(homes))): footprint(everything),
         ("the controller", 0): footprint(run.processes()),
-        **{(name, pid): footprint([psutil.Process(pid)]) for name, pid in pids.items()},
+        ("the spared host's agent", agents_life): footprint([agent]),
+        ("the spared trainer", trainer.pid): footprint([trainer]),
     }
 
 
