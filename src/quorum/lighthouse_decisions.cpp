@@ -89,9 +89,14 @@ Lighthouse::Roll Lighthouse::call_roll(Time now) {
   return roll;
 }
 
+// Members that are cut off together time out one by one, and no single lot need be a majority. So
+// once one has, those that are halfway there count too.
 bool Lighthouse::may_be_isolated(const Roll& roll, Time now) {
   const auto silent = std::ranges::count(roll.absent, Reason::silent, &Removal::reason);
-  const bool most = std::cmp_greater(2 * silent, view_->seats.size());
+  const auto fading = std::ranges::count_if(roll.present, [&](const Peer* peer) {
+    return now - peer->heard > settings_.silence_timeout / 2;
+  });
+  const bool most = silent > 0 && std::cmp_greater(2 * (silent + fading), view_->seats.size());
   const bool waited = has_waited(isolated_since_, most, settings_.isolation_timeout, now);
   return most && !waited && settings_.isolation_timeout > Duration();
 }

@@ -405,6 +405,16 @@ BOOST_AUTO_TEST_CASE(a_lighthouse_that_hears_only_a_minority_gives_a_successor_t
   BOOST_CHECK(stored.view.seats.size() == 1);
 }
 
+BOOST_AUTO_TEST_CASE(a_majority_that_falls_silent_one_by_one_is_not_removed_one_by_one) {
+  Tower wary{Lighthouse({.isolation_timeout = 15s}, stored, now), version};
+  talk(wary, all);
+  wait(1s, wary, {0, 1});
+  wait(10s, wary, {0});
+  BOOST_CHECK(stored.view.seats.size() == 3 && wary.machine.hears_few());
+  talk(wary, {0, 1});
+  BOOST_CHECK(stored.view.seats.size() == 2 && !wary.machine.hears_few());
+}
+
 BOOST_AUTO_TEST_CASE(no_deadline_runs_for_a_patient_member_or_from_an_idle_one) {
   compute(all);
   vote(all);
