@@ -9,6 +9,7 @@
 #include <mutex>
 #include <string>
 
+#include "rdma/fabric.hpp"
 #include "rdma/nic.hpp"
 
 namespace roost::rdma {
@@ -29,7 +30,7 @@ struct VerbsLibrary {
   decltype(&_ibv_query_gid_ex) query_gid;
   decltype(&ibv_alloc_pd) alloc_pd;
   decltype(&ibv_dealloc_pd) dealloc_pd;
-  decltype(&ibv_reg_mr_iova) reg_mr_iova;
+  decltype(&ibv_reg_mr_iova2) reg_mr_iova;
   // Null before rdma-core 34, whose header lacks it too.
   ibv_mr* (*reg_dmabuf_mr)(ibv_pd*, std::uint64_t, std::size_t, std::uint64_t, int, int);
   decltype(&ibv_dereg_mr) dereg_mr;
@@ -58,6 +59,7 @@ Owned<T> owned(T* made, int (*destroy)(T*), std::string_view action) {
 struct VerbsPort {
   std::string device;
   std::string folder;  // In sysfs.
+  FabricSettings fabric;
   std::shared_ptr<ibv_context> context;
   ibv_device_attr limits{};
   std::uint8_t number = 0;

@@ -36,6 +36,8 @@ std::shared_ptr<const Registration> VerbsNic::enrol(const Bytes& memory, bool wr
                                                     bool for_others) {
   int access = writable ? IBV_ACCESS_LOCAL_WRITE : 0;
   if (for_others) access |= IBV_ACCESS_REMOTE_READ | (writable ? IBV_ACCESS_REMOTE_WRITE : 0);
+  // Nothing here reads memory before its transfer has completed. A card without it ignores it.
+  if (port_.fabric.relaxed_ordering) access |= IBV_ACCESS_RELAXED_ORDERING;
   const std::uint64_t address = fresh_address_for(memory);
   const VerbsLibrary& verbs = VerbsLibrary::get();
   ibv_mr* region = nullptr;
@@ -46,7 +48,8 @@ std::shared_ptr<const Registration> VerbsNic::enrol(const Bytes& memory, bool wr
   }
   // With a peer-memory module, this takes a GPU's addresses too.
   if (region == nullptr) {
-    region = verbs.reg_mr_iova(domain(), memory.data(), memory.size(), address, access);
+    region = verbs.reg_mr_iova(domain(), memory.data(), memory.size(), address,
+                               static_cast<unsigned>(access));
   }
   if (region == nullptr) {
     throw Error(

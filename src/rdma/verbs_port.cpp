@@ -29,7 +29,7 @@ VerbsLibrary load_verbs() try {
   library.require(verbs.query_gid, "_ibv_query_gid_ex");
   library.require(verbs.alloc_pd, "ibv_alloc_pd");
   library.require(verbs.dealloc_pd, "ibv_dealloc_pd");
-  library.require(verbs.reg_mr_iova, "ibv_reg_mr_iova");
+  library.require(verbs.reg_mr_iova, "ibv_reg_mr_iova2");
   library.require(verbs.dereg_mr, "ibv_dereg_mr");
   library.require(verbs.create_comp_channel, "ibv_create_comp_channel");
   library.require(verbs.destroy_comp_channel, "ibv_destroy_comp_channel");
@@ -47,7 +47,9 @@ VerbsLibrary load_verbs() try {
   throw Error(error.kind(), text("{}; install rdma-core 32 or later", error.what()));
 }
 
+// What it names wins over the fabric's settings.
 struct Wish {
+  FabricSettings fabric = FabricSettings::usual();
   std::string device;
   std::optional<std::uint8_t> port;
   std::optional<std::uint8_t> gid;
@@ -98,7 +100,8 @@ bool choose_gid(VerbsPort& port, std::optional<std::uint8_t> wanted) {
 void survey(ibv_device* device, const Wish& wish, std::vector<VerbsPort>& ports,
             std::string& troubles) {
   const VerbsLibrary& verbs = VerbsLibrary::get();
-  VerbsPort port{verbs.get_device_name(device), static_cast<const char*>(device->ibdev_path)};
+  VerbsPort port{verbs.get_device_name(device), static_cast<const char*>(device->ibdev_path),
+                 wish.fabric};
   if (!wish.device.empty() && wish.device != port.device) {
     troubles += text("; there is {}", port.device);
     return;
@@ -117,12 +120,19 @@ void survey(ibv_device* device, const Wish& wish, std::vector<VerbsPort>& ports,
   for (port.number = 1; port.number <= port.limits.phys_port_cnt && port.number > 0;
        ++port.number) {
     if (wish.port.value_or(port.number) != port.number) continue;
+    if (wish.device.empty() && !wish.fabric.allows(port.device, port.number)) {
+      troubles += text("; NCCL_IB_HCA leaves {}:{} out", port.device, port.number);
+      continue;
+    }
     // The header's own wrapper does the same where a provider has nothing newer.
     auto* facts = reinterpret_cast<_compat_ibv_port_attr*>(&port.facts);
     if (verbs.query_port(context, port.number, facts) != 0 || port.facts.state != IBV_PORT_ACTIVE) {
       troubles += text("; {}:{} is down", port.device, port.number);
-    } else if (!choose_gid(port, wish.gid)) {
+    } else if (!choose_gid(port, wish.gid ? wish.gid : wish.fabric.gid_index)) {
       troubles += text("; {}:{} has no such GID", port.device, port.number);
+    } else if (wish.fabric.partition_key_index >= port.facts.pkey_tbl_len) {
+      troubles += text("; {}:{} has no partition key at the index in NCCL_IB_PKEY", port.device,
+                       port.number);
     } else {
       ports.push_back(port);
     }
@@ -138,6 +148,9 @@ const VerbsLibrary& VerbsLibrary::get() {
 
 VerbsPort VerbsPort::choose(const std::string& choice, const std::string& near) {
   const Wish wish(choice);
+  if (wish.fabric.is_disabled && choice.empty()) {
+    throw Error(Fault::system, "NCCL_IB_DISABLE is 1; to use verbs all the same, set ROOST_NIC");
+  }
   const VerbsLibrary& verbs = VerbsLibrary::get();
   int count = 0;
   const std::unique_ptr<ibv_device*, decltype(verbs.free_device_list)> devices(

@@ -34,6 +34,7 @@ class VerbsQueuePair final : public QueuePair {
     // NOLINTNEXTLINE(*-invalid-enum-default-initialization): the mask leaves the MTU out.
     modify({.qp_state = IBV_QPS_INIT,
             .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+            .pkey_index = fabric_.partition_key_index,
             .port_num = port_.number},
            IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
   }
@@ -51,10 +52,11 @@ class VerbsQueuePair final : public QueuePair {
   }
 
   void connect(const QueueAddress& other) override {
-    ibv_ah_attr way{.dlid = other.lid, .port_num = port_.number};
+    ibv_ah_attr way{.dlid = other.lid, .sl = fabric_.service_level, .port_num = port_.number};
     if (address().needs_gid || other.needs_gid || other.subnet != address().subnet) {
       way.is_global = 1;
-      way.grh = {.sgid_index = port_.gid_index, .hop_limit = 255};
+      way.grh = {
+          .sgid_index = port_.gid_index, .hop_limit = 255, .traffic_class = fabric_.traffic_class};
       way.grh.dgid.global = {other.subnet, other.interface};
     }
     modify(
@@ -72,8 +74,8 @@ class VerbsQueuePair final : public QueuePair {
     modify({.qp_state = IBV_QPS_RTS,
             .sq_psn = first_packet_,
             .max_rd_atomic = static_cast<std::uint8_t>(reads),
-            .timeout = 17,  // 0.54 s for each try.
-            .retry_cnt = 7,
+            .timeout = fabric_.timeout,
+            .retry_cnt = fabric_.retries,
             .rnr_retry = 7},
            IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
                IBV_QP_RNR_RETRY);
@@ -168,6 +170,7 @@ class VerbsQueuePair final : public QueuePair {
   const VerbsLibrary& verbs_ = VerbsLibrary::get();
   std::shared_ptr<VerbsNic> nic_;
   const VerbsPort& port_ = nic_->port();
+  const FabricSettings& fabric_ = port_.fabric;
   Owned<ibv_comp_channel> events_;
   Owned<ibv_cq> completions_;
   Owned<ibv_qp> queues_;
