@@ -11,6 +11,7 @@
 #include "bindings/support.hpp"
 #include "net/codec.hpp"
 #include "rdma/block_read.hpp"
+#include "rdma/same_host.hpp"
 #include "rdma/station.hpp"
 
 namespace roost::bindings {
@@ -82,6 +83,8 @@ void bind_rdma(nb::module_& module) {
   using rdma::Station;
   module.def("address_of", &address_of);
   module.def("admit_descendants_of", &rdma::admit_descendants_of);
+  module.def("can_copy_between_processes",
+             [] { return rdma::ProcessCard::own().is_within_reach(); });
 
   nb::enum_<rdma::Path>(module, "Path")
       .value("SAME_HOST", rdma::Path::same_host)

@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <ctime>
+#include <thread>
 
 #include "base/error.hpp"
 
@@ -24,18 +25,33 @@ pthread_mutex_t* map_table(const Fd& memory) {
   return static_cast<pthread_mutex_t*>(table);
 }
 
-}  // namespace
-
-Beacons::Beacons() : memory_(create_table()), mutexes_(map_table(memory_)) {}
-
-void Beacons::reset(std::uint32_t index) {
+void make_fresh(pthread_mutex_t& mutex) {
+  mutex = {};  // Without robust futexes the rest may fail, and leave it as its last holder did.
   pthread_mutexattr_t attributes;
   ::pthread_mutexattr_init(&attributes);
   ::pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
   ::pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-  ::pthread_mutex_init(&mutexes_[index], &attributes);
+  ::pthread_mutex_init(&mutex, &attributes);
   ::pthread_mutexattr_destroy(&attributes);
 }
+
+}  // namespace
+
+bool Beacons::work() {
+  static const bool answer = [] {
+    static pthread_mutex_t mutex;
+    make_fresh(mutex);
+    std::thread([] { ::pthread_mutex_lock(&mutex); }).join();
+    if (::pthread_mutex_trylock(&mutex) != EOWNERDEAD) return false;
+    ::pthread_mutex_unlock(&mutex);
+    return true;
+  }();
+  return answer;
+}
+
+Beacons::Beacons() : memory_(create_table()), mutexes_(map_table(memory_)) {}
+
+void Beacons::reset(std::uint32_t index) { make_fresh(mutexes_[index]); }
 
 // The mutex stays locked until the waiting thread ends.
 bool Beacons::wait_for_death(std::uint32_t index, const std::stop_token& stop) {

@@ -17,6 +17,9 @@ class Beacons {
  public:
   static constexpr std::uint32_t count = 4096;
 
+  // False on a kernel without robust futexes, such as gVisor's. Then deaths show only later.
+  static bool work();
+
   // For the agent.
   Beacons();
   void reset(std::uint32_t index);

@@ -140,7 +140,7 @@ void Nursery::watch_beacon(Id id) {
 }
 
 void Nursery::start_watcher(Id id, Child& child) {
-  if (child.pid == 0 || !child.holds_beacon || child.watcher.joinable()) return;
+  if (child.pid == 0 || !child.holds_beacon || child.watcher.joinable() || !Beacons::work()) return;
   const auto watch = [this, id, proc = child.proc.id, pid = child.pid,
                       beacon = child.beacon](const std::stop_token& stop) {
     if (!beacons_.wait_for_death(beacon, stop)) return;

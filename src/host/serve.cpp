@@ -38,13 +38,17 @@ void raise_descriptor_limit() {
 
 // Returns when the controller ends or lets go, or at a signal to end.
 void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, Agent& agent) {
-  // The channel alone would stay open in a forked child of the controller. Old kernels lack this.
-  const Fd parent(static_cast<int>(::syscall(SYS_pidfd_open, ::getppid(), 0)));
+  // The channel alone would stay open in a forked child of the controller. Where the kernel lacks
+  // pidfd_open, a look each second has to do.
+  const pid_t parent_id = ::getppid();
+  const Fd parent(static_cast<int>(::syscall(SYS_pidfd_open, parent_id, 0)));
   std::array<pollfd, 3> events{{{controller.socket().get(), POLLIN, 0},
                                 {parent.get(), POLLIN, 0},
                                 {signals.get(), POLLIN, 0}}};
   for (;;) {
-    if (::poll(events.data(), events.size(), -1) <= 0) continue;
+    const int ready = ::poll(events.data(), events.size(), parent ? -1 : 1000);
+    if (::getppid() != parent_id) return;
+    if (ready <= 0) continue;
     if (events[0].revents != 0 || events[1].revents != 0) return;
     signalfd_siginfo signal{};
     if (::read(signals.get(), &signal, sizeof signal) < 0) return;

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,19 +68,19 @@ class _Worker:
 
     def end(self) -> None:
         with contextlib.suppress(ProcessLookupError, ChildProcessError):
-            handle = os.pidfd_open(self.pid)
-            try:
-                if self.lives():
-                    signal.pidfd_send_signal(handle, signal.SIGINT)
-                    if not select.select([handle], [], [], _END_SECONDS)[0]:
-                        signal.pidfd_send_signal(handle, signal.SIGKILL)
-                os.waitid(os.P_PIDFD, handle, os.WEXITED | os.WNOHANG)
-            finally:
-                os.close(handle)
+            if self.lives():
+                os.kill(self.pid, signal.SIGINT)
+            deadline = time.monotonic() + _END_SECONDS
+            while self.lives() and time.monotonic() < deadline:
+                time.sleep(0.005)
+            if self.lives():
+                os.kill(self.pid, signal.SIGKILL)
+            if _birth_of(self.pid, even_if_ended=True) == self.birth:
+                os.waitpid(self.pid, os.WNOHANG)
 
 
-def _birth_of(pid: int) -> str | None:
-    if (status := status_of(pid)) is None or status.state == "Z":
+def _birth_of(pid: int, even_if_ended: bool = False) -> str | None:
+    if (status := status_of(pid)) is None or (status.state == "Z" and not even_if_ended):
         return None
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {status.birth}"
 
