@@ -7,6 +7,8 @@ namespace {
 
 constexpr std::uint32_t max_failed_lessons = 3;
 constexpr std::uint32_t max_moves_without_gain = 8;
+// The first may come from compiling. After the second, it is loading that outlasts the buffer.
+constexpr std::uint32_t max_overflows = 2;
 
 }  // namespace
 
@@ -33,6 +35,7 @@ void Lessons::review(const Peers& learners, const View& view, Time now) {
     } else if (given_up || !course.error.empty()) {
       const std::string error = given_up ? learning.error : course.error;
       end_lesson(learner->id, course, now);
+      if (error.empty() && learning.warm) ++course.overflows;
       if (!error.empty() && ++course.failures > max_failed_lessons) {
         expel(*learner, Reason::cut_off, error);
       }
@@ -76,7 +79,7 @@ void Lessons::on_commit(const Peers& learners, const Mark& state, const Charter&
     }
     const Report& report = learner->report.value();
     // To wait for one that is not moving would be to wait for the hung.
-    if (charter.replays) {
+    if (charter.replays && course.overflows < max_overflows) {
       if (!report.learning.warm || !is_following(*learner)) continue;
       const std::uint64_t reached = report.state.value().round;
       if (std::exchange(course.reached, reached).value_or(reached) == reached) continue;
@@ -129,7 +132,7 @@ void Lessons::end_lesson(const MemberId& learner, Course& course, Time now) {
     --holds_;
   }
   outcome_.changed = outcome_.changed || course.lesson.has_value();
-  course = {.failures = course.failures};
+  course = {.failures = course.failures, .overflows = course.overflows};
 }
 
 void Lessons::expel(Peer& learner, Reason reason, const std::string& detail) {

@@ -52,6 +52,7 @@ class Lessons {
     std::optional<Lesson> lesson;
     std::uint64_t first_round = 0;
     std::uint32_t failures = 0;
+    std::uint32_t overflows = 0;  // Like the failures, over all its lessons.
     std::uint64_t least_lag = UINT64_MAX;
     std::optional<std::uint64_t> reached;
     std::uint32_t moves_without_gain = 0;
