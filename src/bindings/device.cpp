@@ -4,6 +4,7 @@
 #include "bindings/support.hpp"
 #include "collective/nccl.hpp"
 #include "device/driver.hpp"
+#include "device/fatal.hpp"
 
 namespace roost::bindings {
 
@@ -31,6 +32,22 @@ void bind_device(nb::module_& module) {
   module.def("survey_gpus", &device::survey, nb::rv_policy::reference, ReleaseGil());
   module.def("describe_nccl", [] { return collective::Nccl::get().describe(); }, ReleaseGil());
   module.def("try_gpu", &device::try_gpu, ReleaseGil());
+  module.def("invite_to_nccl", [](int gpu) {
+    std::string invitation;
+    {
+      const WithoutGil released;
+      invitation = collective::Nccl::get().invite(gpu);
+    }
+    return to_python(invitation);
+  });
+  module.def("try_nccl", [](int gpu, const nb::bytes& invitation, std::uint32_t rank,
+                            std::uint32_t ranks, double seconds) {
+    const std::string copy(chars_of(invitation));
+    const WithoutGil released;
+    collective::try_nccl(gpu, copy, rank, ranks, to_duration(seconds));
+  });
+  module.def("record_fatal_gpu_faults_in",
+             [](int descriptor) { device::record_fatal_faults_in(Fd(descriptor)); });
 }
 
 }  // namespace roost::bindings

@@ -120,6 +120,9 @@ void bind_settings(nb::module_& module) {
           },
           nb::arg("shares"), nb::arg("elastic"), nb::arg("replays"), nb::arg("striped"),
           nb::arg("settings"));
+  nb::class_<collective::SumPath>(module, "SumPath")
+      .def_ro("why_staged", &collective::SumPath::why_staged)
+      .def_ro("nccl_bytes", &collective::SumPath::nccl_bytes);
   nb::class_<quorum::Seat>(module, "Seat")
       .def_prop_ro("replica", [](const quorum::Seat& self) { return self.member.replica; })
       .def_ro("name", &quorum::Seat::name)
@@ -220,6 +223,7 @@ void bind_participant(nb::module_& module) {
                      return view ? view->epoch : 0;
                    })
       .def_prop_ro("round", &Participant::round)
+      .def_prop_ro("sum_path", &Participant::sum_path)
       .def("allocate",
            [](Participant& self, std::size_t size) { return lend(self.allocate(size)); })
       .def(

@@ -14,7 +14,10 @@ void Accord::hear(std::uint32_t rank, Word word) {
       [&](word::Invitation& given) { return rank == 0 && !std::exchange(invitation_, given.id); },
       [&](word::Supplied& given) { return notes_.emplace(rank, std::move(given.note)).second; },
       [&](word::Done&) { return notes_.contains(rank) && done_.insert(rank).second; },
-      [&](word::Declined&) { return is_declined_ = true; }};
+      [&](word::Declined& given) {
+        declined_ = declined_.value_or(given.reason);
+        return true;
+      }};
   if (rank >= ranks_ || !std::visit(take, word)) {
     throw Error(Fault::protocol, "a peer's word does not fit this all-reduce");
   }

@@ -16,7 +16,7 @@ namespace word {
 
 struct Present {
   std::vector<ShareRange> nodes;
-  std::string gpu;
+  std::string gpu;           // NCCL takes no two ranks with the same.
   std::int32_t version = 0;  // Of NCCL.
   std::string communicator;  // The invitation to the one that it has, if any.
 };
@@ -31,7 +31,9 @@ struct Supplied {  // It waits for nothing but its peers any more.
 
 struct Done {};
 
-struct Declined {};  // It sums over the links, and so must all.
+struct Declined {  // It sums over the links, and so must all.
+  std::string reason;
+};
 
 }  // namespace word
 
@@ -49,7 +51,8 @@ class Accord {
   // A rank's own words count too.
   void hear(std::uint32_t rank, Word word);
 
-  bool is_declined() const { return is_declined_; }
+  // The first reason that was given.
+  const std::optional<std::string>& declined() const { return declined_; }
   bool all_are_present() const { return present_.size() == ranks_; }
   bool all_are_supplied() const { return notes_.size() == ranks_; }
   bool all_are_done() const { return done_.size() == ranks_; }
@@ -68,7 +71,7 @@ class Accord {
   std::optional<std::string> invitation_;
   std::map<std::uint32_t, std::string> notes_;
   std::set<std::uint32_t> done_;
-  bool is_declined_ = false;
+  std::optional<std::string> declined_;
 };
 
 }  // namespace roost::collective

@@ -7,6 +7,7 @@
 #include "base/hash.hpp"
 #include "base/random.hpp"
 #include "base/text.hpp"
+#include "device/fatal.hpp"
 #include "net/codec.hpp"
 #include "net/shared_memory.hpp"
 
@@ -14,6 +15,7 @@ namespace roost::collective {
 namespace {
 
 constexpr Duration between_looks_at_gpu = std::chrono::microseconds(20);
+constexpr Duration longest_wait = std::chrono::seconds(1);
 
 void throw_if_stopped(const std::stop_token& stop) {
   if (!stop.stop_requested()) return;
@@ -93,16 +95,36 @@ void Exchange::enter(std::uint64_t epoch, std::vector<Endpoint> ranks) {
          .delivery_timeout = link_timeout_});
   }
   for (const auto& [gpu, equipment] : equipment_) {
-    if (equipment.reducer) equipment.reducer->start_over();
+    if (!equipment.reducer) continue;
+    const Watchdog::Guard guard(*equipment.watchdog);
+    equipment.reducer->start_over();
   }
 }
 
+// An all-reduce feeds it at least once in `longest_wait`, except while it aborts NCCL.
+std::unique_ptr<Watchdog> Exchange::watchdog_for(GpuReducer& reducer, int gpu) const {
+  return std::make_unique<Watchdog>([&reducer, gpu, limits = nccl_](Duration stuck) {
+    if (stuck > longest_wait + limits.timeout) reducer.interrupt();
+    if (stuck <= longest_wait + limits.timeout + limits.abort_timeout) return;
+    device::kill_process(
+        text("GPU {} is stuck in a collective: its driver has not answered for {} s", gpu,
+             in_seconds(stuck)));
+  });
+}
+
 Exchange::Equipment& Exchange::equipment_for(std::optional<int> gpu) {
-  if (!equipment_.contains(gpu)) {
-    equipment_[gpu] = {device::at(gpu).make_stream(),
-                       gpu ? std::make_unique<GpuReducer>(*gpu, nccl_) : nullptr};
+  if (const auto known = equipment_.find(gpu); known != equipment_.end()) return known->second;
+  Equipment made{device::at(gpu).make_stream()};
+  if (gpu) {
+    made.reducer = std::make_unique<GpuReducer>(*gpu, nccl_);
+    made.watchdog = watchdog_for(*made.reducer, *gpu);
   }
-  return equipment_[gpu];
+  return equipment_[gpu] = std::move(made);
+}
+
+SumPath Exchange::path() const {
+  const GpuReducer* reducer = newest_reducer_;
+  return reducer == nullptr ? SumPath{} : reducer->path();
 }
 
 bool Exchange::may_use_nccl(const Terms& terms) const {
@@ -117,11 +139,19 @@ std::vector<Bytes> Exchange::all_reduce(Call call, const Supply& supply,
   const bool stays_on_gpus = terms.result.gpu() && !terms.result.empty() && !terms.quantized;
   const std::uint64_t kind = hash_of({call.kind, terms.result.size(), terms.leaves,
                                       terms.quantized ? 1U : 0U, stays_on_gpus ? 1U : 0U});
+  const Equipment& equipment = equipment_for(terms.result.gpu());
   Operation operation{{call.attempt, kind, call.rank},
                       supply,
-                      {supply, *equipment_for(terms.result.gpu()).watching},
-                      stop};
-  const std::stop_callback on_stop(stop, [this] { wake(); });
+                      {supply, *equipment.watching},
+                      stop,
+                      equipment.watchdog.get()};
+  std::optional<Watchdog::Guard> guard;
+  if (equipment.watchdog) guard.emplace(*equipment.watchdog);
+  // On the thread that stops it, since this one may be stuck behind a move to a dead peer.
+  const std::stop_callback on_stop(stop, [&] {
+    if (equipment.reducer) equipment.reducer->interrupt();
+    wake();
+  });
   if (auto notes = stays_on_gpus ? sum_on_gpus(terms, operation) : std::nullopt) return *notes;
   return sum_over_links(std::move(call.terms), operation);
 }
@@ -136,16 +166,17 @@ std::optional<std::vector<Bytes>> Exchange::sum_on_gpus(const Terms& terms, Oper
       send((label.from + step) % ranks, label, body);
   };
   const auto listen = [&](Accord& accord) {
-    while (!accord.is_declined()) {
+    while (!accord.declined()) {
       const auto parcel = next_parcel(operation, std::bind_front(&Accord::awaits, &accord));
       if (!parcel) return;
       accord.hear(parcel->label.from, net::decode<Word>(parcel->body.chars()));
     }
   };
-  return equipment_for(terms.result.gpu())
-      .reducer->all_reduce(
-          terms, operation.supply, operation.watch,
-          {label.from, ranks, tell_others, listen, std::bind_front(&Exchange::wait, this)});
+  GpuReducer& reducer = *equipment_for(terms.result.gpu()).reducer;
+  newest_reducer_ = &reducer;
+  return reducer.all_reduce(
+      terms, operation.supply, operation.watch,
+      {label.from, ranks, tell_others, listen, std::bind_front(&Exchange::wait, this)});
 }
 
 std::vector<Bytes> Exchange::sum_over_links(Terms terms, Operation& operation) {
@@ -179,7 +210,7 @@ std::vector<Bytes> Exchange::sum_over_links(Terms terms, Operation& operation) {
 }
 
 void Exchange::wait(bool briefly) {
-  pump_.wait(doorbell_, std::chrono::seconds(briefly ? 0 : 1));
+  pump_.wait(doorbell_, briefly ? Duration{} : longest_wait);
   if (briefly) std::this_thread::sleep_for(between_looks_at_gpu);
 }
 
@@ -221,6 +252,7 @@ void Exchange::on_frame(net::Frame frame) {
 std::optional<Exchange::Parcel> Exchange::next_parcel(const Operation& operation,
                                                       const Awaits& awaits) {
   throw_if_stopped(operation.stop);
+  if (operation.watchdog != nullptr) operation.watchdog->feed();
   const Attempt& attempt = operation.label.attempt;
   const std::scoped_lock lock(mutex_);
   parcels_.erase(parcels_.begin(), parcels_.lower_bound(attempt));

@@ -7,6 +7,7 @@
 #include <stop_token>
 #include <vector>
 
+#include "base/watchdog.hpp"
 #include "collective/attempt.hpp"
 #include "collective/endpoint.hpp"
 #include "collective/gpu_reducer.hpp"
@@ -42,6 +43,8 @@ class Exchange {
   Bytes allocate(std::size_t size);
   // Once a Supply has been raised.
   void wake() { doorbell_.ring(); }
+  // Of the newest sum on a GPU.
+  SumPath path() const;
 
   // The rest is for one thread at a time.
 
@@ -81,16 +84,20 @@ class Exchange {
 
   struct Equipment {
     std::unique_ptr<device::Stream> watching;
-    std::unique_ptr<GpuReducer> reducer;
+    std::unique_ptr<GpuReducer> reducer;  // Null on the CPU, like the next.
+    // The lighthouse sees nothing wrong with a rank whose all-reduce is stuck in the driver.
+    std::unique_ptr<Watchdog> watchdog;
   };
   struct Operation {
     Label label;  // Of all that this rank sends.
     const Supply& supply;
     SupplyWatch watch;
     std::stop_token stop;
+    Watchdog* watchdog = nullptr;
   };
   using Awaits = std::function<bool(std::uint32_t rank)>;
 
+  std::unique_ptr<Watchdog> watchdog_for(GpuReducer& reducer, int gpu) const;
   Equipment& equipment_for(std::optional<int> gpu);
   std::optional<std::vector<Bytes>> sum_on_gpus(const Terms& terms, Operation& operation);
   std::vector<Bytes> sum_over_links(Terms terms, Operation& operation);
@@ -114,6 +121,7 @@ class Exchange {
   Bytes stage_;
   NcclSettings nccl_;
   std::map<std::optional<int>, Equipment> equipment_;
+  std::atomic<const GpuReducer*> newest_reducer_ = nullptr;
 
   std::uint64_t epoch_ = 0;
   std::vector<Endpoint> ranks_;

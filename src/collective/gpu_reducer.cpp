@@ -14,7 +14,15 @@ namespace {
 constexpr Duration first_rest = std::chrono::minutes(5);
 constexpr Duration longest_rest = std::chrono::hours(2);
 
-struct DeclinedByPeer {};
+struct DeclinedByPeer {
+  std::string reason;
+};
+
+std::size_t bytes_sent_by(const std::vector<Move>& moves) {
+  std::size_t size = 0;
+  for (const Move& move : moves) size += move.way == Move::Way::send ? move.memory.size() : 0;
+  return size;
+}
 
 }  // namespace
 
@@ -41,7 +49,9 @@ class GpuReducer::Run {
 
   // Returns why NCCL cannot be used, if all ranks know that.
   std::string meet() {
-    word::Present present{{}, device::gpu(owner_.gpu_).facts().identity};
+    // NCCL minds two ranks on one GPU only if it takes them to be on one host.
+    word::Present present{
+        {}, text("{} {}", device::gpu(owner_.gpu_).facts().identity, variable("NCCL_HOSTID"))};
     for (const auto& [node, vector] : terms_.nodes) present.nodes.push_back(node);
     if (talk_.ranks > 1) present.version = Nccl::get().version();
     if (communicator_) present.communicator = communicator_->invitation();
@@ -55,13 +65,14 @@ class GpuReducer::Run {
     if (accord_.needs_communicator()) connect();
     device::Stream& stream = communicator_ ? communicator_->stream() : *owner_.own_stream_;
     const auto is_idle = [&] {
-      return (!communicator_ || communicator_->poll()) && stream.is_idle();
+      return communicator_ ? communicator_->is_idle() : stream.is_idle();
     };
     for (std::size_t turn = 0; turn < schedule.turns(); ++turn) {
       await_peers([&] { return written_ >= schedule.needs(turn); });
       if (const auto moves = schedule.moves(turn); !moves.empty()) {
         communicator_.value().begin(moves);
         await_gpu(is_idle);  // A launch behind a move that is stuck could block this thread.
+        owner_.note_path("", bytes_sent_by(moves));
       }
       has_written_ = true;
       schedule.sum(turn, stream);
@@ -88,8 +99,9 @@ class GpuReducer::Run {
     owner_.disband();
     if (talk_.rank == 0) say(word::Invitation{Nccl::get().invite(owner_.gpu_)});
     await_peers([&] { return accord_.invitation().has_value(); });
-    communicator_.emplace(owner_.gpu_, accord_.invitation().value(), talk_.rank, talk_.ranks);
-    await_gpu([&] { return communicator_.value().poll(); });
+    communicator_.emplace(owner_.gpu_, accord_.invitation().value(), talk_.rank, talk_.ranks,
+                          owner_.fresh_ending());
+    await_gpu([&] { return communicator_.value().is_idle(); });
   }
 
   void say(const Word& word) {
@@ -99,7 +111,8 @@ class GpuReducer::Run {
 
   void keep_up() {
     talk_.listen(accord_);
-    if (accord_.is_declined()) throw DeclinedByPeer();  // NOLINT(*-exception-baseclass)
+    // NOLINTNEXTLINE(*-exception-baseclass)
+    if (const auto& reason = accord_.declined()) throw DeclinedByPeer{*reason};
     written_ = watch_.poll();
     const bool is_whole =
         written_ == terms_.result.size() && (supply_.has_note || !terms_.with_notes);
@@ -162,18 +175,19 @@ std::optional<std::vector<Bytes>> GpuReducer::all_reduce(const Terms& terms, con
   try {
     if (reason.empty()) reason = run.meet();
     if (reason.empty()) return run.sum();
-    remark(reason);
-  } catch (const DeclinedByPeer&) {  // NOLINT(bugprone-empty-catch): it tells why.
+  } catch (const DeclinedByPeer& declined) {
+    reason = declined.reason;
   } catch (const Error& error) {
     if (error.kind() != Fault::system && error.kind() != Fault::timeout) {
       disband();
       throw;
     }
-    failure_ = error.what();
+    reason = failure_ = error.what();
     rest_ = std::clamp(2 * rest_, first_rest, longest_rest);
     next_try_ = Clock::now() + rest_;
   }
-  talk.tell_others(word::Declined{});
+  note_path(reason);
+  talk.tell_others(word::Declined{reason});
   disband();
   if (run.has_spoiled_nodes()) throw Error(Fault::aborted, "NCCL failed during an all-reduce");
   return std::nullopt;
@@ -182,6 +196,7 @@ std::optional<std::vector<Bytes>> GpuReducer::all_reduce(const Terms& terms, con
 void GpuReducer::start_over() {
   next_try_ = {};
   rest_ = {};
+  note_path(std::nullopt);
   disband();
 }
 
@@ -197,10 +212,24 @@ std::string GpuReducer::reason_to_decline(const Talk& talk) const {
   }
 }
 
-// Not at a failure itself, which a peer's death may cause before the lighthouse tells of that.
-void GpuReducer::remark(const std::string& reason) {
-  if (!settings_.is_allowed || std::exchange(last_remark_, reason) == reason) return;
-  warn(text("gradients pass through the host's memory, without NCCL: {}", reason));
+std::stop_source GpuReducer::fresh_ending() {
+  const std::scoped_lock lock(mutex_);
+  return ending_ = {};
+}
+
+void GpuReducer::interrupt() {
+  const std::scoped_lock lock(mutex_);
+  ending_.request_stop();
+}
+
+void GpuReducer::note_path(std::optional<std::string> why_staged, std::size_t sent) {
+  const std::scoped_lock lock(mutex_);
+  path_ = {std::move(why_staged), path_.nccl_bytes + sent};
+}
+
+SumPath GpuReducer::path() const {
+  const std::scoped_lock lock(mutex_);
+  return path_;
 }
 
 void GpuReducer::disband() {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,6 +21,13 @@ struct NcclSettings {
 
   // From ROOST_NCCL and ROOST_NCCL_TIMEOUT.
   static NcclSettings usual();
+};
+
+// How a rank's newest sum with other ranks went.
+struct SumPath {
+  // Empty if it went through NCCL, and null if there has been none since the ranks changed.
+  std::optional<std::string> why_staged;
+  std::uint64_t nccl_bytes = 0;  // All that NCCL has sent for this rank so far.
 };
 
 // One rank's all-reduces that stay on GPUs. NCCL only moves the data: its own sums would depend on
@@ -48,11 +56,17 @@ class GpuReducer {
   // The ranks have changed, which may have been why NCCL failed.
   void start_over();
 
+  // Any thread. Begins to abort NCCL, which the all-reduce then takes for a failure of that.
+  void interrupt();
+  // Any thread.
+  SumPath path() const;
+
  private:
   class Run;
 
   std::string reason_to_decline(const Talk& talk) const;
-  void remark(const std::string& reason);
+  std::stop_source fresh_ending();
+  void note_path(std::optional<std::string> why_staged, std::size_t sent = 0);
   void disband();
 
   int gpu_;
@@ -64,7 +78,10 @@ class GpuReducer {
   std::string failure_;
   Time next_try_;
   Duration rest_{};
-  std::string last_remark_;
+
+  mutable std::mutex mutex_;
+  std::stop_source ending_;  // Of the communicator.
+  SumPath path_;
 };
 
 }  // namespace roost::collective

@@ -1,18 +1,14 @@
 #include "collective/nccl.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <condition_variable>
-#include <csignal>
-#include <mutex>
 #include <thread>
 #include <utility>
 
 #include "base/environment.hpp"
-#include "base/log.hpp"
 #include "base/text.hpp"
 #include "device/driver.hpp"
+#include "device/fatal.hpp"
 
 namespace roost::collective {
 namespace {
@@ -72,14 +68,19 @@ bool Nccl::is_settled(api::Handle communicator) const {
   return is_done(ncclCommCount(communicator, &ranks), "go on");
 }
 
-Communicator::Communicator(int gpu, std::string invitation, std::uint32_t rank, std::uint32_t ranks)
-    : gpu_(gpu), invitation_(std::move(invitation)), stream_(device::gpu(gpu).make_stream()) {
+Communicator::Communicator(int gpu, std::string invitation, std::uint32_t rank, std::uint32_t ranks,
+                           std::stop_source ending)
+    : gpu_(gpu),
+      invitation_(std::move(invitation)),
+      stream_(device::gpu(gpu).make_stream()),
+      ending_(std::move(ending)) {
   api::UniqueId id{};
   if (invitation_.size() != id.bytes.size()) throw Error(Fault::protocol, "a bad invitation came");
   std::ranges::copy(invitation_, id.bytes.begin());
   std::promise<api::Handle> connected;
   connected_ = connected.get_future();
-  std::packaged_task<void()> life([=, &nccl = nccl_, ending = ending_.get_token(), stream = stream_,
+  std::packaged_task<void()> life([=, &nccl = nccl_, stop = ending_.get_token(), stream = stream_,
+                                   handle_mutex = handle_mutex_,
                                    connected = std::move(connected)]() mutable {
     std::unique_ptr<device::OnGpu> here;
     api::Handle handle = nullptr;
@@ -89,16 +90,16 @@ Communicator::Communicator(int gpu, std::string invitation, std::uint32_t rank, 
       nccl.is_done(nccl.ncclCommInitRankConfig(&handle, static_cast<int>(ranks), id,
                                                static_cast<int>(rank), &config),
                    "connect");
-      while (!ending.stop_requested() && !nccl.is_settled(handle)) {
+      while (!stop.stop_requested() && !nccl.is_settled(handle)) {
         std::this_thread::sleep_for(between_looks);
       }
       connected.set_value(handle);
     } catch (const Error&) {
       connected.set_exception(std::current_exception());
     }
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any().wait(lock, ending, [] { return false; });
+    std::unique_lock lock(*handle_mutex);
+    std::condition_variable_any().wait(lock, stop, [] { return false; });
+    lock.unlock();  // No call takes the handle any more.
     if (handle != nullptr) nccl.ncclCommAbort(handle);
   });
   ended_ = life.get_future();
@@ -107,20 +108,36 @@ Communicator::Communicator(int gpu, std::string invitation, std::uint32_t rank, 
 
 Communicator::~Communicator() { ROOST_ASSERT(ending_.stop_requested()); }
 
-bool Communicator::poll() {
+void Communicator::throw_if_ending() const {
+  if (!ending_.stop_requested()) return;
+  throw Error(Fault::timeout, "it was aborted, as the driver did not answer or a peer was lost");
+}
+
+bool Communicator::is_settled() {
+  throw_if_ending();
   if (handle_ == nullptr) {
     if (is_ready_by(connected_, {})) handle_ = connected_.get();
     return handle_ != nullptr;
   }
   const device::OnGpu here(gpu_);
+  const std::scoped_lock lock(*handle_mutex_);
+  throw_if_ending();
   if (!nccl_.is_settled(handle_)) return false;
   is_launching_ = false;
+  return true;
+}
+
+bool Communicator::is_idle() {
+  if (!is_settled() || !stream_->is_idle()) return false;
+  throw_if_ending();  // An abort empties the stream too, with the moves undone.
   return true;
 }
 
 void Communicator::begin(std::span<const Move> moves) {
   const device::OnGpu here(gpu_);
   auto* const stream = reinterpret_cast<api::Handle>(stream_->id());  // NOLINT(*-no-int-to-ptr)
+  const std::scoped_lock lock(*handle_mutex_);
+  throw_if_ending();
   is_launching_ = true;
   nccl_.is_done(nccl_.ncclGroupStart(), "send");
   for (const auto& [way, to, memory] : moves) {
@@ -137,7 +154,7 @@ void Communicator::begin(std::span<const Move> moves) {
 }
 
 void Communicator::abort(Duration patience) {
-  if (!ending_.request_stop()) return;
+  ending_.request_stop();
   const Time began = Clock::now();
   // The abort itself may wait until this host's other ranks get to theirs. That does no harm once
   // the stream is empty, and nothing is on its way there.
@@ -152,14 +169,48 @@ void Communicator::abort(Duration patience) {
     }
   }
   // Whoever would catch the error may be waiting for the GPU, and so may an exit.
-  std::thread([patience] {
+  const std::string cause =
+      text("GPU {} is stuck in a collective, which could not be aborted within {} s", gpu_,
+           in_seconds(patience));
+  std::thread([patience, cause] {
     std::this_thread::sleep_for(patience);
-    warn("killing this process, since its GPU is stuck in a collective");
-    ::kill(::getpid(), SIGKILL);
+    device::kill_process(cause);
   }).detach();
-  throw Error(Fault::gpu, text("GPU {} is stuck in a collective, which could not be aborted within "
-                               "{} s; only a new process can use it",
-                               gpu_, in_seconds(patience)));
+  throw Error(Fault::gpu, cause + "; only a new process can use it");
+}
+
+void try_nccl(int gpu, const std::string& invitation, std::uint32_t rank, std::uint32_t ranks,
+              Duration timeout) {
+  const std::uint32_t next = (rank + 1) % ranks;
+  const std::uint32_t previous = (rank + ranks - 1) % ranks;
+  const auto greeting = [](std::uint32_t from) { return text("from rank {:10}", from); };
+  const Bytes sent = device::gpu(gpu).allocate(greeting(rank).size());
+  const Bytes received = device::gpu(gpu).allocate(sent.size());
+  device::copy(sent, Bytes::copy_of(greeting(rank)));
+
+  Communicator communicator(gpu, invitation, rank, ranks);
+  const Time deadline = Clock::now() + timeout;
+  const auto await = [&](std::string_view what) {
+    for (; !communicator.is_idle(); std::this_thread::sleep_for(between_looks)) {
+      if (Clock::now() < deadline) continue;
+      throw Error(Fault::timeout, text("it did not {} within {} s", what, in_seconds(timeout)));
+    }
+  };
+  try {
+    await("connect");
+    if (ranks > 1) {
+      communicator.begin(std::array{Move{Move::Way::send, next, sent},
+                                    Move{Move::Way::receive, previous, received}});
+      await("move any data");
+    }
+  } catch (const Error&) {
+    communicator.abort(timeout);
+    throw;
+  }
+  communicator.abort(timeout);
+  if (ranks > 1 && device::on_host(received).chars() != greeting(previous)) {
+    throw Error(Fault::system, "it delivered wrong bytes");
+  }
 }
 
 }  // namespace roost::collective

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <map>
 #include <mutex>
 
@@ -13,6 +15,7 @@ class Cuda final : public Driver {
   explicit Cuda(const Library& library) : Driver(Platform::cuda, library) {
     api::CudaTable& table = own_;
     ROOST_CUDA_FUNCTIONS(ROOST_REQUIRE_ENTRY)
+    ROOST_LATE_CUDA_FUNCTIONS(ROOST_FIND_ENTRY)
   }
 
   std::string describe(int status) const override {
@@ -39,6 +42,20 @@ class Cuda final : public Driver {
   void leave(int /*earlier*/) const override {
     api::Handle left = nullptr;
     own_.cuCtxPopCurrent_v2(&left);
+  }
+
+  // It exports whole pages, and the file begins with the first of them.
+  std::optional<DmaBuf> dma_buf(const Bytes& memory) const override {
+    if (own_.cuMemGetHandleForAddressRange == nullptr) return std::nullopt;
+    const auto page = static_cast<std::size_t>(::getpagesize());
+    const std::size_t offset = reinterpret_cast<std::uintptr_t>(memory.data()) % page;
+    const std::size_t size = (offset + memory.size() + page - 1) / page * page;
+    int file = -1;
+    if (!succeeded(own_.cuMemGetHandleForAddressRange(&file, memory.data() - offset, size,
+                                                      api::cuda_dma_buf, 0))) {
+      return std::nullopt;
+    }
+    return DmaBuf{Fd(file), offset};
   }
 
   std::string add_kernel() const override { return add_kernel_ptx; }

@@ -49,7 +49,7 @@ struct IpcHandle {
 // A range of a GPU's memory, as a network card can register it.
 struct DmaBuf {
   Fd file;
-  std::uint64_t offset = 0;
+  std::uint64_t offset = 0;  // Of the range's first byte in the file.
 };
 
 struct DeviceFacts {

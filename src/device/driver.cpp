@@ -77,6 +77,7 @@ struct Detection {
     for (int ordinal = 0; ordinal < count; ++ordinal) {
       survey.gpus.push_back(facts_of(*candidate, ordinal));
     }
+    candidate->watch_for_faults();
     found = std::move(survey);
     driver = std::move(candidate);
   }
@@ -95,11 +96,8 @@ Driver::Driver(Platform platform, const Library& library)
     return platform == Platform::cuda ? cuda : hip;
   };
 #define ROOST_REQUIRE(entry, cuda, hip, parameters) library.require(entry, either(#cuda, #hip));
-#define ROOST_FIND(entry, cuda, hip, parameters) library.find(entry, either(#cuda, #hip));
   ROOST_DRIVER_FUNCTIONS(ROOST_REQUIRE)
-  ROOST_LATE_DRIVER_FUNCTIONS(ROOST_FIND)
 #undef ROOST_REQUIRE
-#undef ROOST_FIND
 }
 
 const Driver& Driver::get() {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -40,6 +41,10 @@ class Driver : public api::DriverTable {
   virtual void leave(int earlier) const = 0;
   // For load_module(), on the calling thread's GPU.
   virtual std::string add_kernel() const = 0;
+  // On a thread that has the memory's GPU. Null if the driver cannot export it.
+  virtual std::optional<DmaBuf> dma_buf(const Bytes& memory) const = 0;
+  // Once it is started: has the faults recorded for which the driver itself ends the process.
+  virtual void watch_for_faults() const {}
   // NCCL or RCCL.
   virtual Library collectives() const = 0;
 

@@ -1,11 +1,12 @@
 #pragma once
 
-// All that Roost knows of libcuda, libamdhip64 and libhiprtc, so that a build needs none of their
-// headers. tests/vendors/ holds each line against those. Every function of a table returns a
-// status.
+// All that Roost knows of libcuda, libamdhip64, libhsa-runtime64 and libhiprtc, so that a build
+// needs none of their headers. tests/vendors/ holds each line against those. Every function of a
+// table returns a status.
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 
 namespace roost::device::api {
 
@@ -18,6 +19,17 @@ struct Uuid {
 struct IpcName {
   std::array<char, 64> bytes;
 };
+
+// The start of what HSA tells of a GPU's fault.
+struct HsaEvent {
+  int type = 0;
+  std::uint64_t gpu = 0;
+  std::uint32_t unread = 0;
+  std::uint32_t reset_cause = 0;   // Of a hardware exception.
+  std::uint32_t fault_reason = 0;  // Of a memory fault.
+};
+
+using HsaEventHandler = int (*)(const HsaEvent*, void*);
 
 // clang-format off
 
@@ -57,11 +69,6 @@ struct IpcName {
     (Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,        \
      void**, void**))
 
-// These came with CUDA 11.7 and ROCm 7.0, and Roost does without them.
-#define ROOST_LATE_DRIVER_FUNCTIONS(X)                                                            \
-  X(export_range, cuMemGetHandleForAddressRange, hipMemGetHandleForAddressRange,                  \
-    (void*, void*, std::size_t, int, unsigned long long))
-
 // The name here, CUDA's, HIP's, and the value.
 #define ROOST_DRIVER_CONSTANTS(X)                                                                 \
   X(success, CUDA_SUCCESS, hipSuccess, 0)                                                         \
@@ -73,9 +80,6 @@ struct IpcName {
   X(for_every_gpu, CU_MEMHOSTALLOC_PORTABLE, hipHostMallocPortable, 1)                            \
   X(with_peer_access, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, hipIpcMemLazyEnablePeerAccess, 1)
 
-#define ROOST_LATE_DRIVER_CONSTANTS(X)                                                            \
-  X(as_dma_buf, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, hipMemRangeHandleTypeDmaBufFd, 1)
-
 // Where the two differ: the vendor's name, and the parameters.
 #define ROOST_CUDA_FUNCTIONS(X)                                                                   \
   X(cuDevicePrimaryCtxRetain, (Handle*, int))                                                     \
@@ -83,10 +87,19 @@ struct IpcName {
   X(cuCtxPopCurrent_v2, (Handle*))                                                                \
   X(cuGetErrorString, (int, const char**))
 
+// It came with CUDA 11.7, and Roost does without it.
+#define ROOST_LATE_CUDA_FUNCTIONS(X)                                                              \
+  X(cuMemGetHandleForAddressRange, (void*, void*, std::size_t, int, unsigned long long))
+
 #define ROOST_HIP_FUNCTIONS(X)                                                                    \
   X(hipGetDevice, (int*))                                                                         \
   X(hipSetDevice, (int))                                                                          \
   X(hipGetLastError, ())
+
+// HSA lies below HIP. Roost does without those that it lacks.
+#define ROOST_HSA_FUNCTIONS(X)                                                                    \
+  X(hsa_amd_portable_export_dmabuf, (const void*, std::size_t, int*, std::uint64_t*))             \
+  X(hsa_amd_register_system_event_handler, (HsaEventHandler, void*))
 
 #define ROOST_HIPRTC_FUNCTIONS(X)                                                                 \
   X(hiprtcCreateProgram, (Handle*, const char*, const char*, int, const char**, const char**))    \
@@ -105,24 +118,35 @@ struct IpcName {
 #define ROOST_ENTRY(name, parameters) int(*name) parameters = nullptr;
 // For a function that has a `library` and a `table`.
 #define ROOST_REQUIRE_ENTRY(name, parameters) library.require(table.name, #name);
+#define ROOST_FIND_ENTRY(name, parameters) library.find(table.name, #name);
 // NOLINTEND(bugprone-macro-parentheses)
 
 ROOST_DRIVER_CONSTANTS(ROOST_CONSTANT)
-ROOST_LATE_DRIVER_CONSTANTS(ROOST_CONSTANT)
 constexpr int cuda_stub_library = 34;
+constexpr int cuda_dma_buf = 1;
+constexpr int hsa_error = 0x1000;
+constexpr int hsa_memory_fault = 0;
+constexpr int hsa_hardware_exception = 1;
+constexpr std::uint32_t hsa_fault_by_ecc = (1U << 4U) | (1U << 6U);
+constexpr std::uint32_t hsa_fault_by_hang = 1U << 31U;
+constexpr std::uint32_t hsa_reset_by_ecc = 1U << 1U;
 
 struct DriverTable {
   ROOST_DRIVER_FUNCTIONS(ROOST_SHARED_ENTRY)
-  ROOST_LATE_DRIVER_FUNCTIONS(ROOST_SHARED_ENTRY)
 };
 
 struct CudaTable {
   ROOST_CUDA_FUNCTIONS(ROOST_ENTRY)
+  ROOST_LATE_CUDA_FUNCTIONS(ROOST_ENTRY)
 };
 
 struct HipTable {
   ROOST_HIP_FUNCTIONS(ROOST_ENTRY)
   const char* (*hipGetErrorString)(int) = nullptr;
+};
+
+struct HsaTable {
+  ROOST_HSA_FUNCTIONS(ROOST_ENTRY)
 };
 
 struct HiprtcTable {

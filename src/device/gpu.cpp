@@ -1,7 +1,5 @@
 // A GPU of either vendor.
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <map>
@@ -71,17 +69,8 @@ class Gpu final : public Device {
   }
 
   std::optional<DmaBuf> dma_buf(const Bytes& memory) const override {
-    if (driver_.export_range == nullptr) return std::nullopt;
     const OnGpu here(ordinal_);
-    const auto page = static_cast<std::size_t>(::getpagesize());
-    const std::size_t offset = reinterpret_cast<std::uintptr_t>(memory.data()) % page;
-    const std::size_t size = (offset + memory.size() + page - 1) / page * page;
-    int file = -1;
-    if (!driver_.succeeded(
-            driver_.export_range(&file, memory.data() - offset, size, as_dma_buf, 0))) {
-      return std::nullopt;
-    }
-    return DmaBuf{Fd(file), offset};
+    return driver_.dma_buf(memory);
   }
 
   int ordinal() const { return ordinal_; }

@@ -3,6 +3,7 @@
 #include "base/environment.hpp"
 #include "base/text.hpp"
 #include "device/driver.hpp"
+#include "device/fatal.hpp"
 #include "device/kernels.hpp"
 
 namespace roost::device {
@@ -10,9 +11,32 @@ namespace {
 
 std::vector<std::string> hip_versions() { return {"", ".7", ".6"}; }
 
+// The HSA that this HIP uses, since a search in a library covers those that it depends on.
+api::HsaTable hsa_below(const Library& library) {
+  api::HsaTable table;
+  ROOST_HSA_FUNCTIONS(ROOST_FIND_ENTRY)
+  return table;
+}
+
+// On a thread of HSA's. Unless a handler succeeds, HSA then prints the details and aborts.
+int on_hsa_event(const api::HsaEvent* event, void* /*data*/) {
+  constexpr std::string_view ecc = "ROCm reports an uncorrectable ECC error";
+  constexpr std::string_view hang = "ROCm has reset a GPU that hangs";
+  if (event->type == api::hsa_hardware_exception) {
+    record_fatal((event->reset_cause & api::hsa_reset_by_ecc) != 0 ? ecc : hang);
+  } else if (event->type == api::hsa_memory_fault) {
+    std::string_view cause = "ROCm reports an illegal memory access";
+    if ((event->fault_reason & api::hsa_fault_by_hang) != 0) cause = hang;
+    if ((event->fault_reason & api::hsa_fault_by_ecc) != 0) cause = ecc;
+    record_fatal(cause);
+  }
+  return api::hsa_error;
+}
+
 class Rocm final : public Driver {
  public:
-  explicit Rocm(const Library& library) : Driver(Platform::rocm, library), library_(library) {
+  explicit Rocm(const Library& library)
+      : Driver(Platform::rocm, library), library_(library), hsa_(hsa_below(library)) {
     api::HipTable& table = own_;
     ROOST_HIP_FUNCTIONS(ROOST_REQUIRE_ENTRY)
     library.require(table.hipGetErrorString, "hipGetErrorString");
@@ -69,6 +93,23 @@ class Rocm final : public Driver {
                                  status, output.c_str()));
   }
 
+  // The file holds a whole block of the driver's, in which several allocations may lie. Only HSA
+  // tells where the range is: HIP's function for this drops the offset.
+  std::optional<DmaBuf> dma_buf(const Bytes& memory) const override {
+    int file = -1;
+    std::uint64_t offset = 0;
+    if (hsa_.hsa_amd_portable_export_dmabuf == nullptr ||
+        hsa_.hsa_amd_portable_export_dmabuf(memory.data(), memory.size(), &file, &offset) != 0) {
+      return std::nullopt;
+    }
+    return DmaBuf{Fd(file), offset};
+  }
+
+  void watch_for_faults() const override {
+    if (hsa_.hsa_amd_register_system_event_handler == nullptr) return;
+    hsa_.hsa_amd_register_system_event_handler(&on_hsa_event, nullptr);
+  }
+
   Library collectives() const override { return beside("librccl", {".1", ""}); }
 
  private:
@@ -88,6 +129,7 @@ class Rocm final : public Driver {
 
   Library library_;
   api::HipTable own_;
+  api::HsaTable hsa_;
 };
 
 }  // namespace

@@ -6,8 +6,11 @@
 namespace roost::quorum {
 namespace {
 
+// Not the protocol's version, since a stored view must outlast an upgrade.
+constexpr std::uint32_t record_format = 6;
+
 struct Envelope {
-  std::uint32_t protocol = net::protocol_version;
+  std::uint32_t format = record_format;
   std::string record;
 };
 
@@ -18,7 +21,7 @@ ViewStore::Stored ViewStore::load() const {
   if (version == 0) return {};
   try {
     const auto envelope = net::decode<Envelope>(bytes);
-    if (envelope.protocol == net::protocol_version) {
+    if (envelope.format == record_format) {
       return {version, net::decode<Record>(envelope.record)};
     }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): reported below, with the place.

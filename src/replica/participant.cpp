@@ -179,7 +179,7 @@ Turn Participant::replay() {
   state_ = update.state;
   auto [kind, notes] = net::decode<UpdateHead>(update.head.chars());
   delegate_.update([](Member& member) { member.replayed(); });
-  return turn::Commit{kind, std::move(notes), false, update.parts.at(0)};
+  return turn::Commit{kind, std::move(notes), false, reducer_.place_replayed(update.parts.at(0))};
 }
 
 void Participant::offer(Bytes head, std::vector<Bytes> parts) {

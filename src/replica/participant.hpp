@@ -29,8 +29,7 @@ struct Commit {
   std::uint64_t kind = 0;
   std::vector<SeatNotes> notes;  // In the order of the seats.
   bool leader = false;
-  // The trainer's, until it begins the next round. One that is replayed is in the host's memory.
-  Bytes sum;
+  Bytes sum;  // The trainer's, until it begins the next round.
 };
 
 }  // namespace turn
@@ -105,6 +104,9 @@ class Participant {
   Bytes allocate(std::size_t size) { return reducer_.allocate(size); }
   std::vector<Bytes> all_reduce(std::uint64_t epoch, const Bytes& vector, device::StreamId writer,
                                 bool quantized, const std::optional<std::string>& note);
+
+  // Any thread.
+  collective::SumPath sum_path() const { return reducer_.path(); }
 
   // Every rank's word, or none once the replica is dismissed.
   std::vector<std::string> confer(std::string word) {

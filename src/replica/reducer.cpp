@@ -127,6 +127,13 @@ bool Reducer::reduce(const quorum::task::Reduce& task, std::uint64_t digest) {
   return true;
 }
 
+Bytes Reducer::place_replayed(const Bytes& sum) {
+  if (!result_.gpu() || sum.size() != result().size()) return sum;
+  stream_->finish();  // It follows all that reads the last round's sum.
+  device::copy(result(), sum);
+  return result();
+}
+
 std::vector<Bytes> Reducer::all_reduce(const quorum::Attempt& attempt, const quorum::MemberId& self,
                                        const Bytes& vector, device::StreamId writer, bool quantized,
                                        const std::optional<std::string>& note) {

@@ -50,6 +50,7 @@ class Reducer {
   void start() { exchange_.start(); }
   const collective::Endpoint& endpoint() const { return exchange_.endpoint(); }
   Bytes allocate(std::size_t size) { return exchange_.allocate(size); }
+  collective::SumPath path() const { return exchange_.path(); }
 
   // Ends what belongs to a view that has passed. Must come before any sum is changed.
   Delegate::Seating catch_up();
@@ -68,6 +69,9 @@ class Reducer {
   bool reduce(const quorum::task::Reduce& task, std::uint64_t digest);
   const std::vector<SeatNotes>& notes() const { return notes_; }
   Bytes result() const { return result_.slice(0, terms_.floats * sizeof(float)); }
+
+  // A replayed sum, where the trainer has its own: on a GPU there may be no room for a second.
+  Bytes place_replayed(const Bytes& sum);
 
   // Outside a round: sums `vector` over the seats in place, and gathers the notes if there is one.
   std::vector<Bytes> all_reduce(const quorum::Attempt& attempt, const quorum::MemberId& self,

@@ -11,6 +11,8 @@ extern "C" {
 void double_fail(const char* function, int status, int passing, int failing);
 void double_mend();
 int double_calls(const char* function);
+// As a GPU of AMD's at a fault: tells HSA's handlers, and aborts. `cause` is the event's bits.
+void double_raise_hsa_event(int type, unsigned cause);
 // Gives a stream work, as a kernel of torch's would.
 void double_enqueue(void* stream, void (*work)(void*), void* argument);
 // The only way from the host into a GPU's memory. Null if the address is not in one.

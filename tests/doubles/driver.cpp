@@ -1,13 +1,15 @@
-// libcuda, libamdhip64 and libhiprtc. It is stricter than they are: it refuses memory that is not
-// pinned, and any call from the fork of a process that has started it.
+// libcuda, libamdhip64, HSA and libhiprtc. It is stricter than they are: it refuses memory that is
+// not pinned, and any call from the fork of a process that has started it.
 
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
+#include "control.hpp"
 #include "device/driver_api.hpp"
 #include "device/kernels.hpp"
 #include "machine.hpp"
@@ -19,6 +21,7 @@ namespace {
 
 std::atomic<pid_t> started_in = 0;
 thread_local int last_error = 0;
+std::atomic<HsaEventHandler> hsa_handler = nullptr;
 
 struct Event {
   Queue* queue = nullptr;
@@ -82,6 +85,13 @@ const char* words_for(int status) {
   }
 }
 
+// The file's position says where the export begins, for the double of libibverbs.
+int export_from(std::int64_t offset) {
+  const int file = ::open(("/proc/self/fd/" + std::to_string(memory_file())).c_str(), O_RDWR);
+  ::lseek(file, offset, SEEK_SET);
+  return file;
+}
+
 constexpr std::string_view hip_binary = "the double's code object";
 
 }  // namespace
@@ -125,12 +135,14 @@ int double_bus(char* bus, int size, int device) {
 }
 
 int double_total_memory(std::size_t* size, int device) {
-  return about("total_memory", device, [&](int) { *size = std::size_t{8} << 30U; });
+  return about("total_memory", device, [&](int) { *size = memory_of_a_gpu; });
 }
 
 int double_allocate(void** start, std::size_t size) {
-  return call("allocate",
-              [&] { return size == 0 ? invalid_value : give(start, allocate_on_gpu(size)); });
+  return call("allocate", [&] {
+    if (size > memory_of_a_gpu) return out_of_memory;
+    return size == 0 ? invalid_value : give(start, allocate_on_gpu(size));
+  });
 }
 
 int double_free(void* start) {
@@ -242,23 +254,6 @@ int double_unmap(void* start) {
   return call("unmap", [&] { return unless(release(start)); });
 }
 
-// The file's position says where the range begins, for the double of libibverbs.
-int double_export_range(void* handle, void* start, std::size_t size, int type,
-                        unsigned long long /*flags*/) {
-  return call("export_range", [&] {
-    const auto allocation = allocation_of(start, size);
-    const auto page = static_cast<std::size_t>(::getpagesize());
-    if (!allocation || type != as_dma_buf || size % page != 0 ||
-        reinterpret_cast<std::uintptr_t>(start) % page != 0) {
-      return invalid_value;
-    }
-    const int file = ::open(("/proc/self/fd/" + std::to_string(memory_file())).c_str(), O_RDWR);
-    ::lseek(file, allocation->offset + (static_cast<std::byte*>(start) - allocation->start),
-            SEEK_SET);
-    return give(static_cast<int*>(handle), file);
-  });
-}
-
 int double_load_module(Handle* module, const void* image) {
   return call("load_module", [&] {
     const std::string_view expected = is_hip() ? hip_binary : roost::device::add_kernel_ptx;
@@ -294,12 +289,13 @@ int double_launch(Handle kernel, unsigned blocks, unsigned /*y*/, unsigned /*z*/
   int cuda parameters __attribute__((alias("double_" #entry))); \
   int hip parameters __attribute__((alias("double_" #entry)));
 ROOST_DRIVER_FUNCTIONS(ROOST_EXPORT)
-ROOST_LATE_DRIVER_FUNCTIONS(ROOST_EXPORT)
 
 // So that those below cannot differ from the tables.
 #define ROOST_DECLARE(name, parameters) int name parameters;
 ROOST_CUDA_FUNCTIONS(ROOST_DECLARE)
+ROOST_LATE_CUDA_FUNCTIONS(ROOST_DECLARE)
 ROOST_HIP_FUNCTIONS(ROOST_DECLARE)
+ROOST_HSA_FUNCTIONS(ROOST_DECLARE)
 ROOST_HIPRTC_FUNCTIONS(ROOST_DECLARE)
 
 int cuDevicePrimaryCtxRetain(Handle* context, int device) {
@@ -316,6 +312,45 @@ int cuCtxPushCurrent_v2(Handle context) {
 int cuCtxPopCurrent_v2(Handle* /*context*/) {
   thread_gpus().pop_back();
   return success;
+}
+
+int cuMemGetHandleForAddressRange(void* handle, void* start, std::size_t size, int type,
+                                  unsigned long long /*flags*/) {
+  return call("export", [&] {
+    const auto allocation = allocation_of(start, size);
+    const auto page = static_cast<std::size_t>(::getpagesize());
+    if (is_hip() || !allocation || type != cuda_dma_buf || size % page != 0 ||
+        reinterpret_cast<std::uintptr_t>(start) % page != 0) {
+      return invalid_value;
+    }
+    const std::int64_t within = static_cast<std::byte*>(start) - allocation->start;
+    return give(static_cast<int*>(handle), export_from(allocation->offset + within));
+  });
+}
+
+// As ROCm does, it exports a whole block, in which other allocations lie before this one.
+int hsa_amd_portable_export_dmabuf(const void* start, std::size_t size, int* file,
+                                   std::uint64_t* offset) {
+  const auto allocation = allocation_of(start, size);
+  if (injected("export") != 0 || !is_hip() || !allocation) return hsa_error;
+  constexpr std::int64_t block = 2 << 20;
+  const std::int64_t within = static_cast<const std::byte*>(start) - allocation->start;
+  *offset = static_cast<std::uint64_t>((allocation->offset % block) + within);
+  return give(file, export_from(allocation->offset / block * block));
+}
+
+int hsa_amd_register_system_event_handler(HsaEventHandler handler, void* /*data*/) {
+  hsa_handler = handler;
+  return success;
+}
+
+void double_raise_hsa_event(int type, unsigned cause) {
+  HsaEvent event{.type = type};
+  (type == hsa_memory_fault ? event.fault_reason : event.reset_cause) = cause;
+  if (const HsaEventHandler handler = hsa_handler;
+      handler == nullptr || handler(&event, nullptr) != success) {
+    std::abort();
+  }
 }
 
 int cuGetErrorString(int status, const char** words) { return give(words, words_for(status)); }

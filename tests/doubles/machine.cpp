@@ -35,6 +35,8 @@ struct Machine {
 
   Machine() {
     const std::string wish(variable("ROOST_DOUBLE_FAIL"));
+    const std::string bad(variable("ROOST_DOUBLE_BAD_GPU"));
+    if (!bad.empty() && visible_gpus().at(0) != std::stoi(bad)) return;
     if (const std::size_t sign = wish.find('='); sign != std::string::npos) {
       failures[wish.substr(0, sign)] = {std::stoi(wish.substr(sign + 1)), 0, INT32_MAX};
     }

@@ -2,7 +2,8 @@
 
 // The GPUs of the double: ROOST_DOUBLE_GPUS of them, or 4. Their memory crashes a host that touches
 // it, unless ROOST_DOUBLE_PEER_MEMORY is set, and their streams work on threads and a little late.
-// ROOST_DOUBLE_FAIL=FUNCTION=STATUS makes a function fail from the start.
+// ROOST_DOUBLE_FAIL=FUNCTION=STATUS makes a function fail from the start: in all processes, or in
+// those whose first GPU is ROOST_DOUBLE_BAD_GPU.
 
 #include <atomic>
 #include <condition_variable>
@@ -17,6 +18,8 @@
 #include <vector>
 
 namespace roost::doubles {
+
+constexpr std::size_t memory_of_a_gpu = std::size_t{8} << 30U;
 
 constexpr int invalid_value = 1;
 constexpr int out_of_memory = 2;

@@ -1,6 +1,7 @@
 // NCCL and RCCL, over unix sockets. As between real GPUs, a rank whose peer has died waits until it
 // is aborted. It takes only communicators that do not block, and refuses calls while one is busy.
 
+#include <net/if.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -10,6 +11,7 @@
 #include <random>
 #include <utility>
 
+#include "base/environment.hpp"
 #include "collective/nccl_api.hpp"
 #include "machine.hpp"
 
@@ -18,7 +20,20 @@ using namespace roost::collective::api;
 
 namespace {
 
+constexpr int system_error = 2;
 constexpr int invalid_usage = 5;
+
+// Two ranks may share a GPU if they seem to be on different hosts.
+int own_place() {
+  const std::size_t host = std::hash<std::string_view>()(roost::variable("NCCL_HOSTID"));
+  return visible_gpus().at(static_cast<std::size_t>(thread_gpus().back())) +
+         static_cast<int>(host % 100'000'000 * 8);
+}
+
+bool has_interface() {
+  const std::string wish(roost::variable("NCCL_SOCKET_IFNAME"));
+  return !wish.starts_with('=') || ::if_nametoindex(wish.substr(1).c_str()) != 0;
+}
 
 struct Passage {
   std::uint64_t size = 0;
@@ -36,11 +51,10 @@ class Comm {
  public:
   Comm(const UniqueId& id, int rank, int ranks)
       : id_(id.bytes.data()), rank_(rank), sockets_(static_cast<std::size_t>(ranks), -1) {
-    helper_ = std::thread(
-        [this, gpu = visible_gpus().at(static_cast<std::size_t>(thread_gpus().back()))] {
-          const int failure = injected("setup", &is_aborted_);
-          state = failure != 0 ? failure : connect(gpu);
-        });
+    helper_ = std::thread([this, gpu = own_place()] {
+      const int failure = injected("setup", &is_aborted_);
+      state = failure != 0 ? failure : connect(gpu);
+    });
   }
 
   // It reaches the stream only after the call has returned.
@@ -199,7 +213,7 @@ int ncclGetUniqueId(UniqueId* id) {
   *id = {};
   ("roost-double-" + std::to_string(random()) + "-" + std::to_string(random()) + "-")
       .copy(id->bytes.data(), id->bytes.size());
-  return injected("ncclGetUniqueId");
+  return has_interface() ? injected("ncclGetUniqueId") : system_error;
 }
 
 int ncclCommInitRankConfig(Handle* comm, int ranks, UniqueId id, int rank, Config* config) {

@@ -12,6 +12,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
+#include <unistd.h>
 
 #include <map>
 #include <mutex>
@@ -84,6 +85,8 @@ class Cache final : public c10::Allocator {
       check(cuMemAlloc_v2(&start, std::get<2>(key)));
       keys_[start] = key;
     }
+    used_ += std::get<2>(key);
+    most_used_ = std::max(most_used_, used_);
     return {start, start, &give_back, gpu(*backend_device())};
   }
 
@@ -91,17 +94,38 @@ class Cache final : public c10::Allocator {
     TORCH_CHECK(false, "the double has no lazy copies");
   }
 
+  // Once it is freed, it is used again only after that stream's work so far.
+  void record_stream(void* start, Handle stream) {
+    const std::scoped_lock lock(mutex_);
+    if (keys_.contains(start) && std::get<1>(keys_[start]) != stream) readers_[start] = stream;
+  }
+
+  std::size_t most_used(bool from_now) {
+    const std::scoped_lock lock(mutex_);
+    return most_used_ = from_now ? used_ : most_used_;
+  }
+
  private:
   using Key = std::tuple<int, Handle, std::size_t>;
 
   static void give_back(void* start) {
     const std::scoped_lock lock(get().mutex_);
-    get().idle_.emplace(get().keys_.at(start), start);
+    const Key& key = get().keys_.at(start);
+    if (const auto reader = get().readers_.extract(start)) {
+      const Context context(std::get<0>(key));
+      double_enqueue(reader.mapped(), &give_back, start);
+      return;
+    }
+    get().used_ -= std::get<2>(key);
+    get().idle_.emplace(key, start);
   }
 
   std::mutex mutex_;
   std::map<void*, Key> keys_;
   std::multimap<Key, void*> idle_;
+  std::map<void*, Handle> readers_;
+  std::size_t used_ = 0;
+  std::size_t most_used_ = 0;
 };
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
@@ -195,6 +219,15 @@ class Hooks final : public at::CUDAHooksInterface {
 }  // namespace
 
 // NOLINTBEGIN
+extern "C" void backend_record_stream(void* start, Handle stream) {
+  Cache::get().record_stream(start, stream);
+}
+extern "C" std::size_t backend_most_used(bool from_now) { return Cache::get().most_used(from_now); }
+extern "C" void backend_sleep(Handle stream) {
+  const Context context(*backend_device());
+  double_enqueue(stream, [](void*) { ::usleep(300'000); }, nullptr);
+}
+
 // Torch has made its hooks by now, and asks its registry no more. Theirs is only a vtable too.
 static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
 const Hooks* const hooks =

@@ -9,7 +9,7 @@
 #include "host/local_agent.hpp"
 #include "support.hpp"
 
-namespace roost::test {
+namespace roost::test::of_actor {
 namespace {
 
 using namespace actor;
@@ -50,7 +50,7 @@ struct Controller {
   }
 
   Destination spawn(std::uint32_t count) {
-    Destination mesh = spawn_procs(count, ROOST_ECHO_PROGRAM);
+    Destination mesh = spawn_procs(count, program_at("roost-echo"));
     mesh.mailbox = random_id();
     runtime.spawn({.name = "echoes", .members = mesh});
     return mesh;
@@ -62,7 +62,7 @@ struct Controller {
   }
 
   net::Token token = net::Token::generate();
-  host::LocalAgent agent{{{ROOST_HOST_PROGRAM}, {}, {}}, token};
+  host::LocalAgent agent{{{program_at("../roost-host")}, {}, {}}, token};
   Runtime runtime{agent.controller_setup()};
   std::shared_ptr<Doorbell> doorbell = std::make_shared<Doorbell>();
 };
@@ -175,4 +175,4 @@ BOOST_AUTO_TEST_CASE(a_full_mailbox_holds_up_its_senders_and_keeps_their_order) 
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_actor

@@ -10,7 +10,7 @@
 #include "roost/roost.hpp"
 #include "support.hpp"
 
-namespace roost::test {
+namespace roost::test::of_api {
 namespace {
 
 using namespace std::chrono_literals;
@@ -223,4 +223,4 @@ BOOST_AUTO_TEST_CASE(workers_serve_whoever_has_their_token) {
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_api

@@ -7,7 +7,7 @@
 #include "support.hpp"
 #include "tree_sum.hpp"
 
-namespace roost::test {
+namespace roost::test::of_collective {
 namespace {
 
 using namespace collective;
@@ -226,4 +226,4 @@ BOOST_AUTO_TEST_CASE(a_share_that_is_there_twice_is_noticed) {
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_collective

@@ -1,10 +1,14 @@
 // One suite for the CPU and the GPUs.
 
+#include <bit>
+#include <limits>
+#include <random>
+
 #include "gpus.hpp"
 #include "support.hpp"
 #include "tree_sum.hpp"
 
-namespace roost::test {
+namespace roost::test::of_device {
 namespace {
 
 std::string message_of(const std::function<void()>& action) {
@@ -39,6 +43,7 @@ BOOST_AUTO_TEST_CASE(a_sum_has_the_bits_that_the_cpu_gives) {
     std::vector leaves{noisy_floats(count, 1), noisy_floats(count, 2)};
     leaves[0][0] = leaves[1][0] = 1e-42F;
     leaves[0][1] = leaves[1][1] = -0.0F;
+    leaves[0][2] = leaves[1][2] = std::numeric_limits<float>::max();
     const Bytes left = placed(vector_of(leaves[0]));
     const Bytes right = placed(vector_of(leaves[1]));
     const auto stream = device::at(place()).make_stream();
@@ -48,6 +53,41 @@ BOOST_AUTO_TEST_CASE(a_sum_has_the_bits_that_the_cpu_gives) {
     BOOST_CHECK(stream->is_idle());
     BOOST_CHECK(same_bits(device::on_host(left), pairwise_sum(leaves)));
     BOOST_CHECK(same_bits(device::on_host(right), Floats(count)));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_sum_of_any_floats_at_any_offsets_rounds_as_on_the_cpu) {
+  constexpr std::size_t size = 400'000;
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::vector leaves(2, Floats(size / sizeof(float)));
+  for (std::size_t i = 0; i < leaves[0].size(); ++i) {
+    // Finite, and of about the same size, so that both count. Some are denormal.
+    const auto bits = static_cast<std::uint32_t>(random() % 0x7e000000);
+    leaves[0][i] = std::bit_cast<float>(bits);
+    leaves[1][i] = std::bit_cast<float>(bits ^ static_cast<std::uint32_t>(random() & 0x81ffffff));
+  }
+  const auto shifted = [](const Floats& values, std::size_t offset) {
+    Bytes room = device::at(place()).allocate(size + offset).slice(offset, size);
+    device::copy(room, vector_of(values));
+    return room;
+  };
+  const std::array vectors{shifted(leaves[0], 4), shifted(leaves[0], 8), shifted(leaves[1], 12)};
+  const auto stream = device::at(place()).make_stream();
+  stream->add(vectors[0], vectors[1], vectors[2]);
+  stream->finish();
+  BOOST_CHECK(same_bits(device::on_host(vectors[0]), pairwise_sum(leaves)));
+}
+
+BOOST_AUTO_TEST_CASE(a_dma_buf_has_the_range_at_its_offset, *with_double()) {
+  const Bytes neighbour = placed(pattern_of(5'000));
+  const Bytes whole = placed(pattern_of(3'000'000));
+  for (const std::size_t start : {0UL, 5'001UL, 2'500'000UL}) {
+    const Bytes range = whole.slice(start, 10'000);
+    const auto [file, offset] = device::gpu(0).dma_buf(range).value();
+    std::string found(range.size(), '\0');
+    ::lseek(file.get(), static_cast<off_t>(offset), SEEK_CUR);
+    BOOST_REQUIRE(::read(file.get(), found.data(), found.size()) > 0);
+    BOOST_CHECK(found == device::on_host(range).chars());
   }
 }
 
@@ -71,8 +111,6 @@ BOOST_AUTO_TEST_CASE(gpus_have_facts_and_limits, *with_gpus()) {
   BOOST_CHECK(gpus.size() == 1 || gpus[0].identity != gpus[1].identity);
   BOOST_CHECK(gpus[0].bus.size() >= 12 && gpus[0].bus.find_first_of("ABCDEF") == std::string::npos);
   BOOST_CHECK(contains(message_of([&] { device::gpu(static_cast<int>(gpus.size())); }), "no GPU"));
-  std::optional<Failing> full;
-  if (has_double()) full.emplace("allocate", 2, 0, 1);
   BOOST_CHECK(
       contains(message_of([&] { device::gpu(0).allocate(gpus[0].memory * 100); }), "emory"));
   BOOST_CHECK(message_of([] { device::try_gpu(0); }) == "no error");
@@ -111,4 +149,4 @@ BOOST_AUTO_TEST_CASE(an_error_names_its_cause_and_leaves_torchs_thread_as_it_was
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_device

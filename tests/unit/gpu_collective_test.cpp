@@ -5,7 +5,7 @@
 #include "support.hpp"
 #include "tree_sum.hpp"
 
-namespace roost::test {
+namespace roost::test::of_gpu_collective {
 namespace {
 
 using namespace collective;
@@ -109,10 +109,16 @@ struct Ring {
 
   // Returns whether NCCL moved anything.
   bool sum() {
-    const Calls moves("moves");
+    const std::uint64_t before = sent_by_nccl();
     start();
     check();
-    return moves.count() > 0;
+    return sent_by_nccl() > before;
+  }
+
+  std::uint64_t sent_by_nccl() const {
+    std::uint64_t size = 0;
+    for (const Rank& rank : ranks) size += rank.exchange.path().nccl_bytes;
+    return size;
   }
 
   bool all_fail_with(Fault kind) {
@@ -148,9 +154,11 @@ BOOST_AUTO_TEST_CASE(the_bits_are_those_of_the_tree_whoever_has_the_shares) {
     sum();
     sum();  // The nodes are as they were.
     deal_in_place(1 + (random() % 100'000));
-    const bool used_nccl = sum();
+    // The ranks are threads, which NCCL takes only if each has a GPU of its own.
+    const bool must_share = seats > device::survey().gpus.size();
+    BOOST_CHECK(sum() == (seats > 1 && !must_share));
+    BOOST_CHECK(!must_share || ranks[0].exchange.path().why_staged == "two replicas share a GPU");
     if (!has_double()) continue;
-    BOOST_CHECK(used_nccl == (seats > 1));
     BOOST_CHECK(std::cmp_equal(connections.count(), seed % 10 == 0 && seats > 1 ? seats : 0));
   }
 }
@@ -166,6 +174,8 @@ BOOST_AUTO_TEST_CASE(staging_gives_the_same_bits_if_one_rank_may_not_use_nccl_or
     BOOST_CHECK(!sum());
     deal_in_place(9);
     BOOST_CHECK(!sum());
+    BOOST_CHECK(contains(ranks[1].exchange.path().why_staged.value(),
+                         count == 3 ? "share a GPU" : "ROOST_NCCL is 0"));
   }
 }
 
@@ -261,6 +271,31 @@ BOOST_AUTO_TEST_CASE(a_stop_ends_a_set_up_or_a_move_that_hangs, *with_double()) 
   }
 }
 
+BOOST_AUTO_TEST_CASE(nccl_is_aborted_also_while_its_thread_is_stuck_in_the_driver, *with_double()) {
+  for (const bool is_stopped : {true, false}) {
+    Ring ring;
+    if (!is_stopped) ring.settings.timeout = 1s;
+    ring.add(2);
+    ring.enter(2);
+    ring.deal(3, 100'000);
+    const Calls aborts("ncclCommAbort");
+    {
+      const Calls additions("launch");
+      const Failing stuck("launch", double_hangs, 0, 2);
+      ring.start();
+      await([&] { return additions.count() >= 2; });
+      if (is_stopped) ring.stop.request_stop();
+      await([&] { return aborts.count() == 2; });
+    }
+    if (is_stopped) {
+      BOOST_CHECK(ring.all_fail_with(Fault::aborted));
+    } else {
+      ring.check();  // Over the links, and with nothing that the abort cut short.
+      BOOST_CHECK(!ring.ranks[0].exchange.path().why_staged.value().empty());
+    }
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_set_up_or_an_idle_abort_that_blocks_is_left_behind, *with_double()) {
   add(2);
   enter(2);
@@ -326,4 +361,4 @@ BOOST_AUTO_TEST_CASE(a_broken_gpu_is_an_error_of_its_rank, *with_double()) {
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_gpu_collective

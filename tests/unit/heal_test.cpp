@@ -7,7 +7,7 @@
 #include "net/codec.hpp"
 #include "support.hpp"
 
-namespace roost::test {
+namespace roost::test::of_heal {
 namespace {
 
 using namespace heal;
@@ -137,4 +137,4 @@ BOOST_AUTO_TEST_CASE(a_donor_that_cannot_dial_says_so) {
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_heal

@@ -4,7 +4,7 @@
 #include "net/listener.hpp"
 #include "support.hpp"
 
-namespace roost::test {
+namespace roost::test::of_link {
 namespace {
 
 using namespace net;
@@ -103,4 +103,4 @@ BOOST_AUTO_TEST_CASE(a_bad_address_breaks_the_link) {
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_link

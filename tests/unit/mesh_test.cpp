@@ -3,7 +3,7 @@
 #include "roost/region.hpp"
 #include "support.hpp"
 
-namespace roost::test {
+namespace roost::test::of_mesh {
 
 using mesh::Region;
 using Ranks = std::vector<std::uint32_t>;
@@ -34,4 +34,4 @@ BOOST_AUTO_TEST_CASE(impossible_shapes_are_refused) {
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_mesh

@@ -10,7 +10,7 @@
 #include "roost/region.hpp"
 #include "support.hpp"
 
-namespace roost::test {
+namespace roost::test::of_property {
 namespace {
 
 using mesh::Region;
@@ -171,4 +171,4 @@ BOOST_AUTO_TEST_CASE(nesting_has_a_limit_in_both_directions) {
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_property

@@ -10,7 +10,7 @@
 #include "quorum/view_store.hpp"
 #include "support.hpp"
 
-namespace roost::test {
+namespace roost::test::of_quorum {
 namespace {
 
 using namespace quorum;
@@ -338,6 +338,23 @@ BOOST_AUTO_TEST_CASE(only_a_warm_learner_that_moves_and_does_not_gain_is_waited_
   BOOST_CHECK(dismissal_of(3).reason == Reason::hung && wants<task::Proceed>(0) && pauses == 1);
 }
 
+BOOST_AUTO_TEST_CASE(a_learner_that_overflows_whenever_it_loads_is_waited_for_the_third_time) {
+  enrol();
+  Member& learner = members.at(3);
+  learner.warmed();
+  for (int lesson = 0; lesson < 2; ++lesson) {
+    train(all, {3});
+    BOOST_REQUIRE(wants<task::Compute>(0));
+    learner.lesson_failed(task_of<task::Follow>(3).lesson.id, "");
+    talk(old, four);
+    train(all, {3});
+  }
+  BOOST_CHECK(wants<task::Wait>(0));
+  load_snapshot(3);
+  talk(old, four);
+  BOOST_CHECK(stored.view.seats.size() == 4 && pauses == 1);
+}
+
 BOOST_FIXTURE_TEST_CASE(a_learner_that_cannot_replay_is_waited_for_at_once, NoReplay) {
   enrol();
   BOOST_CHECK(wants<task::Wait>(0));
@@ -526,4 +543,4 @@ BOOST_AUTO_TEST_CASE(of_racing_writers_one_wins_each_version) {
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_quorum

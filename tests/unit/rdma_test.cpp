@@ -10,13 +10,16 @@
 #include <boost/test/unit_test.hpp>
 #include <future>
 
+#include "../doubles/verbs.hpp"
+#include "base/text.hpp"
 #include "gpus.hpp"
 #include "net/codec.hpp"
+#include "rdma/fabric.hpp"
 #include "rdma/station.hpp"
 #include "rdma/topology.hpp"
 #include "support.hpp"
 
-namespace roost::test {
+namespace roost::test::of_rdma {
 namespace {
 
 using namespace rdma;
@@ -27,6 +30,21 @@ constexpr auto writes = Direction::write;
 const char* const secret = "a token for these tests";
 
 bool has_nic() { return std::getenv("ROOST_NIC") != nullptr; }  // NOLINT(concurrency-mt-unsafe)
+
+// Settings of NCCL's in its file, for the scope.
+class NcclFile {
+ public:
+  explicit NcclFile(std::string_view lines) {
+    std::ofstream(folder_.path() / "nccl.conf") << lines;
+    ::setenv("NCCL_CONF_FILE", (folder_.path() / "nccl.conf").c_str(), 1);  // NOLINT(*-mt-unsafe)
+  }
+  NcclFile(const NcclFile&) = delete;
+  NcclFile& operator=(const NcclFile&) = delete;
+  ~NcclFile() { ::unsetenv("NCCL_CONF_FILE"); }  // NOLINT(*-mt-unsafe)
+
+ private:
+  TemporaryFolder folder_;
+};
 
 Paths only(Path path) {
   Paths paths = path == Path::verbs ? Paths::usual() : Paths{};
@@ -79,7 +97,7 @@ class OwnerProcess {
     std::array<int, 2> ends{};
     BOOST_REQUIRE(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) == 0);
     socket_ = Fd(ends[0]);
-    std::array<std::string, 3> words{ROOST_OWNER_PROGRAM, secret, std::to_string(size)};
+    std::array<std::string, 3> words{program_at("roost-owner"), secret, std::to_string(size)};
     std::array<char*, 4> arguments{words[0].data(), words[1].data(), words[2].data()};
     posix_spawn_file_actions_t actions{};
     ::posix_spawn_file_actions_init(&actions);
@@ -306,7 +324,7 @@ BOOST_AUTO_TEST_CASE(a_card_takes_a_gpus_memory_as_a_dma_buf_or_as_peer_memory_o
     return path;
   };
   BOOST_CHECK(path_taken() == Path::verbs);
-  const Failing no_dma_buf("export_range", 801);
+  const Failing no_dma_buf("export", 801);
   BOOST_CHECK(path_taken() == Path::tcp);
   ::setenv("ROOST_DOUBLE_PEER_MEMORY", "1", 1);  // NOLINT(concurrency-mt-unsafe)
   BOOST_CHECK(path_taken() == Path::verbs);
@@ -349,6 +367,56 @@ BOOST_AUTO_TEST_CASE(a_nic_that_is_named_must_be_there) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(nccls_settings_are_read_as_nccl_reads_them) {
+  {
+    const NcclFile file(
+        "#NCCL_IB_SL=9\nNCCL_IB_TC=0x60\r\nNCCL_IB_PKEY=1\nNCCL_IB_GID_INDEX=-1\nNCCL_IB_RETRY_CNT="
+        "13\nNCCL_IB_TIMEOUT=5");
+    ::setenv("NCCL_IB_TIMEOUT", "22", 1);  // NOLINT(*-mt-unsafe)
+    const FabricSettings found = FabricSettings::usual();
+    ::unsetenv("NCCL_IB_TIMEOUT");  // NOLINT(*-mt-unsafe)
+    BOOST_CHECK(found.service_level == 0 && found.traffic_class == 96 && !found.gid_index);
+    BOOST_CHECK(found.partition_key_index == 1 && found.retries == 7 && found.timeout == 22);
+  }
+  for (const char* wrong : {"NCCL_IB_SL=16", "NCCL_IB_TC=high"}) {
+    const NcclFile file(wrong);
+    BOOST_CHECK(fails_with(Fault::invalid_argument, [] { FabricSettings::usual(); }));
+  }
+  const auto allowed_by = [](const char* ports) {
+    const FabricSettings settings{.ports = ports};
+    return text("{:d}{:d}{:d}", settings.allows("mlx5_1", 1), settings.allows("mlx5_1", 2),
+                settings.allows("mlx5_10", 1));
+  };
+  BOOST_CHECK(allowed_by("") == "111" && allowed_by("mlx5") == "111" &&
+              allowed_by("mlx4") == "000");
+  BOOST_CHECK(allowed_by("=mlx5_1") == "110" && allowed_by("=mlx5_1:2,mlx5_10") == "011");
+  BOOST_CHECK(allowed_by("^=mlx5_1") == "001" && allowed_by("^mlx5_1:1") == "010");
+}
+
+BOOST_AUTO_TEST_CASE(a_card_is_used_with_nccls_settings, *boost::unit_test::precondition([](auto) {
+                       return has_nic() && has_double();
+                     })) {
+  decltype(&double_fabric_use) fabric_use = nullptr;
+  Library::loaded("libibverbs").value().require(fabric_use, "double_fabric_use");
+  for (const bool is_relaxed : {true, false}) {
+    const NcclFile file(text("NCCL_IB_TC=106\nNCCL_IB_SL=3\nNCCL_IB_TIMEOUT=19\n{}",
+                             is_relaxed ? "" : "NCCL_IB_PCI_RELAXED_ORDERING=0"));
+    Paths paths = only(Path::verbs);
+    paths.nic = open_nic("", text("not opened yet {}", is_relaxed));
+    Station station(net::any_loopback_port(), {secret}, paths);
+    const Handle handle = station.expose(pattern_of(100), false);
+    BOOST_CHECK(station.run({{reads, handle, Bytes::allocate(100)}}, patience) == Path::verbs);
+    const FabricUse use = fabric_use();
+    BOOST_CHECK(use.traffic_class == 106 && use.service_level == 3 && use.timeout == 19);
+    BOOST_CHECK(use.relaxed_ordering == is_relaxed && use.partition_key_index == 0);
+  }
+  for (const char* against :
+       {"NCCL_IB_HCA=^rxe", "NCCL_IB_PKEY=9", "NCCL_IB_GID_INDEX=200", "NCCL_IB_DISABLE=1"}) {
+    const NcclFile file(against);
+    BOOST_CHECK(fails_with(Fault::system, [&] { open_nic("", against); }));
+  }
+}
+
 BOOST_AUTO_TEST_CASE(memory_that_cannot_be_registered_goes_by_tcp,
                      *boost::unit_test::precondition([](auto) { return has_nic(); })) {
   Paths paths = only(Path::verbs);
@@ -371,4 +439,4 @@ BOOST_AUTO_TEST_CASE(memory_that_cannot_be_registered_goes_by_tcp,
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_rdma

@@ -13,7 +13,7 @@
 #include "support.hpp"
 #include "tree_sum.hpp"
 
-namespace roost::test {
+namespace roost::test::of_replica {
 namespace {
 
 using namespace replica;
@@ -295,4 +295,4 @@ BOOST_AUTO_TEST_CASE(a_lighthouse_that_no_member_tells_of_its_successor_still_st
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_replica

@@ -10,7 +10,7 @@
 #include "host/reply_merger.hpp"
 #include "support.hpp"
 
-namespace roost::test {
+namespace roost::test::of_supervision {
 namespace {
 
 using namespace actor;
@@ -182,4 +182,4 @@ BOOST_AUTO_TEST_CASE(a_hosts_replies_travel_together_unless_a_rank_fails) {
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_supervision

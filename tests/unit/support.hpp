@@ -17,6 +17,12 @@
 
 namespace roost::test {
 
+// From this program's folder. A path that is compiled in would keep ccache from serving other
+// builds.
+inline std::string program_at(const char* path) {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path() / path;
+}
+
 // Only a failing test waits this long.
 constexpr Duration patience = std::chrono::seconds(60);
 

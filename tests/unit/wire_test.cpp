@@ -11,7 +11,7 @@
 #include "quorum/messages.hpp"
 #include "support.hpp"
 
-namespace roost::test {
+namespace roost::test::of_wire {
 namespace {
 
 using namespace net;
@@ -235,4 +235,4 @@ BOOST_AUTO_TEST_CASE(a_stream_delivers_each_frame_once_however_its_links_break) 
 
 BOOST_AUTO_TEST_SUITE_END()
 
-}  // namespace roost::test
+}  // namespace roost::test::of_wire

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -81,12 +82,14 @@ MISTAKES = {
         ("hipFree, (void*)", "hipFree, (std::size_t)", "cuMemFree_v2"),
         ("hipStreamQuery, (Handle)", "hipStreamQuery, (Handle*)", "cuStreamQuery"),
         ("hipDeviceGetName, (char*", "hipDeviceGetName, (const char*", "cuDeviceGetName"),
+        ("int, unsigned long long)", "int, unsigned)", "cuMemGetHandleForAddressRange"),
         ("<char, 64>", "<char, 60>", "cuIpcOpenMemHandle_v2"),
         ("hipErrorNotReady, 600", "hipErrorNotReady, 34", "CUDA_ERROR_NOT_READY"),
     ],
     "hip": [
         ("<unsigned char, 16>", "<unsigned, 4>", "hipDeviceGetUuid"),
-        ("int, unsigned long long)", "int, unsigned)", "hipMemGetHandleForAddressRange"),
+        ("int*, std::uint64_t*)", "int*, std::uint32_t*)", "hsa_amd_portable_export_dmabuf"),
+        ("  std::uint32_t unread = 0;", "", "hsa_amd_event_t"),
         ("const char* (*hipGetErrorString)", "int (*hipGetErrorString)", "hipGetErrorString"),
         ("struct HipTable {", "struct HipTable { void (*added)();", "HipTable"),
     ],
@@ -173,8 +176,8 @@ def test_libcuda_has_every_entry(load):
     assert load("cuda", "driver").splitlines() == expected
 
 
-def test_libamdhip64_has_every_entry_that_came_before_rocm_7(load):
-    expected = [str(LIBAMDHIP), "no ROCm-capable device is detected", "lacks: export_range"]
+def test_libamdhip64_leads_to_every_entry_also_of_hsa(load):
+    expected = [str(LIBAMDHIP), "no ROCm-capable device is detected", "lacks:"]
     assert load("rocm", "driver").splitlines() == expected
 
 
@@ -225,6 +228,35 @@ print(roost.local_device(), roost._device.why_no_gpu())
 """
     with Command(tmp_path, "-c", code, env=WITHOUT_GPUS) as command:
         assert command.finish().stdout == f"cpu {WHY_NONE}\n"
+
+
+@pytest.mark.parametrize(
+    ("platform", "files", "words"),
+    [
+        ("rocm", "-m 660 kfd; install /dev/null -m 666 dri/renderD128", "may not open /dev/kfd"),
+        ("rocm", "-m 666 kfd; install /dev/null -m 660 dri/renderD128", "--group-add 109"),
+        ("cuda", "-m 660 nvidiactl; install /dev/null -m 660 nvidia0", "open /dev/nvidiactl"),
+        ("cuda", "-m 660 kfd; install /dev/null -m 660 dri/renderD128", "it gives cpu"),
+    ],
+)
+def test_gpus_that_this_user_may_not_open_are_an_error(platform, files, words):
+    code = f"""
+import roost, roost._gpus, sys, types
+roost._gpus.platform_of_torch = lambda: {platform!r}
+version = types.SimpleNamespace(hip={platform == "rocm"}, cuda={platform == "cuda"})
+sys.modules["torch"] = types.SimpleNamespace(version=version, device=str)
+try: print("it gives", roost.local_device())
+except roost.GpuError as error: print(error)
+"""
+    # A /dev of its own, and a root that must keep to the files' modes.
+    script = f"""
+mount -t tmpfs tmpfs /dev; cd /dev; mkdir dri; mknod -m 666 null c 1 3; mknod urandom c 1 9
+install /dev/null {files}; chown -R 1:109 /dev/*
+exec setpriv --bounding-set -dac_override --inh-caps -dac_override "$@"
+"""
+    env = {name: value for name, value in WITHOUT_GPUS.items() if "VISIBLE" not in name}
+    command = ("unshare", "--mount", "sh", "-ec", script, "sh", sys.executable, "-c", code)
+    assert words in run(*command, env=env)
 
 
 def test_training_takes_the_cpu(tmp_path):

@@ -30,6 +30,7 @@ def install():
     backend = ctypes.CDLL("libtorch-double.so")
     backend.backend_device.restype = ctypes.POINTER(ctypes.c_int)
     backend.backend_stream.restype = ctypes.POINTER(ctypes.c_size_t)
+    backend.backend_most_used.restype = ctypes.c_size_t
     started = []
 
     def check(status):
@@ -88,6 +89,11 @@ def install():
     def seed(number):
         cuda.last_seed = number
 
+    def record_stream(tensor, stream):
+        addresses = tensor.untyped_storage().data_ptr(), stream.cuda_stream
+        backend.backend_record_stream(*map(ctypes.c_void_p, addresses))
+
+    torch.Tensor.record_stream = record_stream
     # DDP's statistics need a timer that only a torch for GPUs has.
     torch.distributed.Logger.set_runtime_stats_and_log = lambda self: None
     torch.version.cuda = "12.8"
@@ -104,7 +110,9 @@ def install():
         stream=lambda stream: setting(backend.backend_stream(), stream.cuda_stream),
         current_stream=current_stream,
         synchronize=lambda device=None: current_stream(device).synchronize(),
-        max_memory_allocated=lambda device=None: 0,
+        max_memory_allocated=lambda device=None: backend.backend_most_used(False),
+        reset_peak_memory_stats=lambda device=None: backend.backend_most_used(True),
+        _sleep=lambda cycles: backend.backend_sleep(ctypes.c_void_p(backend.backend_stream()[0])),
         default_generators=[torch.default_generator] * 4,
         get_device_name=lambda device=None: "Double",
         is_bf16_supported=lambda including_emulation=True: True,
