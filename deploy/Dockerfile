@@ -8,20 +8,27 @@ FROM ${BASE} AS build
 USER root
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-      g++ python3-dev python3-venv
+      g++ libibverbs-dev python3-dev python3-venv
 COPY . /source
 RUN python3 -m venv /builder \
  && /builder/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /source
 
 FROM ${BASE}
 USER root
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+      ibverbs-providers libibverbs1 \
+ && rm -rf /var/lib/apt/lists/*
 ARG EXTRAS=train,kubernetes
 # Into the base's own Python, where its PyTorch is.
 RUN --mount=from=build,source=/wheels,target=/wheels \
     PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir "$(echo /wheels/*.whl)[${EXTRAS}]"
-RUN useradd --uid 10001 --user-group --create-home roost
-# By number, so that Kubernetes can check runAsNonRoot.
-USER 10001:10001
+# AMD's GPUs open only to the groups video and render. Where a host has other numbers for those,
+# Roost's error says which to add.
+RUN groupadd --force --system render \
+ && useradd --uid 10001 --user-group --groups video,render --create-home roost
+# By number, so that Kubernetes can check runAsNonRoot. With a group here, it would have no others.
+USER 10001
 WORKDIR /home/roost
 ENTRYPOINT []
 CMD ["python3", "-m", "roost", "host"]

@@ -24,7 +24,7 @@ def local_device() -> torch.device:
     """This proc's GPU, which becomes torch's current one, or the CPU where there is none to use.
 
     Among the visible GPUs it is number LOCAL_RANK, or else the proc's number on its host. Procs
-    share GPUs if there are too few. A driver that fails is a GpuError, not a reason for the CPU.
+    share GPUs if there are too few. GPUs that cannot be used are a GpuError.
     """
     import torch
 
@@ -36,26 +36,23 @@ def local_device() -> torch.device:
 
 
 def why_no_gpu() -> str | None:
+    """Raises if there are GPUs that cannot be used."""
     import torch
 
-    if not (torch.version.cuda or torch.version.hip):
+    from roost._gpus import are_gpus_hidden, look_in_this_process
+
+    built_for = "rocm" if torch.version.hip else "cuda" if torch.version.cuda else "none"
+    found = look_in_this_process()
+    if (why := found.why_unusable(built_for)) is not None:
+        raise _core.GpuError(f"{why}; to do without GPUs, set GPU_PLATFORM=none")
+    if built_for == "none":
         return f"torch {torch.__version__} is built for the CPU alone"
-    survey = _core.survey_gpus()
-    if survey.is_broken:
-        raise _core.GpuError(f"{survey.why_none}; to do without GPUs, set GPU_PLATFORM=none")
-    if not survey.gpus:
-        if _has_had_gpus and not _are_gpus_hidden():
-            raise _core.GpuError(f"this host's GPUs are gone: {survey.why_none}")
-        return survey.why_none
-    if (survey.platform is _core.Platform.ROCM) != bool(torch.version.hip):
-        return f"torch {torch.__version__} is not built for {survey.release}"
+    if not found.gpus:
+        if _has_had_gpus and not are_gpus_hidden():
+            raise _core.GpuError(f"this host's GPUs are gone: {found.why_none}")
+        return found.why_none
     torch.cuda.init()  # type: ignore[no-untyped-call]  # Says so if the driver is too old for it.
     return None
-
-
-def _are_gpus_hidden() -> bool:
-    lists = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP", "ROCR"))
-    return os.environ.get("GPU_PLATFORM", "").lower() == "none" or bool({"", "-1"} & {*lists})
 
 
 def _local_rank() -> int:

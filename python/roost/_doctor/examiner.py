@@ -14,6 +14,7 @@ from roost._addresses import (
 )
 from roost._doctor.knocks import Door, Knock, Outcome, knock_at_all, open_door
 from roost._doctor.machine import Checkup, check_machine
+from roost._nccl import pose_as_own_host
 from roost.actor import Actor, SupervisionError, endpoint
 from roost.actor._runtime import process
 from roost.actor._workers import Host, reach
@@ -47,7 +48,25 @@ def greet_agents(
 class Examiner(Actor):
     @endpoint
     def check(self, interface: str | None) -> Checkup:
+        pose_as_own_host()
         return check_machine(interface)
+
+    @endpoint
+    def invite_to_nccl(self) -> bytes | str:
+        """Or why it cannot. Like the next, it must come after `check`, which sets the interface."""
+        try:
+            return _core.invite_to_nccl(0)
+        except _core.RoostError as error:
+            return str(error)
+
+    @endpoint
+    def try_nccl(self, invitation: bytes, rank: int, ranks: int, timeout: float) -> str:
+        """What went wrong, if anything."""
+        try:
+            _core.try_nccl(0, invitation, rank, ranks, timeout)
+        except _core.RoostError as error:
+            return str(error)
+        return ""
 
     @endpoint
     def clock(self) -> float:

@@ -8,6 +8,11 @@ from collections.abc import Iterator
 from roost._doctor.findings import Finding, failure, fine, warning
 from roost._gpus import Inventory
 
+INTERFACE_REMEDY = (
+    "name the interface between the hosts with --interface or NCCL_SOCKET_IFNAME, and see what "
+    "NCCL_DEBUG=INFO prints"
+)
+
 
 def check_gpus(found: Inventory, torch: str | None) -> Iterator[Finding]:
     if found.is_broken:
@@ -21,8 +26,10 @@ def check_gpus(found: Inventory, torch: str | None) -> Iterator[Finding]:
     if torch in (None, found.platform):
         yield fine("gpus", summary)
     else:
-        remedy = f"install a build of torch for {found.release.split()[0]}"
-        yield warning("gpus", f"{summary}, but this torch cannot use them", remedy)
+        remedy = (
+            f"install a build of torch for {found.release.split()[0]}, or set GPU_PLATFORM=none"
+        )
+        yield failure("gpus", f"{summary}, but this torch cannot use them", remedy)
     for ordinal, gpu in enumerate(found.gpus):
         text = f"{gpu.name}, {gpu.memory / 2**30:.0f} GiB, at {gpu.bus}"
         if gpu.trouble:
@@ -39,6 +46,9 @@ def _check_nccl(found: Inventory) -> Finding:
     if os.environ.get("ROOST_NCCL") == "0":
         return fine("collectives", f"{staged}: ROOST_NCCL is 0")
     if found.why_no_nccl:
-        remedy = f"torch's wheels bring {name}; else put 2.14 or later on LD_LIBRARY_PATH"
+        remedy = (
+            f"torch's wheels bring {name}, and else put 2.14 or later on LD_LIBRARY_PATH. If it "
+            f"does not start, {INTERFACE_REMEDY}"
+        )
         return warning("collectives", f"{staged}: {found.why_no_nccl}", remedy)
     return fine("collectives", f"{name} {found.nccl}")

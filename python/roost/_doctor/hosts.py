@@ -13,6 +13,7 @@ from roost import _core
 from roost._doctor import remedies
 from roost._doctor.examiner import Examiner, greet_agents
 from roost._doctor.findings import Finding, Report, failure, fine, some_of, warning
+from roost._doctor.gpus import INTERFACE_REMEDY
 from roost._doctor.knocks import AT_ONCE, Door, Outcome
 from roost._doctor.machine import Checkup
 from roost._doctor.remedies import label
@@ -23,6 +24,7 @@ _START_SECONDS = 60  # Python can be that slow from a shared file system.
 _CLOCK_SAMPLES = 3
 _CLOCK_SECONDS = 1.0
 _LARGEST_TABLE = 12
+_NCCL_TIMEOUTS = 6  # It takes seconds to start.
 
 
 @dataclass
@@ -106,7 +108,34 @@ def check_hosts(
     examined = [each for each in patients if each.examiner and each.address.startswith("tcp://")]
     if len(examined) > 1:
         table, findings = _check_pairs(examined, interface, timeout)
-        report.add("Between the hosts", [*findings, *_compare(checkups)], table)
+        with_nccl = [each for each in examined if checkups[each.address].has_nccl]
+        findings += [*_compare(checkups), *_check_nccl(with_nccl, timeout)]
+        report.add("Between the hosts", findings, table)
+
+
+def _check_nccl(patients: Sequence[Patient], timeout: float) -> Iterator[Finding]:
+    """It has connections of its own, on an interface of its own choice."""
+    patients = [each for each in patients if each.examiner is not None]
+    if len(patients) < 2:
+        return
+    first, seconds = patients[0].address, _NCCL_TIMEOUTS * timeout
+    invitation = _ask_all(patients[:1], "invite_to_nccl", {first: ()}, _START_SECONDS).get(first)
+    troubles = {first: invitation or "a proc does not answer"}
+    if isinstance(invitation, bytes):
+        arguments = {
+            each.address: (invitation, rank, len(patients), seconds)
+            for rank, each in enumerate(patients)
+        }
+        troubles = dict.fromkeys(arguments, "a proc does not answer")
+        troubles |= _ask_all(patients, "try_nccl", arguments, _START_SECONDS + 2 * seconds)
+    if failed := [address for address, trouble in troubles.items() if trouble]:
+        text = (
+            f"NCCL fails on {some_of([*map(label, failed)])}, so a job would stand still and then "
+            f"pass gradients through the hosts' memory: {troubles[failed[0]]}"
+        )
+        yield failure("collectives", text, INTERFACE_REMEDY)
+    else:
+        yield fine("collectives", "NCCL connects the first GPUs of all, and moves data")
 
 
 def _check_clock(patient: Patient, timeout: float) -> Iterator[Finding]:

@@ -21,6 +21,7 @@ from roost._addresses import address_of_interface, is_own, numeric_host
 from roost._doctor.findings import Finding, failure, fine, warning
 from roost._doctor.gpus import check_gpus
 from roost._gpus import platform_of_torch, take_inventory
+from roost._nccl import choose_nccl_interface
 from roost._tokens import read_token
 
 _FEW_DESCRIPTORS = 4096
@@ -40,9 +41,11 @@ class Checkup:
     torch: str
     processor: str
     """That training would use."""
+    has_nccl: bool
 
 
 def check_machine(interface: str | None) -> Checkup:
+    choose_nccl_interface(interface)
     torch, cpu = _version_of("torch") or "missing", _instruction_set()
     versions = (
         f"Roost {_core.VERSION}, protocol {_core.PROTOCOL}, "
@@ -51,6 +54,7 @@ def check_machine(interface: str | None) -> Checkup:
     findings = [
         fine("versions", versions),
         fine("cpu", f"{cpu}, {len(os.sched_getaffinity(0))} cores"),
+        _check_kernel(),
         *_check_interfaces(interface),
         _check_hostname(),
         _check_descriptors(),
@@ -59,7 +63,7 @@ def check_machine(interface: str | None) -> Checkup:
         *check_gpus(found := take_inventory(thorough=True), built_for := platform_of_torch()),
     ]
     uses_gpus = found.gpus and built_for == found.platform
-    return Checkup(findings, torch, found.gpus[0].name if uses_gpus else cpu)
+    return Checkup(findings, torch, found.gpus[0].name if uses_gpus else cpu, bool(found.nccl))
 
 
 def _version_of(package: str) -> str | None:
@@ -76,6 +80,27 @@ def _instruction_set() -> str:
         flags = set(next((x for x in lines if x.startswith(("flags", "Features"))), "").split())
     best = next((name for name, needed in _INSTRUCTION_SETS.items() if needed <= flags), "DEFAULT")
     return f"{platform.machine()} {os.environ.get('ATEN_CPU_CAPABILITY', best).upper()}"
+
+
+def _check_kernel() -> Finding:
+    try:
+        os.close(os.pidfd_open(os.getpid()))
+        has_pidfds = True
+    except (OSError, AttributeError):  # A Python that was built for older kernels lacks it too.
+        has_pidfds = False
+    features = {
+        "pidfd_open (procs may outlive their controller by a second)": has_pidfds,
+        "process_vm_readv (buffers and healing use TCP within a host too)": (
+            _core.can_copy_between_processes()
+        ),
+        "robust futexes (a death is noticed only once its memory is freed)": (
+            _core.has_robust_futexes()
+        ),
+    }
+    if lacking := [name for name, is_there in features.items() if not is_there]:
+        remedy = "Roost works without them; for full speed use Linux itself, not a sandbox's kernel"
+        return warning("kernel", f"{platform.release()} lacks {', '.join(lacking)}", remedy)
+    return fine("kernel", f"{platform.release()} has all that Roost uses")
 
 
 def is_loopback(numeric: str) -> bool:

@@ -13,6 +13,7 @@ from roost._launch.events import (
     Committed,
     Event,
     Fault,
+    GpuSetAside,
     HostNews,
     Joined,
     Joining,
@@ -22,6 +23,7 @@ from roost._launch.events import (
     Resumed,
     Retired,
     Started,
+    SumPath,
     Weighed,
     remark_on,
 )
@@ -34,11 +36,16 @@ class Chronicle:
         self._display = display
         self._last_weighed: Weighed | None = None
         self._told_of_failure = False
+        self._warned_of: str | None = None
 
     def record(self, event: Event, time: float | None = None) -> None:
         write = self._write = functools.partial(self._log.write, time=time)
         note = self._display.note
-        if (remark := remark_on(event)) is not None:
+        remark = remark_on(event)
+        if isinstance(event, SumPath):  # Every rank says the same.
+            earlier, self._warned_of = self._warned_of, remark
+            remark = None if remark == earlier else remark
+        if remark is not None:
             note(remark, "yellow")
         match event:
             case Started(role, host, pid, replica, rank):
@@ -66,6 +73,9 @@ class Chronicle:
                 write("resumed", step=step)
             case Paused(replica, seconds):
                 write("paused", replica=replica, seconds=seconds)
+            case SumPath(replica, rank, why):
+                path = {"path": "host", "cause": why} if why else {"path": "nccl"}
+                write("sum_path", replica=replica, rank=rank, **path)
             case Placed(replica, hosts):
                 write("placed", replica=replica, hosts=hosts)
                 note(f"replica {replica} starts on {', '.join(hosts)}", "yellow")
@@ -73,6 +83,9 @@ class Chronicle:
                 write(f"host_{kind}", host=host)
                 why = "is about to be taken away" if kind == "notice" else "keeps failing"
                 note(f"the host {host} {why}, and the job leaves it", "yellow")
+            case GpuSetAside(host, gpu, replica):
+                write("gpu_set_aside", host=host, gpu=gpu, replica=replica)
+                note(f"the GPU {gpu} of {host} keeps failing, so replica {replica} moves", "yellow")
             case Retired(replica, "left" | "displaced"):
                 write("left", replica=replica)
                 note(f"replica {replica} has left", "yellow")

@@ -104,6 +104,16 @@ class Paused:
 
 
 @dataclass(frozen=True)
+class SumPath:
+    """How a rank's gradients on a GPU reach the other replicas, at first and at each change."""
+
+    replica: int
+    rank: int
+    why_staged: str
+    """Empty if NCCL carries them."""
+
+
+@dataclass(frozen=True)
 class Position:
     """Where in the training loop a trainer is."""
 
@@ -127,6 +137,8 @@ class Fault:
     rank: int | None = None
     stack: str | None = None
     """Of a trainer that hung."""
+    gpu: str | None = None
+    """The PCI address of a GPU that may be to blame."""
 
     def came_after(self, step: int) -> bool:
         """Whether it was in the code that follows that step's commit."""
@@ -181,6 +193,15 @@ class HostNews:
     kind: Literal["notice", "set_aside"]
 
 
+@dataclass(frozen=True)
+class GpuSetAside:
+    """That replica moves, and no other gets its GPUs."""
+
+    host: str
+    gpu: str
+    replica: int
+
+
 Event = (
     Started
     | Joining
@@ -192,17 +213,19 @@ Event = (
     | CheckpointTrouble
     | Resumed
     | Paused
+    | SumPath
     | Fault
     | Retired
     | Halted
     | Stranded
     | Placed
     | HostNews
+    | GpuSetAside
 )
 
 
 def remark_on(event: Event) -> str | None:
-    """What a user must be told of checkpoints and pauses, under any launcher."""
+    """What a user must be told of checkpoints, pauses and slow paths, under any launcher."""
     match event:
         case Resumed():
             return f"resumed from the checkpoint of step {event.step}"
@@ -212,4 +235,9 @@ def remark_on(event: Event) -> str | None:
             return f"the checkpoint of step {event.step} could not be written: {event.cause}"
         case Paused():
             return f"paused for {event.seconds:.3f} s, so that replica {event.replica} could join"
+        case SumPath(why_staged=why) if why and not why.startswith("ROOST_NCCL"):
+            return (
+                f"warning: gradients pass through the host's memory, which is slow, without NCCL: "
+                f"{why}. `roost doctor` checks it"
+            )
     return None

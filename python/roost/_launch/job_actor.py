@@ -316,7 +316,10 @@ class JobActor(JobMember):
         self._job.restarts[replica] += 1
         if replica in self._drilled:
             self._drilled.remove(replica)
-        elif fault.kind in _FAULTS_OF_MACHINES:
+            return
+        if fault.gpu is not None:
+            self._ladder.on_gpu_fault(fault, replica, now)
+        if fault.kind in _FAULTS_OF_MACHINES:
             self._ladder.on_fault(fault, now)
 
     def _on_loss(self, post: Post, fault: Fault) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from roost._launch.deployment import Deployment, Outpost, Post
-from roost._launch.events import Fault, Halted, HostNews, Placed, Retired, Stranded
+from roost._launch.events import Fault, GpuSetAside, Halted, HostNews, Placed, Retired, Stranded
 from roost._launch.plan import Plan
 from roost._launch.tidings import Evacuated, Released, ToController
 
@@ -49,7 +49,7 @@ class Ladder:
 
     def on_ready(self, outpost: Outpost) -> None:
         if self._job.has_begun and outpost.closing is None:
-            self._placement.open(outpost.host.address)
+            self._open(outpost)
 
     def on_work(self, replica: int) -> None:
         self._hosts_in_vain.pop(replica, None)
@@ -86,12 +86,31 @@ class Ladder:
         ):
             self.close(self._job.outposts[address], "set_aside")
 
+    def on_gpu_fault(self, fault: Fault, replica: int, now: float) -> None:
+        """At the second, the replica moves to other GPUs if there are any."""
+        placement = self._placement
+        if placement.is_in_bad_slot(replica) or not placement.gpus_keep_failing(replica, now):
+            return
+        address = placement.homes[replica][(fault.rank or 0) // self._settings.ranks_per_host]
+        if not placement.has_other_slots(address):
+            if placement.could_do_without(address):
+                self.close(self._job.outposts[address], "set_aside")
+        elif placement.give_up_slot(replica):
+            self._tell(GpuSetAside(fault.host, fault.gpu or "", replica))
+            self._job.replicas[replica].actor.move.broadcast()
+
     def on_retired(self, retired: Retired) -> Retired:
         """Returns what has become of the replica."""
         job, replica = self._job, retired.replica
         homes = [job.outposts[address] for address in self._placement.homes[replica]]
         job.stop_replica(replica, is_dead=retired.how != "finished")
-        job.is_winding_down |= retired.how == "finished"
+        if retired.how == "finished" and not job.is_winding_down:
+            job.is_winding_down = True
+            for child in job.replicas.values():
+                child.actor.job_finished.broadcast()
+        has_other_gpus = self._placement.is_in_bad_slot(replica)
+        if has_other_gpus and retired.how == "unwell":
+            retired = Retired(replica, "displaced")
         may_move = retired.how == "unwell" and self._may_blame(homes, replica)
         self._placement.vacate(replica)
         for outpost in homes if may_move else ():
@@ -100,7 +119,8 @@ class Ladder:
             retired = Retired(replica, "displaced" if may_move else "abandoned")
         elif retired.how == "left" and any(outpost.closing for outpost in homes):
             retired = Retired(replica, "displaced")
-        if retired.how == "displaced" and (job.is_winding_down or self._settings.is_local):
+        has_nowhere_to_go = self._settings.is_local and not has_other_gpus
+        if retired.how == "displaced" and (job.is_winding_down or has_nowhere_to_go):
             retired = Retired(replica, "left")
         if retired.how == "displaced":
             self._placement.waiting.append(replica)
@@ -181,15 +201,19 @@ class Ladder:
             return False
         job.has_begun = True
         for outpost in usable[: settings.working_hosts]:
-            self._placement.open(outpost.host.address)
+            self._open(outpost)
         self._placement.waiting[:0] = range(settings.replicas)
         placed = self._placement.place()
         for outpost in usable[settings.working_hosts :]:
-            self._placement.open(outpost.host.address)
+            self._open(outpost)
         self._place_lighthouse()
         for replica in placed:
             job.start_replica(replica)
         return True
+
+    def _open(self, outpost: Outpost) -> None:
+        gpus = 0 if outpost.site is None else len(outpost.site.gpus.gpus)
+        self._placement.open(outpost.host.address, gpus // self._settings.ranks_per_host)
 
     def _may_blame(self, homes: list[Outpost], replica: int) -> bool:
         self._hosts_in_vain[replica] += 1

@@ -49,7 +49,7 @@ class Plan:
         """The arguments of spawn_procs that choose it, for that slot of a host with these GPUs."""
         threads = str(self.settings.threads)
         env = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-        if min(self.settings.replicas, self.settings.replicas_per_host) > 1:
+        if min(self.settings.replicas, self.settings.replicas_per_host) > 1 or slot > 0:
             env |= gpus.variables_for(slot, self.settings.ranks_per_host)
         return {"preload": ("roost._launch.replica_actor", *self.program.preload), "env": env}
 

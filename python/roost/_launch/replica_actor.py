@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from roost._core import GpuError
 from roost._launch.drills import Strike
 from roost._launch.events import Committed, Event, Fault, Joined, Retired
+from roost._launch.gpu_faults import blame_gpu
 from roost._launch.plan import Plan
 from roost._launch.restarts import RestartBudget
 from roost._launch.site import Site
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 _WAIT_FOR_STACKS_SECONDS = 2.0
 # Each time that such a replica rejoins, the others stand still until it is evicted again.
 _COST_OF_BEING_CUT_OFF = 6
-_COST_OF_A_BROKEN_GPU = 4
+_COST_OF_A_GPU_FAULT = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,16 @@ class Posting:
 
     def stack_file(self, rank: int) -> Path:
         return self.sites[0].folder.work / f"stack-{self.replica}-{rank}"
+
+    def fatal_gpu_fault_file(self, rank: int) -> Path:
+        """Has the cause if a GPU's fault has ended that rank's process."""
+        return self.sites[0].folder.work / f"gpu-fault-{self.replica}-{rank}"
+
+    def gpu_of(self, rank: int, plan: Plan) -> str:
+        """The PCI address of the one that `roost.local_device` gives that rank."""
+        count = plan.settings.ranks_per_host
+        gpus = self.sites[rank // count].gpus.gpus_of(self.slot, count)
+        return gpus[rank % count % len(gpus)].bus if gpus else "unknown"
 
 
 class ReplicaActor(Steward):
@@ -132,10 +145,40 @@ class ReplicaActor(Steward):
         if self._trainer is not None:
             self._trainer.visit(Usher)
 
+    @endpoint
+    def job_finished(self) -> None:
+        """Nobody is to wait for a replica that a drill keeps down."""
+        if self._back_at is not None:
+            self._back_at = None
+            self._tell(Retired(self._replica, "late"))
+
+    @endpoint
+    def move(self) -> None:
+        """To other GPUs. A trainer that has yet to join has nothing to hand over, and may hang."""
+        self._is_leaving = self._is_displaced = True
+        if self._trainer is not None and self._standing != "healing":
+            self._trainer.visit(Usher)
+        elif self._trainer is not None:
+            self._end_trainer(self._trainer)
+            self._tell(self._departure())
+
     def __supervise__(self, failure: MeshFailure) -> bool:
         if self._trainer is not None and self._trainer.suffered(failure):
-            self._restart(fault_from(failure, "trainer", self._replica, ""))
+            self._restart(self._with_gpus_part(fault_from(failure, "trainer", self._replica, "")))
         return True
+
+    def _with_gpus_part(self, crash: Fault) -> Fault:
+        """ROCm aborts the process at a GPU's fault, and Roost kills one stuck in a driver."""
+        if crash.rank is None:
+            return crash
+        file, cause = self._posting.fatal_gpu_fault_file(crash.rank), ""
+        with contextlib.suppress(OSError):
+            cause = file.read_text().strip()
+            file.unlink()
+        if not cause:
+            return crash
+        fault = replace(crash, kind="exception", cause=f"{crash.cause}: {cause}", origin=cause)
+        return blame_gpu(fault, GpuError(cause), self._posting.gpu_of(crash.rank, self._plan))
 
     def _tick(self) -> None:
         self._come_back_if_due()
@@ -180,11 +223,7 @@ class ReplicaActor(Steward):
         site = self._posting.sites[(fault.rank or 0) // self._plan.settings.ranks_per_host]
         # The cause goes out first, ahead of whatever the death sets off.
         self._tell(replace(fault, host=site.hostname))
-        if self._keeper is not None:
-            self._keeper.report_death.broadcast(self._replica, self._incarnation)
-        self._trainer.stop()
-        self._trainer = None
-        self._unjoined.clear()
+        self._end_trainer(self._trainer)
         delay = self._budget.next_delay(_cost_of(fault))
         if self._is_leaving or self._knows_of_notice():
             self._tell(self._departure())
@@ -197,6 +236,13 @@ class ReplicaActor(Steward):
             self._restarts += 1
             self._back_at, self._stays_down = time.monotonic() + self._stays_down, 0
             self._come_back_if_due()
+
+    def _end_trainer(self, trainer: Child[TrainerActor]) -> None:
+        if self._keeper is not None:
+            self._keeper.report_death.broadcast(self._replica, self._incarnation)
+        trainer.stop()
+        self._trainer = None
+        self._unjoined.clear()
 
     def _come_back_if_due(self) -> None:
         if self._back_at is None:
@@ -223,8 +269,8 @@ class ReplicaActor(Steward):
 
 
 def _cost_of(fault: Fault) -> int:
-    if fault.kind == "gpu" and fault.origin is None:
-        return _COST_OF_A_BROKEN_GPU
+    if fault.gpu is not None:
+        return _COST_OF_A_GPU_FAULT
     return _COST_OF_BEING_CUT_OFF if fault.kind == "cut_off" else 1
 
 

@@ -44,6 +44,10 @@ class BugDetector:
             if seen.origin == fault.origin and now - time < _REPEAT_WINDOW_SECONDS
         ]
         self._recent.append((now, fault))
+        # One bad GPU raises the same as a program that does not fit, or has a wrong kernel.
+        places = {(seen.replica, seen.host, seen.gpu) for seen in (*lately, fault)}
+        if fault.gpu is not None and len(places) == 1:
+            return None
         for seen in lately:
             # Outside a share every replica runs the same code, so only a restart is another try.
             at = fault.position

@@ -12,6 +12,7 @@ from roost._launch.options import InputError
 from roost._launch.plan import Plan
 from roost._launch.settings import JobSettings
 from roost._launch.site import LOOPBACK, Site
+from roost._nccl import choose_nccl_interface, pin_nccl_algorithm, pose_as_own_host
 
 
 @dataclass(frozen=True)
@@ -77,5 +78,9 @@ def set_variables(plan: Plan, site: Site, replica: int, rank: int, meeting: Meet
         interface := interface_with(site.ip) if settings.hosts_per_replica > 1 else "lo"
     ) is not None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if (interface := "lo" if settings.is_local else settings.interface) is not None:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    choose_nccl_interface("lo" if settings.is_local else settings.interface)
+    pose_as_own_host()
+    # Before the script makes its communicators, and so before it can say that it is elastic.
+    flags = plan.directions
+    if settings.procs_per_replica > 1 and flags.batch != "elastic" and flags.sync in (None, "step"):
+        pin_nccl_algorithm()

@@ -11,12 +11,12 @@ import traceback
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from roost._core import Reason, admit_descendants_of
+from roost._core import Reason, admit_descendants_of, record_fatal_gpu_faults_in
 from roost._device import expect_gpus
 from roost._launch.drills import Strike
 from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired, Started
 from roost._launch.files import fetch_checkpoints
-from roost._launch.gpu_faults import gpu_trouble
+from roost._launch.gpu_faults import blame_gpu
 from roost._launch.membership import (
     BrokenCollective,
     Dismissed,
@@ -29,6 +29,7 @@ from roost._launch.membership import (
     granted,
 )
 from roost._launch.plan import Plan
+from roost._launch.predecessor import take_over_gpu
 from roost._launch.site import LOOPBACK, settle_at
 from roost._launch.stewards import JobMember
 from roost._launch.torchrun import Meeting, open_store, set_variables
@@ -54,6 +55,7 @@ class TrainerActor(JobMember):
         self._master = posting.sites[0].ip
         host = rank // settings.ranks_per_host
         self._site = site = posting.sites[host]
+        self._posting = posting
         self._completed = 0
         self._store: object = None
         settle_at(site)
@@ -95,9 +97,9 @@ class TrainerActor(JobMember):
     def run(self, meeting: Meeting) -> None:
         member = self._membership
         set_variables(self._plan, self._site, member.replica, self._rank, meeting)
-        if self._site.gpus.gpus:
-            expect_gpus()
         try:
+            if self._site.gpus.gpus:
+                self._claim_gpu()
             on_main_thread(self._run_program)
         except (JobOver, Left) as ending:
             self._retire(Retired(member.replica, "left" if isinstance(ending, Left) else "late"))
@@ -113,6 +115,15 @@ class TrainerActor(JobMember):
                 return
             member.participant.leave(True, _LEAVE_TIMEOUT_SECONDS)
             self._retire(Retired(member.replica, "finished", self._completed))
+
+    def _claim_gpu(self) -> None:
+        expect_gpus()
+        site, posting = self._site, self._posting
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        record_fatal_gpu_faults_in(os.open(posting.fatal_gpu_fault_file(self._rank), flags, 0o666))
+        # The agent tells this machine's processes from those of others that share the folder.
+        place = site.ip, os.getppid(), posting.slot, self._rank % self._plan.settings.ranks_per_host
+        take_over_gpu(site.folder.work / "-".join(map(str, ("trainer", *place))))
 
     def _fetch_checkpoints(self) -> None:
         if self._plan.settings.is_local:
@@ -154,12 +165,12 @@ class TrainerActor(JobMember):
         else:
             place = traceback.extract_tb(error.__traceback__)[-1]
             origin = f"{type(error).__qualname__} at {place.filename}:{place.lineno}"
-            if (trouble := gpu_trouble(error)) is not None:
-                kind, cause = "gpu", f"{cause}\n{trouble.summary}"
-                origin = origin if trouble.may_be_the_programs else None
-        rank = self._rank if kind in ("exception", "gpu", "collective") else None
+        rank = self._rank if kind in ("exception", "collective") else None
         host = self._site.hostname
-        return Fault("trainer", member.replica, kind, cause, host, member.position, origin, rank)
+        fault = Fault("trainer", member.replica, kind, cause, host, member.position, origin, rank)
+        if kind != "exception":
+            return fault
+        return blame_gpu(fault, error, self._posting.gpu_of(self._rank, self._plan))
 
     def _report(self, event: Event) -> None:
         self._owner.trainer_reports.broadcast(self._membership.incarnation, event)

@@ -50,7 +50,7 @@ class _Trace:
         self,
         track: int,
         time: float,
-        kind: int,
+        kind: Any,
         name: str,
         details: dict[str, object],
         count: float | None = None,

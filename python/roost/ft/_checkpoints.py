@@ -23,7 +23,7 @@ from roost._launch.run_folder import checkpoint_path, checkpoint_steps
 from roost.ft import _checkpoint_files as files
 from roost.ft._devices import settled
 from roost.ft._errors import MismatchError, state_lost
-from roost.ft._joining import Terms, without_platform
+from roost.ft._joining import Terms, known_to, without_platform
 from roost.ft._session import Session
 from roost.ft._state import RegisteredState, Snapshot
 from roost.ft._tensors import dense_strides
@@ -134,7 +134,7 @@ class Checkpointer:
         return manifest, None
 
     def _difference_from(self, stored: Terms) -> str | None:
-        ours, theirs = self._settings, stored
+        ours, theirs = known_to(stored, self._settings), stored
         portable = without_platform(ours, theirs), without_platform(theirs, ours)
         if (difference := _core.first_difference(*portable)) is not None or self._any_platform:
             return difference

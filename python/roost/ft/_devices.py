@@ -26,6 +26,12 @@ def stream_of(device: torch.device) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
 
 
+def keep_for_stream(tensor: torch.Tensor) -> None:
+    """Once it is freed, torch would give its memory at once to the stream that made it."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
 def for_core(tensor: torch.Tensor) -> object:
     """A tensor itself can be exported only by a thread whose current GPU it is on."""
     return tensor if tensor.is_cpu else to_dlpack(tensor)

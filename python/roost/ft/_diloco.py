@@ -198,7 +198,7 @@ class Periodic(Rounds):
         own["requeued"] += self._ledger.drop_absent({note.member for note in notes}, own["logged"])
         skipped = False
         if sync.fragment is not None:
-            mean = as_floats(sync.commit.sum).to(self._device)
+            mean = as_floats(sync.commit.sum)
             contributors = max(sum(note.contributes for note in notes), 1)
             finite = divide(mean, contributors)
             skipped = not all(self._worker.session.confer(finite))

@@ -90,7 +90,7 @@ class EveryStep(Rounds):
         for slot, (_, cursor, _) in notes:
             worker.source.commit(slot, cursor)
         tally, skipped = worker.install(
-            as_floats(turn.sum).to(worker.gradients.device),
+            as_floats(turn.sum),
             merge(Tally(*tally) for _, (tally, _, _) in notes),
         )
         if not skipped:  # Or one bad batch would spoil the statistics for good.

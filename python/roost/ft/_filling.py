@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,31 @@ def copied(value: Any) -> Any:
     elif isinstance(value, list):
         value[:] = map(copied, value)
     return value
+
+
+def twins_on_gpu(old: Any, new: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Local tensors on a GPU, each with the one of its form that `new` has at the same place.
+
+    Memory that `old` holds twice comes only at its first place, as it may be two things by now.
+    """
+    seen: set[int] = set()
+    for ours, theirs in _side_by_side(old, new):
+        if (local := local_part(ours)).is_cuda and local.layout == torch.strided:
+            is_first = (storage := local.untyped_storage().data_ptr()) not in seen
+            seen.add(storage)
+            if is_first and _can_take(local, theirs) and local.stride() == theirs.stride():
+                yield local, theirs
+
+
+def _side_by_side(old: Any, new: Any) -> Iterator[tuple[torch.Tensor, Any]]:
+    if isinstance(old, torch.Tensor):
+        yield old, new
+    elif isinstance(old, dict) and isinstance(new, dict):
+        for key, value in old.items():
+            yield from _side_by_side(value, new.get(key))
+    elif isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        for pair in zip(old, new, strict=False):
+            yield from _side_by_side(*pair)
 
 
 def _identity(value: Any) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from roost.ft._devices import is_usable, stream_of
+from roost.ft._devices import is_usable, keep_for_stream, stream_of
 from roost.ft._tensors import dense_strides, is_distributed, local_part, shaped_like
 
 _BUCKET_FLOATS = 1 << 18
@@ -144,6 +144,7 @@ class Collector:
 
 def _local_gradient(parameter: Any) -> torch.Tensor:
     gradient = parameter.grad
+    keep_for_stream(local_part(gradient))
     if is_distributed(gradient) and gradient.placements != parameter.placements:
         gradient = gradient.redistribute(placements=parameter.placements)
     return local_part(gradient).to_dense()

@@ -17,6 +17,7 @@ from roost.ft._tensors import is_distributed
 
 _MAX_REPLICA = 2**32 - 1
 _TORCH, _DEVICE, _INSTRUCTIONS = "the version of torch", "the device", "the CPU's instruction set"
+_SUMS = "the order of torch's sums within a replica (see NCCL_ALGO, and the links between GPUs)"
 
 Terms = list[tuple[str, str]]
 
@@ -96,6 +97,8 @@ def describe_terms(
         **_describe_device(device),
         "the set of names in state": sorted(state.objects),
     }
+    if arguments["batch"] == "exact" and (probe := ranks.probe_sums()) is not None:
+        terms[_SUMS] = f"{probe:016x}"
     terms |= {f"parameter {name}": _describe(p) for name, p in state.model.named_parameters()}
     for name, value in state.objects.items():
         if isinstance(value, torch.optim.Optimizer):
@@ -109,6 +112,16 @@ def describe_terms(
     return [(name, str(value)) for name, value in terms.items()]
 
 
+def known_to(stored: Terms, terms: Terms) -> Terms:
+    """Without those that a checkpoint need not have. Its optimizer stays unfused, if it was."""
+    names = dict(stored)
+    return [
+        (name, value)
+        for name, value in terms
+        if name in names or not (name == _SUMS or name.startswith("fused in group "))
+    ]
+
+
 def without_platform(terms: Terms, others: Terms) -> Terms:
     """Also without the optimizer's settings that the other version of torch does not have."""
     theirs = dict(others)
@@ -116,7 +129,7 @@ def without_platform(terms: Terms, others: Terms) -> Terms:
     return [
         (name, value)
         for name, value in terms
-        if name not in (_TORCH, _DEVICE, _INSTRUCTIONS)
+        if name not in (_TORCH, _DEVICE, _INSTRUCTIONS, _SUMS)
         and (same_torch or name in theirs or " in group " not in name)
     ]
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from roost.ft._gradients import Gradients
+from roost.ft._probe import probe_sums
 from roost.ft._tensors import as_bytes, is_distributed, local_part
 
 
@@ -52,6 +53,11 @@ class Ranks:
                 dist.broadcast(as_bytes(copy), self.data_peers[0], group=self._group)
                 if not torch.equal(local, copy):  # An expanded tensor cannot be written.
                     local.copy_(copy)
+
+    def probe_sums(self) -> int | None:
+        if self.size <= 2:  # Two addends have one sum.
+            return None
+        return probe_sums(self._group, self._gradients.with_frozen, self._gradients.device)
 
     def average_rest(self, total: torch.Tensor) -> None:
         """FSDP2 has averaged its own parameters over the data group. This does the others."""

@@ -16,7 +16,8 @@ import torch
 from roost import _core
 from roost._launch.algorithms import DiLoCo
 from roost._launch.events import Position, Weighed
-from roost._launch.membership import Checkpoints, Left, Membership
+from roost._launch.membership import Checkpoints, Left, Membership, granted
+from roost._nccl import pin_nccl_algorithm
 from roost.ft._course import Course
 from roost.ft._data import Function, Prefetched, ShareKey, Source, StreamKey, Streams
 from roost.ft._diloco import Periodic
@@ -62,6 +63,8 @@ class Replica:
         data_group: the ranks of this replica that see different data.
         scale_loss: for fp16. By default it is on if a parameter has that type.
         checkpoints: in place of those that `roost run` keeps in its run folder.
+        warm_up: gives the loss of a batch from `data`. A forward and a backward pass through it
+            come before the join, so that a joiner has compiled by the time it takes its snapshot.
     """
 
     def __init__(
@@ -79,6 +82,7 @@ class Replica:
         data_group: Any = None,
         scale_loss: bool | None = None,
         checkpoints: Checkpoints | None = None,
+        warm_up: Callable[[Any], torch.Tensor] | None = None,
     ) -> None:
         shares, self._seed = operator.index(shares), operator.index(seed)
         if not 1 <= shares <= _core.MAX_SHARES:
@@ -93,6 +97,10 @@ class Replica:
         gradients = Gradients(model)
         ranks = Ranks(data_group, gradients)
         source = _source(data, workers, streams, shares, self._seed, own["cursors"])
+        if warm_up is not None and not callable(warm_up):
+            raise TypeError("warm_up takes a function that gives the loss of a batch")
+        if ranks.size > 1 and batch != "elastic" and granted() is None:  # A launcher has done so.
+            pin_nccl_algorithm()
         ranks.align(model)
         membership = find_membership(ranks)
         if membership.replicas > shares:
@@ -109,6 +117,11 @@ class Replica:
             scale_loss = any(p.dtype == torch.float16 for p in gradients.parameters)
 
         self._worker = worker = Worker(gradients, ranks, source, seed, scale_loss, own["worker"])
+        if warm_up is not None:
+            before = registered.small_buffers.read()
+            worker.warm_up(warm_up)
+            registered.small_buffers.go_back_to(before)
+            self._seed_generators("after warm-up")  # Or they would differ between the ranks.
         self._rounds: Rounds = (
             EveryStep(worker, registered.small_buffers, shares, own, membership.directions)
             if method is None

@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from roost import _core
-from roost._launch.events import Committed, Event, Joining, Measured, Resumed
+from roost._launch.events import Committed, Event, Joining, Measured, Resumed, SumPath
 from roost._launch.membership import Broadcast, BrokenCollective, JobOver, Left, Membership
 from roost.ft._devices import CPU, gpu_of, settled
 from roost.ft._errors import error_for
@@ -74,6 +74,7 @@ class Session:
         self._offered: list[object] = []  # Native code reads these until settle().
         self._signal = signal.SIGTERM
         self._in_job = True
+        self._why_staged: str | None = None
         self._pid = os.getpid()
 
         if rank == 0:
@@ -159,8 +160,18 @@ class Session:
                     raise Left(128 + self._signal)
                 case _core.Dismissal():
                     raise self._dismissed(turn)
+                case _core.Commit():
+                    self._report_sum_path()
+                    return turn
                 case _:
                     return turn
+
+    def _report_sum_path(self) -> None:
+        """After a commit, since NCCL also fails at a peer's death, and then nothing commits."""
+        if (why := self.participant.sum_path.why_staged) not in (None, self._why_staged):
+            assert why is not None
+            self._why_staged = why
+            self.membership.report(SumPath(self.membership.replica, self.rank, why))
 
     def await_proceed(self, while_idle: Callable[[], None] = lambda: None) -> bool:
         """Whether what follows is a replay."""

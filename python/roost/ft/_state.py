@@ -15,7 +15,7 @@ from torch.utils.dlpack import from_dlpack
 
 from roost.ft._buffers import MAX_BUFFER_BYTES, SmallBuffers
 from roost.ft._devices import is_usable
-from roost.ft._filling import Filler, copied
+from roost.ft._filling import Filler, copied, twins_on_gpu
 from roost.ft._tensors import as_bytes, dense_strides, distribute, is_distributed, local_part
 
 # Tensors up to this size are copied, so counters may change anywhere in the loop.
@@ -68,31 +68,40 @@ def _identity(local: torch.Tensor) -> tuple[Any, ...]:
 
 class _Unpickler(pickle.Unpickler):
     def __init__(
-        self, head: bytes, parts: Sequence[torch.Tensor], own: Callable[[], Snapshot]
+        self,
+        head: bytes,
+        parts: Sequence[torch.Tensor],
+        own: Callable[[], Snapshot],
+        homes: Mapping[int, torch.Tensor],
     ) -> None:
         super().__init__(io.BytesIO(head))
         self._parts = parts
         self._own = functools.cache(own)
+        self._homes = homes
         self._on_gpu: dict[int, torch.Tensor] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         ours = (module, name) == ("roost.ft._state", "_tensor")
         return self._tensor if ours else super().find_class(module, name)
 
+    def _on_host(self, index: int, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
+        part = self._parts[index]
+        if part.numel() == 0:
+            return torch.empty(shape, dtype=dtype)
+        if part.dtype != dtype or part.shape != shape:
+            return part.view(dtype).as_strided(shape, strides)
+        if part.stride() != strides:  # From a checkpoint, like the next.
+            return torch.empty_strided(shape, strides, dtype=dtype).copy_(part)
+        return part
+
     def _tensor(
         self, index: int, dtype: torch.dtype, shape: Any, strides: Any, spread: Any, is_on_gpu: bool
     ) -> torch.Tensor:
-        part = self._parts[index]
-        if part.numel() == 0:
-            local = torch.empty(shape, dtype=dtype)
-        elif part.dtype == dtype and part.shape == shape:  # From a checkpoint.
-            local = part
-            if part.stride() != strides:
-                local = torch.empty_strided(shape, strides, dtype=dtype).copy_(part)
-        else:
-            local = part.view(dtype).as_strided(shape, strides)
+        local = self._on_host(index, dtype, shape, strides)
         if is_on_gpu:
-            if index not in self._on_gpu:
+            if index in self._homes and index not in self._on_gpu:
+                self._on_gpu[index] = self._homes[index].copy_(local)
+            elif index not in self._on_gpu:
                 self._on_gpu[index] = local.to(self._own().gpu)
             local = self._on_gpu[index]
         if spread is None:
@@ -101,6 +110,24 @@ class _Unpickler(pickle.Unpickler):
             raise ValueError(f"the state has a tensor on the device mesh {spread[0]}, unknown here")
         whole: torch.Tensor = distribute(local, mesh, *spread[1:])
         return whole
+
+
+class _Preview(_Unpickler):
+    """Loads nothing onto a GPU, and tells which part each tensor that belongs there is."""
+
+    def __init__(
+        self, head: bytes, parts: Sequence[torch.Tensor], own: Callable[[], Snapshot]
+    ) -> None:
+        super().__init__(head, parts, own, {})
+        self.indices: dict[torch.Tensor, int] = {}
+
+    def _tensor(
+        self, index: int, dtype: torch.dtype, shape: Any, strides: Any, spread: Any, is_on_gpu: bool
+    ) -> torch.Tensor:
+        local = self._on_host(index, dtype, shape, strides).detach()
+        if is_on_gpu:
+            self.indices[local] = index
+        return local
 
 
 class Snapshot:
@@ -156,10 +183,22 @@ class Snapshot:
         return [tensor for tensor, version in self._aliased if tensor._version != version]
 
 
-def load_snapshot(head: bytes, parts: Sequence[Any], own: Callable[[], Snapshot]) -> Any:
-    """Device meshes and the GPU are those of `own`, which is called only if one is needed."""
+def load_snapshot(
+    head: bytes, parts: Sequence[Any], own: Callable[[], Snapshot], replaced: Any = None
+) -> Any:
+    """Device meshes and the GPU are those of `own`, which is called only if one is needed.
+
+    A GPU may have no room for two states. So a tensor is loaded into the one that is at the same
+    place in `replaced`, if that is on a GPU and has its form.
+    """
     tensors = [part if isinstance(part, torch.Tensor) else from_dlpack(part) for part in parts]
-    return _Unpickler(head, tensors, own).load()
+    homes: dict[int, torch.Tensor] = {}
+    if replaced is not None:
+        preview = _Preview(head, tensors, own)
+        for old, new in twins_on_gpu(replaced, preview.load()):
+            if new in preview.indices:
+                homes.setdefault(preview.indices[new], old)
+    return _Unpickler(head, tensors, own, homes).load()
 
 
 class RegisteredState:
@@ -231,7 +270,7 @@ class RegisteredState:
                 )
 
     def restore(self, head: bytes, parts: Sequence[Any]) -> None:
-        weights, contents, own = load_snapshot(head, parts, self.snapshot)
+        weights, contents, own = load_snapshot(head, parts, self.snapshot, self._on_gpu())
         self.model.load_state_dict(weights)
         filler = Filler(self.model.state_dict(), weights)
         filler.fill(self.own, own)
@@ -240,6 +279,14 @@ class RegisteredState:
                 target.load_state_dict(copied(contents[name]))
             else:
                 filler.fill(target, contents[name])
+
+    def _on_gpu(self) -> Any:
+        """The parts of a snapshot's contents whose tensors a restore overwrites or drops anyway."""
+        if not any(parameter.is_cuda for parameter in self.model.parameters()):
+            return None
+        kinds = (dict, torch.nn.Module, torch.optim.Optimizer)
+        known = {name: _contents_of(v) for name, v in self.objects.items() if isinstance(v, kinds)}
+        return self.model.state_dict(), known, self.own
 
 
 def _has_state_dict(value: object) -> bool:

@@ -202,11 +202,11 @@ def _check_memory(settings: TrainSettings, job: JobSettings, model: ModelSource)
 
 
 def _check_gpus(wish: str) -> None:
-    if not (found := take_inventory()).gpus:
-        if wish == "cuda":
-            raise InputError(f"--device cuda needs a GPU: {found.why_none}")
-    elif wish == "auto" and platform_of_torch() != found.platform:
-        say(f"This torch is not built for {found.release}, so the GPUs stay unused.")
+    found = take_inventory()
+    if (why := found.why_unusable(platform_of_torch())) is not None:
+        raise InputError(f"{why}; to do without GPUs, give --device cpu")
+    if wish == "cuda" and not found.gpus:
+        raise InputError(f"--device cuda needs a GPU: {found.why_none}")
 
 
 def _has_gpus(settings: TrainSettings) -> bool:

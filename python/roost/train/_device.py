@@ -8,6 +8,7 @@ import torch
 
 from roost import GpuError, local_device
 from roost._device import why_no_gpu
+from roost._nccl import shares_gpus
 
 _TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -22,7 +23,8 @@ def choose_device(wish: str, deterministic: bool) -> tuple[torch.device, str]:
         if wish == "cuda":
             raise GpuError(f"--device cuda needs a GPU: {why}")
         return torch.device("cpu"), f"the CPU, since {why}"
-    if (procs := int(os.environ["LOCAL_WORLD_SIZE"])) > (gpus := torch.cuda.device_count()):
+    procs, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if procs > gpus and not shares_gpus():
         raise GpuError(
             f"a replica has {procs} procs on this host, which shows it {gpus} GPUs, and each needs "
             "its own; lower --procs-per-replica, or give --procs-per-host or --device cpu"

@@ -37,7 +37,7 @@ def train(recipe: Recipe) -> None:
     half = half_type(settings.dtype, device)
     data_group = shard(model, recipe.procs, device, half) if recipe.procs > 1 else None
     fill(model, recipe.model, device)
-    optimizer = _optimizer_for(model, recipe)
+    optimizer = _optimizer_for(model, recipe, device)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: lr_factor(done, recipe.warmup, settings.steps)
     )
@@ -63,6 +63,7 @@ def train(recipe: Recipe) -> None:
         seed=settings.seed,
         data_group=data_group,
         scale_loss=settings.dtype == "fp16",
+        warm_up=loss_of if settings.compile or device.type == "cuda" else None,
     )
     print(f"pid {os.getpid()} has the state of step {replica.completed}")
     first_eval_loss = replica.once(evaluate)
@@ -120,12 +121,14 @@ def _apply_options(model: Any, recipe: Recipe) -> None:
             block.compile(dynamic=False, options={key: options[key] for key in known})
 
 
-def _optimizer_for(model: Any, recipe: Recipe) -> torch.optim.Optimizer:
+def _optimizer_for(model: Any, recipe: Recipe, device: torch.device) -> torch.optim.Optimizer:
     matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.dim() <= 1]
     groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     decay = recipe.settings.weight_decay
-    return torch.optim.AdamW(groups, lr=recipe.lr, betas=(0.9, 0.95), weight_decay=decay)
+    # Torch's default on a GPU makes a further copy of a moment. On the CPU it makes none.
+    fused = device.type == "cuda" or None
+    return torch.optim.AdamW(groups, recipe.lr, (0.9, 0.95), weight_decay=decay, fused=fused)
 
 
 @torch.no_grad()
