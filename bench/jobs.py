@@ -36,12 +36,12 @@ def read_events(folder: Path, name: str) -> list[dict[str, Any]]:
 def running(
     *arguments: object, program: object = sys.executable, **variables: object
 ) -> Iterator[subprocess.Popen[bytes]]:
-    quiet = None if os.environ.get("BENCH_VERBOSE") else subprocess.DEVNULL
+    output = sys.stderr if os.environ.get("BENCH_VERBOSE") else subprocess.DEVNULL
     process = subprocess.Popen(
         [str(program), *map(str, arguments)],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"} | {k: str(v) for k, v in variables.items()},
-        stdout=quiet,
-        stderr=quiet,
+        stdout=output,
+        stderr=output,
     )
     try:
         yield process

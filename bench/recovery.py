@@ -11,6 +11,7 @@ from __future__ import annotations
 import os
 import random
 import signal
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -30,8 +31,12 @@ def kill_at_random(pid: int) -> float:
     return now
 
 
-def roost_recovery(folder: Path, replica: int) -> float:
+def roost_recovery(folder: Path, replica: int, job: subprocess.Popen[bytes]) -> tuple[float, float]:
+    """The seconds from a kill to the first commit without the victim, and to its own next."""
+
     def events(name: str) -> list[dict[str, Any]]:
+        if job.poll() is not None:
+            raise RuntimeError(f"the job has ended with status {job.returncode}")
         return [e for e in read_events(folder, name) if e.get("replica", replica) == replica]
 
     def first_work_after(number: int) -> dict[str, Any] | None:
@@ -43,7 +48,9 @@ def roost_recovery(folder: Path, replica: int) -> float:
         [e for e in events("proc_started") if e["role"] == "trainer"][-1]["pid"]
     )
     healed = wait_for(lambda: next((e for e in events("healed") if e["time"] > killed), None))
-    return float(wait_for(lambda: first_work_after(healed["step"]))["time"] - killed)
+    back = wait_for(lambda: first_work_after(healed["step"]))
+    without = next(s for s in events("step") if s["time"] > killed and replica not in s["replicas"])
+    return without["time"] - killed, back["time"] - killed
 
 
 def torchrun_recovery(fleet: Fleet, rank: int) -> float:
@@ -60,8 +67,8 @@ def main() -> None:
         folder = Path(name)
         with running(
             "-m", "roost", "train", "--out", folder, "--replicas", REPLICAS, "--steps", 10**6
-        ):
-            ours = Figure(roost_recovery(folder, kill % REPLICAS) for kill in range(KILLS))
+        ) as job:
+            ours = Figure(roost_recovery(folder, kill % REPLICAS, job)[1] for kill in range(KILLS))
     with fleet_of("torchrun", "--width", 128, "--seconds", 0, "--checkpoint-every", 1) as fleet:
         theirs = Figure(torchrun_recovery(fleet, kill % REPLICAS) for kill in range(KILLS))
     fraction(f"Roost {ours.shown('s')}, torchrun {theirs.shown('s')}", ours, theirs, 5)

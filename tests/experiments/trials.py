@@ -6,7 +6,7 @@ import shutil
 import matplotlib.pyplot as plt
 from matplotlib.ticker import MaxNLocator
 
-from support import REPOSITORY, FollowedLog, Job
+from support import REPOSITORY, Job
 
 CONFIGS = REPOSITORY / "experiments"
 RESULTS = REPOSITORY / "build/experiments"
@@ -19,7 +19,7 @@ def fresh_folder(name):
     return RESULTS / name
 
 
-class Trial(FollowedLog, Job):
+class Trial(Job):
     """`roost train` with one of the configs. `without` names settings to leave out of it."""
 
     patience = HOUR

@@ -97,3 +97,9 @@ class Run(Job):
             last = self.history()[-1]["step"]
             return {place: digest for place, digest in history.items() if place[0] <= last}
         return history
+
+
+def assert_as_without_faults(folder, history, **options):
+    """For a run that `alone` cannot repeat in this process."""
+    with Run(folder / "alone", 1, steps=max(history)[0], **options) as calm:
+        assert history == calm.stop()

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import io
 import json
 import os
@@ -18,6 +17,7 @@ from pathlib import Path
 import psutil
 
 REPOSITORY = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("ROOST_TEST_BUILD", REPOSITORY / "build/dev"))
 PATIENCE = 120  # Only a failing test waits this long.
 
 
@@ -29,7 +29,7 @@ def wait_for(condition, what="the condition", patience=PATIENCE):
             if result := condition():
                 return result
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.005)
+        time.sleep(0.01)
 
 
 @contextlib.contextmanager
@@ -125,19 +125,39 @@ class Command:
         self.kill()
 
 
+class FollowedLog:
+    """A test looks a hundred times a second, so only what is new is read."""
+
+    def __init__(self, path):
+        self._path, self._offset, self._last = path, 0, b""
+        self._by_name = collections.defaultdict(list)
+
+    def read(self):
+        """The events by their names, and all of them under None."""
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as log:
+            log.seek(self._offset - len(self._last))
+            if log.read(len(self._last)) != self._last:  # It has been written anew.
+                self.__init__(self._path)
+                log.seek(0)
+            for line in log.read().split(b"\n")[:-1]:
+                self._offset, self._last = self._offset + len(line) + 1, line + b"\n"
+                if line.endswith(b"}"):
+                    self._by_name[None].append(event := json.loads(line))
+                    self._by_name[event["event"]].append(event)
+        return self._by_name
+
+
 class Job(Command):
     """`roost train` or `roost run`, with its run folder."""
 
     def __init__(self, folder, command, *arguments, out="run", **options):
         self.out = folder / out
+        self._log = FollowedLog(self.out / "events.jsonl")
         super().__init__(folder, "-m", "roost", command, "--out", self.out, *arguments, **options)
 
     def events(self, name=None, **fields):
-        log = self.out / "events.jsonl"
-        lines = log.read_text().split("\n")[:-1] if log.exists() else []
-        wanted = fields if name is None else {"event": name, **fields}
-        events = (json.loads(line) for line in lines if line.endswith("}"))
-        return [event for event in events if wanted.items() <= event.items()]
+        found = self._log.read()[name]
+        return [event for event in found if fields.items() <= event.items()]
 
     def history(self):
         """The steps that no resume has undone, each with the shares that it queued again."""
@@ -187,24 +207,3 @@ class Job(Command):
         assert len(missing) <= still_queued
         if missing:
             assert missing[0] >= min(n for step in steps[-queued_within:] for n in step["shares"])
-
-
-class FollowedLog:
-    """For a Job whose log is too long to read anew at each look, and is only ever appended to."""
-
-    _offset = 0
-
-    @functools.cached_property
-    def _by_name(self):
-        return collections.defaultdict(list)
-
-    def events(self, name=None, **fields):
-        with contextlib.suppress(FileNotFoundError), (self.out / "events.jsonl").open("rb") as log:
-            log.seek(self._offset)
-            for line in log.read().split(b"\n")[:-1]:
-                self._offset += len(line) + 1
-                event = json.loads(line)
-                self._by_name[None].append(event)
-                self._by_name[event["event"]].append(event)
-        found = self._by_name[name]
-        return [event for event in found if fields.items() <= event.items()] if fields else found[:]

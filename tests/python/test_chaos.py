@@ -37,7 +37,7 @@ def strike_at_random(run, dice):
 
 def chaotic_run(folder, dice, *flags):
     flags += ("--silence-timeout", 1, "--hang-timeout", 10, "--checkpoint-every", 5)
-    with Run(folder, 4, *flags, procs=2) as run:
+    with Run(folder, 4, *flags, procs=2, env={"PAUSE": "0.05"}) as run:
         run.wait_for(lambda: run.events("checkpoint"), "a checkpoint")
         strike_at_random(run, dice)
         (folder / "orders/stop").touch()

@@ -1,15 +1,18 @@
 """Which GPUs are found, who gets which, and what is said of them. Always on the double."""
 
+import contextlib
+
 import pytest
 
-from gpus import driver_double, only_the_double, with_gpus
+from gpus import HANG, NO_DEVICE, driver_double, needs_torch_double, with_gpus
 from roost import GpuError
 from roost._doctor.gpus import check_gpus
-from roost._gpus import take_inventory
+from roost._gpus import platform_of_torch, take_inventory
 from roost._launch.gpu_faults import gpu_trouble
-from support import Command
+from roost._tokens import write_token
+from support import Command, Job, free_port, wait_for
 
-NO_DEVICE, UNKNOWN_ERROR = 100, 999
+UNKNOWN_ERROR = 999
 
 
 def printed(folder, code, env):
@@ -55,7 +58,8 @@ def test_replicas_divide_the_gpus_that_are_allowed(inventory, platform, allowed,
     [
         ("cuda", "cuda", {}, "ok collectives NCCL 2."),
         ("rocm", "rocm", {}, "ok collectives RCCL 2."),
-        ("rocm", "cuda", {}, "this torch cannot use them"),
+        ("rocm", "cuda", {}, "FAIL gpus 4, with ROCm"),
+        ("cuda", "cuda", {"NCCL_SOCKET_IFNAME": "=none0"}, "host's memory: it cannot start"),
         ("cuda", "cuda", {"ROOST_NCCL": "0"}, "host's memory: ROOST_NCCL is 0"),
         ("cuda", "cuda", {"NCCL_COMM_BLOCKING": "1"}, "could not be aborted; unset that"),
         ("cuda", "cuda", {"ROOST_DOUBLE_FAIL": "launch=214"}, "FAIL gpu 3"),
@@ -69,12 +73,40 @@ def test_the_doctor_says_why_a_path_is_off(inventory, platform, torch, variables
     assert words in "\n".join(f"{each.verdict.value} {each.topic} {each.text}" for each in findings)
 
 
+@pytest.mark.parametrize(
+    ("failure", "words"),
+    [("", "ok collectives NCCL connects"), (f"moves={HANG}", "FAIL collectives NCCL fails on")],
+)
+def test_the_doctor_tries_nccl_between_hosts(tmp_path, failure, words):
+    write_token(tmp_path / "token")
+    own = {"ROOST_TOKEN_FILE": str(tmp_path / "token"), "ROOST_SHARE_GPUS": "1"}
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
+    with contextlib.ExitStack() as stack:
+        for address, wish in zip(addresses, ("", failure), strict=True):
+            env = driver_double(ROOST_DOUBLE_FAIL=wish, **own)
+            host = stack.enter_context(
+                Command(tmp_path, "-m", "roost", "host", "--bind", address, env=env)
+            )
+            wait_for(lambda host=host: host.stdout + host.stderr, "the host to listen")
+        flags = ("--hosts", ",".join(addresses), "--timeout", 1 if failure else 30)
+        with Command(tmp_path, "-m", "roost", "doctor", *flags, env=own) as doctor:
+            doctor.process.wait()
+    between = " ".join(doctor.stdout.partition("Between the hosts")[2].split())
+    assert words in between
+
+
+@pytest.mark.skipif(platform_of_torch() == "rocm", reason="this torch can use them")
+def test_gpus_that_torch_is_not_built_for_are_no_reason_for_the_cpu(tmp_path):
+    with Job(tmp_path, "train", env=driver_double("rocm")) as job:
+        assert "install a build for ROCm" in " ".join(job.finish(2).stderr.split())
+
+
 def test_an_unknown_platform_is_refused(tmp_path):
     with Command(tmp_path, "-m", "roost", "doctor", env={"GPU_PLATFORM": "amd"}) as doctor:
         assert "set it to cuda, rocm or none" in " ".join(doctor.finish(1).stdout.split())
 
 
-@only_the_double
+@needs_torch_double
 def test_procs_are_forked_without_a_driver_and_take_a_gpu_by_rank(tmp_path):
     code = """
 import roost, torch, torch_double
@@ -92,7 +124,7 @@ print(*procs.spawn("askers", Asker).ask.call().get().values())
     assert printed(tmp_path, code, with_gpus(CUDA_VISIBLE_DEVICES="2,3")) == expected
 
 
-@only_the_double
+@needs_torch_double
 def test_a_broken_driver_is_no_reason_for_the_cpu(tmp_path):
     code = "import roost\ntry: roost.local_device()\nexcept roost.GpuError as error: print(error)"
     env = with_gpus(ROOST_DOUBLE_FAIL=f"init={UNKNOWN_ERROR}")
@@ -107,8 +139,9 @@ def test_a_broken_driver_is_no_reason_for_the_cpu(tmp_path):
         (RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable"), "lost"),
         (GpuError("cannot copy: unknown error (HIP error 999)"), "lost"),
         (GpuError("cannot start libcuda: system not yet initialized"), "cannot be used"),
-        (GpuError("cannot copy: device-side assert triggered"), None),
-        (RuntimeError("CUDA error: an illegal memory access was encountered"), None),
+        (GpuError("cannot copy: device-side assert triggered"), "a kernel's"),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), "a kernel's"),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"), "a kernel's"),
         (RuntimeError("the parser ran out of memory"), None),
         (ValueError("CUDA error: out of memory"), None),
     ],
@@ -118,4 +151,4 @@ def test_a_gpus_errors_are_told_from_the_programs(error, summary):
     wrapped.__cause__ = error
     for each in (error, wrapped):
         trouble = gpu_trouble(each)
-        assert trouble is None if summary is None else summary in trouble.summary
+        assert trouble is None if summary is None else summary in (trouble.summary or "a kernel's")

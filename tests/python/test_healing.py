@@ -50,6 +50,20 @@ def test_a_joiner_whose_buffer_overflows_while_it_compiles_takes_a_new_snapshot(
     assert history == plain  # It sums over shared memory, overlapped with the backward pass.
 
 
+def test_a_joiner_that_warms_up_takes_its_snapshot_afterwards(tmp_path):
+    with Run(tmp_path, 2, env={"WARM_UP": "1"}) as run:
+        with run.recovering(1), run.waiting_at(1, "warm-up") as arrived:
+            run.order(1, "forward", "die()")
+            arrived()
+            run.wait_for_steps(30)
+            warm_at, joins = len(run.history()), len(run.events("joining"))
+        history = run.stop()
+    (healed,) = run.events("healed")
+    assert healed["step"] - healed["replayed"] >= warm_at
+    assert len(run.events("joining")) == joins + 1
+    assert history == alone(history)  # Which has no warm-up.
+
+
 def test_a_flipped_bit_is_found_and_healed_unless_there_is_no_majority(tmp_path):
     with Run(tmp_path, 3, "--hash-every", 1) as run:
         with run.recovering(1) as faults:

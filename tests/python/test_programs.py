@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support import PATIENCE, REPOSITORY, Command
+from support import BUILD, PATIENCE, REPOSITORY, Command
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_the_cpp_example_builds_outside_the_tree(tmp_path):
     def cmake(*arguments):
         subprocess.run(["cmake", *map(str, arguments)], check=True, cwd=tmp_path)
 
-    cmake("--install", REPOSITORY / "build/dev", "--component", "cpp", "--prefix", tmp_path / "usr")
+    cmake("--install", BUILD, "--component", "cpp", "--prefix", tmp_path / "usr")
     shutil.copytree(REPOSITORY / "examples/cpp", tmp_path / "example")
     cmake("-S", "example", "-B", "build", f"-DCMAKE_PREFIX_PATH={tmp_path / 'usr'}")
     cmake("--build", "build")

@@ -132,3 +132,21 @@ def test_the_converted_ddp_script_passes_the_check_in_its_guide(tmp_path):
     assert len(job.events("fault")) == 1
     assert "best 0.9" in job.stdout
     assert (tmp_path / "model.pt").exists()
+
+
+def test_a_replica_whose_ranks_add_in_another_order_is_refused(tmp_path):
+    backwards = """
+def all_reduce(tensor, group):
+    torch.distributed.all_gather(parts := [tensor.clone() for _ in range(3)], tensor)
+    tensor.copy_(parts[2] + parts[1] + parts[0])
+torch.distributed.all_reduce = all_reduce
+"""
+    variables = "Path('algorithm').write_text(os.environ['NCCL_ALGO'])"
+    with Run(tmp_path, 2, procs=3, orders=[(0, "start", variables)]) as run:
+        with run.recovering(2) as faults:
+            for rank in range(3):
+                run.order(f"1.{rank}", "start", backwards)
+            run.order("1.0", "forward", "die()")
+        run.stop()
+    assert "the order of torch's sums within a replica" in faults[1]["cause"]
+    assert (tmp_path / "algorithm").read_text() == "Ring"

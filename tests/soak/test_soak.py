@@ -14,7 +14,7 @@ from machines import Network
 from workers import Workers
 
 from obedience import SHARES, Run, alone
-from support import Command, FollowedLog, is_running
+from support import Command, is_running
 
 REPLICAS = 4
 SPARED = REPLICAS - 1  # The lighthouse starts on the first machine, which is struck too.
@@ -25,7 +25,7 @@ ODDS = {"kill": 40, "freeze": 15, "lighthouse kill": 20, "lighthouse freeze": 5,
 TRAINERS_ONLY = {"kill": 40, "freeze": 5}
 
 
-class LongRun(FollowedLog, Run):
+class LongRun(Run):
     pass
 
 

@@ -44,7 +44,10 @@ def main(total):
         if Path("stop").exists():
             replica.stop()
     if world.rank() == 0:
-        torch.save(model.state_dict(), f"final-{os.environ['ROOST_REPLICA']}.pt")
+        torch.save(
+            {k: v.cpu() for k, v in model.state_dict().items()},
+            f"final-{os.environ['ROOST_REPLICA']}.pt",
+        )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ from roost.ft._tensors import local_part
 
 SHARES = 7
 ORDERS = Path("orders")
-PAUSE = float(os.environ.get("PAUSE", 0.004))  # Keeps the steps, which a test recomputes, few.
+# Keeps the steps few, since a test recomputes them, and leaves the processor to restarts.
+PAUSE = float(os.environ.get("PAUSE", 0.015))
 REPLICA = os.environ.get("ROOST_REPLICA")
 DEVICE = "cuda" if os.environ.get("ON_GPU") else "cpu"
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -116,8 +117,18 @@ def train(report, total=None):
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.01, total_iters=10_000)  # Warming up.
     counter, noise = Counter(), {"sum": 0.0}
     state = {"optimizer": optimizer, "schedule": schedule, "counter": counter, "noise": noise}
+
+    def warm_up(batch):
+        obey("warm-up")
+        return model(model[1].mean.add_(1)).mean()
+
     replica = roost.ft.Replica(
-        model, state, shares=SHARES, seed=options["seed"], data_group=data_group
+        model,
+        state,
+        shares=SHARES,
+        seed=options["seed"],
+        data_group=data_group,
+        warm_up=warm_up if os.environ.get("WARM_UP") else None,
     )
     opening = replica.once(lambda: torch.rand(1).item())
 

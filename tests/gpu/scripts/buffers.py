@@ -1,8 +1,9 @@
-"""Reads a GPU's buffer into a GPU and into the host, and writes it from a GPU."""
+"""Reads a GPU's buffer into a GPU and the host, writes it from a GPU, and prints the paths."""
 
 import torch
 
 import roost
+from roost import _core
 from roost.actor import Actor, endpoint, this_host
 from roost.rdma import RDMABuffer
 
@@ -19,11 +20,14 @@ class Owner(Actor):
 
 
 if __name__ == "__main__":
+    paths, run = [], _core.Station.run
+    _core.Station.run = lambda *arguments: paths.append(run(*arguments).name)
     owner = this_host().spawn_procs({"gpus": 2}).spawn("owner", Owner).slice(gpus=1)
     buffer = owner.offer.call_one().get()
     on_host = torch.zeros(4, dtype=torch.int32)
-    on_gpu = on_host.to(roost.local_device())
+    on_gpu = on_host.to(roost.local_device(), copy=True)
     for copy in (on_gpu, on_host):
         buffer.read_into(copy).get()
     buffer.write_from(on_gpu[2:] + 4, offset=8).get()
     print(on_gpu.cpu().tolist(), on_host.tolist(), owner.show.call_one().get())
+    print(*paths)

@@ -1,0 +1,116 @@
+"""One proc of `llama_steps.py`. It trains as `roost train` does, under the system that is named."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import resource
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import roost.ft
+from roost._nccl import choose_nccl_interface, pose_as_own_host, shares_gpus
+from roost.train._costs import flops_per_token, peak_flops
+from roost.train._device import choose_device, half_type
+from roost.train._presets import PRESETS
+
+Loss = Callable[[Any], torch.Tensor]
+
+
+def usual_steps(model: Any, loss_of: Loss, shares: int, total: int) -> Iterator[None]:
+    """Without Roost. Each of these yields where the step's gradient is complete."""
+    for _ in range(total):
+        model.zero_grad()
+        for share in range(shares):
+            is_held_back = share < shares - 1 and hasattr(model, "no_sync")
+            with model.no_sync() if is_held_back else contextlib.nullcontext():
+                torch.autograd.backward(loss_of(model) / shares)
+        yield
+
+
+def roost_steps(replica: roost.ft.Replica, model: Any, loss_of: Loss, total: int) -> Iterator[None]:
+    for step in replica.steps(total):
+        for share in step.shares():
+            share.backward(loss_of(model))
+        yield
+
+
+def memory_in_use(device: torch.device, procs_on_it: int) -> int:
+    """The driver's count, since torch's lacks Roost's and NCCL's. No cache has shrunk by now."""
+    if device.type == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    free, total = torch.cuda.mem_get_info(device)
+    return (total - free) // procs_on_it
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    for name in ("system", "kernels", "model", "folder"):
+        parser.add_argument(name)
+    for name in ("procs", "shares", "sequences", "length", "steps"):
+        parser.add_argument(name, type=int)
+    given = parser.parse_args()
+    rank = int(os.environ.get("ROOST_REPLICA", os.environ["RANK"]))
+    procs_on_gpu = given.procs if shares_gpus() else 1
+    device, _ = choose_device("auto", given.kernels == "deterministic")
+    half, on_gpu = half_type("auto", device), device.type == "cuda"
+    config = LlamaConfig(**PRESETS[given.model])
+    config.vocab_size = max(config.vocab_size, 256)
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()  # type: ignore[no-untyped-call]
+    flops = flops_per_token(model, given.length)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=on_gpu or None)
+    batch = torch.randint(config.vocab_size, (given.sequences, given.length + 1), device=device)
+
+    def loss_of(model: Any) -> torch.Tensor:
+        with torch.autocast(device.type, half, enabled=half is not None, cache_enabled=False):
+            logits = model(input_ids=batch[:, :-1], use_cache=False).logits.float()
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+
+    if given.system == "roost":
+        state = {"optimizer": optimizer}
+        replica = roost.ft.Replica(model, state, shares=given.shares * given.procs)
+        steps = roost_steps(replica, model, loss_of, given.steps)
+    elif given.system == "ddp":
+        choose_nccl_interface("lo")
+        pose_as_own_host()
+        store = Path(given.folder, "store").as_uri()
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo", store, rank=rank, world_size=given.procs
+        )
+        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        steps = usual_steps(wrapped, loss_of, given.shares, given.steps)
+    else:
+        steps = usual_steps(model, loss_of, given.shares, given.steps)
+
+    ends, memory = [], 0
+    for _ in steps:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        if on_gpu:
+            torch.cuda.synchronize()
+        ends.append(time.perf_counter())
+        memory = max(memory, memory_in_use(device, procs_on_gpu))
+    if rank == 0:
+        tokens = given.shares * given.sequences * given.length
+        peak = peak_flops(device, half, None)
+        # The share of a GPU's peak that a step of one second would use.
+        load = peak and flops * tokens * procs_on_gpu / peak
+        results = {"ends": ends, "memory": memory, "load": load}
+        Path(given.folder, "results.json").write_text(json.dumps(results))
+    if given.system == "ddp":
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""A step of a Llama under Roost, against a plain loop and DDP, and the price of `exact`.
+
+On a GPU it has 1.2B parameters and computes in bf16. On the CPU it is tiny, which only rehearses
+this. The argument is the number of procs. It prints a Markdown table, a row at a time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from figures import Figure
+from jobs import read_events, running
+
+from roost._gpus import take_inventory
+from roost._nccl import shares_gpus
+
+PROGRAM = Path(__file__).with_name("llama.py")
+WARM_UP = 3  # DDP makes its buckets anew in the second step.
+PATIENCE = 150
+SYSTEMS = {
+    "a plain loop": ("plain", "any"),
+    "the same, with deterministic kernels": ("plain", "deterministic"),
+    "DDP": ("ddp", "any"),
+    "Roost, elastic": ("roost", "any"),
+    "Roost, exact": ("roost", "deterministic"),
+}
+
+
+class Work(NamedTuple):
+    """Of each proc."""
+
+    shares: int
+    sequences: int
+    length: int
+    steps: int
+
+
+def measure(system: str, kernels: str, model: str, procs: int, work: Work) -> tuple[Figure, str]:
+    """The seconds of a step, and the last columns of its row."""
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        folder = Path(name)
+        program = (PROGRAM, system, kernels, model, folder, procs, *work)
+        if system == "roost":
+            flags = ("--out", folder / "run", "--replicas", procs, "--max-restarts", 0)
+            batch = ("--batch", "exact" if kernels == "deterministic" else "elastic")
+            quiet = ("--checkpoint-every", 0, "--silence-timeout", 60)
+            started = [running("-m", "roost", "run", *flags, *batch, *quiet, *program)]
+        else:
+            place = {"LOCAL_WORLD_SIZE": 1, "OMP_NUM_THREADS": 1}
+            started = [running(*program, RANK=r, LOCAL_RANK=r, **place) for r in range(procs)]
+        for process in [stack.enter_context(each) for each in started]:
+            if process.wait(PATIENCE) != 0:
+                raise RuntimeError(f"it ended with status {process.returncode}")
+        results = json.loads((folder / "results.json").read_text())
+        paths = {event["path"] for event in read_events(folder / "run", "sum_path")}
+        if read_events(folder / "run", "fault"):
+            raise RuntimeError("a replica failed")
+    step = Figure(b - a for a, b in itertools.pairwise(results["ends"][WARM_UP - 1 :]))
+    mfu = f"{results['load'] / step:.1%}" if results["load"] else "unknown"
+    return step, f"{mfu} | {results['memory'] / 2**30:.2f} | {', '.join(sorted(paths))}"
+
+
+def main() -> int:
+    procs, model, work = int(sys.argv[1]), "llama3-1b", Work(4, 2, 2048, 13)
+    if not take_inventory().gpus:
+        model, work = "llama3-tiny", Work(2, 2, 128, 23)
+    elif procs > 1 and shares_gpus():  # Both must fit, and NCCL has only sockets between them.
+        work = Work(1, 1, 1024, 8)
+    print(f"{model}, {procs} x {work.shares} shares of {work.sequences} x {work.length} tokens\n")
+    print("| system | a step | of the first | MFU | peak GiB of a proc | Roost's sums by |")
+    print("|---|---|---|---|---|---|", flush=True)
+    steps: dict[str, Figure] = {}
+    wanted = {name: each for name, each in SYSTEMS.items() if procs == 1 or each[0] != "plain"}
+    for name, (system, kernels) in wanted.items():
+        try:
+            steps[name], rest = measure(system, kernels, model, procs, work)
+        except Exception as error:  # The other rows still count.
+            print(f"| {name} | failed: {type(error).__name__} | | | | |", flush=True)
+            print(f"{name}: {error}", file=sys.stderr)
+            continue
+        ratio = steps[name] / next(iter(steps.values()))
+        print(f"| {name} | {steps[name].shown('ms')} | {ratio:.3f} | {rest} |", flush=True)
+    if steps.keys() != wanted.keys():
+        return 1
+    price = steps["Roost, exact"] / steps["Roost, elastic"] - 1
+    print(f"\nThe price of `exact` over `elastic`, whose kernels are free here, is {price:+.1%}.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
