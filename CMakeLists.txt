@@ -26,9 +26,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
+# Nothing that is compiled depends on where the checkout is, so ccache serves any other, and pip's.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/= -fmacro-prefix-map=../../=)
 find_program(ccache_program ccache)
 if(ccache_program AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${ccache_program})
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+    env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${ccache_program})
 endif()
 
 if(ROOST_SANITIZE)
@@ -83,8 +86,12 @@ target_link_libraries(roost-host PRIVATE roost_runtime)
 
 if(ROOST_PYTHON)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-  find_package(nanobind CONFIG REQUIRED)
+    OUTPUT_VARIABLE nanobind_cmake OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  # A path that stays the same, as in headers.cmake. Nanobind would see through a link.
+  cmake_path(GET nanobind_cmake PARENT_PATH nanobind_folder)
+  file(COPY ${nanobind_folder} DESTINATION ${CMAKE_BINARY_DIR} PATTERN __pycache__ EXCLUDE)
+  unset(nanobind_DIR CACHE)
+  find_package(nanobind CONFIG REQUIRED PATHS ${CMAKE_BINARY_DIR}/nanobind/cmake NO_DEFAULT_PATH)
   file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
   nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE roost_runtime)

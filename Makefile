@@ -7,12 +7,12 @@ SANITIZERS ?= address-undefined thread
 
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
-PIP := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+PIP := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
+  $(if $(CI),--constraint .ci/constraints.txt)
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
-# Lets ccache serve a checkout in another folder.
-export CCACHE_BASEDIR := $(CURDIR)
-export CCACHE_NOHASHDIR := 1
+# For the packaging tests' builds too, which ccache serves only if their flags are the same.
+export CXXFLAGS += $(if $(CI),-Werror)
 
 DOUBLES := $(CURDIR)/build/dev/tests/doubles
 CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -name '*.hpp')
@@ -22,7 +22,7 @@ BENCHES := $(addprefix bench-,actors recovery training goodput all-reduce memory
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
   test-kubernetes test-network test-skypilot test-verbs test-vendors test-browser test-large \
-  test-gpu doubles sanitize build-sanitized fuzz lint format \
+  gpu-kit test-gpu build-tests sanitize build-sanitized fuzz lint format \
   experiment-dead-proc experiment-slurm experiment-kubernetes soak soak-exact soak-elastic \
   bench $(BENCHES) clean
 
@@ -34,17 +34,19 @@ install: $(VENV)/.roost
 
 test: test-cpp test-python
 
-test-cpp: install
-	cmake --build build/dev --target roost-tests
+test-cpp: build-tests
 	ROOST_SIM_SEEDS=$(SEEDS) ctest --test-dir build/dev --output-on-failure --parallel $(JOBS)
 
-doubles: install
-	cmake --build build/dev --target roost-gpu-double torch-double
+build-tests: build/dev/.tests
 
-test-python: doubles $(VENV)/.test
-	pytest --numprocesses $(JOBS) --dist loadfile
+build/dev/.tests: $(VENV)/.roost tests/doubles/CMakeLists.txt
+	cmake --build build/dev --target roost-tests torch-double
+	touch $@
 
-test-slow: doubles $(VENV)/.test build/titan/.installed
+test-python: build-tests $(VENV)/.test
+	pytest --numprocesses $(JOBS) --dist worksteal
+
+test-slow: build-tests $(VENV)/.test build/titan/.installed
 	pytest -m slow --numprocesses $(JOBS) --maxschedchunk 1
 
 test-vendors: install $(VENV)/.test $(VENV)/.lint
@@ -58,19 +60,21 @@ test-browser: install $(VENV)/.test
 	tests/browser/install.sh
 	tests/cluster/network.sh pytest tests/browser
 
-test-gpu: doubles $(VENV)/.test
-	python -c 'import roost._device as d, sys; sys.exit(d.why_no_gpu())'
-	cmake --build build/dev --target roost-tests
-	ROOST_TEST_GPUS=1 build/dev/tests/roost-unit --catch_system_errors=no \
-	  --run_test=device_test,gpu_collective_test,rdma_test,replica_test
-	ROOST_TEST_GPUS=1 pytest -m 'slow or not slow' tests/python/test_gpu_training.py
+gpu-kit: .gpu-kit/headers.tar.xz
+
+.gpu-kit/headers.tar.xz: $(VENV)/.build tests/gpu/kit.sh
+	tests/gpu/kit.sh
+
+# With the python3 on the caller's PATH, which has a torch for the GPU.
+test-gpu: gpu-kit
+	PATH="$${PATH#$(BIN):}" tests/gpu/run
 
 build/titan/.installed: tests/titan.txt | $(VENV)/.pip
 	rm -rf build/titan
 	$(PIP) --no-deps --target build/titan --requirement tests/titan.txt
 	touch $@
 
-test-packaging: install $(VENV)/.test
+test-packaging: install $(VENV)/.test .gpu-kit/headers.tar.xz
 	pytest -m packaging
 
 # These need root and Debian. Each runs its daemons in namespaces of its own.
@@ -88,15 +92,17 @@ test-skypilot: install $(VENV)/.test
 	tests/cluster/install-skypilot.sh
 	tests/cluster/network.sh pytest tests/cluster/test_skypilot.py
 
-# It configures again, since the headers may be new.
-test-verbs: install
+# Where the headers are new, it configures again.
+test-verbs: build-tests
 	tests/cluster/install-verbs.sh
-	cmake build/dev
-	cmake --build build/dev --target roost-tests roost-verbs-double
+	[ -e $(DOUBLES)/libibverbs-d0b1e000.so ] || { cmake build/dev && cmake --build build/dev --target roost-tests; }
 	tests/cluster/verbs.sh sh -c 'unit="build/dev/tests/roost-unit --catch_system_errors=no"; \
 	  $$unit --run_test=rdma_test && ROOST_SHARED_MEMORY=0 $$unit --run_test=heal_test && \
-	  ROOST_TEST_GPUS=1 LD_LIBRARY_PATH=$(DOUBLES)/cuda LD_PRELOAD=$(DOUBLES)/libibverbs-d0b1e000.so \
-	  $$unit --run_test="rdma_test/*gpus_memory*"'
+	  for platform in cuda rocm; do \
+	    ROOST_TEST_GPUS=1 GPU_PLATFORM=$$platform LD_LIBRARY_PATH=$(DOUBLES)/$$platform \
+	    LD_PRELOAD=$(DOUBLES)/libibverbs-d0b1e000.so \
+	    $$unit --run_test="rdma_test/*gpus_memory*,*used_with_nccls*" || exit; \
+	  done'
 
 LONG_TEST := pytest --quiet --capture=no --timeout=0
 
@@ -126,13 +132,13 @@ sanitize: build-sanitized
 build-sanitized: $(VENV)/.build
 	for kind in $(SANITIZERS); do \
 	  cmake -S . -B build/$$kind -G Ninja -DPython_EXECUTABLE="$(BIN)/python" -DROOST_PYTHON=OFF \
-	    -DROOST_TESTS=ON -DROOST_SANITIZE=$$(echo $$kind | tr - ,) && \
+	    -DCMAKE_CXX_FLAGS= -DROOST_TESTS=ON -DROOST_SANITIZE=$$(echo $$kind | tr - ,) && \
 	  cmake --build build/$$kind --target roost-tests || exit; \
 	done
 
 fuzz: $(VENV)/.build
 	cmake -S . -B build/fuzz -G Ninja -DPython_EXECUTABLE="$(BIN)/python" \
-	  -DCMAKE_CXX_COMPILER=clang++ -DROOST_TESTS=ON -DROOST_SANITIZE=address,undefined
+	  -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS= -DROOST_TESTS=ON -DROOST_SANITIZE=address,undefined
 	cmake --build build/fuzz --target roost-fuzz
 	mkdir -p build/fuzz/corpus
 	cd build/fuzz && tests/roost-fuzz corpus -dict="$(CURDIR)/tests/fuzz/wire.dict" \
@@ -203,7 +209,7 @@ build/peers/.installed: bench/peers.txt
 	touch $@
 
 clean:
-	rm -rf build $(VENV) python/roost/_core.pyi
+	rm -rf build .gpu-kit $(VENV) python/roost/_core.pyi
 
 $(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)
@@ -219,6 +225,6 @@ $(VENV)/.build $(VENV)/.test $(VENV)/.lint $(VENV)/.plots: $(VENV)/.%: $(VENV)/.
 $(VENV)/.roost: $(VENV)/.build $(BUILD_INPUTS)
 	@echo 'Building Roost; the first time takes a few minutes.'
 	$(PIP) --no-build-isolation -C build-dir=build/dev -C cmake.define.ROOST_TESTS=ON \
-	  -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(if $(CI),ON,OFF) --editable '.[train,dashboard]'
+	  --editable '.[train,dashboard]'
 	cp build/dev/_core.pyi python/roost/
 	touch $@

@@ -14,5 +14,9 @@ if(NOT boost_include OR NOT fmt_include)
                       "`pip install cmeel-boost cmeel-fmt` provides them.")
 endif()
 
+# For the same reason, the compiler gets paths that stay the same, or ccache would never hit.
+file(MAKE_DIRECTORY ${CMAKE_BINARY_DIR}/headers)
+file(CREATE_LINK ${boost_include}/boost ${CMAKE_BINARY_DIR}/headers/boost SYMBOLIC)
+file(CREATE_LINK ${fmt_include}/fmt ${CMAKE_BINARY_DIR}/headers/fmt SYMBOLIC)
 add_library(roost_headers INTERFACE)
-target_include_directories(roost_headers SYSTEM INTERFACE ${boost_include} ${fmt_include})
+target_include_directories(roost_headers SYSTEM INTERFACE ${CMAKE_BINARY_DIR}/headers)

@@ -1,12 +1,11 @@
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(roost-unit EXCLUDE_FROM_ALL ${unit_sources})
 target_link_libraries(roost-unit PRIVATE roost_runtime)
-if(NOT ROOST_SANITIZE)
-  target_compile_options(roost-unit PRIVATE -O0)  # It takes longer to compile than to run.
-endif()
-target_compile_definitions(roost-unit PRIVATE
-  ROOST_HOST_PROGRAM="$<TARGET_FILE:roost-host>" ROOST_ECHO_PROGRAM="$<TARGET_FILE:roost-echo>"
-  ROOST_OWNER_PROGRAM="$<TARGET_FILE:roost-owner>")
+target_compile_options(roost-unit PRIVATE -O0)  # It takes longer to compile than to run.
+# Most of that time is for the headers. Each file has a namespace of its own.
+set_target_properties(roost-unit PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+set_source_files_properties(unit/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_compile_options(roost-unit PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 
 add_executable(roost-echo EXCLUDE_FROM_ALL unit/programs/echo.cpp)
 target_link_libraries(roost-echo PRIVATE roost_runtime)
@@ -21,6 +20,8 @@ set_target_properties(roost-sim PROPERTIES UNITY_BUILD ON)
 add_executable(roost-latency EXCLUDE_FROM_ALL ../bench/latency.cpp)
 add_executable(roost-lighthouse-bench EXCLUDE_FROM_ALL ../bench/lighthouse.cpp)
 target_link_libraries(roost-lighthouse-bench PRIVATE roost_runtime)
+add_executable(roost-add-bench EXCLUDE_FROM_ALL ../bench/add.cpp)
+target_link_libraries(roost-add-bench PRIVATE roost_runtime)
 add_executable(roost-example EXCLUDE_FROM_ALL ../examples/cpp/counters.cpp)
 target_link_libraries(roost-latency PRIVATE roost_runtime)
 target_link_libraries(roost-example PRIVATE roost_runtime)
@@ -41,6 +42,9 @@ endif()
 add_subdirectory(doubles)
 add_custom_target(roost-tests
   DEPENDS roost-unit roost-echo roost-owner roost-sim roost-host roost-gpu-double)
+if(TARGET roost-verbs-double)
+  add_dependencies(roost-tests roost-verbs-double)
+endif()
 
 # Each file NAME_test.cpp holds the suite NAME_test.
 list(FILTER unit_sources INCLUDE REGEX "_test.cpp$")
