@@ -45,7 +45,7 @@ def roost_steps(replica: roost.ft.Replica, model: Any, loss_of: Loss, total: int
 
 
 def memory_in_use(device: torch.device, procs_on_it: int) -> int:
-    """The driver's count, since torch's lacks Roost's and NCCL's. No cache has shrunk by now."""
+    """The driver's count, since torch's lacks Roost's and NCCL's. Caches keep it at its peak."""
     if device.type == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     free, total = torch.cuda.mem_get_info(device)
@@ -93,21 +93,18 @@ def main() -> None:
     else:
         steps = usual_steps(model, loss_of, given.shares, given.steps)
 
-    ends, memory = [], 0
+    peak = peak_flops(device, half, None)
+    # The share of a GPU's peak that a step of one second would use.
+    load = peak and flops * given.shares * given.sequences * given.length * procs_on_gpu / peak
     for _ in steps:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if on_gpu:
             torch.cuda.synchronize()
-        ends.append(time.perf_counter())
-        memory = max(memory, memory_in_use(device, procs_on_gpu))
-    if rank == 0:
-        tokens = given.shares * given.sequences * given.length
-        peak = peak_flops(device, half, None)
-        # The share of a GPU's peak that a step of one second would use.
-        load = peak and flops * tokens * procs_on_gpu / peak
-        results = {"ends": ends, "memory": memory, "load": load}
-        Path(given.folder, "results.json").write_text(json.dumps(results))
+        if rank == 0:  # At once, so that a run that is cut off still counts.
+            end, memory = time.perf_counter(), memory_in_use(device, procs_on_gpu)
+            with Path(given.folder, "steps").open("a") as lines:
+                print(json.dumps({"end": end, "memory": memory, "load": load}), file=lines)
     if given.system == "ddp":
         dist.destroy_process_group()
 

@@ -9,20 +9,21 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from figures import Figure
-from jobs import read_events, running
+from jobs import read_events, running, whole_lines
 
 from roost._gpus import take_inventory
 from roost._nccl import shares_gpus
 
 PROGRAM = Path(__file__).with_name("llama.py")
-WARM_UP = 3  # DDP makes its buckets anew in the second step.
-PATIENCE = 150
+WARM_UP = 2  # DDP makes its buckets anew in the second step.
+PATIENCE = 130
 SYSTEMS = {
     "a plain loop": ("plain", "any"),
     "the same, with deterministic kernels": ("plain", "deterministic"),
@@ -54,16 +55,20 @@ def measure(system: str, kernels: str, model: str, procs: int, work: Work) -> tu
         else:
             place = {"LOCAL_WORLD_SIZE": 1, "OMP_NUM_THREADS": 1}
             started = [running(*program, RANK=r, LOCAL_RANK=r, **place) for r in range(procs)]
-        for process in [stack.enter_context(each) for each in started]:
-            if process.wait(PATIENCE) != 0:
-                raise RuntimeError(f"it ended with status {process.returncode}")
-        results = json.loads((folder / "results.json").read_text())
+        with contextlib.suppress(subprocess.TimeoutExpired):  # The steps so far may do.
+            for process in [stack.enter_context(each) for each in started]:
+                if process.wait(PATIENCE) != 0:
+                    raise RuntimeError(f"it ended with status {process.returncode}")
+        steps = list(map(json.loads, whole_lines(folder / "steps")))
         paths = {event["path"] for event in read_events(folder / "run", "sum_path")}
         if read_events(folder / "run", "fault"):
             raise RuntimeError("a replica failed")
-    step = Figure(b - a for a, b in itertools.pairwise(results["ends"][WARM_UP - 1 :]))
-    mfu = f"{results['load'] / step:.1%}" if results["load"] else "unknown"
-    return step, f"{mfu} | {results['memory'] / 2**30:.2f} | {', '.join(sorted(paths))}"
+    if len(steps) <= WARM_UP:
+        raise TimeoutError(f"it took only {len(steps)} steps in {PATIENCE} s")
+    step = Figure(b["end"] - a["end"] for a, b in itertools.pairwise(steps[WARM_UP - 1 :]))
+    mfu = f"{steps[0]['load'] / step:.1%}" if steps[0]["load"] else "unknown"
+    memory = max(each["memory"] for each in steps) / 2**30
+    return step, f"{mfu} | {memory:.2f} | {', '.join(sorted(paths))}"
 
 
 def main() -> int:
@@ -71,7 +76,7 @@ def main() -> int:
     if not take_inventory().gpus:
         model, work = "llama3-tiny", Work(2, 2, 128, 23)
     elif procs > 1 and shares_gpus():  # Both must fit, and NCCL has only sockets between them.
-        work = Work(1, 1, 1024, 8)
+        work = Work(1, 1, 1024, 6)
     print(f"{model}, {procs} x {work.shares} shares of {work.sequences} x {work.length} tokens\n")
     print("| system | a step | of the first | MFU | peak GiB of a proc | Roost's sums by |")
     print("|---|---|---|---|---|---|", flush=True)

@@ -64,6 +64,14 @@ def test_a_joiner_that_warms_up_takes_its_snapshot_afterwards(tmp_path):
     assert history == alone(history)  # Which has no warm-up.
 
 
+def test_a_warm_up_that_hangs_is_a_fault(tmp_path):
+    stuck = (0, "warm-up", "time.sleep(999)")
+    flags = ("--hang-timeout", 0.5, "--silence-timeout", 2)
+    with Run(tmp_path, 1, *flags, steps=2, orders=[stuck], env={"WARM_UP": "1"}) as run:
+        run.finish()
+    assert "its warm-up has taken 3 s" in run.events("fault", kind="hung")[0]["cause"]
+
+
 def test_a_flipped_bit_is_found_and_healed_unless_there_is_no_majority(tmp_path):
     with Run(tmp_path, 3, "--hash-every", 1) as run:
         with run.recovering(1) as faults:

@@ -42,7 +42,7 @@ struct Controller {
     return std::get<Failure>(await([&] { return runtime.take_alert(root_actor); }).value());
   }
 
-  Destination spawn_procs(std::uint32_t count, const char* program) {
+  Destination spawn_procs(std::uint32_t count, const std::string& program) {
     Destination mesh{{random_id(), {agent.address()}, count}, std::vector<std::uint32_t>(count)};
     std::iota(mesh.ranks.begin(), mesh.ranks.end(), 0);
     runtime.spawn({.name = "procs", .members = mesh, .recipes = {{{program}}}});

@@ -17,6 +17,11 @@ class Started:
 
 
 @dataclass(frozen=True)
+class WarmingUp:
+    """The replica's first pass begins. No lighthouse watches it until it is Joining."""
+
+
+@dataclass(frozen=True)
 class Joining:
     """The replica's program has built its model, and asks for the job's state."""
 
@@ -204,6 +209,7 @@ class GpuSetAside:
 
 Event = (
     Started
+    | WarmingUp
     | Joining
     | Joined
     | Committed

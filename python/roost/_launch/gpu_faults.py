@@ -11,7 +11,7 @@ from roost._launch.events import Fault
 
 _FROM_TORCH = re.compile(
     r"\b(CUDA|HIP|Cuda)( driver)? (error|failure|out of memory|unknown error|initialization failed)"
-    r"|No (CUDA|HIP) GPUs are available|\b(CU|HIP)(BLAS|DNN)_STATUS_|\bNCCL error"
+    r"|No (CUDA|HIP) GPUs are available|\b(CU|HIP)(BLAS|DNN)_STATUS_"
 )
 
 

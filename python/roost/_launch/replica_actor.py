@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from roost._core import GpuError
 from roost._launch.drills import Strike
-from roost._launch.events import Committed, Event, Fault, Joined, Retired
+from roost._launch.events import Committed, Event, Fault, Joined, Joining, Retired, WarmingUp
 from roost._launch.gpu_faults import blame_gpu
 from roost._launch.plan import Plan
 from roost._launch.restarts import RestartBudget
@@ -30,6 +30,8 @@ _WAIT_FOR_STACKS_SECONDS = 2.0
 # Each time that such a replica rejoins, the others stand still until it is evicted again.
 _COST_OF_BEING_CUT_OFF = 6
 _COST_OF_A_GPU_FAULT = 4
+# It may compile, and unlike a step it has no faster replica to be measured against.
+_HANG_TIMEOUTS_FOR_WARM_UP = 6
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class ReplicaActor(Steward):
         self._ended: dict[int, Retired] = {}  # By rank, like the next.
         self._unjoined: dict[int, int] = {}  # The pids that the lighthouse may not be watching.
         self._checks_frozen = 0
+        self._checks_warming_up: int | None = None
         self._standing = "starting"
         self._stays_down = 0.0  # Seconds after the next fault, as a drill has asked.
         self._back_at: float | None = None
@@ -113,7 +116,9 @@ class ReplicaActor(Steward):
         self._tell(event)
         if incarnation != self._incarnation:
             return
-        if isinstance(event, Joined):
+        if isinstance(event, WarmingUp | Joining):
+            self._checks_warming_up = 0 if isinstance(event, WarmingUp) else None
+        elif isinstance(event, Joined):
             self._unjoined.clear()
         elif isinstance(event, Committed) and self._replica in event.replicas:
             self._budget.reset()
@@ -182,12 +187,23 @@ class ReplicaActor(Steward):
 
     def _tick(self) -> None:
         self._come_back_if_due()
+        self._check_warm_up()
         # A trainer may freeze before it can send its first heartbeat.
         frozen = [rank for rank, pid in self._unjoined.items() if _is_stopped(pid)]
         self._checks_frozen = self._checks_frozen + 1 if frozen else 0
         if self._checks_frozen > self._plan.checks_in(self._plan.settings.silence_timeout):
             cause = "it froze while it was starting"
             self._restart(Fault("trainer", self._replica, "silent", cause, "", rank=frozen[0]))
+
+    def _check_warm_up(self) -> None:
+        if self._checks_warming_up is None:
+            return
+        self._checks_warming_up += 1
+        seconds = _HANG_TIMEOUTS_FOR_WARM_UP * self._plan.settings.hang_timeout
+        if self._checks_warming_up > self._plan.checks_in(seconds):
+            cause = f"its warm-up has taken {seconds:g} s; if it needs more, raise --hang-timeout"
+            gpu = self._posting.gpu_of(0, self._plan) if self._posting.sites[0].gpus.gpus else None
+            self._restart(Fault("trainer", self._replica, "hung", cause, "", gpu=gpu))
 
     def _tell(self, message: ToJobActor) -> None:
         super()._tell(message)
@@ -241,7 +257,7 @@ class ReplicaActor(Steward):
         if self._keeper is not None:
             self._keeper.report_death.broadcast(self._replica, self._incarnation)
         trainer.stop()
-        self._trainer = None
+        self._trainer = self._checks_warming_up = None
         self._unjoined.clear()
 
     def _come_back_if_due(self) -> None:

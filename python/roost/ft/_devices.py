@@ -29,7 +29,8 @@ def stream_of(device: torch.device) -> int:
 def keep_for_stream(tensor: torch.Tensor) -> None:
     """Once it is freed, torch would give its memory at once to the stream that made it."""
     if tensor.is_cuda:
-        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+            part.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 def for_core(tensor: torch.Tensor) -> object:

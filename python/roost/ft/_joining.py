@@ -18,6 +18,7 @@ from roost.ft._tensors import is_distributed
 _MAX_REPLICA = 2**32 - 1
 _TORCH, _DEVICE, _INSTRUCTIONS = "the version of torch", "the device", "the CPU's instruction set"
 _SUMS = "the order of torch's sums within a replica (see NCCL_ALGO, and the links between GPUs)"
+_FUSED = "fused in group "  # `roost train` chooses it by the device.
 
 Terms = list[tuple[str, str]]
 
@@ -118,7 +119,7 @@ def known_to(stored: Terms, terms: Terms) -> Terms:
     return [
         (name, value)
         for name, value in terms
-        if name in names or not (name == _SUMS or name.startswith("fused in group "))
+        if name in names or not name.startswith((_SUMS, _FUSED))
     ]
 
 
@@ -129,7 +130,7 @@ def without_platform(terms: Terms, others: Terms) -> Terms:
     return [
         (name, value)
         for name, value in terms
-        if name not in (_TORCH, _DEVICE, _INSTRUCTIONS, _SUMS)
+        if not name.startswith((_TORCH, _DEVICE, _INSTRUCTIONS, _SUMS, _FUSED))
         and (same_torch or name in theirs or " in group " not in name)
     ]
 

@@ -15,7 +15,7 @@ import torch
 
 from roost import _core
 from roost._launch.algorithms import DiLoCo
-from roost._launch.events import Position, Weighed
+from roost._launch.events import Position, WarmingUp, Weighed
 from roost._launch.membership import Checkpoints, Left, Membership, granted
 from roost._nccl import pin_nccl_algorithm
 from roost.ft._course import Course
@@ -118,6 +118,8 @@ class Replica:
 
         self._worker = worker = Worker(gradients, ranks, source, seed, scale_loss, own["worker"])
         if warm_up is not None:
+            if ranks.rank == 0:
+                membership.report(WarmingUp())
             before = registered.small_buffers.read()
             worker.warm_up(warm_up)
             registered.small_buffers.go_back_to(before)

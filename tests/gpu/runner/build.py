@@ -14,6 +14,7 @@ KIT = REPOSITORY / ".gpu-kit"
 FOLDER = REPOSITORY / "build" / f"gpu-{hashlib.sha256(sys.executable.encode()).hexdigest()[:8]}"
 UNPACKED, SITE = FOLDER / "kit", FOLDER / "site"
 TARGETS = ("all", "roost-unit", "roost-echo", "roost-owner", "roost-gpu-double", "roost-add-bench")
+WHAT_TRAINERS_IMPORT = "roost.train._trainer, roost.ft._checkpoints, torch.distributed.fsdp"
 
 WHERE_PROCS_FIND_IT = """
 import roost.actor
@@ -66,6 +67,7 @@ def build(commands):
         "configure": ("cmake", "-S", REPOSITORY, "-B", FOLDER, "-G", "Ninja", *options),
         "compile": ("cmake", "--build", FOLDER, "--target", *TARGETS, "--", "-k", 0),
         "install": ("cmake", "--install", FOLDER, "--component", "python", "--prefix", SITE),
+        "bytecode": (sys.executable, "-c", f"import {WHAT_TRAINERS_IMPORT}"),
         "procs find it": (sys.executable, "-c", WHERE_PROCS_FIND_IT.format(site=str(SITE))),
     }
     for name, command in steps.items():

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import signal
 import sys
@@ -38,6 +39,7 @@ def parse():
         metavar="DIR",
         help="for report.md and log.txt; by default build/gpu-report",
     )
+    parser.add_argument("--seconds", type=float, default=math.inf, help="for all stages together")
     parser.add_argument("--cpu", action="store_true", help="rehearse it all without a GPU")
     parser.add_argument(
         "--model",
@@ -91,6 +93,7 @@ class Run:
         self._given, self.report = given, Report(given.out, ORDER)
         log = given.out.absolute() / "log.txt"
         self._commands = Commands(scratch, environment(given, scratch), log)
+        self._deadline = time.monotonic() + given.seconds
         self._device = "the CPU" if given.cpu else "no GPU yet"
 
     def prepare(self, commands, given):
@@ -110,7 +113,7 @@ class Run:
         """Returns whether it has passed."""
         section = self.report.sections[name] = Section(self._device)
         self.report.write()
-        self._commands.deadline = time.monotonic() + STAGE_SECONDS
+        self._commands.deadline = min(time.monotonic() + STAGE_SECONDS, self._deadline)
         try:
             for result in results_of(self._commands, self._given):
                 self._note(name, result)

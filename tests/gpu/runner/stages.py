@@ -12,7 +12,6 @@ from report import FAILED, PASSED, SKIPPED, Result, fenced
 
 PYTHON = sys.executable
 NATIVE_SUITES = ("device_test", "gpu_collective_test", "rdma_test", "replica_test")
-SECONDS_FOR_A_TEST = 150
 
 
 def machine(commands, given):
@@ -66,8 +65,8 @@ def _pytest(commands, *selection):
         yield listing.result("listing the tests")
         return
     for index, test in enumerate(tests):
-        # One that hangs gets twice its share of the time that is left, and leaves the rest theirs.
-        seconds = min(SECONDS_FOR_A_TEST, commands.seconds_left * min(2 / (len(tests) - index), 1))
+        # One that hangs gets more than its share of the time that is left, but not all of it.
+        seconds = commands.seconds_left * min(3 / (len(tests) - index + 2), 1)
         limit = f"--timeout={max(seconds - 15, 5):.0f}"
         done = commands.run(*pytest, "-rs", "--tb=short", limit, REPOSITORY / test, seconds=seconds)
         name = test.partition("::")[2]
