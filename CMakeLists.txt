@@ -34,8 +34,8 @@ if(ccache_program AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
     env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${ccache_program})
 endif()
 
-if(ROOST_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=${ROOST_SANITIZE} -fno-sanitize-recover=all
+if(ROOST_SANITIZE)  # Optimizing would take longer than the tests do.
+  add_compile_options(-O0 -g1 -fsanitize=${ROOST_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer
                       $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)  # It would warn of Asio's fences.
   add_link_options(-fsanitize=${ROOST_SANITIZE})
@@ -68,8 +68,9 @@ include(cmake/package.cmake)
 find_path(ROOST_VERBS_HEADERS infiniband/verbs.h)
 if(ROOST_VERBS_HEADERS)
   file(GLOB verbs_sources src/rdma/verbs_*.cpp)
+  # Last, since a compiler with a C library of its own, as conda's, must not find the system's.
   set_source_files_properties(${verbs_sources} PROPERTIES
-    COMPILE_DEFINITIONS ROOST_VERBS INCLUDE_DIRECTORIES ${ROOST_VERBS_HEADERS})
+    COMPILE_DEFINITIONS ROOST_VERBS COMPILE_OPTIONS -idirafter${ROOST_VERBS_HEADERS})
 endif()
 
 # Each layer is compiled as one unit, which more than halves the time that a build takes. The two

@@ -11,7 +11,8 @@ PIP := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
   $(if $(CI),--constraint .ci/constraints.txt)
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
-# For the packaging tests' builds too, which ccache serves only if their flags are the same.
+# For the packaging tests' builds too, which ccache serves only if these are the same.
+export CXX
 export CXXFLAGS += $(if $(CI),-Werror)
 
 DOUBLES := $(CURDIR)/build/dev/tests/doubles

@@ -5,7 +5,6 @@ target_compile_options(roost-unit PRIVATE -O0)  # It takes longer to compile tha
 # Most of that time is for the headers. Each file has a namespace of its own.
 set_target_properties(roost-unit PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 set_source_files_properties(unit/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_compile_options(roost-unit PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 
 add_executable(roost-echo EXCLUDE_FROM_ALL unit/programs/echo.cpp)
 target_link_libraries(roost-echo PRIVATE roost_runtime)

@@ -35,10 +35,7 @@ void Lessons::review(const Peers& learners, const View& view, Time now) {
     } else if (given_up || !course.error.empty()) {
       const std::string error = given_up ? learning.error : course.error;
       end_lesson(learner->id, course, now);
-      if (error.empty() && learning.warm) ++course.overflows;
-      if (!error.empty() && ++course.failures > max_failed_lessons) {
-        expel(*learner, Reason::cut_off, error);
-      }
+      count_failure(*learner, course, error);
     } else if (course.held_since &&
                now - std::max(*course.held_since, excused_until_) > hold_timeout_) {
       end_lesson(learner->id, course, now);
@@ -49,6 +46,15 @@ void Lessons::review(const Peers& learners, const View& view, Time now) {
     return !courses_[learner->id].lesson && learner->report.value().learning.asking;
   });
   outcome_.changed |= std::exchange(is_any_waiting_, waiting) != waiting;
+}
+
+// Without an error, its buffer has overflowed.
+void Lessons::count_failure(Peer& learner, Course& course, const std::string& error) {
+  if (error.empty()) {
+    if (learner.report.value().learning.warm) ++course.overflows;
+  } else if (++course.failures > max_failed_lessons) {
+    expel(learner, Reason::cut_off, error);
+  }
 }
 
 void Lessons::begin(const Peers& learners, const std::vector<MemberId>& donors,

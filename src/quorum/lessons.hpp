@@ -62,6 +62,7 @@ class Lessons {
 
   bool is_following(const Peer& learner) const;
   void end_lesson(const MemberId& learner, Course& course, Time now);
+  void count_failure(Peer& learner, Course& course, const std::string& error);
   void expel(Peer& learner, Reason reason, const std::string& detail);
 
   std::uint64_t last_id_;

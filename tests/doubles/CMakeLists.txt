@@ -12,7 +12,7 @@ endforeach()
 find_library(ROOST_VERBS_LIBRARY ibverbs)
 if(ROOST_VERBS_HEADERS AND ROOST_VERBS_LIBRARY)
   add_library(roost-verbs-double SHARED EXCLUDE_FROM_ALL verbs.cpp)
-  target_link_libraries(roost-verbs-double PRIVATE ${ROOST_VERBS_LIBRARY})
+  target_link_libraries(roost-verbs-double PRIVATE -Wl,--no-as-needed ${ROOST_VERBS_LIBRARY})
   set_target_properties(roost-verbs-double PROPERTIES CXX_VISIBILITY_PRESET default
     OUTPUT_NAME ibverbs-d0b1e000)  # As a wheel would name its copy.
 endif()

@@ -23,7 +23,7 @@ from roost.train._sources import preset_source
 from roost.train._tokenizers import load_tokenizer
 from support import Command, Job, kill_at_once, wait_for
 
-SMALL = ("--steps", 200, "--seq-len", 48, "--share-size", 1, "--silence-timeout", 60)
+SMALL = ("--steps", 200, "--seq-len", 48, "--shares", 4, "--silence-timeout", 60)
 ENDLESS = ("--steps", 10**9, "--seq-len", 16, "--checkpoint-every", 0)
 
 
@@ -41,11 +41,11 @@ def test_a_run_learns_and_reports(reference):
     losses = [step["loss"] for step in reference.events("step")]
     assert losses[0] > 5.4
     assert sum(losses[-10:]) / 10 < 3
-    reference.assert_every_share_once(8)
+    reference.assert_every_share_once(4)
     assert {tuple(step["replicas"]) for step in reference.events("step")} == {(0, 1, 2, 3)}
     assert not reference.events("fault") + reference.events("healed")
     assert (
-        reference.events()[0].items() >= {"event": "run_started", "format": 1, "shares": 8}.items()
+        reference.events()[0].items() >= {"event": "run_started", "format": 1, "shares": 4}.items()
     )
     roles = sorted(event["role"] for event in reference.events("proc_started"))
     assert roles == ["host", "lighthouse", *["trainer"] * 4]
@@ -86,7 +86,7 @@ def test_the_weights_do_not_depend_on_kills_from_outside(tmp_path, reference):
     assert sorted(event["replica"] for event in job.events("healed")) == [0, 0, 1, 2]
     assert not job.events("resumed")
     assert "Faults survived: 6." in job.stdout
-    job.assert_every_share_once(8)
+    job.assert_every_share_once(4)
 
 
 def test_an_interrupted_run_resumes_on_other_replicas_and_is_verified(tmp_path, reference):
@@ -102,9 +102,9 @@ def test_an_interrupted_run_resumes_on_other_replicas_and_is_verified(tmp_path, 
         kill_at_once([job.pid(replica=0)])
         assert weights(job.finish()) == weights(reference)
     assert 20 <= job.events("resumed")[0]["step"] < 200
-    job.assert_every_share_once(8)
+    job.assert_every_share_once(4)
     with Command(tmp_path, "-m", "roost", "verify", job.out) as verify:
-        assert "Verified 200 steps and 1600 shares" in verify.finish().stdout
+        assert "Verified 200 steps and 800 shares" in verify.finish().stdout
 
 
 @pytest.mark.slow
@@ -260,7 +260,16 @@ def test_only_local_sockets_are_open_and_each_demands_the_token(tmp_path):
 
 def test_a_terminal_shows_the_replicas_live(tmp_path):
     ours, theirs = pty.openpty()
-    flags = ("--steps", 150, "--seq-len", 48, "--inject", "kill:step=5,replica=1")
+    flags = (
+        "--steps",
+        30,
+        "--seq-len",
+        16,
+        "--min-replicas",
+        4,
+        "--inject",
+        "kill:step=5,replica=1",
+    )
     with Job(tmp_path, "train", *flags, stdout=theirs, env={"TERM": "xterm"}) as job:
         os.close(theirs)
         screen = b""

@@ -15,6 +15,11 @@
 #include "base/error.hpp"
 #include "base/random.hpp"
 
+// In a unity build GCC takes the suites for headers, and minds their fixtures' unnamed namespaces.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wsubobject-linkage"
+#endif
+
 namespace roost::test {
 
 // From this program's folder. A path that is compiled in would keep ccache from serving other

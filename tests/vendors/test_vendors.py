@@ -235,7 +235,7 @@ print(roost.local_device(), roost._device.why_no_gpu())
     [
         ("rocm", "-m 660 kfd; install /dev/null -m 666 dri/renderD128", "may not open /dev/kfd"),
         ("rocm", "-m 666 kfd; install /dev/null -m 660 dri/renderD128", "--group-add 109"),
-        ("cuda", "-m 660 nvidiactl; install /dev/null -m 660 nvidia0", "open /dev/nvidiactl"),
+        ("cuda", "-m 666 nvidiactl; install /dev/null -m 660 nvidia0", "open /dev/nvidia0"),
         ("cuda", "-m 660 kfd; install /dev/null -m 660 dri/renderD128", "it gives cpu"),
     ],
 )

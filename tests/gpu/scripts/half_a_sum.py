@@ -12,8 +12,9 @@ import roost.ft
 
 device = roost.local_device() if os.environ.get("ON_GPU") else torch.device("cpu")
 # The second gets its gradient first, and is more than what NCCL moves in one turn.
-model = torch.nn.ParameterList([torch.ones(1), torch.linspace(0, 1, 17 << 20)]).to(device)
-optimizer = torch.optim.SGD(model.parameters(), lr=1000.0)
+values = torch.linspace(0, 1, 17 << 20).to(device)
+model = torch.nn.ParameterList([torch.ones(1), torch.zeros(len(values))]).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-7)
 mark = Path("sent-before-the-kill")
 
 
@@ -35,5 +36,6 @@ replica = roost.ft.Replica(model, {"optimizer": optimizer}, shares=3)
 for step in replica.steps(2):
     before = sent()
     for share in step.shares():
-        share.backward((model[1] * (model[0] * (share.number + 0.1))).square().mean())
+        factor = model[0][0] * (share.number + 0.1)
+        share.backward(factor * model[1].dot(values))
     optimizer.step()
