@@ -63,8 +63,9 @@ def main() -> None:
     procs_on_gpu = given.procs if shares_gpus() else 1
     device, _ = choose_device("auto", given.kernels == "deterministic")
     half, on_gpu = half_type("auto", device), device.type == "cuda"
-    config = LlamaConfig(**PRESETS[given.model])
-    config.vocab_size = max(config.vocab_size, 256)
+    values = dict(PRESETS[given.model])
+    values["vocab_size"] = max(values["vocab_size"], 256)
+    config = LlamaConfig(**values)
     torch.manual_seed(0)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()  # type: ignore[no-untyped-call]

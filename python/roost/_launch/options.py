@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import math
 import os
 from pathlib import Path
@@ -50,3 +51,9 @@ def option(
     """A dataclass field with a flag of the same name. If the default is a tuple, it may repeat."""
     metadata = {"type": kind, "help": help, "metavar": metavar, "aliases": aliases}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def require(*packages: str) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise InputError(f"{package} is missing; install Roost with its [train] extra")

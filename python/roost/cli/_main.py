@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import io
 import signal
 import sys
@@ -16,7 +15,7 @@ from roost._compat import execute
 from roost._launch import remote_control
 from roost._launch.display import printable
 from roost._launch.endings import Detached, Interrupted, JobFailed
-from roost._launch.options import InputError, Number
+from roost._launch.options import InputError, Number, require
 from roost._launch.run_folder import RunFolder
 from roost._launch.script import Script, run_script
 from roost._launch.settings import JobSettings
@@ -45,7 +44,7 @@ def train(**values: Any) -> None:
     if extra := click.get_current_context().args:
         raise InputError(f"{extra[0]!r} follows no flag; for several files, repeat --data")
     settings, job = settings_from(TrainSettings, values), settings_from(JobSettings, values)
-    _require("torch", "transformers", "numpy", "pyarrow")
+    require("torch", "transformers", "numpy")
     from roost.train._command import plan_training, run_training
 
     return (plan_training if job.dry_run else run_training)(settings, job)
@@ -72,7 +71,7 @@ def run(
     job = settings_from(JobSettings, values)
     if job.dry_run:
         return show_dry_run(job)
-    _require("torch")
+    require("torch")
     return run_script(job, Script(script if module else str(Path(script)), module, arguments))
 
 
@@ -111,12 +110,12 @@ def stop(folder: str) -> None:
 @click.argument("folder", metavar="RUN")
 def verify(folder: str) -> None:
     """Compute a run again on one replica, from its event log, and compare the bits."""
-    _require("torch")
+    require("torch")
     with verification_of(folder) as verification:
         if "script" in verification.started:
             verification.run(verification.recorded(Script).program(verification.job, quiet=True))
         else:
-            _require("transformers", "numpy")
+            require("transformers", "numpy")
             from roost.train._command import verify_training
 
             verify_training(verification, verification.recorded(TrainSettings))
@@ -137,12 +136,6 @@ def compat(command: tuple[str, ...]) -> None:
         execute(command)
     except OSError as error:
         raise InputError(f"cannot run {command[0]!r}: {error.strerror}") from None
-
-
-def _require(*packages: str) -> None:
-    for package in packages:
-        if importlib.util.find_spec(package) is None:
-            raise InputError(f"{package} is missing; install Roost with its [train] extra")
 
 
 def _exit(message: str, status: int) -> NoReturn:

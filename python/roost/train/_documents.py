@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from roost._launch.options import InputError
+from roost._launch.options import InputError, require
 from roost._launch.text_files import decode_blocks, open_regular
 from roost.train._files import DataFile, Format
 from roost.train._sources import first_line
@@ -56,6 +56,7 @@ def _unpacked_blocks(
     if start[:2] == b"\x1f\x8b":
         stream = gzip.GzipFile(fileobj=raw)
     elif start == b"\x28\xb5\x2f\xfd" or start[1:] == b"\x2a\x4d\x18":  # Or a skippable frame.
+        require("pyarrow")
         import pyarrow
 
         stream = pyarrow.CompressedInputStream(raw, "zstd")
@@ -198,6 +199,7 @@ def _index_of(field: str, names: Sequence[str], noun: str) -> int:
 def _rows(
     raw: io.BufferedReader, path: Path, field: str, on_progress: Callable[[float], None]
 ) -> Iterator[str]:
+    require("pyarrow")
     import pyarrow
     import pyarrow.parquet
 
