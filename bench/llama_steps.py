@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -68,7 +69,7 @@ def measure(system: str, kernels: str, model: str, procs: int, work: Work) -> tu
     step = Figure(b["end"] - a["end"] for a, b in itertools.pairwise(steps[WARM_UP - 1 :]))
     mfu = f"{steps[0]['load'] / step:.1%}" if steps[0]["load"] else "unknown"
     memory = max(each["memory"] for each in steps) / 2**30
-    return step, f"{mfu} | {memory:.2f} | {', '.join(sorted(paths))}"
+    return step, f"{mfu} | {memory:.2f} | {', '.join(sorted(paths)) or '-'}"
 
 
 def main() -> int:
@@ -78,18 +79,20 @@ def main() -> int:
     elif procs > 1 and shares_gpus():  # Both must fit, and NCCL has only sockets between them.
         work = Work(1, 1, 1024, 6)
     print(f"{model}, {procs} x {work.shares} shares of {work.sequences} x {work.length} tokens\n")
-    print("| system | a step | of the first | MFU | peak GiB of a proc | Roost's sums by |")
+    wanted = {name: each for name, each in SYSTEMS.items() if procs == 1 or each[0] != "plain"}
+    baseline = next(iter(wanted))
+    print(
+        f"| system | a step | over {baseline} | MFU | peak GiB of a proc | path of Roost's sums |"
+    )
     print("|---|---|---|---|---|---|", flush=True)
     steps: dict[str, Figure] = {}
-    wanted = {name: each for name, each in SYSTEMS.items() if procs == 1 or each[0] != "plain"}
     for name, (system, kernels) in wanted.items():
         try:
             steps[name], rest = measure(system, kernels, model, procs, work)
         except Exception as error:  # The other rows still count.
-            print(f"| {name} | failed: {type(error).__name__} | | | | |", flush=True)
-            print(f"{name}: {error}", file=sys.stderr)
+            print(f"| {name} | failed: {error} | | | | |", flush=True)
             continue
-        ratio = steps[name] / next(iter(steps.values()))
+        ratio = steps[name] / steps.get(baseline, math.nan)
         print(f"| {name} | {steps[name].shown('ms')} | {ratio:.3f} | {rest} |", flush=True)
     if steps.keys() != wanted.keys():
         return 1

@@ -11,6 +11,7 @@
 #include "bindings/support.hpp"
 #include "net/codec.hpp"
 #include "rdma/block_read.hpp"
+#include "rdma/fabric.hpp"
 #include "rdma/same_host.hpp"
 #include "rdma/station.hpp"
 
@@ -83,6 +84,7 @@ void bind_rdma(nb::module_& module) {
   using rdma::Station;
   module.def("address_of", &address_of);
   module.def("admit_descendants_of", &rdma::admit_descendants_of);
+  module.def("check_fabric_settings", [] { rdma::FabricSettings::usual(); });
   module.def("can_copy_between_processes",
              [] { return rdma::ProcessCard::own().is_within_reach(); });
 

@@ -72,11 +72,12 @@ FabricSettings FabricSettings::usual() {
   take(settings.traffic_class, "NCCL_IB_TC", 255);
   take(settings.service_level, "NCCL_IB_SL", 15);
   take(settings.partition_key_index, "NCCL_IB_PKEY", 65535);
-  take(settings.timeout, "NCCL_IB_TIMEOUT", 31);
+  take(settings.timeout, "NCCL_IB_TIMEOUT", 255);
+  take(settings.retries, "NCCL_IB_RETRY_CNT", 255);
   take(settings.relaxed_ordering, "NCCL_IB_PCI_RELAXED_ORDERING", 2);
-  // The field has three bits, and recipes that give NCCL more are common.
-  settings.retries = static_cast<std::uint8_t>(
-      std::min(given.number<int>("NCCL_IB_RETRY_CNT", 255).value_or(settings.retries), 7));
+  // Recipes that give NCCL more than these fields hold are common.
+  settings.timeout = std::min<std::uint8_t>(settings.timeout, 31);
+  settings.retries = std::min<std::uint8_t>(settings.retries, 7);
   return settings;
 }
 

@@ -352,3 +352,29 @@ def test_a_loop_that_changes_no_weight_gets_a_warning_and_once_keeps_the_mode():
         batches_of(replica, model, 22)
     assert replica.once(lambda: model.eval().training) is False
     assert model.training
+
+
+def test_a_warm_up_leaves_no_trace_or_is_refused():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Dropout())
+    optimizer, counts = torch.optim.SGD(model.parameters(), 0.1), {"calls": 0}
+
+    def make(action):
+        def warm_up(batch):
+            action(loss := model(torch.ones(2)).sum() + model[0].bias.sum())
+            return loss
+
+        state = {"optimizer": optimizer, "counts": counts}
+        return Replica(model, state, shares=1, warm_up=warm_up)
+
+    for action, words in [
+        (lambda loss: loss.backward(), "has called backward"),
+        (lambda loss: (loss.backward(), optimizer.step()), "has changed the model"),
+        (lambda loss: counts.update(calls=1), "has changed the model or its state"),
+    ]:
+        with pytest.raises(RuntimeError, match=words):
+            make(action)
+    with pytest.raises(TypeError, match="not tensor"):
+        make(lambda loss: loss.detach_())
+    make(lambda loss: model.eval())
+    assert model[1].training
+    assert model[0].weight.grad is None

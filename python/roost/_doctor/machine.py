@@ -174,6 +174,10 @@ def _check_shared_memory() -> Finding:
 
 def _check_rdma() -> Finding:
     try:
+        _core.check_fabric_settings()
+    except ValueError as error:
+        return warning("rdma", f"verbs is off: {error}", "correct it, here or in NCCL's files")
+    try:
         paths = _core.Paths.usual("")
     except (ValueError, _core.RoostError) as error:
         return failure("rdma", str(error), "correct ROOST_NIC, or unset it")

@@ -37,6 +37,7 @@ from roost.ft._seeds import derive_seed, seed_generators
 from roost.ft._session import Session, check_kind
 from roost.ft._state import RegisteredState
 from roost.ft._step import Share, Step
+from roost.ft._warm_up import run_warm_up
 from roost.ft._worker import Worker
 
 if TYPE_CHECKING:
@@ -120,9 +121,7 @@ class Replica:
         if warm_up is not None:
             if ranks.rank == 0:
                 membership.report(WarmingUp())
-            before = registered.small_buffers.read()
-            worker.warm_up(warm_up)
-            registered.small_buffers.go_back_to(before)
+            run_warm_up(warm_up, worker, registered)
             self._seed_generators("after warm-up")  # Or they would differ between the ranks.
         self._rounds: Rounds = (
             EveryStep(worker, registered.small_buffers, shares, own, membership.directions)

@@ -236,6 +236,11 @@ class RegisteredState:
         contents = {name: _contents_of(value) for name, value in self.objects.items()}
         return Snapshot((self._weights, contents, self.own), never_aliased=small)
 
+    def snapshot_of_objects(self) -> Snapshot:
+        """Of the dicts and optimizers. Another object's state_dict may differ at each call."""
+        kinds = (dict, torch.optim.Optimizer)
+        return Snapshot([_contents_of(v) for v in self.objects.values() if isinstance(v, kinds)])
+
     def names_in(self, snapshot: Snapshot) -> list[str]:
         """For the tensors of the newest snapshot."""
         names = [f"state.{index}" for index in range(len(snapshot.tensors))]

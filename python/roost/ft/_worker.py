@@ -83,14 +83,6 @@ class Worker:
         self.session.membership.position = Position(step)
         return tally, cursor
 
-    def warm_up(self, loss_of: Callable[[Any], torch.Tensor]) -> None:
-        """Like a rehearsal, but before there is a session."""
-        loss = loss_of(self.source.load(0, self.key(0))[0])
-        if not (isinstance(loss, torch.Tensor) and loss.requires_grad and loss.numel() == 1):
-            raise TypeError("warm_up must return a loss, and leave the backward pass to Roost")
-        loss.backward()  # type: ignore[no-untyped-call]
-        self.gradients.clear()
-
     def rehearse(self, step: int, number: int) -> Iterator[Share]:
         """One share that counts for nothing, so that nobody waits for this replica to compile."""
         if self._rehearsed_in is None:

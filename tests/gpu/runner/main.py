@@ -58,6 +58,8 @@ def parse():
     given = parser.parse_args()
     if unknown := [name for name in given.stages if name not in ORDER]:
         parser.error(f"there is no stage {unknown[0]}; there are {', '.join(ORDER)}")
+    if not given.seconds >= 30:
+        parser.error("--seconds must be 30 or more")
     if not (build.KIT / "headers.tar.xz").is_file():
         parser.error(f"{build.KIT} is missing; run `make gpu-kit` where there is a network")
     if Path(given.model).is_dir():
@@ -136,7 +138,11 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its processes end too.
     wanted = [name for name in STAGES if name in given.stages or not given.stages]
     with tempfile.TemporaryDirectory(prefix="roost-") as scratch:
-        run = Run(given, scratch)
+        try:
+            run = Run(given, scratch)
+        except (ValueError, TypeError, AttributeError, KeyError):
+            print(f"{given.out}/results.json is damaged; remove it, or give another --out.")
+            return 2
         try:
             if not run.stage("build", run.prepare):
                 # The doctor may know why there is no GPU.

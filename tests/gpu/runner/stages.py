@@ -17,7 +17,9 @@ NATIVE_SUITES = ("device_test", "gpu_collective_test", "rdma_test", "replica_tes
 def machine(commands, given):
     done = commands.run(PYTHON, "-m", "roost", "doctor", seconds=200)
     yield done.result("roost doctor", fenced(done.stdout))
-    versions = "import torch, transformers as t; print(torch.__version__, t.__version__)"
+    versions = (
+        "import torch, transformers\nfor p in torch, transformers: print(p.__name__, p.__version__)"
+    )
     done = commands.run(PYTHON, "-c", versions)
     yield done.result("the versions of torch and transformers", done.stdout)
 
@@ -41,7 +43,12 @@ def native(commands, given):
             *unit, f"--run_test={case}", "--log_level=test_suite", seconds=60, **variables
         )
         if re.search(f'{case}" is skipped because precondition', done.stdout):
-            yield Result(case, SKIPPED, done.seconds, "it needs the double, or a network card")
+            yield Result(
+                case,
+                SKIPPED,
+                done.seconds,
+                "it needs an RDMA card, or a driver that fails on request",
+            )
         else:
             yield done.result(case)
 
@@ -123,7 +130,7 @@ def train(commands, given):
                 done.stderr += "".join(
                     log.read_text(errors="replace") for log in out.glob("logs/*")
                 )
-            yield done.result(f"roost train, {out.name}", fenced(done.stdout))
+            yield done.result(f"roost train, {out.name}", done.stdout and fenced(done.stdout))
             if done.status != 0:
                 return
         yield _compare(*runs, len(drills), given.cpu)
