@@ -34,8 +34,8 @@ if(ccache_program AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
     env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${ccache_program})
 endif()
 
-if(ROOST_SANITIZE)  # Optimizing would take longer than the tests do.
-  add_compile_options(-O0 -g1 -fsanitize=${ROOST_SANITIZE} -fno-sanitize-recover=all
+if(ROOST_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=${ROOST_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer
                       $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)  # It would warn of Asio's fences.
   add_link_options(-fsanitize=${ROOST_SANITIZE})
