@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpus import DEVICE, with_one_gpu
+from roost import _core
 from support import Command
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -22,7 +23,7 @@ def test_buffers(tmp_path, shared_memory):
         "buffers.py", tmp_path, ROOST_SHARED_MEMORY=shared_memory, ROOST_NIC="off"
     )
     assert values == "[1, 2, 3, 4] [1, 2, 3, 4] [1, 2, 7, 8]"
-    if shared_memory == "0":
+    if shared_memory == "0" or not _core.can_copy_between_processes():
         assert paths == "TCP TCP TCP"
     elif DEVICE != "cpu":  # By IPC between GPUs. To the host's memory, the owner stages it.
         assert paths == "SAME_HOST TCP SAME_HOST"

@@ -15,6 +15,7 @@
 #include "gpus.hpp"
 #include "net/codec.hpp"
 #include "rdma/fabric.hpp"
+#include "rdma/same_host.hpp"
 #include "rdma/station.hpp"
 #include "rdma/topology.hpp"
 #include "support.hpp"
@@ -30,6 +31,9 @@ constexpr auto writes = Direction::write;
 const char* const secret = "a token for these tests";
 
 bool has_nic() { return std::getenv("ROOST_NIC") != nullptr; }  // NOLINT(concurrency-mt-unsafe)
+
+// A sandbox's kernel may not let a process reach another's memory.
+Path usual_path() { return ProcessCard::own().is_within_reach() ? Path::same_host : Path::tcp; }
 
 // Settings of NCCL's in its file, for the scope.
 class NcclFile {
@@ -74,6 +78,7 @@ struct Pair {
 void on_each_path(const std::function<void(Pair&)>& test) {
   for (const Path path : {Path::same_host, Path::verbs, Path::tcp}) {
     if (path == Path::verbs && !has_nic()) continue;
+    if (path == Path::same_host && usual_path() != path) continue;
     BOOST_TEST_CONTEXT("path " << static_cast<int>(path)) {
       Pair pair{path};
       test(pair);
@@ -261,7 +266,7 @@ BOOST_AUTO_TEST_CASE(the_best_path_of_both_ends_is_taken_and_the_token_is_proved
   const Transfer from_usual{reads, usual.expose(memory, false), filled(8, 0)};
   BOOST_CHECK(usual.run({from_plain}, patience) == Path::tcp);
   BOOST_CHECK(plain.run({from_usual}, patience) == Path::tcp);
-  BOOST_CHECK(usual.run({from_usual}, patience) == Path::same_host);
+  BOOST_CHECK(usual.run({from_usual}, patience) == usual_path());
   BOOST_CHECK(contains(Pair{Path::same_host}.error_of(from_plain), "TCP is not allowed"));
   Station stranger(net::any_loopback_port(), net::Token::generate(), Paths::usual());
   BOOST_CHECK(fails_with(Fault::unauthorized, [&] { stranger.run({from_usual}, patience); }));
@@ -292,7 +297,7 @@ BOOST_AUTO_TEST_CASE(a_gpus_memory_and_the_hosts_meet_on_each_path_or_by_tcp, *w
   });
   const OwnerProcess owner(pattern.size());
   Station usual(net::any_loopback_port(), {secret}, Paths::usual("off"));
-  BOOST_CHECK(exchange(usual, owner.handle, place()) == Path::same_host);
+  BOOST_CHECK(exchange(usual, owner.handle, place()) == usual_path());
   BOOST_CHECK(exchange(usual, owner.handle, std::nullopt) == Path::tcp);
   if (!has_double()) return;
   const Failing no_peer_access("map", 217);

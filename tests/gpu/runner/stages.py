@@ -42,6 +42,7 @@ def native(commands, given):
         done = commands.run(
             *unit, f"--run_test={case}", "--log_level=test_suite", seconds=60, **variables
         )
+        done.stdout = re.sub(r".* is skipped because disabled\n", "", done.stdout)  # The others.
         if re.search(f'{case}" is skipped because precondition', done.stdout):
             yield Result(
                 case,
