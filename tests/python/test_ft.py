@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import os
+import time
 
 import pytest
 import torch
@@ -355,26 +356,50 @@ def test_a_loop_that_changes_no_weight_gets_a_warning_and_once_keeps_the_mode():
 
 
 def test_a_warm_up_leaves_no_trace_or_is_refused():
-    model = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Dropout())
+    class Clock:
+        def state_dict(self):
+            return {"now": time.monotonic_ns()}
+
+        def load_state_dict(self, state):
+            pass
+
+    model = nn.Sequential(nn.Linear(2, 1), nn.Dropout())
+    model.register_buffer("queue", queue := torch.zeros(1 << 20))
+    model.register_buffer("replaced", replaced := torch.zeros(3))
+    model.register_buffer("expanded", torch.ones(1).expand(5))
+    model.register_buffer("unset", None)
     optimizer, counts = torch.optim.SGD(model.parameters(), 0.1), {"calls": 0}
+    optimizer.step()
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 100)
 
     def make(action):
         def warm_up(batch):
             action(loss := model(torch.ones(2)).sum() + model[0].bias.sum())
             return loss
 
-        state = {"optimizer": optimizer, "counts": counts}
+        state = {"optimizer": optimizer, "counts": counts, "schedule": schedule, "clock": Clock()}
         return Replica(model, state, shares=1, warm_up=warm_up)
 
     for action, words in [
         (lambda loss: loss.backward(), "has called backward"),
-        (lambda loss: (loss.backward(), optimizer.step()), "has changed the model"),
-        (lambda loss: counts.update(calls=1), "has changed the model or its state"),
+        (lambda loss: (loss.backward(), optimizer.step()), "has changed the model's weights"),
+        (lambda loss: counts.update(calls=1), r"has changed state\['counts'\]"),
+        (lambda loss: schedule.step(), r"has changed state\['schedule'\]"),
     ]:
         with pytest.raises(RuntimeError, match=words):
             make(action)
     with pytest.raises(TypeError, match="not tensor"):
         make(lambda loss: loss.detach_())
-    make(lambda loss: model.eval())
+
+    def disturb(loss):
+        model.eval()
+        model.queue.data[-1] = 1
+        model.replaced, model.unset = torch.ones(7), torch.ones(1)
+
+    make(disturb)
     assert model[1].training
     assert model[0].weight.grad is None
+    assert model.queue is queue
+    assert not queue.any()
+    assert model.replaced is replaced
+    assert model.unset is None

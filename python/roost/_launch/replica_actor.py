@@ -84,6 +84,7 @@ class ReplicaActor(Steward):
         self._checks_frozen = 0
         self._checks_warming_up: int | None = None
         self._standing = "starting"
+        self._is_healing = False
         self._stays_down = 0.0  # Seconds after the next fault, as a drill has asked.
         self._back_at: float | None = None
 
@@ -161,7 +162,7 @@ class ReplicaActor(Steward):
     def move(self) -> None:
         """To other GPUs. A trainer that has yet to join has nothing to hand over, and may hang."""
         self._is_leaving = self._is_displaced = True
-        if self._trainer is not None and self._standing != "healing":
+        if self._trainer is not None and not self._is_healing:
             self._trainer.visit(Usher)
         elif self._trainer is not None:
             self._end_trainer(self._trainer)
@@ -207,6 +208,8 @@ class ReplicaActor(Steward):
 
     def _tell(self, message: ToJobActor) -> None:
         super()._tell(message)
+        if isinstance(message, Committed | Fault | Retired):
+            self._is_healing = isinstance(message, Fault)
         if isinstance(message, Committed):
             self._standing = f"at step {message.step}, loss {message.loss:.4f}"
         elif isinstance(message, Fault | Retired):

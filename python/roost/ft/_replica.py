@@ -90,8 +90,7 @@ class Replica:
             raise ValueError(f"shares must be from 1 to {_core.MAX_SHARES}, not {shares}")
         if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()):
             raise TypeError("Roost does the job of DistributedDataParallel; give it the bare model")
-        self._model = model
-        registered = RegisteredState(model, state)
+        self._state = registered = RegisteredState(model, state)
         own = self._own = registered.own
         own.update(run_id="", completed=0, last_step=None, cursors={}, worker={})
         self._course = Course(own.setdefault("course", {}))
@@ -317,10 +316,8 @@ class Replica:
         self._seed_generators("once", self.completed, self._once_seeds)
         participant.set_patient(True)
         self._in_once = True
-        modes = [(module, module.training) for module in self._model.modules()]
-        result = pickle.dumps(function())
-        for module, training in modes:  # Or an evaluation could leave this replica without dropout.
-            module.training = training
+        with self._state.keeping_modes():
+            result = pickle.dumps(function())
         self._in_once = False
         self._session.confer(None)  # The other ranks may still be at it.
         participant.set_patient(False)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import pickle
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -236,10 +237,16 @@ class RegisteredState:
         contents = {name: _contents_of(value) for name, value in self.objects.items()}
         return Snapshot((self._weights, contents, self.own), never_aliased=small)
 
-    def snapshot_of_objects(self) -> Snapshot:
-        """Of the dicts and optimizers. Another object's state_dict may differ at each call."""
-        kinds = (dict, torch.optim.Optimizer)
-        return Snapshot([_contents_of(v) for v in self.objects.values() if isinstance(v, kinds)])
+    def snapshot_of(self, name: str) -> Snapshot:
+        return Snapshot(_contents_of(self.objects[name]))
+
+    @contextlib.contextmanager
+    def keeping_modes(self) -> Iterator[None]:
+        """Or an evaluation could leave one replica without dropout."""
+        modes = [(module, module.training) for module in self.model.modules()]
+        yield
+        for module, training in modes:
+            module.training = training
 
     def names_in(self, snapshot: Snapshot) -> list[str]:
         """For the tensors of the newest snapshot."""
