@@ -12,6 +12,7 @@ if(SKBUILD)
 endif()
 option(ROOST_PYTHON "Build the Python extension" ${is_for_pip})
 option(ROOST_TESTS "Build the C++ tests and the simulation" OFF)
+option(ROOST_ONE_UNIT "Compile all layers together, which is the least work for one core" OFF)
 set(ROOST_SANITIZE "" CACHE STRING "Sanitizers, as given to -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT ROOST_SANITIZE)
@@ -35,7 +36,13 @@ if(ccache_program AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 if(ROOST_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=${ROOST_SANITIZE} -fno-sanitize-recover=all
+  # The level at which building and running the tests take the least time together.
+  if(ROOST_SANITIZE STREQUAL "thread")
+    add_compile_options(-O1)
+  else()
+    add_compile_options(-Og)
+  endif()
+  add_compile_options(-g1 -fsanitize=${ROOST_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer
                       $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)  # It would warn of Asio's fences.
   add_link_options(-fsanitize=${ROOST_SANITIZE})
@@ -79,6 +86,9 @@ set_target_properties(roost_runtime PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE G
 list(FILTER runtime_sources EXCLUDE REGEX "/(event_loop|text).cpp$")
 foreach(source ${runtime_sources})
   string(REGEX REPLACE ".*/([a-z]+)/[^/]+$" "\\1" layer ${source})
+  if(ROOST_ONE_UNIT)
+    set(layer all)
+  endif()
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${layer})
 endforeach()
 

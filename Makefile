@@ -11,6 +11,8 @@ PIP := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt \
   $(if $(CI),--constraint .ci/constraints.txt)
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Images of containers often set it. Each of the tests' processes would then compile Roost anew.
+unexport PYTHONDONTWRITEBYTECODE
 # For the packaging tests' builds too, which ccache serves only if these are the same.
 export CXX
 export CXXFLAGS += $(if $(CI),-Werror)
@@ -76,7 +78,7 @@ build/titan/.installed: tests/titan.txt | $(VENV)/.pip
 	touch $@
 
 test-packaging: install $(VENV)/.test .gpu-kit/headers.tar.xz
-	pytest -m packaging
+	pytest -m packaging tests/python/test_packaging.py
 
 # These need root and Debian. Each runs its daemons in namespaces of its own.
 test-cluster: test-slurm test-kubernetes test-network test-skypilot test-verbs
@@ -133,7 +135,8 @@ sanitize: build-sanitized
 build-sanitized: $(VENV)/.build
 	for kind in $(SANITIZERS); do \
 	  cmake -S . -B build/$$kind -G Ninja -DPython_EXECUTABLE="$(BIN)/python" -DROOST_PYTHON=OFF \
-	    -DCMAKE_CXX_FLAGS= -DROOST_TESTS=ON -DROOST_SANITIZE=$$(echo $$kind | tr - ,) && \
+	    -DCMAKE_CXX_FLAGS= -DROOST_TESTS=ON -DROOST_ONE_UNIT=ON \
+	    -DROOST_SANITIZE=$$(echo $$kind | tr - ,) && \
 	  cmake --build build/$$kind --target roost-tests || exit; \
 	done
 

@@ -1,10 +1,20 @@
+# These are not under test, and would take long to compile or to run under a sanitizer.
+add_library(roost-unit-tools STATIC EXCLUDE_FROM_ALL unit/tools/boost_test.cpp unit/tools/tree_sum.cpp)
+target_link_libraries(roost-unit-tools PRIVATE roost_internals)
+target_include_directories(roost-unit-tools PRIVATE ../include)
+target_compile_options(roost-unit-tools PRIVATE -O2 -fno-sanitize=all)
+set_source_files_properties(unit/tools/boost_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(roost-unit EXCLUDE_FROM_ALL ${unit_sources})
-target_link_libraries(roost-unit PRIVATE roost_runtime)
+# The linker keeps the first copy of a template, which must be one that the sanitizer watches.
+target_link_libraries(roost-unit PRIVATE roost_runtime roost-unit-tools)
 target_compile_options(roost-unit PRIVATE -O0)  # It takes longer to compile than to run.
 # Most of that time is for the headers. Each file has a namespace of its own.
-set_target_properties(roost-unit PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
-set_source_files_properties(unit/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_target_properties(roost-unit PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+if(ROOST_ONE_UNIT)
+  set_target_properties(roost-unit PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+endif()
 
 add_executable(roost-echo EXCLUDE_FROM_ALL unit/programs/echo.cpp)
 target_link_libraries(roost-echo PRIVATE roost_runtime)

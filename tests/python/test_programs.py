@@ -142,7 +142,7 @@ counters.add.broadcast("one")
 
 def test_a_type_checker_follows_endpoints(tmp_path):
     (tmp_path / "typed.py").write_text(TYPED_PROGRAM)
-    arguments = ("-m", "mypy", "--follow-imports=silent", "typed.py")
+    arguments = ("-m", "mypy", "--follow-imports=silent", "--no-site-packages", "typed.py")
     with Command(tmp_path, *arguments, env={"MYPYPATH": str(REPOSITORY / "python")}) as command:
         report = command.finish(1).stdout
     assert re.findall(r'Revealed type is "(?:builtins\.)?(.*)"', report) == ["int", "str", "bytes"]

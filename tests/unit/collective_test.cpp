@@ -5,7 +5,7 @@
 #include "collective/tree_reduce.hpp"
 #include "device/arithmetic.hpp"
 #include "support.hpp"
-#include "tree_sum.hpp"
+#include "tools/tree_sum.hpp"
 
 namespace roost::test::of_collective {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "gpus.hpp"
 #include "support.hpp"
-#include "tree_sum.hpp"
+#include "tools/tree_sum.hpp"
 
 namespace roost::test::of_device {
 namespace {

@@ -3,7 +3,7 @@
 #include "collective/exchange.hpp"
 #include "gpus.hpp"
 #include "support.hpp"
-#include "tree_sum.hpp"
+#include "tools/tree_sum.hpp"
 
 namespace roost::test::of_gpu_collective {
 namespace {

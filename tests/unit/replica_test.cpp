@@ -11,7 +11,7 @@
 #include "quorum/lighthouse_server.hpp"
 #include "replica/participant.hpp"
 #include "support.hpp"
-#include "tree_sum.hpp"
+#include "tools/tree_sum.hpp"
 
 namespace roost::test::of_replica {
 namespace {

@@ -4,7 +4,6 @@ import hashlib
 import os
 import shutil
 import sys
-import tarfile
 import zipfile
 from pathlib import Path
 
@@ -51,8 +50,8 @@ def unpack_kit():
     for wheel in KIT.glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(UNPACKED)
-    with tarfile.open(KIT / "headers.tar.xz") as archive:  # Where cmake/headers.cmake looks.
-        archive.extractall(UNPACKED / "cmeel.prefix", filter="data")
+    # Where cmake/headers.cmake looks.
+    shutil.unpack_archive(KIT / "headers.tar.xz", UNPACKED / "cmeel.prefix")
     (UNPACKED / stamp).touch()
 
 
