@@ -37,10 +37,10 @@ endif()
 
 if(ROOST_SANITIZE)
   # The level at which building and running the tests take the least time together.
-  if(ROOST_SANITIZE STREQUAL "thread")
-    add_compile_options(-O1)
-  else()
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND ROOST_SANITIZE MATCHES "address")
     add_compile_options(-Og)
+  else()
+    add_compile_options(-O1)
   endif()
   add_compile_options(-g1 -fsanitize=${ROOST_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer

@@ -49,7 +49,7 @@ def chaotic_run(folder, dice, *flags):
 def test_exact_batches_end_with_the_bits_of_a_run_without_faults(tmp_path, dice):
     faulty = chaotic_run(tmp_path, dice)
     history = history_in(tmp_path)
-    with Run(tmp_path / "plain", 4, procs=2, steps=len(faulty.history())) as plain:
+    with Run(tmp_path / "plain", 1, procs=2, steps=len(faulty.history())) as plain:
         assert not plain.finish().events("fault")
     assert history == history_in(tmp_path / "plain")
 

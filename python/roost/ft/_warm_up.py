@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ def _keeping_buffers(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _refusing_changes(parameters: list[torch.Tensor], state: RegisteredState) -> Iterator[None]:
+def _refusing_changes(parameters: Sequence[torch.Tensor], state: RegisteredState) -> Iterator[None]:
     weights = sampled_digest(parameters)
     # A state_dict that differs at each call, as one with the time does, tells nothing.
     steady = {

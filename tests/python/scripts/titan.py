@@ -12,12 +12,15 @@ group. A manager must therefore call it on all ranks of a group, and never durin
 
 # ruff: noqa: E402
 
+import gc
 import hashlib
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import MagicMock
+
+gc.disable()  # It would take a quarter of the imports' time.
 
 import torch
 from torch.distributed.fsdp import FSDPModule
@@ -176,4 +179,6 @@ def main():
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    gc.enable()
     main()
