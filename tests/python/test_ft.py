@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import operator
 import os
 import time
 
@@ -355,51 +356,90 @@ def test_a_loop_that_changes_no_weight_gets_a_warning_and_once_keeps_the_mode():
     assert model.training
 
 
-def test_a_warm_up_leaves_no_trace_or_is_refused():
-    class Clock:
-        def state_dict(self):
-            return {"now": time.monotonic_ns()}
+class Warmed(nn.Module):
+    """A model and a state with many places that a warm-up could leave a trace in."""
 
-        def load_state_dict(self, state):
-            pass
+    class Stateful:
+        def __init__(self, state_dict):
+            self.state_dict, self.load_state_dict = state_dict, lambda state: None
 
-    model = nn.Sequential(nn.Linear(2, 1), nn.Dropout())
-    model.register_buffer("queue", queue := torch.zeros(1 << 20))
-    model.register_buffer("replaced", replaced := torch.zeros(3))
-    model.register_buffer("expanded", torch.ones(1).expand(5))
-    model.register_buffer("unset", None)
-    optimizer, counts = torch.optim.SGD(model.parameters(), 0.1), {"calls": 0}
-    optimizer.step()
-    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout())
+        self.table = nn.Embedding(1000, 8, max_norm=0.1)
+        self.teacher = nn.Linear(2, 2).requires_grad_(False)
+        self.register_buffer("queue", torch.zeros(1 << 20))
+        self.register_buffer("replaced", torch.zeros(3))
+        self.register_buffer("expanded", torch.full([1], math.nan).expand(5))
+        self.register_buffer("unset", None)
+        self.is_filled, self.extra = False, [0]
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        optimizer.step()
+        self.state = {
+            "optimizer": optimizer,
+            "schedule": torch.optim.lr_scheduler.StepLR(optimizer, 100),
+            "counts": {"calls": 0, "average": torch.zeros(5000)},
+            "layers": self.layers,
+            "critic": nn.Dropout(),
+            "clock": self.Stateful(lambda: {"now": time.monotonic_ns()}),
+            "generator": self.Stateful(lambda: {"state": torch.get_rng_state()}),
+        }
 
-    def make(action):
-        def warm_up(batch):
-            action(loss := model(torch.ones(2)).sum() + model[0].bias.sum())
+    def get_extra_state(self):
+        return list(self.extra)
+
+    def set_extra_state(self, extra):
+        self.extra = extra
+
+    def warm_up(self, statement):
+        def loss_of(batch):
+            loss = self.layers(torch.randn(4, 2)).square().sum()
+            exec(statement, {"torch": torch, "model": self, "loss": loss, **self.state})
             return loss
 
-        state = {"optimizer": optimizer, "counts": counts, "schedule": schedule, "clock": Clock()}
-        return Replica(model, state, shares=1, warm_up=warm_up)
+        Replica(self, self.state, shares=1, warm_up=loss_of)
 
-    for action, words in [
-        (lambda loss: loss.backward(), "has called backward"),
-        (lambda loss: (loss.backward(), optimizer.step()), "has changed the model's weights"),
-        (lambda loss: counts.update(calls=1), r"has changed state\['counts'\]"),
-        (lambda loss: schedule.step(), r"has changed state\['schedule'\]"),
-    ]:
-        with pytest.raises(RuntimeError, match=words):
-            make(action)
-    with pytest.raises(TypeError, match="not tensor"):
-        make(lambda loss: loss.detach_())
 
-    def disturb(loss):
-        model.eval()
-        model.queue.data[-1] = 1
-        model.replaced, model.unset = torch.ones(7), torch.ones(1)
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "model.eval(), critic.eval()",
+        "model.queue.data[-1] = 1",
+        "model.replaced = torch.ones(7)",
+        "model.replaced.resize_(9).fill_(1)",
+        "model.is_filled = True",
+    ],
+)
+def test_a_warm_up_leaves_no_trace(statement):
+    model = Warmed()
+    before, buffers = copy.deepcopy(model.state_dict()), list(model.buffers())
+    model.warm_up(statement)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, equal_nan=True)
+    assert all(map(operator.is_, model.buffers(), buffers))
+    assert all(module.training for module in (*model.modules(), model.state["critic"]))
+    assert all(parameter.grad is None for parameter in model.parameters())
 
-    make(disturb)
-    assert model[1].training
-    assert model[0].weight.grad is None
-    assert model.queue is queue
-    assert not queue.any()
-    assert model.replaced is replaced
-    assert model.unset is None
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("loss.backward()", "has called backward"),
+        ("loss.detach_()", "not tensor"),
+        ("model.teacher.bias.data += 1", "the model's weights"),
+        ("model.table(torch.tensor([3]))", "the model's weights"),
+        (
+            "layers[0].bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())",
+            "weights",
+        ),
+        ("model.unset = torch.ones(1)", "the model's state_dict"),
+        ("model.register_buffer('new', torch.ones(1))", "the model's state_dict"),
+        ("model.extra[0] += 1", "the model's extra state"),
+        ("model.queue += 1; model.is_filled = True", "queue of the model .* attribute is_filled"),
+        ("counts['calls'] += 1", "state..counts"),
+        ("counts['average'].data[7] = 1", "state..counts"),
+        ("schedule.last_epoch += 1", "state..schedule"),
+    ],
+)
+def test_a_warm_up_that_cannot_be_undone_is_refused(statement, words):
+    with pytest.raises((RuntimeError, TypeError), match=words):
+        Warmed().warm_up(statement)

@@ -60,6 +60,7 @@ def test_sharded_replicas_restart_as_a_whole_and_keep_the_bits(tmp_path):
 
 MEANS = """
 import copy, os, torch, torch.distributed as dist, roost.ft
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -77,7 +78,13 @@ def load(number, rank):
     return torch.randn(rows, 5, generator=torch.Generator().manual_seed(2 * number + rank))
 
 data = lambda key: load(key.number, key.data_rank)
-step = next(roost.ft.Replica(model, shares=5, data=data, data_group=dist.group.WORLD).steps())
+
+class Optimizer:  # As torch's guide to checkpoints has it. This fails while the weights are whole.
+    inner, load_state_dict = torch.optim.Adam(model.parameters()), lambda self, state: None
+    state_dict = lambda self: get_optimizer_state_dict(model, self.inner)
+
+options = dict(data=data, data_group=dist.group.WORLD, warm_up=lambda batch: model(batch).sum())
+step = next(roost.ft.Replica(model, {"optimizer": Optimizer()}, shares=5, **options).steps())
 for share in step.shares():
     model.rank += 1 + dist.get_rank()
     share.backward(model(share.batch).square().mean(), weight=len(share.batch))
@@ -109,7 +116,7 @@ def test_roost_train_shards_and_saves_a_whole_model(tmp_path):
     flags = ("--steps", 8, "--seq-len", 16, "--shares", 3, "--silence-timeout", 60)
     sharded = (*flags, "--procs-per-replica", 2, "--share-size", 1)
     runs = {
-        "faulty": (*sharded, "--replicas", 2, "--min-replicas", 2, "--inject", "kill:step=3"),
+        "faulty": (*sharded, "--replicas", 2, "--min-replicas", 2, "--inject", "kill:step=1"),
         "sharded": (*sharded, "--replicas", 1),
         "whole": (*flags, "--replicas", 1, "--share-size", 2),
     }

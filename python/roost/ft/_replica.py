@@ -120,8 +120,7 @@ class Replica:
         if warm_up is not None:
             if ranks.rank == 0:
                 membership.report(WarmingUp())
-            run_warm_up(warm_up, worker, registered)
-            self._seed_generators("after warm-up")  # Or they would differ between the ranks.
+            run_warm_up(warm_up, worker, registered, lambda: self._seed_generators("after warm-up"))
         self._rounds: Rounds = (
             EveryStep(worker, registered.small_buffers, shares, own, membership.directions)
             if method is None

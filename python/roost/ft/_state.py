@@ -180,6 +180,10 @@ class Snapshot:
             and all(map(same, self.tensors, later.tensors))
         )
 
+    def versions(self) -> tuple[int, ...]:
+        """Of the tensors that it aliases, when it was taken."""
+        return tuple(version for _, version in self._aliased)
+
     def changed(self) -> list[torch.Tensor]:
         return [tensor for tensor, version in self._aliased if tensor._version != version]
 
@@ -243,7 +247,10 @@ class RegisteredState:
     @contextlib.contextmanager
     def keeping_modes(self) -> Iterator[None]:
         """Or an evaluation could leave one replica without dropout."""
-        modes = [(module, module.training) for module in self.model.modules()]
+        roots = [v for v in (self.model, *self.objects.values()) if isinstance(v, torch.nn.Module)]
+        modules = [module for root in roots for module in root.modules()]
+        # One that torch.jit has frozen has no mode.
+        modes = [(module, module.training) for module in modules if hasattr(module, "training")]
         yield
         for module, training in modes:
             module.training = training
