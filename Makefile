@@ -135,7 +135,7 @@ sanitize: build-sanitized
 build-sanitized: $(VENV)/.build
 	for kind in $(SANITIZERS); do \
 	  cmake -S . -B build/$$kind -G Ninja -DPython_EXECUTABLE="$(BIN)/python" -DROOST_PYTHON=OFF \
-	    -DCMAKE_CXX_FLAGS= -DROOST_TESTS=ON -DROOST_ONE_UNIT=ON \
+	    -DCMAKE_CXX_FLAGS= -DROOST_TESTS=ON -DROOST_ONE_UNIT=$(if $(filter 1,$(JOBS)),ON,OFF) \
 	    -DROOST_SANITIZE=$$(echo $$kind | tr - ,) && \
 	  cmake --build build/$$kind --target roost-tests || exit; \
 	done

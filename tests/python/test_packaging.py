@@ -48,7 +48,7 @@ def test_it_installs_and_trains(tmp_path, source):
     assert where.startswith(str(tmp_path))
     lighthouse = (tmp_path / "venv/bin/roost", "compat", "--", "torchft_lighthouse", "--help")
     assert "--min_replicas" in run(*lighthouse, cwd=tmp_path, env=env)
-    flags = ["--steps", "6", "--min-replicas", "4", "--inject", "kill:step=3"]
+    flags = ["--steps", "10", "--min-replicas", "4", "--inject", "kill:step=1"]
     output = run(tmp_path / "venv/bin/roost", "train", *flags, cwd=tmp_path, env=env)
     assert "Faults survived: 1." in output
     assert len(list(tmp_path.glob("runs/*/model/model.safetensors"))) == 1

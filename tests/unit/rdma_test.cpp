@@ -3,6 +3,7 @@
 #include <spawn.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -33,7 +34,11 @@ const char* const secret = "a token for these tests";
 bool has_nic() { return std::getenv("ROOST_NIC") != nullptr; }  // NOLINT(concurrency-mt-unsafe)
 
 // A sandbox's kernel may not let a process reach another's memory.
-Path usual_path() { return ProcessCard::own().is_within_reach() ? Path::same_host : Path::tcp; }
+Path usual_path() {
+  char byte = 0;
+  const iovec place{&byte, 1};
+  return ::process_vm_readv(::getpid(), &place, 1, &place, 1, 0) == 1 ? Path::same_host : Path::tcp;
+}
 
 // Settings of NCCL's in its file, for the scope.
 class NcclFile {
@@ -382,6 +387,10 @@ BOOST_AUTO_TEST_CASE(nccls_settings_are_read_as_nccl_reads_them) {
     ::unsetenv("NCCL_IB_TIMEOUT");  // NOLINT(*-mt-unsafe)
     BOOST_CHECK(found.service_level == 0 && found.traffic_class == 96 && !found.gid_index);
     BOOST_CHECK(found.partition_key_index == 1 && found.retries == 7 && found.timeout == 22);
+  }
+  {
+    const NcclFile file("NCCL_IB_TIMEOUT=40");
+    BOOST_CHECK(FabricSettings::usual().timeout == 31);
   }
   for (const char* wrong : {"NCCL_IB_SL=16", "NCCL_IB_TC=high"}) {
     const NcclFile file(wrong);
