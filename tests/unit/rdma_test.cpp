@@ -16,7 +16,6 @@
 #include "gpus.hpp"
 #include "net/codec.hpp"
 #include "rdma/fabric.hpp"
-#include "rdma/same_host.hpp"
 #include "rdma/station.hpp"
 #include "rdma/topology.hpp"
 #include "support.hpp"
