@@ -443,3 +443,13 @@ def test_a_warm_up_leaves_no_trace(statement):
 def test_a_warm_up_that_cannot_be_undone_is_refused(statement, words):
     with pytest.raises((RuntimeError, TypeError), match=words):
         Warmed().warm_up(statement)
+
+
+def test_a_state_dict_that_touches_the_weights_hides_no_change_to_them():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model = Warmed()
+    optimizer = model.state["optimizer"]  # It has no state, so each call takes a step of zero.
+    model.state = {"wrapper": model.Stateful(lambda: get_optimizer_state_dict(model, optimizer))}
+    with pytest.raises(RuntimeError, match="the model's weights"):
+        model.warm_up("model.layers[0].bias.data += 1")

@@ -57,7 +57,9 @@ def _fingerprints(state: RegisteredState, weights: Sequence[torch.Tensor]) -> di
     entries = state.model.state_dict()
     extras = [value for name, value in entries.items() if name.endswith("_extra_state")]
     return {
-        "the model's weights": tuple((each._version, _digest(each)) for each in weights),
+        "the model's weights": tuple(map(_digest, weights)),
+        # Apart, since it does so at each call for an optimizer without state.
+        "some of the model's weights": tuple(each._version for each in weights),
         "the names in the model's state_dict": tuple(entries),
         "the model's extra state": of(Snapshot(extras)),
         **objects,
