@@ -88,7 +88,7 @@ def run_job(
             settings.keep_checkpoints,
             settings.any_platform,
         ),
-        earlier is not None and earlier.resumable,
+        earlier is not None and earlier.has_trained,
         settings.hash_every,
         rerun,
     )

@@ -33,7 +33,7 @@ class Earlier:
     started: Mapping[str, Any]
     """The log's first event."""
     finished: bool
-    resumable: bool
+    has_trained: bool
 
 
 class RunFolder:
@@ -104,11 +104,15 @@ class RunFolder:
             raise InputError(f"{self.path} is from another version of Roost; upgrade to resume it")
         self.compare(started, deciding)
         names = {event.get("event") for event in events if isinstance(event.get("event"), str)}
-        resumable = "checkpoint" in names or bool(checkpoint_steps(self.checkpoints))
+        has_checkpoint = bool(checkpoint_steps(self.checkpoints))
         finished = "run_finished" in names or self.model.exists()
-        if "step" in names and not resumable and not finished:
-            raise self._taken(", which has not finished and has no checkpoint to resume from")
-        return Earlier(started, finished, resumable)
+        is_missing = "checkpoint" in names and not has_checkpoint and not finished
+        if is_missing and not ("script" in started and self._never_held_checkpoints()):
+            raise InputError(
+                f"the checkpoints that this run wrote are gone from {self.path / 'checkpoints'}; "
+                "put one back, or give --out a new folder to begin again"
+            )
+        return Earlier(started, finished, has_checkpoint or bool(names & {"step", "checkpoint"}))
 
     def compare(self, started: Mapping[str, Any], deciding: Mapping[str, Any]) -> None:
         for key, value in json.loads(json.dumps(deciding)).items():
@@ -157,6 +161,10 @@ class RunFolder:
             if match := re.fullmatch(r"\w+-(\d{1,4})-\w+", request.name):
                 count += int(match[1])
         return count
+
+    def _never_held_checkpoints(self) -> bool:
+        """As when a script keeps its own elsewhere. A job leaves its claim where it writes them."""
+        return self.checkpoints.is_dir() and not any(self.checkpoints.iterdir())
 
     def _check_free(self) -> None:
         if self.events.exists():
