@@ -483,11 +483,11 @@ def test_a_cluster_that_is_out_of_reach_is_named(tmp_path):
             launch()
 
 
-def test_without_the_client_the_error_names_the_extra(tmp_path):
+def test_without_the_client_the_error_names_its_package(tmp_path):
     program = (
         "import sys; sys.modules['kubernetes'] = sys.modules['yaml'] = None\n"
         "from roost.job.kubernetes import ImageSpec, KubernetesJob\n"
         "job = KubernetesJob(); job.add_mesh('a', 1, image_spec=ImageSpec('r')); job.apply()"
     )
     with Command(tmp_path, "-c", program) as command:
-        assert "pip install 'roost[kubernetes]'" in command.finish(1).stderr.splitlines()[-1]
+        assert "pip install 'kubernetes>=30'" in command.finish(1).stderr.splitlines()[-1]

@@ -346,7 +346,7 @@ def test_a_node_that_cannot_load_this_build_says_what_to_do(cloud):
     python_without_roost(cloud)
     prepare_python, cloud.prepare = cloud.prepare, prepare
     job = SkyPilotJob({"hosts": 1})
-    with pytest.raises(JobError, match=r"does not load here.*install Roost in the setup"):
+    with pytest.raises(JobError, match=r"does not load here.*build Roost from its source"):
         job.state()
     assert_nothing_is_left(cloud, job)
 
@@ -429,7 +429,7 @@ def test_without_skypilot_a_job_is_described_but_not_launched(home, monkeypatch,
     monkeypatch.setitem(sys.modules, "sky", None)
     job = job_for(Whereabouts(on="skypilot"), 3, tmp_path / "run")
     assert yaml.safe_load(job.describe())["num_nodes"] == 3
-    with pytest.raises(JobError, match=r"SkyPilot is missing.*\[skypilot\] extra"):
+    with pytest.raises(JobError, match=r"SkyPilot is missing; pip install 'skypilot"):
         job.apply()
     assert not list(tmp_path.iterdir())
 

@@ -10,4 +10,7 @@ from roost._launch.options import InputError
 def require_extra(*modules: str) -> None:
     for module in ("orjson", *modules):
         if importlib.util.find_spec(module) is None:
-            raise InputError(f"{module} is missing; install Roost with its [dashboard] extra")
+            raise InputError(
+                f"{module} is missing; pip install {module}, or get all of the [dashboard] extra "
+                "with pip install '.[dashboard]' in Roost's checkout"
+            )

@@ -24,7 +24,7 @@ def from_extra(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise JobError(
-            f"Kubernetes jobs need an extra: pip install 'roost[kubernetes]' ({error})"
+            f"Kubernetes jobs need the official client: pip install 'kubernetes>=30' ({error})"
         ) from None
 
 

@@ -22,7 +22,7 @@ from typing import Any
 
 from roost.job._hosts import JobError
 
-HOW_TO_INSTALL = "install Roost with its [skypilot] extra, or put SkyPilot's `sky` on the PATH"
+HOW_TO_INSTALL = "pip install 'skypilot>=0.14', or put the `sky` of another environment on the PATH"
 
 _BRIDGE = Path(__file__).with_name("_skypilot_bridge.py")
 _ANSWER_SECONDS = 180

@@ -67,7 +67,7 @@ if (cd unpacked/roost && "$roost_python" -c 'import _core'); then
 elif ! has roost._core; then
   echo "roost: the controller's build of Roost does not load here. It needs Python {version}," \\
     "the same kind of CPU and a system that is no older. Choose such an image," \\
-    "or install Roost in the setup commands."
+    "or build Roost from its source in the setup commands: PyPI's roost is another project."
   exit 1
 fi
 [ ${{#wanted[@]}} = 0 ] || "${{install[@]}}" "${{wanted[@]}}"
@@ -203,7 +203,5 @@ def _yaml() -> Any:
     try:
         import yaml
     except ImportError:
-        raise JobError(
-            "PyYAML is missing; install it, or Roost with its [skypilot] extra"
-        ) from None
+        raise JobError("PyYAML is missing; pip install pyyaml") from None
     return yaml

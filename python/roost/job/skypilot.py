@@ -56,7 +56,8 @@ class SkyPilotJob(HostsJob):
             stops after as long again. 10 by default.
         down_on_autostop: whether the cluster is then removed, or stopped with its disks kept.
         python_exe: the nodes' Python.
-        setup_commands: must install Roost. By default this installation is shipped.
+        setup_commands: must install Roost, from its source or a wheel. By default this
+            installation is shipped.
         workdir: a folder that is copied to the nodes, and in which the procs run.
         file_mounts: the source for each path on the nodes.
         start_timeout: the seconds that provisioning and setup may take.
