@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
 
 from obedience import SCRIPT, Run, alone, history_in, order
 from support import Command, Job, wait_for
@@ -91,6 +92,35 @@ def test_replicas_that_somebody_else_starts_meet_at_a_standalone_lighthouse(tmp_
     history = history_in(tmp_path)
     assert history == alone(history)
     assert (tmp_path / "config/roost/token").stat().st_mode & 0o077 == 0
+
+
+CHATTY = """
+import os, subprocess, sys, time, torch, roost.ft
+model = torch.nn.Linear(1, 1)
+for step in roost.ft.Replica(model, shares=1).steps(3):
+    for share in step.shares():
+        share.backward(model.weight.sum())
+    print("out", flush=True)
+    print("error", file=sys.stderr, flush=True)
+    while not os.path.exists("gone"):
+        time.sleep(0.01)
+    subprocess.run(["echo", "from a child"], check=True)
+"""
+
+
+def test_a_job_outlives_the_reader_of_its_output_and_the_terminal_of_its_errors(tmp_path):
+    (tmp_path / "chatty.py").write_text(CHATTY)
+    screen, terminal = os.openpty()
+    streams = {"stdout": subprocess.PIPE, "stderr": terminal}
+    with Job(tmp_path, "run", "--replicas", 1, "chatty.py", **streams) as job:
+        os.close(terminal)
+        assert job.process.stdout.readline() == b"out\n"
+        job.process.stdout.close()
+        os.close(screen)
+        (tmp_path / "gone").touch()
+        job.finish()
+    assert job.events("run_finished")
+    assert not job.events("fault")
 
 
 def test_torchruns_flags_are_checked(tmp_path):

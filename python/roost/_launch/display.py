@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 
@@ -11,6 +10,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from roost._launch.output import ignore_failed_writes
 from roost._launch.progress import Progress, State
 from roost._printable import printable as printable
 
@@ -27,10 +27,8 @@ _SECONDS_BETWEEN_FRAMES = 0.1
 
 def say(text: str) -> None:
     """Prints a line. A reader that has gone away, as `head` does, does not stop the job."""
-    try:
-        print(printable(text) + "\n", end="", flush=True)  # One write, as scripts print here too.
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    ignore_failed_writes()
+    print(printable(text) + "\n", end="", flush=True)  # One write, as scripts print here too.
 
 
 class Display:

@@ -16,7 +16,9 @@ from roost._launch.display import say
 from roost._launch.endings import Detached, Interrupted, JobFailed
 from roost._launch.events import Event
 from roost._launch.membership import Checkpoints, Directions, Rerun, new_run_id
+from roost._launch.output import ignore_failed_writes, relaying_pipes
 from roost._launch.plan import Plan, Program
+from roost._launch.probe import probe
 from roost._launch.run_folder import FORMAT, Earlier, EventLog, RunFolder
 from roost._launch.settings import JobSettings
 from roost._launch.tenancy import Tenancy, job_for
@@ -95,9 +97,12 @@ def run_job(
     launch = Launch(
         Plan(run_id, settings, program, directions, folder, Path.cwd()), total_steps, results
     )
+    probe(folder)
     log = folder.claim(earlier)
     tenancy = None if job is None else Tenancy(job, settings, folder)
-    with in_charge(launch, log, tenancy):
+    # Elsewhere the trainers do not inherit this command's output.
+    relay = relaying_pipes() if tenancy is None else contextlib.nullcontext()
+    with relay, in_charge(launch, log, tenancy):
         resolved = {**asdict(settings), "out": str(folder.path), "directory": str(Path.cwd())}
         log.write("run_started", format=FORMAT, run_id=run_id, **resolved, **recorded)
         prepare()
@@ -125,6 +130,7 @@ def _feeding_tensorboard(plan: Plan) -> contextlib.AbstractContextManager[None]:
 def in_charge(launch: Launch, log: EventLog, tenancy: Tenancy | None) -> Iterator[None]:
     """However its block ends, this logs that, and ends the job unless that is to go on."""
     folder, goes_on, comes_back = launch.plan.folder, False, False
+    ignore_failed_writes()
     try:
         with _feeding_tensorboard(launch.plan):
             yield

@@ -6,6 +6,7 @@ import dataclasses
 import importlib.util
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,13 @@ class InputError(Exception):
     """Something that the user gave is wrong. The message is one line, and says what to do."""
 
 
-def user_path(name: str) -> Path:
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """Expands `~`, and refuses a URL, also one of which Path has dropped a slash."""
+    if re.match(r"\s*[A-Za-z][\w+.:-]+:/", os.fspath(name)):
+        raise InputError(
+            f"{os.fspath(name)} is a URL, and Roost needs a path here; give one on a local or "
+            "shared file system"
+        )
     # Path.expanduser raises for a name that only looks like somebody's home.
     return Path(os.path.expanduser(name))  # noqa: PTH111
 

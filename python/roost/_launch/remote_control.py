@@ -51,7 +51,7 @@ def stop(folder: RunFolder) -> None:
 
 def attach(folder: RunFolder, to_stop: bool = False) -> None:
     past = _recollect(folder)
-    if folder.is_running():
+    if folder.is_running(wait=True):
         raise InputError(f"the job in {folder.path} has a controller; `roost status` shows it")
     if not folder.launch_file.exists():
         if past.ending is not None and past.ending["event"] == "run_finished":
@@ -110,7 +110,7 @@ def show_status(folder: RunFolder) -> None:
 
 def clear_if_dead(folder: RunFolder) -> None:
     """Before a launch: completes the log of a detached job whose hosts are known to be gone."""
-    if not folder.launch_file.exists() or folder.is_running():
+    if not folder.launch_file.exists() or folder.is_running(wait=True):
         return
     if folder.job_file.exists():
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import math
 import os
@@ -17,10 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from roost._launch.lease import Lease, LeaseTaken
 from roost._launch.options import InputError, user_path
+from roost._launch.output import die
 
 FORMAT = 1
-_TRIES_AT_THE_LOCK = 10
 _NOT_FLAGS = {
     "script": "the script",
     "arguments": "the arguments",
@@ -76,18 +76,14 @@ class RunFolder:
                 if isinstance(event, dict):
                     yield event
 
-    def is_running(self) -> bool:
-        try:
-            with self.events.open("rb") as log:
-                fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+    def is_running(self, wait: bool = False) -> bool:
+        """Whether it has a controller. To be sure of one on another machine takes a wait."""
+        return Lease(self.root).is_held(wait)
 
     def earlier_run(self, deciding: Mapping[str, Any]) -> Earlier | None:
         """What the folder holds of this very run. Refuses any other run, and one that is live."""
         self.nearest_existing()
-        if self.is_running():
+        if self.is_running(wait=True):
             raise self._in_use()
         if self.launch_file.exists():
             name = shlex.quote(str(self.path))
@@ -103,11 +99,14 @@ class RunFolder:
         if started.get("format") != FORMAT:
             raise InputError(f"{self.path} is from another version of Roost; upgrade to resume it")
         self.compare(started, deciding)
-        names = {event.get("event") for event in events if isinstance(event.get("event"), str)}
+        names, held_checkpoints = set(), False
+        for event in events:
+            names.add(name := str(event.get("event")))
+            if name == "checkpoint":  # Only a script can keep them elsewhere.
+                held_checkpoints = event.get("in_run_folder") or "script" not in started
         has_checkpoint = bool(checkpoint_steps(self.checkpoints))
         finished = "run_finished" in names or self.model.exists()
-        is_missing = "checkpoint" in names and not has_checkpoint and not finished
-        if is_missing and not ("script" in started and self._never_held_checkpoints()):
+        if held_checkpoints and not has_checkpoint and not finished:
             raise InputError(
                 f"the checkpoints that this run wrote are gone from {self.path / 'checkpoints'}; "
                 "put one back, or give --out a new folder to begin again"
@@ -125,10 +124,10 @@ class RunFolder:
     def claim(self, earlier: Earlier | None) -> EventLog:
         try:
             self.root.mkdir(parents=True, exist_ok=True)
-            log = EventLog(self.events, fresh=earlier is None)
+            log = EventLog(self, fresh=earlier is None)
             self.tidy()
             self.make_parts()
-        except (FileExistsError, BlockingIOError):
+        except (FileExistsError, LeaseTaken):
             raise self._in_use() from None
         except OSError as error:
             raise InputError(f"cannot make the run folder {self.path}: {error.strerror}") from None
@@ -136,8 +135,8 @@ class RunFolder:
 
     def take_over(self) -> EventLog:
         """For a new controller of a job that is running."""
-        with contextlib.suppress(BlockingIOError):
-            return EventLog(self.events, fresh=False)
+        with contextlib.suppress(LeaseTaken):
+            return EventLog(self, fresh=False)
         raise InputError(f"the job in {self.path} has a controller; `roost status` shows it")
 
     def make_parts(self) -> None:
@@ -150,21 +149,23 @@ class RunFolder:
     def request(self, verb: str, count: int = 1) -> Path:
         """The request's file, which the controller removes when it takes it."""
         request = self.work / f"{verb}-{count}-{secrets.token_hex(8)}"
-        request.touch()
+        try:
+            request.touch()
+        except OSError as error:
+            raise InputError(
+                f"cannot reach the job, since {self.path} cannot be written: {error.strerror}"
+            ) from None
         return request
 
     def take_requests(self, verb: str) -> int:
         """The sum of their counts."""
         count = 0
-        for request in self.work.glob(f"{verb}-*"):
-            request.unlink(missing_ok=True)
-            if match := re.fullmatch(r"\w+-(\d{1,4})-\w+", request.name):
-                count += int(match[1])
+        with contextlib.suppress(OSError):  # One that cannot be removed waits until it can.
+            for request in self.work.glob(f"{verb}-*"):
+                request.unlink(missing_ok=True)
+                if match := re.fullmatch(r"\w+-(\d{1,4})-\w+", request.name):
+                    count += int(match[1])
         return count
-
-    def _never_held_checkpoints(self) -> bool:
-        """As when a script keeps its own elsewhere. A job leaves its claim where it writes them."""
-        return self.checkpoints.is_dir() and not any(self.checkpoints.iterdir())
 
     def _check_free(self) -> None:
         if self.events.exists():
@@ -222,11 +223,18 @@ def _fresh_path() -> Path:
 
 
 class EventLog:
-    """Holds the lock that keeps other jobs out of the folder."""
+    """Holds the lease that keeps other jobs out of the folder. To lose it ends the process."""
 
-    def __init__(self, path: Path, fresh: bool) -> None:
-        self._file = path.open("xb" if fresh else "ab+", buffering=0)
-        self._lock()
+    def __init__(self, folder: RunFolder, fresh: bool) -> None:
+        self._folder, self._lease = folder, Lease(folder.root)
+        self._lease.acquire(
+            lambda: die(f"roost: another job has taken over {folder.path}, so this one stops")
+        )
+        try:
+            self._file = folder.events.open("xb" if fresh else "ab+", buffering=0)
+        except OSError:
+            self._lease.release(remove=True)
+            raise
         self._in_line = (
             not fresh and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n"
         )
@@ -234,7 +242,11 @@ class EventLog:
         """The last one. A full disk costs lines of the log, but does not stop the training."""
 
     def write(self, event: str, **fields: Any) -> None:
+        self._lease.check()
         stamp = fields.pop("time", None) or time.time()
+        if event == "checkpoint":  # So that a resume can tell whether they have been removed.
+            with contextlib.suppress(OSError):
+                fields["in_run_folder"] = bool(checkpoint_steps(self._folder.checkpoints))
         # JSON has no NaN.
         fields = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value
@@ -256,13 +268,6 @@ class EventLog:
         return self.failure is None
 
     def close(self) -> None:
-        self._file.close()
-
-    def _lock(self) -> None:
-        """To look at the lock is to hold it for a moment, and a dashboard keeps looking."""
-        for _ in range(_TRIES_AT_THE_LOCK):
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(0.01)
-        self._file.close()
-        raise BlockingIOError
+        with contextlib.suppress(OSError):  # NFS may report a full disk only here.
+            self._file.close()
+        self._lease.release(remove=True)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from roost._gpus import Inventory
+from roost._launch.output import ignore_failed_writes
 from roost._launch.run_folder import RunFolder
 
 LOOPBACK = "127.0.0.1"
@@ -33,9 +35,13 @@ class Site:
         return path
 
     def write_output_to(self, name: str) -> None:
-        """A mirror does not last, so there the output stays with the worker's own."""
+        """A mirror does not last, so there the output stays with the worker's own.
+
+        So it does while the run folder cannot be written.
+        """
         if not self.is_mirror:
-            with (self.folder.logs / f"{name}.log").open("ab") as log:
+            path = self.folder.logs / f"{name}.log"
+            with contextlib.suppress(OSError), path.open("ab") as log:
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)
 
@@ -44,8 +50,10 @@ _own: Site | None = None
 
 
 def settle_at(site: Site) -> None:
+    """In a trainer."""
     global _own
     _own = site
+    ignore_failed_writes()
 
 
 def on_this_host(path: Path) -> Path:

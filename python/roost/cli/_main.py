@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import signal
 import sys
-from pathlib import Path
 from typing import Any, NoReturn
 
 import click
@@ -15,7 +14,8 @@ from roost._compat import execute
 from roost._launch import remote_control
 from roost._launch.display import printable
 from roost._launch.endings import Detached, Interrupted, JobFailed
-from roost._launch.options import InputError, Number, require
+from roost._launch.options import InputError, Number, require, user_path
+from roost._launch.output import ignore_failed_writes
 from roost._launch.run_folder import RunFolder
 from roost._launch.script import Script, run_script
 from roost._launch.settings import JobSettings
@@ -72,7 +72,7 @@ def run(
     if job.dry_run:
         return show_dry_run(job)
     require("torch")
-    return run_script(job, Script(script if module else str(Path(script)), module, arguments))
+    return run_script(job, Script(script if module else str(user_path(script)), module, arguments))
 
 
 @commands.command()
@@ -95,7 +95,7 @@ def status(folder: str) -> None:
 @click.option("--if-needed", is_flag=True, help="Do nothing if the job has a controller.")
 def attach(folder: str, if_needed: bool) -> None:
     """Become the controller of a detached job, and complete its event log."""
-    if not (if_needed and RunFolder(folder).is_running()):
+    if not (if_needed and RunFolder(folder).is_running(wait=True)):
         remote_control.attach(RunFolder(folder))
 
 
@@ -139,6 +139,7 @@ def compat(command: tuple[str, ...]) -> None:
 
 
 def _exit(message: str, status: int) -> NoReturn:
+    ignore_failed_writes()
     print(printable(message), file=sys.stderr)
     sys.exit(status)
 

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import hashlib
 import itertools
 import os
 import shutil
 import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 from roost import _core
 from roost._launch.events import Checkpointed, CheckpointTrouble
+from roost._launch.lease import Lease, LeaseTaken
 from roost._launch.membership import Checkpoints
 from roost._launch.run_folder import checkpoint_path, checkpoint_steps
 from roost.ft import _checkpoint_files as files
@@ -46,7 +46,7 @@ class Checkpointer:
         self._writer: threading.Thread | None = None
         self._copied = threading.Event()
         self._copied.set()
-        self._claim: IO[bytes] | None = None
+        self._claim: Lease | None = None
         self._spare = _NO_SPARE
         self._reserved = 0
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -57,20 +57,15 @@ class Checkpointer:
         self._draft_ids = itertools.count(session.confer(_core.random_id() >> 1)[0])
 
     def claim(self, job: str) -> None:
-        """Each process of a job holds a shared lock on that job's file, for as long as it lives."""
-        own = self._folder / f".job-{hashlib.sha256(job.encode()).hexdigest()[:16]}"
-        self._claim = own.open("ab+")
-        fcntl.flock(self._claim, fcntl.LOCK_SH)
-        for other in set(self._folder.glob(".job-*")) - {own}:
-            with other.open("ab+") as lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    self._claim.close()
-                    raise _core.RoostError(
-                        f"another job keeps its checkpoints in {self._folder}; give each its own"
-                    ) from None
-                other.unlink(missing_ok=True)
+        """The processes of a job share a lease on the folder, each for as long as it lives."""
+        self._claim = Lease(self._folder, job)
+        try:
+            self._claim.acquire()
+        except LeaseTaken:
+            raise _core.RoostError(
+                f"another job keeps its checkpoints in {self._folder}; give each its own"
+            ) from None
+        weakref.finalize(self, self._claim.release)
 
     def reserve(self, size: int) -> None:
         """Keeps memory for the copy, since fresh pages would hold up the step."""
