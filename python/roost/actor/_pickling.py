@@ -12,21 +12,26 @@ import importlib
 import io
 import itertools
 import marshal
+import os
 import pickle
 import struct
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NewType, ParamSpec
 
 import cloudpickle
 
 from roost._core import is_plain
-from roost.actor._tensors import reduce_torch
+from roost.actor._copies import arrivals, note_arrival
+from roost.actor._imported import Imported, find_imported, find_misnamed_class, reduce_by_name
+from roost.actor._tensors import DistributedArgument, reduce_torch
 
 Body = bytes | memoryview
 Packed = bytes | list[Any]
 """A body, or its pieces. Those alias the value's buffers until they are sent."""
+
+CachedFunction = type(functools.cache(int))
 
 _MARK = b"R"
 _ALIGNMENT = 64
@@ -41,18 +46,70 @@ class _Pieces(list[Any]):
     write = list.append
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    blamed: list[str] | None = None
+    """If it is a list, each function's globals are tried first, and it gets those that fail."""
+
+    def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         # cloudpickle would drop the file's name, which a remote traceback needs.
         if kind is types.CodeType:
-            return marshal.loads, (marshal.dumps(value),)  # type: ignore[arg-type]
+            return marshal.loads, (marshal.dumps(value),)
         if kind.__module__ in ("torch", "torch.nn.parameter", "torch.storage"):
             return reduce_torch(value)
-        return super().reducer_override(value)
+        if kind in _REDUCERS and _has_no_module(value):
+            return _REDUCERS[kind](value)
+        if kind is functools.cached_property:  # It has a lock before Python 3.12.
+            return kind, (value.func,), {"attrname": value.attrname}
+        if (reduced := super().reducer_override(value)) is NotImplemented:
+            return reduce_by_name(value) or NotImplemented
+        if kind is types.FunctionType:
+            self._name_imports(value, reduced[2][1]["__globals__"])
+        elif len(reduced) > 2 and (found := find_misnamed_class(value)):
+            return found.__reduce__()
+        return reduced
+
+    def _name_imports(self, function: types.FunctionType, used: dict[str, Any]) -> None:
+        """Puts names in place of the globals that the receiver has to import for itself."""
+        for name, value in used.items():
+            if value is os.environ:
+                used[name] = Imported("os", "environ", type(value).__name__)
+            elif self.blamed is not None and not _can_copy(value):
+                if (found := find_imported(value)) is not None:
+                    used[name] = found
+                else:
+                    self.blamed.append(f"{function.__qualname__} uses the global {name!r}")
+
+
+def _can_copy(value: object) -> bool:
+    try:
+        if not isinstance(value, type | types.FunctionType):  # Their own globals get their turn.
+            Pickler(_Pieces(), 5, lambda buffer: False).dump(value)
+    except Exception as error:
+        return isinstance(error, DistributedArgument)
+    return True
+
+
+def _has_no_module(value: Any) -> bool:
+    return value.__module__ == "__main__" or "<locals>" in getattr(value, "__qualname__", "")
+
+
+def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    note_arrival(cached := functools.lru_cache(**parameters)(function))
+    return cached
+
+
+# What scripts define, and cloudpickle leaves to go by name or fails at.
+_REDUCERS: dict[type, Callable[[Any], Any]] = {
+    CachedFunction: lambda it: (_cache, (it.__wrapped__, it.cache_parameters())),
+    NewType: lambda it: (NewType, (it.__name__, it.__supertype__)),
+    ParamSpec: lambda it: (ParamSpec, (it.__name__,)),
+}
 
 
 class _Unpickler(pickle.Unpickler):
+    renews_classes = True
+
     def find_class(self, module: str, name: str) -> Any:
         # Threads that enter one package by different submodules take its import locks in opposite
         # orders, and Python then lets one of them see it half imported.
@@ -60,19 +117,57 @@ class _Unpickler(pickle.Unpickler):
             importlib.import_module(package)
         found = super().find_class(module, name)
         if name == "_class_setstate" and module.startswith("cloudpickle"):
-            return functools.partial(_fill_unless_original, found)
+            return functools.partial(_fill_class, found, self.renews_classes)
+        if name == "_function_setstate" and module.startswith("cloudpickle"):
+            return functools.partial(_fill_function, found)
         return found
 
 
-def _fill_unless_original(fill: Callable[[type, Any], type], cls: type, state: Any) -> type:
+def _fill_class(fill: Callable[[type, Any], type], renews: bool, cls: type, state: Any) -> None:
     """A class that comes back to the process that defined it keeps its own methods and globals."""
-    is_original = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
-    return cls if is_original else fill(cls, state)
+    if cls in arrivals:
+        is_kept = not renews
+    else:
+        is_kept = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
+    if not is_kept:
+        fill(cls, state)
+        note_arrival(cls)
 
 
-def pack(value: object) -> Packed:
+def _fill_function(fill: Callable[[Any, Any], None], function: Any, state: Any) -> None:
+    """Globals that it shares with a function that came earlier keep their values."""
+    for name in state[1]["__globals__"].keys() & function.__globals__.keys():
+        del state[1]["__globals__"][name]
+    fill(function, state)
+    note_arrival(function)
+
+
+def pack(value: object, kind: type[Pickler] = Pickler) -> Packed:
     if is_plain(value):
         return pickle.dumps(value, 5)
+    blamed: list[str] = []
+    try:
+        return _pack(value, kind, None)
+    except DistributedArgument:
+        raise
+    except Exception:
+        pass  # The fault may lie with an import, and to look for those is slow.
+    try:
+        return _pack(value, kind, blamed)
+    except (RecursionError, pickle.PicklingError, TypeError) as error:
+        if isinstance(error, RecursionError) or "deep recursion" in str(error):
+            raise pickle.PicklingError(
+                "the message is nested too deeply for Python's recursion limit of "
+                f"{sys.getrecursionlimit()}; flatten it"
+            ) from None
+        if blamed and not isinstance(error, DistributedArgument):
+            raise type(error)(
+                f"{error}: {blamed[-1]}; make that in the actor, or import it from a module"
+            ) from None
+        raise
+
+
+def _pack(value: object, kind: type[Pickler], blamed: list[str] | None) -> Packed:
     stream, buffers = _Pieces(), []
 
     def keeps_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -81,15 +176,9 @@ def pack(value: object) -> Packed:
             buffers.append(raw)
         return raw.nbytes < _MIN_OUT_OF_BAND
 
-    try:
-        _Pickler(stream, 5, keeps_in_band).dump(value)
-    except (RecursionError, pickle.PicklingError) as error:
-        if not isinstance(error, RecursionError) and "deep recursion" not in str(error):
-            raise
-        raise pickle.PicklingError(
-            "the message is nested too deeply for Python's recursion limit of "
-            f"{sys.getrecursionlimit()}; flatten it"
-        ) from None
+    pickler = kind(stream, 5, keeps_in_band)
+    pickler.blamed = blamed
+    pickler.dump(value)
     sizes = [sum(memoryview(piece).nbytes for piece in stream), *map(len, buffers)]
     header = _MARK + struct.pack(f"<I{len(sizes)}Q", len(sizes), *sizes)
     pieces, offset = [header, *stream], len(header) + sizes[0]
@@ -99,13 +188,14 @@ def pack(value: object) -> Packed:
     return pieces
 
 
-def dumps(value: object) -> bytes:
+def dumps(value: object, kind: type[Pickler] = Pickler) -> bytes:
     """A body within a body, for what must be unpacked apart."""
-    packed = pack(value)
+    packed = pack(value, kind)
     return packed if isinstance(packed, bytes) else b"".join(packed)
 
 
-def unpack(body: Body) -> Any:
+def unpack(body: Body, renews_classes: bool = True) -> Any:
+    """A class that has come before gets the methods and attributes of this copy, if it renews."""
     if not body:
         raise OSError(errno.EMFILE, "a large message was lost for lack of a free file descriptor")
     if body[0] != _MARK[0]:
@@ -119,7 +209,9 @@ def unpack(body: Body) -> Any:
         offset += -offset % _ALIGNMENT + buffer_size
         buffers.append(view[offset - buffer_size : offset])
     file: Any = io.BytesIO(stream) if size < _MIN_OUT_OF_BAND else _Reader(stream)
-    return _Unpickler(file, buffers=buffers).load()
+    unpickler = _Unpickler(file, buffers=buffers)
+    unpickler.renews_classes = renews_classes
+    return unpickler.load()
 
 
 class _Reader:

@@ -23,6 +23,7 @@ from roost.actor._dispatch import complete, start_actor
 from roost.actor._errors import MeshFailure, UndeliverableMessage, format_traceback, pack_exception
 from roost.actor._future import Ends
 from roost.actor._main_thread import exit_now, on_main_thread, release_main_thread
+from roost.actor._multiprocessing import teach_multiprocessing
 from roost.actor._output import OutputPrinter
 from roost.actor._pickling import pack, unpack
 from roost.actor._proc_mesh import controller_mesh
@@ -56,6 +57,7 @@ def become_controller() -> Process:
 
 
 def serve_in_background(here: Process) -> None:
+    teach_multiprocessing()
     threading.Thread(target=_ProcServer(here).serve, name="roost-proc", daemon=True).start()
 
 

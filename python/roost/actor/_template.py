@@ -11,6 +11,7 @@ import signal
 import sys
 
 from roost import _core
+from roost.actor._copies import of_script
 from roost.actor._main_thread import exit_now, exit_status_for, serve_until_released, wind_down
 from roost.actor._output import remember_host_streams
 from roost.actor._proc import serve_in_background
@@ -26,6 +27,7 @@ def main() -> None:
             stream.reconfigure(line_buffering=True)  # A proc may be killed at any moment.
     # SLURM gives its notice to every process. The host agent passes it on as SIGTERM.
     signal.signal(signal.SIGUSR1, lambda *_: None)
+    vars(sys.modules["__main__"])["__getattr__"] = of_script
     gc.disable()
     _preload(sys.argv[1:])
     gc.freeze()  # Or each proc's first collection would copy the template's whole heap.
