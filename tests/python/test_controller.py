@@ -1,7 +1,9 @@
 """Whole actor programs: how they end, and what they leave behind."""
 
+import gzip
 import os
 import signal
+import zipfile
 
 import pytest
 
@@ -129,3 +131,64 @@ def test_a_class_that_comes_back_keeps_its_own_globals(tmp_path):
     )
     with Command(tmp_path, "-c", PROGRAM + code) as command:
         command.finish()
+
+
+WRITERS = """
+import atexit, ctypes, gzip, signal, time, zipfile
+
+class Log:
+    def __init__(self, name, is_stuck=False):
+        self.file, self.is_stuck = gzip.open(f"{name}.gz", "wt"), is_stuck
+        self.file.write("begun")
+
+    def __del__(self):
+        time.sleep(600 if self.is_stuck else 0.1)
+        self.file.write(" and ended")
+
+class Writer(Actor):
+    def __init__(self, is_stuck=False):
+        self.log = Log("attribute")
+        sys.kept = Log("global", is_stuck), open("plain", "w"), zipfile.ZipFile("zip", "w")
+        sys.kept[1].write("plain")
+        sys.kept[2].writestr("entry", "")
+        library = ctypes.CDLL(None)
+        library.fopen.restype = ctypes.c_void_p
+        library.fputs(b"native", ctypes.c_void_p(library.fopen(b"native", b"w")))
+        atexit.register(lambda: print("atexit ran"))
+"""
+SPAWN = "procs = this_host().spawn_procs(); procs.spawn('writer', Writer{}).initialized.get()\n"
+FAULT = "parents.slice(n=2).crash.broadcast(); threading.Event().wait()"
+IGNORE = "signal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [
+        (SPAWN.format("") + "procs.stop().get(); os._exit(0)", 0),
+        (SPAWN.format(""), 0),
+        (SPAWN.format("") + IGNORE + FAULT, 1),
+        ("writer = Writer()\n" + IGNORE + FAULT, 1),
+    ],
+    ids=["stop", "end", "proc at a fault", "controller at a fault"],
+)
+def test_finalizers_run_and_nothing_buffered_is_lost(tmp_path, code, status):
+    patient = f"from roost.config import configure; configure(process_exit_timeout='{PATIENCE}s')"
+    with Command(tmp_path, "-c", f"{PROGRAM}{WRITERS}{patient}\n{code}") as command:
+        assert command.process.wait(PATIENCE) == status, command.stderr
+        assert "atexit ran" in command.stdout or "os._exit" in code
+    for name in ("attribute", "global"):
+        assert gzip.decompress((tmp_path / f"{name}.gz").read_bytes()) == b"begun and ended"
+    assert [(tmp_path / name).read_text() for name in ("plain", "native")] == ["plain", "native"]
+    assert zipfile.is_zipfile(tmp_path / "zip")
+
+
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [(SPAWN.format(", True"), 0), ("writer = Writer(True)\n" + IGNORE + FAULT, 1)],
+    ids=["proc", "controller"],
+)
+def test_a_stuck_finalizer_leaves_no_process_behind(tmp_path, code, status):
+    hasty = "from roost.config import configure; "
+    hasty += "configure(process_exit_timeout='1s', stop_actor_timeout='0s')"
+    with Command(tmp_path, "-c", f"{PROGRAM}{WRITERS}{hasty}\n{code}") as command:
+        command.finish(status)

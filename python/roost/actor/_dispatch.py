@@ -205,6 +205,7 @@ class _Life:
             # A successor must not find its memory taken by what tracebacks keep alive.
             self._actor = self._error = cleanup = None
             gc.collect()
+        self._here.leaving.add(threading.current_thread())
         self._core.end_actor(self._id, ending)
 
 

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import gc
-import io
 import os
 import queue
 import sys
@@ -13,6 +9,8 @@ import threading
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
+
+from roost.actor._finalizers import finalize, flush_files
 
 _Outcome = queue.SimpleQueue[BaseException | None]
 _tasks: queue.SimpleQueue[tuple[Callable[[], object], _Outcome] | None] = queue.SimpleQueue()
@@ -47,13 +45,10 @@ def serve_until_released() -> None:
 
 
 def wind_down() -> None:
-    """Does what Python does at exit that programs rely on, short of tearing itself down."""
+    """Awaits threads, and runs `atexit` functions and finalizers. It may be called again."""
+    flush_files()  # One of those may be stuck, and the process then be killed.
     threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    for value in gc.get_objects():
-        if issubclass(type(value), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
-            with contextlib.suppress(OSError, ValueError):
-                value.flush()
+    finalize()
 
 
 def exit_status_for(error: BaseException) -> int:

@@ -21,15 +21,16 @@ from roost.actor._context import Instance
 from roost.actor._controllers import note_failure
 from roost.actor._dispatch import complete, start_actor
 from roost.actor._errors import MeshFailure, UndeliverableMessage, format_traceback, pack_exception
+from roost.actor._finalizers import flush_files
 from roost.actor._future import Ends
-from roost.actor._main_thread import exit_now, on_main_thread, release_main_thread
+from roost.actor._main_thread import on_main_thread, release_main_thread
 from roost.actor._multiprocessing import teach_multiprocessing
 from roost.actor._output import OutputPrinter
 from roost.actor._pickling import pack, unpack
 from roost.actor._proc_mesh import controller_mesh
 from roost.actor._recipes import start_agent
 from roost.actor._runtime import Process
-from roost.actor._shutdown import shut_down
+from roost.actor._shutdown import exit_after_failure, shut_down
 from roost.actor._waiting import block
 
 # The main thread gets one interrupt, however many ranks fail at about the same time.
@@ -151,6 +152,8 @@ class _ProcServer:
             Ends(here, self._core.stop_owned(ROOT_ACTOR, Ending(Fate.STOPPED, reason), grace)),
             grace,
         )
+        flush_files()  # A finalizer of an actor may be stuck.
+        here.await_leaving(grace)
         release_main_thread()
 
     def _on_alert(self, alert: _core.Failure | _core.Bounce) -> None:
@@ -193,7 +196,7 @@ class _ProcServer:
             if not isinstance(error, SystemExit):
                 self._print(format_traceback(error))
             if threading.main_thread().is_alive():
-                _interrupt_main_thread(is_interruptible)
+                _interrupt_main_thread(self._here, is_interruptible)
             else:
                 _core.fail_at_exit()
 
@@ -215,10 +218,9 @@ def _follows_from_a_stop(failure: MeshFailure) -> bool:
     )
 
 
-def _interrupt_main_thread(is_interruptible: bool) -> None:
+def _interrupt_main_thread(here: Process, is_interruptible: bool) -> None:
     main = threading.main_thread().ident
     if main is not None and is_interruptible:
         signal.pthread_kill(main, signal.SIGINT)
     elif "ipykernel" not in sys.modules:  # A notebook ignores the signal between cells.
-        shut_down()
-        exit_now(1)
+        exit_after_failure(here, 1)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
+import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -48,6 +50,9 @@ class Process:
     """Those that this process has started on its own machine."""
     tokens: dict[str, _core.Token] = field(default_factory=dict)
     """Of the hosts that it has attached, by their addresses."""
+    leaving: weakref.WeakSet[threading.Thread] = field(default_factory=weakref.WeakSet)
+    """The threads of actors that have ended. Their finalizers may still be running there."""
+    failed: bool = False
     ending: bool = False
     ended: bool = False
     forked: bool = False
@@ -61,6 +66,11 @@ class Process:
     @property
     def proc(self) -> Proc:
         return Proc(self.core.mesh, self.core.rank, self.core.host)
+
+    def await_leaving(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for thread in self.leaving.intersection(threading.enumerate()):
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 _lock = threading.Lock()

@@ -5,9 +5,12 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from typing import NoReturn
 
 from roost import _core
+from roost.actor._finalizers import finalize, flush_files
 from roost.actor._future import Ends, Future, in_background
+from roost.actor._main_thread import exit_now
 from roost.actor._proc_mesh import on_controller
 from roost.actor._runtime import Process, process, started_process
 from roost.actor._waiting import block
@@ -50,12 +53,32 @@ def _stop_meshes(here: Process) -> None:
     if time.monotonic() - started >= grace > 0:
         message = f"roost: killed actors that were busy past process_exit_timeout ({grace:g} s)"
         print(message, file=sys.stderr)
+    here.await_leaving(started + grace - time.monotonic())
     # The thread that reports failures takes this only once it has none left.
     block(on_controller(int), 1)
 
 
 def has_crashed() -> bool:
+    if (here := started_process()) is not None and here.failed:
+        return True
     return hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+
+
+def exit_after_failure(here: Process, status: int) -> NoReturn:
+    """On any thread. Neither the main thread nor a finalizer that is stuck holds it up for long."""
+
+    def wind_down() -> None:
+        flush_files()
+        finalize()  # One of the `atexit` functions stops the actors.
+
+    here.failed = True
+    _core.fail_at_exit()  # The main thread may end meanwhile. It then waits for this one.
+    try:
+        (thread := threading.Thread(target=wind_down, daemon=False)).start()
+        thread.join(_seconds("process_exit_timeout") + _seconds("stop_actor_timeout"))
+        shut_down()
+    finally:
+        exit_now(status)
 
 
 def shutdown_context() -> Future[None]:

@@ -16,6 +16,7 @@ from roost.actor._main_thread import exit_now, exit_status_for, serve_until_rele
 from roost.actor._output import remember_host_streams
 from roost.actor._proc import serve_in_background
 from roost.actor._runtime import Process, adopt
+from roost.actor._shutdown import exit_after_failure
 
 _FLUSH_SECONDS = 10
 _WITHOUT_DRIVER = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -46,7 +47,10 @@ def main() -> None:
         wind_down()
         core.flush(_FLUSH_SECONDS)
     except BaseException as error:
-        exit_now(exit_status_for(error))
+        status = exit_status_for(error)
+        if here.forked:
+            exit_now(status)
+        exit_after_failure(here, status)
     exit_now(0)
 
 
