@@ -2,17 +2,19 @@
 
 import os
 import signal
+import sys
 import threading
 
+import psutil
 import pytest
 import torch
 
 import roost
-from roost.actor import Actor, ActorError, endpoint
+from roost.actor import Actor, ActorError, Restart, endpoint
 from roost.spmd import setup_torch_elastic_env
 from roost.tensor import Sharded, Weights, shard
 from roost.tensor._versions import Entry, Offer, Versions
-from support import PATIENCE, free_port
+from support import PATIENCE, free_port, wait_for
 from tensor_support import others, spawn  # noqa: F401
 
 # ruff: noqa: F811
@@ -161,3 +163,76 @@ def test_a_publisher_keeps_few_copies_whatever_the_readers_do():
     assert versions.offer(3, 2, halves[0], now=20) == set()
     with pytest.raises(ValueError, match="at another publisher"):
         versions.offer(19, 1, Offer(0, 1, {"w": Entry((3,), ([0], [3]), "int8", 0)}, None), now=20)
+
+
+class Publisher(Actor):
+    def __init__(self, weights, size=1):
+        self.weights, self.size, self.last_words = weights, size, None
+
+    @endpoint
+    def publish(self, version, value, last_words=None):
+        self.weights.publish({"w": torch.full((self.size,), float(value))}, version)
+        self.last_words = last_words
+        return os.getpid()
+
+    @endpoint
+    def fail(self, with_proc):
+        os._exit(1) if with_proc else sys.exit()
+
+    def __cleanup__(self, error):
+        if self.last_words is not None:
+            self.weights.publish({"w": torch.zeros(self.size)}, self.last_words)
+
+
+def pulled(weights):
+    state = {"w": torch.zeros(1)}
+    return weights.pull(state, timeout=PATIENCE), state["w"].item()
+
+
+def test_a_successor_goes_on_from_an_older_version(unowned):
+    weights, mesh = Weights(), spawn({}, restart=Restart(backoff=0))
+    publisher = mesh.spawn("publisher", Publisher, weights)
+    for with_proc in (False, True):
+        publisher.publish.call_one(10, 1).get(PATIENCE)
+        mesh.spawn("laggard", Publisher, weights).publish.call_one(9, 1).get(PATIENCE)
+        assert pulled(weights) == (10, 1)
+        assert publisher.fail.call_one(with_proc).exception(PATIENCE)
+        publisher.publish.call_one(7, 2).get(PATIENCE)
+        assert pulled(weights) == (7, 2)
+    publisher.publish.call_one(7, 2, last_words=8).get(PATIENCE)
+    with pytest.raises(ActorError, match="7 has just been published with other values"):
+        publisher.publish.call_one(7, 3).get(PATIENCE)
+    publisher.stop().get(PATIENCE)
+    assert pulled(weights) == (8, 0)
+    mesh.spawn("another", Publisher, weights).publish.call_one(8, 4).get(PATIENCE)
+    assert {pulled(weights) for _ in range(10)} == {(8, 4)}
+    mesh.stop().get(PATIENCE)
+
+
+def test_the_copies_of_a_stopped_publisher_go_once_there_are_newer(unowned):
+    weights, mesh = Weights(), spawn({})
+    publisher = mesh.spawn("publisher", Publisher, weights, 25 << 20)  # 100 MiB.
+    for version in range(3):
+        proc = psutil.Process(publisher.publish.call_one(version, version).get(PATIENCE))
+    with_two = proc.memory_info().rss
+    publisher.stop().get(PATIENCE)
+    wait_for(lambda: with_two - proc.memory_info().rss > 90 << 20, "its spare copy to go")
+    assert weights.pull({"w": torch.zeros(25 << 20)}, timeout=PATIENCE) == 2
+    weights.publish({"w": torch.ones(1)}, 3)
+    wait_for(lambda: with_two - proc.memory_info().rss > 190 << 20, "its last copy to go")
+    mesh.stop().get(PATIENCE)
+
+
+@pytest.mark.parametrize("order", [(1, 2), (2, 1)])
+def test_shards_of_an_undone_history_are_not_mixed_in(order):
+    """Publisher 2 succeeds 0, and 1 goes back to the checkpoint with it."""
+    versions = Versions()
+    halves = [Offer(0, 1, {"w": Entry((2,), ([n], [1]), "int8", 0)}, None) for n in (0, 1, 0)]
+    for number, publisher in [(10, 0), (10, 1), (11, 1), (12, 1)]:
+        versions.offer(number, publisher, halves[publisher], now=0)
+    versions.end(0)
+    for publisher in order:
+        versions.offer(7, publisher, halves[publisher], now=0)
+    assert versions.describe() == "version 7 is whole"
+    versions.offer(11, 2, halves[2], now=0)
+    assert versions.describe() == "version 7 is whole, version 11 lacks part of w"

@@ -5,6 +5,8 @@ A state machine without I/O.
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -54,8 +56,8 @@ class _Version:
                 self._blocks.add((name, tuple(start)))
                 self._missing[name] -= math.prod(size)
 
-    def remove(self, publisher: int) -> None:
-        if self.offers.pop(publisher, None) is not None:
+    def remove(self, *publishers: int) -> None:
+        if [self.offers.pop(who) for who in publishers if who in self.offers]:
             rest, self.offers, self._missing, self._blocks = self.offers, {}, {}, set()
             for each in rest.items():
                 self.add(*each)
@@ -68,15 +70,57 @@ class _Version:
         return next((f"part of {name}" for name, left in self._missing.items() if left), None)
 
 
+@dataclass
+class _Publisher:
+    first: int
+    last: int = 0
+    """Both count the offers of all publishers."""
+    version: int = -1
+    has_ended: bool = False
+
+
+def _overlap(one: Offer, other: Offer) -> bool:
+    for name in one.entries.keys() & other.entries.keys():
+        sides = zip(*one.entries[name].block, *other.entries[name].block, strict=False)
+        if all(a < b + b_size and b < a + a_size for a, a_size, b, b_size in sides):
+            return True
+    return False
+
+
 class Versions:
     def __init__(self) -> None:
         self._versions: dict[int, _Version] = {}
+        self._publishers: dict[int, _Publisher] = {}
+        self._offers = itertools.count()
 
     def offer(self, version: int, publisher: int, offer: Offer, now: float) -> set[int]:
-        """Returns the versions that the publisher must keep."""
+        """Returns the versions that the publisher must keep.
+
+        One that succeeds another, or goes back, has gone on from a checkpoint. What the ended ones
+        have published from there on belongs to a history that is undone, and must not be mixed in.
+        """
+        count = next(self._offers)
+        record = self._publishers.setdefault(publisher, _Publisher(count))
+        goes_back = version < record.version
+        record.last, record.version = count, version
+        ended = [
+            who
+            for who, other in self._publishers.items()
+            if other.has_ended and who != publisher and (goes_back or other.last < record.first)
+        ]
+        if goes_back or any(_overlap(offer, each) for each in self._offers_of(ended)):
+            self._withdraw(ended, version)
         if version >= max(self._whole(), default=version):
+            self._withdraw([publisher] if goes_back else [], version + 1)
             self._versions.setdefault(version, _Version()).add(publisher, offer)
         self._prune(now)
+        return self.kept_by(publisher)
+
+    def end(self, publisher: int) -> None:
+        """Its copies may still be readable, since its proc may live on."""
+        self._publishers.setdefault(publisher, _Publisher(next(self._offers))).has_ended = True
+
+    def kept_by(self, publisher: int) -> set[int]:
         return {number for number, each in self._versions.items() if publisher in each.offers}
 
     def hold(
@@ -126,11 +170,25 @@ class Versions:
     def _whole(self) -> Iterator[int]:
         return (number for number, each in self._versions.items() if each.lack() is None)
 
+    def _offers_of(self, publishers: Sequence[int]) -> Iterator[Offer]:
+        for each in self._versions.values():
+            yield from (each.offers[who] for who in publishers if who in each.offers)
+
+    def _withdraw(self, publishers: Sequence[int], first_version: int) -> None:
+        for number, each in self._versions.items():
+            if number >= first_version:
+                each.remove(*publishers)
+
     def _prune(self, now: float) -> None:
         newest = max(self._whole(), default=-1)
-        unfinished = sorted(number for number in self._versions if number > newest)
-        kept = {newest, *unfinished[-_MOST_UNFINISHED:]}
-        for number, each in list(self._versions.items()):
+        unfinished: collections.Counter[int] = collections.Counter()  # By publisher.
+        for number, each in sorted(self._versions.items(), reverse=True):
             each.holds = {ticket: until for ticket, until in each.holds.items() if until > now}
-            if number not in kept and not each.holds:
+            if number > newest:
+                unfinished.update(each.offers.keys())
+                each.remove(*(who for who in each.offers if unfinished[who] > _MOST_UNFINISHED))
+            if (number < newest or not each.offers) and not each.holds:
                 del self._versions[number]
+        for who, record in list(self._publishers.items()):
+            if record.has_ended and not self.kept_by(who):
+                del self._publishers[who]

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import operator
 import threading
 import time
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,19 +15,16 @@ import torch
 from roost import _core
 from roost.actor import ActorError, this_proc
 from roost.actor._context import running_actor_id
-from roost.tensor._blocks import Exposed, Piece, Read, bytes_of, elements, expose_memory, read_all
-from roost.tensor._blocks import withdraw as withdraw_buffer
+from roost.tensor._blocks import Exposed, Read, elements, read_all
 from roost.tensor._board import LEASE_SECONDS, Board, Held, Wish
 from roost.tensor._dispatch import locally
+from roost.tensor._publisher import Pieces, publisher_for
 from roost.tensor._shard import Shard, piece_of
 from roost.tensor._tensor import Tensor
-from roost.tensor._versions import Entry, Offer
+from roost.tensor._versions import Offer
 
-_ALIGNMENT = 64
 _ANSWER_SECONDS = 60
 _GRACE_SECONDS = 1  # For the board's answer, however short the timeout.
-
-Pieces = dict[str, tuple[Piece, tuple[int, ...]]]
 
 
 class Weights:
@@ -54,7 +49,7 @@ class Weights:
     ) -> None:
         """Copies this proc's part of the tensors, and returns without waiting for any reader.
 
-        It ignores a version before the newest whole one, and one that this actor has published.
+        It ignores a version before the newest whole one, unless a predecessor had published that.
 
         Args:
             state: tensors, DTensors and Shards. Each proc that has a part publishes it.
@@ -65,18 +60,24 @@ class Weights:
             raise ValueError(f"versions count from 0, so {version} is none")
         if not 0 <= stage < stages:
             raise ValueError(f"stage {stage} is not one of {stages}, which count from 0")
-        publisher = _publishers.setdefault((self._id, running_actor_id(), stage), _Publisher())
-        if version in publisher.places:
-            return
+        publisher = publisher_for((self._id, running_actor_id(), stage))
         with locally():
-            entries = publisher.copy(_pieces_of(state), version, torch.device(device))
-        offer = Offer(stage, stages, entries, publisher.places[version])
+            pieces = _pieces_of(state)
+            if version not in publisher.copies:
+                publisher.copy(pieces, version, stage, stages, torch.device(device))
+            elif version == publisher.latest and not publisher.has_same(pieces, version):
+                raise ValueError(
+                    f"version {version} has just been published with other values; "
+                    "give each state a number of its own, such as its step"
+                )
+        publisher.latest, offer = version, publisher.copies[version].offer
         try:
-            kept = self._board.offer.call_one(version, publisher.id, offer).get(_ANSWER_SECONDS)
+            answer = self._board.offer.call_one(version, publisher.address, offer)
+            kept = answer.get(_ANSWER_SECONDS)
         except ActorError as error:
-            publisher.keep_only(publisher.places.keys() - {version})
+            publisher.drop([version])
             raise error.exception from None
-        publisher.keep_only(kept)
+        publisher.drop(publisher.copies.keys() - kept)
 
     def pull(
         self,
@@ -143,44 +144,6 @@ class Weights:
             raise LookupError(f"version {wish.exactly} is gone ({found}); keep one with hold()")
         wanted = f"from {wish.at_least} on" if wish.exactly is None else wish.exactly
         raise TimeoutError(f"no whole version {wanted} came in time: {found}")
-
-
-class _Publisher:
-    """One actor's copies for one Weights."""
-
-    def __init__(self) -> None:
-        self.id = _core.random_id()
-        self.places: dict[int, tuple[str, _core.BufferHandle]] = {}
-        self._spare: list[torch.Tensor] = []
-
-    def copy(self, pieces: Pieces, version: int, device: torch.device) -> dict[str, Entry]:
-        entries, size = {}, 0
-        for name, ((tensor, block), shape) in pieces.items():
-            entries[name] = Entry(shape, block, str(tensor.dtype).removeprefix("torch."), size)
-            size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-        arena = self._arena(max(size, 1), device)
-        for name, ((tensor, _), _) in pieces.items():
-            slot = arena[entries[name].offset :][: tensor.nbytes]
-            slot.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        # Fresh pages are slow, so the memory is used again, once no reader can reach it any more.
-        memory = dataclasses.replace(bytes_of(arena), writable=False)
-        weakref.finalize(memory, self._spare.append, arena)
-        self.places[version] = expose_memory(memory)
-        return entries
-
-    def keep_only(self, versions: set[int]) -> None:
-        for version in self.places.keys() - versions:
-            withdraw_buffer(*self.places.pop(version))
-
-    def _arena(self, size: int, device: torch.device) -> torch.Tensor:
-        while self._spare:
-            if len(spare := self._spare.pop()) == size and spare.device.type == device.type:
-                return spare
-        with torch.inference_mode(False):
-            return torch.empty(size, dtype=torch.uint8, device=device)
-
-
-_publishers: dict[tuple[int, int, int], _Publisher] = {}
 
 
 def _deadline(timeout: float) -> float:
