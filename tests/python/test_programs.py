@@ -1,5 +1,7 @@
 """Programs as users write and start them: examples, Monarch's imports, notebooks, editors."""
 
+import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -164,3 +166,23 @@ def test_the_cpp_example_builds_outside_the_tree(tmp_path):
         ["110", "111", "102", "113"],
     )
     assert "exited with status 112" in error
+
+
+def test_a_python_without_the_newer_calls_of_os_will_do(tmp_path):
+    """Conda's builds lack them, although the kernel has them."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nfor name in ('pidfd_open', 'memfd_create'): vars(os).pop(name, None)"
+    )
+    env = {"PYTHONPATH": str(tmp_path)}
+    with Command(tmp_path, "-m", "roost", "doctor", env=env) as doctor:
+        report = doctor.finish().stdout
+    assert "free in /dev/shm" in report
+    assert ("pidfd_open" in report) != _kernel_has_pidfds()
+    with Command(tmp_path, REPOSITORY / "examples/restarts.py", env=env) as command:
+        command.finish()
+
+
+def _kernel_has_pidfds():
+    if (descriptor := ctypes.CDLL(None).syscall(434, os.getpid(), 0)) >= 0:
+        os.close(descriptor)
+    return descriptor >= 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib.metadata
 import ipaddress
 import math
@@ -26,6 +27,7 @@ from roost._tokens import read_token
 
 _FEW_DESCRIPTORS = 4096
 _LITTLE_SHARED_MEMORY = 256 << 20
+_PIDFD_OPEN = 434  # On x86-64 and Arm alike.
 _TOOLS = ("sbatch", "srun", "kubectl", "sky", "ssh")
 # PyTorch picks the kernels of the first whose flags the CPU has, and their bits differ.
 _INSTRUCTION_SETS = {
@@ -82,12 +84,17 @@ def _instruction_set() -> str:
     return f"{platform.machine()} {os.environ.get('ATEN_CPU_CAPABILITY', best).upper()}"
 
 
+def _error_of(function: str, *arguments: int | bytes) -> str | None:
+    """For one of C's that opens a descriptor. In conda's Pythons `os` lacks the newer ones."""
+    descriptor = getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments)
+    if descriptor < 0:
+        return os.strerror(ctypes.get_errno())
+    os.close(descriptor)
+    return None
+
+
 def _check_kernel() -> Finding:
-    try:
-        os.close(os.pidfd_open(os.getpid()))
-        has_pidfds = True
-    except (OSError, AttributeError):  # A Python that was built for older kernels lacks it too.
-        has_pidfds = False
+    has_pidfds = _error_of("syscall", _PIDFD_OPEN, os.getpid(), 0) is None
     features = {
         "pidfd_open (procs may outlive their controller by a second)": has_pidfds,
         "process_vm_readv (buffers and healing use TCP within a host too)": (
@@ -156,11 +163,9 @@ def _check_descriptors() -> Finding:
 
 
 def _check_shared_memory() -> Finding:
-    try:
-        os.close(os.memfd_create("roost-doctor"))
-    except OSError as error:
+    if (error := _error_of("memfd_create", b"roost-doctor", 0)) is not None:
         remedy = "allow that system call in the container's or the service's seccomp profile"
-        return failure("shared memory", f"memfd_create fails: {error.strerror}", remedy)
+        return failure("shared memory", f"memfd_create fails: {error}", remedy)
     try:
         free = shutil.disk_usage("/dev/shm").free
     except OSError:
