@@ -239,7 +239,7 @@ def train(make_optimizer, seed):
 def test_a_model_trains_as_in_one_process(others, make_optimizer):  # noqa: F811
     expected = train(make_optimizer, torch.manual_seed)
     with others.activate():
-        result = train(make_optimizer, roost.remote(torch.manual_seed, propagate="inspect"))
+        result = train(make_optimizer, torch.manual_seed)
     torch.testing.assert_close(roost.inspect(result, n=1), expected)
 
 

@@ -16,7 +16,16 @@ import torch
 
 import roost
 from roost import RemoteException, Stream, fetch_shard, inspect, remote
-from roost.actor import Actor, ActorError, Restart, SupervisionError, current_rank, endpoint
+from roost.actor import (
+    Actor,
+    ActorError,
+    Channel,
+    Restart,
+    SupervisionError,
+    current_rank,
+    endpoint,
+    send,
+)
 from roost.tensor import replicate, shard
 from support import PATIENCE, REPOSITORY, Command, printing, wait_for
 from tensor_support import everywhere, others, procs, spawn  # noqa: F401
@@ -370,3 +379,29 @@ def test_a_monarch_program_finishes_its_work_at_exit(tmp_path):
     with Command(tmp_path, "-m", "roost", "compat", "--", sys.executable, "program.py") as program:
         assert program.finish().stderr == ""
     assert (tmp_path / "done").exists()
+
+
+def test_send_takes_a_remote_function(others):
+    port, receiver = Channel.open_ranked()
+    offset = remote(lambda x: x.item() + 10 // (1 + current_rank().rank))
+    with others.activate():
+        send(offset, (torch.ones(()),), {}, port)
+        assert dict(receiver.recv().get(PATIENCE) for _ in range(2)) == {0: 11, 1: 6}
+        send(offset, (torch.ones(()),), {}, port, "choose")
+        assert receiver.recv().get(PATIENCE) in [(0, 11), (1, 6)]
+        spoiled = torch.ones(1).index_select(0, torch.tensor([3]))
+        for argument, text in [(torch.ones(2), "2 elements"), (spoiled, "index_select")]:
+            send(offset, (), {"x": argument}, port, "choose")
+            with pytest.raises(RemoteException, match=text):
+                receiver.recv().get(PATIENCE)
+    with pytest.raises(TypeError, match="or a remote function"):
+        send(print, (), {})
+
+
+def test_manual_seed_reaches_the_procs_of_the_active_mesh_alone(others):
+    with others.activate():
+        draws = [(torch.manual_seed(5), torch.rand(3))[1] for _ in range(2)]
+    torch.manual_seed(5)
+    assert listed(draws[0]) == listed(draws[1]) == [torch.rand(3).tolist()] * 2
+    with others.activate():
+        assert listed(torch.rand(3)) != listed(draws[0])

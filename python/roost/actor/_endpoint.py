@@ -20,6 +20,7 @@ from roost.actor._value_mesh import ValueMesh
 if TYPE_CHECKING:
     from roost.actor._actor import ActorMesh
     from roost.actor._port import Port
+    from roost.tensor._remote import Remote
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -104,6 +105,11 @@ class Endpoint(Generic[P, R]):
     def _cast(self, to: _core.Addressed, body: Packed) -> None:
         cast(process(), to, self._name[0], body, running_actor_id())
 
+    def _send_to(self, port: Port[R] | None, args: Any, kwargs: Any, is_to_one: bool) -> None:
+        """For `send`."""
+        to, index = self._to_random_rank() if is_to_one else (self._to, None)
+        self._send(args, kwargs, functools.partial(self._cast, to), index, port)
+
     def _send(
         self,
         args: Any,
@@ -187,7 +193,7 @@ def as_endpoint(
 
 
 def send(
-    endpoint: Endpoint[..., R],
+    endpoint: Endpoint[..., R] | Remote,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     port: Port[R] | None = None,
@@ -196,8 +202,9 @@ def send(
     """Calls all actors, or a random one, and has their results and errors sent to `port`."""
     if selection not in ("all", "choose"):
         raise ValueError(f"the selection is 'all' or 'choose', not {selection!r}")
-    to, index = (endpoint._to, None) if selection == "all" else endpoint._to_random_rank()
-    endpoint._send(tuple(args), dict(kwargs), functools.partial(endpoint._cast, to), index, port)
+    if not hasattr(type(endpoint), "_send_to"):
+        raise TypeError(f"send takes an @endpoint of a mesh or a remote function, not {endpoint!r}")
+    endpoint._send_to(port, tuple(args), dict(kwargs), selection == "choose")
 
 
 class Accumulator(Generic[P, R, A]):

@@ -9,6 +9,7 @@ from roost.tensor._errors import RemoteException
 from roost.tensor._moving import fetch_shard, inspect, reduce, reduce_, slice_mesh, to_mesh
 from roost.tensor._places import Stream, get_active_mesh, get_active_stream
 from roost.tensor._remote import remote
+from roost.tensor._seeding import follow_manual_seed
 from roost.tensor._shard import Shard
 from roost.tensor._sharded import Sharded, replicate, shard
 from roost.tensor._weights import Weights
@@ -34,3 +35,5 @@ __all__ = [
     "slice_mesh",
     "to_mesh",
 ]
+
+follow_manual_seed()

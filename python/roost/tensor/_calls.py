@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from roost.actor import Future
+from roost.actor import Future, Port
 from roost.actor._pickling import unpack
 from roost.tensor._errors import Failure, Site, Spoiled
 from roost.tensor._lane import Command, Lane
@@ -125,6 +125,21 @@ class Call(Calling):
             raise spoiled from None
         self._keep(lane, result)
         return result
+
+
+@dataclass
+class Forward(Command):
+    """Sends the outcome of a call to a port."""
+
+    call: Call
+    port: Port[Any]
+
+    def run(self, lane: Lane) -> None:
+        with lane.as_rank_of(self.call.team):
+            try:
+                self.port.send(self.call.run(lane))
+            except Exception as error:
+                self.port.exception(lane.explain(self.call, error).as_exception())
 
 
 @dataclass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,14 +51,7 @@ def activating(mesh: ProcMesh | None) -> Iterator[None]:
                 stack.enter_context(_Mode())  # type: ignore[no-untyped-call]
                 # A backward pass for a GPU would run on another thread, where no mesh is active.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            seed = torch.initial_seed()
             yield
-            if mesh is not None and torch.initial_seed() != seed:
-                warnings.warn(
-                    "torch.manual_seed has seeded only the controller; for the procs, call "
-                    "roost.remote(torch.manual_seed).broadcast(seed)",
-                    stacklevel=3,
-                )
     finally:
         active.move(earlier, active.stream)
 

@@ -105,8 +105,7 @@ def work_out(op: OpOverload, args: Any, kwargs: Any, specs: Sequence[Spec]) -> F
     kwargs = {name: pattern_of(value, given, free) for name, value in kwargs.items()}
     if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
         raise TypeError(
-            "a Generator stays in its process; seed the workers' own with "
-            "`roost.remote(torch.manual_seed, propagate='inspect')(seed)`"
+            "a Generator stays in its process; seed the workers' own with `torch.manual_seed`"
         )
     if op._schema.name == "aten::set_":
         raise TypeError("a distributed tensor keeps its storage; use `copy_`, or assign to `.data`")

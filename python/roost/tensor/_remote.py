@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, overload
 
 from roost import _core
-from roost.actor import Future, ValueMesh
+from roost.actor import Future, Port, ValueMesh
 from roost.actor._pickling import Body, unpack
 from roost.actor._shape import Extent
-from roost.tensor._calls import (
-    Call,
-)
+from roost.tensor._calls import Call, Forward
 from roost.tensor._errors import calling_site, checked
 from roost.tensor._handles import place_for
 from roost.tensor._invocation import (
@@ -25,6 +23,10 @@ from roost.tensor._invocation import (
 )
 from roost.tensor._outbox import outbox
 from roost.tensor._places import Place
+
+
+def _any_rank_of(place: Place) -> int:
+    return place.team.ranks[_core.random_id() % len(place.team.ranks)]
 
 
 class Remote:
@@ -70,8 +72,7 @@ class Remote:
 
     def choose(self, *args: Any, **kwargs: Any) -> Future[Any]:
         command, place = self._command(args, kwargs)
-        rank = place.team.ranks[_core.random_id() % len(place.team.ranks)]
-        return outbox.ask(place, [rank], command, only)
+        return outbox.ask(place, [_any_rank_of(place)], command, only)
 
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[Future[Any]]:
         """A future for each rank, in the order of the ranks."""
@@ -79,10 +80,18 @@ class Remote:
         return iter([outbox.ask(place, [rank], command, only) for rank in place.team.ranks])
 
     def broadcast(self, *args: Any, **kwargs: Any) -> None:
-        command, place = self._command(args, kwargs)
-        command.is_heard = False
-        outbox.add(place, command)
-        outbox.pace(len(command.body))
+        self._send_to(None, args, kwargs, is_to_one=False)
+
+    def _send_to(self, port: Port[Any] | None, args: Any, kwargs: Any, is_to_one: bool) -> None:
+        """For `send`."""
+        call, place = self._command(args, kwargs)
+        call.is_heard = port is not None
+        command = call if port is None else Forward(call, port)
+        if is_to_one:
+            outbox.ask(place, [_any_rank_of(place)], command, only)
+        else:
+            outbox.add(place, command)
+            outbox.pace(len(call.body))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Remote, (self._function, self._propagate)
