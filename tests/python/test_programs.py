@@ -83,6 +83,58 @@ def test_a_monarch_program_runs_under_compat(tmp_path):
         assert "cannot run 'no-such-program'" in command.finish(2).stderr
 
 
+MONARCH_NAMES = """
+import logging, os, monarch
+from monarch import Extent, Shape, configured
+from monarch._src.actor.actor_mesh import Instance, configure
+from monarch._src.actor.telemetry import TracingForwarder, log_with_tracing
+from monarch._src.job.process import ProcessJob
+from monarch._src.job.kubernetes import ImageSpec
+from monarch._src.rdma.rdma import RDMABuffer
+from monarch.actor import Actor, endpoint, span, this_host
+from monarch.actor.concurrent import concurrent_endpoint
+from monarch.config import Encoding
+from monarch.job import MeshAdminConfig, TelemetryConfig, exec_command
+from monarch.job.kubernetes import KubeConfig
+from monarch.rdma import RDMAReadTransferWarning
+from monarch.tools.network import get_sockaddr
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+
+class Echo(Actor):
+    @endpoint
+    def echo(self, value, shape: Shape | None = None): return value
+
+configure(default_encoding=Encoding.Json)
+echo, config = this_host().spawn_procs().spawn("echo", Echo), TelemetryConfig(dashboard_port=0)
+assert echo.echo.call_one(config).get() == config
+assert os.fspath(KubeConfig.from_path("/config")) == "/config"
+assert get_sockaddr("127.0.0.1", 80) == "127.0.0.1:80"
+
+trace.set_tracer_provider(TracerProvider())
+(log := logging.getLogger("program")).addHandler(TracingForwarder())
+with span("work") as work:
+    log.warning("one %s", "warning")
+    log_with_tracing(logging.DEBUG, "two %s", "words")
+assert [event.name for event in work.events] == ["one warning", "two words"]
+
+words = ["sh", "-c", "echo $WORD; exit 3"]
+status = exec_command(this_host(), words, {"WORD": "hi"}, output_dir="out", per_host={"n": 2})
+assert status.get() == 3
+assert open("out/stdout.txt").read() == "hi\\nhi\\n"
+Shape([], None)
+"""
+
+
+def test_compat_has_the_names_that_monarchs_programs_import(tmp_path):
+    with Command(
+        tmp_path, "-m", "roost", "compat", "--", sys.executable, "-c", MONARCH_NAMES
+    ) as run:
+        lines = run.finish(1).stderr.splitlines()
+    assert lines[0] == "one warning"
+    assert lines[-1].startswith("NotImplementedError: Roost does not have Shape")
+
+
 def test_a_notebook_spawns_awaits_shows_output_and_survives_a_fault(tmp_path):
     from jupyter_client.manager import KernelManager
 

@@ -19,12 +19,24 @@ from roost.actor._left_out import left_out
 # Each of these is a package, and any module in it has the names of one of Roost's.
 _PRIVATE = {
     "monarch._src.actor": "roost.actor",
+    "monarch._src.job": "roost.job",
+    "monarch._src.rdma": "roost.rdma",
     "monarch._src.spmd": "roost.spmd",
     "monarch._rust_bindings.monarch_hyperactor": "roost.actor",
+    "monarch.common": "roost.tensor",
+}
+_SINGLE = {
+    "monarch._src.job.kubernetes": "roost.job.kubernetes",
+    "monarch.actor.concurrent": "roost.actor",
+    "monarch.actor_mesh": "roost.actor",
+    "monarch.fetch": "roost.tensor",
+    "monarch.proc_mesh": "roost.actor",
+    "monarch.tools.network": "roost.spmd",
 }
 _EMPTY_PACKAGES = ("monarch._src", "monarch._rust_bindings", "monarch.tools", *_PRIVATE)
 _LEFT_OUT = {
     "monarch.tools.": "TorchX and the tools around it",
+    "monarch.job.spmd": "TorchX and the tools around it",
     "monarch.distributed_telemetry": "SQL telemetry",
     "monarch.remotemount": "mounts",
     "monarch.gather_mount": "mounts",
@@ -59,13 +71,20 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
+        if name.startswith("torchft."):
+            sys.modules[name] = importlib.import_module(_public_name(name))
+            return
+        from roost._compat._monarch import PRIVATE, PUBLIC  # TorchFT's programs need none of it.
+
         if (stand_in := _stand_in_for(name)) is not None:
-            source = importlib.import_module(stand_in)
-            vars(module).update({each: getattr(source, each) for each in source.__all__})
+            names = vars(importlib.import_module(stand_in))
+            vars(module).update({key: names[key] for key in names if not key.startswith("_")})
+            vars(module).update({**PUBLIC.get(stand_in, {}), **PRIVATE.get(stand_in, {})})
         elif (feature := _feature_of(name)) is not None:
             left_out(feature)
         elif name not in _EMPTY_PACKAGES:
-            sys.modules[name] = importlib.import_module(_public_name(name))
+            sys.modules[name] = public = importlib.import_module(_public_name(name))
+            vars(public).update(PUBLIC.get(public.__name__, {}))
 
 
 def _public_name(name: str) -> str:
@@ -73,9 +92,7 @@ def _public_name(name: str) -> str:
 
 
 def _stand_in_for(name: str) -> str | None:
-    if name == "monarch.tools.network":
-        return "roost.spmd"
-    return _PRIVATE.get(name.rpartition(".")[0])
+    return _SINGLE.get(name) or _PRIVATE.get(name) or _PRIVATE.get(name.rpartition(".")[0])
 
 
 def _feature_of(name: str) -> str | None:
