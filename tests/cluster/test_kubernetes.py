@@ -2,12 +2,14 @@
 
 import base64
 import codecs
+import collections
 import contextlib
 import json
 import os
 import pickle
 import re
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -171,6 +173,51 @@ def test_the_users_own_pods_are_found_by_label_and_left_alone(tmp_path, space):
     space.kubectl("delete", "pods", "--all", "--wait=false")
 
 
+def test_a_launch_waits_for_a_quota_an_image_and_a_secret(space):
+    def wait_for_reason(text):
+        poll(lambda: re.search(text, job._roll().reason), text)
+
+    over_quota(space)
+    image = f"localhost/{space.name}:1"
+    job = space.job(pod_template=template(image=image, envFrom=[{"secretRef": {"name": "late"}}]))
+    job.apply()
+    wait_for_reason("exceeded quota")
+    space.kubectl("delete", "quota", "small")
+    wait_for_reason("ErrImagePull|ImagePullBackOff")
+    subprocess.run(["ctr", "-n", "k8s.io", "images", "tag", IMAGE, image], check=True)
+    wait_for_reason('CreateContainerConfigError: secret "late" not found')
+    space.kubectl("create", "secret", "generic", "late")
+    assert job.state(None).hosts.sizes == {"hosts": 1}
+    job.kill()
+
+
+def test_a_launch_outlasts_a_busy_server_and_lost_answers(tmp_path, space, monkeypatch, capsys):
+    usual, seen = client.rest.RESTClientObject.request, collections.Counter()
+
+    def request(self, method, url, **options):
+        seen[self, method, url] += 1
+        if (count := seen[self, method, url]) == 1 or is_swamped:
+            raise client.ApiException(429, "Too many requests")
+        answer = usual(self, method, url, **options)
+        if (method, count) == ("POST", 2):
+            raise ConnectionResetError
+        return answer
+
+    monkeypatch.setattr(client.rest.RESTClientObject, "request", request)
+    is_swamped, jobs = False, [space.job(), space.job()]
+    for job in jobs:  # The second finds the first in the cache.
+        assert job.state(tmp_path / "cache").hosts.sizes == {"hosts": 1}
+    assert len(space.get("jobs")) == 1
+    assert re.search("trying again for up to .* Too many requests", capsys.readouterr().err)
+
+    is_swamped = True
+    with pytest.raises(JobError, match=r"after 0\.1 s, .*Too many requests"):
+        space.job(timeout=0.1).apply()
+    is_swamped = False
+    jobs[0].kill()
+    assert space.leftovers() == []
+
+
 @pytest.mark.usefixtures("failures")  # Starts them, to use the time that this spends waiting.
 def test_hosts_are_replaced_and_the_job_goes_away_with_the_last(space, monkeypatch):
     monkeypatch.setattr(_kubernetes_manifests, "LINGER_SECONDS", 1)
@@ -292,7 +339,8 @@ def failures(tmp_path_factory):
         return str(raised.value), space.leftovers()
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(FAILURES)) as pool:
-        patch.setattr(_kubernetes_roll, "PULL_SECONDS", 0)
+        patch.setattr(_kubernetes_roll, "HELD_UP_SECONDS", 0)
+        patch.setattr(_kubernetes_roll, "CRASHES", 2)
         yield {reason: pool.submit(launch, make_job) for reason, make_job in FAILURES.items()}
 
 

@@ -99,7 +99,7 @@ class Tenancy:
         reminder = threading.Timer(_QUIET_SECONDS, say, [note])
         reminder.start()
         try:
-            troubles = reach_all(self.job, listed, patience)
+            troubles = self.job._patiently(lambda: reach_all(self.job, listed, patience))
         finally:
             reminder.cancel()
         self._remember()

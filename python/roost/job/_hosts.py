@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from roost import _core
 from roost.actor import HostMesh, SupervisionError
@@ -22,11 +23,18 @@ from roost.job._trait import JobState, JobTrait
 
 MAX_HOSTS = 1 << 16
 
+_T = TypeVar("_T")
+
+_BUSY_SECONDS = 600
 _QUIET_SECONDS = 10
 # For hosts that end with their controller, in case that never comes.
 _FIRST_CONTACT_SECONDS = 600
 
 _given_out: weakref.WeakKeyDictionary[HostsJob, list[HostMesh]] = weakref.WeakKeyDictionary()
+
+
+class Busy(ConnectionError):
+    """A scheduler that is there cannot answer for now."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +116,22 @@ class HostsJob(JobTrait):
             raise ValueError(f"{name} cannot have {count!r} hosts; a job has 1 to {MAX_HOSTS:,}")
         self._meshes[name] = count
 
+    def _patiently(self, call: Callable[[], _T]) -> _T:
+        """For a call without which the launch would end."""
+        patience = min(self._start_timeout or math.inf, _BUSY_SECONDS)
+        deadline, pause, told = time.monotonic() + patience, 0.25, ""
+        while True:
+            try:
+                return call()
+            except Busy as error:
+                if time.monotonic() > deadline:
+                    raise Busy(f"after {patience:g} s, {error}") from None
+                if str(error) != told:
+                    told = str(error)
+                    note = f"roost: trying again for up to {patience:g} s: {error}"
+                    print(note, file=sys.stderr, flush=True)
+            time.sleep(pause := min(2 * pause, 15))
+
     def _host_command(self, python: str, *flags: str) -> list[str]:
         once = ["--once", str(_FIRST_CONTACT_SECONDS)] if self._terms.once else []
         return [python, "-m", "roost", "host", *flags, *once]
@@ -118,7 +142,7 @@ class HostsJob(JobTrait):
         if (list(spec._meshes.items()), spec._spec()) != (list(self._meshes.items()), self._spec()):
             return False
         try:
-            self._roll()
+            spec._patiently(self._roll)
         except JobError:
             return False
         return True
@@ -163,7 +187,7 @@ class HostsJob(JobTrait):
     def _state(self) -> JobState:
         if not self._meshes:
             raise ValueError("the job has no mesh")
-        hosts, token = iter(self._await_hosts()), _core.Token(self._token())
+        hosts, token = iter(self._await_hosts()), _core.Token(self._patiently(self._token))
         groups = {name: list(itertools.islice(hosts, n)) for name, n in self._meshes.items()}
         reaching = {name: reach(group, token, name) for name, group in groups.items()}
         try:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from roost.job._hosts import JobError
+from roost.job._hosts import Busy, JobError
 
 Object = dict[str, Any]
 
@@ -45,11 +45,13 @@ def failure(status: int, body: str | bytes | None) -> Exception:
     """What to raise for an answer that is no success."""
     text = body.decode(errors="replace") if isinstance(body, bytes) else body or ""
     try:
-        message = json.loads(text)["message"]
+        answer = json.loads(text)
+        message, reason = answer["message"], answer.get("reason")
     except (ValueError, KeyError, TypeError):
-        message = f"status {status} {text[:500]}".strip()
-    if status in (0, 408, 429) or status >= 500:
-        return ConnectionError(f"the Kubernetes API server failed: {message}")
+        message, reason = f"status {status} {text[:500]}".strip(), None
+    # Two requests that count against one quota can conflict.
+    if status in (408, 429) or status >= 500 or reason == "Conflict":
+        return Busy(f"the Kubernetes API server failed: {message}")
     return Refusal(status, message)
 
 
@@ -81,6 +83,7 @@ class Api:
             problem = getattr(error, "problem", None) or error
             raise JobError(f"cannot log in to Kubernetes with {source}: {problem}") from None
         self._client = self._kubernetes.client.ApiClient(self.configuration).rest_client
+        self._has_answered = False  # Until then, the address may simply be wrong.
 
     def _log_in(self, place: Place, files: str) -> Place:
         config = self._kubernetes.config
@@ -110,8 +113,19 @@ class Api:
         return self._request("GET", self.url(kind, **selectors))["items"] or []
 
     def create(self, kind: str, manifest: Object) -> Object:
-        # Without this, the server drops a misspelt field of a template with a mere warning.
-        return self._request("POST", self.url(kind, fieldValidation="Strict"), manifest)
+        """May be repeated: the server may have made the object, though its answer was lost."""
+        try:
+            # Without this, the server drops a misspelt field of a template with a mere warning.
+            return self._request("POST", self.url(kind, fieldValidation="Strict"), manifest)
+        except Refusal as refusal:
+            if refusal.status != 409:
+                raise
+            name = manifest["metadata"]["name"]
+            if kind == "secrets":  # The role may not list these, and may only list the others.
+                return self.get(kind, name)
+            if not (found := self.find(kind, fieldSelector=f"metadata.name={name}")):
+                raise
+            return found[0]
 
     def amend(self, kind: str, name: str, **metadata: object) -> None:
         self._request("PATCH", self.url(kind, name), {"metadata": metadata})
@@ -136,9 +150,11 @@ class Api:
         except self._kubernetes.client.ApiException as error:
             status, data = error.status, error.body or error.reason
         except (from_extra("urllib3").exceptions.HTTPError, OSError) as error:
-            raise ConnectionError(
-                f"cannot reach Kubernetes at {self.configuration.host}: {error}"
-            ) from None
+            status, data = 0, str(error)
+        if not status:
+            kind = Busy if self._has_answered else ConnectionError
+            raise kind(f"cannot reach Kubernetes at {self.configuration.host}: {data}")
+        self._has_answered = True
         if not 200 <= status < 300:
             raise failure(status, data)
         try:

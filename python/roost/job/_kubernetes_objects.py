@@ -8,7 +8,8 @@ from __future__ import annotations
 import base64
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from roost.job._hosts import JobError
 from roost.job._kubernetes_api import Api, Object, Refusal
@@ -24,11 +25,17 @@ class Objects:
         self._api, self._name, self._meshes = api, name, meshes
         self._selector = f"{JOB_LABEL}={name}"
 
-    def create(self, token: bytes, jobs: Sequence[Object]) -> None:
+    def create(
+        self,
+        token: bytes,
+        jobs: Sequence[Object],
+        patiently: Callable[[Callable[[], object]], object],
+    ) -> None:
+        secret = secret_manifest(self._name, token.decode())
         try:
-            self._api.create("secrets", secret_manifest(self._name, token.decode()))
+            patiently(partial(self._api.create, "secrets", secret))
             for job in jobs:
-                self.submit(job)
+                patiently(partial(self.submit, job))
         except BaseException as error:
             with contextlib.suppress(JobError, ConnectionError):
                 self._delete_all(grace=1)  # Fails at once if the server is out of reach.

@@ -9,8 +9,7 @@ from roost.job._kubernetes_manifests import GENERATION_LABEL, MESH_LABEL, RANK_L
 
 FAILURE_COUNT = "batch.kubernetes.io/job-index-failure-count"
 _INDEX = "batch.kubernetes.io/job-completion-index"
-_PULLING = ("ErrImagePull", "ImagePullBackOff")
-_MISTAKEN = ("InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
+_MISTAKEN = ("InvalidImageName", "ErrImageNeverPull")
 _STARTING = (None, "ContainerCreating", "PodInitializing")
 
 
@@ -35,14 +34,17 @@ class Pod:
         self.is_up = self.is_live and is_ready and self.ip is not None
 
     @property
-    def cannot_pull(self) -> bool:
-        return any(state.get("reason") in _PULLING for state in self._states("waiting"))
+    def is_mistaken(self) -> bool:
+        """Whether its template can never work."""
+        return any(state.get("reason") in _MISTAKEN for state in self._states("waiting"))
 
     @property
-    def is_broken(self) -> bool:
-        """Whether another pod of the same template would fare no better."""
-        if any(state.get("reason") in _MISTAKEN for state in self._states("waiting")):
-            return True
+    def is_held_up(self) -> bool:
+        """By what the kubelet tries again, such as a failed pull or a Secret that is missing."""
+        return any(state.get("reason") not in _STARTING for state in self._states("waiting"))
+
+    @property
+    def has_crashed(self) -> bool:
         # Above 128 it was a signal; 128 is a command that could not be started.
         return not self.is_leaving and any(
             0 < state["exitCode"] <= 128 for state in self._states("terminated")

@@ -16,10 +16,14 @@ from roost.job._kubernetes_api import Api, Object, Refusal
 from roost.job._kubernetes_forward import Forward, open_tunnel
 from roost.job._kubernetes_pods import Pod, Slot, ending_of, last_warning
 
-# Time for three tries, since a registry may fail only for a moment.
-PULL_SECONDS = 45
+# A kubelet's pauses between tries grow to 5 minutes, and a pod shows the last failure for all of
+# the next pull, which may be of many gigabytes.
+HELD_UP_SECONDS = 1800
+CRASHES = 3  # Of one rank. A single one may be the node's fault, or an init container's bad luck.
 _REASONS_SHOWN = 3
 _REFUSED = re.compile("forbidden|invalid|denied")
+# Other pods end and free the quota, and a new namespace gets its accounts a moment later.
+_REFUSED_FOR_NOW = re.compile("exceeded quota|status unknown for quota|looking up service account")
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class RollCall:
         self._forwards: dict[str, Forward] = {}
         self._may_forward = False
         self._has_started: set[str] = set()
-        self._cannot_pull_since: dict[str, float] = {}
+        self._held_up_since: dict[str, float] = {}
 
     def forget_listed(self) -> None:
         """So that only pods that are ready, and not leaving, are listed next."""
@@ -139,7 +143,7 @@ class RollCall:
             if pod is not None:
                 subject = f"pod {pod.name}"
                 reason = pod.trouble() or last_warning(warnings(), pod.name)
-                is_hopeless = mesh not in self._has_started and self._is_hopeless(pod, mesh)
+                is_hopeless = mesh not in self._has_started and self._is_hopeless(pod, slot, mesh)
             elif slot.job is not None:
                 name, status = slot.job["metadata"]["name"], slot.job.get("status", {})
                 subject = f"Job {name}"
@@ -147,6 +151,8 @@ class RollCall:
                 reason = reason or last_warning(warnings(), name)
                 # A quota or a policy refuses the pods, and they are not mere replacements.
                 is_hopeless = not status.get("failed") and bool(_REFUSED.search(reason))
+                if is_hopeless and _REFUSED_FOR_NOW.search(reason):
+                    is_hopeless = self._has_waited_enough(name)
             else:
                 subject, reason, is_hopeless = f"rank {rank} of {mesh}", "has no pod", False
             is_first_start = slot.job is not None and slot.generation == 0 and not was_whole
@@ -157,8 +163,11 @@ class RollCall:
         shown = list(reasons.items())[:_REASONS_SHOWN]
         return "; ".join(f"{subject}: {reason}" for reason, subject in shown)
 
-    def _is_hopeless(self, pod: Pod, mesh: str) -> bool:
-        if pod.cannot_pull:
-            since = self._cannot_pull_since.setdefault(mesh, time.monotonic())
-            return time.monotonic() - since >= PULL_SECONDS
-        return pod.is_broken
+    def _is_hopeless(self, pod: Pod, slot: Slot, mesh: str) -> bool:
+        if pod.has_crashed:
+            return sum(each.has_crashed for each in slot.pods) >= CRASHES
+        return pod.is_mistaken or (pod.is_held_up and self._has_waited_enough(mesh))
+
+    def _has_waited_enough(self, name: str) -> bool:
+        now = time.monotonic()
+        return now - self._held_up_since.setdefault(name, now) >= HELD_UP_SECONDS

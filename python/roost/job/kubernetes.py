@@ -150,7 +150,8 @@ class KubernetesJob(HostsJob):
         if self._own:
             # A job has one token, and pods that the user runs have theirs already.
             token = new_token() if self._own == self._pods else user_token()
-            self._objects().create(token, [self._manifest(mesh) for mesh in self._own])
+            manifests = [self._manifest(mesh) for mesh in self._own]
+            self._objects().create(token, manifests, self._patiently)
         else:
             self._connected()
 
