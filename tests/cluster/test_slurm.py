@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import shlex
+import shutil
 import signal
 import stat
 import subprocess
@@ -21,7 +22,7 @@ from roost.job import JobError, _slurm_replacing, job_load
 from roost.job._hosts import Terms
 from roost.job._slurm_options import SbatchOptions
 from roost.job.slurm import SlurmJob
-from support import PATIENCE, Job, is_running, wait_for
+from support import PATIENCE, FollowedLog, Job, is_running, kill_at_once, wait_for
 
 pytestmark = pytest.mark.skipif("SLURM_RIG" not in os.environ, reason="needs slurm.sh")
 
@@ -81,6 +82,14 @@ def with_startup_code(folder, code):
     (folder / "site").mkdir()
     (folder / "site/sitecustomize.py").write_text(code)
     return f"--export=ALL,PYTHONPATH={folder / 'site'}"
+
+
+def replace_command(name, script, monkeypatch):
+    """With a shell script, in which $usual is the real one."""
+    (path := Path("bin", name).absolute()).parent.mkdir()
+    path.write_text(f"#!/bin/sh\nusual={shutil.which(name)}\n{script}\n")
+    path.chmod(0o755)
+    monkeypatch.setenv("PATH", str(path.parent), prepend=os.pathsep)
 
 
 def nodes_in(answer):
@@ -158,6 +167,7 @@ def test_a_job_is_launched_once_and_found_again_and_text_stays_text(tmp_path):
     path = program(folder, arguments + ", time_limit='5'")
     variables = {**os.environ, "TEXT": HOSTILE, "SQUEUE_PARTITION": "urgent"}
     (tmp_path / "greeting").write_text("echo Welcome")
+    variables["SLURM_OOM_KILL_STEP"] = "1"  # As a batch job has it where OOMKillStep is set.
     variables["BASH_ENV"] = str(tmp_path / "greeting")
 
     first = json.loads(run(sys.executable, path, cwd=folder, env=variables))
@@ -165,6 +175,7 @@ def test_a_job_is_launched_once_and_found_again_and_text_stays_text(tmp_path):
     for host in first["a"] + first["b"]:
         assert (host["TEXT"], host["folder"]) == (HOSTILE, str(folder))
         assert (host["CUDA_VISIBLE_DEVICES"], host["SLURM_CPUS_ON_NODE"]) == ("0,1", "4")
+        assert host["SLURM_OOM_KILL_STEP"] == "0"
     [job] = queue()
     assert of_job(job, "Name") == of_job(job, "Comment") == HOSTILE
     assert of_job(job, "TimeLimit") == "9:00"
@@ -189,7 +200,9 @@ def test_a_job_is_launched_once_and_found_again_and_text_stays_text(tmp_path):
     assert not [*tmp_path.rglob("pwned"), *tmp_path.rglob("token")]
 
 
-def test_inside_an_allocation_only_steps_are_started_and_ended(tmp_path):
+def test_inside_an_allocation_only_steps_are_started_and_ended(tmp_path, monkeypatch):
+    fails_once = 'mkdir asked 2>/dev/null || exec "$usual" "$@"; echo Socket timed out; exit 1'
+    replace_command("squeue", fails_once, monkeypatch)
     then = """
 import subprocess
 assert subprocess.check_output(["squeue", "-h", "-o%i"]).split() == [os.environb[b"SLURM_JOB_ID"]]
@@ -346,6 +359,23 @@ def test_a_further_job_that_gives_no_host_is_followed_by_another(tmp_path, monke
     assert re.search(r"in place of n2: SLURM job \d+ is FAILED", capsys.readouterr().err)
 
 
+def test_a_silent_host_is_killed_without_the_slurmstepd_that_cgroup_v2_lists(monkeypatch):
+    # A real one waits for the other nodes only in a step that has more of them than the rig.
+    Path("slurmstepd").symlink_to(shutil.which("cat"))
+    with subprocess.Popen(["./slurmstepd"], stdin=subprocess.PIPE) as stepd:
+        script = f'"$usual" "$@" || exit; [ $1 != listpids ] || echo {stepd.pid} 1 0 - -'
+        replace_command("scontrol", script, monkeypatch)
+        with launched(2, Terms(once=True)) as job:
+            silent, other = job._await_hosts()
+            frozen = host_process("n1")
+            frozen.suspend()
+            job._replace(silent, avoid=False)
+            new, still = job._await_hosts()
+            assert (new.name, still) == ("n1", other)
+            assert not is_running(frozen.pid)
+            assert stepd.poll() is None
+
+
 def test_a_lost_host_comes_back_on_its_node_or_in_a_further_job():
     options = ["--nodelist=n[1-2]", "-x", "n3", "--gpus=4"]
     with launched(2, Terms(once=True), slurm_args=options) as job:
@@ -468,7 +498,7 @@ def test_training_in_the_users_own_batch_job_outlives_the_time_limit(tmp_path):
     alert = with_startup_code(  # So that the keeper soon sees a change of the limit.
         tmp_path,
         "import sys\nif '_slurm_keeper' in str(sys.orig_argv):\n"
-        "    import roost.job._slurm_keeper as keeper; keeper._CLOCK_SECONDS = 0.5",
+        "    import roost.job._slurm_time_limit as limit; limit._CLOCK_SECONDS = 0.5",
     )
     # The last task of an array has the array's own number.
     script = f"[ $SLURM_JOB_ID = $SLURM_ARRAY_JOB_ID ] && exec {shlex.join(command)}; sleep 600"
@@ -495,6 +525,44 @@ def test_training_in_the_users_own_batch_job_outlives_the_time_limit(tmp_path):
     (tmp_path / "orders/stop").touch()
     poll(lambda: not queue(), "the job ended")
     assert (of_job(own, "State"), of_job(own, "RestartCnt")) == ("COMPLETED", "1")
+    history = history_in(tmp_path)
+    assert history == alone(history)
+
+
+def test_a_signal_for_the_users_batch_script_costs_no_step_even_without_exec(tmp_path):
+    """With cgroups, SLURM signals the script alone, and kills all that is below it once it ends."""
+    (tmp_path / "orders").mkdir()
+    command = [sys.executable, "-m", "roost", "run", "--on", "slurm", "--replicas", "1"]
+    command += [
+        "--silence-timeout",
+        "60",
+        "--checkpoint-every",
+        "99999",
+        "--out",
+        "run",
+        str(SCRIPT),
+    ]
+    line = shlex.join(command)
+    script = f'echo $$ >pid; [ "$SLURM_RESTART_COUNT" ] || exec {line}; {line} || sleep 600'
+    number = run("sbatch", "--parsable", "--requeue", f"--wrap={script}").strip()
+    log = FollowedLog(tmp_path / "run/events.jsonl")
+
+    def wait_for_steps_after(resumes):
+        poll(lambda: len(log.read()["resumed"]) == resumes, "it resumed")
+        taken = len(log.read()["step"])
+        poll(lambda: log.read()["step"][taken + 2 :], "steps")
+
+    wait_for_steps_after(0)
+    run("scancel", "--batch", "--signal=USR1", number)
+    wait_for_steps_after(1)
+    shell = psutil.Process(int(Path("pid").read_text()))
+    kill_at_once(process.pid for process in shell.children(recursive=True))
+    run("scontrol", "requeue", number)
+    wait_for_steps_after(2)
+    (tmp_path / "orders/stop").touch()
+    poll(lambda: not queue(), "the job ended")
+    steps = [event["step"] for event in log.read()["step"]]
+    assert len(steps) == len(set(steps))
     history = history_in(tmp_path)
     assert history == alone(history)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from roost.job._hosts import JobError
+from roost.job._hosts import Busy, JobError
 
 _PATIENCE_SECONDS = 90
 _FIELDS = (
@@ -128,7 +128,7 @@ class Slurm:
     def _squeue(self, *arguments: str) -> list[str]:
         done = self._run("squeue", "--noheader", *arguments)
         if done.returncode and "Invalid job id" not in done.stderr:
-            raise ConnectionError(_complaint(done))
+            raise Busy(_complaint(done))
         return done.stdout.splitlines()
 
     def _run(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -176,7 +176,7 @@ def _run(command: Sequence[str], folder: Path | None = None) -> subprocess.Compl
             timeout=_PATIENCE_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise ConnectionError(f"{command[0]} did not end within {_PATIENCE_SECONDS} s") from None
+        raise Busy(f"{command[0]} did not end within {_PATIENCE_SECONDS} s") from None
     except OSError as error:
         # This says nothing of the job, which may be going on.
         if error.filename != command[0]:

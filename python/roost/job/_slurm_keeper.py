@@ -14,13 +14,12 @@ from pathlib import Path
 
 from roost.job._slurm_commands import Slurm, environment, warn
 from roost.job._slurm_folder import JobFolder, Note, is_under_notice
-from roost.job._slurm_task import srun, wrapper
+from roost.job._slurm_task import STEP_VARIABLES, srun, wrapper
+from roost.job._slurm_time_limit import MAX_MARGIN_SECONDS, TimeLimit
 
 PROGRAM = "from roost.job._slurm_keeper import main; main()"
 FOLDER_VARIABLE = "ROOST_SLURM_FOLDER"
 
-_MAX_MARGIN_SECONDS = 300
-_CLOCK_SECONDS = 60  # The limit may be changed.
 _REPEAT_SECONDS = 2
 # How long an allocation without hosts waits for the launcher's request for one, or for a requeue.
 _REPLACE_SECONDS = 5
@@ -36,17 +35,15 @@ class Keeper:
         self._steps: dict[Note, subprocess.Popen[bytes]] = {}
         self._companion: subprocess.Popen[bytes] | None = None
         """The client script, or the command for after a requeue."""
-        self._grace: float | None = None
         self._has_notice = False
-        self._notice_at = self._idle_until = math.inf
-        self._clock_read_at = self._notice_sent_at = -math.inf
+        self._idle_until, self._notice_sent_at = math.inf, -math.inf
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGURG):
             signal.signal(number, self._take_notice)
+        self._limit = TimeLimit(self._job, self._plan.margin_seconds)
 
     def run(self) -> int:
         """Returns the exit status of the job."""
         try:
-            self._read_clock()
             self._start_step(self._began, self._slot)
             self._start_companion()
             self._keep()
@@ -69,10 +66,10 @@ class Keeper:
         overdue_at = math.inf
         while self._folder.token.exists() and (self._has_companion() or not self._plan.client):
             now, notes = time.monotonic(), self._notes()
-            if self._has_notice or self._time_is_up() or is_under_notice(self._job, notes):
+            if self._has_notice or self._limit.is_near() or is_under_notice(self._job, notes):
                 self._give_notice(notes)
                 # A frozen host must not hold up the requeue.
-                overdue_at = min(overdue_at, now + (self._grace or _MAX_MARGIN_SECONDS) + 1)
+                overdue_at = min(overdue_at, now + (self._grace or MAX_MARGIN_SECONDS) + 1)
             else:
                 self._start_again(notes)
             if self._has_steps() and now < overdue_at:
@@ -111,27 +108,10 @@ class Keeper:
                 return (status.state, status.restarts) == ("RUNNING", self._generation)
         return True
 
-    def _time_is_up(self) -> bool:
-        if time.monotonic() > min(self._notice_at, self._clock_read_at + _CLOCK_SECONDS):
-            self._read_clock()
-        return time.monotonic() > self._notice_at
-
-    def _read_clock(self) -> None:
-        """SLURM's own --signal may be a minute early, and is set before the limit is known."""
-        self._clock_read_at = time.monotonic()
-        try:
-            status = self._slurm.status(self._job)
-        except ConnectionError as error:
-            warn(f"cannot read the time limit: {error}")
-            return
-        if status.limit_seconds is None:
-            self._notice_at = math.inf
-            return
-        margin = self._plan.margin_seconds
-        if margin is None:
-            margin = min(_MAX_MARGIN_SECONDS, status.limit_seconds // 4)
-        self._notice_at = self._clock_read_at + (status.seconds_left or 0) - margin
-        self._grace = 0.8 * margin
+    @property
+    def _grace(self) -> float | None:
+        margin = self._limit.margin_seconds
+        return None if margin is None else 0.8 * margin
 
     def _take_notice(self, *_: object) -> None:
         self._has_notice = True
@@ -175,7 +155,7 @@ class Keeper:
         with (self._folder.path / self._began.name).open("ab") as troubles:
             self._steps[note] = subprocess.Popen(
                 command,
-                env=environment(),
+                env={**environment(), **STEP_VARIABLES},
                 stdin=subprocess.DEVNULL,
                 stdout=troubles if note == self._began else sys.stderr,
             )

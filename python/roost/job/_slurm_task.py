@@ -7,9 +7,14 @@ import re
 
 from roost.job._slurm_folder import TROUBLE, JobFolder
 
+# With OOMKillStep, one trainer that runs out of memory would end the hosts of all nodes. This is
+# --oom-kill-step=0, in the form that an srun from before 24.11 ignores.
+STEP_VARIABLES = {"SLURM_OOM_KILL_STEP": "0"}
+
 # Around each host. Its standard output is for what kept the host from starting.
-# SLURM sends a signal to every process of a step, so Roost's notice is one that others ignore: URG.
-# For the same reason scancel cannot end a silent host, which may share its step with the others.
+# SLURM may signal every process of a step, so Roost's notice is one that others ignore: URG.
+# scancel cannot end a silent host, which may share its step with the others. Under cgroup v2,
+# listpids also gives the step's slurmstepd, which may wait a minute for the other nodes to end.
 _SCRIPT = """
 folder=$1 job=$2 node=$SLURMD_NODENAME mark=$4
 name=$job,${3:-$SLURM_PROCID},$SLURM_STEP_ID,$node
@@ -18,12 +23,17 @@ if [ ! -d "$folder" ]; then
   echo "$mark $node cannot see $folder; work in a folder that all nodes share"
   exit 1
 fi
+own_pids() {
+  scontrol listpids "$1" "$node" | while read -r pid _; do
+    read -r program <"/proc/$pid/comm" && [ "$program" != slurmstepd ] &&
+      kill -0 "$pid" && echo "$pid"
+  done
+} 2>/dev/null
 for note in "$folder/silent,$job",*,"$node"; do
   [ -e "$note" ] || continue
   step=${note%,*} tries=0
   step=$SLURM_JOB_ID.${step##*,}
-  while pids=$(scontrol listpids "$step" "$node" 2>/dev/null | awk '$1 + 0 > 0 {print $1}')
-    [ -n "$pids" ]; do
+  while pids=$(own_pids "$step"); [ -n "$pids" ]; do
     if ((++tries > 150)); then
       echo "$mark the lost host on $node does not end"
       exit 1

@@ -6,6 +6,7 @@ import contextlib
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -198,7 +199,7 @@ class SlurmJob(HostsJob):
 
     def _borrow(self, job: int, folder: JobFolder) -> None:
         try:
-            status = Slurm().status(job)
+            status = self._patiently(lambda: Slurm().status(job))
         except ConnectionError as error:
             raise JobError(str(error)) from None
         if status.state != "RUNNING":
@@ -223,6 +224,8 @@ class SlurmJob(HostsJob):
             deadline = time.monotonic() + _KEEPER_START_SECONDS
             while keeper.poll() is None and not folder.notes() and time.monotonic() < deadline:
                 time.sleep(0.02)
+            if self._terms != Terms():
+                _pass_notices_to(keeper)
             del keeper
         if not folder.notes():
             raise JobError(f"the hosts of SLURM job {job} could not be started; see {log}")
@@ -263,6 +266,12 @@ class SlurmJob(HostsJob):
     def _kill(self) -> None:
         if self._allocation is not None:
             self._allocation.kill()
+
+
+def _pass_notices_to(keeper: subprocess.Popen[bytes]) -> None:
+    """With --signal=B:..., only the batch script gets them, and that has become this process."""
+    for number in (signal.SIGUSR1, signal.SIGURG):
+        signal.signal(number, lambda *_: keeper.send_signal(signal.SIGURG))
 
 
 def job_for(where: Whereabouts, hosts: int, folder: Path) -> HostsJob:
