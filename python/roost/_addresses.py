@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import ipaddress
 import re
 import socket
 from collections.abc import Iterable
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from roost import _core
@@ -48,17 +51,44 @@ def listed_hosts(values: Iterable[str]) -> list[str]:
 
 
 def numeric_host(host: str) -> str:
-    """By IPv4 if the name has both kinds."""
+    """Not loopback if the name has another address, and by IPv4 if it has both kinds."""
     try:
         found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise ValueError(f"cannot find the host {host!r}: {error}") from None
-    return str(min(found, key=lambda entry: entry[0])[4][0])
+    return min((str(entry[4][0]) for entry in found), key=lambda ip: (_is_loopback(ip), ":" in ip))
+
+
+def network_host(host: str, peers: Iterable[str] = ()) -> str:
+    """Like `numeric_host`, for an address that other machines are to use, such as those peers.
+
+    Debian maps a machine's own name to 127.0.1.1. This gives the address from which the machine
+    reaches a peer, or else the one on its default route.
+    """
+    if not is_own_name_on_loopback(host):
+        return numeric_host(host)
+    for peer in peers:
+        with contextlib.suppress(ValueError, OSError):
+            if not _is_loopback(ip := numeric_host(peer)):
+                return split_address(own_address_towards(join_address(ip, HOST_PORT)))[0]
+    routes = map(str.split, Path("/proc/net/route").read_text().splitlines())
+    outward = [interface for interface, target, *_ in routes if target == "00000000"]
+    ranked = [
+        (_is_loopback(ip), interface not in outward, ":" in ip, index, ip)
+        for index, (interface, ip) in enumerate(_core.interfaces())
+    ]
+    return min(ranked)[-1]
+
+
+def is_own_name_on_loopback(host: str) -> bool:
+    """Whoever writes `localhost` or a number means loopback. Whoever writes this name does not."""
+    name, own = (each.lower().partition(".")[0] for each in (host, socket.gethostname()))
+    return name == own != "localhost" and _is_loopback(numeric_host(host))
 
 
 def lighthouse_address(address: str) -> str:
     host, port = split_address(address)
-    return join_address(numeric_host(host), port)
+    return join_address(network_host(host), port)
 
 
 def address_of_interface(name: str, prefer_ipv6: bool = False) -> str:
@@ -89,6 +119,10 @@ def own_address_towards(address: str) -> str:
     with socket.socket(_family_of(host), socket.SOCK_DGRAM) as way:
         way.connect((host, port))
         return join_address(way.getsockname()[0], 0)
+
+
+def _is_loopback(ip: str) -> bool:
+    return ipaddress.ip_address(ip).is_loopback
 
 
 def _family_of(host: str) -> socket.AddressFamily:

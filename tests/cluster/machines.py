@@ -117,6 +117,12 @@ class Machine(_Namespaces):
         assert self._keeper is not None, "the controller sees the real files"
         self.run("mount", "-t", "tmpfs", "tmpfs", folder)
 
+    def name_itself_as_debian_does(self, folder):
+        """To this machine alone, its name then leads to loopback."""
+        names = _HOSTS_FILE.read_text().replace(f"{self.ipv4} ", "127.0.1.1 ")
+        (own := folder / f"hosts-of-{self.name}").write_text(names)
+        self.run("mount", "--bind", own, _HOSTS_FILE)
+
     def path(self, path):
         """Where the test finds what this machine has at that absolute path."""
         return Path(f"/proc/{self.pid}/root{path}")

@@ -12,7 +12,7 @@ import psutil
 from machines import Network
 from workers import Workers, wait_for_step
 
-from obedience import SHARES, Run, history_in
+from obedience import SCRIPT, SHARES, Run, history_in
 from roost import _core
 from support import PATIENCE, Command, is_running, wait_for
 
@@ -194,3 +194,20 @@ def test_strangers_and_a_dead_controller_do_not_stop_a_detached_job(tmp_path):
         assert not (run.out / "work").exists()
         assert len(run.events("step")) == newest_step()
     assert_one_history(run)
+
+
+def test_replicas_meet_at_a_lighthouse_whose_machine_has_its_name_on_loopback(tmp_path):
+    env = {"XDG_CONFIG_HOME": str(tmp_path), "ROOST_LIGHTHOUSE": "m0"}
+    with Network(2) as network, contextlib.ExitStack() as stack:
+        first = network.machines[0]
+        first.name_itself_as_debian_does(tmp_path)
+        words = "-m", "roost", "lighthouse", "--bind", "m0", "--min-replicas", 2
+        stack.enter_context(first.command(tmp_path, *words, env=env))
+        wait_for(lambda: first.listens(29510), "the lighthouse listens")
+        replicas = [
+            stack.enter_context(each.command(tmp_path, SCRIPT, 3, env={**env, "ROOST_REPLICA": n}))
+            for n, each in zip("01", network.machines, strict=True)
+        ]
+        for replica in replicas:
+            replica.finish()
+    assert len(history_in(tmp_path)) == 3
