@@ -7,7 +7,8 @@ import tempfile
 
 import pytest
 
-from roost._launch.scratch import Scratch
+from roost._launch.scratch import Scratch, mirror_in
+from roost._launch.snapshot import Snapshot
 
 DIES_WHILE_REMOVING = """
 import itertools, os, sys
@@ -42,6 +43,25 @@ def test_the_next_job_finishes_a_removal_that_was_cut_short(tmp_path):
         Scratch().remove()
         assert not list(tmp_path.glob("*/*"))
     assert (ended.returncode, removals) == (0, 7)
+
+
+def test_what_a_program_saved_outlasts_its_mirror(tmp_path):
+    (script := tmp_path / "train.py").touch()
+    mirror = mirror_in((scratch := Scratch()).path)
+    Snapshot.take(script).copy_to(copy := mirror.from_hosts / "host")
+    mirror.model.mkdir()
+    for folder in (mirror.model, copy / tmp_path.relative_to("/")):
+        (folder / "weights").touch()
+    scratch.remove()
+    [kept] = tmp_path.glob("roost-*")
+    assert [path.name for path in kept.rglob("*") if path.is_file()] == ["weights", "weights"]
+
+
+def test_a_sweep_spares_the_mirror_of_another_host(tmp_path):
+    (theirs := tmp_path / "roost-mirror-theirs").mkdir()
+    (theirs / "claim").write_text("another-host")
+    Scratch().remove()
+    assert theirs.exists()
 
 
 def test_a_sweep_spares_what_is_in_use_and_what_is_not_a_mirror(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from roost import _core
-from roost._launch.display import say
 from roost._launch.events import Checkpointed, CheckpointTrouble
 from roost._launch.fingerprints import sampled_digest
 from roost._launch.journal import Entry
@@ -23,6 +23,7 @@ from roost._launch.stewards import JobMember
 from roost.actor import ActorError, Future, SupervisionError, endpoint
 
 if TYPE_CHECKING:
+    from roost._launch.host_actor import HostActor
     from roost._launch.job_actor import JobActor
 
 COPY_ERRORS = (OSError, ActorError, SupervisionError)
@@ -31,6 +32,9 @@ _BLOCK_BYTES = 4 << 20
 _BLOCKS_IN_FLIGHT = 3
 _ANSWER_SECONDS = 300
 _MAX_OFFERS = 256  # Their takers may have died.
+
+uncopied: dict[Path, str] = {}
+"""In the controller: why each result that a mirror has is not in the run folder."""
 
 
 def _files_at(path: Path, deep: bool) -> dict[str, Path]:
@@ -188,16 +192,23 @@ class Courier(JobMember):
         self._job.hear_brought.broadcast(entry._replace(message=message))
 
     @endpoint
-    def conclude(self, mirrors: Sequence[tuple[FileServer, RunFolder]]) -> None:
-        """Returns after all that was to be brought, and the model from whoever has saved it."""
+    def conclude(self, mirrors: Sequence[tuple[HostActor, RunFolder]]) -> None:
+        """Returns after all that was to be brought, and what the hosts have saved."""
         for host, mirror in mirrors:
-            try:
-                if not self._folder.model.exists():
-                    fetch(host, mirror.model, self._folder.model, self._folder.work)
-            except SupervisionError:
-                continue
-            except COPY_ERRORS as error:
-                say(f"warning: the model could not be copied to the run folder: {error}")
+            with contextlib.suppress(SupervisionError, TimeoutError):
+                for path in host.list_saved.call_one().get(_ANSWER_SECONDS):
+                    self._bring_saved(host, path, self._folder.root / path.relative_to(mirror.root))
+
+    def _bring_saved(self, host: HostActor, path: Path, target: Path) -> None:
+        uncopied[target] = f"{target.name} was still being copied from its host"
+        try:
+            if not target.exists():  # Another host may have saved the model too.
+                fetch(host, path, target, self._folder.work)
+        except COPY_ERRORS as error:
+            uncopied[target] = f"{target.name} stays on its host, in roost-saved-*, after {error}"
+        else:
+            del uncopied[target]
+            host.discard_saved.call_one(path).get(_ANSWER_SECONDS)
 
     def _bring_checkpoint(self, step: int, host: FileServer, mirror: RunFolder) -> None:
         folder = self._folder.checkpoints

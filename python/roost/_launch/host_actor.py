@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
+import shutil
 import socket
 import threading
 from pathlib import Path
@@ -12,7 +14,7 @@ from roost._addresses import address_of_interface, is_own, join_address, numeric
 from roost._launch.files import COPY_ERRORS, FileServer, fetch, fingerprint
 from roost._launch.plan import Plan
 from roost._launch.run_folder import RunFolder
-from roost._launch.scratch import Scratch
+from roost._launch.scratch import Scratch, mirror_in, saved_in
 from roost._launch.site import Site
 from roost._launch.stewards import Headquarters, Steward, own_host
 from roost._launch.tidings import Noticed, Ready, Unfit
@@ -57,6 +59,17 @@ class HostActor(Steward, FileServer):
             template = self._plan.trainer_template(self._result.site.gpus, slot=0)
             procs = own_host(self._plan).spawn_procs(name="warm-up", **template)
             procs.stop(timeout=_WARM_UP_SECONDS)
+
+    @endpoint
+    def list_saved(self) -> list[Path]:
+        """Once the job has finished, since it removes the copy of the script."""
+        return [] if self._scratch is None else saved_in(self._scratch.path)
+
+    @endpoint
+    def discard_saved(self, path: Path) -> None:
+        """The run folder has it."""
+        assert path.is_relative_to(mirror_in(self._own_scratch()).root)
+        shutil.rmtree(path, ignore_errors=True)
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         return True  # A trainer would meet the same, and tell.
@@ -111,7 +124,7 @@ class HostActor(Steward, FileServer):
                 "run folder that they share"
             )
         if is_mirror:
-            folder = RunFolder(str(self._own_scratch() / "run"))
+            folder = mirror_in(self._own_scratch())
             folder.make_parts()
             copies[plan.folder.root] = folder.root
         depot = self._headquarters.depot
@@ -128,8 +141,17 @@ class HostActor(Steward, FileServer):
                     fetch(depot, path, target, self._own_scratch(), deep=False)
                 finally:
                     self._is_fetching = False
-        gpus = plan.program.find_gpus()
-        return Site(socket.gethostname(), folder, is_mirror, copies, ip, listen, gpus)
+        gpus, code_copy = plan.program.find_gpus(), self._copy_code(folder, is_mirror)
+        return Site(socket.gethostname(), folder, is_mirror, copies, ip, listen, gpus, code_copy)
+
+    def _copy_code(self, folder: RunFolder, is_mirror: bool) -> Path | None:
+        code = self._plan.program.code
+        # A host that shares the run folder may share a script that has been removed since.
+        if code is None or os.access(code.main if is_mirror else code.home, os.R_OK):
+            return None
+        copy = folder.from_hosts.resolve() / f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        code.copy_to(copy)
+        return copy
 
     def _own_scratch(self) -> Path:
         if self._scratch is None:

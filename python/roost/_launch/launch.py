@@ -11,16 +11,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from roost._launch.code_log import CodeLog, record_additions
 from roost._launch.controller import Controller, Summary
 from roost._launch.display import say
 from roost._launch.endings import Detached, Interrupted, JobFailed
 from roost._launch.events import Event
+from roost._launch.files import uncopied
 from roost._launch.membership import Checkpoints, Directions, Rerun, new_run_id
 from roost._launch.output import ignore_failed_writes, relaying_pipes
 from roost._launch.plan import Plan, Program
 from roost._launch.probe import probe
 from roost._launch.run_folder import FORMAT, Earlier, EventLog, RunFolder
 from roost._launch.settings import JobSettings
+from roost._launch.snapshot import remove_copies
 from roost._launch.tenancy import Tenancy, job_for
 from roost._printable import printable
 from roost._private_files import save_pickle
@@ -48,13 +51,20 @@ class Launch:
         )
 
     def conclude(self, log: EventLog, summary: Summary) -> Results:
+        folder = self.plan.folder
         try:
+            if uncopied:
+                raise OSError("; ".join(uncopied.values()))
             results = self.results()
         except OSError as error:
             raise JobFailed(
                 f"The job took its last step, but its result is not in the run folder: {error}.\n"
                 "The same command resumes from the last checkpoint."
             ) from None
+        remove_copies(folder.from_hosts)
+        if folder.from_hosts.exists():
+            say(f"What the script saved beside itself on other hosts is in {folder.from_hosts}")
+        record_additions(log, folder, self.plan.program.code)
         log.write("run_finished", **asdict(summary), **results)
         return results
 
@@ -98,6 +108,7 @@ def run_job(
         Plan(run_id, settings, program, directions, folder, Path.cwd()), total_steps, results
     )
     probe(folder)
+    code_log = None if program.code is None else CodeLog(folder, program.code)
     log = folder.claim(earlier)
     tenancy = None if job is None else Tenancy(job, settings, folder)
     # Elsewhere the trainers do not inherit this command's output.
@@ -105,6 +116,8 @@ def run_job(
     with relay, in_charge(launch, log, tenancy):
         resolved = {**asdict(settings), "out": str(folder.path), "directory": str(Path.cwd())}
         log.write("run_started", format=FORMAT, run_id=run_id, **resolved, **recorded)
+        if code_log is not None:
+            code_log.record(log)
         prepare()
         if settings.detach:
             save_pickle(folder.launch_file, launch)
@@ -139,6 +152,7 @@ def in_charge(launch: Launch, log: EventLog, tenancy: Tenancy | None) -> Iterato
         is_decision = isinstance(error, JobFailed | Interrupted)
         goes_on = folder.deployment_file.exists() and not is_decision
         cause = str(error) if isinstance(error, Exception) else "interrupted"
+        record_additions(log, folder, launch.plan.program.code)
         log.write("detached" if goes_on else "run_stopped", cause=cause)
         comes_back = isinstance(error, Detached) and error.signal is None
         if goes_on:

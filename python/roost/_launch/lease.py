@@ -202,8 +202,11 @@ class Lease:
 
 def _machine() -> str:
     """Equal for processes that can look each other up by their pids."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {Path('/proc/self/ns/pid').readlink()} {os.geteuid()}"
+    return f"{boot_id()} {Path('/proc/self/ns/pid').readlink()} {os.geteuid()}"
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def _runs(record: _Record) -> bool:

@@ -12,6 +12,7 @@ from roost._gpus import Inventory, take_inventory
 from roost._launch.membership import Directions
 from roost._launch.run_folder import RunFolder
 from roost._launch.settings import JobSettings
+from roost._launch.snapshot import Snapshot
 
 _CHECKS_PER_SILENCE_TIMEOUT = 5
 
@@ -30,6 +31,7 @@ class Program:
     inputs: tuple[Path, ...] = ()
     """Files and flat folders, copied to the hosts that lack them. See `site.on_this_host`."""
     may_use_gpus: bool = True
+    code: Snapshot | None = None
 
     def find_gpus(self) -> Inventory:
         return take_inventory() if self.may_use_gpus else Inventory()

@@ -19,6 +19,7 @@ from typing import Any
 from roost._launch.lease import Lease, LeaseTaken
 from roost._launch.options import InputError, user_path
 from roost._launch.output import die
+from roost._launch.snapshot import remove_copies
 
 FORMAT = 1
 _NOT_FLAGS = {
@@ -55,6 +56,16 @@ class RunFolder:
         self.launch_file = self.work / "launch.pkl"
         self.job_file = self.work / "job.pkl"
         self.deployment_file = self.work / "deployment.pkl"
+
+    @property
+    def added_code(self) -> Path:
+        """What trainers have imported from outside the snapshot."""
+        return self.work / "code"
+
+    @property
+    def from_hosts(self) -> Path:
+        """A folder for each host that lacks the script: its copy, and what it saves beside that."""
+        return self.root / "from-hosts"
 
     def nearest_existing(self) -> Path:
         """The run folder, or the folder that it will be made in."""
@@ -145,6 +156,7 @@ class RunFolder:
 
     def tidy(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
+        remove_copies(self.from_hosts)
 
     def request(self, verb: str, count: int = 1) -> Path:
         """The request's file, which the controller removes when it takes it."""

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import importlib.machinery
 import importlib.util
+import io
 import runpy
 import sys
+import types
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from roost._launch.display import say
+from roost._launch.import_hook import ImportHook
 from roost._launch.launch import run_job
 from roost._launch.options import InputError
 from roost._launch.plan import Program
 from roost._launch.remote_control import clear_if_dead
 from roost._launch.run_folder import RunFolder
 from roost._launch.settings import JobSettings
-from roost._launch.site import on_this_host
+from roost._launch.site import own_site
+from roost._launch.snapshot import Snapshot
 from roost._launch.torchrun import torch_modules
 
 
@@ -39,20 +42,35 @@ class Script:
             raise InputError(
                 f"the script {self.script} is not a file; write `roost run [flags] script.py`"
             )
-        source = None if self.module else Path(self.script).absolute()
-        main = functools.partial(self._run_as_main, source)
-        return Program(main, torch_modules(settings), quiet, inputs=(source,) if source else ())
+        code = Snapshot.take(None if self.module else Path(self.script))
+        main = functools.partial(self._run_as_main, code)
+        return Program(main, (*torch_modules(settings), __name__), quiet, code=code)
 
-    def _run_as_main(self, source: Path | None) -> None:
+    def _run_as_main(self, code: Snapshot) -> None:
+        site = own_site()
+        ImportHook(code, site.folder.added_code, site.code_copy).install()
         sys.argv = [self.script, *self.arguments]
-        if source is None:
-            sys.path.insert(0, str(Path.cwd()))
+        home, script = (f"{site.code_copy or ''}{path}" for path in (code.home, code.main))
+        sys.path.insert(0, home)
+        if self.module:
             runpy.run_module(self.script, run_name="__main__", alter_sys=True)
+        elif code.main.suffix in (".pyc", ".pyz", ".zip"):
+            runpy.run_path(script, run_name="__main__")
         else:
-            here = on_this_host(source)
-            sys.path.insert(0, str(here.resolve().parent))
-            is_as_given = here == Path(self.script).absolute()
-            runpy.run_path(self.script if is_as_given else str(here), run_name="__main__")
+            _run_source(script)
+
+
+def _run_source(path: str) -> None:
+    """As Python does. Under runpy, `__file__` and `sys.argv[0]` could not differ."""
+    main, launcher = types.ModuleType("__main__"), sys.modules["__main__"]
+    main.__file__ = path
+    with io.open_code(path) as source:
+        code = compile(source.read(), path, "exec", dont_inherit=True)
+    sys.modules["__main__"] = main
+    try:
+        exec(code, vars(main))
+    finally:
+        sys.modules["__main__"] = launcher
 
 
 def run_script(settings: JobSettings, script: Script) -> None:
@@ -62,10 +80,5 @@ def run_script(settings: JobSettings, script: Script) -> None:
     if earlier is not None and earlier.finished:
         say(f"This run has finished already.\nRun folder: {folder.path}")
         return
-    source = b"" if script.module else Path(script.script).read_bytes()
-    recorded = {**asdict(script), "script_sha256": hashlib.sha256(source).hexdigest()}
-    # Not refused, since to mend a bug and go on is what checkpoints are for.
-    if earlier is not None and earlier.started.get("script_sha256") != recorded["script_sha256"]:
-        say(f"warning: {script.script} has been edited since this run began, which may alter it")
-    summary, _ = run_job(settings, program, folder, earlier, recorded=recorded)
+    summary, _ = run_job(settings, program, folder, earlier, recorded=asdict(script))
     say(f"{summary}\nRun folder: {folder.path}")

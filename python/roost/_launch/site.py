@@ -27,6 +27,8 @@ class Site:
     """At which the other hosts reach it."""
     listen: str = f"tcp://{LOOPBACK}:0"
     gpus: Inventory = field(default_factory=Inventory)
+    code_copy: Path | None = None
+    """Where it has the snapshot's files, if it lacks the script."""
 
     def locate(self, path: Path) -> Path:
         for original, copy in self.copies.items():
@@ -54,6 +56,11 @@ def settle_at(site: Site) -> None:
     global _own
     _own = site
     ignore_failed_writes()
+
+
+def own_site() -> Site:
+    assert _own is not None, "only a trainer has one"
+    return _own
 
 
 def on_this_host(path: Path) -> Path:

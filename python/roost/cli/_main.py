@@ -12,7 +12,8 @@ import click
 from roost import RoostError
 from roost._compat import execute
 from roost._launch import remote_control
-from roost._launch.display import printable
+from roost._launch.code_log import CodeLog
+from roost._launch.display import printable, say
 from roost._launch.endings import Detached, Interrupted, JobFailed
 from roost._launch.options import InputError, Number, require, user_path
 from roost._launch.output import ignore_failed_writes
@@ -113,7 +114,12 @@ def verify(folder: str) -> None:
     require("torch")
     with verification_of(folder) as verification:
         if "script" in verification.started:
-            verification.run(verification.recorded(Script).program(verification.job, quiet=True))
+            program = verification.recorded(Script).program(verification.job, quiet=True)
+            if program.code and (code := CodeLog(verification.original, program.code)).changed:
+                say(
+                    f"verifying with code that has changed since the run: {code.describe_changes()}"
+                )
+            verification.run(program)
         else:
             require("transformers", "numpy")
             from roost.train._command import verify_training

@@ -1,0 +1,212 @@
+"""Has a trainer load the user's modules from the job's snapshot, under their own paths."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import io
+import linecache
+import marshal
+import multiprocessing.spawn
+import os
+import re
+import sys
+import time
+import zlib
+from collections.abc import Mapping
+from importlib import machinery
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from roost import _core
+from roost._launch.snapshot import Snapshot, is_library, normal, sources_under
+from roost._printable import printable
+
+Additions = dict[str, bytes | None]
+"""Like a snapshot's sources. None marks a file that the job writes, or a searched folder."""
+
+
+def load_additions(folder: Path) -> tuple[int, Additions]:
+    """The code that trainers have met outside the snapshot, and the version of that."""
+    with contextlib.suppress(_core.RoostError, EOFError, ValueError):
+        version, content = _core.FolderRegister(bytes(folder)).load()
+        return version, marshal.loads(content)
+    return 0, {}
+
+
+class ImportHook:
+    """Code outside the snapshot is kept as the first trainer met it, in the folder `additions`.
+
+    `copy` is where this host has the snapshot's files, if it lacks the originals.
+    """
+
+    def __init__(self, snapshot: Snapshot, additions: Path, copy: Path | None) -> None:
+        self._snapshot, self._additions, self._copy = snapshot, additions, copy
+        self._sources: Additions = {}
+        self._folders: set[str] = set()
+        self._entries = {*sys.path, f"{copy or ''}{snapshot.home}"}  # Those that need no search.
+        self._began = time.time()
+        self._learn({**snapshot.sources, **load_additions(additions)[1]})
+
+    def install(self) -> None:
+        """The loader itself is changed, since editable installs and importlib bypass finders."""
+        loader: Any = machinery.SourceFileLoader
+        get_code, open_code = loader.get_code, io.open_code
+        prepare = multiprocessing.spawn.get_preparation_data
+
+        def get_kept_code(self_: Any, name: str) -> Any:
+            self.search_new_entries()
+            source = self.changed_source(path := self_.get_filename(name))
+            return get_code(self_, name) if source is None else self_.source_to_code(source, path)
+
+        def open_kept_code(path: str) -> Any:  # For runpy.
+            source = self.changed_source(path)
+            return open_code(path) if source is None else io.BytesIO(source)
+
+        loader.get_code, io.open_code = get_kept_code, open_kept_code
+        # A worker that is spawned unpickles this before it imports the script.
+        multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "roost": self}
+        sys.path_hooks.insert(0, self._finder_for)
+        for entry in [each for each in sys.path_importer_cache if not is_library(str(each))]:
+            del sys.path_importer_cache[entry]
+        sys.addaudithook(self._notice_writes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _install, (self._snapshot, self._additions, self._copy)
+
+    def changed_source(self, path: str) -> bytes | None:
+        """What the job runs in place of the file. None if the file itself will do."""
+        if is_library(path) or self._sources.get(name := self._name_of(path), b"") is None:
+            return None
+        present = None
+        with contextlib.suppress(OSError):
+            present = Path(path).read_bytes()
+        if name not in self._sources and present is not None and name.endswith(".py"):
+            self._add({name: zlib.compress(present)})
+        if (source := self._source(name)) not in (None, present):
+            self._learn(load_additions(self._additions)[1])  # Another rank may have written it.
+        if (source := self._source(name)) is None:
+            return None
+        with contextlib.suppress(SyntaxError, ValueError):  # The compiler will say so.
+            lines = io.StringIO(importlib.util.decode_source(source)).readlines()
+            linecache.cache[path] = len(source), None, lines, path  # Without a time, it stays.
+        if source != present and present is not None:
+            _tell(f"{path} is not as it was when the job began, which runs it as it was")
+        return None if source == present else source
+
+    def has_file(self, path: str) -> bool:
+        return self._sources.get(self._name_of(path)) is not None
+
+    def has_folder(self, path: str) -> bool:
+        return self._name_of(path) in self._folders
+
+    def is_newcomer(self, path: str, module: str) -> bool:
+        """Whether the file came after the job began, and would alter what an import of it did."""
+        name = self._name_of(path)
+        if name in self._sources or str(Path(name).parent) not in self._folders:
+            return False
+        with contextlib.suppress(OSError):
+            if not self._snapshot.taken < Path(path).stat().st_mtime < self._began:
+                return False
+        self._learn(load_additions(self._additions)[1])
+        imports = re.compile(rb"(?m)^\s*(from|import) .*\b%b\b" % re.escape(module.encode()))
+        sources = map(zlib.decompress, self._snapshot.sources.values())
+        if is_new := name not in self._sources and any(map(imports.search, sources)):
+            _tell(f"{path} was not there when the job began, which runs without it")
+        return is_new
+
+    def search_new_entries(self) -> None:
+        for entry in {each for each in sys.path if isinstance(each, str)} - self._entries:
+            self._entries.add(entry)
+            if not is_library(folder := self._name_of(entry)) and folder not in self._sources:
+                self._add({**sources_under([folder], self._sources), folder: None})
+
+    def _finder_for(self, entry: str) -> _Finder:
+        if is_library(entry) or not (self.has_folder(entry) or os.path.isdir(entry)):  # noqa: PTH112
+            raise ImportError
+        return _Finder(entry, self)
+
+    def _notice_writes(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """A module that the job generates is its output, and is read as it is."""
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            path = str(arguments[0])
+        elif event == "os.rename":
+            path = str(arguments[1])
+        else:
+            return
+        if path.endswith(".py"):
+            self._learn(load_additions(self._additions)[1])
+            name = self._name_of(path)
+            if self._sources.get(name) is not None or str(Path(name).parent) in self._folders:
+                self._add({name: None})
+            self._sources[name] = None
+
+    def _name_of(self, path: str) -> str:
+        name = normal(path)
+        if self._copy is not None and name.startswith(f"{self._copy}/"):
+            return name.removeprefix(str(self._copy))
+        if name in self._sources or name in self._folders:
+            return name
+        real = os.path.realpath(name)
+        return real if real in self._sources or real in self._folders else name
+
+    def _source(self, name: str) -> bytes | None:
+        return None if (packed := self._sources.get(name)) is None else zlib.decompress(packed)
+
+    def _add(self, new: Mapping[str, bytes | None]) -> None:
+        """Whoever is first decides a source. A full folder must not stop the job."""
+        written = {name: None for name, packed in new.items() if packed is None}
+        register, before = _core.FolderRegister(bytes(self._additions)), -1
+        with contextlib.suppress(OSError, _core.RoostError):
+            self._additions.mkdir(0o700, exist_ok=True)
+            while (stored := load_additions(self._additions))[0] > before:
+                before, new = stored[0], {**new, **stored[1], **written}
+                if new == stored[1] or register.compare_and_swap(before, marshal.dumps(new)):
+                    break
+        self._learn(new)
+
+    def _learn(self, sources: Mapping[str, bytes | None]) -> None:
+        for name, packed in sources.items():
+            if self._sources.get(name, b"") is not None:
+                self._sources[name] = packed
+            while packed is not None and (name := name.rpartition("/")[0]) not in self._folders:
+                self._folders.add(name)
+
+
+class _Finder(machinery.FileFinder):
+    """Also finds the modules whose files have gone, or that this host never had."""
+
+    def __init__(self, path: str, hook: ImportHook) -> None:
+        super().__init__(
+            path,
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        )
+        self._hook = hook
+
+    def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
+        hook, found, tail = self._hook, super().find_spec(name, target), name.rpartition(".")[2]
+        hook.search_new_entries()
+        if found is not None and isinstance(found.loader, machinery.ExtensionFileLoader):
+            return found
+        base = str(Path(self.path, tail))
+        for file in (f"{base}/__init__.py", f"{base}.py"):
+            if hook.has_file(file):
+                return importlib.util.spec_from_file_location(name, file)
+        if found is not None and not (found.origin and hook.is_newcomer(found.origin, tail)):
+            return found
+        if not hook.has_folder(base):
+            return None
+        namespace = machinery.ModuleSpec(name, None)
+        namespace.submodule_search_locations = [base]
+        return namespace
+
+
+def _install(snapshot: Snapshot, additions: Path, copy: Path | None) -> None:
+    ImportHook(snapshot, additions, copy).install()
+
+
+def _tell(text: str) -> None:
+    print(f"roost: {printable(text)}", file=sys.stderr)
