@@ -106,12 +106,12 @@ def test_the_processes_of_one_owner_share_a_lease(tmp_path):
     first, second, other = (Lease(tmp_path, owner) for owner in "aab")
     first.acquire()
     second.acquire()
-    first.release()
+    first.close()
     with pytest.raises(LeaseTaken):
         other.acquire()
-    second.release()
+    second.close()
     other.acquire()
-    other.release()
+    other.close()
 
 
 def test_a_holder_that_cannot_write_goes_on(tmp_path):

@@ -58,7 +58,7 @@ class Lease:
         self._looked_at = 0.0
         self._is_lost = False
         self._has_ended = threading.Event()
-        self._turn = threading.RLock()  # The collector may release it during a renewal.
+        self._turn = threading.RLock()  # The collector may close it during a renewal.
 
     def is_held(self, wait: bool = False) -> bool:
         """By another owner. Unless it waits, one that died elsewhere counts for the term."""
@@ -96,7 +96,7 @@ class Lease:
         if self._is_lost:
             raise LeaseTaken(f"another job has taken over {self._path.parent}")
 
-    def release(self, remove: bool = False) -> None:
+    def close(self, remove: bool = False) -> None:
         """Only an owner of one process may remove it, since others would think it lost."""
         if os.getpid() != self._pid:
             return  # In a fork.

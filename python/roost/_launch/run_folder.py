@@ -245,7 +245,7 @@ class EventLog:
         try:
             self._file = folder.events.open("xb" if fresh else "ab+", buffering=0)
         except OSError:
-            self._lease.release(remove=True)
+            self._lease.close(remove=True)
             raise
         self._in_line = (
             not fresh and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n"
@@ -282,4 +282,4 @@ class EventLog:
     def close(self) -> None:
         with contextlib.suppress(OSError):  # NFS may report a full disk only here.
             self._file.close()
-        self._lease.release(remove=True)
+        self._lease.close(remove=True)

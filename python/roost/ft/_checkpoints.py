@@ -65,7 +65,7 @@ class Checkpointer:
             raise _core.RoostError(
                 f"another job keeps its checkpoints in {self._folder}; give each its own"
             ) from None
-        weakref.finalize(self, self._claim.release)
+        weakref.finalize(self, self._claim.close)
 
     def reserve(self, size: int) -> None:
         """Keeps memory for the copy, since fresh pages would hold up the step."""
