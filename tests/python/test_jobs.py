@@ -135,6 +135,17 @@ def start_host(tmp_path, monkeypatch):
         command.__exit__()
 
 
+def test_a_host_whose_terminal_closes_gives_its_procs_notice(start_host, unowned):
+    usual = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    host, mesh = start_host("--bind", "127.0.0.1:0")
+    signal.signal(signal.SIGHUP, usual)
+    procs = mesh.spawn_procs()
+    procs.initialized.get()
+    host.process.send_signal(signal.SIGHUP)
+    assert "SIGTERM" in unowned.get(timeout=PATIENCE).cause
+    host.finish()
+
+
 def test_a_host_passes_a_notice_on_and_ends_with_its_last_proc(start_host, unowned):
     host, mesh = start_host("--interface", "lo", "--bind", "*:0")
     assert "Listening at tcp://127.0.0.1:" in wait_for(lambda: host.stdout)

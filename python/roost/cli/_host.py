@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import socket
 from pathlib import Path
 
@@ -48,7 +49,7 @@ from roost.actor._workers import GRACE_SECONDS, listen, serve
     default=GRACE_SECONDS,
     show_default=True,
     metavar="SECONDS",
-    help="How long procs get to end after SIGTERM or SIGUSR1.",
+    help="How long procs get to end after SIGTERM, SIGUSR1 or SIGHUP.",
 )
 def host(
     bind: str,
@@ -68,6 +69,8 @@ def host(
         raise InputError(str(error)) from None
     agent = listen(address, token, grace, once)
     reached_at = _for_others(agent.address)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, lambda *_: agent.give_notice())
 
     def announce() -> None:
         if address_file is not None:
