@@ -64,13 +64,19 @@ class ImportHook:
             source = self.changed_source(path)
             return open_code(path) if source is None else io.BytesIO(source)
 
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:  # Every id() comes by here.
+            if event == "os.rename":
+                self._notice_write(str(arguments[1]))
+            elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+                self._notice_write(str(arguments[0]))
+
         loader.get_code, io.open_code = get_kept_code, open_kept_code
         # A worker that is spawned unpickles this before it imports the script.
         multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "roost": self}
         sys.path_hooks.insert(0, self._finder_for)
         for entry in [each for each in sys.path_importer_cache if not is_library(str(each))]:
             del sys.path_importer_cache[entry]
-        sys.addaudithook(self._notice_writes)
+        sys.addaudithook(audit)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _install, (self._snapshot, self._additions, self._copy)
@@ -127,14 +133,8 @@ class ImportHook:
             raise ImportError
         return _Finder(entry, self)
 
-    def _notice_writes(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _notice_write(self, path: str) -> None:
         """A module that the job generates is its output, and is read as it is."""
-        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            path = str(arguments[0])
-        elif event == "os.rename":
-            path = str(arguments[1])
-        else:
-            return
         if path.endswith(".py"):
             self._learn(load_additions(self._additions)[1])
             name = self._name_of(path)

@@ -165,7 +165,8 @@ class RunFolder:
             request.touch()
         except OSError as error:
             raise InputError(
-                f"cannot reach the job, since {self.path} cannot be written: {error.strerror}"
+                f"cannot reach the job, since {self.path} cannot be written: {error.strerror}. "
+                "SIGTERM to its command stops it, unless it is detached"
             ) from None
         return request
 
