@@ -71,6 +71,8 @@ void bind_lighthouse(nb::module_& module) {
   using quorum::LighthouseServer;
   using quorum::Reason;
   bind_register(module);
+  const nb::exception<quorum::StoreRefuses> refusal(module, "StoreRefuses",
+                                                    module.attr("RoostError"));
   module.attr("MAX_SHARES") = quorum::max_shares;
   nb::enum_<Reason>(module, "Reason")
       .value("DIED", Reason::died)

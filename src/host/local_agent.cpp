@@ -64,6 +64,7 @@ bool LocalAgent::stop() {
   const auto channel = std::exchange(channel_, std::nullopt);
   if (!channel) return true;
   ::shutdown(channel->socket().get(), SHUT_WR);
+  ::kill(pid_, SIGCONT);                           // One that has been stopped would not notice.
   if (!wait_for_news(*channel)) kill_group(pid_);  // Its end closes as it exits.
   int wait_status = 0;
   ::waitpid(pid_, &wait_status, 0);

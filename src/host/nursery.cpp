@@ -16,6 +16,9 @@ namespace roost::host {
 namespace {
 
 constexpr std::size_t max_idle_templates = 8;
+// Silence is counted in checks, so that time for which the agent was stopped is not.
+constexpr Duration check_interval = std::chrono::seconds(1);
+constexpr int max_checks_unanswered = 30;
 
 std::string cause_of_death(pid_t pid, int wait_status) {
   return text("its process (pid {}) {}", pid, describe_exit(wait_status));
@@ -93,7 +96,9 @@ void Nursery::order_next(Template& parent) {
       if (child.doomed) throw Error(Fault::aborted, "it was ended first");
       parent.channel.send(Launch{token_, child.proc, child.beacon, parent.recipe.command},
                           child.equip());
+      parent.checks_unanswered = 0;
       await_report(parent);
+      check_soon();
       return;
     } catch (const Error& error) {
       loop_.post([this, id, cause = could_not_start(error.what())] { finish(id, cause); });
@@ -120,6 +125,7 @@ void Nursery::collect_reports(Template& parent) {
   }
   const Id id = parent.queue.front();
   parent.queue.pop_front();
+  parent.is_warm = true;
   order_next(parent);
   if (report->pid == 0) {
     finish(id, could_not_start(report->error));
@@ -130,6 +136,26 @@ void Nursery::collect_reports(Template& parent) {
   by_pid_[child.pid] = id;
   if (child.doomed) kill_group(child.pid);
   start_watcher(id, child);
+}
+
+// A template that has been stopped is continued. One that is stuck otherwise is killed, which fails
+// the procs that wait for it. Imports can take any time, so the first fork has no deadline here.
+void Nursery::check_templates() {
+  check_posted_ = false;
+  for (Template& parent : templates_) {
+    if (parent.queue.empty() || parent.gone) continue;
+    ::kill(-parent.pid, SIGCONT);
+    if (parent.is_warm && ++parent.checks_unanswered > max_checks_unanswered) {
+      parent.gone = true;
+      kill_group(parent.pid);
+    }
+    check_soon();
+  }
+}
+
+void Nursery::check_soon() {
+  if (!std::exchange(check_posted_, true))
+    loop_.after(check_interval, [this] { check_templates(); });
 }
 
 void Nursery::watch_beacon(Id id) {
@@ -202,8 +228,10 @@ void Nursery::on_reaped(pid_t pid, int wait_status) {
   const auto parent = std::ranges::find(templates_, pid, &Template::pid);
   if (parent == templates_.end()) return;
   const auto unborn = std::move(parent->queue);
-  const std::string cause =
-      could_not_start(text("{} {}", parent->recipe.command.front(), describe_exit(wait_status)));
+  const std::string cause = could_not_start(
+      parent->checks_unanswered > max_checks_unanswered
+          ? text("its template has not answered for {} s", max_checks_unanswered)
+          : text("{} {}", parent->recipe.command.front(), describe_exit(wait_status)));
   templates_.erase(parent);
   for (const Id id : unborn) finish(id, cause);
 }

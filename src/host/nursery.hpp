@@ -52,6 +52,8 @@ class Nursery {
     std::unique_ptr<net::Watch> watch;
     std::deque<Id> queue;  // Only the first has been ordered.
     bool awaited = false;
+    bool is_warm = false;  // It has forked before, so its imports are done.
+    int checks_unanswered = 0;
     bool gone = false;  // Dead or killed, and not yet reaped.
   };
 
@@ -69,6 +71,8 @@ class Nursery {
   void order_next(Template& parent);
   void await_report(Template& parent);
   void collect_reports(Template& parent);
+  void check_templates();
+  void check_soon();
   void start_watcher(Id id, Child& child);
   void on_reaped(pid_t pid, int wait_status);
   void report_later(const actor::ProcId& proc, Id id, std::string cause, bool crashed = false);
@@ -84,6 +88,7 @@ class Nursery {
   std::map<Id, Child> children_;
   std::map<pid_t, Id> by_pid_;
   Id last_id_ = 0;
+  bool check_posted_ = false;
 };
 
 }  // namespace roost::host

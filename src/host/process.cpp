@@ -91,6 +91,7 @@ pid_t start_process(const actor::Recipe& recipe, const std::vector<int>& descrip
   ::sigemptyset(&signals);
   ::posix_spawnattr_setsigmask(&attributes, &signals);
   ::sigfillset(&signals);
+  ::sigdelset(&signals, SIGHUP);  // Under nohup it stays ignored.
   ::posix_spawnattr_setsigdefault(&attributes, &signals);
   ::posix_spawnattr_setflags(&attributes,
                              POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);

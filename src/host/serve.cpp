@@ -23,8 +23,11 @@ namespace {
 Fd take_over_signals() {
   sigset_t signals;
   ::sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGUSR1, SIGHUP})
-    ::sigaddset(&signals, signal);
+  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGUSR1}) ::sigaddset(&signals, signal);
+  // A blocked signal is queued even if it is ignored, as this one is under nohup.
+  struct sigaction hang_up{};
+  ::sigaction(SIGHUP, nullptr, &hang_up);
+  if (hang_up.sa_handler != SIG_IGN) ::sigaddset(&signals, SIGHUP);
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return Fd::checked(::signalfd(-1, &signals, SFD_CLOEXEC), "wait for signals");
 }
@@ -52,7 +55,7 @@ void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, A
     if (events[0].revents != 0 || events[1].revents != 0) return;
     signalfd_siginfo signal{};
     if (::read(signals.get(), &signal, sizeof signal) < 0) return;
-    if (signal.ssi_signo == SIGINT || signal.ssi_signo == SIGHUP) return;
+    if (signal.ssi_signo == SIGINT) return;
     loop.post(
         std::bind_front(signal.ssi_signo == SIGCHLD ? &Agent::reap : &Agent::on_notice, &agent));
   }
@@ -68,6 +71,7 @@ void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, A
   }
   ::fcntl(channel_descriptor, F_SETFD, FD_CLOEXEC);
   if (::prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) throw system_error("become a subreaper");
+  ::prctl(PR_SET_PDEATHSIG, SIGCONT);  // One that has been stopped must still end the job's procs.
   raise_descriptor_limit();
   const Fd signals = take_over_signals();
 

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/log.hpp"
+#include "base/text.hpp"
 #include "net/codec.hpp"
 
 namespace roost::quorum {
@@ -27,6 +29,7 @@ LighthouseServer::LighthouseServer(const LighthouseSettings& settings, ViewStore
   listener_.start();
   loop_.every(settings.heartbeat(), [this] {
     lighthouse_.tick(Clock::now());
+    if (unstored_) try_to_store();
     flush_soon();
   });
   lookout_.every(settings.silence_timeout, [this] { look_for_successor(); });
@@ -106,18 +109,12 @@ void LighthouseServer::flush_soon() {
 
 void LighthouseServer::flush() {
   flush_posted_ = false;
-  const auto effects = lighthouse_.take_effects(Clock::now());
+  auto effects = lighthouse_.take_effects(Clock::now());
   hears_few_ = lighthouse_.hears_few();
   carry_out(effects);
   if (effects.store) {
-    bool swapped = false;
-    try {
-      swapped = swap_in(*effects.store);
-    } catch (const Error& error) {
-      fail(error);
-    }
-    lighthouse_.on_stored(swapped, Clock::now());
-    flush_soon();
+    unstored_ = std::move(effects.store);
+    try_to_store();
   }
   if (!lighthouse_.deposed()) return;
   if (const std::scoped_lock lock(mutex_); !failure_) deposed_ = true;
@@ -138,8 +135,36 @@ void LighthouseServer::carry_out(const Lighthouse::Effects& effects) {
   changed_.notify_all();
 }
 
+// A write that has failed may yet have counted. The next then loses to it, which only deposes.
+void LighthouseServer::try_to_store() {
+  try {
+    const bool swapped = swap_in(unstored_.value());
+    unstored_.reset();
+    if (std::exchange(store_refuses_, false)) tell_of_store({});
+    lighthouse_.on_stored(swapped, Clock::now());
+    flush_soon();
+  } catch (const StoreRefuses& error) {
+    if (std::exchange(store_refuses_, true)) return;
+    warn(text("the lighthouse waits until it can store its view: {}", error.what()));
+    tell_of_store(error.what());
+  }
+}
+
 bool LighthouseServer::swap_in(const Record& record) {
-  return store_.compare_and_swap(version_++, record);
+  try {
+    const bool swapped = store_.compare_and_swap(version_, record);
+    ++version_;
+    return swapped;
+  } catch (const Error& error) {
+    throw StoreRefuses(error);
+  }
+}
+
+void LighthouseServer::tell_of_store(std::string trouble) {
+  const std::scoped_lock lock(mutex_);
+  events_.emplace_back(std::move(trouble));
+  if (events_.size() > max_events) events_.pop_front();
+  changed_.notify_all();
 }
 
 void LighthouseServer::fail(const Error& error) {

@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <variant>
 
 #include "net/listener.hpp"
@@ -14,12 +15,20 @@
 
 namespace roost::quorum {
 
-// Runs a Lighthouse on a thread of its own.
+// The store refuses to be written, as a read-only or full disk does.
+struct StoreRefuses : Error {
+  explicit StoreRefuses(const Error& cause) : Error(cause) {}
+};
+
+// Runs a Lighthouse on a thread of its own. While a view cannot be stored it decides nothing, keeps
+// its members, and tries again at each heartbeat.
 class LighthouseServer {
  public:
-  // For whoever supervises the job: a member was removed or waited for, or the job has ended.
-  using Event = std::variant<Removal, Pause, Reason>;
+  // For whoever supervises the job: a member was removed or waited for, or the job has ended. A
+  // text says why a view cannot be stored, and an empty one that it has been after all.
+  using Event = std::variant<Removal, Pause, Reason, std::string>;
 
+  // Throws StoreRefuses if it cannot store its claim.
   LighthouseServer(const LighthouseSettings& settings, ViewStore store, const net::Address& address,
                    const net::Token& token);
   LighthouseServer(const LighthouseServer&) = delete;
@@ -45,7 +54,9 @@ class LighthouseServer {
   void flush_soon();
   void flush();
   void carry_out(const Lighthouse::Effects& effects);
+  void try_to_store();
   bool swap_in(const Record& record);
+  void tell_of_store(std::string trouble);
   void fail(const Error& error);
 
   net::EventLoop loop_{"roost-quorum"};
@@ -55,6 +66,8 @@ class LighthouseServer {
   net::Listener listener_;
   Lighthouse lighthouse_;
   bool flush_posted_ = false;
+  std::optional<Record> unstored_;
+  bool store_refuses_ = false;
   std::map<MemberId, net::LinkPtr> links_;
   std::map<net::LinkPtr, MemberId> members_;
 

@@ -26,7 +26,7 @@ class Register {
 };
 
 // One numbered file per version. It takes no lock, so a lighthouse that freezes while writing
-// cannot hold up its successor.
+// cannot hold up its successor. It keeps spare files, to write into when the disk is full.
 class FolderRegister : public Register {
  public:
   explicit FolderRegister(std::filesystem::path folder) : folder_(std::move(folder)) {}
