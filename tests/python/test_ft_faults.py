@@ -198,7 +198,7 @@ def test_a_bug_stops_the_job_with_its_traceback(tmp_path, bug, place):
         lines = job.finish(1).stderr.splitlines()
     assert lines[0].endswith(place + ":")
     assert lines[1] == "Traceback (most recent call last):"
-    assert 'File "buggy.py"' in lines[2]
+    assert 'buggy.py", line' in lines[2]
     assert "KeyError: 'bug'" in lines
 
 

@@ -22,6 +22,7 @@ from roost._launch.events import (
     Placed,
     Resumed,
     Retired,
+    Stalled,
     Started,
     SumPath,
     Weighed,
@@ -73,6 +74,8 @@ class Chronicle:
                 write("resumed", step=step)
             case Paused(replica, seconds):
                 write("paused", replica=replica, seconds=seconds)
+            case Stalled(replicas, seconds, stacks):
+                write("stalled", replicas=replicas, seconds=seconds, stack=stacks)
             case SumPath(replica, rank, why):
                 path = {"path": "host", "cause": why} if why else {"path": "nccl"}
                 write("sum_path", replica=replica, rank=rank, **path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import signal
 import socket
 import time
@@ -13,14 +14,16 @@ from typing import Any
 
 from roost._launch.chronicle import Chronicle
 from roost._launch.display import open_display, say
-from roost._launch.endings import Detached, Ending, Interrupted, JobFailed, failure
+from roost._launch.endings import Detached, Ending, Interrupted, JobFailed, failure, writing_seconds
 from roost._launch.events import (
     Checkpointed,
+    CheckpointTrouble,
     Committed,
     Event,
     Fault,
     Halted,
     Joined,
+    Joining,
     Measured,
     Placed,
     Resumed,
@@ -34,6 +37,7 @@ from roost._launch.progress import Progress, State
 from roost._launch.recollection import Recollection
 from roost._launch.restarts import BugDetector
 from roost._launch.run_folder import EventLog
+from roost._launch.standstill import Standstill
 from roost._launch.tenancy import Tenancy
 from roost._launch.tidings import (
     CaughtUp,
@@ -43,8 +47,12 @@ from roost._launch.tidings import (
     OutOfTouch,
     Receipt,
     Released,
+    Stacks,
+    Stopped,
     ToController,
+    Writing,
 )
+from roost._procfs import status_of
 from roost.actor import Channel, SupervisionError, this_proc
 from roost.actor._runtime import process
 from roost.actor._workers import Host
@@ -52,6 +60,7 @@ from roost.actor._workers import Host
 _TICK_SECONDS = 0.1
 _MESSAGES_PER_TURN = 256
 _END_SECONDS = 30
+_LOOKS_AT_A_STOPPED_AGENT = 10
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 # A trainer that reports one of these has only heard that the job cannot go on.
 _CONSEQUENCES = ("state_lost", "too_few_replicas", "no_majority")
@@ -99,6 +108,8 @@ class Controller:
         self._chronicle = Chronicle(log, self._display)
         self._ending = Ending(plan.settings, self._progress, self._past.checkpoint)
         self._bugs = BugDetector()
+        self._standstill = Standstill(plan.settings.hang_timeout)
+        self._looks_at_stopped_agent = 0
         self._struck: set[int] = set()  # By a drill, and not yet known to be down.
         self._faults_survived = 0
         self._is_catching_up = False
@@ -128,20 +139,25 @@ class Controller:
 
     def _follow(self, hosts: Collection[Host]) -> Summary:
         try:
-            self._usual_handlers = {
-                each: signal.signal(each, self._on_signal) for each in _INTERRUPTS
-            }
+            heard = [*_INTERRUPTS]
+            if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
+                heard.append(signal.SIGHUP)
+            self._usual_handlers = {each: signal.signal(each, self._on_signal) for each in heard}
             while self._is_catching_up:
                 self._take_turn()
             if self._scout is not None:
                 self._scout.start(hosts, self._job, lambda news: self._port.send((None, news)))
             while not self._ending.is_over(time.monotonic()):
                 self._take_turn()
-        except (JobFailed, Interrupted):
+            self._halt()
+        except (JobFailed, Interrupted) as ending:
+            self._halt()
             self._end_stewards()
+            if isinstance(ending, Interrupted):  # There may be a newer checkpoint by now.
+                raise Interrupted(ending.signal, self._ending.checkpoint) from None
             raise
         finally:
-            self._restore_handlers()
+            self._restore_handlers(*self._usual_handlers)
             self._display.close()
         self._end_stewards()
         for index, drill in self._drills.items():
@@ -171,12 +187,36 @@ class Controller:
         if self._progress.faults > self._faults_survived and not self._progress.unsurvived:
             self._faults_survived = self._progress.faults
             self._job.recovered.broadcast()
-        self._take_requests()
+        if self._is_time_to_look():
+            self._continue_agent()
+            self._take_requests()
+            self._watch_for_standstill()
         if not self._ending.has_begun:
             self._run_drills()
         if self._ending.take_wish_to_wind_down():
             self._job.wind_down.broadcast()
         self._display.refresh()
+
+    def _halt(self) -> None:
+        """Ends the trainers, but lets them finish a checkpoint that is being written."""
+        if process().core.orphaned:
+            return
+        self._job.halt.broadcast()
+        deadline = time.monotonic() + writing_seconds(self._settings) + COPY_SECONDS
+        while time.monotonic() < deadline and not process().core.orphaned:
+            if self._is_time_to_look():
+                self._continue_agent()
+            try:
+                stamp, message = self._inbox.recv().get(_TICK_SECONDS)
+            except TimeoutError:
+                continue
+            if isinstance(message, Stopped):
+                return
+            if isinstance(message, Committed):  # The log must have the steps of that checkpoint.
+                for step in self._progress.on_committed(message, stamp or time.time()):
+                    self._chronicle.record(step, stamp)
+            elif isinstance(message, Checkpointed | CheckpointTrouble | Resumed | Writing):
+                self._receive(message, stamp)
 
     def _end_stewards(self) -> None:
         """Those on this machine end with its host agent."""
@@ -187,11 +227,15 @@ class Controller:
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signal = number
-        self._restore_handlers()  # So that a second one ends the command at once.
+        if number == signal.SIGHUP:  # A closing terminal and its shell both send it.
+            self._usual_handlers.pop(number, None)
+            signal.signal(number, signal.SIG_IGN)
+        else:
+            self._restore_handlers(*_INTERRUPTS)  # So that a second one ends the command at once.
 
-    def _restore_handlers(self) -> None:
-        for number, handler in self._usual_handlers.items():
-            signal.signal(number, handler)
+    def _restore_handlers(self, *numbers: int) -> None:
+        for number in self._usual_handlers.keys() & numbers:
+            signal.signal(number, self._usual_handlers[number])
 
     def _heed_signal(self) -> None:
         number, self._signal = self._signal, None
@@ -202,6 +246,8 @@ class Controller:
             self._leaves_by = number or self._leaves_by
             if self._leaves_by and self._stands_alone:
                 raise Detached(self._leaves_by)
+        elif number == signal.SIGHUP and self._ending.is_interrupted:
+            return
         elif number is not None and self._ending.on_interrupt(number, time.monotonic()):
             note = "stopping at the end of the step; interrupt again to stop at once"
             self._display.note(note, "yellow")
@@ -214,6 +260,28 @@ class Controller:
         fault = Fault("host", None, "crash", "its host agent was lost", socket.gethostname())
         self._chronicle.record(fault)
         raise failure(fault, "every process of the job has ended with that")
+
+    def _continue_agent(self) -> None:
+        """While it is stopped no death is noticed, and nothing starts."""
+        agent = process().agent
+        assert agent is not None
+        is_stopped = (status := status_of(agent.pid)) is not None and status.state == "T"
+        self._looks_at_stopped_agent = self._looks_at_stopped_agent + 1 if is_stopped else 0
+        if self._looks_at_stopped_agent >= _LOOKS_AT_A_STOPPED_AGENT:
+            self._looks_at_stopped_agent = 0
+            cause = "its host agent was frozen, and has been continued"
+            fault = Fault("host", None, "silent", cause, socket.gethostname())
+            self._chronicle.record(fault)
+            self._progress.on_fault(fault)
+            os.kill(agent.pid, signal.SIGCONT)
+
+    def _watch_for_standstill(self) -> None:
+        now, standstill = time.monotonic(), self._standstill
+        running = self._progress.replicas_in(State.STARTING, State.HEALING, State.TRAINING)
+        if replicas := standstill.whom_to_ask(running if self._stands_alone else (), now):
+            self._job.ask_for_stacks.broadcast(replicas)
+        if (stalled := standstill.take_report(self._settings.procs_per_replica, now)) is not None:
+            self._chronicle.record(stalled)
 
     def _receive(self, message: ToController, stamp: float | None) -> None:
         match message:
@@ -236,6 +304,12 @@ class Controller:
             case Receipt():
                 if self._log.sync():
                     self._job.confirm.broadcast(message)
+            case Stacks(replica, by_rank):
+                self._standstill.on_stacks(replica, by_rank)
+            case Writing(replica):
+                self._display.note(f"replica {replica} finishes its checkpoint first", "yellow")
+            case Stopped():
+                pass
             case _:
                 self._handle(message, stamp)
 
@@ -245,6 +319,9 @@ class Controller:
         if is_logged and not isinstance(event, Retired | Checkpointed):
             return
         news = [] if is_logged else [event]
+        match event:
+            case Started(replica=int(mover)) | Joining(mover) | Joined(mover) | Committed(mover):
+                self._standstill.on_progress(mover, now)
         match event:
             case Started(replica=int(replica)):
                 progress.on_trainer_started(replica)
@@ -303,10 +380,12 @@ class Controller:
             )
         raise failure(first, "the same exception came back, so a restart cannot cure it")
 
+    def _is_time_to_look(self) -> bool:
+        if is_time := time.monotonic() - self._last_look >= _TICK_SECONDS:
+            self._last_look = time.monotonic()
+        return is_time
+
     def _take_requests(self) -> None:
-        if time.monotonic() - self._last_look < _TICK_SECONDS:
-            return
-        self._last_look = time.monotonic()
         folder = self._plan.folder
         for _ in range(0 if self._ending.has_begun else folder.take_requests("add")):
             self._chronicle.record_addition(replica := self._progress.add_replica())

@@ -15,6 +15,13 @@ _WAIT_FOR_CAUSE_SECONDS = 0.5
 _MAX_RESUMES_WITHOUT_GAIN = 3
 # Well before the lighthouse ends a job that stands still, which would write no checkpoint.
 _MAX_WAIT_FOR_HOSTS_SECONDS = 300
+_MAX_PAUSE_SECONDS = 570
+_LEAST_WRITING_SECONDS = 600
+
+
+def writing_seconds(settings: JobSettings) -> float:
+    """How long anything waits for a checkpoint that is being written."""
+    return max(settings.hang_timeout, _LEAST_WRITING_SECONDS)
 
 
 class JobFailed(Exception):
@@ -49,12 +56,14 @@ class Ending:
         self._furthest = 0
         self._resumes_without_gain = 0
         self._interrupt: tuple[float, int] | None = None
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
+        self._redone: list[Fault] = []
         self._awaits_checkpoint = False
         self._saved_at: float | None = None
         self._wishes_to_wind_down = False
         self._surrender: str | None = None
         self._short_since: float | None = None
+        self._pause: tuple[int, float] | None = None  # At which step, and since when.
 
     @property
     def has_begun(self) -> bool:
@@ -84,7 +93,7 @@ class Ending:
 
     def on_hosts_ended(self, reason: str, now: float) -> None:
         if self._first_finish is None:
-            self.halt(reason + _advice(self._checkpoint), now)
+            self.halt(reason + _advice(self.checkpoint), now)
 
     def take_wish_to_wind_down(self) -> bool:
         wishes, self._wishes_to_wind_down = self._wishes_to_wind_down, False
@@ -92,14 +101,15 @@ class Ending:
 
     def on_checkpoint(self, step: int, on_leaving: bool, now: float) -> bool:
         """Whether it is the newest. Of two that are written side by side, either may end first."""
-        self._checkpoint = max(step, self._checkpoint or 0)
+        self.checkpoint = max(step, self.checkpoint or 0)
         if on_leaving and self._interrupt is not None:
             self._saved_at = now
-        return step == self._checkpoint
+        return step == self.checkpoint
 
     def on_resumed(self, step: int, now: float, is_past: bool) -> None:
         """Call before the progress goes back. One that is long past halts nothing."""
-        self._checkpoint = step
+        self.checkpoint = step or None
+        self._redone = list(self._progress.unsurvived)
         gained = self._progress.step > self._furthest
         self._furthest = max(self._furthest, self._progress.step)
         self._resumes_without_gain = 0 if gained else self._resumes_without_gain + 1
@@ -119,6 +129,7 @@ class Ending:
         progress = self._progress
         if self._first_finish is None:
             self._check_hosts(now)
+            self._check_pause(now)
             self._check_interrupt(now)
             if not progress.active():
                 self.halt("every replica has ended, and none finished", now)
@@ -147,7 +158,12 @@ class Ending:
                 return now - self._interrupt[0] > self._settings.silence_timeout
             return False
         for fault in progress.unsurvived:
-            if fault.kind in ("exception", "gpu") and fault.came_after(progress.step):
+            is_redone = any(fault is each for each in self._redone)
+            if (
+                fault.kind in ("exception", "gpu")
+                and fault.came_after(progress.step)
+                and not is_redone
+            ):
                 raise failure(fault, "it came after the last step, so no restart could redo it")
         return True
 
@@ -173,9 +189,19 @@ class Ending:
 
     def _interruption(self, number: int) -> Exception:
         if self._surrender is None:
-            return Interrupted(number, self._checkpoint)
+            return Interrupted(number, self.checkpoint)
         first = next(iter(self._progress.unsurvived), None)
-        return failure(first, self._surrender + _advice(self._checkpoint))
+        return failure(first, self._surrender + _advice(self.checkpoint))
+
+    def _check_pause(self, now: float) -> None:
+        step, holders = self._progress.step, self._progress.replicas_in(State.TRAINING)
+        if not 0 < len(holders) < self._settings.min_replicas:
+            self._pause = None
+        elif self._pause is None or self._pause[0] != step:
+            self._pause = step, now
+        elif now - self._pause[1] > _MAX_PAUSE_SECONDS:
+            reason = f"for {_MAX_PAUSE_SECONDS} s there were fewer replicas than --min-replicas"
+            self.give_up(reason, now)
 
     def _check_hosts(self, now: float) -> None:
         settings, waiting = self._settings, len(self._progress.replicas_in(State.WAITING))

@@ -94,6 +94,7 @@ class CheckpointTrouble:
 @dataclass(frozen=True)
 class Resumed:
     step: int
+    """0 if there was no checkpoint, and the job has begun again."""
     reported: int
     """The last step that had been reported by then. Under DiLoCo it trails."""
     epoch: int = 0
@@ -106,6 +107,23 @@ class Paused:
 
     replica: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """These replicas are alive, and make no progress."""
+
+    replicas: list[int]
+    seconds: float
+    stacks: str
+
+
+@dataclass(frozen=True)
+class Unstored:
+    """The job waits, since the lighthouse cannot write to the run folder."""
+
+    cause: str
+    """Empty once it can again."""
 
 
 @dataclass(frozen=True)
@@ -219,6 +237,8 @@ Event = (
     | CheckpointTrouble
     | Resumed
     | Paused
+    | Stalled
+    | Unstored
     | SumPath
     | Fault
     | Retired
@@ -233,6 +253,8 @@ Event = (
 def remark_on(event: Event) -> str | None:
     """What a user must be told of checkpoints, pauses and slow paths, under any launcher."""
     match event:
+        case Resumed(step=0):
+            return "there is no checkpoint yet, so the job begins again from its first state"
         case Resumed():
             return f"resumed from the checkpoint of step {event.step}"
         case CheckpointTrouble(kind="damaged"):
@@ -241,6 +263,15 @@ def remark_on(event: Event) -> str | None:
             return f"the checkpoint of step {event.step} could not be written: {event.cause}"
         case Paused():
             return f"paused for {event.seconds:.3f} s, so that replica {event.replica} could join"
+        case Stalled():
+            return (
+                f"no progress for {event.seconds:.0f} s. It may be slow work, so nothing is "
+                f"killed; if it is, raise --hang-timeout.\n{event.stacks}"
+            )
+        case Unstored(cause=""):
+            return "the run folder can be written again, and the job goes on"
+        case Unstored():
+            return f"the job waits until its run folder can be written again: {event.cause}"
         case SumPath(why_staged=why) if why and not why.startswith("ROOST_NCCL"):
             return (
                 f"warning: gradients pass through the host's memory, which is slow, without NCCL: "

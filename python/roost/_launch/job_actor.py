@@ -27,6 +27,7 @@ from roost._launch.events import (
     Weighed,
 )
 from roost._launch.files import COPY_ERRORS, Courier, Depot, fetch
+from roost._launch.handover import Handover
 from roost._launch.host_actor import TIDYING_SECONDS
 from roost._launch.journal import Entry, read_journals
 from roost._launch.ladder import Ladder
@@ -37,13 +38,17 @@ from roost._launch.tidings import (
     CaughtUp,
     Evicted,
     Isolated,
+    Leaving,
     Listening,
     Noticed,
     OutOfTouch,
     Ready,
     Receipt,
+    Stopped,
     ToController,
+    ToJobActor,
     Unfit,
+    Writing,
 )
 from roost._private_files import load_pickle
 from roost.actor import Future, MeshFailure, Port, endpoint, this_proc
@@ -59,6 +64,7 @@ _LEAST_PATIENCE_SECONDS = 30  # A steward waits for some things itself.
 _PATIENCE_AT_START_SECONDS = 600
 _RECEIPT_SECONDS = 10
 _ROLL_CALL_SECONDS = 3
+_SILENT_SUPERVISOR_SECONDS = 10
 _KILL_SECONDS = 2
 _END_SECONDS = _KILL_SECONDS + TIDYING_SECONDS
 COPY_SECONDS = 3600
@@ -75,6 +81,9 @@ class JobActor(JobMember):
         self._stamps: dict[str, float] = {}
         self._at_courier: Counter[str] = Counter()  # Entries, by their sources.
         self._drilled: set[int] = set()
+        self._handover = Handover()
+        self._finishing: dict[int, int] = {}  # The last check at which each replica was writing.
+        self._is_halting = False
         self._checks = 0
         self._is_done = False
 
@@ -124,9 +133,8 @@ class JobActor(JobMember):
 
     @endpoint
     def is_another_leaving(self, replica: int) -> bool:
-        job = self._job
-        closing = [address for address, outpost in job.outposts.items() if outpost.closing]
-        return any(guest != replica for each in closing for guest in job.placement.guests(each))
+        leaving = {*self._on_closing_hosts(), *self._handover.writers, *self._handover.waiting}
+        return bool((leaving | set(self._still_finishing())) - {replica})
 
     @endpoint
     def hear_brought(self, entry: Entry) -> None:
@@ -155,6 +163,21 @@ class JobActor(JobMember):
         self._job.is_winding_down = True
         for child in self._job.replicas.values():
             child.actor.wind_down.broadcast()
+
+    @endpoint
+    def halt(self) -> None:
+        """Ends the training where it is. Tells Stopped once no checkpoint is under way."""
+        self._finishing = dict.fromkeys(self._job.replicas, self._checks)
+        self._is_done = self._is_halting = True
+        self._job.stop_keeper()  # So that nothing more is committed, and no `once` begins.
+        for child in self._job.replicas.values():
+            child.actor.halt.broadcast()
+        self._check_halt()
+
+    @endpoint
+    def ask_for_stacks(self, replicas: Sequence[int]) -> None:
+        for replica in self._job.replicas.keys() & replicas:
+            self._job.replicas[replica].actor.tell_stacks.broadcast()
 
     @endpoint
     def recovered(self) -> None:
@@ -192,10 +215,15 @@ class JobActor(JobMember):
                 self._on_loss(
                     post, Fault(post.role, post.replica, kind, cause, post.outpost.hostname)
                 )
+        self._checks += 1
+        for replica, child in self._job.replicas.items() if self._is_halting else ():
+            if child.check(lambda actor: actor.answer.call_one()) is not None:
+                self._finishing.pop(replica, None)
+        self._check_halt()
         if self._is_done:
             return
         self._ladder.check()
-        self._checks += 1
+        self._let_leavers_go()
         if plan.settings.detach and self._checks % plan.checks_in(_RECEIPT_SECONDS) == 0:
             told = {name: at for name, at in self._stamps.items() if not self._at_courier[name]}
             self._tell(Receipt(told))
@@ -234,7 +262,28 @@ class JobActor(JobMember):
     def _tell(
         self, message: ToController, stamp: float | None = None, is_news: bool = True
     ) -> None:
+        self._handover.hear(message, time.monotonic())
         self._controller.send((stamp if is_news else 0.0, message))
+
+    def _on_closing_hosts(self) -> list[int]:
+        closing = [address for address, outpost in self._job.outposts.items() if outpost.closing]
+        return [guest for address in closing for guest in self._job.placement.guests(address)]
+
+    def _let_leavers_go(self) -> None:
+        job = self._job
+        if self._handover.waiting:
+            doomed = job.replicas if job.is_winding_down else self._on_closing_hosts()
+            for replica, must_write in self._handover.decide(doomed, time.monotonic()).items():
+                job.replicas[replica].actor.let_go.broadcast(must_write)
+
+    def _still_finishing(self) -> list[int]:
+        oldest = self._checks - self._plan.checks_in(_SILENT_SUPERVISOR_SECONDS)
+        return [replica for replica, check in self._finishing.items() if check > oldest]
+
+    def _check_halt(self) -> None:
+        if self._is_halting and not self._still_finishing() and not self._at_courier.total():
+            self._is_halting = False
+            self._tell(Stopped())
 
     def _replay_journals(self, gone: Mapping[str, str | None]) -> None:
         folder = self._plan.folder
@@ -248,8 +297,10 @@ class JobActor(JobMember):
             self._hear(entry)
 
     def _hear(self, entry: Entry) -> None:
-        if entry.stamp <= self._stamps.get(entry.source, 0) or self._is_done:
+        if entry.stamp <= self._stamps.get(entry.source, 0):
             return  # It was in a journal too.
+        if self._is_done and not self._is_halting:
+            return
         self._stamps[entry.source] = entry.stamp
         post = self._job.posts.get(entry.source)
         site, steward = (post.outpost.site, post.outpost.steward) if post else (None, None)
@@ -274,8 +325,28 @@ class JobActor(JobMember):
                 self._budgets.pop(message.reporter, None)
                 self._budgets.pop(None, None)
             self._tell(message, stamp)
-        elif post is None or self._is_done:
-            return
+        elif post is not None:
+            self._watch_writers(message, stamp)
+            if not self._is_done:
+                self._recover(post, entry, stamp)
+        self._let_leavers_go()
+        self._check_halt()
+
+    def _watch_writers(self, message: ToJobActor, stamp: float | None) -> None:
+        match message:
+            case Writing(replica, is_news):
+                self._finishing[replica] = self._checks
+                if is_news:
+                    self._tell(message, stamp)
+            case Retired(replica):
+                self._finishing.pop(replica, None)
+            case Started(replica=int(replica)) if not self._is_halting:
+                self._finishing.pop(replica, None)
+
+    def _recover(self, post: Post, entry: Entry, stamp: float | None) -> None:
+        job, ladder, message = self._job, self._ladder, entry.message
+        if isinstance(message, Leaving):
+            self._handover.hear(message, time.monotonic())
         elif isinstance(message, Unfit) and post.role != "host":
             self._give_up_on(post, message.reason)
         elif isinstance(message, Isolated):
@@ -292,7 +363,7 @@ class JobActor(JobMember):
         elif isinstance(message, Retired):
             self._tell(ladder.on_retired(message), stamp)
             ladder.settle()
-        else:
+        elif not isinstance(message, Writing):
             self._tell(message, stamp)
             if isinstance(message, Fault) and message.replica is not None:
                 self._count(message, message.replica, entry.stamp)

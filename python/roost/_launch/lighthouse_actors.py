@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from roost import _core
 from roost._core import Pause, Reason, Removal, RoostError, describe
 from roost._launch.drills import Strike
-from roost._launch.events import Fault, Halted, Paused, Started
+from roost._launch.events import Fault, Halted, Paused, Started, Unstored
 from roost._launch.files import Depot, DepotRegister
 from roost._launch.membership import cause_of, start_lighthouse
 from roost._launch.plan import Plan
@@ -38,6 +38,9 @@ if TYPE_CHECKING:
 
 _SILENCE_TIMEOUTS_TO_START = 4
 _SILENCE_TIMEOUTS_IN_ISOLATION = 3
+_CLAIM_AGAIN_SECONDS = 0.25
+_REMINDER_SECONDS = 60
+_MAX_REMINDERS = 60
 
 # Its destructor would wait for threads that may be waiting for the GIL.
 _kept_for_life: list[_core.Lighthouse] = []
@@ -50,12 +53,34 @@ class LighthouseActor(JobMember):
         on_notice(lambda: None)  # The replicas need it in order to leave.
         self._owner = owner
         self._heard_few = False
+        self._plan, self._site, self._depot = plan, site, depot
+        self._lighthouse: _core.Lighthouse | None = None  # Until it has stored its claim.
+        self._dead: dict[int, int] = {}
+        self._unstored = ""  # Why.
+        self._checks_unstored = 0
         owner.pass_on.broadcast(Started("lighthouse", site.hostname, os.getpid()))
-        settings = plan.settings
+
+    @endpoint
+    def serve(self, own_mesh: LighthouseActor) -> None:
+        try:
+            lighthouse = self._lighthouse = self._claim()
+        except _core.StoreRefuses as refusal:
+            self._on_unstored(str(refusal))
+            time.sleep(_CLAIM_AGAIN_SECONDS)
+            own_mesh.serve.broadcast(own_mesh)
+            return
+        _kept_for_life.append(lighthouse)
+        self._on_unstored("")
+        self._report_deaths(self._dead)
+        self._owner.pass_on.broadcast(Listening(lighthouse.term, lighthouse.address))
+        threading.Thread(target=self._relay, args=(lighthouse, own_mesh), daemon=True).start()
+
+    def _claim(self) -> _core.Lighthouse:
+        settings, site, depot = self._plan.settings, self._site, self._depot
         # A detached job must not need its controller, at the price that this cannot move.
         is_remote = site.is_mirror and not settings.detach
         patience = _SILENCE_TIMEOUTS_IN_ISOLATION * settings.silence_timeout
-        self._lighthouse = start_lighthouse(
+        return start_lighthouse(
             DepotRegister(depot) if is_remote else site.folder.views,
             process().core.token,
             address="" if settings.is_local else site.listen,
@@ -65,16 +90,11 @@ class LighthouseActor(JobMember):
             hang_timeout=settings.hang_timeout,
             isolation_timeout=0 if settings.is_local else patience,
         )
-        _kept_for_life.append(self._lighthouse)
-        owner.pass_on.broadcast(Listening(self._lighthouse.term, self._lighthouse.address))
-
-    @endpoint
-    def serve(self, own_mesh: LighthouseActor) -> None:
-        threading.Thread(target=self._relay, args=(own_mesh,), daemon=True).start()
 
     @endpoint
     def answer(self) -> None:
-        hears_few = self._lighthouse.hears_few
+        self._remind_of_store()
+        hears_few = self._lighthouse is not None and self._lighthouse.hears_few
         if hears_few and not self._heard_few:
             self._owner.pass_on.broadcast(Isolated())
         self._heard_few = hears_few
@@ -86,24 +106,46 @@ class LighthouseActor(JobMember):
 
     @endpoint
     def report_deaths(self, incarnations: Mapping[int, int]) -> None:
-        for replica, incarnation in incarnations.items():
-            self._lighthouse.report_death(replica, incarnation)
+        self._report_deaths(incarnations)
 
-    def _relay(self, own_mesh: LighthouseActor) -> None:
+    def _report_deaths(self, incarnations: Mapping[int, int]) -> None:
+        for replica, incarnation in incarnations.items():
+            if self._lighthouse is None:
+                self._dead[replica] = max(incarnation, self._dead.get(replica, 0))
+            else:
+                self._lighthouse.report_death(replica, incarnation)
+
+    def _on_unstored(self, cause: str) -> None:
+        if bool(cause) != bool(self._unstored):
+            self._owner.pass_on.broadcast(Unstored(cause))
+        self._unstored = cause
+
+    def _remind_of_store(self) -> None:
+        cause = self._unstored
+        self._checks_unstored = self._checks_unstored + 1 if cause else 0
+        reminders, rest = divmod(self._checks_unstored, self._plan.checks_in(_REMINDER_SECONDS))
+        if reminders and not rest:
+            is_over = reminders >= _MAX_REMINDERS
+            reason = f"its run folder has refused to be written for an hour: {cause}"
+            self._owner.pass_on.broadcast(Halted(reason) if is_over else Unstored(cause))
+
+    def _relay(self, lighthouse: _core.Lighthouse, own_mesh: LighthouseActor) -> None:
         try:
             while True:
-                event = self._lighthouse.next_event(3600)
+                event = lighthouse.next_event(3600)
                 if isinstance(event, Removal):
                     if event.reason in (Reason.SILENT, Reason.HUNG, Reason.CUT_OFF):
                         self._evict(event)
                 elif isinstance(event, Pause):
                     self._owner.pass_on.broadcast(Paused(event.replica, event.seconds))
+                elif isinstance(event, str):
+                    self._on_unstored(event)
                 elif event is not None:
                     if event is not Reason.JOB_OVER:
                         self._owner.pass_on.broadcast(Halted(describe(event)))
                     self._owner.training_ended.broadcast()
         except RoostError as error:
-            (self._owner if self._lighthouse.is_deposed else own_mesh).give_up.broadcast(error)
+            (self._owner if lighthouse.is_deposed else own_mesh).give_up.broadcast(error)
 
     def _evict(self, removal: Removal) -> None:
         cause = cause_of(removal.reason, removal.detail)

@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from roost._core import GpuError
 from roost._launch.drills import Strike
+from roost._launch.endings import writing_seconds
 from roost._launch.events import Committed, Event, Fault, Joined, Joining, Retired, WarmingUp
 from roost._launch.gpu_faults import blame_gpu
+from roost._launch.memory_files import MemoryFile
 from roost._launch.plan import Plan
 from roost._launch.restarts import RestartBudget
 from roost._launch.site import Site
+from roost._launch.stacks import read_stacks
 from roost._launch.stewards import Child, Headquarters, Steward, fault_from
-from roost._launch.tidings import Listening, ToJobActor
-from roost._launch.trainer_actor import Saboteur, TrainerActor, Usher
+from roost._launch.tidings import Leaving, Listening, Stacks, ToJobActor, Writing
+from roost._launch.trainer_actor import Saboteur, TrainerActor, Usher, WriterWatch
 from roost._procfs import status_of
 from roost.actor import HostMesh, MeshFailure, endpoint
 
 if TYPE_CHECKING:
     from roost._launch.lighthouse_actors import LighthouseKeeper
 
-_WAIT_FOR_STACKS_SECONDS = 2.0
+# After these a checkpoint that is being written cannot be finished, or may be wrong.
+_SPOIL_CHECKPOINTS = ("crash", "silent", "hung", "diverged")
+_SILENT_TRAINER_SECONDS = 5
+_SILENT_WRITER_SECONDS = 60
+_SILENT_CONTROLLER_SECONDS = 10
+_LEAST_START_SECONDS = 600
 # Each time that such a replica rejoins, the others stand still until it is evicted again.
 _COST_OF_BEING_CUT_OFF = 6
 _COST_OF_A_GPU_FAULT = 4
@@ -45,13 +53,6 @@ class Posting:
     sites: Sequence[Site]
     slot: int
 
-    @property
-    def lighthouse_file(self) -> Path:
-        return self.sites[0].folder.work / f"lighthouse-{self.replica}-{self.first_incarnation}"
-
-    def stack_file(self, rank: int) -> Path:
-        return self.sites[0].folder.work / f"stack-{self.replica}-{rank}"
-
     def fatal_gpu_fault_file(self, rank: int) -> Path:
         """Has the cause if a GPU's fault has ended that rank's process."""
         return self.sites[0].folder.work / f"gpu-fault-{self.replica}-{rank}"
@@ -61,6 +62,19 @@ class Posting:
         count = plan.settings.ranks_per_host
         gpus = self.sites[rank // count].gpus.gpus_of(self.slot, count)
         return gpus[rank % count % len(gpus)].bus if gpus else "unknown"
+
+
+@dataclass
+class _Outgoing:
+    """A trainer that is out of the job, and is killed once no rank is writing a checkpoint."""
+
+    trainer: Child[TrainerActor]
+    ranks: set[int]
+    """Those that may still be."""
+    then: Callable[[], None]
+    is_writing: bool = False
+    checks: int = 0
+    checks_silent: int = 0
 
 
 class ReplicaActor(Steward):
@@ -75,13 +89,19 @@ class ReplicaActor(Steward):
         self._restarts = posting.restarts
         self._keeper: LighthouseKeeper | None = None
         self._listening = Listening(0, "")
+        self._lighthouse_file = MemoryFile.make("roost-lighthouse")
         self._budget = RestartBudget()
         self._is_leaving = False
         self._is_displaced = False
         self._trainer: Child[TrainerActor] | None = None
-        self._ended: dict[int, Retired] = {}  # By rank, like the next.
-        self._unjoined: dict[int, int] = {}  # The pids that the lighthouse may not be watching.
+        self._outgoing: _Outgoing | None = None
+        self._has_joined = False
+        self._must_write: bool | None = None  # As it leaves.
+        self._ended: dict[int, Retired] = {}  # By rank, like the next two.
+        self._stack_files: dict[int, MemoryFile] = {}
+        self._unwatched: dict[int, int] = {}  # The pids that the lighthouse may not be watching.
         self._checks_frozen = 0
+        self._checks_unstarted = 0
         self._checks_warming_up: int | None = None
         self._standing = "starting"
         self._is_healing = False
@@ -97,7 +117,8 @@ class ReplicaActor(Steward):
         """The trainer reads the file from a native thread, which a held GIL does not stop."""
         if listening > self._listening:
             self._listening = listening
-            _overwrite(self._posting.lighthouse_file, listening.address)
+            # Half an address leads nowhere.
+            os.pwrite(self._lighthouse_file.descriptor, f"{listening.address}\n".encode(), 0)
 
     @endpoint
     def headquarters(self) -> Headquarters:
@@ -108,9 +129,10 @@ class ReplicaActor(Steward):
         return self._standing
 
     @endpoint
-    def trainer_started(self, incarnation: int, rank: int, pid: int) -> None:
-        if incarnation == self._incarnation and rank < self._plan.settings.ranks_per_host:
-            self._unjoined[rank] = pid
+    def trainer_started(self, incarnation: int, rank: int, stack_file: MemoryFile) -> None:
+        if incarnation == self._incarnation:
+            self._stack_files[rank] = stack_file
+            self._watch_for_freezes()
 
     @endpoint
     def trainer_reports(self, incarnation: int, event: Event) -> None:
@@ -120,14 +142,68 @@ class ReplicaActor(Steward):
         if isinstance(event, WarmingUp | Joining):
             self._checks_warming_up = 0 if isinstance(event, WarmingUp) else None
         elif isinstance(event, Joined):
-            self._unjoined.clear()
+            self._has_joined = True
+            self._unwatched.clear()
         elif isinstance(event, Committed) and self._replica in event.replicas:
             self._budget.reset()
 
     @endpoint
     def trainer_failed(self, incarnation: int, fault: Fault) -> None:
-        if incarnation == self._incarnation and self._trainer is not None:
-            self._restart(replace(fault, stack=self._stacks()) if fault.kind == "hung" else fault)
+        if incarnation != self._incarnation or self._trainer is None:
+            return
+        if fault.kind == "hung":
+            stacks = (f"Rank {rank}: {stack}" for rank, stack in self._stacks().items())
+            fault = replace(fault, stack="\n".join(stacks))
+        self._restart(fault)
+
+    @endpoint
+    def trainer_leaves(self, incarnation: int, step: int, writes: bool) -> None:
+        if incarnation != self._incarnation or self._trainer is None:
+            return
+        self._is_leaving = True
+        self._watch_for_freezes()
+        if self._has_joined:
+            self._tell(Leaving(self._replica, step, writes))
+        else:
+            self._must_write = False
+
+    @endpoint
+    def must_write(self) -> bool | None:
+        """None until that is decided. All ranks get the same answer."""
+        is_alone = self._checks_alone > self._plan.checks_in(_SILENT_CONTROLLER_SECONDS)
+        if self._must_write is None and is_alone:
+            self._must_write = False
+        return self._must_write
+
+    @endpoint
+    def let_go(self, must_write: bool) -> None:
+        if self._must_write is None:
+            self._must_write = must_write
+
+    @endpoint
+    def trainer_writes(self, incarnation: int, rank: int, is_done: bool) -> None:
+        if incarnation != self._incarnation or (outgoing := self._outgoing) is None:
+            return
+        outgoing.checks_silent = 0
+        if is_done:
+            outgoing.ranks.discard(rank)
+        elif not outgoing.is_writing:
+            outgoing.is_writing = True
+            self._tell(Writing(self._replica, is_news=True))
+        if not outgoing.ranks:
+            self._kill_outgoing()
+
+    @endpoint
+    def tell_stacks(self) -> None:
+        self._tell(Stacks(self._replica, {} if self._trainer is None else self._stacks()))
+
+    @endpoint
+    def halt(self) -> None:
+        """Ends the trainer where it is, but for a checkpoint that it is writing."""
+        self._is_leaving = True
+        if self._trainer is not None:
+            self._end_trainer(self._depart, may_finish_writing=True)
+        self._come_back_if_due()
 
     @endpoint
     def trainer_ended(self, incarnation: int, rank: int, retired: Retired) -> None:
@@ -165,12 +241,13 @@ class ReplicaActor(Steward):
         if self._trainer is not None and not self._is_healing:
             self._trainer.visit(Usher)
         elif self._trainer is not None:
-            self._end_trainer(self._trainer)
-            self._tell(self._departure())
+            self._end_trainer(self._depart, may_finish_writing=False)
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         if self._trainer is not None and self._trainer.suffered(failure):
             self._restart(self._with_gpus_part(fault_from(failure, "trainer", self._replica, "")))
+        elif self._outgoing is not None and self._outgoing.trainer.suffered(failure):
+            self._kill_outgoing()
         return True
 
     def _with_gpus_part(self, crash: Fault) -> Fault:
@@ -188,13 +265,31 @@ class ReplicaActor(Steward):
 
     def _tick(self) -> None:
         self._come_back_if_due()
+        self._check_outgoing()
+        self._check_start()
         self._check_warm_up()
-        # A trainer may freeze before it can send its first heartbeat.
-        frozen = [rank for rank, pid in self._unjoined.items() if _is_stopped(pid)]
+        frozen = [rank for rank, pid in self._unwatched.items() if _is_stopped(pid)]
         self._checks_frozen = self._checks_frozen + 1 if frozen else 0
         if self._checks_frozen > self._plan.checks_in(self._plan.settings.silence_timeout):
-            cause = "it froze while it was starting"
+            cause = "it froze while it was " + ("leaving" if self._has_joined else "starting")
             self._restart(Fault("trainer", self._replica, "silent", cause, "", rank=frozen[0]))
+
+    def _watch_for_freezes(self) -> None:
+        """A trainer may freeze before its first heartbeat, or after its last."""
+        here = range(self._plan.settings.ranks_per_host)
+        self._unwatched = {
+            rank: file.pid for rank, file in self._stack_files.items() if rank in here
+        }
+
+    def _check_start(self) -> None:
+        settings = self._plan.settings
+        if self._trainer is None or len(self._stack_files) == settings.procs_per_replica:
+            return
+        self._checks_unstarted += 1
+        seconds = max(_HANG_TIMEOUTS_FOR_WARM_UP * settings.hang_timeout, _LEAST_START_SECONDS)
+        if self._checks_unstarted > self._plan.checks_in(seconds):
+            cause = f"its process has not started within {seconds:g} s"
+            self._restart(Fault("trainer", self._replica, "hung", cause, ""))
 
     def _check_warm_up(self) -> None:
         if self._checks_warming_up is None:
@@ -217,24 +312,16 @@ class ReplicaActor(Steward):
             if self._standing == "displaced":
                 self._standing = "has left its host, and needs a controller to get another"
 
+    def _depart(self) -> None:
+        self._tell(self._departure())
+
     def _departure(self) -> Retired:
         moves = self._is_displaced or self._knows_of_notice()
         return Retired(self._replica, "displaced" if moves else "left")
 
-    def _stacks(self) -> str:
-        """Each rank writes its own when it hears that it is evicted."""
-        ranks = range(self._plan.settings.procs_per_replica)
-        deadline = time.monotonic() + _WAIT_FOR_STACKS_SECONDS
-        stacks: list[str] = []
-        while time.monotonic() < deadline:
-            time.sleep(0.02)
-            paths = map(self._posting.stack_file, ranks)
-            before, stacks = stacks, [path.read_text() if path.exists() else "" for path in paths]
-            if all(stacks) and stacks == before:
-                break
-        return "\n".join(
-            f"Rank {rank}: {_below_launcher(stack)}" for rank, stack in enumerate(stacks) if stack
-        )
+    def _stacks(self) -> dict[int, str]:
+        per_host = self._plan.settings.ranks_per_host
+        return read_stacks(self._posting.hosts, self._stack_files, per_host)
 
     def _restart(self, fault: Fault) -> None:
         if self._trainer is None:
@@ -242,10 +329,12 @@ class ReplicaActor(Steward):
         site = self._posting.sites[(fault.rank or 0) // self._plan.settings.ranks_per_host]
         # The cause goes out first, ahead of whatever the death sets off.
         self._tell(replace(fault, host=site.hostname))
-        self._end_trainer(self._trainer)
+        self._end_trainer(lambda: self._go_on_after(fault), fault.kind not in _SPOIL_CHECKPOINTS)
+
+    def _go_on_after(self, fault: Fault) -> None:
         delay = self._budget.next_delay(_cost_of(fault))
         if self._is_leaving or self._knows_of_notice():
-            self._tell(self._departure())
+            self._depart()
         elif (most := self._plan.settings.max_restarts) is not None and self._restarts >= most:
             self._tell(Retired(self._replica, "abandoned"))
         elif delay is None:
@@ -256,19 +345,45 @@ class ReplicaActor(Steward):
             self._back_at, self._stays_down = time.monotonic() + self._stays_down, 0
             self._come_back_if_due()
 
-    def _end_trainer(self, trainer: Child[TrainerActor]) -> None:
+    def _end_trainer(self, then: Callable[[], None], may_finish_writing: bool) -> None:
+        """The others go on at once, also while this one finishes a checkpoint."""
+        assert self._trainer is not None
         if self._keeper is not None:
             self._keeper.report_death.broadcast(self._replica, self._incarnation)
-        trainer.stop()
+        ranks = set(range(self._plan.settings.procs_per_replica))
+        self._outgoing = _Outgoing(self._trainer, ranks, then)
         self._trainer = self._checks_warming_up = None
-        self._unjoined.clear()
+        self._unwatched.clear()
+        if may_finish_writing and self._has_joined:
+            self._outgoing.trainer.visit(WriterWatch, self._own_mesh, self._incarnation)
+        else:
+            self._kill_outgoing()
+
+    def _check_outgoing(self) -> None:
+        if (outgoing := self._outgoing) is None:
+            return
+        outgoing.checks += 1
+        outgoing.checks_silent += 1
+        # A writer that gets no time on the processor may hold the GIL for long.
+        silence = _SILENT_WRITER_SECONDS if outgoing.is_writing else _SILENT_TRAINER_SECONDS
+        is_late = outgoing.checks > self._plan.checks_in(writing_seconds(self._plan.settings))
+        if is_late or outgoing.checks_silent > self._plan.checks_in(silence):
+            self._kill_outgoing()
+        elif outgoing.is_writing:
+            self._tell(Writing(self._replica, is_news=False))
+
+    def _kill_outgoing(self) -> None:
+        outgoing, self._outgoing = self._outgoing, None
+        assert outgoing is not None
+        outgoing.trainer.stop()
+        outgoing.then()
 
     def _come_back_if_due(self) -> None:
         if self._back_at is None:
             return
         if self._is_leaving or self._has_notice:
             self._back_at = None
-            self._tell(self._departure())
+            self._depart()
         elif time.monotonic() >= self._back_at:
             self._back_at = None
             self._begin()
@@ -276,11 +391,14 @@ class ReplicaActor(Steward):
     def _begin(self) -> None:
         self._incarnation += 1
         self._ended.clear()
+        self._stack_files.clear()
+        self._has_joined, self._must_write, self._checks_unstarted = False, None, 0
         self._trainer = Child(
             self._posting.hosts,
             f"replica-{self._replica}.{self._restarts}",
             TrainerActor,
             *(self._plan, self._posting, self._incarnation, self._own_mesh),
+            self._lighthouse_file.path,
             per_host={"ranks": self._plan.settings.ranks_per_host},
             **self._plan.trainer_template(self._posting.sites[0].gpus, self._posting.slot),
         )
@@ -293,19 +411,5 @@ def _cost_of(fault: Fault) -> int:
     return _COST_OF_BEING_CUT_OFF if fault.kind == "cut_off" else 1
 
 
-def _overwrite(path: Path, line: str) -> None:
-    """In place after the first time, which a full disk allows. Half an address leads nowhere."""
-    path.touch()
-    with path.open("r+") as file:
-        file.write(line + "\n")
-
-
 def _is_stopped(pid: int) -> bool:
     return (status := status_of(pid)) is not None and status.state == "T"
-
-
-def _below_launcher(stack: str) -> str:
-    """The newest call comes first, so the launcher's own are at the end."""
-    lines = stack.splitlines()
-    marks = ('"<frozen runpy>"', "/runpy.py", str(Path(__file__).parent))
-    return "\n".join(itertools.takewhile(lambda line: not any(m in line for m in marks), lines))

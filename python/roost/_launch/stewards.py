@@ -132,6 +132,13 @@ def repeat(call: Callable[[], Future[None]], seconds: float) -> None:
 def on_notice(action: Callable[[], None]) -> None:
     """The host agent passes its notice on as SIGTERM."""
     on_main_thread(lambda: signal.signal(signal.SIGTERM, lambda number, frame: action()))
+    on_main_thread(take_sighup_for_sigterm)
+
+
+def take_sighup_for_sigterm() -> None:
+    """On the main thread. Under nohup it stays ignored."""
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, lambda number, frame: signal.raise_signal(signal.SIGTERM))
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,32 @@ class Isolated:
     """The lighthouse hears fewer than half of the replicas."""
 
 
-ToJobActor = Event | Ready | Unfit | Noticed | Listening | Evicted | Isolated
+@dataclass(frozen=True)
+class Leaving:
+    """A replica has given up its seat, and still has its state."""
+
+    replica: int
+    step: int
+    writes: bool
+
+
+@dataclass(frozen=True)
+class Writing:
+    """A trainer that is to be ended is finishing a checkpoint. It is told at each check."""
+
+    replica: int
+    is_news: bool
+
+
+@dataclass(frozen=True)
+class Stacks:
+    replica: int
+    by_rank: Mapping[int, str]
+
+
+ToJobActor = (
+    Event | Ready | Unfit | Noticed | Listening | Evicted | Isolated | Leaving | Writing | Stacks
+)
 
 
 @dataclass(frozen=True)
@@ -99,6 +124,21 @@ class Receipt:
     stamps: Mapping[str, float]
 
 
+@dataclass(frozen=True)
+class Stopped:
+    """The trainers have ended as asked, and their last checkpoints have been told."""
+
+
 ToController = (
-    Event | Released | Evacuated | NotRenewed | HostsEnded | OutOfTouch | CaughtUp | Receipt
+    Event
+    | Released
+    | Evacuated
+    | NotRenewed
+    | HostsEnded
+    | OutOfTouch
+    | CaughtUp
+    | Receipt
+    | Writing
+    | Stacks
+    | Stopped
 )

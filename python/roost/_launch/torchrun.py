@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 import socket
 from dataclasses import dataclass
+from typing import Any
 
 from roost._addresses import interface_with, is_own
 from roost._launch.options import InputError
@@ -40,10 +42,43 @@ def torch_modules(settings: JobSettings) -> tuple[str, ...]:
 
 def open_store(host: str = LOOPBACK) -> tuple[object, int]:
     """Where the ranks meet. Left to itself, torch would listen on every interface."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return _serve(host, socket.create_server((host if is_own(host) else "", 0), family=family))
+
+
+def promise_store() -> int:
+    """For a replica of one proc, which meets nobody. Returns a port at which nothing listens.
+
+    `init_process_group` gets a store in memory. The port opens only if the script itself makes a
+    TCPStore for it, since that takes no token.
+    """
+    from torch.distributed import HashStore, TCPStore  # type: ignore[attr-defined]
+
+    reserved = socket.socket()
+    served: list[object] = []
+    reserved.bind((LOOPBACK, 0))
+    own_port: int = reserved.getsockname()[1]
+    rendezvous = vars(importlib.import_module("torch.distributed.rendezvous"))
+    create, connect = rendezvous["_create_c10d_store"], TCPStore.__init__
+
+    def create_in_memory(host: str, port: int, rank: int, size: int, *rest: Any) -> object:
+        return HashStore() if size == 1 else create(host, port, rank, size, *rest)
+
+    def open_and_connect(store: TCPStore, *args: Any, **kwargs: Any) -> None:
+        if own_port in (*args[1:2], kwargs.get("port")) and not served:
+            served.append(None)  # The server is a TCPStore too.
+            reserved.listen()
+            served.append(_serve(LOOPBACK, reserved))
+        connect(store, *args, **kwargs)
+
+    rendezvous["_create_c10d_store"] = create_in_memory
+    TCPStore.__init__ = open_and_connect  # type: ignore[method-assign,assignment]
+    return own_port
+
+
+def _serve(host: str, listener: socket.socket) -> tuple[object, int]:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host if is_own(host) else "", 0), family=family)
     port = listener.getsockname()[1]
     descriptor = listener.detach()
     return TCPStore(

@@ -6,14 +6,17 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 from roost._core import Reason, admit_descendants_of, record_fatal_gpu_faults_in
 from roost._device import expect_gpus
 from roost._launch.drills import Strike
+from roost._launch.endings import writing_seconds
 from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired, Started
 from roost._launch.files import fetch_checkpoints
 from roost._launch.gpu_faults import blame_gpu
@@ -31,8 +34,10 @@ from roost._launch.membership import (
 from roost._launch.plan import Plan
 from roost._launch.predecessor import take_over_gpu
 from roost._launch.site import LOOPBACK, settle_at
-from roost._launch.stewards import JobMember
-from roost._launch.torchrun import Meeting, open_store, set_variables
+from roost._launch.stacks import offer_stack
+from roost._launch.stewards import JobMember, take_sighup_for_sigterm
+from roost._launch.torchrun import Meeting, open_store, promise_store, set_variables
+from roost._launch.unconverted import watch_for_lone_training
 from roost._printable import printable
 from roost.actor import Actor, SupervisionError, current_rank, endpoint
 from roost.actor._errors import format_traceback
@@ -44,12 +49,21 @@ if TYPE_CHECKING:
 
 _LEAVE_TIMEOUT_SECONDS = 10
 _LEAST_LINK_TIMEOUT_SECONDS = 2
+_SUSPENDED_CONTROLLER_SECONDS = 5
+_WRITER = "roost-checkpoint"
 
 
 class TrainerActor(JobMember):
     """Runs the job's program, as one rank of one incarnation of a replica."""
 
-    def __init__(self, plan: Plan, posting: Posting, incarnation: int, owner: ReplicaActor) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        posting: Posting,
+        incarnation: int,
+        owner: ReplicaActor,
+        lighthouse_file: Path,
+    ) -> None:
         self._plan, self._owner, settings = plan, owner, plan.settings
         self._rank = rank = current_rank().rank
         self._master = posting.sites[0].ip
@@ -68,7 +82,7 @@ class TrainerActor(JobMember):
             token=process().core.token,
             report=self._report,
             run_id=plan.run_id,
-            lighthouse_file=posting.lighthouse_file,
+            lighthouse_file=lighthouse_file,
             listen=site.listen,
             link_timeout=max(settings.silence_timeout, _LEAST_LINK_TIMEOUT_SECONDS),
             replicas=settings.replicas,
@@ -77,20 +91,23 @@ class TrainerActor(JobMember):
             ranks=settings.procs_per_replica,
             directions=replace(plan.directions, checkpoints=checkpoints),
             fetch_checkpoints=self._fetch_checkpoints,
-            stack_file=posting.stack_file(rank).open("w"),
             supervised=True,
         )
         grant(self._membership)
         if plan.program.quiet or settings.detach:
             site.write_output_to(f"replica-{posting.replica}" + (f"-host-{host}" if host else ""))
-        owner.trainer_started.broadcast(incarnation, rank, os.getpid())
+        owner.trainer_started.broadcast(incarnation, rank, offer_stack())
         self._report(Started("trainer", site.hostname, os.getpid(), posting.replica, rank))
 
     @endpoint
     def start(self, own_mesh: TrainerActor, restarts: int) -> None:
         if self._rank == 0:
-            host = self._master if self._plan.settings.hosts_per_replica > 1 else LOOPBACK
-            self._store, port = open_store(host) if self._plan.program.meets else (None, 0)
+            settings, port = self._plan.settings, 0
+            host = self._master if settings.hosts_per_replica > 1 else LOOPBACK
+            if settings.procs_per_replica > 1:
+                self._store, port = open_store(host)
+            elif self._plan.program.meets:
+                port = promise_store()
             own_mesh.run.broadcast(Meeting(host, port, restarts))
 
     @endpoint
@@ -102,6 +119,7 @@ class TrainerActor(JobMember):
                 self._claim_gpu()
             on_main_thread(self._run_program)
         except (JobOver, Left) as ending:
+            _await_writer(writing_seconds(self._plan.settings))
             self._retire(Retired(member.replica, "left" if isinstance(ending, Left) else "late"))
         except BaseException as error:
             fault = self._fault_for(error)
@@ -120,24 +138,47 @@ class TrainerActor(JobMember):
         expect_gpus()
         site, posting = self._site, self._posting
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        record_fatal_gpu_faults_in(os.open(posting.fatal_gpu_fault_file(self._rank), flags, 0o666))
+        with contextlib.suppress(OSError):  # Such a fault then shows as a plain crash.
+            record_fatal_gpu_faults_in(
+                os.open(posting.fatal_gpu_fault_file(self._rank), flags, 0o666)
+            )
         # The agent tells this machine's processes from those of others that share the folder.
         place = site.ip, os.getppid(), posting.slot, self._rank % self._plan.settings.ranks_per_host
         take_over_gpu(site.folder.work / "-".join(map(str, ("trainer", *place))))
 
     def _fetch_checkpoints(self) -> None:
-        if self._plan.settings.is_local:
-            return
+        settings, replica = self._plan.settings, self._membership.replica
+        patience = _SUSPENDED_CONTROLLER_SECONDS if settings.is_local else None
         # Without a controller, those that this host sees are all there is.
         with contextlib.suppress(SupervisionError):
             headquarters = self._owner.headquarters.call_one().get()
-            # One that leaves on notice gives up its seat before it writes its checkpoint.
-            deadline = time.monotonic() + self._plan.settings.hang_timeout
+            # One that leaves or fails gives up its seat before its checkpoint is written.
+            deadline = time.monotonic() + writing_seconds(settings)
             asking = headquarters.job.is_another_leaving
-            while asking.call_one(self._membership.replica).get() and time.monotonic() < deadline:
-                time.sleep(self._plan.check_seconds)
+            with contextlib.suppress(TimeoutError):
+                while asking.call_one(replica).get(patience) and time.monotonic() < deadline:
+                    time.sleep(self._plan.check_seconds)
             if self._site.is_mirror:
                 fetch_checkpoints(headquarters.depot, self._plan.folder, self._site.folder)
+
+    def _is_to_write(self, step: int, leads: bool) -> bool:
+        """As it leaves. One that does not lead waits to hear whether its state is needed."""
+        incarnation = self._membership.incarnation
+        if self._rank == 0:
+            self._owner.trainer_leaves.broadcast(incarnation, step, leads)
+        if leads:
+            return True
+        deadline = time.monotonic() + writing_seconds(self._plan.settings)
+        while (
+            must := self._owner.must_write.call_one().get()
+        ) is None and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return bool(must)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self._report(Halted(reason))
+        while True:
+            time.sleep(3600)
 
     def _retire(self, retired: Retired) -> None:
         self._owner.trainer_ended.broadcast(self._membership.incarnation, self._rank, retired)
@@ -147,11 +188,15 @@ class TrainerActor(JobMember):
 
         # The variable alone is capped at the number of cores, and must not depend on that.
         torch.set_num_threads(self._plan.settings.threads)
+        take_sighup_for_sigterm()
+        watch_for_lone_training(lambda: self._membership.participant is not None, self._refuse)
         try:
             self._plan.program.main()
         except SystemExit as request:
             if isinstance(request, JobOver | Left) or request.code not in (None, 0):
                 raise
+        if not _await_writer(seconds := writing_seconds(self._plan.settings)):
+            raise TimeoutError(f"the last checkpoint has not been written within {seconds:g} s")
         wind_down()  # While it is a member, so that a freeze is still noticed.
 
     def _fault_for(self, error: BaseException) -> Fault:
@@ -176,6 +221,24 @@ class TrainerActor(JobMember):
         self._owner.trainer_reports.broadcast(self._membership.incarnation, event)
         if isinstance(event, Joined | Committed):
             self._completed = event.step
+
+
+def _await_writer(seconds: float) -> bool:
+    """Whether the checkpoint that this process is writing, if any, is done in that time."""
+    writers = [each for each in threading.enumerate() if each.name == _WRITER and each.is_alive()]
+    for writer in writers:
+        writer.join(seconds)
+    return not any(writer.is_alive() for writer in writers)
+
+
+class WriterWatch(JobMember):
+    """Tells its proc's supervisor for as long as a checkpoint is being written there."""
+
+    def __init__(self, owner: ReplicaActor, incarnation: int) -> None:
+        rank = current_rank().rank
+        while not _await_writer(0.5):
+            owner.trainer_writes.broadcast(incarnation, rank, is_done=False)
+        owner.trainer_writes.broadcast(incarnation, rank, is_done=True)
 
 
 class Saboteur(Actor):
