@@ -32,22 +32,29 @@ class ModelSource:
     can_checkpoint: bool = True
 
 
-def model_folder(name: str, with_weights: bool) -> Path | None:
+def model_folder(name: str, with_weights: bool, commit: str | None = None) -> Path | None:
     """None for a preset."""
     files = ["model*.safetensors"] if with_weights else []
-    return None if name in PRESETS else _folder("--model", name, list(PRESETS), files)
+    return None if name in PRESETS else _folder("--model", name, list(PRESETS), files, commit)
 
 
-def tokenizer_folder(name: str | None, of_model: Path | None) -> Path | None:
+def tokenizer_folder(
+    name: str | None, of_model: Path | None, commit: str | None = None
+) -> Path | None:
     """None for bytes."""
     if name is None and of_model and any((of_model / file).is_file() for file in _TOKENIZER_FILES):
         return of_model
     if name is None or name == "bytes":
         return None
-    folder = _folder("--tokenizer", name, ["bytes"], [])
+    folder = _folder("--tokenizer", name, ["bytes"], [], commit)
     if not any((folder / file).is_file() for file in _TOKENIZER_FILES):
         raise InputError(f"--tokenizer {name} has no tokenizer.json or the like")
     return folder
+
+
+def commit_of(name: str | None, folder: Path | None) -> str | None:
+    """If that name was downloaded: the Hugging Face cache names its folders for their commits."""
+    return folder.name if name and folder and not user_path(name).is_dir() else None
 
 
 def preset_source(name: str, vocabulary: int, bos: int | None, eos: int | None) -> ModelSource:
@@ -121,7 +128,9 @@ def first_line(error: Exception) -> str:
     return (str(error).strip() or repr(error)).splitlines()[0]
 
 
-def _folder(flag: str, name: str, built_in: Sequence[str], more_files: Sequence[str]) -> Path:
+def _folder(
+    flag: str, name: str, built_in: Sequence[str], more_files: Sequence[str], commit: str | None
+) -> Path:
     """The folder of that name, or the Hugging Face cache's copy, downloaded if need be."""
     path = user_path(name)
     if name and path.is_dir():
@@ -138,8 +147,23 @@ def _folder(flag: str, name: str, built_in: Sequence[str], more_files: Sequence[
         utils.disable_progress_bars()  # type: ignore[attr-defined]
     try:
         files = [*_SMALL_FILES, *more_files]
-        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(name, revision=commit, allow_patterns=files, ignore_patterns="*/*")
+        )
     except Exception as error:  # Its HTTP client's errors come through as they are.
+        what = f"its commit {commit}, which the run began with" if commit else "it"
         raise InputError(
-            f"{flag} {name!r} is no folder, and Hugging Face did not give it: {first_line(error)}"
+            f"{flag} {name!r} is no folder, and Hugging Face did not give {what}: {_reason(error)}"
         ) from None
+
+
+def _reason(error: Exception) -> str:
+    """The server's own words come last in the message, or only in that of its cause."""
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+
+    reason = str(error) or repr(error)
+    if isinstance(cause := error.__cause__, HfHubHTTPError) and str(cause) not in reason:
+        reason += f" {cause}"
+    if isinstance(error, GatedRepoError):
+        reason += " Ask for access on the model's page, and set HF_TOKEN or run `hf auth login`."
+    return " ".join(reason.split())
