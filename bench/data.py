@@ -18,7 +18,8 @@ from typing import Any
 from figures import Figure
 
 from roost.train._cache import TokenCache
-from roost.train._files import find_sources
+from roost.train._documents import documents_of
+from roost.train._files import find_data
 from roost.train._sources import tokenizer_folder
 from roost.train._tokenizers import load_tokenizer
 
@@ -30,7 +31,7 @@ ROUNDS = 3
 
 def records() -> list[str]:
     """Of Python's own source."""
-    files = find_sources(())[0].files
+    files = find_data(()).train[0].files
     text = "".join(file.path.read_text(errors="replace") for file in files)
     return [text[start : start + RECORD] for start in range(0, len(text) - RECORD, RECORD)]
 
@@ -38,7 +39,13 @@ def records() -> list[str]:
 def prepare(name: str, data: Path) -> dict[str, float]:
     tokenizer: Any = load_tokenizer(tokenizer_folder(name, None))
     folder = tempfile.mkdtemp(dir=data.parent)
-    cache = TokenCache(folder, find_sources((str(data),)), "text", tokenizer)
+    sources = find_data((str(data),)).train
+    start = time.process_time()
+    for _ in documents_of(sources[0].files[0], "text", lambda fraction: None):
+        pass
+    reading = time.process_time() - start
+
+    cache = TokenCache(folder, sources, "text", tokenizer)
     start = time.perf_counter()
     tokens = cache.find_or_make().corpus.tokens
     ours = time.perf_counter() - start
@@ -49,12 +56,14 @@ def prepare(name: str, data: Path) -> dict[str, float]:
     start = time.perf_counter()
     for first in range(0, len(texts), BATCH):
         tokenizer._core.encode_batch_fast(texts[first : first + BATCH], add_special_tokens=False)
-    return {"ours": ours, "floor": time.perf_counter() - start, "memory": memory, "tokens": tokens}
+    floor = time.perf_counter() - start
+    return {"ours": ours, "floor": floor, "reading": reading, "memory": memory, "tokens": tokens}
 
 
 def main(name: str) -> None:
     print(
-        "| data | tokens | time | peak memory | rate, of the tokenizer's |\n|---|---|---|---|---|"
+        "| data | tokens | time | peak memory | rate, of the tokenizer's | reading, CPU time |\n"
+        "|---|---|---|---|---|---|"
     )
     for size in SIZES:
         with tempfile.TemporaryDirectory() as folder:
@@ -68,7 +77,7 @@ def main(name: str) -> None:
         rate = Figure(run["floor"] / run["ours"] for run in runs)
         print(
             f"| {size / 1e6:.0f} MB | {took['tokens'] / 1e6:.1f} M | {took['ours'].shown('s')} | "
-            f"{took['memory']:.0f} MiB | {rate.shown('%')} |",
+            f"{took['memory']:.0f} MiB | {rate.shown('%')} | {took['reading'].shown('s')} |",
             flush=True,
         )
 

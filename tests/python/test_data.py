@@ -1,10 +1,14 @@
 """What `--data` reads, and the tokens and batches that come of it."""
 
+import bz2
+import csv
 import gzip
 import io
 import json
+import lzma
 import re
 import unicodedata
+import zipfile
 
 import pyarrow
 import pyarrow.parquet
@@ -17,19 +21,19 @@ from roost.ft import ShareKey
 from roost.train._batches import Batches, shuffled
 from roost.train._cache import TokenCache
 from roost.train._corpus import write_tokens
-from roost.train._documents import LONGEST_RECORD
-from roost.train._files import find_sources
+from roost.train._fields import LONGEST_RECORD
+from roost.train._files import find_data
 from roost.train._tokenizers import load_tokenizer
 
 TEXT = "Größe: 5 €\n\n日本語 text\n"
-TEXTS = [TEXT, "a\u2028b \N{GRINNING FACE}", " <|end_of_text|>"]
+TEXTS = [TEXT, "a\u2028b \N{GRINNING FACE}", ' "a", b;\tc|']
 LINES = "".join(json.dumps({"id": [1], "text": each}, ensure_ascii=False) + "\n" for each in TEXTS)
 EXPECTED = [token for text in TEXTS for token in (*text.encode(), 257)]
 
 
 def tokens_of(*paths, field="text", tokenizer=None):
     output = io.BytesIO()
-    sources = find_sources(tuple(map(str, paths)))
+    sources = find_data(tuple(map(str, paths))).train
     corpus = write_tokens(sources, field, tokenizer or load_tokenizer(None), output)
     return list(memoryview(output.getvalue()).cast("H")), corpus
 
@@ -44,6 +48,26 @@ def parquet(kind=None, **columns):
     return file.getvalue()
 
 
+def arrow(new_writer):
+    table = pyarrow.table({"id": [1, 2, 3], "text": TEXTS})
+    with new_writer(file := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return file.getvalue()
+
+
+def table(delimiter=",", rows=None):
+    rows = rows or [("id", "text"), *enumerate(TEXTS)]
+    csv.writer(file := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return file.getvalue()
+
+
+def zipped(**files):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for suffix, data in files.items():
+            archive.writestr(f"a.{suffix}", data)
+    return file.getvalue()
+
+
 SAVINGS = {
     "plain": str.encode,
     "mark": lambda text: text.encode("utf-8-sig"),
@@ -55,18 +79,35 @@ SAVINGS = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "no final newline": lambda text: text.rstrip().encode(),
     "blank lines": lambda text: f"\n \t\n{text}\n\n".encode(),
-    "gzip": lambda text: gzip.compress(text.encode()[:9]) + gzip.compress(text.encode()[9:]),
-    "zstd": lambda text: zstd(text.encode()[:9]) + zstd(text.encode()[9:]),
-    "zstd of UTF-16": lambda text: zstd(text.encode("utf-16")),
+}
+PACKERS = {
+    "gz": gzip.compress,
+    "zst": zstd,
+    "bz2": bz2.compress,
+    "XZ": lzma.compress,
+    "lz4": lambda data: pyarrow.compress(data, "lz4", asbytes=True),
 }
 
 
 @pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
     (tmp_path / "my nötes [1]").write_bytes(save(TEXT))
-    (tmp_path / "Records.JSONL.gz").write_bytes(save(LINES))
     assert tokens_of(tmp_path / "my nötes [1]")[0] == [*TEXT.encode(), 257]
-    assert tokens_of(tmp_path / "Records.JSONL.gz")[0] == EXPECTED
+    array = json.dumps([{"text": each} for each in TEXTS], indent=2, ensure_ascii=False)
+    for name, text in {"A.JSONL": LINES, "a.json": array, "a.csv": table(";")}.items():
+        (tmp_path / name).write_bytes(save(text))
+        assert tokens_of(tmp_path / name)[0] == EXPECTED
+
+
+@pytest.mark.parametrize("ending", PACKERS)
+def test_a_packed_file_is_read_whole_or_refused(tmp_path, ending):
+    data, pack, file = table().encode("utf-16"), PACKERS[ending], tmp_path / f"a.csv.{ending}"
+    file.write_bytes(pack(data[:9]) + pack(data[9:]))
+    assert tokens_of(file)[0] == EXPECTED
+    for broken in (pack(data)[:-5], data):
+        file.write_bytes(broken)
+        with pytest.raises(InputError, match="is damaged, cut short or not"):
+            tokens_of(file)
 
 
 @pytest.mark.parametrize(
@@ -78,8 +119,17 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
         ("a.parquet", parquet(id=[1, 2, 3], Text=TEXTS)),
         ("a.parquet", parquet(pyarrow.large_binary(), text=[each.encode() for each in TEXTS])),
         ("a.parquet", parquet(pyarrow.dictionary(pyarrow.int8(), pyarrow.string()), text=TEXTS)),
+        ("a.json", json.dumps(TEXTS).encode()),
+        ("a.json", "".join(json.dumps({"text": each}, indent=1) for each in TEXTS).encode()),
+        ("a.arrow", arrow(pyarrow.ipc.new_stream)),
+        ("a.feather", arrow(pyarrow.ipc.new_file)),
+        ("a.tsv", table("\t").encode()),
+        ("a.csv", f"sep=|\n{table('|')}".encode()),
+        ("a.csv", f"My notes,\n,\n{table()},\n\ufeffid,text\n".encode()),
+        ("a.csv", table(";", [["Text"], *zip(TEXTS)]).encode()),
+        ("a.csv.zip", zipped(csv=table())),
     ],
-    ids=range(6),
+    ids=range(15),
 )
 def test_all_formats_give_the_same_tokens(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
@@ -88,7 +138,7 @@ def test_all_formats_give_the_same_tokens(tmp_path, name, data):
 
 BROKEN = [
     ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3, is not JSON: Unterminated string"),
-    ("a.jsonl", b'{"text": "a"} {"text": "b"}', "line 1, is not JSON: Extra data at column 15"),
+    ("a.jsonl", b'{"text": "a\n{"text": "b"}', "line 1, is not JSON: Expecting ',' .* at 'text"),
     ("a.jsonl", b'{"texts": "a"}', "line 1, has no key 'text'.*--text-field texts"),
     ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1, has both 'text' and 'text'"),
     ("a.jsonl", b'{"Text": "a", "TEXT": "b"}', "line 1, has both 'Text' and 'TEXT'"),
@@ -96,16 +146,24 @@ BROKEN = [
     ("a.jsonl", b'{"text": NaN}', "line 1, has a number in 'text'"),
     ("a.jsonl", rb'{"text": "\ud83d"}', "line 1, has half of a surrogate pair"),
     ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2, is not UTF-8"),
-    ("part-0", b'{"text": "a"}\n', "line 1, is a record"),
-    ("a.csv", b"id,text", "is a table"),
+    ("part-0", b'{"text": "a"}\n', "has records.*jsonl"),
+    ("a.txt", table("\t").encode("utf-16"), "has records.*csv"),
+    ("a.csv", b"id,text", "is empty"),
+    ("a.csv", b"id;body\n1;a", "line 1, has no column 'text', but 'id', 'body'"),
+    ("a.csv", b"kind,body\ntext,a\ntext,b", "line 1, has no column 'text', but 'kind'"),
+    ("a.csv", b'id,text\n1,"a\nb"\n2,c,d', "line 4, has 3 cells, and the header 2"),
+    ("a.csv", b"text,id\na\nb,1", "line 2, has 1 cell,"),
+    ("a.csv", b'id,text\n1,"a\n2,b', "line 2, is cut short or wrongly quoted"),
+    ("a.csv", b"id,text\n1,\xe9", "line 2, is not UTF-8"),
+    ("a.zip", zipped(csv=table()), "is an archive"),
+    ("a.csv.zip", zipped(csv=table(), tsv=table()), "is an archive"),
+    ("a.arrow", arrow(pyarrow.ipc.new_stream)[:-20], "row 3 or later, is not readable Arrow"),
     ("a.jsonl", b"words", "line 1, is no JSON object"),
-    ("a.json", b'[{"text": "a"}]', "line 1, is not JSON Lines.*jq"),
-    ("a.json", b'{\n  "text": "a"\n}', "line 1, is not JSON Lines.*jq"),
-    ("a.jsonl", b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "line 1, is nested more than 64"),
-    ("a.jsonl", b'{"a":' + b"[" * 10**6, "line 1, is nested more than 64"),
+    ("a.json", b'[{"text": "a"},\n', "line 2, ends within an array"),
+    ("a.json", b'{"data": [{"text": "a"}]}', "if 'data' has the records"),
+    ("a.jsonl", b'["id", "text"]\n["1", "a"]', "line 2, has a list where a record"),
+    ("a.jsonl", b'{"a":' + b"[" * 10**6, "line 1, is nested too deeply"),
     ("a.jsonl.zst", zstd(b'\n{"text": "' + b"a" * LONGEST_RECORD) * 400, "line 2, is longer"),
-    ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "line 1 or later, is damaged or cut"),
-    ("a.jsonl.zst", zstd(LINES.encode())[:-9], "line 1 or later, is damaged or cut"),
     ("a.parquet", parquet(text=TEXTS)[:-9], "is not readable Parquet"),
     ("a.parquet", parquet(body=TEXTS), "has no column 'text', but 'body'"),
     ("a.parquet", parquet(text=[1]), "has int64 in 'text'"),
@@ -119,6 +177,25 @@ def test_what_is_broken_or_ambiguous_is_named(tmp_path, name, data, words):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(InputError, match=f"{re.escape(name)}.*{words}"):
         tokens_of(tmp_path / name)
+
+
+def test_records_may_lie_across_the_blocks_of_a_long_line(tmp_path):
+    texts = [f"{n}é\\" * (n * 977 % 5000 + 1) for n in range(300)]
+    (tmp_path / "a.json").write_text(json.dumps([{"text": each} for each in texts]))
+    assert tokens_of(tmp_path / "a.json")[0] == [t for text in texts for t in (*text.encode(), 257)]
+
+
+def test_a_single_column_may_have_unquoted_commas(tmp_path):
+    (tmp_path / "a.csv").write_text('text\na,b\n"c;d"\n')
+    assert tokens_of(tmp_path / "a.csv")[0] == [*b"a,b", 257, *b"c;d", 257]
+
+
+def test_special_tokens_become_their_ids_and_are_not_doubled(tmp_path):
+    texts = ["<|begin_of_text|>a<|end_of_text|>b<|end_of_text|>", "<|end|>"]
+    (tmp_path / "a.json").write_text(json.dumps(texts))
+    assert tokens_of(tmp_path / "a.json")[0] == [256, 97, 257, 98, 257, *b"<|end|>", 257]
+    (tmp_path / "a.json").write_text(json.dumps(["a<|end_of_text|>" * 50_000 + "a"]))
+    assert tokens_of(tmp_path / "a.json")[0] == [97, 257] * 50_001
 
 
 def test_folders_and_patterns_are_read_in_a_fixed_order(tmp_path):
@@ -166,15 +243,19 @@ def test_a_long_document_has_the_tokens_of_the_whole(tmp_path):
     wrapped = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
     wrapped.save_pretrained(tmp_path / "tokenizer")
     (tmp_path / "a.txt").write_text(text)
-    (tmp_path / "b.jsonl").write_text(json.dumps({"text": "<s>is</s>"}))
+    (tmp_path / "b.jsonl").write_text(json.dumps({"text": "<s>is</s>is</s>"}))
     tokenizer = load_tokenizer(tmp_path / "tokenizer")
     assert tokens_of(tmp_path / "a.txt", tokenizer=tokenizer)[0] == [*whole, 1]
-    assert not {0, 1} & set(tokens_of(tmp_path / "b.jsonl", tokenizer=tokenizer)[0][1:-1])
+    word = core.encode("is", add_special_tokens=False).ids
+    assert tokens_of(tmp_path / "b.jsonl", tokenizer=tokenizer)[0] == [0, *word, 1, *word, 1]
+    spelling = load_tokenizer(tmp_path / "tokenizer", reads_special=False)
+    assert not {0, 1} & set(tokens_of(tmp_path / "b.jsonl", tokenizer=spelling)[0][1:-1])
+    assert spelling.identity() != tokenizer.identity()
 
 
 def test_the_cache_follows_the_files_and_mends_itself(tmp_path):
     def cache(field="text"):
-        sources = find_sources((str(tmp_path / "a.jsonl"),))
+        sources = find_data((str(tmp_path / "a.jsonl"),)).train
         return TokenCache(str(tmp_path / "cache"), sources, field, load_tokenizer(None))
 
     (tmp_path / "a.jsonl").write_text('{"text": "one", "title": "1"}')

@@ -1,9 +1,11 @@
 """What was released keeps working. docs/development.md says how to add to released/."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -48,3 +50,19 @@ def test_a_stored_run_opens_and_resumes(tmp_path, stored):
     torch.testing.assert_close(
         load_file(job.out / "model/model.safetensors"), unbroken, rtol=0, atol=1e-4
     )
+
+
+def test_a_stored_run_keeps_its_test_split_and_its_spelled_special_tokens(tmp_path):
+    folder = shutil.copytree(RELEASED / "format-1", tmp_path / "project")
+    texts = {"test.txt": "a<|end_of_text|>b\n" * 9, "train.txt": "c\n" * 99, "valid.txt": "d\n"}
+    (folder / "data").mkdir()
+    for name, text in texts.items():
+        (folder / "data" / name).write_text(text)
+    tokens = numpy.array([t for text in texts.values() for t in (*text.encode(), 257)], "<u2")
+    log = folder / "run/events.jsonl"
+    recorded = json.loads(log.read_text().partition("\n")[0])["data_sha256"]
+    log.write_text(log.read_text().replace(recorded, hashlib.sha256(tokens).hexdigest()))
+
+    with Job(folder, "train", "--config", "run.toml", "--any-platform", "--data", "data") as job:
+        assert f"on {len(tokens)} tokens of 3 documents" in job.finish().stdout
+    assert job.events("resumed")

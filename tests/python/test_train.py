@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 from roost.ft import ShareKey
 from roost.train._batches import Batches
 from roost.train._corpus import write_tokens
-from roost.train._files import find_sources
+from roost.train._files import find_data
 from roost.train._model import fill, hollow_model
 from roost.train._presets import PRESETS, count_parameters
 from roost.train._sources import preset_source
@@ -127,7 +127,7 @@ def test_other_types_and_diloco_learn_through_a_kill(tmp_path, flags):
 
 def default_batches(folder, **sizes):
     with (folder / "tokens").open("wb") as file:
-        corpus = write_tokens(find_sources(()), "text", load_tokenizer(None), file)
+        corpus = write_tokens(find_data(()).train, "text", load_tokenizer(None), file)
     return Batches(folder / "tokens", corpus.dtype, **sizes, held_out=64)
 
 

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
 from roost._launch.options import InputError
 
 _BLOCK_CHARACTERS = 1 << 20
-# UTF-32 comes first, because its mark begins with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_blocks(path: Path) -> Iterator[str]:
@@ -37,22 +30,21 @@ def open_regular(path: Path) -> io.BufferedReader:
 
 
 def decode_blocks(stream: io.BufferedReader, path: Path) -> Iterator[str]:
-    """The text in blocks of bounded size, without a byte-order mark, and with "\\n" for line ends.
+    """UTF-8, -16 or -32, in bounded blocks, with no byte-order mark and "\\n" for line ends.
 
-    It must be UTF-8, or UTF-16 or UTF-32 with a mark. A block ends at a line's end if one is near.
+    A block ends at a line's end if one is near.
     """
-    line, start = 1, stream.peek(4)
-    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    line, encoding = 1, json.detect_encoding(stream.peek(4))
     try:
         # Undecodable bytes come through as lone surrogates, so that their line can be named.
-        with io.TextIOWrapper(stream, encoding or "utf-8-sig", "surrogateescape") as file:
+        with io.TextIOWrapper(stream, encoding, "surrogateescape") as file:
             while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
                 _check(block, path, line)
                 line += block.count("\n")
                 yield block
     except UnicodeError:
         raise InputError(
-            f"{path}, line {line} or later, is not {encoding} as it is marked; save it as UTF-8"
+            f"{path}, line {line} or later, is not text in {encoding}; save it as UTF-8"
         ) from None
 
 

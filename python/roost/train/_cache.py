@@ -104,7 +104,7 @@ class TokenCache:
 
     def _stamp_files(self) -> list[tuple[str, str, int, int, int]]:
         stamps = []
-        for path, form in (file for source in self._sources for file in source.files):
+        for path, form, *_ in (file for source in self._sources for file in source.files):
             try:
                 facts = path.stat()
             except OSError as error:

@@ -23,12 +23,13 @@ from roost._launch.tenancy import show_dry_run
 from roost._launch.torchrun import torch_modules
 from roost._launch.verify import Verification
 from roost._procfs import physical_memory
-from roost.train._cache import TokenCache
-from roost.train._files import find_sources
+from roost.train._data import describe_splits, tokenize
+from roost.train._files import find_data, find_unsplit_data
 from roost.train._recipe import Recipe
 from roost.train._settings import TrainSettings
 from roost.train._sources import (
     ModelSource,
+    commit_of,
     folder_source,
     model_folder,
     preset_source,
@@ -38,7 +39,9 @@ from roost.train._tokenizers import Tokenizer, load_tokenizer
 
 # In fp32: the weights, AdamW's two moments, a gradient, a partial sum and the agreed sum.
 _LEAST_BYTES_PER_PARAMETER = 24
-_USUAL_HELD_OUT = 64
+# A run keeps the rules that it began under. Those of a run that records none are 1, under which
+# every file is trained on and special tokens are spelled out.
+_DATA_RULES = 2
 
 
 def _resolved(settings: TrainSettings, job: JobSettings) -> tuple[TrainSettings, JobSettings]:
@@ -63,7 +66,7 @@ def plan_training(settings: TrainSettings, job: JobSettings) -> None:
     from roost.train._dry_run import describe_plan  # It imports torch.
 
     settings, job = _resolved(settings, job)
-    model, tokenizer, _ = _model_and_tokenizer(settings, with_weights=False)
+    model, tokenizer, _ = _model_and_tokenizer(settings, None, with_weights=False)
     plan = "\n".join(describe_plan(settings, job, model, tokenizer))
     if job.is_local:
         say(plan)
@@ -79,9 +82,10 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
     folder = RunFolder(job.folder_name())
     clear_if_dead(folder)
     earlier = folder.earlier_run({**settings.deciding(), **job.deciding()})
-    program, facts, announce = _prepared(settings, job, folder)
+    started = None if earlier is None else earlier.started
+    program, facts, announce = _prepared(settings, job, folder, started)
     if earlier is not None:
-        folder.compare(earlier.started, facts)
+        _check_same_inputs(folder, earlier.started, facts)
     if earlier is not None and earlier.finished:
         say(f"This run has finished already.\n{_describe(folder, _hash_weights(folder))}")
         return
@@ -102,21 +106,43 @@ def verify_training(verification: Verification, settings: TrainSettings) -> None
     saved = verification.finished.get("weights_sha256")
     if saved and _hash_weights(verification.original)["weights_sha256"] != saved:
         raise JobFailed(f"{verification.original.model} is not the model that the run saved.")
-    program, facts, announce = _prepared(settings, verification.job, verification.scratch)
-    if facts["data_sha256"] != verification.started.get("data_sha256"):
+    started = verification.started
+    program, facts, announce = _prepared(settings, verification.job, verification.scratch, started)
+    if any(facts[key] != started.get(key) for key in ("data_sha256", "validation_sha256")):
         raise InputError("the data or the tokenizer has changed since the run")
     verification.run(program, announce)
 
 
+def _check_same_inputs(
+    folder: RunFolder, started: Mapping[str, Any], facts: Mapping[str, Any]
+) -> None:
+    if facts["validation_sha256"] != started.get("validation_sha256"):
+        raise InputError(
+            f"{folder.path} holds a run whose validation split has since been changed, added or "
+            "removed; restore the data, or give --out a new folder"
+        )
+    folder.compare(started, {key: value for key, value in facts.items() if key in started})
+
+
+def _rules_of(started: Mapping[str, Any] | None) -> int:
+    return _DATA_RULES if started is None else int(started.get("data_rules", 1))
+
+
 def _prepared(
-    settings: TrainSettings, job: JobSettings, folder: RunFolder
+    settings: TrainSettings, job: JobSettings, folder: RunFolder, started: Mapping[str, Any] | None
 ) -> tuple[Program, dict[str, Any], Callable[[], None]]:
-    """Gives the program, facts to record, and what to say once the folder is claimed."""
-    model, tokenizer, tokenizer_origin = _model_and_tokenizer(settings, with_weights=True)
+    """Gives the program, facts to record, and what to say once the folder is claimed.
+
+    `started` is the first event of the run that is resumed or verified.
+    """
+    model, tokenizer, tokenizer_origin = _model_and_tokenizer(settings, started, with_weights=True)
     _check_memory(settings, job, model)
-    sources = find_sources(settings.data, settings.text_field)
-    tokens = TokenCache(settings.data_cache, sources, settings.text_field, tokenizer).find_or_make()
-    corpus = tokens.corpus
+    if _rules_of(started) == 1:
+        data = find_unsplit_data(settings.data)
+    else:
+        data = find_data(settings.data, settings.text_field)
+    tokens = tokenize(data, settings, tokenizer)
+    corpus = tokens.train.corpus
     recipe = Recipe(
         settings=settings,
         procs=job.procs_per_replica,
@@ -125,13 +151,16 @@ def _prepared(
         warmup=settings.warmup or 0,
         model=model,
         tokenizer=tokenizer_origin,
-        tokens=tokens,
-        held_out=_held_out(settings, corpus.tokens),
+        tokens=tokens.train,
+        validation=tokens.validation,
+        held_out=tokens.held_out,
         scratch=folder.work,
         output=folder.model,
     )
 
     def announce() -> None:
+        for line in describe_splits(data):
+            say(line)
         if corpus.empty and settings.data:
             say(f"Empty files and records left out: {corpus.empty:,}, such as {corpus.first_empty}")
         say(
@@ -148,30 +177,27 @@ def _prepared(
         inputs=recipe.inputs(),
         may_use_gpus=settings.device != "cpu",
     )
-    return program, {"parameters": model.parameters, "data_sha256": corpus.sha256}, announce
-
-
-def _held_out(settings: TrainSettings, tokens: int) -> int:
-    if (sequences := (tokens - 1) // settings.seq_len) < 1:
-        raise InputError(
-            f"the data has {tokens} tokens, and one sequence needs {settings.seq_len + 1}; "
-            "give more text or a smaller --seq-len"
-        )
-    if settings.validation is None:
-        return min(_USUAL_HELD_OUT, sequences // 20)
-    if settings.validation >= sequences:
-        raise InputError(
-            f"--validation {settings.validation} leaves none of the data's {sequences} sequences"
-        )
-    return settings.validation
+    model_origin = model.origin if isinstance(model.origin, Path) else None
+    facts = {
+        "parameters": model.parameters,
+        "model_commit": commit_of(settings.model, model_origin),
+        "tokenizer_commit": commit_of(settings.tokenizer, tokenizer_origin),
+        "data_rules": _rules_of(started),
+        "data_sha256": corpus.sha256,
+        "validation_sha256": tokens.validation and tokens.validation.corpus.sha256,
+    }
+    return program, facts, announce
 
 
 def _model_and_tokenizer(
-    settings: TrainSettings, with_weights: bool
+    settings: TrainSettings, started: Mapping[str, Any] | None, with_weights: bool
 ) -> tuple[ModelSource, Tokenizer, Path | None]:
-    origin = model_folder(settings.model, with_weights)
-    tokenizer_origin = tokenizer_folder(settings.tokenizer, origin)
-    tokenizer = load_tokenizer(tokenizer_origin)
+    recorded = started or {}
+    origin = model_folder(settings.model, with_weights, recorded.get("model_commit"))
+    tokenizer_origin = tokenizer_folder(
+        settings.tokenizer, origin, recorded.get("tokenizer_commit")
+    )
+    tokenizer = load_tokenizer(tokenizer_origin, reads_special=_rules_of(started) > 1)
     if origin is None:
         model = preset_source(settings.model, tokenizer.size, tokenizer.bos, tokenizer.eos)
     else:

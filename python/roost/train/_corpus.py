@@ -25,6 +25,7 @@ _SHORTEST_PIECE = 1 << 15
 _LONGEST_PIECE = 1 << 18
 # The usual tokenizers have no token across the first of these.
 _SEAMS = [re.compile(r"(?<=\S\n)(?=\S)"), re.compile(r"(?<=\S)(?=\s)")]
+_BEFORE_SPECIAL = re.compile(r"(?=[<\[])")
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ def _write_all(
                 empty, first_empty = empty + 1, first_empty or str(file.path)
             done += size
         if writer.documents == before:
-            raise InputError(f"--data {source.name} is empty; give files with text in them")
+            split = source.files[0].split if source.files else None
+            part = f"the {split.name.lower()} split of " if split else ""
+            raise InputError(f"{part}--data {source.name} is empty; give files with text in them")
     writer.finish()
     digest = writer.digest.hexdigest()
     return Corpus(writer.tokens, writer.dtype.str, digest, writer.documents, empty, first_empty)
@@ -91,6 +94,8 @@ class _Writer:
         self._order: list[np.ndarray | None] = []  # None stands for the next text's tokens.
         self._texts: list[str] = []
         self._characters = 0
+        self._seams = _SEAMS + [_BEFORE_SPECIAL] * tokenizer.reads_special
+        self._last = self._opening[:0]  # The part that was stored last.
         self._encoder = encoder
         self._encoding: tuple[list[np.ndarray | None], Future[Sequence[ArrayLike]]] | None = None
 
@@ -102,9 +107,10 @@ class _Writer:
             document = _composed(document).removeprefix("\ufeff")
             if "\r" in document:  # As in a file of its own.
                 document = document.replace("\r\n", "\n").replace("\r", "\n")
-            pieces = _pieces([document]) if len(document) > _SHORTEST_PIECE else iter([document])
+            is_long = len(document) > _SHORTEST_PIECE
+            pieces = _pieces([document], self._seams) if is_long else iter([document])
         else:
-            pieces = _pieces(map(_composed, document))
+            pieces = _pieces(map(_composed, document), self._seams)
         has_text = False
         for piece in pieces:
             if not has_text:
@@ -136,10 +142,25 @@ class _Writer:
             return
         order, encoded = self._encoding[0], iter(self._encoding[1].result())
         parts = [np.asarray(next(encoded), self.dtype) if p is None else p for p in order]
+        if self._tokenizer.reads_special:
+            parts = self._without_doubles(parts)
         tokens = np.concatenate(parts) if parts else self._opening[:0]
         self.digest.update(tokens.data)
         self._output.write(tokens.data)
         self.tokens += len(tokens)
+
+    def _without_doubles(self, parts: list[np.ndarray]) -> list[np.ndarray]:
+        """A text that spells out its own first or last token gets no second one."""
+        kept = []
+        for part in parts:
+            last, self._last = self._last, part
+            if len(last) and len(part):
+                if last is self._opening and part[0] == last[0]:
+                    part = part[1:]
+                elif part is self._closing and part[0] == last[-1]:
+                    continue
+            kept.append(part)
+        return kept
 
 
 def _composed(text: str) -> str:
@@ -147,19 +168,19 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _pieces(blocks: Document) -> Iterator[str]:
+def _pieces(blocks: Document, seams: list[re.Pattern[str]]) -> Iterator[str]:
     """They depend on the text alone, and not on its blocks."""
     text = ""
     for block in blocks:
         text, start = text + block, 0
         while len(text) - start > _LONGEST_PIECE:
-            yield text[start : (start := _seam(text, start))]
+            yield text[start : (start := _seam(text, start, seams))]
         text = text[start:]
     if text:
         yield text
 
 
-def _seam(text: str, start: int) -> int:
+def _seam(text: str, start: int, seams: list[re.Pattern[str]]) -> int:
     limits = start + _SHORTEST_PIECE, start + _LONGEST_PIECE
-    found = next(filter(None, (seam.search(text, *limits) for seam in _SEAMS)), None)
+    found = next(filter(None, (seam.search(text, *limits) for seam in seams)), None)
     return limits[1] if found is None else found.start()

@@ -10,8 +10,9 @@ from roost._gpus import take_inventory
 from roost._launch.settings import JobSettings
 from roost._procfs import physical_memory
 from roost.train._cache import TokenCache
+from roost.train._data import describe_splits
 from roost.train._estimate import estimate
-from roost.train._files import find_sources
+from roost.train._files import find_data
 from roost.train._settings import TrainSettings
 from roost.train._sources import ModelSource
 from roost.train._tokenizers import Tokenizer
@@ -29,7 +30,8 @@ def describe_plan(
         settings.device == "cuda" or bool(gpus) or (not job.is_local and settings.device == "auto")
     )
     dtype = settings.dtype.replace("auto", "bf16" if has_gpus else "fp32")
-    sources = find_sources(settings.data, settings.text_field)
+    found_data = find_data(settings.data, settings.text_field)
+    sources = found_data.train
     cache = TokenCache(settings.data_cache, sources, settings.text_field, tokenizer)
     files = sum(len(source.files) for source in sources)
     sequences = settings.shares * settings.share_size * job.procs_per_replica
@@ -40,6 +42,7 @@ def describe_plan(
     start = "its own weights" if model.pretrained else "random weights"
     yield f"model:  {settings.model}, {model.parameters / 1e6:,.2f} M parameters, from {start}"
     yield f"data:   {data}"
+    yield from (f"        {line}" for line in describe_splits(found_data))
     yield (
         f"steps:  {settings.steps:,}, of {sequences:,} sequences of {settings.seq_len:,} tokens; "
         f"{total:,} tokens in all"

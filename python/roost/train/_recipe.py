@@ -24,9 +24,16 @@ class Recipe:
     held_out: int
     scratch: Path
     output: Path
+    validation: Tokens | None = None
+    """If there is such a split, the sequences that are held out come from it."""
 
     def inputs(self) -> tuple[Path, ...]:
-        paths = (self.tokens.path, self.model.origin, self.tokenizer)
+        paths = (
+            self.tokens.path,
+            self.validation and self.validation.path,
+            self.model.origin,
+            self.tokenizer,
+        )
         return tuple(dict.fromkeys(path.absolute() for path in paths if isinstance(path, Path)))
 
     def train(self) -> None:
@@ -42,6 +49,8 @@ class Recipe:
                 ),
                 tokenizer=self.tokenizer and on_this_host(self.tokenizer),
                 tokens=replace(self.tokens, path=on_this_host(self.tokens.path)),
+                validation=self.validation
+                and replace(self.validation, path=on_this_host(self.validation.path)),
                 scratch=on_this_host(self.scratch),
                 output=on_this_host(self.output),
             )

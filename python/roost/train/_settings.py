@@ -25,8 +25,8 @@ class TrainSettings:
     data: tuple[str, ...] = option(
         (),
         str,
-        "Text, JSON Lines or Parquet: a file, folder or pattern. May repeat.  [default: Python's "
-        "source]",
+        "Text, JSON, CSV, Parquet or Arrow: a file, folder or pattern. May repeat.  [default: "
+        "Python's source]",
         "PATH",
     )
     text_field: str = option("text", str, "The key or column of a record's text.", "NAME")
@@ -34,7 +34,9 @@ class TrainSettings:
         None, str, "Where tokens are kept.  [default: ~/.cache/roost/tokens]", "DIR"
     )
     validation: int | None = option(
-        None, Number(int, 0), "Sequences to hold out.  [default: 64, or a twentieth if less]"
+        None,
+        Number(int, 0),
+        "Sequences to hold out, of the validation split if there is one.  [default: up to 64]",
     )
     eval_every: int = option(100, Number(int, 0), "Steps between evaluations; 0 has none.")
     device: str = option(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +15,10 @@ from numpy.typing import ArrayLike
 from roost._launch.options import InputError
 from roost.train._sources import first_line
 
+_IDS_OF_BYTES = {"<|begin_of_text|>": 256, "<|end_of_text|>": 257}
+_SPECIAL_OF_BYTES = re.compile(r"(<\|(?:begin|end)_of_text\|>)")
+_READS_SPECIAL = ", with special tokens"
+
 
 class Tokenizer(Protocol):
     size: int
@@ -21,14 +26,16 @@ class Tokenizer(Protocol):
     eos: int | None
     opening: Sequence[int]
     """What it puts before a document."""
+    reads_special: bool
+    """Whether a special token that a text spells out becomes its id."""
 
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]: ...
     def identity(self) -> str: ...
     def save(self, folder: Path) -> None: ...
 
 
-def load_tokenizer(folder: Path | None) -> Tokenizer:
-    return _Bytes() if folder is None else _Pretrained(folder)
+def load_tokenizer(folder: Path | None, reads_special: bool = True) -> Tokenizer:
+    return _Bytes(reads_special) if folder is None else _Pretrained(folder, reads_special)
 
 
 class _Bytes:
@@ -40,11 +47,24 @@ class _Bytes:
 
     opening: Sequence[int] = ()
 
+    def __init__(self, reads_special: bool) -> None:
+        self.reads_special = reads_special
+
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
-        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        return [self._encode(text) for text in texts]
+
+    def _encode(self, text: str) -> ArrayLike:
+        if not (self.reads_special and _SPECIAL_OF_BYTES.search(text)):
+            return np.frombuffer(text.encode(), np.uint8)
+        return np.concatenate(
+            [
+                [_IDS_OF_BYTES[part]] if part in _IDS_OF_BYTES else self._encode(part)
+                for part in _SPECIAL_OF_BYTES.split(text)
+            ]
+        )
 
     def identity(self) -> str:
-        return "bytes"
+        return "bytes" + _READS_SPECIAL * self.reads_special
 
     def save(self, folder: Path) -> None:
         """As byte-level BPE without merges, which transformers can load."""
@@ -60,7 +80,7 @@ class _Bytes:
             add_prefix_space=False, use_regex=False
         )
         core.decoder = tokenizers.decoders.ByteLevel()
-        bos, eos = "<|begin_of_text|>", "<|end_of_text|>"
+        bos, eos = _IDS_OF_BYTES
         core.add_special_tokens([bos, eos])
         wrapped = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
             tokenizer_object=core,
@@ -72,7 +92,7 @@ class _Bytes:
 
 
 class _Pretrained:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, reads_special: bool) -> None:
         from transformers import AutoTokenizer
 
         try:
@@ -81,7 +101,7 @@ class _Pretrained:
             raise InputError(
                 f"cannot load the tokenizer in {folder}: {first_line(error)}"
             ) from None
-        inner = self._inner
+        inner, self.reads_special = self._inner, reads_special
         self.size = max(inner.get_vocab().values()) + 1
         self.bos: int | None = inner.bos_token_id
         self.eos: int | None = inner.sep_token_id if inner.eos_token is None else inner.eos_token_id
@@ -91,19 +111,20 @@ class _Pretrained:
         if self._core is not None:
             self._core.no_truncation()
             self._core.no_padding()
-            # A document that spells out a special token is still only text.
-            self._core.encode_special_tokens = True
+            self._core.encode_special_tokens = not reads_special  # True spells them out.
 
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
         if self._core is None:
-            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            options = {"add_special_tokens": False, "verbose": False}
+            options["split_special_tokens"] = not self.reads_special
             return [self._inner.encode(text, **options) for text in texts]
         return [each.ids for each in self._core.encode_batch_fast(texts, add_special_tokens=False)]
 
     def identity(self) -> str:
         inner, core = self._inner, self._core
         rules = repr((inner, sorted(inner.get_vocab().items()))) if core is None else core.to_str()
-        return hashlib.sha256(f"{rules}{self.opening}{self.eos}".encode()).hexdigest()
+        digest = hashlib.sha256(f"{rules}{self.opening}{self.eos}".encode()).hexdigest()
+        return digest + _READS_SPECIAL * self.reads_special
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)

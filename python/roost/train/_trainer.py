@@ -15,11 +15,13 @@ import roost.ft
 from roost._launch.events import Measured
 from roost._launch.fingerprints import sampled_digest
 from roost.train._batches import Batches
+from roost.train._cache import Tokens
 from roost.train._costs import flops_per_token, peak_flops, peak_memory
 from roost.train._device import choose_device, half_type
 from roost.train._model import blocks_of, fill, hollow_model, shard
 from roost.train._recipe import Recipe
 from roost.train._saving import save
+from roost.train._settings import TrainSettings
 
 _FINAL_LR_FRACTION = 0.1
 
@@ -29,7 +31,7 @@ def train(recipe: Recipe) -> None:
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     device, description = choose_device(settings.device, recipe.syncs_every_step)
     print(f"pid {os.getpid()} computes on {description}")
-    batches = _batches_for(recipe)
+    batches, held_out = _batches_for(recipe)
     torch.manual_seed(settings.seed)
     model = hollow_model(recipe.model).train()
     flops = flops_per_token(model, settings.seq_len)
@@ -52,8 +54,8 @@ def train(recipe: Recipe) -> None:
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets, reduction=reduction)
 
     def evaluate() -> float | None:
-        is_wanted = settings.eval_every > 0 and batches.held_out > 0
-        return _held_out_loss(model, batches, loss_of, recipe.procs) if is_wanted else None
+        is_wanted = settings.eval_every > 0 and recipe.held_out > 0
+        return _held_out_loss(model, held_out, loss_of, recipe.procs) if is_wanted else None
 
     replica = roost.ft.Replica(
         model,
@@ -89,7 +91,7 @@ def train(recipe: Recipe) -> None:
         )
         if step.number == 1 and first_eval_loss is not None:
             step.log(first_eval_loss=first_eval_loss)
-        if is_due and batches.held_out:
+        if is_due and recipe.held_out:
             step.log(eval_loss=replica.once(evaluate))
     if not recipe.syncs_every_step:  # Only now are a replica's weights those that get saved.
         replica.once(lambda: _log_last_eval_loss(replica, evaluate()))
@@ -102,12 +104,23 @@ def _log_last_eval_loss(replica: roost.ft.Replica, loss: float | None) -> None:
         replica._session.report(Measured(replica.completed, {"eval_loss": loss}))
 
 
-def _batches_for(recipe: Recipe) -> Batches:
-    tokens, settings = recipe.tokens, recipe.settings
+def _batches_for(recipe: Recipe) -> tuple[Batches, Batches]:
+    """Those to train on, and those that have the held-out sequences."""
+    if recipe.validation is None:
+        both = _batches_of(recipe.tokens, recipe.settings, recipe.held_out)
+        return both, both
+    return (
+        _batches_of(recipe.tokens, recipe.settings, 0),
+        _batches_of(recipe.validation, recipe.settings, recipe.held_out),
+    )
+
+
+def _batches_of(tokens: Tokens, settings: TrainSettings, held_out: int) -> Batches:
     if sampled_digest(tokens.path) != tokens.sample:
         raise OSError(f"{tokens.path} differs from the controller's; delete it, and start again")
-    sizes = settings.seq_len, settings.share_size
-    return Batches(tokens.path, tokens.corpus.dtype, *sizes, settings.seed, recipe.held_out)
+    # A validation split may be shorter than one sequence.
+    sizes = min(settings.seq_len, tokens.corpus.tokens - 1), settings.share_size
+    return Batches(tokens.path, tokens.corpus.dtype, *sizes, settings.seed, held_out)
 
 
 def _apply_options(model: Any, recipe: Recipe) -> None:

@@ -1,0 +1,40 @@
+"""What a data file's name says about its contents."""
+
+from __future__ import annotations
+
+import enum
+from pathlib import PurePath
+
+PACKINGS = {
+    **dict.fromkeys([".gz", ".gzip"], "gzip"),
+    **dict.fromkeys([".zst", ".zstd"], "zstd"),
+    **{f".{name}": name for name in ("bz2", "xz", "lzma", "lz4", "zip")},
+}
+
+
+class Format(enum.Enum):
+    """The names are part of the token cache's keys."""
+
+    TEXT = enum.auto()
+    JSON_LINES = enum.auto()
+    CSV = enum.auto()
+    PARQUET = enum.auto()
+    ARROW = enum.auto()
+
+
+_FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".jl", ".json"], Format.JSON_LINES),
+    **dict.fromkeys([".csv", ".tsv"], Format.CSV),
+    **dict.fromkeys([".parquet", ".pq"], Format.PARQUET),
+    **dict.fromkeys([".arrow", ".feather"], Format.ARROW),
+}
+
+
+def plain_name(path: PurePath) -> PurePath:
+    """In lower case, and without the ending of a packed file."""
+    name = PurePath(path.name.lower())
+    return name.with_suffix("") if name.suffix in PACKINGS else name
+
+
+def format_of(path: PurePath) -> Format:
+    return _FORMATS.get(plain_name(path).suffix, Format.TEXT)
