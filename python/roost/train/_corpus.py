@@ -95,7 +95,7 @@ class _Writer:
         self._texts: list[str] = []
         self._characters = 0
         self._seams = _SEAMS + [_BEFORE_SPECIAL] * tokenizer.reads_special
-        self._last = self._opening[:0]  # The part that was stored last.
+        self._last = self._closing  # The part that was stored last.
         self._encoder = encoder
         self._encoding: tuple[list[np.ndarray | None], Future[Sequence[ArrayLike]]] | None = None
 
@@ -151,15 +151,14 @@ class _Writer:
 
     def _without_doubles(self, parts: list[np.ndarray]) -> list[np.ndarray]:
         """A text that spells out its own first or last token gets no second one."""
-        kept = []
-        for part in parts:
-            last, self._last = self._last, part
-            if len(last) and len(part):
-                if last is self._opening and part[0] == last[0]:
-                    part = part[1:]
-                elif part is self._closing and part[0] == last[-1]:
-                    continue
-            kept.append(part)
+        kept, last = [], self._last
+        for part in filter(len, parts):
+            if last is self._opening and part.item(0) == self._tokenizer.bos:
+                kept.append(part[1:])
+            elif not (part is self._closing and last.item(-1) == self._tokenizer.eos):
+                kept.append(part)
+            last = part
+        self._last = last
         return kept
 
 

@@ -74,7 +74,9 @@ def _record_at(text: str, start: int, is_whole: bool) -> tuple[Any, int] | None:
 
 def _text_of(record: Any, field: str) -> str:
     text = record
-    if type(record) is tuple:
+    if type(record) is tuple and len(record) == 1 and record[0][0] == field:  # The usual case.
+        text = record[0][1]
+    elif type(record) is tuple:
         try:
             text = record[index_of(field, [key for key, _ in record], "key")][1]
         except ValueError as error:
