@@ -16,6 +16,7 @@ from roost._launch.chronicle import Chronicle
 from roost._launch.display import open_display, say
 from roost._launch.endings import Detached, Ending, Interrupted, JobFailed, failure, writing_seconds
 from roost._launch.events import (
+    Advanced,
     Checkpointed,
     CheckpointTrouble,
     Committed,
@@ -320,7 +321,7 @@ class Controller:
             return
         news = [] if is_logged else [event]
         match event:
-            case Started(replica=int(mover)) | Joining(mover) | Joined(mover) | Committed(mover):
+            case Started(replica=int(mover)) | Joining(mover) | Committed(mover) | Advanced(mover):
                 self._standstill.on_progress(mover, now)
         match event:
             case Started(replica=int(replica)):

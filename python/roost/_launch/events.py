@@ -110,6 +110,13 @@ class Paused:
 
 
 @dataclass(frozen=True)
+class Advanced:
+    """The replica has got to another share or step. Under DiLoCo nothing else tells for long."""
+
+    replica: int
+
+
+@dataclass(frozen=True)
 class Stalled:
     """These replicas are alive, and make no progress."""
 
@@ -237,6 +244,7 @@ Event = (
     | CheckpointTrouble
     | Resumed
     | Paused
+    | Advanced
     | Stalled
     | Unstored
     | SumPath

@@ -17,7 +17,7 @@ from roost._core import Reason, admit_descendants_of, record_fatal_gpu_faults_in
 from roost._device import expect_gpus
 from roost._launch.drills import Strike
 from roost._launch.endings import writing_seconds
-from roost._launch.events import Committed, Event, Fault, Halted, Joined, Retired, Started
+from roost._launch.events import Advanced, Committed, Event, Fault, Halted, Joined, Retired, Started
 from roost._launch.files import fetch_checkpoints
 from roost._launch.gpu_faults import blame_gpu
 from roost._launch.membership import (
@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 _LEAVE_TIMEOUT_SECONDS = 10
 _LEAST_LINK_TIMEOUT_SECONDS = 2
 _SUSPENDED_CONTROLLER_SECONDS = 5
+_ADVANCE_SECONDS = 10
 _WRITER = "roost-checkpoint"
 
 
@@ -114,6 +115,10 @@ class TrainerActor(JobMember):
     def run(self, meeting: Meeting) -> None:
         member = self._membership
         set_variables(self._plan, self._site, member.replica, self._rank, meeting)
+        if self._rank == 0:
+            threading.Thread(
+                target=self._tell_of_advances, name="roost-advance", daemon=True
+            ).start()
         try:
             if self._site.gpus.gpus:
                 self._claim_gpu()
@@ -133,6 +138,15 @@ class TrainerActor(JobMember):
                 return
             member.participant.leave(True, _LEAVE_TIMEOUT_SECONDS)
             self._retire(Retired(member.replica, "finished", self._completed))
+
+    def _tell_of_advances(self) -> None:
+        member, before = self._membership, None
+        with contextlib.suppress(RuntimeError):  # The runtime has ended.
+            while True:
+                time.sleep(min(self._plan.settings.hang_timeout / 4, _ADVANCE_SECONDS))
+                if (position := member.position) != before:
+                    self._report(Advanced(member.replica))
+                before = position
 
     def _claim_gpu(self) -> None:
         expect_gpus()

@@ -7,6 +7,7 @@ since the template has made it. So the script's code is searched for a Replica o
 from __future__ import annotations
 
 import contextlib
+import io
 import re
 import sys
 import traceback
@@ -40,12 +41,14 @@ def watch_for_lone_training(
     preloaded = set(sys.modules)
     is_converted = False
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def check(*_: object) -> None:
         nonlocal is_converted
         is_converted = is_converted or has_joined() or _uses_roost(preloaded)
         if not is_converted:
             stop(_ADVICE)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def first_backward(*args: Any, **kwargs: Any) -> Any:
         check()
         hook.remove()  # Not from within the hook, where torch is going through their list.
@@ -91,7 +94,8 @@ def _names_in_program(preloaded: set[str]) -> Iterator[set[str]]:
         seen.add(file)
         is_library = bool(_LIBRARIES & {*file.parts}) or file.is_relative_to(_STANDARD_LIBRARY)
         with contextlib.suppress(OSError, SyntaxError, ValueError):
-            source = file.read_bytes()
+            with io.open_code(str(file.absolute())) as kept:  # As the job's snapshot has it.
+                source = kept.read()
             if clue in source or not is_library:
                 yield (names := _names_in(compile(source, file, "exec", dont_inherit=True)))
                 files += () if is_library else _local_modules(names, file.parent)
