@@ -40,7 +40,7 @@ int main() try {
     const Bytes right = device.allocate(size);
     stream->zero(left);
     stream->zero(right);
-    const double add = rate_of(*stream, 3 * size, [&] { stream->add(left, left, right); });
+    const double add = rate_of(*stream, 3 * size, [&] { stream->add(left, left, right, 0); });
     const double copy = rate_of(*stream, 2 * size, [&] { stream->copy(left, right); });
     std::printf("| %zu | %.0f | %.0f | %.2f |\n", mebibytes, add, copy, add / copy);
   }

@@ -165,12 +165,14 @@ void bind_participant(nb::module_& module) {
       .def(
           "begin",
           [](Participant& self, std::uint64_t kind, std::size_t floats, bool dealt, bool quantized,
-             bool idle, std::uint64_t digest, const nb::bytes& note, device::StreamId stream) {
-            self.begin({kind, floats, dealt, quantized, idle, digest, std::string(chars_of(note)),
-                        stream});
+             bool idle, std::uint64_t digest, const nb::bytes& note, device::StreamId stream,
+             std::size_t doubles) {
+            self.begin({kind, floats, doubles, dealt, quantized, idle, digest,
+                        std::string(chars_of(note)), stream});
           },
           nb::arg("kind"), nb::arg("floats"), nb::arg("dealt"), nb::arg("quantized"),
-          nb::arg("idle"), nb::arg("digest"), nb::arg("note"), nb::arg("stream") = 0)
+          nb::arg("idle"), nb::arg("digest"), nb::arg("note"), nb::arg("stream") = 0,
+          nb::arg("doubles") = 0)
       .def(
           "next_turn",
           [](Participant& self, double seconds) { return self.next_turn(to_duration(seconds)); },
@@ -221,6 +223,11 @@ void bind_participant(nb::module_& module) {
                    [](Participant& self) {
                      const auto view = self.view();
                      return view ? view->epoch : 0;
+                   })
+      .def_prop_ro("is_paused",
+                   [](Participant& self) {
+                     const auto view = self.view();
+                     return view && view->paused;
                    })
       .def_prop_ro("round", &Participant::round)
       .def_prop_ro("sum_path", &Participant::sum_path)

@@ -137,7 +137,7 @@ std::vector<Bytes> Exchange::all_reduce(Call call, const Supply& supply,
   const Terms& terms = call.terms;
   // Eight bits are for links so slow that staging costs nothing.
   const bool stays_on_gpus = terms.result.gpu() && !terms.result.empty() && !terms.quantized;
-  const std::uint64_t kind = hash_of({call.kind, terms.result.size(), terms.leaves,
+  const std::uint64_t kind = hash_of({call.kind, terms.result.size(), terms.doubles, terms.leaves,
                                       terms.quantized ? 1U : 0U, stays_on_gpus ? 1U : 0U});
   const Equipment& equipment = equipment_for(terms.result.gpu());
   Operation operation{{call.attempt, kind, call.rank},

@@ -41,6 +41,7 @@ class Exchange {
 
   // Any thread. Ranks on this host read addends from such memory without a copy.
   Bytes allocate(std::size_t size);
+  void free(const Bytes& memory) { regions_.free(memory); }
   // Once a Supply has been raised.
   void wake() { doorbell_.ring(); }
   // Of the newest sum on a GPU.

@@ -156,8 +156,8 @@ GpuReducer::GpuReducer(int gpu, const NcclSettings& settings)
       settings_(settings),
       own_stream_(device::gpu(gpu).make_stream()),
       inbox_(device::gpu(gpu).allocate(settings.inbox_size)) {
-  // Loads the kernel, which could stall the GPU if a collective were running.
-  own_stream_->add({}, {}, {});
+  // Loads the kernels, which could stall the GPU if a collective were running.
+  own_stream_->add({}, {}, {}, 0);
 }
 
 GpuReducer::~GpuReducer() {

@@ -92,7 +92,8 @@ void GpuSchedule::sum(std::size_t turn, device::Stream& stream) const {
   }
   for (const Merge& merge : merges_) {
     const Bytes target = &merge == &merges_.back() ? total : slot(merge.left, total.size());
-    stream.add(target, sums[merge.left], sums[merge.right]);
+    stream.add(target, sums[merge.left], sums[merge.right],
+               doubles_in(total, terms_.result, terms_.doubles));
     sums[merge.left] = target;
   }
   if (sums.empty()) {

@@ -5,9 +5,16 @@
 
 namespace roost::collective {
 
-void PartialSums::begin_round(std::size_t size) {
+void PartialSums::begin_round(std::size_t size, std::size_t doubles) {
   size_ = merged_ = size;
+  doubles_ = doubles;
   nodes_.clear();
+}
+
+std::vector<Bytes> PartialSums::take_vectors() {
+  nodes_.clear();
+  merges_.clear();
+  return std::exchange(vectors_, {});
 }
 
 Bytes PartialSums::open(std::uint32_t share) {
@@ -40,7 +47,7 @@ void PartialSums::filled(std::size_t size) {
   ROOST_ASSERT(merged_ <= size && size <= size_);
   for (const auto& [left, right] : merges_) {
     const Bytes sum = left.slice(merged_, size - merged_);
-    stream_.add(sum, sum, right.slice(merged_, size - merged_));
+    stream_.add(sum, sum, right.slice(merged_, size - merged_), doubles_in(sum, left, doubles_));
   }
   merged_ = size;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <vector>
@@ -11,6 +12,15 @@ namespace roost::collective {
 
 using Nodes = std::map<ShareRange, Bytes>;
 
+// A vector of fp32 may end in `doubles` elements of fp64, which are aligned. Tells how many of
+// those lie in a slice of it.
+inline std::size_t doubles_in(const Bytes& slice, const Bytes& vector, std::size_t doubles) {
+  const auto after =
+      static_cast<std::size_t>(vector.data() + vector.size() - slice.data()) - slice.size();
+  const std::size_t size = doubles * sizeof(double);
+  return std::min(size - std::min(size, after), slice.size()) / sizeof(double);
+}
+
 // The sums that one replica holds of the shares that it has computed in this round. Two siblings
 // are added as soon as both exist, so a contiguous range takes at most 2 log2(shares) vectors.
 class PartialSums {
@@ -20,7 +30,9 @@ class PartialSums {
   PartialSums(device::Stream& stream, std::uint32_t shares, std::function<Bytes()> allocate)
       : stream_(stream), shares_(shares), allocate_(std::move(allocate)) {}
 
-  void begin_round(std::size_t size);
+  void begin_round(std::size_t size, std::size_t doubles = 0);
+  // Between rounds, when they have become too small.
+  std::vector<Bytes> take_vectors();
 
   // Returns the share's vector, which the caller fills from the front. nodes() counts it at once,
   // but holds the sums only as far as filled() has been told.
@@ -39,6 +51,7 @@ class PartialSums {
   std::uint32_t shares_;
   std::function<Bytes()> allocate_;
   std::size_t size_ = 0;
+  std::size_t doubles_ = 0;
   Nodes nodes_;
   std::vector<Merge> merges_;  // Of the open share, from the leaf up.
   std::size_t merged_ = 0;

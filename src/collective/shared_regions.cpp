@@ -1,5 +1,7 @@
 #include "collective/shared_regions.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "net/shared_memory.hpp"
@@ -9,6 +11,14 @@ namespace roost::collective {
 Bytes SharedRegions::allocate(std::size_t size) {
   const std::scoped_lock lock(mutex_);
   return own_.emplace_back(net::allocate_shared(size)).without_file();
+}
+
+void SharedRegions::free(const Bytes& memory) {
+  const std::scoped_lock lock(mutex_);
+  const auto region = std::ranges::find(own_, memory.data(), &Bytes::data);
+  if (region == own_.end()) return;
+  ::madvise(region->data(), region->size(), MADV_REMOVE);  // Peers still map it.
+  *region = {};
 }
 
 std::optional<SharedRegions::Location> SharedRegions::locate(const Bytes& body) {

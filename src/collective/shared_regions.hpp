@@ -30,6 +30,8 @@ class SharedRegions {
 
   // It lasts as long as this object.
   Bytes allocate(std::size_t size);
+  // Once no peer reads it any more.
+  void free(const Bytes& memory);
   std::optional<Location> locate(const Bytes& body);
 
   // `file` comes with the first mention of a region on each link.

@@ -13,6 +13,7 @@ struct Terms {
   Bytes result;              // May be the only node itself.
   bool quantized = false;
   bool with_notes = false;
+  std::size_t doubles = 0;  // See doubles_in. Never with `quantized`.
 };
 
 // How far the caller is with what it brings. Another thread may raise it during the all-reduce.

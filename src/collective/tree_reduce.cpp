@@ -32,6 +32,12 @@ std::size_t divide_up(std::size_t dividend, std::size_t divisor) {
   return (dividend + divisor - 1) / divisor;
 }
 
+std::size_t chunk_size_for(const Terms& terms, std::uint32_t ranks) {
+  const std::size_t element = terms.doubles > 0 ? sizeof(double) : sizeof(float);
+  return std::clamp(element * divide_up(terms.result.size() / element, ranks),
+                    min_chunk_floats * sizeof(float), max_chunk_floats * sizeof(float));
+}
+
 void require(bool condition) {
   if (!condition) throw Error(Fault::protocol, "a peer's part does not fit this all-reduce");
 }
@@ -53,11 +59,7 @@ TreeReduce::TreeReduce(std::uint32_t rank, std::uint32_t ranks, Terms terms, Byt
       window_(window_for(ranks, addends)),
       stages_addends_(addends == Addends::staged && terms_.nodes.size() == 1 &&
                       window_ <= addend_slots),
-      chunk_size_(owned_by_all_
-                      ? max_owned_by_all
-                      : sizeof(float) *
-                            std::clamp(divide_up(terms_.result.size() / sizeof(float), ranks),
-                                       min_chunk_floats, max_chunk_floats)),
+      chunk_size_(owned_by_all_ ? max_owned_by_all : chunk_size_for(terms_, ranks)),
       finished_(divide_up(terms_.result.size(), chunk_size_)) {
   ROOST_ASSERT(rank < ranks && stage_.size() == stage_size());
   const auto owned_by = [&](std::uint32_t owner) {
@@ -170,7 +172,9 @@ void TreeReduce::total_up(std::uint64_t chunk, Nodes addends) {
       device::dequantize(body, quantized);
     }
   }
-  const auto root = sum_node(addends, {0, terms_.leaves}, total, 0);
+  const std::size_t doubles =
+      doubles_in(chunk_of(terms_.result, chunk), terms_.result, terms_.doubles);
+  const auto root = sum_node(addends, {0, terms_.leaves}, total, doubles, 0);
   require(addends.empty());  // One that is left over lies inside another, or is not a node.
   if (!root) {
     device::zero(total);
@@ -185,22 +189,22 @@ void TreeReduce::total_up(std::uint64_t chunk, Nodes addends) {
 // Takes the addends below `node`. Returns the only one, or `target` holding their sum, or null.
 // NOLINTNEXTLINE(misc-no-recursion): the depth is log2(shares).
 std::optional<Bytes> TreeReduce::sum_node(Nodes& addends, ShareRange node, const Bytes& target,
-                                          std::size_t depth) {
+                                          std::size_t doubles, std::size_t depth) {
   if (auto held = addends.extract(node)) return std::move(held.mapped());
   const auto first = addends.lower_bound({node.begin, 0});
   if (node.size() <= 1 || first == addends.end() || first->first.begin >= node.end) {
     return std::nullopt;
   }
-  const auto left = sum_node(addends, left_child(node), target, depth + 1);
+  const auto left = sum_node(addends, left_child(node), target, doubles, depth + 1);
   Bytes spare = target;
   if (left && left->data() == target.data()) {
     Bytes& scratch = scratch_[depth];
     if (scratch.empty()) scratch = device::cpu().allocate(chunk_size_);
     spare = scratch.slice(0, target.size());
   }
-  const auto right = sum_node(addends, right_child(node), spare, depth + 1);
+  const auto right = sum_node(addends, right_child(node), spare, doubles, depth + 1);
   if (!left || !right) return left ? left : right;
-  device::add(target, *left, *right);
+  device::add(target, *left, *right, doubles);
   return target;
 }
 

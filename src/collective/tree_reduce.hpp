@@ -76,7 +76,7 @@ class TreeReduce {
   void gather(std::uint32_t from, const Addend& addend, Bytes body);
   void total_up(std::uint64_t chunk, Nodes addends);
   std::optional<Bytes> sum_node(Nodes& addends, ShareRange node, const Bytes& target,
-                                std::size_t depth);
+                                std::size_t doubles, std::size_t depth);
   void finish(std::uint64_t chunk, const Bytes& total);
 
   std::uint32_t rank_;

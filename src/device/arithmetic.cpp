@@ -26,6 +26,12 @@ ROOST_WIDEST_VECTORS void add_floats(float* sum, const float* left, const float*
   for (std::size_t i = 0; i < count; ++i) sum[i] = left[i] + right[i];
 }
 
+ROOST_WIDEST_VECTORS void add_doubles(double* sum, const double* left, const double* right,
+                                      std::size_t count) {
+#pragma omp simd
+  for (std::size_t i = 0; i < count; ++i) sum[i] = left[i] + right[i];
+}
+
 // Zero times a float is zero only if that is finite, and a sum of zeros is exact in any order.
 ROOST_WIDEST_VECTORS bool divide_floats(float* values, std::size_t count, float divisor) {
   float zeros = 0;
@@ -96,9 +102,15 @@ void copy_past_cache(const Bytes& to, const Bytes& from) {
   std::copy(from.data() + done, from.data() + from.size(), to.data() + done);
 }
 
-void add(const Bytes& sum, const Bytes& left, const Bytes& right) {
+void add(const Bytes& sum, const Bytes& left, const Bytes& right, std::size_t doubles) {
   ROOST_ASSERT(sum.size() == left.size() && sum.size() == right.size());
-  add_floats(sum.floats().data(), left.floats().data(), right.floats().data(), sum.floats().size());
+  const std::size_t split = sum.size() - (doubles * sizeof(double));
+  add_floats(sum.floats().data(), left.floats().data(), right.floats().data(),
+             split / sizeof(float));
+  const auto end_of = [&](const Bytes& vector) {
+    return reinterpret_cast<double*>(vector.data() + split);
+  };
+  add_doubles(end_of(sum), end_of(left), end_of(right), doubles);
 }
 
 void zero(const Bytes& vector) { std::ranges::fill(vector.floats(), 0.0F); }

@@ -10,8 +10,9 @@ namespace roost::device {
 
 // For a part of something too large for the cache.
 void copy_past_cache(const Bytes& to, const Bytes& from);
-// sum = left + right, rounded once per element. `sum` may be `left` or `right`.
-void add(const Bytes& sum, const Bytes& left, const Bytes& right);
+// sum = left + right, rounded once per element. `sum` may be `left` or `right`. The vectors end in
+// that many elements of fp64.
+void add(const Bytes& sum, const Bytes& left, const Bytes& right, std::size_t doubles);
 void zero(const Bytes& vector);
 // In place. False if a quotient is not finite.
 bool divide(const Bytes& vector, float divisor);

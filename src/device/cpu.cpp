@@ -11,8 +11,8 @@ class CpuStream final : public Stream {
   StreamId id() const override { return 0; }
   void follow(StreamId /*other*/) override {}
   void copy(const Bytes& to, const Bytes& from) override { device::copy(to, from); }
-  void add(const Bytes& sum, const Bytes& left, const Bytes& right) override {
-    device::add(sum, left, right);
+  void add(const Bytes& sum, const Bytes& left, const Bytes& right, std::size_t doubles) override {
+    device::add(sum, left, right, doubles);
   }
   void zero(const Bytes& vector) override { device::zero(vector); }
   bool is_idle() override { return true; }

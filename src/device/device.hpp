@@ -32,7 +32,8 @@ class Stream {
   // One side may be the host's memory, if that is pinned.
   virtual void copy(const Bytes& to, const Bytes& from) = 0;
   // With the same bits on every device, NaNs apart. See arithmetic.hpp.
-  virtual void add(const Bytes& sum, const Bytes& left, const Bytes& right) = 0;
+  virtual void add(const Bytes& sum, const Bytes& left, const Bytes& right,
+                   std::size_t doubles) = 0;
   virtual void zero(const Bytes& vector) = 0;
 
   virtual bool is_idle() = 0;

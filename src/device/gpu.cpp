@@ -89,22 +89,29 @@ class Gpu final : public Device {
             }};
   }
 
+  struct Kernels {
+    Handle add = nullptr;
+    Handle add_doubles = nullptr;
+  };
+
   // On a thread that has this GPU.
-  Handle add_kernel() const {
+  Kernels kernels() const {
     const std::scoped_lock lock(mutex_);
-    if (add_kernel_ == nullptr) {
+    if (kernels_.add_doubles == nullptr) {
       Handle module = nullptr;
       check(driver_.load_module(&module, driver_.add_kernel().c_str()), "load a kernel");
-      check(driver_.find_kernel(&add_kernel_, module, add_kernel_name), "load a kernel");
+      check(driver_.find_kernel(&kernels_.add, module, add_kernel_name), "load a kernel");
+      check(driver_.find_kernel(&kernels_.add_doubles, module, add_doubles_kernel_name),
+            "load a kernel");
     }
-    return add_kernel_;
+    return kernels_;
   }
 
  private:
   const Driver& driver_ = Driver::get();
   int ordinal_;
   mutable std::mutex mutex_;
-  mutable Handle add_kernel_ = nullptr;
+  mutable Kernels kernels_;
 };
 
 class GpuStream final : public Stream {
@@ -137,21 +144,14 @@ class GpuStream final : public Stream {
     gpu_.check(function(to.data(), from.data(), to.size(), stream_.get()), "copy");
   }
 
-  void add(const Bytes& sum, const Bytes& left, const Bytes& right) override {
+  void add(const Bytes& sum, const Bytes& left, const Bytes& right, std::size_t doubles) override {
     ROOST_ASSERT(sum.size() == left.size() && sum.size() == right.size());
     const OnGpu here(gpu_.ordinal());
-    Handle kernel = gpu_.add_kernel();
-    std::uint64_t count = sum.size() / sizeof(float);
-    if (count == 0) return;
-    std::array<void*, 3> vectors{sum.data(), left.data(), right.data()};
-    std::array<void*, 4> arguments{static_cast<void*>(vectors.data()),
-                                   static_cast<void*>(&vectors[1]), static_cast<void*>(&vectors[2]),
-                                   &count};
-    const auto blocks = static_cast<unsigned>(
-        std::min(max_blocks, (count + threads_in_block - 1) / threads_in_block));
-    gpu_.check(driver_.launch(kernel, blocks, 1, 1, threads_in_block, 1, 1, 0, stream_.get(),
-                              arguments.data(), nullptr),
-               "add");
+    const Gpu::Kernels kernels = gpu_.kernels();
+    const std::size_t split = sum.size() - (doubles * sizeof(double));
+    launch(kernels.add, {sum.data(), left.data(), right.data()}, split / sizeof(float));
+    launch(kernels.add_doubles, {sum.data() + split, left.data() + split, right.data() + split},
+           doubles);
   }
 
   void zero(const Bytes& vector) override {
@@ -173,6 +173,18 @@ class GpuStream final : public Stream {
   }
 
  private:
+  void launch(Handle kernel, std::array<void*, 3> vectors, std::uint64_t count) {
+    if (count == 0) return;
+    std::array<void*, 4> arguments{static_cast<void*>(vectors.data()),
+                                   static_cast<void*>(&vectors[1]), static_cast<void*>(&vectors[2]),
+                                   &count};
+    const auto blocks = static_cast<unsigned>(
+        std::min(max_blocks, (count + threads_in_block - 1) / threads_in_block));
+    gpu_.check(driver_.launch(kernel, blocks, 1, 1, threads_in_block, 1, 1, 0, stream_.get(),
+                              arguments.data(), nullptr),
+               "add");
+  }
+
   const Driver& driver_ = Driver::get();
   const Gpu& gpu_;
   std::shared_ptr<void> stream_;

@@ -1,59 +1,75 @@
 #pragma once
 
-// The one kernel that Roost needs, for each vendor's own compiler, which runs on the user's
-// machine:
+// The kernels that Roost needs, for each vendor's own compiler, which runs on the user's machine:
 //   roost_add(float* sum, const float* left, const float* right, uint64_t count)
-// Each thread takes every element that is a whole grid after its first. Denormals are kept.
+// and roost_add_doubles likewise. Each thread takes every element that is a whole grid after its
+// first. Denormals are kept.
 
 namespace roost::device {
 
 constexpr const char* add_kernel_name = "roost_add";
+constexpr const char* add_doubles_kernel_name = "roost_add_doubles";
 constexpr unsigned threads_in_block = 256;
 
-constexpr const char* add_kernel_ptx = R"(
-.version 6.0
-.target sm_50
-.address_size 64
+// clang-format off
+#define ROOST_ADD_IN_PTX(name, type, size)                                       \
+  ".visible .entry " name "(.param .u64 sum_at, .param .u64 left_at,\n"          \
+  "                         .param .u64 right_at, .param .u64 elements) {\n"     \
+  "  .reg .pred over;\n"                                                         \
+  "  .reg .u32 thread, block, blocks;\n"                                         \
+  "  .reg .u64 sum, left, right, count, index, stride, address;\n"               \
+  "  .reg ." type " a, b;\n"                                                     \
+  "  ld.param.u64 sum, [sum_at];\n"                                              \
+  "  ld.param.u64 left, [left_at];\n"                                            \
+  "  ld.param.u64 right, [right_at];\n"                                          \
+  "  ld.param.u64 count, [elements];\n"                                          \
+  "  mov.u32 thread, %tid.x;\n"                                                  \
+  "  mov.u32 block, %ctaid.x;\n"                                                 \
+  "  mov.u32 blocks, %nctaid.x;\n"                                               \
+  "  cvt.u64.u32 index, thread;\n"                                               \
+  "  mad.wide.u32 index, block, 256, index;\n"                                   \
+  "  mul.wide.u32 stride, blocks, 256;\n"                                        \
+  "next:\n"                                                                      \
+  "  setp.ge.u64 over, index, count;\n"                                          \
+  "  @over ret;\n"                                                               \
+  "  mad.lo.u64 address, index, " size ", left;\n"                               \
+  "  ld." type " a, [address];\n"                                                \
+  "  mad.lo.u64 address, index, " size ", right;\n"                              \
+  "  ld." type " b, [address];\n"                                                \
+  "  add.rn." type " a, a, b;\n"                                                 \
+  "  mad.lo.u64 address, index, " size ", sum;\n"                                \
+  "  st." type " [address], a;\n"                                                \
+  "  add.u64 index, index, stride;\n"                                            \
+  "  bra next;\n"                                                                \
+  "}\n"
 
-.visible .entry roost_add(.param .u64 sum_at, .param .u64 left_at, .param .u64 right_at,
-                          .param .u64 floats) {
-  .reg .pred over;
-  .reg .u32 thread, block, blocks;
-  .reg .u64 sum, left, right, count, index, stride, address;
-  .reg .f32 a, b;
+constexpr const char* add_kernel_ptx =
+    ".version 6.0\n"
+    ".target sm_50\n"
+    ".address_size 64\n"
+    ROOST_ADD_IN_PTX("roost_add", "f32", "4")
+    ROOST_ADD_IN_PTX("roost_add_doubles", "f64", "8");
+// clang-format on
 
-  ld.param.u64 sum, [sum_at];
-  ld.param.u64 left, [left_at];
-  ld.param.u64 right, [right_at];
-  ld.param.u64 count, [floats];
-  mov.u32 thread, %tid.x;
-  mov.u32 block, %ctaid.x;
-  mov.u32 blocks, %nctaid.x;
-  cvt.u64.u32 index, thread;
-  mad.wide.u32 index, block, 256, index;
-  mul.wide.u32 stride, blocks, 256;
-next:
-  setp.ge.u64 over, index, count;
-  @over ret;
-  mad.lo.u64 address, index, 4, left;
-  ld.f32 a, [address];
-  mad.lo.u64 address, index, 4, right;
-  ld.f32 b, [address];
-  add.rn.f32 a, a, b;
-  mad.lo.u64 address, index, 4, sum;
-  st.f32 [address], a;
-  add.u64 index, index, stride;
-  bra next;
-}
-)";
+#undef ROOST_ADD_IN_PTX
 
 constexpr const char* add_kernel_hip = R"(
-extern "C" __global__ void roost_add(float* sum, const float* left, const float* right,
-                                     unsigned long long count) {
+template <typename T>
+__device__ void add(T* sum, const T* left, const T* right, unsigned long long count) {
   for (unsigned long long index = blockIdx.x * 256ULL + threadIdx.x; index < count;
        index += gridDim.x * 256ULL) {
     sum[index] = left[index] + right[index];
   }
+}
+
+extern "C" __global__ void roost_add(float* sum, const float* left, const float* right,
+                                     unsigned long long count) {
+  add(sum, left, right, count);
+}
+
+extern "C" __global__ void roost_add_doubles(double* sum, const double* left, const double* right,
+                                             unsigned long long count) {
+  add(sum, left, right, count);
 }
 )";
 

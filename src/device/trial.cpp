@@ -12,7 +12,7 @@ void try_gpu(int ordinal) {
   const Bytes vector = gpu(ordinal).allocate(size);
   copy(vector, values);
   const auto stream = gpu(ordinal).make_stream();
-  stream->add(vector, vector, vector);
+  stream->add(vector, vector, vector, 0);
   stream->finish();
   copy(values, vector);
   if (!std::ranges::all_of(values.floats(), [](float sum) { return sum == 3; })) {

@@ -49,7 +49,7 @@ struct ParticipantSettings {
   std::string name;
   quorum::Charter charter;
   std::uint64_t progress = 0;
-  std::size_t floats = 0;  // Of the largest round.
+  std::size_t floats = 0;  // Of the largest round that is expected.
   std::optional<int> gpu;  // Where the vectors lie.
   collective::NcclSettings nccl = collective::NcclSettings::usual();
 

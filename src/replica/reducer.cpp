@@ -46,13 +46,16 @@ Delegate::Seating Reducer::catch_up() {
 
 void Reducer::begin(const RoundTerms& terms, std::uint32_t replica) {
   if (terms.floats > result_.size() / sizeof(float)) {
-    throw Error(Fault::invalid_argument, "a round's vector is larger than the replica's");
+    stream_->finish();
+    for (const Bytes& vector : sums_.take_vectors()) exchange_.free(vector);
+    const device::Device& device = device::at(std::exchange(result_, {}).gpu());
+    result_ = device.allocate(terms.floats * sizeof(float));
   }
   terms_ = terms;
   follow(terms.stream);
   own_notes_ = {replica, 0, terms.note, {}};
   filled_ = terms.floats;
-  sums_.begin_round(terms.floats * sizeof(float));
+  sums_.begin_round(terms.floats * sizeof(float), terms.doubles);
 }
 
 Bytes Reducer::open(std::uint32_t share) {
@@ -86,7 +89,7 @@ void Reducer::launch(const quorum::task::Reduce& task, std::optional<std::uint64
 void Reducer::prepare(const quorum::task::Reduce& task, std::launch where) {
   const auto [view, stop] = catch_up();
   if (run_ || !view || view->epoch != task.attempt.epoch) return;
-  collective::Terms terms{shares_, sums_.nodes(), result(), terms_.quantized, true};
+  collective::Terms terms{shares_, sums_.nodes(), result(), terms_.quantized, true, terms_.doubles};
   if (!terms_.dealt) {
     terms.leaves = static_cast<std::uint32_t>(view->seats.size());
     if (auto own = terms.nodes.extract({0, 1})) {

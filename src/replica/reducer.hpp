@@ -11,10 +11,11 @@
 
 namespace roost::replica {
 
-// What the trainer says of a round as it begins. The first four are the same on all replicas.
+// What the trainer says of a round as it begins. The first five are the same on all replicas.
 struct RoundTerms {
   std::uint64_t kind = 0;
-  std::size_t floats = 0;
+  std::size_t floats = 0;  // The vector's size, in which a double counts twice.
+  std::size_t doubles = 0;
   bool dealt = true;
   bool quantized = false;
   bool idle = false;

@@ -20,6 +20,7 @@ using namespace roost::device::api;
 namespace {
 
 std::atomic<pid_t> started_in = 0;
+char adds_doubles = 0;  // Its address is that kernel's handle.
 thread_local int last_error = 0;
 std::atomic<HsaEventHandler> hsa_handler = nullptr;
 
@@ -263,26 +264,31 @@ int double_load_module(Handle* module, const void* image) {
 }
 
 int double_find_kernel(Handle* kernel, Handle module, const char* name) {
-  *kernel = module;
-  return call("find_kernel", [&] { return unless(name == std::string_view("roost_add")); });
+  const bool of_doubles = name == std::string_view("roost_add_doubles");
+  *kernel = of_doubles ? &adds_doubles : module;
+  return call("find_kernel",
+              [&] { return unless(of_doubles || name == std::string_view("roost_add")); });
 }
 
 int double_launch(Handle kernel, unsigned blocks, unsigned /*y*/, unsigned /*z*/, unsigned threads,
                   unsigned /*y*/, unsigned /*z*/, unsigned /*shared*/, Handle stream,
                   void** arguments, void** /*extra*/) {
-  return call("launch", [&] {
+  const auto add = [&]<typename T>(T /*zero*/) {
     const std::uint64_t count = *static_cast<std::uint64_t*>(arguments[3]);
-    std::array<float*, 3> vectors{};
+    std::array<T*, 3> vectors{};
     for (std::size_t i = 0; i < vectors.size(); ++i) {
       void* start = *static_cast<void**>(arguments[i]);
-      vectors.at(i) = reinterpret_cast<float*>(back_door(start, count * sizeof(float)));
+      if (reinterpret_cast<std::uintptr_t>(start) % sizeof(T) != 0) return invalid_value;
+      vectors.at(i) = reinterpret_cast<T*>(back_door(start, count * sizeof(T)));
       if (vectors.at(i) == nullptr) return invalid_value;
     }
     Queue::of(stream).add([=] {
       for (std::size_t i = 0; i < count; ++i) vectors[0][i] = vectors[1][i] + vectors[2][i];
     });
-    return unless(kernel == &started_in && blocks > 0 && threads == 256);
-  });
+    return unless((kernel == &started_in || kernel == &adds_doubles) && blocks > 0 &&
+                  threads == 256);
+  };
+  return call("launch", [&] { return kernel == &adds_doubles ? add(0.0) : add(0.0F); });
 }
 
 #define ROOST_EXPORT(entry, cuda, hip, parameters)              \

@@ -1,5 +1,6 @@
 #include <bit>
 #include <boost/test/unit_test.hpp>
+#include <cstring>
 #include <numeric>
 
 #include "collective/tree_reduce.hpp"
@@ -177,6 +178,23 @@ BOOST_AUTO_TEST_CASE(sums_in_place_of_any_size_can_follow_each_other_on_one_stag
   Ranks(calls, 1).run();
   for (std::size_t call = 0; call < calls.size(); ++call) {
     for (const Terms& terms : calls[call]) BOOST_CHECK(same_bits(terms.result, expected[call]));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(doubles_at_the_end_are_added_as_such_wherever_a_chunk_begins) {
+  for (const auto& [size, doubles] :
+       {std::pair{3UL, 1UL}, {15'001UL, 15'001UL}, {15'001UL, 7'777UL}}) {
+    const std::size_t floats = 2 * (size - doubles);
+    const auto vector = [&](double value) {
+      Floats whole(2 * size, static_cast<float>(value));
+      const std::vector end(doubles, value);
+      std::memcpy(whole.data() + floats, end.data(), doubles * sizeof(double));
+      return whole;
+    };
+    auto terms = in_place({vector(1), vector(0x1p-40), vector(2)}, false);
+    for (Terms& each : terms) each.doubles = doubles;
+    Ranks({terms}, 1).run();
+    for (const Terms& each : terms) BOOST_CHECK(same_bits(each.result, vector(3 + 0x1p-40)));
   }
 }
 

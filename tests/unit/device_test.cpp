@@ -47,7 +47,7 @@ BOOST_AUTO_TEST_CASE(a_sum_has_the_bits_that_the_cpu_gives) {
     const Bytes left = placed(vector_of(leaves[0]));
     const Bytes right = placed(vector_of(leaves[1]));
     const auto stream = device::at(place()).make_stream();
-    stream->add(left, left, right);
+    stream->add(left, left, right, 0);
     stream->zero(right);
     stream->finish();
     BOOST_CHECK(stream->is_idle());
@@ -73,9 +73,26 @@ BOOST_AUTO_TEST_CASE(a_sum_of_any_floats_at_any_offsets_rounds_as_on_the_cpu) {
   };
   const std::array vectors{shifted(leaves[0], 4), shifted(leaves[0], 8), shifted(leaves[1], 12)};
   const auto stream = device::at(place()).make_stream();
-  stream->add(vectors[0], vectors[1], vectors[2]);
+  stream->add(vectors[0], vectors[1], vectors[2], 0);
   stream->finish();
   BOOST_CHECK(same_bits(device::on_host(vectors[0]), pairwise_sum(leaves)));
+}
+
+BOOST_AUTO_TEST_CASE(a_vector_may_end_in_doubles) {
+  struct Mixed {
+    std::array<float, 2> floats;
+    std::array<double, 3> doubles;
+  };
+  const auto bytes_of = [](const Mixed& mixed) {
+    return Bytes::copy_of({reinterpret_cast<const char*>(&mixed), sizeof mixed});
+  };
+  const Bytes left = placed(bytes_of({{1, 2}, {1, 1e-320, 1e300}}));
+  const Bytes right = placed(bytes_of({{3, 4}, {0x1p-52, 1e-320, 1e300}}));
+  const auto stream = device::at(place()).make_stream();
+  stream->add(left, left, right, 3);
+  stream->finish();
+  const Bytes expected = bytes_of({{4, 6}, {1 + 0x1p-52, 2 * 1e-320, 2e300}});
+  BOOST_CHECK(device::on_host(left).chars() == expected.chars());
 }
 
 BOOST_AUTO_TEST_CASE(a_dma_buf_has_the_range_at_its_offset, *with_double()) {
@@ -99,7 +116,7 @@ BOOST_AUTO_TEST_CASE(a_stream_that_follows_another_sees_all_its_work) {
   const auto writer = device.make_stream();
   const auto reader = device.make_stream();
   writer->copy(vector, pinned);
-  for (int round = 0; round < 100; ++round) writer->add(vector, vector, vector);
+  for (int round = 0; round < 100; ++round) writer->add(vector, vector, vector, 0);
   reader->follow(writer->id());
   reader->copy(pinned, vector);
   reader->finish();

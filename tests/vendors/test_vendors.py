@@ -193,6 +193,7 @@ def test_the_ptx_assembles(load, tmp_path, gpu):
     ptxas = TRITON / "nvidia/bin/ptxas-blackwell"
     run(ptxas, "--warning-as-error", "--gpu-name", gpu, source, "--output-file", binary)
     assert b".text.roost_add\0" in binary.read_bytes()
+    assert b".text.roost_add_doubles\0" in binary.read_bytes()
 
 
 @pytest.mark.parametrize("gpu", ["gfx90a", "gfx942"])
@@ -201,6 +202,7 @@ def test_hiprtc_compiles_the_kernel(load, gpu):
     assert binary.startswith("\x7fELF")
     assert f"amdgcn-amd-amdhsa--{gpu}" in binary
     assert "\0roost_add.kd\0" in binary
+    assert "\0roost_add_doubles.kd\0" in binary
 
 
 def test_hiprtc_says_so_when_it_knows_no_gpu(load):
