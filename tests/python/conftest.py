@@ -1,5 +1,6 @@
 import contextlib
 import queue
+import signal
 
 import pytest
 
@@ -33,6 +34,16 @@ def spawn_procs(unowned):
 @pytest.fixture
 def workers(spawn_procs):
     return spawn_procs({"rows": 2, "columns": 3}).spawn("workers", Worker, start=10)
+
+
+@pytest.fixture
+def signals_as_they_were():
+    """A Replica with checkpoints handles them."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

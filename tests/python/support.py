@@ -67,6 +67,15 @@ def kill_at_once(pids):
                 os.kill(pid, number)
 
 
+def end_process_of(replica):
+    """As far as its checkpoints are concerned."""
+    if (checkpointer := replica._keeper._checkpointer) is not None:
+        try:
+            checkpointer.finish()
+        finally:
+            checkpointer._claim.close()
+
+
 class Command:
     """A Python process, and all that descend from it: they inherit a mark in the environment."""
 

@@ -14,7 +14,9 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import roost
 from obedience import SCRIPT, Run, alone
 from roost.ft import Checkpoints, DiLoCo, MismatchError, Replica, StateLostError
-from support import Job, kill_at_once, wait_for
+from support import Job, end_process_of, kill_at_once, wait_for
+
+pytestmark = pytest.mark.usefixtures("signals_as_they_were")
 
 
 def train(folder, total, lr=0.1, any_platform=False, **options):
@@ -30,23 +32,13 @@ def train(folder, total, lr=0.1, any_platform=False, **options):
         for share in step.shares():
             share.backward(model(torch.randn(1, 8, 4, 4)).square().mean())
         optimizer.step()
-    if folder:
-        replica._keeper._checkpointer.finish()
-        replica._keeper._checkpointer._claim.close()  # As the end of its process would.
+    end_process_of(replica)
     return began, model.state_dict(), replica.run_id
-
-
-@pytest.fixture(autouse=True)
-def _signals_as_they_were():
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    yield
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
 
 
 @pytest.fixture
 def saved(tmp_path):
-    train(tmp_path / "checkpoints", 7)
+    train(tmp_path / "checkpoints", 6)
     return tmp_path / "checkpoints"
 
 
@@ -80,8 +72,7 @@ def in_phases(folder, crash_at=None, **options):
             for share in step.shares():
                 share.backward(model(torch.randn(40)).square().mean())
             if step.number == crash_at:
-                replica._keeper._checkpointer.finish()
-                replica._keeper._checkpointer._claim.close()
+                end_process_of(replica)
                 return None
             optimizer.step()
             best["count"] += 1
@@ -91,8 +82,7 @@ def in_phases(folder, crash_at=None, **options):
                 break
         optimizer.param_groups[0]["lr"] /= 2
         best["count"] += replica.once(lambda: replica.completed)
-    replica._keeper._checkpointer.finish()
-    replica._keeper._checkpointer._claim.close()
+    end_process_of(replica)
     return model.state_dict(), best
 
 
@@ -123,7 +113,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(saved, capsys,
     assert began == 4
     assert_same(weights, train(None, 7)[1])
     assert f"step 6 is damaged: {saved}/step-00000006/rank-0/{name}" in capsys.readouterr().err
-    assert train(saved, 7)[0] == 6
+    assert train(saved, 7)[0] == 7
 
 
 def test_it_never_starts_over_or_goes_on_as_another_run(saved):

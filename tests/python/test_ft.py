@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 import os
+import threading
 import time
 
 import pytest
@@ -12,7 +13,6 @@ import torch
 from torch import nn
 
 from roost.ft import Replica
-from roost.ft._state import RegisteredState
 
 
 class Model(nn.Module):
@@ -143,8 +143,10 @@ def test_bad_arguments_are_refused():
         Replica(nn.ReLU(), shares=1)
     with pytest.raises(TypeError, match="state_dict"):
         Replica(Model(), {"count": 1}, shares=1)
-    with pytest.raises(TypeError, match="picklable"):
-        next(Replica(Model(), {"hooks": {"f": lambda: 1}}, shares=1).steps())
+    with pytest.raises(TypeError, match=r"state\['log'\] must be picklable"):
+        Replica(Model(), {"log": {"lock": threading.Lock()}}, shares=1)
+    with pytest.raises(ValueError, match="weight is lazy"):
+        Replica(nn.LazyLinear(1), shares=1)
     with pytest.raises(ValueError, match="either data or streams"):
         Replica(Model(), shares=1, data=load, streams=iter)
     with pytest.raises(ValueError, match="needs data"):
@@ -168,9 +170,9 @@ class Tallying(nn.BatchNorm1d):
         return super().forward(inputs)
 
 
-@pytest.mark.filterwarnings("error")
-def test_each_share_finds_the_steps_buffers_and_the_first_ones_changes_stay():
-    model, plain = Tallying(), Tallying()
+@pytest.mark.parametrize("options", [{}, {"size": 20_000}, {"persistent": False}])
+def test_each_share_finds_the_steps_buffers_and_the_first_ones_changes_stay(options):
+    model, plain = Tallying(**options), Tallying(**options)
     for step in Replica(model, shares=3).steps(3):
         batches = []
         for share in step.shares():
@@ -181,10 +183,10 @@ def test_each_share_finds_the_steps_buffers_and_the_first_ones_changes_stay():
         assert all(map(torch.equal, batches[::2], batches[1::2]))
         plain(batches[0])
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    assert (model.num_batches_tracked, model.seen, model.odd) == (3, 4 + 7 + 10, True)
+    assert (model.num_batches_tracked, model.seen[-1], model.odd) == (3, 4 + 7 + 10, True)
 
 
-def test_a_skipped_step_leaves_the_buffers_alone_and_a_resized_one_is_left_to_the_model():
+def test_a_skipped_step_leaves_the_buffers_alone():
     model = nn.BatchNorm1d(2)
     model.register_buffer("grown", torch.zeros(1))
     step = next(Replica(model, shares=1).steps())
@@ -192,16 +194,50 @@ def test_a_skipped_step_leaves_the_buffers_alone_and_a_resized_one_is_left_to_th
         model.grown.resize_(3).fill_(7)
         share.backward(model(torch.full((4, 2), math.nan)).sum())
     assert step.skipped
-    assert (model.running_mean.tolist(), model.grown.tolist()) == ([0, 0], [7, 7, 7])
+    assert (model.running_mean.tolist(), model.grown.tolist()) == ([0, 0], [0])
 
 
-@pytest.mark.parametrize("options", [{"size": 20_000}, {"persistent": False}])
-def test_a_buffer_that_replicas_cannot_agree_on_gets_a_warning(options):
-    model = Tallying(**options)
-    shares = next(Replica(model, shares=1).steps()).shares()
-    next(shares).backward(model(torch.randn(4, 2)).sum())
-    with pytest.warns(UserWarning, match="changes the buffer seen"):
-        list(shares)
+class Irregular(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.BatchNorm1d(20_000)
+        for name in ("queue", "late"):
+            self.register_buffer(name, torch.zeros(20_000))
+        self.register_buffer("grown", torch.zeros(0))
+        self.register_buffer("first", None)
+        self.is_filled = False
+
+    def forward(self, inputs, step):
+        self.queue.data[7] += inputs[0, 0]
+        if step > 3:
+            self.late[step] += inputs[0, 0]
+        self.grown = torch.cat([self.grown, inputs[0, :1]])
+        if not self.is_filled:
+            self.first, self.is_filled = inputs[0].clone(), True
+        return self.wide(inputs - self.first).square().mean()
+
+
+def test_buffers_of_any_size_and_shape_follow_the_first_share():
+    model, plain = Irregular(), Irregular()
+    for step in Replica(model, shares=2).steps(5):
+        batches = []
+        for share in step.shares():
+            torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+            batches.append(torch.randn(2, 20_000))
+            share.backward(model(batches[-1], step.number))
+        plain(batches[0], step.number)
+    assert len(model.grown) == 5
+
+
+def test_a_cache_is_left_to_the_model():
+    model = nn.Linear(1, 1)
+    model.register_buffer("table", torch.zeros(9), persistent=False)
+    model.length = 0
+    for step in Replica(model, shares=2).steps(3):
+        for share in step.shares():
+            assert model.table.sum() == model.length == share.number
+            model.table[share.number], model.length = 1, share.number + 1
+            share.backward(model.weight.sum())
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -211,41 +247,6 @@ def test_a_scripted_model_keeps_the_first_shares_statistics():
         for share in step.shares():
             share.backward(model(torch.randn(4, 2)).sum())
     assert model.state_dict()["0.num_batches_tracked"] == 2
-
-
-def test_a_batch_norm_too_wide_to_agree_on_gets_a_warning():
-    model = nn.Sequential(nn.BatchNorm1d(20_000))
-    shares = next(Replica(model, shares=1).steps()).shares()
-    with pytest.warns(UserWarning, match="changes the buffer 0.running_mean"):
-        [share.backward(model(torch.randn(4, 20_000)).sum()) for share in shares]
-
-
-def test_a_snapshot_restores_every_kind_of_tensor():
-    model, other = Model(), Model()
-    values = {
-        "scalar": torch.tensor(3),
-        "empty": torch.empty(0, 2),
-        "strided": torch.randn(80, 80).t()[::2],
-        "column": torch.randn(5000, 2)[:, 0],
-        "one": torch.randn(4, 4)[1, 1:2:3],
-        "flags": torch.tensor([True, False]),
-        "half": torch.randn(5, dtype=torch.bfloat16),
-        "channels": torch.randn(8, 8, 8, 8).contiguous(memory_format=torch.channels_last),
-        "nested": [{"number": 2.5, "tensor": torch.ones(2)}],
-    }
-    snapshot = RegisteredState(model, {"values": values}).snapshot()
-    values["scalar"] += 1  # Small tensors were copied.
-    alias = torch.tensor(0)
-    inner = {"tensor": torch.zeros(2)}
-    restored = {"scalar": alias, "stale": 1, "nested": [inner]}
-    parts = [part.clone() for part in snapshot.parts()]
-    RegisteredState(other, {"values": restored}).restore(snapshot.head, parts)
-    exactly = {"rtol": 0, "atol": 0}
-    torch.testing.assert_close(other.state_dict(), model.state_dict(), **exactly)
-    torch.testing.assert_close(restored, {**values, "scalar": torch.tensor(3)}, **exactly)
-    assert alias == 3
-    assert restored["nested"][0] is inner
-    assert restored["channels"].stride() == values["channels"].stride()
 
 
 def test_a_gradient_lies_in_memory_as_its_parameter_does():
@@ -347,11 +348,9 @@ def test_an_exception_in_once_ends_the_replica_in_good_order():
         next(replica.steps())
 
 
-def test_a_loop_that_changes_no_weight_gets_a_warning_and_once_keeps_the_mode():
+def test_once_keeps_the_mode():
     model = nn.Linear(1, 1)
     replica = Replica(model, shares=1)
-    with pytest.warns(UserWarning, match="zero_grad"):
-        batches_of(replica, model, 22)
     assert replica.once(lambda: model.eval().training) is False
     assert model.training
 
@@ -407,7 +406,8 @@ class Warmed(nn.Module):
         "model.queue.data[-1] = 1",
         "model.replaced = torch.ones(7)",
         "model.replaced.resize_(9).fill_(1)",
-        "model.is_filled = True",
+        "model.queue += 1; model.is_filled = True",
+        "model.unset = torch.ones(1)",
     ],
 )
 def test_a_warm_up_leaves_no_trace(statement):
@@ -418,6 +418,7 @@ def test_a_warm_up_leaves_no_trace(statement):
     assert all(map(operator.is_, model.buffers(), buffers))
     assert all(module.training for module in (*model.modules(), model.state["critic"]))
     assert all(parameter.grad is None for parameter in model.parameters())
+    assert not model.is_filled
 
 
 @pytest.mark.parametrize(
@@ -425,16 +426,14 @@ def test_a_warm_up_leaves_no_trace(statement):
     [
         ("loss.backward()", "has called backward"),
         ("loss.detach_()", "not tensor"),
-        ("model.teacher.bias.data += 1", "the model's weights"),
-        ("model.table(torch.tensor([3]))", "the model's weights"),
+        ("model.teacher.bias.data += 1", "teacher.bias"),
+        ("model.table(torch.tensor([3]))", "table.weight"),
         (
             "layers[0].bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())",
-            "weights",
+            "layers.0",
         ),
-        ("model.unset = torch.ones(1)", "the model's state_dict"),
-        ("model.register_buffer('new', torch.ones(1))", "the model's state_dict"),
-        ("model.extra[0] += 1", "the model's extra state"),
-        ("model.queue += 1; model.is_filled = True", "queue of the model .* attribute is_filled"),
+        ("model.register_buffer('new', torch.ones(1))", "changed new"),
+        ("model.extra[0] += 1", "_extra_state"),
         ("counts['calls'] += 1", "state..counts"),
         ("counts['average'].data[7] = 1", "state..counts"),
         ("schedule.last_epoch += 1", "state..schedule"),
@@ -451,5 +450,5 @@ def test_a_state_dict_that_touches_the_weights_hides_no_change_to_them():
     model = Warmed()
     optimizer = model.state["optimizer"]  # It has no state, so each call takes a step of zero.
     model.state = {"wrapper": model.Stateful(lambda: get_optimizer_state_dict(model, optimizer))}
-    with pytest.raises(RuntimeError, match="the model's weights"):
+    with pytest.raises(RuntimeError, match=r"layers\.0\.bias"):
         model.warm_up("model.layers[0].bias.data += 1")

@@ -154,7 +154,7 @@ def test_a_replica_that_differs_is_refused_and_told_how(tmp_path):
             run.order(1, "start", "options['width'] = 5")
             run.order(1, "forward", "die()")
         run.stop()
-    assert "parameter 0.weight is [5, 48] torch.float32 here and [48, 48]" in faults[1]["cause"]
+    assert "parameter 0.bias is [5] torch.float32 here and [48]" in faults[1]["cause"]
 
 
 def test_losing_every_replica_stops_the_job_with_the_first_cause(tmp_path):

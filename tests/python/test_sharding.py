@@ -1,5 +1,6 @@
 """Replicas of several procs."""
 
+import contextlib
 import os
 import signal
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from obedience import Run, history_in
-from support import REPOSITORY, Job, is_running
+from support import REPOSITORY, Command, Job, free_port, is_running
 
 
 def test_sharded_replicas_restart_as_a_whole_and_keep_the_bits(tmp_path):
@@ -106,6 +107,31 @@ def test_the_gradient_is_the_mean_over_all_ranks_sharded_or_not(tmp_path):
     assert sorted(line[3] for line in lines) == ["False", "False", "False", "True"]
     for _, ours, plain, _ in lines:
         assert float(ours) == pytest.approx(float(plain))
+
+
+def test_tensors_that_differ_between_ranks_on_purpose_stay_so_or_are_refused(tmp_path):
+    outcomes = {
+        "fsdp1()": "fully_shard (FSDP2)",
+        "tensor_parallel(MESH)": "0.weight is tensor parallel over the ranks [0, 1]",
+        "tensor_parallel(ALONE)": "right",
+        "experts(None)": "expert gets its inputs from other ranks",
+        **{f"experts({way!r})": "right" for way in ("list", "attribute", "name", "mesh")},
+        "shards_by_hand()": "shard differed between ranks",
+        "seeded_differently()": "right",
+        "zero()": "right",
+    }
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    world |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    script = REPOSITORY / "tests/python/scripts/parallel.py"
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(Command(tmp_path, script, *outcomes, env={**world, "RANK": rank}))
+            for rank in "01"
+        ]
+        for rank in ranks:
+            lines = rank.finish().stdout.splitlines()
+            for line, words in zip(lines, outcomes.values(), strict=True):
+                assert words in line
 
 
 @pytest.mark.slow

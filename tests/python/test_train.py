@@ -223,8 +223,6 @@ def test_no_process_outlives_the_controller(tmp_path, number, status):
         assert job.process.wait() == status
         wait_for(lambda: not job.processes())
     assert "Traceback" not in job.stderr
-    with Job(tmp_path, "train", *ENDLESS) as again:
-        assert "has not finished" in again.finish(2).stderr
 
 
 def test_only_local_sockets_are_open_and_each_demands_the_token(tmp_path):

@@ -80,7 +80,9 @@ class Ending:
         """Whether there is a checkpoint to wait for."""
         self._interrupt = (now, number)
         holders = self._progress.replicas_in(State.TRAINING)
-        awaits = bool(self._settings.checkpoint_every and self._progress.step and holders)
+        awaits = bool(
+            self._settings.checkpoint_every and self._progress.may_have_trained and holders
+        )
         self._awaits_checkpoint = self._wishes_to_wind_down = awaits
         self._saved_at = None
         return awaits
@@ -108,7 +110,9 @@ class Ending:
 
     def on_resumed(self, step: int, now: float, is_past: bool) -> None:
         """Call before the progress goes back. One that is long past halts nothing."""
-        self.checkpoint = step or None
+        if self.checkpoint and not (step or is_past):
+            self.halt(f"its replicas cannot find the checkpoint of step {self.checkpoint}", now)
+        self.checkpoint = step or self.checkpoint
         self._redone = list(self._progress.unsurvived)
         gained = self._progress.step > self._furthest
         self._furthest = max(self._furthest, self._progress.step)

@@ -40,6 +40,8 @@ class Joined:
     replayed: int = 0
     exact_shares: int | None = None
     """If survivors will compute the shares of the dead."""
+    reports_late: bool = False
+    """Its steps are reported only at each sync."""
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,8 @@ class Membership:
     participant: _core.Participant | None = None
     position: Position | None = None
     asked_to_leave: bool = False
+    defers_leaving: bool = False
+    """The Replica passes the wish on itself, when its state has been compared."""
     breaks_next_collective: bool = False
 
     def __post_init__(self) -> None:
@@ -124,7 +126,7 @@ class Membership:
 
     def ask_to_leave(self) -> None:
         self.asked_to_leave = True
-        if self.participant is not None:
+        if self.participant is not None and not self.defers_leaving:
             self.participant.ask_to_leave()
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +47,14 @@ class Plan:
     folder: RunFolder
     """As the controller sees it."""
     directory: Path
+    hash_seed: str = field(default_factory=lambda: os.environ.get("PYTHONHASHSEED") or "0")
 
     def trainer_template(self, gpus: Inventory, slot: int) -> dict[str, Any]:
         """The arguments of spawn_procs that choose it, for that slot of a host with these GPUs."""
         threads = str(self.settings.threads)
         env = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+        # Or the order of a set of names, and so of sums, would differ between hosts and resumes.
+        env["PYTHONHASHSEED"] = self.hash_seed
         if min(self.settings.replicas, self.settings.replicas_per_host) > 1 or slot > 0:
             env |= gpus.variables_for(slot, self.settings.ranks_per_host)
         return {"preload": ("roost._launch.replica_actor", *self.program.preload), "env": env}

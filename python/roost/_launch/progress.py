@@ -37,6 +37,7 @@ class Progress:
         self.reached = dict.fromkeys(range(replicas), -1)
         """The last step that each replica's current trainer has reported."""
         self._seconds_lost = 0.0
+        self._reports_late = False
 
         self._early: dict[int, Committed] = {}
         self._last_time = 0.0
@@ -47,6 +48,10 @@ class Progress:
         self._disturbed: list[float] = []  # Until there are steps to compare them with.
         self._fault_in_step = False
         self._recovering: set[int] = set()
+
+    @property
+    def may_have_trained(self) -> bool:
+        return self.step > 0 or self._reports_late
 
     @property
     def weight_per_second(self) -> float | None:
@@ -99,6 +104,7 @@ class Progress:
         """Whether it was a recovery, rather than the first weights being handed round."""
         self.states[joined.replica] = State.TRAINING
         self.reached[joined.replica] = joined.step
+        self._reports_late = joined.reports_late
         is_start = joined.step == self._resumed_at and joined.replica not in self._recovering
         return bool(joined.donors) and not is_start
 

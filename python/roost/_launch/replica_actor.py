@@ -332,6 +332,8 @@ class ReplicaActor(Steward):
         self._end_trainer(lambda: self._go_on_after(fault), fault.kind not in _SPOIL_CHECKPOINTS)
 
     def _go_on_after(self, fault: Fault) -> None:
+        if fault.kind == "no_majority":  # The job is about to stop.
+            return
         delay = self._budget.next_delay(_cost_of(fault))
         if self._is_leaving or self._knows_of_notice():
             self._depart()

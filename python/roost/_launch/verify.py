@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from roost._core import Reason, describe
 from roost._launch.chronicle import as_hex
 from roost._launch.display import say
 from roost._launch.endings import JobFailed
@@ -46,7 +47,8 @@ class Verification:
         self.started: dict[str, Any] = {}
         self.finished: dict[str, Any] = {}
         self._steps: list[_Logged] = []  # The surviving history.
-        self._weights: dict[int, str] = {}
+        self._weights: dict[int, set[str]] = {}  # More than one, if the replicas differed.
+        self._has_diverged = False
         try:
             for event in original.read_events():
                 self._read(event)
@@ -75,6 +77,8 @@ class Verification:
 
     def run(self, program: Program, prepare: Callable[[], None] = lambda: None) -> None:
         last = len(self._steps)
+        if self._has_diverged:
+            raise JobFailed("Not reproduced: the run stopped because its replicas differed.")
         steps = [] if self.job.batch == "exact" else self._steps
         rerun = Rerun(last, {number: step.shares for number, step in enumerate(steps, 1)})
         with contextlib.suppress(_Verified):
@@ -98,6 +102,7 @@ class Verification:
                     raise InputError(f"{self.original.path} is from another version of Roost")
                 self.started = self.started or event
             case "resumed":
+                self._has_diverged = False
                 del self._steps[event["step"] :]
                 self._weights = {s: w for s, w in self._weights.items() if s <= event["step"]}
             case "step" if "digest" not in event:
@@ -109,7 +114,9 @@ class Verification:
                     _Logged(_compact(event["shares"]), event["loss"], event["digest"])
                 )
             case "weights":
-                self._weights[event["step"]] = event["digest"]
+                self._weights.setdefault(event["step"], set()).add(event["digest"])
+            case "run_stopped" if describe(Reason.NO_MAJORITY) in event["cause"]:
+                self._has_diverged = True
             case "run_finished":
                 self.finished = event
 
@@ -132,7 +139,7 @@ class Verification:
             if event.step == len(self._steps) and event.step not in self._weights:
                 raise _Verified
         elif isinstance(event, Weighed) and event.step in self._weights:
-            if as_hex(event.digest) != self._weights[event.step]:
+            if {as_hex(event.digest)} != self._weights[event.step]:
                 raise JobFailed(f"Not reproduced: the weights after step {event.step} differ.")
             if event.step == len(self._steps):
                 raise _Verified

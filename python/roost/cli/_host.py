@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import signal
 import socket
-from pathlib import Path
 
 import click
 
@@ -74,7 +73,7 @@ def host(
 
     def announce() -> None:
         if address_file is not None:
-            save_private(Path(address_file), os.fsencode(reached_at) + b"\n")
+            save_private(user_path(address_file), os.fsencode(reached_at) + b"\n")
         say(f"Listening at {reached_at}, with the token in {token_path}")
 
     serve(agent, announce)

@@ -1,131 +1,328 @@
-"""Takes back what a share did to the model's buffers, so that all replicas can do the same."""
+"""Takes back what a share did to the modules' buffers, so that all replicas can do the same."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 
-from roost.ft._tensors import as_bytes, dense_strides, to_bytearray
+from roost.ft._attributes import Attributes, Place
+from roost.ft._tensors import as_bytes, dense_strides, is_plain, to_bytearray
 
-MAX_BUFFER_BYTES = 64 << 10
-
-Changes = dict[int, bytearray]
+_SMALL_BYTES = 64 << 10
+_MAX_BACKUP_BYTES = 1 << 30
+_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 class Held(NamedTuple):
     """A buffer, and the memory that it had when it was found."""
 
-    place: int
     tensor: torch.Tensor
     data: torch.Tensor
     view: torch.Tensor
 
-    def is_still(self, buffer: torch.Tensor) -> bool:
-        is_there = buffer is self.tensor and buffer.data_ptr() == self.data.data_ptr()
-        return is_there and buffer.nbytes == self.data.nbytes
+    def is_still(self, buffer: torch.Tensor | None) -> bool:
+        is_there = buffer is self.tensor and self.tensor.data_ptr() == self.data.data_ptr()
+        return is_there and self.tensor.shape == self.data.shape
+
+
+class Watched(NamedTuple):
+    """A buffer that is not expected to change, with its bytes on the host if there is room."""
+
+    tensor: torch.Tensor | None
+    version: int
+    held: Held | None = None
+    backup: torch.Tensor | None = None
+
+    def is_untouched(self, buffer: torch.Tensor | None) -> bool:
+        is_there = buffer is self.tensor if self.held is None else self.held.is_still(buffer)
+        return is_there and _version_of(buffer) == self.version
+
+    def has_its_bytes(self) -> bool:
+        if self.held is None or self.backup is None:
+            return True
+        return torch.equal(self.held.view.cpu(), self.backup)
+
+    def as_it_was(self) -> torch.Tensor:
+        assert self.held is not None
+        assert self.backup is not None
+        data = self.held.data
+        raw = self.backup
+        if _version_of(self.tensor) == self.version:
+            raw = self.held.view.to("cpu", copy=True)
+        return raw.view(data.dtype).as_strided(data.shape, data.stride())
+
+
+class Contents(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_on_gpu: bool
+    raw: bytearray
+
+
+@dataclass
+class Changes:
+    buffers: dict[Place, bytearray | Contents | None] = field(default_factory=dict)
+    """Only the bytes of those that were changed in place."""
+    attributes: dict[Place, Any] = field(default_factory=dict)
+    """Those that changed with a buffer of their module, like a flag that says it is filled."""
+
+    def __bool__(self) -> bool:
+        return bool(self.buffers)
+
+    def with_those_of(self, own: Changes, names: Collection[str]) -> Changes:
+        """For the buffers of these names."""
+        theirs = {p: new for p, new in self.buffers.items() if _name_of(p) not in names}
+        ours = {p: new for p, new in own.buffers.items() if _name_of(p) in names}
+        return Changes(theirs | ours, self.attributes)
 
 
 class Reading(NamedTuple):
-    buffers: list[Held]
+    held: dict[Place, Held]
     contents: torch.Tensor
 
     def split(self, contents: torch.Tensor) -> Sequence[torch.Tensor]:
-        return torch.split(contents, [each.view.nbytes for each in self.buffers])
+        return torch.split(contents, [each.view.nbytes for each in self.held.values()])
 
 
-class SmallBuffers:
-    """Compares them by value, since batch norm's kernels leave a tensor's version as it is.
+class Buffers:
+    """Copies the small ones before each share, and those that a share has been seen to change.
 
-    Large buffers are mostly constants, and those outside the `state_dict` are caches.
+    They are compared by value, since batch norm's kernels and `.data` leave a tensor's version as
+    it is. The rest are mostly constants, and are only watched.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, modules: Mapping[str, torch.nn.Module], attributes: Attributes) -> None:
+        self._modules = modules
+        self._attributes = attributes
         self._places = [
-            (module, name)
-            for module in model.modules()
-            for name in module._buffers.keys()  # noqa: SIM118 - a scripted module has no dict.
-            if name not in module._non_persistent_buffers_set
+            (name, key)
+            for name, module in sorted(modules.items())
+            for key in sorted(module._buffers.keys())  # A scripted module has no dict.
         ]
-        self._held: dict[int, Held] = {}  # Making the views would cost more than all else.
+        self._changing = {place for place in self._places if _is_norm(modules[place[0]])}
+        self._in_state: set[Place] = set()  # Those that a state_dict may not be able to restore.
+        self._forms = {place: _form_of(self._at(place)) for place in self._places}
+        self._held: dict[Place, Held] = {}  # Making the views would cost more than all else.
+        self._watched: dict[Place, Watched] = {}
+        self._caches: set[Place] = set()
 
-    def addresses(self) -> set[int]:
-        return {each.view.data_ptr() for each in self._find()}
-
-    def read(self) -> Reading | None:
-        buffers = self._find()
-        return Reading(buffers, _joined([each.view for each in buffers])) if buffers else None
-
-    def changes_since(self, before: Reading | None) -> Changes:
-        if before is None:
-            return {}
-        old = before.split(before.contents)
-        now = _joined(list(map(self._bytes_or, before.buffers, old)))
-        parts = before.split(before.contents.cpu()), before.split(now.cpu())
-        return {
-            each.place: to_bytearray(new)
-            for each, old, new in zip(before.buffers, *parts, strict=True)
-            if not torch.equal(old, new)
+    def addresses(self) -> tuple[set[int], dict[int, Callable[[], torch.Tensor]]]:
+        """For a Snapshot: of those to copy, and of those that can be recovered."""
+        self._find()
+        recoverable: dict[int, Callable[[], torch.Tensor]] = {
+            each.held.view.data_ptr(): each.as_it_was
+            for each in self._watched.values()
+            if each.held is not None and each.backup is not None
         }
+        return {each.view.data_ptr() for each in self._held.values()}, recoverable
 
-    def go_back_to(self, before: Reading | None) -> None:
-        if before is None:
+    def names(self) -> set[str]:
+        return set(map(_name_of, self._places))
+
+    def by_name(self) -> dict[str, torch.Tensor]:
+        return {_name_of(p): each for p in self._places if (each := self._at(p)) is not None}
+
+    def state(self) -> dict[Place, torch.Tensor | None]:
+        return {place: self._at(place) for place in sorted(self._in_state)}
+
+    def restore(self, state: Mapping[Place, torch.Tensor | None]) -> None:
+        for place, value in state.items():
+            if place in self._forms:
+                self._assign(place, value)
+
+    def read(self, in_full: bool = False) -> Reading:
+        """With `in_full`, here and below, a change shows even if it went through `.data`."""
+        self._find()
+        if stale := [
+            p for p, each in self._watched.items() if in_full and not each.has_its_bytes()
+        ]:
+            self._changing.update(stale)
+            self._find()
+        self._attributes.changes()
+        return Reading(self._held, _joined([each.view for each in self._held.values()]))
+
+    def changed_in_place(self, before: Reading) -> Changes:
+        """Leaves them so."""
+        changed = self._changed(before)
+        return Changes({place: raw for place, raw in changed.items() if raw is not None})
+
+    def take_back(self, before: Reading, tell: bool, in_full: bool = False) -> tuple[Changes, bool]:
+        """Returns the changes if it is to tell them, and whether a module's mode has changed."""
+        numbers = self._attributes.changes()
+        beside = {name for name, key in numbers if key != "training"}
+        touched = self._touched(beside, in_full)
+        changed = dict.fromkeys(touched) | self._changed(before) if tell or beside else {}
+        owners = {name for name, _ in changed}
+        undone = {p: old for p, old in numbers.items() if p[0] in owners and p[1] != "training"}
+        changes = Changes()
+        if tell:
+            changes.attributes = self._attributes.values_of(undone)
+            for place, raw in changed.items():
+                changes.buffers[place] = _contents_of(self._at(place)) if raw is None else raw
+
+        self._attributes.assign(undone, as_state=False)
+        for place, each in touched.items():
+            self._put_back(place, each.held)
+            if each.held is not None and each.backup is not None:
+                each.held.view.copy_(each.backup)
+        for place, held in before.held.items():
+            self._put_back(place, held)
+        if before.held:
+            views = [each.view for each in before.held.values()]
+            torch._foreach_copy_(views, before.split(before.contents))  # type: ignore[arg-type]
+        return changes, any(key == "training" for _, key in numbers)
+
+    def apply(self, changes: Changes, gpu: torch.device) -> None:
+        if changes:
+            self._find()
+        for place, new in changes.buffers.items():
+            if isinstance(new, bytearray):
+                self._overwrite(place, new)
+            elif new is None:
+                self._assign(place, None)
+            else:
+                value = torch.empty_strided(new.shape, new.strides, dtype=new.dtype, device="cpu")
+                if new.raw:
+                    as_bytes(value).copy_(torch.frombuffer(new.raw, dtype=torch.uint8))
+                self._assign(place, value, gpu if new.is_on_gpu else None)
+        self._attributes.assign(changes.attributes)
+
+    def _overwrite(self, place: Place, raw: bytearray) -> None:
+        held = self._held.get(place) or self._watched[place].held
+        if held is not None and held.view.nbytes == len(raw):
+            held.view.copy_(torch.frombuffer(raw, dtype=torch.uint8))
+            self._changing.add(place)
+            if not self._is_persistent(place):
+                self._in_state.add(place)
+
+    def _at(self, place: Place) -> torch.Tensor | None:
+        buffers = self._modules[place[0]]._buffers
+        return buffers[place[1]] if place[1] in buffers else None  # noqa: SIM401
+
+    def _is_persistent(self, place: Place) -> bool:
+        return place[1] not in self._modules[place[0]]._non_persistent_buffers_set
+
+    def _assign(self, place: Place, value: Any, device: torch.device | None = None) -> None:
+        now = self._at(place)
+        if not self._is_persistent(place) or _form_of(value) != self._forms[place]:
+            self._in_state.add(place)
+        if now is not None and _form_of(now) == _form_of(value) and _is_dense(now):
+            now.data.copy_(value)
+            self._changing.add(place)
+        else:
+            value = None if value is None else value.to(device or value.device, copy=True)
+            self._modules[place[0]]._buffers[place[1]] = value
+
+    def _find(self) -> None:
+        held, watched = self._held, self._watched
+        self._held, self._watched = {}, {}
+        for place in self._places:
+            buffer = self._at(place)
+            is_changing = place in self._changing
+            if place in held and held[place].is_still(buffer):
+                self._held[place] = held[place]
+            elif place in watched and watched[place].is_untouched(buffer) and not is_changing:
+                self._watched[place] = watched[place]
+            else:
+                self._take_in(place, buffer, is_changing)
+
+    def _take_in(self, place: Place, buffer: torch.Tensor | None, is_changing: bool) -> None:
+        if self._is_persistent(place) and _form_of(buffer) != self._forms[place]:
+            self._in_state.add(place)
+        if buffer is None or not _is_dense(buffer):
+            self._watched[place] = Watched(buffer, _version_of(buffer))
             return
-        pairs = zip(before.buffers, before.split(before.contents), strict=True)
-        if copies := [(each.view, part) for each, part in pairs if self._put_back(each)]:
-            targets, sources = zip(*copies, strict=True)
-            torch._foreach_copy_(targets, sources)
+        held = Held(buffer, buffer.data, as_bytes(buffer.data))
+        if is_changing or (buffer.nbytes <= _SMALL_BYTES and self._is_persistent(place)):
+            self._held[place] = held
+            return
+        used = sum(each.backup.nbytes for each in self._watched.values() if each.backup is not None)
+        fits = place not in self._caches and used + buffer.nbytes <= _MAX_BACKUP_BYTES
+        backup = held.view.to("cpu", copy=True) if fits else None
+        self._watched[place] = Watched(buffer, _version_of(buffer), held, backup)
 
-    def apply(self, changes: Changes) -> None:
-        for each in self._find() if changes else ():
-            if len(changes.get(each.place, b"")) == each.view.nbytes:
-                each.view.copy_(torch.frombuffer(changes[each.place], dtype=torch.uint8))
-
-    def _find(self) -> list[Held]:
-        known, self._held = self._held, {}
-        for place, (module, name) in enumerate(self._places):
-            buffer = _buffer_of(module, name)
-            if type(buffer) is not torch.Tensor or buffer.layout != torch.strided:
+    def _touched(self, beside: Collection[str], in_full: bool) -> dict[Place, Watched]:
+        """Those of the watched that have changed. They are copied from now on."""
+        touched = {}
+        for place, each in self._watched.items():
+            now = self._at(place)
+            if each.is_untouched(now) and (not in_full or each.has_its_bytes()):
                 continue
-            if place in known and known[place].is_still(buffer):
-                self._held[place] = known[place]
-            elif _is_small_and_dense(buffer):
-                self._held[place] = Held(place, buffer, buffer.data, as_bytes(buffer.data))
-        return list(self._held.values())
+            is_undoable = each.tensor is None or each.backup is not None
+            if not self._is_persistent(place):
+                is_alike = _form_of(now) == _form_of(each.held and each.held.data)
+                if place[0] in beside or not (is_alike and is_undoable):
+                    self._caches.add(place)
+                    continue
+            if not is_undoable or not (now is None or is_plain(now)):
+                raise RuntimeError(
+                    f"the forward pass changes the buffer {_name_of(place)}, which Roost cannot "
+                    "keep alike on all replicas: it is no plain dense tensor, or lies beyond the "
+                    f"first {_MAX_BACKUP_BYTES >> 30} GiB of the buffers. Change it after the loop "
+                    "over step.shares()"
+                )
+            touched[place] = each
+        self._changing.update(touched)
+        return touched
 
-    def _in_place_of(self, held: Held) -> torch.Tensor | None:
-        """None if the share has changed its form. Such a buffer is left alone."""
-        module, name = self._places[held.place]
-        now = _buffer_of(module, name)
-        is_alike = now is not None and (now.shape, now.dtype) == (held.data.shape, held.data.dtype)
-        return now if is_alike else None
+    def _changed(self, before: Reading) -> dict[Place, bytearray | None]:
+        """With their new bytes, unless they have other memory."""
+        if not before.held:
+            return {}
+        now = _joined([each.view for each in before.held.values()])
+        parts = before.split(before.contents.cpu()), before.split(now.cpu())
+        changed: dict[Place, bytearray | None] = {}
+        for (place, each), old, new in zip(before.held.items(), *parts, strict=True):
+            if not each.is_still(self._at(place)):
+                changed[place] = None
+            elif not torch.equal(old, new):
+                changed[place] = to_bytearray(new)
+        return changed
 
-    def _bytes_or(self, held: Held, otherwise: torch.Tensor) -> torch.Tensor:
-        if (now := self._in_place_of(held)) is None:
-            return otherwise
-        if held.is_still(now):
-            return held.view
-        return as_bytes(torch.empty_like(held.data).copy_(now.detach()))
-
-    def _put_back(self, held: Held) -> bool:
+    def _put_back(self, place: Place, held: Held | None) -> None:
         """Memory that has taken a buffer's place must not be written: it may be the batch's."""
-        if (now := self._in_place_of(held)) is not None and not held.is_still(now):
-            module, name = self._places[held.place]
-            held.tensor.data, module._buffers[name] = held.data, held.tensor
-        return now is not None
+        if held is None:
+            self._modules[place[0]]._buffers[place[1]] = None
+        elif not held.is_still(self._at(place)):
+            held.tensor.data = held.data
+            self._modules[place[0]]._buffers[place[1]] = held.tensor
 
 
-def _buffer_of(module: torch.nn.Module, name: str) -> torch.Tensor | None:
-    return module._buffers[name] if name in module._buffers else None  # noqa: SIM401
+def _contents_of(buffer: torch.Tensor | None) -> Contents | None:
+    if buffer is None:
+        return None
+    form = buffer.dtype, tuple(buffer.shape), dense_strides(buffer), buffer.is_cuda
+    return Contents(*form, to_bytearray(as_bytes(buffer.detach())))
 
 
-def _is_small_and_dense(buffer: torch.Tensor) -> bool:
-    is_plain = not (buffer.is_quantized or buffer.is_meta)
-    fits = 0 < buffer.nbytes <= MAX_BUFFER_BYTES
-    return is_plain and fits and dense_strides(buffer) == buffer.stride()
+def _name_of(place: Place) -> str:
+    return ".".join(filter(None, place))
+
+
+def _is_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, _NormBase) or "Norm" in getattr(module, "original_name", "")
+
+
+def _form_of(buffer: torch.Tensor | None) -> object:
+    return None if buffer is None else (buffer.shape, buffer.dtype)
+
+
+def _version_of(buffer: torch.Tensor | None) -> int:
+    return 0 if buffer is None or buffer.is_inference() else buffer._version
+
+
+def _is_dense(buffer: torch.Tensor) -> bool:
+    is_writable = is_plain(buffer) and not (buffer.is_inference() or buffer.is_conj())
+    return is_writable and dense_strides(buffer) == buffer.stride()
 
 
 def _joined(views: Sequence[torch.Tensor]) -> torch.Tensor:
+    if not views:
+        return _NOTHING
     device = views[0].device
     return torch.cat([view if view.device == device else view.to(device) for view in views])

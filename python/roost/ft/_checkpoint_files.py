@@ -9,7 +9,7 @@ import json
 import re
 import shutil
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +45,10 @@ def write_rank(
         dcp.save(stored, storage_writer=writer, no_dist=True)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         cause: BaseException = next(iter(error.failures.values()))[0]
-        while not isinstance(cause, OSError) and cause.__context__ is not None:
+        first = cause
+        while not isinstance(cause, OSError | MemoryError) and cause.__context__ is not None:
             cause = cause.__context__
-        raise OSError(str(cause)) from None
+        raise cause if isinstance(cause, OSError | MemoryError) else first from None
     files = {path.name: _sha256(path) for path in sorted(partial.iterdir())}
     manifest = {"format": FORMAT, **facts, "tensors": list(tensors), "files": files}
     (partial / _MANIFEST).write_text(json.dumps({**manifest, "sha256": _seal(manifest)}, indent=1))
@@ -76,8 +77,9 @@ def draft_path(folder: Path, step: int, writer: int) -> Path:
     return folder / f"draft-{step}-{writer:016x}"
 
 
-def prune(folder: Path, keep: int, before_step: int) -> None:
-    for step in checkpoint_steps(folder)[keep:]:
+def prune(folder: Path, keep: int, before_step: int, is_ours: Callable[[Path], bool]) -> None:
+    steps = [step for step in checkpoint_steps(folder) if is_ours(checkpoint_path(folder, step))]
+    for step in steps[keep:]:
         with contextlib.suppress(OSError):  # Out of sight first, so that none is seen in part.
             checkpoint_path(folder, step).rename(draft_path(folder, 0, _core.random_id()))
     for path in folder.iterdir():

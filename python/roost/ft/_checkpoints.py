@@ -7,6 +7,7 @@ import itertools
 import os
 import shutil
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,27 +19,46 @@ from torch.utils.dlpack import from_dlpack
 from roost import _core
 from roost._launch.events import Checkpointed, CheckpointTrouble
 from roost._launch.lease import Lease, LeaseTaken
-from roost._launch.membership import Checkpoints
-from roost._launch.run_folder import checkpoint_path, checkpoint_steps
+from roost._launch.membership import Checkpoints, Membership
+from roost._launch.options import user_path
+from roost._launch.run_folder import checkpoint_path, checkpoint_steps, is_run_folder
 from roost.ft import _checkpoint_files as files
 from roost.ft._devices import settled
 from roost.ft._errors import MismatchError, state_lost
-from roost.ft._joining import Terms, known_to, without_platform
+from roost.ft._joining import Terms, by_name, known_to, without_platform
 from roost.ft._session import Session
-from roost.ft._state import RegisteredState, Snapshot
+from roost.ft._snapshot import Snapshot
+from roost.ft._state import RegisteredState
 from roost.ft._tensors import dense_strides
 
 _NO_SPARE = torch.empty(0, dtype=torch.uint8)
 _WORTH_RESERVING_BYTES = 8 << 20
+MAX_SECONDS_BETWEEN = 15 * 60
 
 
 class Checkpointer:
     session: Session
     _draft_ids: Iterator[int]
 
-    def __init__(self, options: Checkpoints, state: RegisteredState, settings: Terms) -> None:
+    def __init__(
+        self, options: Checkpoints, membership: Membership, state: RegisteredState, settings: Terms
+    ) -> None:
         self.every = options.every
-        self._folder = Path(options.folder).absolute()
+        self._folder = user_path(options.folder).absolute()
+        self._run = membership.run_id if membership.supervised else None
+        self._source: Path | None = None  # Another run's folder, which is only read.
+        launchers = membership.directions.checkpoints
+        own = None if launchers is None else Path(launchers.folder).resolve()
+        if (named := self._folder.resolve()) != own and is_run_folder(named.parent):
+            if own is None and self.every:
+                raise ValueError(
+                    f"{self._folder} belongs to a run, whose checkpoints would be replaced; start "
+                    "the script with `roost run`, or copy that folder first"
+                )
+            self._source, self._folder = self._folder, own or self._folder
+        self.is_in_run_folder = self._folder.resolve() == own or self._source is not None
+        self._since = time.monotonic()
+        self._bug: Exception | None = None
         self._keep = options.keep
         self._any_platform = options.any_platform
         self._state = state
@@ -49,7 +69,8 @@ class Checkpointer:
         self._claim: Lease | None = None
         self._spare = _NO_SPARE
         self._reserved = 0
-        self._folder.mkdir(parents=True, exist_ok=True)
+        if not self.is_in_run_folder:
+            self._folder.mkdir(parents=True, exist_ok=True)
 
     def attach(self, session: Session) -> None:
         self.session = session
@@ -67,6 +88,12 @@ class Checkpointer:
             ) from None
         weakref.finalize(self, self._claim.close)
 
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self._since > MAX_SECONDS_BETWEEN
+
+    def restart_clock(self) -> None:
+        self._since = time.monotonic()
+
     def reserve(self, size: int) -> None:
         """Keeps memory for the copy, since fresh pages would hold up the step."""
 
@@ -76,60 +103,83 @@ class Checkpointer:
 
         if self._writer is not None and self._writer.is_alive():
             return
-        if size < _WORTH_RESERVING_BYTES or not self.every:
+        if size < _WORTH_RESERVING_BYTES:
             self._spare, self._reserved = _NO_SPARE, 0
         elif size > self._reserved:
             self._spare, self._reserved = _NO_SPARE, size + size // 64
             self._writer = threading.Thread(target=touch, name="roost-checkpoint")
             self._writer.start()
 
-    def write(self, step: int, snapshot: Snapshot, on_leaving: bool = False) -> None:
+    def write(
+        self, step: int, snapshot: Snapshot, is_urgent: bool, on_leaving: bool = False
+    ) -> None:
         """Waits for the one before. The state must stay as it is until settle() has returned."""
         self.finish()
         draft = files.draft_path(self._folder, step, next(self._draft_ids))
         names, parts = self._state.names_in(snapshot), settled(snapshot.parts())
         self._copied.clear()
-        arguments = (step, draft, snapshot, parts, names, on_leaving)
+        arguments = (step, draft, snapshot, parts, names, is_urgent, on_leaving)
         self._writer = threading.Thread(target=self._write, args=arguments, name="roost-checkpoint")
         self._writer.start()
 
     def settle(self) -> None:
         self._copied.wait()
+        if self._bug is not None:
+            raise self._bug
 
     def finish(self) -> None:
         if self._writer is not None:
             self._writer.join()
+        self.settle()
 
-    def read_newest(self) -> tuple[bytes, list[Any]] | None:
-        """The head and parts of a snapshot. None if there is no checkpoint at all."""
+    def find_newest(self) -> Path | None:
+        """That is whole. None if there is no checkpoint at all."""
         session = self.session
-        steps = session.confer(checkpoint_steps(self._folder))[0]
-        for step in steps:
-            path = checkpoint_path(self._folder, step)
-            manifest, problem = self._check(path)
-            problem = next(filter(None, session.confer(problem)), None)
-            if problem is None:
-                if session.rank == 0:
-                    self._set_aside(steps[: steps.index(step)])
-                return files.read_rank(path, session.rank, manifest["tensors"])
-            session.report(CheckpointTrouble(step, "damaged", problem))
-        if steps:
-            raise state_lost(f"every checkpoint in {self._folder} is damaged")
+        for folder in filter(None, (self._folder, self._source)):
+            steps = session.confer(checkpoint_steps(folder))[0]
+            for step in steps:
+                path = checkpoint_path(folder, step)
+                if (problem := next(filter(None, session.confer(self._check(path))), None)) is None:
+                    if session.rank == 0 and folder != self._source:
+                        self._set_aside(steps[: steps.index(step)])
+                    return path
+                session.report(CheckpointTrouble(step, "damaged", problem))
+            if steps:
+                raise state_lost(f"every checkpoint in {folder} is damaged")
         return None
 
-    def _check(self, path: Path) -> tuple[dict[str, Any], str | None]:
+    def read(self, path: Path) -> tuple[bytes, list[Any]]:
+        """The head and parts of a snapshot."""
+        rank = self.session.rank
+        return files.read_rank(path, rank, files.checked_manifest(path, rank)["tensors"])
+
+    def is_of_another_run(self, path: Path) -> bool:
+        return path.parent == self._source
+
+    def _is_ours(self, path: Path) -> bool:
+        """Runs may follow each other in a folder that a script names."""
         try:
-            stored = files.checked_manifest(path, 0)["settings"]
-            if (difference := self._difference_from([tuple(pair) for pair in stored])) is not None:
+            return self.is_in_run_folder or files.checked_manifest(path, 0).get("run") == self._run
+        except files.Damaged:
+            return False
+
+    def _check(self, path: Path) -> str | None:
+        try:
+            manifest = files.checked_manifest(path, 0)
+            if manifest["ranks"] == self.session.ranks:  # Each may have parameters of its own.
+                manifest = files.checked_manifest(path, self.session.rank)
+            if (difference := self._difference_from(manifest)) is not None:
                 raise MismatchError(_core.Reason.MISMATCH, f"cannot resume {path}: {difference}")
-            manifest = files.checked_manifest(path, self.session.rank)
             files.check_files(path, self.session.rank, manifest)
         except files.Damaged as damage:
-            return {}, str(damage)
-        return manifest, None
+            return str(damage)
+        return None
 
-    def _difference_from(self, stored: Terms) -> str | None:
+    def _difference_from(self, manifest: dict[str, Any]) -> str | None:
+        stored: Terms = [tuple(pair) for pair in manifest["settings"]]
         ours, theirs = known_to(stored, self._settings), stored
+        if "run" in manifest:  # Without it, an optimizer's state is known only by position.
+            ours, theirs = by_name(ours), by_name(theirs)
         portable = without_platform(ours, theirs), without_platform(theirs, ours)
         if (difference := _core.first_difference(*portable)) is not None or self._any_platform:
             return difference
@@ -153,6 +203,7 @@ class Checkpointer:
         snapshot: Snapshot,
         parts: list[object],
         names: list[str],
+        is_urgent: bool,
         on_leaving: bool,
     ) -> None:
         session = self.session
@@ -162,14 +213,24 @@ class Checkpointer:
                 copies = _core.copy_parts(parts, self._spare)
             finally:
                 self._copied.set()
-            _take_only_idle_time()
+            if not is_urgent:
+                _take_only_idle_time()
             tensors = dict(zip(names, map(_typed, copies, snapshot.tensors), strict=True))
-            facts = {"step": step, "ranks": session.ranks, "settings": self._settings}
+            facts = {
+                "step": step,
+                "ranks": session.ranks,
+                "run": self._run,
+                "settings": self._settings,
+            }
             files.write_rank(draft, session.rank, facts, snapshot.head, tensors)
+            if self._claim is not None:
+                self._claim.check()
             if files.publish_if_whole(draft, step, session.ranks):
-                files.prune(self._folder, self._keep, before_step=step)
+                files.prune(self._folder, self._keep, step, self._is_ours)
                 report(Checkpointed(step, on_leaving))
-        except (OSError, MemoryError, _core.RoostError) as error:
+        except Exception as error:
+            if not isinstance(error, OSError | MemoryError | _core.RoostError):
+                self._bug = error  # No later write would fare better.
             shutil.rmtree(draft, ignore_errors=True)
             report(CheckpointTrouble(step, "unwritten", str(error)))
 

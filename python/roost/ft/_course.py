@@ -19,9 +19,18 @@ class Course:
     def __init__(self, state: dict[str, Any]) -> None:
         self._state = state
         # `loop` holds the total of the newest one, if any has begun.
-        state.update(loop=[], left_early=[], results=[])
+        state.update(loop=[], left_early=[], results=[], has_broken=False)
         self._results_used = 0
         self.is_catching_up = False
+
+    @property
+    def has_broken(self) -> bool:
+        """The newest loop has been left by a `break`."""
+        return bool(self._state.get("has_broken"))
+
+    @has_broken.setter
+    def has_broken(self, value: bool) -> None:
+        self._state["has_broken"] = value
 
     def on_restored(self) -> None:
         self.is_catching_up = bool(self._state["loop"] or self._state["results"])
@@ -31,8 +40,10 @@ class Course:
         self._results_used = len(self._state["results"])
 
     def has_passed(self, total: int | None, completed: int) -> bool:
-        if not self.is_catching_up or self._state["loop"] == [total]:
+        if not self.is_catching_up:
             return False
+        if self._state["loop"] == [total]:
+            return self.has_broken
         return total in self._state["left_early"] or (total is not None and total <= completed)
 
     def enter_loop(self, total: int | None, completed: int) -> None:
@@ -40,7 +51,7 @@ class Course:
             is_open = previous != total and (previous is None or previous > completed)
             if is_open and previous not in self._state["left_early"]:
                 self._state["left_early"].append(previous)
-        self._state["loop"] = [total]
+        self._state["loop"], self.has_broken = [total], False
 
     def recall_result(self) -> bytes | None:
         if not self.is_catching_up or self._results_used >= len(self._state["results"]):

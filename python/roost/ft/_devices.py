@@ -47,7 +47,7 @@ def settled(tensors: Sequence[torch.Tensor]) -> list[object]:
 
 def divide(vector: torch.Tensor, divisor: float) -> bool:
     """In place. False if a quotient is not finite."""
-    if vector.is_cpu:
+    if vector.is_cpu and vector.dtype == torch.float32:
         return _core.divide(vector.view(torch.uint8), divisor)
     if vector.numel() == 0:
         return True

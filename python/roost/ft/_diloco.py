@@ -15,11 +15,13 @@ from roost import _core
 from roost._launch.algorithms import DiLoCo
 from roost._launch.events import Committed
 from roost.ft._devices import divide, stream_of
+from roost.ft._fingerprints import Fingerprint
 from roost.ft._fragments import Fragment, cut
 from roost.ft._gradients import Collector
 from roost.ft._ledger import Ledger
 from roost.ft._rounds import Kind, Rounds
 from roost.ft._session import notes_of
+from roost.ft._state import Fingerprints, RegisteredState
 from roost.ft._step import Share, Step, StepOutcome, Tally, merge
 from roost.ft._tensors import as_floats, full_digest, sampled_digest
 from roost.ft._worker import Worker
@@ -44,8 +46,11 @@ class _Sync:
 class Periodic(Rounds):
     keeps_state = False
 
-    def __init__(self, worker: Worker, shares: int, own: dict[str, Any], settings: DiLoCo) -> None:
-        super().__init__(worker, shares, own)
+    def __init__(
+        self, worker: Worker, state: RegisteredState, shares: int, settings: DiLoCo
+    ) -> None:
+        super().__init__(worker, shares, own := state.own)
+        self._names = set(worker.gradients.names)
         self._settings = settings
         self._ledger = Ledger(own.setdefault("ledger", {}), self._queue, shares)
         parts = cut(worker.gradients, settings)
@@ -78,9 +83,21 @@ class Periodic(Rounds):
     def audit(self) -> int:
         return full_digest(fragment.shared for fragment in self._fragments)
 
+    def fingerprints(self) -> Fingerprints:
+        own, gradients = self._own, self._worker.gradients
+        tensors = {"the shared weights": [t for each in own["fragments"] for t in each.values()]}
+        if own["period_ends"] is None:  # Between loops all have the same.
+            tensors |= {n: [p] for n, p in zip(gradients.names, gradients.parameters, strict=True)}
+        return {label: Fingerprint(full_digest(each), b"") for label, each in tensors.items()}
+
+    def on_compared(self, has_first_seat: bool) -> None:
+        self._find_leader()
+
     def on_founding(self) -> None:
         """It goes on as the checkpoint's writer, whose unsynced work its weights hold."""
         own = self._own
+        for fragment in self._fragments:
+            fragment.migrate()
         own["period_ends"] = None
         self._ledger.start_over(own["completed"])
         if own["writer"] is not None:
@@ -105,6 +122,11 @@ class Periodic(Rounds):
         worker = self._worker
         if count is not None:
             raise ValueError("count needs sync='step'")
+        if worker.gradients.update() and (new := set(worker.gradients.names) - self._names):
+            raise RuntimeError(
+                f"{min(new)} was unfrozen after the Replica was made, and is in no fragment; make "
+                "the Replica while it requires a gradient, and freeze it afterwards"
+            )
         numbers = self._ledger.shares_of(self._name(), step.number)
         if not numbers:
             yield from worker.rehearse(step.number, self._queue.peek(0))
@@ -182,6 +204,7 @@ class Periodic(Rounds):
             digest=self.digest() if fragment is None else full_digest([fragment.shared]),
             note=pickle.dumps(note),
             stream=stream_of(self._device),
+            doubles=0 if fragment is None else fragment.doubles,
         )
         if fragment is not None and contributes:
             fragment.write_progress(session.open_vector())
@@ -200,7 +223,7 @@ class Periodic(Rounds):
         if sync.fragment is not None:
             mean = as_floats(sync.commit.sum)
             contributors = max(sum(note.contributes for note in notes), 1)
-            finite = divide(mean, contributors)
+            finite = all(divide(part, contributors) for part in sync.fragment.typed(mean))
             skipped = not all(self._worker.session.confer(finite))
             if not skipped and any(note.contributes for note in notes):
                 sync.fragment.step(mean)

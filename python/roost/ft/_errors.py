@@ -32,8 +32,12 @@ def error_for(dismissal: Dismissal) -> RoostError | JobOver:
     if reason in (Reason.STATE_LOST, Reason.TOO_FEW_REPLICAS):
         return StateLostError(reason, cause)
     if reason in (Reason.DIVERGED, Reason.NO_MAJORITY):
-        return DivergedError(reason, cause, detail)
+        return diverged(reason, detail)
     return EvictedError(reason, f"this replica is out of the job: {cause}", detail)
+
+
+def diverged(reason: Reason, detail: str) -> DivergedError:
+    return DivergedError(reason, cause_of(reason, detail), detail)
 
 
 def state_lost(detail: str) -> StateLostError:

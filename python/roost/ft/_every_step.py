@@ -5,25 +5,36 @@ from __future__ import annotations
 import itertools
 import operator
 import pickle
-import warnings
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from roost import _core
 from roost._launch.events import Committed
 from roost._launch.membership import Directions, JobOver
-from roost.ft._buffers import SmallBuffers
+from roost.ft._buffers import Changes
 from roost.ft._data import ShareKey, spread
 from roost.ft._devices import stream_of
 from roost.ft._gradients import Collector
 from roost.ft._rounds import Kind, Rounds
 from roost.ft._session import check_kind
+from roost.ft._state import Fingerprints, RegisteredState
 from roost.ft._step import Share, Step, StepOutcome, Tally, merge
 from roost.ft._tensors import as_floats, full_digest, sampled_digest
 from roost.ft._worker import Worker
 
 _STOP = b"stop"
-_STEPS_OF_STANDSTILL = 20
+_CHECKPOINT = b"checkpoint"
+
+
+class _Note(NamedTuple):
+    """Of a share."""
+
+    tally: tuple[Any, ...]
+    cursor: Any
+    changes: Changes | None
+    modes: int | None
+    """Unless the share has set them itself."""
+    wants_checkpoint: bool
 
 
 class EveryStep(Rounds):
@@ -32,16 +43,15 @@ class EveryStep(Rounds):
     def __init__(
         self,
         worker: Worker,
-        buffers: SmallBuffers,
+        state: RegisteredState,
         shares: int,
-        own: dict[str, Any],
         directions: Directions,
     ) -> None:
-        super().__init__(worker, shares, own)
-        self._buffers = buffers
+        super().__init__(worker, shares, state.own)
+        self._state = state
+        self._buffers = state.buffers
         self._rerun = directions.rerun
-        self._standstill = (0, 0)  # A digest, and for how many steps it has been that.
-        own["hash_every"] = directions.hash_every
+        self._own["hash_every"] = directions.hash_every
 
     @property
     def floats(self) -> int:
@@ -52,6 +62,9 @@ class EveryStep(Rounds):
 
     def audit(self) -> int:
         return full_digest(self._worker.gradients.parameters)
+
+    def fingerprints(self) -> Fingerprints:
+        return self._state.fingerprints(in_full=True)
 
     def on_founding(self) -> None:
         self._own["hash_every"] = self._worker.session.membership.directions.hash_every
@@ -70,13 +83,14 @@ class EveryStep(Rounds):
     def run(self, step: Step, count: int | None) -> Generator[Share, None, StepOutcome]:
         worker, session = self._worker, self._worker.session
         numbers = self._numbers(step.number, count)
-        if step.replaying:
-            before = self._buffers.read()
+        worker.gradients.update()
+        if step.replaying and not worker.has_rehearsed:
+            before = self._buffers.read(in_full=True)
             yield from worker.rehearse(step.number, self._queue.peek(0))
-            self._buffers.go_back_to(before)
+            self._buffers.take_back(before, tell=False, in_full=True)
         digest = self._digest_of_step()
         while True:
-            self._begin(digest)
+            self._begin(digest, _CHECKPOINT * self.wants_checkpoint())
             while isinstance(turn := session.next_turn(), _core.Compute):
                 yield from self._compute(step, turn, numbers)
             assert isinstance(turn, _core.Commit)
@@ -84,20 +98,26 @@ class EveryStep(Rounds):
                 break
 
         seats = [(seat.replica, seat.shares) for seat in turn.notes]
-        notes = sorted((slot, pickle.loads(note)) for _, shares in seats for slot, note in shares)
-        committed = [numbers[slot] for slot, _ in notes]
+        pickled = sorted(pair for _, shares in seats for pair in shares)
+        notes = {slot: _Note(*pickle.loads(note)) for slot, note in pickled}
+        if len({note.modes for note in notes.values()} - {None}) > 1:
+            raise RuntimeError(
+                "the replicas differ in which modules are in eval mode; call model.train() after "
+                "an evaluation, or evaluate inside replica.once"
+            )
+        committed = [numbers[slot] for slot in notes]
         self._queue.take(committed)
-        for slot, (_, cursor, _) in notes:
-            worker.source.commit(slot, cursor)
-        tally, skipped = worker.install(
-            as_floats(turn.sum),
-            merge(Tally(*tally) for _, (tally, _, _) in notes),
-        )
+        for slot, note in notes.items():
+            worker.source.commit(slot, note.cursor)
+        tallies = (Tally(*note.tally) for note in notes.values())
+        tally, skipped = worker.install(as_floats(turn.sum), merge(tallies))
         if not skipped:  # Or one bad batch would spoil the statistics for good.
-            _, (_, _, changes) = notes[0]
-            self._buffers.apply(worker.from_first_data_rank(changes))
+            changes = worker.agree_on_buffers(next(iter(notes.values())).changes or Changes())
+            self._buffers.apply(changes, worker.gradients.device)
         self.leads = turn.leader
-        self._watch_for_standstill(digest, skipped)
+        self.is_checkpoint_wanted = any(seat.note == _CHECKPOINT for seat in turn.notes) or any(
+            note.wants_checkpoint for note in notes.values()
+        )
         metrics = tally.means()
         replicas = [replica for replica, shares in seats if shares]
         session.report(
@@ -107,16 +127,6 @@ class EveryStep(Rounds):
             )
         )
         return StepOutcome(metrics, committed, self.leads and session.rank == 0, skipped)
-
-    def _watch_for_standstill(self, digest: int, skipped: bool) -> None:
-        steps = self._standstill[1] + 1 if digest == self._standstill[0] and not skipped else 0
-        self._standstill = (digest, steps)
-        if steps == _STEPS_OF_STANDSTILL and self.leads and self._worker.session.rank == 0:
-            warnings.warn(
-                f"the weights have not changed for {steps} steps; a zero_grad() before "
-                "optimizer.step() erases the agreed gradient",
-                stacklevel=1,
-            )
 
     def _numbers(self, step: int, count: int | None) -> dict[int, int]:
         """The share in each slot of the step."""
@@ -144,6 +154,7 @@ class EveryStep(Rounds):
             digest=digest,
             note=note,
             stream=stream_of(self._worker.gradients.device),
+            doubles=self._worker.gradients.doubles,
         )
 
     def _compute(
@@ -158,14 +169,17 @@ class EveryStep(Rounds):
             return Collector(worker.gradients, worker.session.open_vector(), worker.session.filled)
 
         worker.source.expect(self._likely_next(turn, numbers))
-        before = self._buffers.read()
+        in_full = self._state.is_early(step.number)
+        before = self._buffers.read(in_full)
+        modes = self._state.attributes.modes()
         tally, cursor = yield from worker.compute(
             step.number, turn.share, numbers[turn.share], collect
         )
         # As DDP keeps the buffers of its first rank, all keep those of the first slot.
-        changes = self._buffers.changes_since(before) if turn.share == 0 else {}
-        self._buffers.go_back_to(before)
-        participant.computed(pickle.dumps((tuple(tally), cursor, changes)))
+        changes, has_set_modes = self._buffers.take_back(before, turn.share == 0, in_full)
+        known = None if has_set_modes else modes
+        note = _Note(tuple(tally), cursor, changes or None, known, self.wants_checkpoint())
+        participant.computed(pickle.dumps(tuple(note)))
 
     def _likely_next(self, turn: _core.Compute, numbers: Mapping[int, int]) -> Iterator[ShareKey]:
         """The rest of this replica's plan, and the same slots of the steps after."""

@@ -1,25 +1,19 @@
-"""Restores plain containers in place, since a script may hold them under other names."""
+"""Restores containers and objects in place, since a script may hold them under other names."""
 
 from __future__ import annotations
 
+import collections
+import copyreg
+import random
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from roost.ft._tensors import local_part
+from roost.ft._tensors import is_plain, local_part
 
-
-def copied(value: Any) -> Any:
-    """A tensor that is kept must not keep the whole transfer alive. One on a GPU does not."""
-    if isinstance(value, torch.Tensor):
-        return value.clone() if value.is_cpu else value
-    if isinstance(value, dict):
-        for key, item in value.items():
-            value[key] = copied(item)
-    elif isinstance(value, list):
-        value[:] = map(copied, value)
-    return value
+_CONTAINERS = (dict, list, set, collections.deque)
 
 
 def twins_on_gpu(old: Any, new: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -29,7 +23,8 @@ def twins_on_gpu(old: Any, new: Any) -> Iterator[tuple[torch.Tensor, torch.Tenso
     """
     seen: set[int] = set()
     for ours, theirs in _side_by_side(old, new):
-        if (local := local_part(ours)).is_cuda and local.layout == torch.strided:
+        if ours.is_cuda and _is_plain_here(ours):
+            local = local_part(ours)
             is_first = (storage := local.untyped_storage().data_ptr()) not in seen
             seen.add(storage)
             if is_first and _can_take(local, theirs) and local.stride() == theirs.stride():
@@ -47,25 +42,36 @@ def _side_by_side(old: Any, new: Any) -> Iterator[tuple[torch.Tensor, Any]]:
             yield from _side_by_side(*pair)
 
 
+def _is_plain_here(value: Any) -> bool:
+    return torch.is_tensor(value) and is_plain(getattr(value, "_local_tensor", value))
+
+
 def _identity(value: Any) -> int:
-    return local_part(value).data_ptr() if isinstance(value, torch.Tensor) else id(value)
+    return local_part(value).data_ptr() if _is_plain_here(value) else id(value)
 
 
 class Filler:
     """What a fresh process holds twice may have become two things since. It is filled only once."""
 
-    def __init__(self, weights: Mapping[str, Any], new_weights: Mapping[str, Any]) -> None:
-        self._sources = {_identity(old): new_weights[name] for name, old in weights.items()}
+    def __init__(
+        self, weights: Mapping[str, Any], new_weights: Mapping[str, Any], own: Mapping[str, Any]
+    ) -> None:
+        """`own` has objects that are restored in another way."""
+        self._sources = {_identity(each): each for each in own.values()}
+        self._sources |= {
+            _identity(old): new_weights.get(name, old) for name, old in weights.items()
+        }
         self._kept: list[Any] = [weights]  # So that no identity is used again.
+        self._own = set(map(id, own.values()))
 
     def fill(self, old: Any, new: Any) -> Any:
-        """Returns `old` with the contents of `new`, or else a copy of `new`."""
+        """Returns `old` with the contents of `new`, or else `new`."""
         if type(old) is tuple and type(new) is tuple and len(old) == len(new):
             return tuple(map(self.fill, old, new))
-        if not _can_take(old, new):
-            return copied(new)
+        if id(new) in self._own or not _can_take(old, new):
+            return new
         if (source := self._sources.get(_identity(old))) is not None:
-            return old if _identity(source) == _identity(new) else copied(new)
+            return old if _identity(source) == _identity(new) else new
         self._sources[_identity(old)] = new
         self._kept.append(old)
         if isinstance(old, dict):
@@ -75,20 +81,57 @@ class Filler:
                 old[key] = value
         elif isinstance(old, list):
             old[:] = [self.fill(old[i] if i < len(old) else None, x) for i, x in enumerate(new)]
-        elif isinstance(old, set):
+        elif isinstance(old, set | collections.deque):
             old.clear()
-            old.update(new)
+            old.update(new) if isinstance(old, set) else old.extend(new)
         elif isinstance(old, torch.Tensor):
             old.detach().copy_(new)
-        else:
+        elif _is_array(old):
             old[...] = new
+        elif isinstance(old, torch.Generator):
+            old.set_state(new.get_state())
+        elif isinstance(old, random.Random):
+            old.setstate(new.getstate())
+        elif hasattr(old, "bit_generator"):
+            old.bit_generator.state = new.bit_generator.state
+        elif type(old).__name__ == "RandomState":
+            old.set_state(new.get_state(legacy=False))
+        else:
+            self.fill(vars(old), vars(new))
         return old
 
 
+def _is_array(value: Any) -> bool:
+    """NumPy's, which is not imported for this."""
+    return hasattr(value, "__array_interface__") and getattr(value, "base", value) is not value
+
+
 def _can_take(old: Any, new: Any) -> bool:
-    if any(isinstance(old, kind) and isinstance(new, kind) for kind in (dict, list, set)):
+    if any(isinstance(old, kind) and isinstance(new, kind) for kind in _CONTAINERS):
         return True
-    is_array = getattr(getattr(old, "flags", None), "writeable", False)  # NumPy's.
-    return (is_array or isinstance(old, torch.Tensor)) and all(
-        getattr(old, key) == getattr(new, key, None) for key in ("shape", "dtype")
+    if torch.is_tensor(old) or _is_array(old):
+        is_writable = _is_plain_here(old) if torch.is_tensor(old) else old.flags.writeable
+        is_alike = all(getattr(old, key) == getattr(new, key, None) for key in ("shape", "dtype"))
+        return is_writable and is_alike and torch.is_tensor(old) == _is_plain_here(new)
+    return type(old) is type(new) and (_is_generator(old) or _is_record(old))
+
+
+def _is_generator(value: Any) -> bool:
+    kind = type(value)
+    is_numpys = kind.__module__.startswith("numpy.") and kind.__name__ in (
+        "Generator",
+        "RandomState",
     )
+    return is_numpys or isinstance(value, torch.Generator | random.Random)
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it can change, and pickle keeps nothing of it but its attributes."""
+    if isinstance(value, SimpleNamespace):
+        return True
+    kind: Any = type(value)
+    if not hasattr(value, "__dict__") or kind.__setattr__ is not object.__setattr__:
+        return False
+    if hasattr(kind, "__setstate__") or hasattr(kind, "__slots__") or callable(value):
+        return False
+    return bool(value.__reduce_ex__(5)[:2] == (copyreg.__newobj__, (kind,)))  # type: ignore[attr-defined]

@@ -9,21 +9,21 @@ import torch
 
 from roost._launch.algorithms import DiLoCo
 from roost.ft._gradients import Gradients, Layout
-from roost.ft._tensors import local_part
+from roost.ft._tensors import as_real, local_part
 
 
 class Fragment(Layout):
     def __init__(
-        self, parameters: Sequence[torch.nn.Parameter], settings: DiLoCo, state: dict[str, Any]
+        self, parameters: Sequence[torch.Tensor], settings: DiLoCo, state: dict[str, Any]
     ) -> None:
-        super().__init__(parameters)
+        super().__init__(parameters, keeps_doubles=not settings.quantize)
         self._settings = settings
         self._state = state
-        state["shared"] = torch.empty(self.floats, dtype=torch.float32, device=self.device)
+        state["shared"] = torch.zeros(self.floats, dtype=torch.float32, device=self.device)
         if settings.momentum > 0:
             state["momentum"] = torch.zeros_like(state["shared"])
         for index, parameter in enumerate(parameters):
-            self.slot(self.shared, index).copy_(local_part(parameter))
+            self.slot(self.shared, index).copy_(_weights_of(parameter))
 
     @property
     def shared(self) -> torch.Tensor:
@@ -32,27 +32,47 @@ class Fragment(Layout):
 
     def write_progress(self, vector: torch.Tensor) -> None:
         """As a gradient: from this replica's weights to the shared ones."""
+        self.clear_padding(vector)
         for index, parameter in enumerate(self.parameters):
             slot = self.slot(vector, index)
-            torch.sub(self.slot(self.shared, index), local_part(parameter).float(), out=slot)
+            torch.sub(
+                self.slot(self.shared, index), _weights_of(parameter).to(slot.dtype), out=slot
+            )
 
     def step(self, mean: torch.Tensor) -> None:
-        if (beta := self._settings.momentum) > 0:
-            mean.add_(self._state["momentum"].mul_(beta).add_(mean), alpha=beta)
-        self.shared.add_(mean, alpha=-self._settings.lr)
+        for index, part in enumerate(self.typed(mean)):
+            if (beta := self._settings.momentum) > 0:
+                momentum = self.typed(self._state["momentum"])[index]
+                part.add_(momentum.mul_(beta).add_(part), alpha=beta)
+            self.typed(self.shared)[index].add_(part, alpha=-self._settings.lr)
+
+    def migrate(self) -> None:
+        """A checkpoint of format 1 may have parameters of fp64 in fp32."""
+        stored = Layout(self.parameters, keeps_doubles=False)
+        for name, vector in list(self._state.items()):
+            if len(vector) not in (self.floats, stored.floats):
+                raise ValueError("the checkpoint's fragments are of other parameters than these")
+            if len(vector) != self.floats:
+                self._state[name] = vector.new_zeros(self.floats)
+                for index in range(len(self.parameters)):
+                    self.slot(self._state[name], index).copy_(stored.slot(vector, index))
 
     def adopt(self, alpha: float) -> None:
         for index, parameter in enumerate(self.parameters):
-            own, shared = local_part(parameter), self.slot(self.shared, index)
-            own.copy_(torch.lerp(shared, own.float(), alpha) if alpha else shared)
+            own, shared = _weights_of(parameter), self.slot(self.shared, index)
+            own.copy_(torch.lerp(shared, own.to(shared.dtype), alpha) if alpha else shared)
 
 
-def cut(gradients: Gradients, settings: DiLoCo) -> list[list[torch.nn.Parameter]]:
+def _weights_of(parameter: torch.Tensor) -> torch.Tensor:
+    return as_real(local_part(parameter))
+
+
+def cut(gradients: Gradients, settings: DiLoCo) -> list[list[torch.Tensor]]:
     parameters = gradients.parameters[::-1]
     if isinstance(settings.fragments, int):
         return _cut_evenly(parameters, settings.fragments)
     unclaimed = {id(p): name for p, name in zip(gradients.parameters, gradients.names, strict=True)}
-    parts = [
+    parts: list[list[torch.Tensor]] = [
         [p for p in module.parameters() if unclaimed.pop(id(p), None) is not None]
         for module in settings.fragments
     ]
@@ -63,10 +83,10 @@ def cut(gradients: Gradients, settings: DiLoCo) -> list[list[torch.nn.Parameter]
     return parts
 
 
-def _cut_evenly(parameters: list[torch.nn.Parameter], count: int) -> list[list[torch.nn.Parameter]]:
+def _cut_evenly(parameters: list[torch.Tensor], count: int) -> list[list[torch.Tensor]]:
     if count > len(parameters):
         raise ValueError(f"{len(parameters)} parameters cannot make {count} fragments")
-    parts: list[list[torch.nn.Parameter]] = [[]]
+    parts: list[list[torch.Tensor]] = [[]]
     total, passed = sum(parameter.numel() for parameter in parameters), 0
     for index, parameter in enumerate(parameters):
         is_full = (passed + parameter.numel() / 2) * count > total * len(parts)

@@ -11,6 +11,7 @@ import torch
 
 from roost._launch.algorithms import DiLoCo, LocalSGD
 from roost._launch.membership import Directions, Membership, alone, at_lighthouse, granted
+from roost.ft._hyperparameters import outline
 from roost.ft._ranks import Ranks
 from roost.ft._state import RegisteredState
 from roost.ft._tensors import is_distributed
@@ -18,7 +19,11 @@ from roost.ft._tensors import is_distributed
 _MAX_REPLICA = 2**32 - 1
 _TORCH, _DEVICE, _INSTRUCTIONS = "the version of torch", "the device", "the CPU's instruction set"
 _SUMS = "the order of torch's sums within a replica (see NCCL_ALGO, and the links between GPUs)"
-_FUSED = "fused in group "  # `roost train` chooses it by the device.
+_SETTING = "the setting "  # Checkpoints of format 1 may lack these.
+_FUSED = (
+    "fused in group ",
+    _SETTING + "fused in group ",
+)  # `roost train` chooses it by the device.
 
 Terms = list[tuple[str, str]]
 
@@ -96,21 +101,29 @@ def describe_terms(
         "the number of math threads": torch.get_num_threads(),
         _TORCH: torch.__version__,
         **_describe_device(device),
-        "the set of names in state": sorted(state.objects),
+        "the set of names in state": sorted(state.given),
     }
     if arguments["batch"] == "exact" and (probe := ranks.probe_sums()) is not None:
         terms[_SUMS] = f"{probe:016x}"
     terms |= {f"parameter {name}": _describe(p) for name, p in state.model.named_parameters()}
-    for name, value in state.objects.items():
-        if isinstance(value, torch.optim.Optimizer):
-            terms[f"the class of {name}"] = type(value).__name__
-            for index, group in enumerate(value.param_groups):
-                terms |= {
-                    f"{key} in group {index} of {name}": setting
-                    for key, setting in sorted(group.items())
-                    if isinstance(setting, bool | int | float | tuple)
-                }
+    for name, optimizer in state.optimizers.by_name.items():
+        if is_given := name in state.given:
+            terms[f"the class of {name}"] = type(optimizer).__name__
+        for index, group in enumerate(optimizer.param_groups):
+            for key, setting in sorted(group.items()):
+                term = f"{key} in group {index} of {name}"
+                if is_given and isinstance(setting, bool | int | float | tuple):
+                    terms[term] = setting
+                elif setting is not None and key not in ("params", "param_names"):
+                    terms[_SETTING + term] = outline(setting)
     return [(name, str(value)) for name, value in terms.items()]
+
+
+def by_name(terms: Terms) -> Terms:
+    """The order of a model's parameters may be that of a set. It decides DiLoCo's fragments."""
+    if ("sync", "step") not in terms:
+        return terms
+    return sorted(terms, key=lambda term: term[0] if term[0].startswith("parameter ") else "")
 
 
 def known_to(stored: Terms, terms: Terms) -> Terms:
@@ -119,7 +132,7 @@ def known_to(stored: Terms, terms: Terms) -> Terms:
     return [
         (name, value)
         for name, value in terms
-        if name in names or not name.startswith((_SUMS, _FUSED))
+        if name in names or not name.startswith((_SUMS, _SETTING, *_FUSED))
     ]
 
 
@@ -130,7 +143,7 @@ def without_platform(terms: Terms, others: Terms) -> Terms:
     return [
         (name, value)
         for name, value in terms
-        if not name.startswith((_TORCH, _DEVICE, _INSTRUCTIONS, _SUMS, _FUSED))
+        if not name.startswith((_TORCH, _DEVICE, _INSTRUCTIONS, _SUMS, *_FUSED))
         and (same_torch or name in theirs or " in group " not in name)
     ]
 

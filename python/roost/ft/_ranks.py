@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
+import collections
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from roost.ft._gradients import Gradients
+from roost.ft._graph import Graph
+from roost.ft._parallelism import (
+    IGNORED,
+    is_marked_as_own,
+    refuse_unmarked,
+    summed_over,
+    under_fsdp2,
+)
+from roost.ft._parameters import reorder
 from roost.ft._probe import probe_sums
-from roost.ft._tensors import as_bytes, is_distributed, local_part
+from roost.ft._state import RegisteredState
+from roost.ft._tensors import as_bytes, is_distributed, plain_parts
 
 
 class Ranks:
-    def __init__(self, data_group: Any, gradients: Gradients) -> None:
+    def __init__(self, data_group: Any, state: RegisteredState, gradients: Gradients) -> None:
         has_peers = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if has_peers else 0
         self.size = dist.get_world_size() if has_peers else 1
@@ -28,12 +38,11 @@ class Ranks:
             raise TypeError("data_group takes a process group, or a device mesh of one dimension")
         self.data_peers = [0] if data_group is None else dist.get_process_group_ranks(self._group)
         self.data_rank = self.data_peers.index(self.rank)
+        self._state = state
         self._gradients = gradients
-        self._unaveraged = [
-            index
-            for index, parameter in enumerate(gradients.parameters)
-            if len(self.data_peers) > 1 and not self._spans_data_peers(parameter)
-        ]
+        self.own: dict[str, int] = {}
+        """The tensors that differ between data ranks, each with its gradient's divisor."""
+        self._differed: list[str] = []
 
     def broadcast(self, value: Any) -> Any:
         values = [value]
@@ -41,33 +50,93 @@ class Ranks:
             dist.broadcast_object_list(values, src=0)
         return values[0]
 
-    def align(self, model: torch.nn.Module) -> None:
-        """As DDP does, so that data ranks may be seeded differently. FSDP2's parts stay."""
+    def align(self) -> None:
+        """As DDP does, so that data ranks may be seeded differently."""
         if len(self.data_peers) == 1:
             return
-        for tensor in itertools.chain(model.parameters(), model.buffers()):
-            local = local_part(tensor)
-            is_plain = local.layout == torch.strided and local.device == self._gradients.device
-            if is_plain and local.numel() > 0 and not self._spans_data_peers(tensor):
-                copy = local.clone(memory_format=torch.contiguous_format)
-                dist.broadcast(as_bytes(copy), self.data_peers[0], group=self._group)
-                if not torch.equal(local, copy):  # An expanded tensor cannot be written.
-                    local.copy_(copy)
+        state = self._state
+        tensors = state.parameters.by_name | state.buffers.by_name()
+        self._find_own(tensors)
+        differed = [n for n in sorted(tensors.keys() - self.own) if self._take_firsts(tensors[n])]
+        orders = {
+            prefix: list(root.state_dict()) for prefix, root in state.parameters.roots.items()
+        }
+        said = self._gather((torch.initial_seed(), differed, orders))
+        if len({seed for seed, _, _ in said}) == 1:
+            self._differed = [name for _, names, _ in said for name in names]
+        for prefix, root in state.parameters.roots.items():
+            reorder(root, said[0][2].get(prefix, ()))
+        state.parameters.refresh()
+        self._gradients.lay_out()
+
+    def check(self, graph: Graph) -> None:
+        if len(self.data_peers) > 1 and not hasattr(self._state.model, IGNORED):
+            names = self._state.parameters.names
+            averaged = {key: name for key, name in names.items() if name not in self.own}
+            refuse_unmarked(graph, averaged, self._differed)
 
     def probe_sums(self) -> int | None:
         if self.size <= 2:  # Two addends have one sum.
             return None
         return probe_sums(self._group, self._gradients.with_frozen, self._gradients.device)
 
-    def average_rest(self, total: torch.Tensor) -> None:
-        """FSDP2 has averaged its own parameters over the data group. This does the others."""
-        offsets = self._gradients.offsets
-        pieces = [total[offsets[index] : offsets[index + 1]] for index in self._unaveraged]
-        for piece in [total] if len(pieces) == len(offsets) - 1 else pieces:
-            dist.all_reduce(piece, group=self._group)
-            piece.div_(len(self.data_peers))
+    def average(self, total: torch.Tensor) -> None:
+        """Over the data group. FSDP2 has done so for its own parameters."""
+        gradients, peers = self._gradients, len(self.data_peers)
+        if peers == 1:
+            return
+        if self.own.keys().isdisjoint(gradients.names):
+            pieces = [(piece, None) for piece in gradients.typed(total) if len(piece)]
+        else:
+            pieces = [
+                (gradients.flat_slot(total, index), self.own.get(name))  # type: ignore[misc]
+                for index, name in enumerate(gradients.names)
+                if self.own.get(name) != 1
+            ]
+        for piece, divisor in pieces:
+            if divisor is None:
+                dist.all_reduce(piece, group=self._group)
+            piece.div_(divisor or peers)
 
-    def _spans_data_peers(self, parameter: Any) -> bool:
-        if not is_distributed(parameter):
-            return False
-        return set(self.data_peers) <= set(parameter.device_mesh.mesh.flatten().tolist())
+    def _find_own(self, tensors: dict[str, torch.Tensor]) -> None:
+        peers, sharded = self.data_peers, under_fsdp2(self._state.modules)
+        forms = {}
+        for name, tensor in tensors.items():
+            if is_distributed(tensor):
+                is_buffer = name not in self._state.parameters.by_name
+                if count := is_buffer or summed_over(name, tensor, peers, id(tensor) in sharded):
+                    self.own[name] = count
+            elif is_marked_as_own(self._state.model, name, tensor):
+                self.own[name] = len(peers)
+            if name not in self.own:
+                forms[name] = [tuple(part.shape) for part in plain_parts(tensor)]
+        everyones = self._gather(forms)
+        holders = collections.Counter(name for each in everyones for name in each)
+        for name, count in holders.items():
+            if 1 < count < len(peers):
+                raise ValueError(
+                    f"{count} of the {len(peers)} ranks of data_group have {name}; give it to one "
+                    "or to all, or leave the stages of a pipeline out of data_group"
+                )
+            if name in forms and any(each.get(name) != forms[name] for each in everyones):
+                self.own[name] = len(peers)
+
+    def _take_firsts(self, tensor: torch.Tensor) -> bool:
+        """Returns whether it differed."""
+        differed = False
+        for local in plain_parts(tensor) if tensor.layout == torch.strided else ():
+            if local.device == self._gradients.device and local.numel() > 0:
+                ours = local.clone(memory_format=torch.contiguous_format)
+                dist.broadcast(
+                    as_bytes(copy := ours.clone()), self.data_peers[0], group=self._group
+                )
+                # An expanded tensor cannot be written.
+                if not torch.equal(as_bytes(ours), as_bytes(copy)):
+                    local.copy_(copy)
+                    differed = True
+        return differed
+
+    def _gather(self, value: Any) -> list[Any]:
+        values = [None] * len(self.data_peers)
+        dist.all_gather_object(values, value, group=self._group)
+        return values

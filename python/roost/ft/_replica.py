@@ -18,6 +18,8 @@ from roost._launch.algorithms import DiLoCo
 from roost._launch.events import Position, WarmingUp, Weighed
 from roost._launch.membership import Checkpoints, Left, Membership, granted
 from roost._nccl import pin_nccl_algorithm
+from roost.ft._buffers import Changes
+from roost.ft._checks import Checks
 from roost.ft._course import Course
 from roost.ft._data import Function, Prefetched, ShareKey, Source, StreamKey, Streams
 from roost.ft._diloco import Periodic
@@ -25,6 +27,7 @@ from roost.ft._every_step import EveryStep
 from roost.ft._gradients import Gradients
 from roost.ft._joining import (
     Terms,
+    by_name,
     describe_terms,
     find_membership,
     resolve_method,
@@ -88,20 +91,18 @@ class Replica:
         shares, self._seed = operator.index(shares), operator.index(seed)
         if not 1 <= shares <= _core.MAX_SHARES:
             raise ValueError(f"shares must be from 1 to {_core.MAX_SHARES}, not {shares}")
-        if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()):
-            raise TypeError("Roost does the job of DistributedDataParallel; give it the bare model")
         self._state = registered = RegisteredState(model, state)
         own = self._own = registered.own
         own.update(run_id="", completed=0, last_step=None, cursors={}, worker={})
         self._course = Course(own.setdefault("course", {}))
-        gradients = Gradients(model)
-        ranks = Ranks(data_group, gradients)
+        gradients = Gradients(registered.parameters, own)
+        ranks = Ranks(data_group, registered, gradients)
         source = _source(data, workers, streams, shares, self._seed, own["cursors"])
         if warm_up is not None and not callable(warm_up):
             raise TypeError("warm_up takes a function that gives the loss of a batch")
         if ranks.size > 1 and batch != "elastic" and granted() is None:  # A launcher has done so.
             pin_nccl_algorithm()
-        ranks.align(model)
+        ranks.align()
         membership = find_membership(ranks)
         if membership.replicas > shares:
             raise ValueError(
@@ -120,11 +121,14 @@ class Replica:
         if warm_up is not None:
             if ranks.rank == 0:
                 membership.report(WarmingUp())
-            run_warm_up(warm_up, worker, registered, lambda: self._seed_generators("after warm-up"))
+            run_warm_up(warm_up, worker, registered)
+            self._seed_generators("after warm-up")
+        self._checks = Checks(registered, gradients, ranks, method is None)
+        worker.inspect = self._checks.inspect
         self._rounds: Rounds = (
-            EveryStep(worker, registered.small_buffers, shares, own, membership.directions)
+            EveryStep(worker, registered, shares, membership.directions)
             if method is None
-            else Periodic(worker, shares, own, method)
+            else Periodic(worker, registered, shares, method)
         )
         arguments = {"shares": shares, "the seed": seed, "batch": batch, "scale_loss": scale_loss}
         terms = describe_terms(registered, ranks, gradients.device, method, arguments)
@@ -136,7 +140,7 @@ class Replica:
         self._session = worker.session = keeper.session = Session(
             membership,
             keeper,
-            _core.Charter(shares, batch == "elastic", True, method is None, terms),
+            _core.Charter(shares, batch == "elastic", True, method is None, by_name(terms)),
             rank=ranks.rank,
             ranks=ranks.size,
             broadcast=ranks.broadcast,
@@ -153,6 +157,7 @@ class Replica:
         self._rerun = membership.directions.rerun
         self._step: Step | None = None  # Until its body has ended.
         self._loops = 0
+        self._total: int | None = None  # Of the newest.
         self._once_seeds = 0  # Since the last step began.
         self._in_once = False
         keeper.announce_unless(self._session.join())
@@ -171,17 +176,21 @@ class Replica:
 
     def steps(self, total: int | None = None) -> Iterator[Step]:
         """The steps after `completed`, up to number `total`."""
-        self._loops += 1
+        self._keeper.before_loop()
+        self._loops, self._total = self._loops + 1, total
         try:
             while self._begin_step(total):
                 assert self._step is not None
                 yield self._step
         finally:
             self._loops -= 1
+            self._keeper.after_loop()
         if not self._course.is_catching_up:
             if self.completed in (total, self._own["last_step"]):
                 self._end_loop()
             self._session.is_at_end = True
+        # Or code between loops would draw other numbers after a restart, when they are empty.
+        self._seed_generators("after loop", str(total))
 
     def once(self, function: Callable[[], T]) -> T:
         """One replica calls it, or another if that one dies, and all get its result.
@@ -194,12 +203,20 @@ class Replica:
         outside = self._loops == 0
         result = self._course.recall_result() if outside else None
         if result is None:
+            if outside:
+                self._keeper.before_loop()
             self._keeper.arrive()
-            if outside and self._step is not None and self._step._outcome:  # After a `break`.
+            is_committed = self._step is not None and self._step._outcome is not None
+            if is_committed and outside:  # After a `break`.
                 self._end_step()
                 self._is_at_end(None)
+                self._course.has_broken = True
                 self._rounds.end_loop()
+                self._keeper.end_loop()
                 self._session.is_at_end = True
+            elif is_committed:
+                is_last = self.completed in (self._total, self._own["last_step"])
+                self._keeper.before_once(is_last)
             result = self._agree_on(function)
             if outside:
                 self._course.keep_result(result)
@@ -252,12 +269,17 @@ class Replica:
         self._once_seeds = 0
         replaying = self._rounds.begin_step(replaying)
         self._step = Step(self.completed + 1, replaying, self._run, self._session.report)
+        self._checks.begin_step(self._step)
+        self._state.attributes.changes()
         self._seed_generators("before", self._step.number)
         return True
 
     def _run(self, step: Step, count: int | None) -> Iterator[Share]:
         keeper, shares = self._keeper, self._rounds.run(step, count)
         keeper.check_unchanged()
+        self._state.attributes.keep_changes()
+        if self._checks.before_shares():
+            keeper.excuse_changes()
         try:
             while True:
                 yield next(shares)
@@ -265,6 +287,8 @@ class Replica:
         except StopIteration as end:
             outcome = end.value
         keeper.settle()
+        self._state.attributes.changes()
+        self._checks.after_shares()
         step._outcome = outcome if self._rerun is None else replace(outcome, leader=False)
         self._own["completed"] = step.number
         keeper.count_step(step.number)
@@ -275,15 +299,15 @@ class Replica:
 
     def _end_step(self) -> None:
         if self._step is not None:
-            self._step._committed()
+            self._checks.end_step(self._step.skipped or not self._step.committed)
+            self._state.attributes.keep_changes()
             self._worker.end_step(self._step.number)
             self._step = None
             self._rounds.between_steps()
 
     def _end_loop(self) -> None:
         self._rounds.end_loop()
-        self._keeper.write_if_due()
-        self._keeper.settle()
+        self._keeper.end_loop()
         digest = _core.hash_of(self._session.confer(self._rounds.audit()))
         self._session.report(Weighed(self.completed, digest))
         if self._rerun is not None and self.completed >= self._rerun.last_step:
@@ -293,6 +317,8 @@ class Replica:
         """A round whose first share is the call, and that share's note the result."""
         session, participant = self._session, self._session.participant
         self._rounds.before_once()
+        if self._step is not None:
+            self._state.attributes.keep_changes()
         self._once_seeds += 1
         results: list[bytes] = []
         while not results:
@@ -306,17 +332,25 @@ class Replica:
             results = [
                 note for seat in check_kind(turn, Kind.ONCE).notes for _, note in seat.shares
             ]
+        result, changes = pickle.loads(results[0])
+        self._state.buffers.apply(changes, self._worker.gradients.device)
         self._seed_generators("after once", self.completed, self._once_seeds)
-        return results[0]
+        return bytes(result)
 
     def _call(self, function: Callable[[], Any]) -> bytes:
         membership, participant = self._session.membership, self._session.participant
         position, membership.position = membership.position, Position(self.completed, in_once=True)
-        self._seed_generators("once", self.completed, self._once_seeds)
         participant.set_patient(True)
         self._in_once = True
-        with self._state.keeping_modes():
-            result = pickle.dumps(function())
+        buffers = self._state.buffers
+        before = buffers.read()
+        with self._checks.in_once(), self._state.keeping_modes():
+            self._seed_generators("once", self.completed, self._once_seeds)
+            value = pickle.dumps(function())
+        self._state.attributes.changes()
+        # Or batch norm's statistics would depend on who has evaluated.
+        changes = buffers.changed_in_place(before) if self._rounds.keeps_state else Changes()
+        result = pickle.dumps((value, changes))
         self._in_once = False
         self._session.confer(None)  # The other ranks may still be at it.
         participant.set_patient(False)
@@ -361,8 +395,8 @@ def _checkpointer(
 
     if (flags := membership.directions.checkpoints) is not None and flags.any_platform:
         options = dataclasses.replace(options, any_platform=True)
-    checkpointer = Checkpointer(options, state, terms)
-    if given is not None:
+    checkpointer = Checkpointer(options, membership, state, terms)
+    if not checkpointer.is_in_run_folder:
         job = membership.lighthouse_address if membership.standalone else membership.run_id
         checkpointer.claim(job or ranks.broadcast(f"{os.getpid()} {_core.random_id()}"))
     return checkpointer

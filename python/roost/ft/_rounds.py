@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from roost.ft._queue import ShareQueue
+from roost.ft._state import Fingerprints
 from roost.ft._step import Share, Step, StepOutcome
 from roost.ft._worker import Worker
 
@@ -18,6 +19,7 @@ class Kind(enum.IntEnum):
     STEP = 1
     ONCE = 2
     SYNC = 3
+    COMPARISON = 4
 
 
 class Rounds(abc.ABC):
@@ -34,6 +36,9 @@ class Rounds(abc.ABC):
         self.leads = False
         """This replica writes the checkpoints."""
         self.wants_stop = False
+        self.wants_checkpoint: Callable[[], bool] = lambda: False
+        self.is_checkpoint_wanted = False
+        """By any replica. All learn of that in the same step, unless they sync less often."""
 
     @property
     @abc.abstractmethod
@@ -54,6 +59,10 @@ class Rounds(abc.ABC):
         """Of those that are trained, in full."""
 
     @abc.abstractmethod
+    def fingerprints(self) -> Fingerprints:
+        """Of all that must be alike on the replicas, in full."""
+
+    @abc.abstractmethod
     def run(self, step: Step, count: int | None) -> Generator[Share, None, StepOutcome]: ...
 
     def between_steps(self) -> None:  # noqa: B027
@@ -66,8 +75,14 @@ class Rounds(abc.ABC):
     def begin_step(self, replaying: bool) -> bool:
         """Returns whether this replica only replays it."""
 
+    def on_restored(self) -> None:
+        self._worker.gradients.lay_out()
+
     def on_founding(self) -> None:  # noqa: B027
         pass
+
+    def on_compared(self, has_first_seat: bool) -> None:
+        self.leads = has_first_seat
 
     def before_once(self) -> None:  # noqa: B027
         pass

@@ -22,7 +22,7 @@ from roost._launch.events import Committed, Event, Joining, Measured, Resumed, S
 from roost._launch.membership import Broadcast, BrokenCollective, JobOver, Left, Membership
 from roost.ft._devices import CPU, gpu_of, settled
 from roost.ft._errors import error_for
-from roost.ft._state import Snapshot
+from roost.ft._snapshot import Snapshot
 from roost.ft._tensors import as_floats
 
 T = TypeVar("T")
@@ -141,6 +141,8 @@ class Session:
         while True:
             match turn := self.participant.next_turn(_SIGNAL_CHECK_SECONDS):
                 case _core.Idle():
+                    if self.membership.asked_to_leave and self.participant.is_paused:
+                        self.participant.ask_to_leave()
                     while_idle()
                 case _core.Offer():
                     snapshot = self._holder.snapshot()

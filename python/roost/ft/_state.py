@@ -1,209 +1,31 @@
-"""Snapshots of a replica's state, from which a peer heals and a checkpoint is written."""
+"""All that a replica needs to go on, from which a peer heals and a checkpoint is written."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import io
-import pickle
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
-from torch.utils.dlpack import from_dlpack
+from torch.optim.lr_scheduler import LRScheduler
 
-from roost.ft._buffers import MAX_BUFFER_BYTES, SmallBuffers
-from roost.ft._devices import is_usable
-from roost.ft._filling import Filler, copied, twins_on_gpu
-from roost.ft._tensors import as_bytes, dense_strides, distribute, is_distributed, local_part
+from roost.ft._attributes import Attributes
+from roost.ft._buffers import Buffers
+from roost.ft._filling import Filler
+from roost.ft._fingerprints import Fingerprint, fingerprint
+from roost.ft._hyperparameters import Settings, merge, outline
+from roost.ft._optimizers import Optimizers, methods_of
+from roost.ft._parameters import Parameters, reorder
+from roost.ft._seeds import seed_generators
+from roost.ft._snapshot import References, Snapshot, load_snapshot, try_loading
+from roost.ft._tensors import is_distributed, is_plain, plain_parts
 
-# Tensors up to this size are copied, so counters may change anywhere in the loop.
-_COPY_LIMIT_BYTES = 4096
+Fingerprints = dict[str, Fingerprint]
 
-MeshName = tuple[str, tuple[int, ...], tuple[int, ...], tuple[str, ...] | None]
-
-
-def _tensor(*description: Any) -> Any:
-    """Checkpoints name this function. The unpickler puts a method of its own in its place."""
-    raise TypeError("a snapshot can be loaded only together with its tensors")
-
-
-class _Pickler(pickle.Pickler):
-    """Leaves tensors out of the pickle, as parts that are read from where they lie."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, protocol=5)
-        self.tensors: list[torch.Tensor] = []
-        self.meshes: dict[MeshName, Any] = {}
-        self.indices: dict[tuple[Any, ...], int] = {}
-        self._mesh_names: dict[int, MeshName] = {}
-
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            return NotImplemented
-        local = local_part(value)
-        if not is_usable(local.device):
-            raise TypeError(f"it has a tensor on {local.device}, not on the CPU or a GPU")
-        # Tied weights appear under two names and travel once.
-        index = self.indices.setdefault(_identity(local), len(self.tensors))
-        if index == len(self.tensors):
-            self.tensors.append(value)
-        spread = self._spread_of(value) if is_distributed(value) else None
-        form = (local.dtype, tuple(local.shape), dense_strides(local))
-        return _tensor, (index, *form, spread, not local.is_cpu)
-
-    def _spread_of(self, tensor: Any) -> tuple[Any, ...]:
-        mesh = tensor.device_mesh
-        if id(mesh) not in self._mesh_names:
-            ranks = tuple(mesh.mesh.flatten().tolist())
-            name = (mesh.device_type, tuple(mesh.shape), ranks, mesh.mesh_dim_names)
-            self._mesh_names[id(mesh)], self.meshes[name] = name, mesh
-        return self._mesh_names[id(mesh)], tensor.placements, tuple(tensor.shape), tensor.stride()
-
-
-def _identity(local: torch.Tensor) -> tuple[Any, ...]:
-    return local.data_ptr(), local.is_cpu, local.dtype, local.shape, local.stride()
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(
-        self,
-        head: bytes,
-        parts: Sequence[torch.Tensor],
-        own: Callable[[], Snapshot],
-        homes: Mapping[int, torch.Tensor],
-    ) -> None:
-        super().__init__(io.BytesIO(head))
-        self._parts = parts
-        self._own = functools.cache(own)
-        self._homes = homes
-        self._on_gpu: dict[int, torch.Tensor] = {}
-
-    def find_class(self, module: str, name: str) -> Any:
-        ours = (module, name) == ("roost.ft._state", "_tensor")
-        return self._tensor if ours else super().find_class(module, name)
-
-    def _on_host(self, index: int, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
-        part = self._parts[index]
-        if part.numel() == 0:
-            return torch.empty(shape, dtype=dtype)
-        if part.dtype != dtype or part.shape != shape:
-            return part.view(dtype).as_strided(shape, strides)
-        if part.stride() != strides:  # From a checkpoint, like the next.
-            return torch.empty_strided(shape, strides, dtype=dtype).copy_(part)
-        return part
-
-    def _tensor(
-        self, index: int, dtype: torch.dtype, shape: Any, strides: Any, spread: Any, is_on_gpu: bool
-    ) -> torch.Tensor:
-        local = self._on_host(index, dtype, shape, strides)
-        if is_on_gpu:
-            if index in self._homes and index not in self._on_gpu:
-                self._on_gpu[index] = self._homes[index].copy_(local)
-            elif index not in self._on_gpu:
-                self._on_gpu[index] = local.to(self._own().gpu)
-            local = self._on_gpu[index]
-        if spread is None:
-            return local
-        if (mesh := self._own().meshes.get(spread[0])) is None:
-            raise ValueError(f"the state has a tensor on the device mesh {spread[0]}, unknown here")
-        whole: torch.Tensor = distribute(local, mesh, *spread[1:])
-        return whole
-
-
-class _Preview(_Unpickler):
-    """Loads nothing onto a GPU, and tells which part each tensor that belongs there is."""
-
-    def __init__(
-        self, head: bytes, parts: Sequence[torch.Tensor], own: Callable[[], Snapshot]
-    ) -> None:
-        super().__init__(head, parts, own, {})
-        self.indices: dict[torch.Tensor, int] = {}
-
-    def _tensor(
-        self, index: int, dtype: torch.dtype, shape: Any, strides: Any, spread: Any, is_on_gpu: bool
-    ) -> torch.Tensor:
-        local = self._on_host(index, dtype, shape, strides).detach()
-        if is_on_gpu:
-            self.indices[local] = index
-        return local
-
-
-class Snapshot:
-    """Any picklable value as it is now. It aliases large tensors, so taking one is cheap."""
-
-    def __init__(self, contents: Any, never_aliased: Collection[int] = ()) -> None:
-        file = io.BytesIO()
-        pickler = _Pickler(file)
-        try:
-            pickler.dump(contents)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise TypeError(
-                f"the replica's state must be picklable to heal a peer: {error}"
-            ) from error
-        self.head = file.getvalue()
-        self.meshes = pickler.meshes
-        self.tensors: list[torch.Tensor] = []
-        self.size = 0
-        self._indices = pickler.indices
-        self._aliased: list[tuple[torch.Tensor, int]] = []
-        for tensor in pickler.tensors:
-            local = local_part(tensor)
-            self.size += local.nbytes
-            if local.nbytes <= _COPY_LIMIT_BYTES or local.data_ptr() in never_aliased:
-                self.tensors.append(local.clone())
-            else:
-                self.tensors.append(local)
-                self._aliased.append((tensor, tensor._version))
-
-    @functools.cached_property
-    def gpu(self) -> torch.device:
-        return next((each.device for each in self.tensors if each.is_cuda), torch.device("cuda"))
-
-    def parts(self) -> list[torch.Tensor]:
-        return [as_bytes(tensor) for tensor in self.tensors]
-
-    def index_of(self, tensor: torch.Tensor) -> int | None:
-        return self._indices.get(_identity(local_part(tensor)))
-
-    def is_same_as(self, later: Snapshot) -> bool:
-        def same(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-            if ours.nbytes > MAX_BUFFER_BYTES:
-                return ours.data_ptr() == theirs.data_ptr()
-            return torch.equal(as_bytes(ours), as_bytes(theirs))
-
-        return (
-            self.head == later.head
-            and not self.changed()
-            and all(map(same, self.tensors, later.tensors))
-        )
-
-    def versions(self) -> tuple[int, ...]:
-        """Of the tensors that it aliases, when it was taken."""
-        return tuple(version for _, version in self._aliased)
-
-    def changed(self) -> list[torch.Tensor]:
-        return [tensor for tensor, version in self._aliased if tensor._version != version]
-
-
-def load_snapshot(
-    head: bytes, parts: Sequence[Any], own: Callable[[], Snapshot], replaced: Any = None
-) -> Any:
-    """Device meshes and the GPU are those of `own`, which is called only if one is needed.
-
-    A GPU may have no room for two states. So a tensor is loaded into the one that is at the same
-    place in `replaced`, if that is on a GPU and has its form.
-    """
-    tensors = [part if isinstance(part, torch.Tensor) else from_dlpack(part) for part in parts]
-    homes: dict[int, torch.Tensor] = {}
-    if replaced is not None:
-        preview = _Preview(head, tensors, own)
-        for old, new in twins_on_gpu(replaced, preview.load()):
-            if new in preview.indices:
-                homes.setdefault(preview.indices[new], old)
-    return _Unpickler(head, tensors, own, homes).load()
+_EARLY_STEPS = 2
+_MAX_SEARCH_DEPTH = 4
+_MAX_SEARCHED_ITEMS = 10_000
 
 
 class RegisteredState:
@@ -213,44 +35,146 @@ class RegisteredState:
         if not isinstance(state, Mapping | None):
             raise TypeError("state takes a dict of names, such as {'optimizer': optimizer}")
         self.model = model
-        self.small_buffers = SmallBuffers(model)
-        self._norms = [module for module in model.modules() if isinstance(module, _NormBase)]
-        self.objects = dict(state or {})
+        self.given = dict(state or {})
         self.own: dict[str, Any] = {}
         """Only built-in types and tensors, since checkpoints hold it."""
-        for name, value in self.objects.items():
-            if not (isinstance(value, dict) or _has_state_dict(value)):
-                raise TypeError(
-                    f"state[{name!r}] is a {type(value).__name__}; give a dict, or an object with "
-                    "state_dict and load_state_dict"
-                )
-        self._weights: Mapping[str, Any] = {}
-        self._buffers: dict[str, tuple[torch.Tensor, int]] = {}
-        self._wide_norms: list[_NormBase] = []
+        self.is_being_read = False
+        """Torch's `get_optimizer_state_dict` takes a step, which is not the script's."""
+        self.objects = dict(self.given)
+        """With those inside the dicts that have a state_dict, and unregistered optimizers."""
+        leaves = self._search_dicts()
+        roots = {"": model} | {self.label(k): v for k, v in self.objects.items() if _is_module(v)}
+        self.modules = _modules_in(roots)
+        self.parameters = Parameters(roots)
+        for name, leaf in leaves.items():
+            self.parameters.add_loose(name, leaf)
+        self.optimizers = Optimizers(self.objects, self.parameters)
+        self.optimizers.drop_those_read_by(self._contents)
+        self.objects |= self.optimizers.unregistered
+        self.attributes = Attributes(self.modules)
+        self.buffers = Buffers(self.modules, self.attributes)
+
+        loadable = {name: v for name, v in self.objects.items() if _has_state_dict(v)}
+        self._references = References(
+            {f"module {name}": module for name, module in self.modules.items()}
+            | {f"parameter {name}": each for name, each in self.parameters.by_name.items()}
+            | {
+                f"object {name}": each
+                for name, each in (self.optimizers.by_name | loadable).items()
+            }
+        )
+        self._references.takes_functions = True
+        self.try_shipping()
+        self._references.takes_functions = False
+        self._weights: Mapping[str, Any] = model.state_dict()
+        self._entry_names = self._weights.keys() - self.buffers.names()
+        self._initial = self.own["initial"] = self._outline(self._weights, self._contents())
+
+    def label(self, name: str) -> str:
+        return f"state[{name!r}]" if name in self.given else name
+
+    def is_early(self, step: int) -> bool:
+        """The first steps since the job began or resumed get checks that would slow the others."""
+        return bool(step <= self.own.get("resumed_at", 0) + _EARLY_STEPS)
 
     def snapshot(self) -> Snapshot:
+        copied, recoverable = self.buffers.addresses()
+        contents = self._contents()
         self._weights = self.model.state_dict()
-        small = self.small_buffers.addresses()
-        self._buffers = {
-            name: (buffer, buffer._version)
-            for name, buffer in self.model.named_buffers()
-            if not small or local_part(buffer).data_ptr() not in small
-        }
-        large = {id(buffer) for buffer, _ in self._buffers.values()}
-        self._wide_norms = [norm for norm in self._norms if id(norm.running_mean) in large]
-        contents = {name: _contents_of(value) for name, value in self.objects.items()}
-        return Snapshot((self._weights, contents, self.own), never_aliased=small)
+        whole = (self._weights, contents, {**self.own, "beside": self._beside()})
+        try:
+            return Snapshot(whole, self._references, copied, recoverable)
+        except TypeError:
+            self.try_shipping()  # That names the culprit.
+            raise
 
-    def snapshot_of(self, name: str) -> Snapshot:
-        return Snapshot(_contents_of(self.objects[name]))
+    def try_shipping(self) -> None:
+        """So that what cannot travel shows at once, and not at the first fault."""
+        entries = {self.label(name): each for name, each in self._contents().items()}
+        for label, contents in {"the model": self.model.state_dict(), **entries}.items():
+            try:
+                try_loading(Snapshot(contents, self._references), self._references)
+            except Exception as error:
+                raise TypeError(
+                    f"{label} must be picklable to heal a peer or to be in a checkpoint, and is "
+                    f"not: {error.__cause__ or error}. Keep that part outside the state"
+                ) from error
+
+    def fingerprints(self, in_full: bool, with_buffers: bool = True) -> Fingerprints:
+        """By labels for the user. Unless `in_full`, they have only a sample of large tensors."""
+        entries = {self.label(name): each for name, each in self._contents().items()}
+        for name, module in self.objects.items():
+            if _is_module(module):
+                inner = entries.pop(self.label(name))
+                entries |= {f"{self.label(name)}.{key}": value for key, value in inner.items()}
+        entries = {**self.model.state_dict(), **entries}
+        entries |= {name: each.detach() for name, each in self.parameters.loose.items()}
+        if with_buffers:
+            entries["the set of frozen parameters"] = set(self.parameters.frozen())
+        else:
+            copied, recoverable = self.buffers.addresses()
+            buffers, names = copied | recoverable.keys(), self.buffers.names()
+            entries = {
+                label: each
+                for label, each in entries.items()
+                if label not in names and not (_is_plain(each) and each.data_ptr() in buffers)
+            }
+        return {k: fingerprint(v, self._references, in_full) for k, v in entries.items()}
+
+    def fingerprints_of_plain_objects(self) -> Fingerprints:
+        """Cheap, since modules and optimizers have nearly all tensors."""
+        with self._reading():
+            return {
+                self.label(name): fingerprint(_contents_of(value), self._references, False)
+                for name, value in self.objects.items()
+                if not isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+            }
+
+    def unsteady(self) -> set[str]:
+        """The labels of what holds the time or a global generator's state. It seeds those."""
+        seed_generators(0)
+        first = self.fingerprints(in_full=False)
+        seed_generators(1)
+        return {label for label, _ in first.items() - self.fingerprints(in_full=False).items()}
+
+    def first_change(self, before: Fingerprints, after: Fingerprints) -> str | None:
+        """It may seed the global generators."""
+        changed = [label for label in {**before, **after} if before.get(label) != after.get(label)]
+        unsteady = self.unsteady() if changed else set()
+        return next((label for label in changed if label not in unsteady), None)
+
+    def watch(self, in_full: bool) -> Callable[[], bool]:
+        """Returns a function that tells whether anything has changed since."""
+
+        def look() -> object:
+            beside = fingerprint(self._beside(), self._references, in_full)
+            return self.fingerprints(in_full), beside
+
+        before, snapshot = look(), self.snapshot()
+        return lambda: snapshot.changed() is not None or look() != before
+
+    def settings(self) -> Settings:
+        """What a script may set outside its loops, by labels for the user."""
+        settings = {
+            f"{key} in group {index} of {name}": outline(value)
+            for name, optimizer in self.optimizers.by_name.items()
+            for index, group in enumerate(optimizer.param_groups)
+            for key, value in group.items()
+            if key not in ("params", "param_names")
+        }
+        pairs = self.parameters.by_name.items()
+        return settings | {f"requires_grad of {name}": each.requires_grad for name, each in pairs}
+
+    def scheduled_steps(self) -> list[int]:
+        return [each.last_epoch for each in self.objects.values() if isinstance(each, LRScheduler)]
 
     @contextlib.contextmanager
     def keeping_modes(self) -> Iterator[None]:
         """Or an evaluation could leave one replica without dropout."""
-        roots = [v for v in (self.model, *self.objects.values()) if isinstance(v, torch.nn.Module)]
-        modules = [module for root in roots for module in root.modules()]
         # One that torch.jit has frozen has no mode.
-        modes = [(module, module.training) for module in modules if hasattr(module, "training")]
+        modes = [
+            (each, each.training) for each in self.modules.values() if hasattr(each, "training")
+        ]
         yield
         for module, training in modes:
             module.training = training
@@ -263,41 +187,147 @@ class RegisteredState:
                 names[index] = f"model.{name}"
         return names
 
-    def check_unchanged(self, snapshot: Snapshot) -> None:
-        """Call before the step commits, so that a mistake shows at once and not at a fault."""
-        # Batch norm's kernels leave the version of its statistics as it is.
-        unseen = {id(norm.running_mean) for norm in self._wide_norms if norm.training}
-        changed = {
-            name: buffer
-            for name, (buffer, version) in self._buffers.items()
-            if buffer._version != version or id(buffer) in unseen
-        }
-        if changed:
-            warnings.warn(
-                f"the forward pass changes the buffer {next(iter(changed))}, which is not a plain "
-                f"tensor of up to {MAX_BUFFER_BYTES >> 10} KiB in the state_dict. It, and all that "
-                "reads it, will depend on faults and on the number of replicas",
-                stacklevel=1,
-            )
-        excused = {local_part(buffer).data_ptr() for buffer in changed.values()}
-        for tensor in snapshot.changed():
-            if local_part(tensor).data_ptr() not in excused:
-                raise RuntimeError(
-                    f"a tensor of shape {list(tensor.shape)} in the model or its state changed "
-                    "before the step was committed; change state only after the loop over "
-                    "step.shares()"
-                )
+    def label_of(self, tensor: torch.Tensor) -> str:
+        entries = {self.label(name): each for name, each in self._contents().items()}
+        entries |= {name: each.detach() for name, each in self.parameters.loose.items()}
+        for label, contents in {**self._weights, **entries}.items():
+            if Snapshot(contents, self._references).index_of(tensor) is not None:
+                return str(label)
+        return f"a tensor of shape {list(tensor.shape)} in the state"
 
-    def restore(self, head: bytes, parts: Sequence[Any]) -> None:
-        weights, contents, own = load_snapshot(head, parts, self.snapshot, self._on_gpu())
-        self.model.load_state_dict(weights)
-        filler = Filler(self.model.state_dict(), weights)
+    def check_structure(self) -> None:
+        """A restarted replica loads the state into the model as it is at Replica(...)."""
+        if not self.parameters.have_moved():
+            return
+        names = self.model.state_dict().keys() - self.buffers.names()
+        if name := self.parameters.first_replaced() or min(names ^ self._entry_names, default=None):
+            raise RuntimeError(
+                f"{name} has been added, removed or replaced since the Replica was made, and a "
+                "restarted replica could not follow; build the whole model first, and freeze "
+                "what is to be trained only later"
+            )
+
+    def restore(self, head: bytes, parts: Sequence[Any], from_peers: bool = False) -> None:
+        weights, contents, own = load_snapshot(
+            *(head, parts, self.snapshot, self._references, self._on_gpu()),
+            lent_to=(lambda whole: iter(whole[0].values())) if from_peers else None,
+        )
+        beside = own.pop("beside", {})  # Checkpoints of format 1 may lack it.
+        if not from_peers:
+            self._keep_edits(weights, contents, own)
+        self.buffers.restore(beside.get("buffers", {}))
+        self.attributes.assign(beside.get("attributes", {}))
+        self._load_module(self.model, weights)
+        for name, value in beside.get("loose", {}).items():
+            if name in self.parameters.loose:
+                self.parameters.loose[name].detach().copy_(value)
+        if "frozen" in beside:
+            self.parameters.freeze_only(beside["frozen"])
+        self.optimizers.arrange(beside.get("groups", {}))
+
+        filler = Filler(
+            self.model.state_dict(), weights, self._references.objects if beside else {}
+        )
         filler.fill(self.own, own)
-        for name, target in self.objects.items():
-            if _has_state_dict(target):
-                target.load_state_dict(copied(contents[name]))
-            else:
-                filler.fill(target, contents[name])
+        has_gpu = [any(_is_on_gpu(each) for each in w.values()) for w in (weights, self._weights)]
+        with self.optimizers.loading_exactly(moves_state=has_gpu[0] != has_gpu[1]):
+            for name, target in self.objects.items():
+                if name not in contents:
+                    continue
+                if _is_module(target):
+                    self._load_module(target, contents[name])
+                elif _has_state_dict(target):
+                    methods_of(target)[1](contents[name])
+                else:
+                    filler.fill(target, contents[name])
+        if not from_peers:
+            self._warn_of_missing(contents, beside)
+
+    def _load_module(self, module: torch.nn.Module, weights: Any) -> None:
+        if reorder(module, list(weights)):
+            self.parameters.refresh()
+        # A subclass's own copy_ may round.
+        packed = {
+            name: (plain_parts(ours), plain_parts(weights[name]))
+            for name, ours in module.state_dict().items()
+            if torch.is_tensor(ours) and type(weights.get(name)) is type(ours) is not torch.Tensor
+            if not (is_distributed(ours) or is_plain(ours))
+        }
+        for name, (ours, theirs) in packed.items():
+            for old, new in zip(ours, theirs, strict=True):
+                old.copy_(new)
+            del weights[name]
+        module.load_state_dict(weights, strict=False) if packed else module.load_state_dict(weights)
+
+    def _outline(self, weights: Mapping[str, Any], contents: Mapping[str, Any]) -> dict[str, Any]:
+        """An optimizer's settings are among the terms of the job."""
+        buffers = [name for name in self.buffers.names() if name in weights]
+        plain = [k for k, v in self.objects.items() if not isinstance(v, torch.optim.Optimizer)]
+        numbers = {name: outline(weights[name]) for name in sorted(buffers)}
+        return {
+            "buffers": {name: each for name, each in numbers.items() if type(each) is float},
+            "objects": {k: outline(contents[k]) for k in plain if not _is_module(self.objects[k])},
+        }
+
+    def _keep_edits(self, weights: Any, contents: dict[str, Any], own: dict[str, Any]) -> None:
+        then, own["initial"] = own.get("initial", self._initial), self._initial
+        for kind, saved in (("buffers", weights), ("objects", contents)):
+            for name, now in self._initial[kind].items():
+                if name in saved and name in then[kind]:
+                    is_schedule = isinstance(self.objects.get(name), LRScheduler)
+                    label = self.label(name)
+                    saved[name] = merge(saved[name], then[kind][name], now, label, is_schedule)
+
+    def _warn_of_missing(self, contents: Mapping[str, Any], beside: Mapping[str, Any]) -> None:
+        missing = [
+            name
+            for name, each in self.optimizers.unregistered.items()
+            if name not in contents and getattr(each, "last_epoch", 0) <= 0
+        ]
+        loose = self.parameters.loose.keys() - beside.get("loose", {}).keys()
+        for name in missing + [each for each in sorted(loose) if each.startswith("parameter ")]:
+            warnings.warn(f"the checkpoint lacks {name}, which starts afresh", stacklevel=1)
+
+    def _beside(self) -> dict[str, Any]:
+        """What no state_dict has."""
+        return {
+            "loose": {name: each.detach() for name, each in self.parameters.loose.items()},
+            "frozen": self.parameters.frozen(),
+            "groups": self.optimizers.groups(),
+            "buffers": self.buffers.state(),
+            "attributes": self.attributes.state(),
+        }
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        self.is_being_read = True
+        try:
+            yield
+        finally:
+            self.is_being_read = False
+
+    def _contents(self) -> dict[str, Any]:
+        with self._reading():
+            return {name: _contents_of(value) for name, value in self.objects.items()}
+
+    def _search_dicts(self) -> dict[str, torch.Tensor]:
+        """Adds the objects in them that have a state_dict. Returns the tensors that are trained."""
+        leaves, known = {}, set(map(id, [self.model, *self.given.values()]))
+        for name, value in self.given.items():
+            if _has_state_dict(value):
+                continue
+            if not isinstance(value, dict):
+                raise TypeError(
+                    f"state[{name!r}] is a {type(value).__name__}; give a dict, or an object with "
+                    "state_dict and load_state_dict"
+                )
+            for label, each in _items_in(value, self.label(name), _MAX_SEARCH_DEPTH):
+                if torch.is_tensor(each) and each.requires_grad and each.is_leaf:
+                    leaves[label] = each
+                elif _has_state_dict(each) and id(each) not in known:
+                    self.objects[label] = each
+                    known.add(id(each))
+        return leaves
 
     def _on_gpu(self) -> Any:
         """The parts of a snapshot's contents whose tensors a restore overwrites or drops anyway."""
@@ -308,9 +338,36 @@ class RegisteredState:
         return self.model.state_dict(), known, self.own
 
 
+def _items_in(value: Any, label: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict | list | tuple) or _has_state_dict(value):
+        yield label, value
+    elif depth and len(value) <= _MAX_SEARCHED_ITEMS:
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(key) in (int, str):
+                yield from _items_in(each, f"{label}[{key!r}]", depth - 1)
+
+
+def _modules_in(roots: Mapping[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:
+    seen: set[torch.nn.Module] = set()
+    return {k: v for prefix, root in roots.items() for k, v in root.named_modules(seen, prefix)}
+
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, torch.nn.Module)
+
+
+def _is_plain(value: Any) -> bool:
+    return torch.is_tensor(value) and is_plain(value)
+
+
+def _is_on_gpu(value: Any) -> bool:
+    return torch.is_tensor(value) and value.is_cuda
+
+
 def _has_state_dict(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    has_both = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_both and not isinstance(value, type)
 
 
 def _contents_of(value: Any) -> Any:
-    return value.state_dict() if _has_state_dict(value) else dict(value)
+    return methods_of(value)[0]() if _has_state_dict(value) else dict(value)

@@ -22,6 +22,8 @@ class Tally(NamedTuple):
     """For each, its sum times weights, and those weights."""
     absent: list[int] | None
     """The parameters that got no gradient. None for all."""
+    rows: dict[int, list[int]] | None = None
+    """Those that each sparse gradient has."""
 
     def means(self) -> dict[str, float]:
         return {"loss": math.nan} | {name: s / weight for name, (s, weight) in self.metrics.items()}
@@ -32,6 +34,7 @@ def merge(tallies: Iterable[Tally]) -> Tally:
     weights: list[float] = []
     metrics: dict[str, tuple[float, float]] = {}
     absent: set[int] | None = None
+    rows: dict[int, set[int]] = {}
     for tally in tallies:
         weights.append(tally.weight)
         for name, (total, weight) in tally.metrics.items():
@@ -39,7 +42,10 @@ def merge(tallies: Iterable[Tally]) -> Tally:
             metrics[name] = (so_far[0] + total, so_far[1] + weight)
         if tally.absent is not None:
             absent = set(tally.absent) if absent is None else absent.intersection(tally.absent)
-    return Tally(math.fsum(weights), metrics, None if absent is None else sorted(absent))
+        for index, numbers_of_rows in (tally.rows or {}).items():
+            rows.setdefault(index, set()).update(numbers_of_rows)
+    listed = {index: sorted(each) for index, each in rows.items()}
+    return Tally(math.fsum(weights), metrics, None if absent is None else sorted(absent), listed)
 
 
 class Share:

@@ -12,6 +12,7 @@ from roost import _core
 from roost.ft._devices import settled
 
 _SAMPLES = 16
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
@@ -21,6 +22,43 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory is all there is to it."""
+    is_odd = tensor.is_quantized or tensor.is_meta or tensor.is_nested
+    return type(tensor) in _PLAIN_TYPES and tensor.layout == torch.strided and not is_odd
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that keeps its contents in other tensors."""
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return dispatches and tensor.data_ptr() == 0
+
+
+def plain_parts(tensor: Any) -> list[torch.Tensor]:
+    """The plain tensors that hold this rank's part of one of any kind."""
+    if is_plain(tensor):
+        return [tensor.detach()]
+    if is_distributed(tensor):
+        return plain_parts(tensor._local_tensor)
+    if is_wrapper(tensor):
+        inner = (value for _, value in sorted(vars(tensor).items()) if torch.is_tensor(value))
+        return [part for each in inner for part in plain_parts(each)]
+    if tensor.is_meta:
+        return []
+    if tensor.is_nested:
+        return [tensor.values()]
+    if tensor.is_quantized:
+        return [tensor.int_repr()]
+    if tensor.layout != torch.strided:
+        listed = tensor.detach().to_sparse_coo().coalesce()
+        return [listed.indices(), listed.values()]
+    return [tensor.as_subclass(torch.Tensor).detach()]
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def distribute(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, strides: Any) -> Any:
@@ -53,13 +91,13 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return flat(tensor).view(torch.uint8)
+    return flat(tensor.resolve_conj().resolve_neg()).view(torch.uint8)
 
 
 def to_bytearray(raw: torch.Tensor) -> bytearray:
-    """A copy of a tensor of bytes that is not empty."""
-    copy = bytearray(raw.numel())
-    torch.frombuffer(copy, dtype=torch.uint8).copy_(raw)
+    """A copy of a tensor of bytes."""
+    if copy := bytearray(raw.numel()):
+        torch.frombuffer(copy, dtype=torch.uint8).copy_(raw)
     return copy
 
 
@@ -69,11 +107,18 @@ def as_floats(vector: Any) -> torch.Tensor:
 
 
 def full_digest(tensors: Iterable[torch.Tensor]) -> int:
-    parts = [as_bytes(local_part(tensor)) for tensor in tensors]
+    parts = [as_bytes(part) for tensor in tensors for part in plain_parts(tensor)]
     return _core.checksum(settled(parts))
 
 
 def sampled_digest(tensors: Iterable[torch.Tensor]) -> int:
     """Of a few elements of each. A wrong update changes nearly all, so this finds it."""
-    flats = [flat(local_part(tensor)) for tensor in tensors]
-    return full_digest([torch.cat([each[:: len(each) // _SAMPLES + 1] for each in flats])])
+    samples = [sample_of(part) for tensor in tensors for part in plain_parts(tensor)]
+    return full_digest([torch.cat(samples)])
+
+
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_contiguous():
+        tensor = flat(tensor)
+    stride = tensor.numel() // _SAMPLES + 1
+    return tensor.as_strided([-(-tensor.numel() // stride)], [stride])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from roost._launch.events import Position
+from roost.ft._buffers import Changes
 from roost.ft._data import ShareKey, Source
 from roost.ft._devices import divide
 from roost.ft._gradients import Collector, Gradients
@@ -15,8 +16,6 @@ from roost.ft._ranks import Ranks
 from roost.ft._seeds import derive_seed, seed_generators
 from roost.ft._session import Session
 from roost.ft._step import Share, Tally, merge
-
-T = TypeVar("T")
 
 _MAX_SKIPPED_IN_A_ROW = 20
 
@@ -46,6 +45,8 @@ class Worker:
         self._scales_loss = scales_loss
         self._state = state
         self._rehearsed_in: int | None = None
+        self.inspect: Callable[[torch.Tensor], None] = lambda loss: None
+        """Sees each loss before its backward pass."""
         state.update(scale=_FIRST_SCALE if scales_loss else 1.0, good_steps=0, skipped_in_a_row=0)
 
     def key(self, number: int) -> ShareKey:
@@ -63,6 +64,7 @@ class Worker:
             nonlocal collector
             if weight == 0 and self._ranks.size == 1:  # Other ranks would wait in a collective.
                 return
+            self.inspect(loss)
             if last and collect is not None:
                 gradients.collector = collector = collect()
             try:
@@ -79,9 +81,14 @@ class Worker:
         gradients.check_frozen()
         tally = share._close()
         if collect is not None:
-            tally = tally._replace(absent=(collector or collect()).finish())
+            absent, rows = (collector or collect()).finish()
+            tally = tally._replace(absent=absent, rows=rows)
         self.session.membership.position = Position(step)
         return tally, cursor
+
+    @property
+    def has_rehearsed(self) -> bool:
+        return self._rehearsed_in is not None
 
     def rehearse(self, step: int, number: int) -> Iterator[Share]:
         """One share that counts for nothing, so that nobody waits for this replica to compile."""
@@ -93,22 +100,44 @@ class Worker:
         if step == self._rehearsed_in:  # The rest of the loop's body may have compiled too.
             self.session.participant.warmed()
 
-    def from_first_data_rank(self, value: T) -> T:
-        return self.session.confer(value)[self._ranks.data_peers[0]]
+    def agree_on_buffers(self, changes: Changes) -> Changes:
+        """As under DDP, the data ranks keep those of the first."""
+        ranks = self._ranks
+        if ranks.size == 1 or not any(self.session.confer(bool(changes))):
+            return changes
+        first = self.session.confer(changes if ranks.data_rank == 0 else None)[ranks.data_peers[0]]
+        assert first is not None
+        return first.with_those_of(changes, ranks.own)
 
     def install(self, total: torch.Tensor, tally: Tally) -> tuple[Tally, bool]:
         """Sets `.grad` from the sum. Returns the tally of all ranks, and whether it is skipped."""
-        self.gradients.clear()
-        peers = self._ranks.data_peers
-        tallies = self.session.confer(tally)
-        tally = merge(tallies[rank] for rank in peers)
-        self._ranks.average_rest(total)
-        divisor = tally.weight * self._state["scale"] / len(peers)
-        finite = all(self.session.confer(divide(total, divisor)))
+        gradients = self.gradients
+        gradients.clear()
+        if self._ranks.size > 1:
+            tally = self._over_data_ranks(tally)
+        self._ranks.average(total)
+        divisor = tally.weight * self._state["scale"] / len(self._ranks.data_peers)
+        is_finite_here = all(divide(part, divisor) for part in gradients.typed(total))
+        finite = all(self.session.confer(is_finite_here))
         if finite:
-            self.gradients.install(total, set(tally.absent or ()))
+            gradients.install(total, set(tally.absent or ()), tally.rows or {})
         self._count(finite, overflowed=tally.weight > 0)
         return tally, not finite
+
+    def _over_data_ranks(self, tally: Tally) -> Tally:
+        """By the parameters' names, since each rank may have some for itself."""
+        names, indices, own = self.gradients.names, self.gradients.indices, self._ranks.own
+        absent = names if tally.absent is None else [names[index] for index in tally.absent]
+        rows = {names[index]: each for index, each in (tally.rows or {}).items()}
+        said = self.session.confer((tally.weight, tally.metrics, absent, rows))
+
+        def seen_from_here(weight: float, metrics: Any, lacked: list[str], had: Any) -> Tally:
+            lacked = [n for n in lacked if n not in own] + [n for n in absent if n in own]
+            had = {n: had[n] for n in had if n not in own} | {n: rows[n] for n in rows if n in own}
+            listed = {indices[name]: each for name, each in had.items() if name in indices}
+            return Tally(weight, metrics, [indices[n] for n in lacked if n in indices], listed)
+
+        return merge(seen_from_here(*said[rank]) for rank in self._ranks.data_peers)
 
     def check_progress(self) -> None:
         if (count := self._state["skipped_in_a_row"]) >= _MAX_SKIPPED_IN_A_ROW:

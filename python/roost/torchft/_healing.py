@@ -14,7 +14,7 @@ from roost import _core
 from roost._launch.events import Joined, Resumed
 from roost.ft._errors import state_lost
 from roost.ft._session import Session
-from roost.ft._state import Snapshot, load_snapshot
+from roost.ft._snapshot import Snapshot, load_snapshot
 
 Load = Callable[[Any], object]
 Save = Callable[[], Any]

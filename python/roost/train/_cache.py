@@ -7,6 +7,7 @@ import fcntl
 import hashlib
 import json
 import os
+import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -70,7 +71,9 @@ class TokenCache:
             ) from None
 
     def _make(self) -> Tokens:
-        draft = self._record.with_suffix(".draft")
+        draft = self._record.with_suffix(
+            f".{secrets.token_hex(8)}.draft"
+        )  # A lock may not reach other hosts.
         try:
             with draft.open("wb") as output, metering("Tokenising", self.size) as on_progress:
                 corpus = write_tokens(

@@ -30,7 +30,7 @@ step()
 extra["best"] = model[0].weight
 torch.cuda.reset_peak_memory_stats()
 before = torch.cuda.max_memory_allocated() + (4 << 20)  # For the one that has no place.
-state.restore(head, earlier)
+state.restore(head, earlier, from_peers=True)
 growth = torch.cuda.max_memory_allocated() - before
 assert all(torch.equal(*pair) for pair in zip(earlier, contents(), strict=True))
 print(growth)

@@ -4,6 +4,7 @@ import torch
 
 import roost
 from roost.ft._gradients import Collector, Gradients
+from roost.ft._parameters import Parameters
 
 FLOATS = 1 << 20
 
@@ -11,7 +12,7 @@ device = roost.local_device()
 model = torch.nn.ParameterList([torch.zeros(FLOATS).to(device)])
 vector, maker = torch.zeros(FLOATS).to(device), torch.cuda.Stream()
 ones, twos = torch.ones(FLOATS).to(device), torch.full([FLOATS], 2.0).to(device)
-collector = Collector(Gradients(model), vector)
+collector = Collector(Gradients(Parameters({"": model}), {}), vector)
 torch.cuda.synchronize()
 with torch.cuda.stream(maker):
     model[0].grad = torch.empty_like(ones).copy_(ones)

@@ -1,0 +1,197 @@
+"""Refuses a loop that breaks one of the rules, before anything comes of it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from roost.ft._gradients import Gradients
+from roost.ft._graph import Graph
+from roost.ft._parameters import parameters_of
+from roost.ft._ranks import Ranks
+from roost.ft._state import Fingerprints, RegisteredState
+from roost.ft._step import Step
+from roost.ft._tensors import full_digest, plain_parts
+
+CHANGED_IN_SHARES = (
+    "{} changed before the step was committed, so it would depend on which replica computes which "
+    "share. Change state only after the loop over step.shares(); a forward pass may change "
+    "buffers, but no parameter, as an embedding's max_norm does"
+)
+
+
+class Checks:
+    """Those that take time run only in a job's early steps."""
+
+    def __init__(
+        self, state: RegisteredState, gradients: Gradients, ranks: Ranks, syncs_every_step: bool
+    ) -> None:
+        self._state = state
+        self._gradients = gradients
+        self._ranks = ranks
+        self._syncs_every_step = syncs_every_step
+        self._step: Step | None = None
+        self._thread = 0
+        self._is_early = False
+        self._before: Fingerprints | None = None
+        self._has_seen_graph = False
+        self._strangers: list[torch.Tensor] = []  # Leaves of the graph that are not in the state.
+        self._stranger_digests: list[int] = []
+        self._first_steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._has_gradient = False
+        self._has_updated = False
+        self._erased = 0
+        self._idle = [0]  # For the first few updates, how many steps went by without one.
+        _watch(self)
+
+    def begin_step(self, step: Step) -> None:
+        self._step, self._thread = step, threading.get_ident()
+        self._is_early = self._state.is_early(step.number)
+        self._has_seen_graph = self._has_gradient = self._has_updated = False
+
+    def before_shares(self) -> bool:
+        """Returns whether it has read the state."""
+        self._state.check_structure()
+        if self._is_early and self._syncs_every_step:
+            self._before = self._state.fingerprints(in_full=False, with_buffers=False)
+        return self._before is not None
+
+    def inspect(self, loss: torch.Tensor) -> None:
+        if self._is_early and not self._has_seen_graph:
+            self._has_seen_graph = True
+            self._ranks.check(graph := Graph(loss))
+            known = self._state.parameters.names
+            self._strangers = [leaf for key, leaf in graph.leaves.items() if key not in known]
+
+    def after_shares(self) -> None:
+        """It may seed the global generators."""
+        if not self._is_early:
+            return
+        self._state.check_structure()
+        if (before := self._before) is not None:
+            self._before = None
+            after = self._state.fingerprints(in_full=False, with_buffers=False)
+            if (label := self._state.first_change(before, after)) is not None:
+                raise RuntimeError(CHANGED_IN_SHARES.format(label))
+        # FSDP2 has taken the gradients of its whole parameters, and freed their memory.
+        self._strangers = [leaf for leaf in self._strangers if leaf.grad is not None]
+        self._stranger_digests = [full_digest([leaf]) for leaf in self._strangers]
+        self._has_gradient = _has_gradient(self._gradients.parameters)
+
+    def end_step(self, is_skipped: bool) -> None:
+        self._step = None
+        for leaf, digest in zip(self._strangers, self._stranger_digests, strict=False):
+            if full_digest([leaf]) != digest:
+                raise RuntimeError(
+                    f"{_name_in_script(leaf)} of shape {list(leaf.shape)} is trained, but is "
+                    "neither in the model nor in the state, so its gradient is not averaged; put "
+                    "it into one of them"
+                )
+        self._strangers = []
+        if (scheduler := self._state.optimizers.new_scheduler()) is not None:
+            raise RuntimeError(_unknown(scheduler))
+        if len(self._idle) <= 2 and not (is_skipped or self._has_updated):
+            self._idle[-1] += 1
+
+    @contextlib.contextmanager
+    def in_once(self) -> Iterator[None]:
+        """After the last loop a function may do as it likes."""
+        step, self._step = self._step, None
+        before = {} if step is None else self._state.fingerprints_of_plain_objects()
+        yield
+        self._step = step
+        after = self._state.fingerprints_of_plain_objects() if before else {}
+        if (label := self._state.first_change(before, after)) is not None:
+            raise RuntimeError(
+                f"{label} changed inside once, and so on one replica alone; return the value, and "
+                "change the state outside"
+            )
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        step, optimizers = self._step, self._state.optimizers
+        if step is None or self._state.is_being_read or threading.get_ident() != self._thread:
+            return
+        is_known = optimizers.knows(optimizer)
+        if not is_known and self._first_steps.setdefault(optimizer, step.number) != step.number:
+            self._check_unknown(optimizer)
+        if not (is_known or optimizers.trains(optimizer)):
+            return
+        if step._outcome is None:
+            if any(each.grad is not None for each in parameters_of(optimizer)):
+                raise RuntimeError(
+                    f"{_name_in_script(optimizer)} takes a step before the gradient is agreed; "
+                    "call its step() after the loop over step.shares()"
+                )
+        elif not self._has_updated and not step.skipped:
+            self._has_updated = True
+            self._check_first_update(optimizer)
+
+    def _check_unknown(self, optimizer: Optimizer) -> None:
+        """It has outlived a step, which is harmless only if it has nothing to remember."""
+        known = self._state.parameters.names
+        is_scheduled = "initial_lr" in optimizer.param_groups[0]
+        has_state = is_scheduled or any(optimizer.state.values())
+        if has_state or not all(id(each) in known for each in parameters_of(optimizer)):
+            raise RuntimeError(_unknown(optimizer))
+
+    def _check_first_update(self, optimizer: Optimizer) -> None:
+        if self._has_gradient:
+            trained = [*self._gradients.parameters, *parameters_of(optimizer)]
+            self._erased += not _has_gradient(trained)
+            if self._erased == 2:
+                raise RuntimeError(
+                    "the agreed gradient is erased before the optimizer's step; remove zero_grad()"
+                )
+        if len(self._idle) <= 2:
+            if len(self._idle) == 2 and self._idle[0] == self._idle[1] > 0:
+                raise RuntimeError(
+                    f"the optimizer steps once in {self._idle[0] + 1} steps, but gradients do not "
+                    "add up from one step to the next; to accumulate them, raise shares instead"
+                )
+            self._idle.append(0)
+
+
+_newest: weakref.ref[Checks] | None = None
+
+
+def _watch(checks: Checks) -> None:
+    """A process has one replica at a time."""
+    global _newest
+    if _newest is None:
+        register_optimizer_step_pre_hook(_before_update)
+    _newest = weakref.ref(checks)
+
+
+def _before_update(optimizer: Optimizer, arguments: object, keywords: object) -> None:
+    if not torch.compiler.is_compiling() and _newest and (checks := _newest()) is not None:
+        checks.before_update(optimizer)
+
+
+def _has_gradient(parameters: list[torch.Tensor]) -> bool:
+    gradients = (each.grad for each in parameters if each.grad is not None)
+    return any(part.any() for gradient in gradients for part in plain_parts(gradient))
+
+
+def _unknown(value: object) -> str:
+    return (
+        f"{_name_in_script(value)} outlives a step, but a restarted replica would not get its "
+        "state; make it before the Replica, and name it in state"
+    )
+
+
+def _name_in_script(value: Any) -> str:
+    kind = type(value).__name__
+    for frame, *_ in inspect.stack(0):
+        if not frame.f_globals.get("__name__", "").startswith(("roost.", "torch.")):
+            for name, each in frame.f_locals.items():
+                if each is value:
+                    return f"the {kind} `{name}`"
+    return f"a {kind}"
