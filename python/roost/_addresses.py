@@ -83,7 +83,10 @@ def network_host(host: str, peers: Iterable[str] = ()) -> str:
 def is_own_name_on_loopback(host: str) -> bool:
     """Whoever writes `localhost` or a number means loopback. Whoever writes this name does not."""
     name, own = (each.lower().partition(".")[0] for each in (host, socket.gethostname()))
-    return name == own != "localhost" and _is_loopback(numeric_host(host))
+    try:
+        return name == own != "localhost" and _is_loopback(numeric_host(host))
+    except ValueError:
+        return False
 
 
 def lighthouse_address(address: str) -> str:

@@ -10,8 +10,8 @@ import socket
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import urlsplit
 
+from roost._addresses import is_own_name_on_loopback, network_host, split_address
 from roost.actor import Actor, Future, Point, ProcMesh, context, endpoint, returns_future
 from roost.actor._main_thread import on_main_thread
 from roost.actor._runtime import process
@@ -57,12 +57,14 @@ class SPMDActor(Actor):
 
 def _host_and_port(use_ipaddr: AddrType | None) -> tuple[str, int]:
     agent = process().core.host
-    host = urlsplit(agent).hostname if agent.startswith("tcp://") else "localhost"
+    host = split_address(agent)[0] if agent.startswith("tcp://") else "localhost"
     family = socket.AF_UNSPEC if use_ipaddr is None else use_ipaddr.value
     family, _, _, _, address = socket.getaddrinfo(host, 0, family, socket.SOCK_STREAM)[0]
     with socket.socket(family) as probe:
         probe.bind(("", 0))
-        return str(host if use_ipaddr is None else address[0]), probe.getsockname()[1]
+        misleads = family == socket.AF_INET and is_own_name_on_loopback(host)
+        ip = network_host(host) if misleads else str(address[0])
+        return host if use_ipaddr is None else ip, probe.getsockname()[1]
 
 
 def _set_variables_within(procs: ProcMesh, master_addr: str, master_port: int) -> None:

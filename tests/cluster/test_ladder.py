@@ -1,5 +1,6 @@
 """The rungs of recovery above a restart in place, on machines in network namespaces."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -8,6 +9,7 @@ from machines import Network
 from workers import Workers, wait_for_step
 
 from obedience import Run, history_in
+from roost._tokens import write_token
 from support import Command, Job
 
 TINY = ("--steps", 260, "--seq-len", 8, "--shares", 2, "--share-size", 1)
@@ -19,6 +21,13 @@ def delay(event, arguments):
         time.sleep(3.2)  # More than an actor's cleanup gets by default.
 
 sys.addaudithook(delay)
+"""
+MASTER_ADDRESS = """
+from roost.actor import attach_to_workers
+from roost.spmd import AddrType, SPMDActor
+
+rank = attach_to_workers(workers=["tcp://m1:26600"]).spawn_procs().spawn("rank", SPMDActor)
+print(rank.get_host_port.call_one(AddrType.IPv4).get()[0])
 """
 
 
@@ -177,3 +186,23 @@ def test_a_replica_spans_hosts_and_all_dies_with_the_controller(tmp_path):
         with Command(tmp_path, "-m", "roost", "status", run.out) as status:
             assert "its controller has died" in status.finish().stdout
     assert history_in(tmp_path)
+
+
+def test_a_host_that_is_also_the_controller_may_have_its_name_on_loopback(tmp_path):
+    with Network(2) as network, contextlib.ExitStack() as stack:
+        first = network.machines[0]
+        first.run("ip", "link", "add", "uplink", "up", "type", "veth")  # It leads to no host.
+        first.run("ip", "address", "add", "10.88.0.1/24", "dev", "uplink")
+        first.run("ip", "route", "add", "default", "dev", "uplink")
+        env = {"ROOST_TOKEN_FILE": str(tmp_path / "token")}
+        write_token(tmp_path / "token")
+        for machine in network.machines:
+            machine.name_itself_as_debian_does(tmp_path)
+            words = "-m", "roost", "host", "--bind", machine.name
+            stack.enter_context(machine.command(tmp_path, *words, env=env))
+        with Run(tmp_path, 2, "--hosts", "m0,m1", env=env, preexec_fn=first.enter) as run:
+            run.wait_until_whole(2)
+            run.stop()
+        assert not run.events("fault")
+        with first.command(tmp_path, "-c", MASTER_ADDRESS, env=env) as program:
+            assert program.finish().stdout.split() == [network.machines[1].ipv4]

@@ -7,11 +7,12 @@ import itertools
 import socket
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from roost import _core
-from roost._addresses import numeric_host, split_address
+from roost._addresses import network_host, split_address
 from roost._launch.events import Retired
 from roost._launch.host_actor import TIDYING_SECONDS, HostActor
 from roost._launch.lighthouse_actors import LighthouseKeeper
@@ -100,9 +101,10 @@ class Deployment:
         site = Site(hostname, self._plan.folder, gpus=self._plan.program.find_gpus())
         self.outposts[address] = Outpost(Host(address, hostname), site=site)
 
-    def add_host(self, host: Host) -> None:
+    def add_host(self, host: Host, coming: Iterable[Host] = ()) -> None:
+        ip = _ip_of(host, [*self.outposts, *(each.address for each in coming)])
         outpost = self.outposts[host.address] = Outpost(host)
-        outpost.steward = self._post("host", outpost, HostActor, _ip_of(host), self._mark).child
+        outpost.steward = self._post("host", outpost, HostActor, ip, self._mark).child
         for stray in self._strays.pop(host.address, ()):
             stray.stop()
 
@@ -223,11 +225,12 @@ class Deployment:
         return self._last_incarnation
 
 
-def _ip_of(host: Host) -> str:
+def _ip_of(host: Host, others: Iterable[str]) -> str:
     """As the controller sees it: to a machine itself, its name often leads to loopback."""
     if not host.address.startswith("tcp://"):
         return LOOPBACK
     name = split_address(host.address)[0]
+    peers = (split_address(each)[0] for each in others if each.startswith("tcp://"))
     with contextlib.suppress(ValueError):
-        return numeric_host(name) if host.via is None else name
+        return network_host(name, peers) if host.via is None else name
     return name

@@ -94,7 +94,7 @@ class JobActor(JobMember):
         if hosts is None:
             self._job.add_own_machine()
         for host in hosts or ():
-            self._job.add_host(host)
+            self._job.add_host(host, hosts or ())
         self._ladder.settle()
 
     @endpoint

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from roost import _core
+from roost._addresses import is_own_name_on_loopback, split_address
 from roost._tokens import read_token
 from roost.actor._future import CallFuture, Future, in_background
 from roost.actor._host_mesh import Attachment, HostMesh
@@ -67,6 +68,10 @@ def listen(
     address: str, token: _core.Token, grace: float = GRACE_SECONDS, once: float | None = None
 ) -> _core.LocalAgent:
     _core.check_address(address.partition("@tcp://")[0])
+    if address.startswith("tcp://") and "@" not in address:
+        host, port = split_address(address)
+        if is_own_name_on_loopback(host):  # The others know this machine by that name.
+            address += f"@tcp://*:{port}"
     program = os.fsencode(sys.executable)
     return start_agent(token, _core.Worker(address, program, EDITION, grace, once))
 
