@@ -567,6 +567,23 @@ def test_a_signal_for_the_users_batch_script_costs_no_step_even_without_exec(tmp
     assert history == alone(history)
 
 
+def test_a_job_on_one_machine_stops_with_a_checkpoint_before_the_time_limit(tmp_path, monkeypatch):
+    number = run("sbatch", "--parsable", "--time=60", "--wrap=sleep 600").strip()
+    replace_command("squeue", '"$usual" "$@" | sed "$(cat edit)"', monkeypatch)
+    Path("edit").touch()
+    Path("sitecustomize.py").write_text(
+        "import sys\nif 'run' in sys.orig_argv:\n"
+        "    import roost.job._slurm_time_limit as limit; limit._CLOCK_SECONDS = 0.5"
+    )
+    env = {"SLURM_JOB_ID": number, "PYTHONPATH": str(tmp_path)}
+    with Run(tmp_path, 1, "--checkpoint-every", 99999, env=env) as job:
+        job.wait_for_steps(1)
+        Path("edit").write_text("s/|1:00:00|[0-9:]*|/|1:00:00|4:00|/")  # Minutes that are left.
+        assert f"resumes from step {job.finish(143).history()[-1]['step']}" in job.stderr
+    run("scancel", number)
+    poll(lambda: not queue(), "the allocation ended")
+
+
 def test_the_job_ends_with_a_controller_that_is_killed(tmp_path):
     script = tmp_path / "idle.py"
     script.write_text("import signal; open('started', 'w'); signal.pause()")

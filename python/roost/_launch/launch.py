@@ -25,6 +25,7 @@ from roost._launch.run_folder import FORMAT, Earlier, EventLog, RunFolder
 from roost._launch.settings import JobSettings
 from roost._launch.snapshot import remove_copies
 from roost._launch.tenancy import Tenancy, job_for
+from roost._launch.time_limit import heeding_the_time_limit
 from roost._printable import printable
 from roost._private_files import save_pickle
 from roost.actor._shutdown import shut_down
@@ -145,7 +146,7 @@ def in_charge(launch: Launch, log: EventLog, tenancy: Tenancy | None) -> Iterato
     folder, goes_on, comes_back = launch.plan.folder, False, False
     ignore_failed_writes()
     try:
-        with _feeding_tensorboard(launch.plan):
+        with _feeding_tensorboard(launch.plan), heeding_the_time_limit(launch.plan):
             yield
     except BaseException as error:
         # Only a decision ends a detached job that has begun, and no accident of its controller.
