@@ -63,4 +63,7 @@ def option(
 def require(*packages: str) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
-            raise InputError(f"{package} is missing; install Roost with its [train] extra")
+            raise InputError(
+                f"{package} is missing; pip install {package}, or get all of the [train] extra "
+                "with pip install '.[train]' in Roost's checkout"
+            )
