@@ -24,7 +24,7 @@ BENCHES := $(addprefix bench-,actors recovery training goodput all-reduce memory
   tensors data dashboard)
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
-  test-kubernetes test-network test-skypilot test-verbs test-vendors test-browser test-large \
+  test-kubernetes test-network test-skypilot test-verbs test-vendors test-browser test-large test-lowest \
   gpu-kit test-gpu build-tests sanitize build-sanitized fuzz lint format \
   experiment-dead-proc experiment-slurm experiment-kubernetes soak soak-exact soak-elastic \
   bench $(BENCHES) clean
@@ -79,6 +79,11 @@ build/titan/.installed: tests/titan.txt | $(VENV)/.pip
 
 test-packaging: install $(VENV)/.test .gpu-kit/headers.tar.xz
 	pytest -m packaging tests/python/test_packaging.py
+
+test-lowest:
+	tests/lowest.sh
+	build/lowest/bin/python -m pytest $(patsubst %,tests/python/test_%.py,ft ft_state data splits \
+	  dashboard released) -k 'not pinned'
 
 # These need root and Debian. Each runs its daemons in namespaces of its own.
 test-cluster: test-slurm test-kubernetes test-network test-skypilot test-verbs

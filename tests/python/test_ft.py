@@ -134,6 +134,17 @@ def test_leaving_the_shares_early_is_an_error():
         next(steps)
 
 
+def test_two_loops_with_one_total_are_refused_but_single_steps_are_no_loops():
+    model = nn.Linear(1, 1)
+    replica = Replica(model, shares=1)
+    for count in (1, 1, 2):
+        for step in itertools.islice(replica.steps(), count):
+            for share in step.shares():
+                share.backward(model.weight.sum())
+    with pytest.raises(RuntimeError, match=r"second loop goes through steps\(None\)"):
+        next(replica.steps())
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="shares must be"):
         Replica(Model(), shares=0)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from roost.ft._gradients import Gradients
 from roost.ft._graph import Graph
+from roost.ft._objects import alive, name_in_script
 from roost.ft._parameters import parameters_of
 from roost.ft._ranks import Ranks
 from roost.ft._state import Fingerprints, RegisteredState
@@ -32,12 +32,19 @@ class Checks:
     """Those that take time run only in a job's early steps."""
 
     def __init__(
-        self, state: RegisteredState, gradients: Gradients, ranks: Ranks, syncs_every_step: bool
+        self,
+        state: RegisteredState,
+        gradients: Gradients,
+        ranks: Ranks,
+        syncs_every_step: bool,
+        has_streams: bool,
     ) -> None:
         self._state = state
         self._gradients = gradients
         self._ranks = ranks
         self._syncs_every_step = syncs_every_step
+        self._has_streams = has_streams
+        self._loaders: dict[_BaseDataLoaderIter, int] = {}  # With how many batches each has given.
         self._step: Step | None = None
         self._thread = 0
         self._is_early = False
@@ -57,9 +64,13 @@ class Checks:
         self._is_early = self._state.is_early(step.number)
         self._has_seen_graph = self._has_gradient = self._has_updated = False
 
-    def before_shares(self) -> bool:
+    def before_shares(self, number: int) -> bool:
         """Returns whether it has read the state."""
         self._state.check_structure()
+        # Not in the first, where a generator may have yet to open its loader.
+        if self._is_early and not (self._has_streams or self._state.is_early(number + 1)):
+            loaders = alive(_BaseDataLoaderIter, lambda _: True, lambda _: False)
+            self._loaders = {each: getattr(each, "_num_yielded", 0) for each in loaders}
         if self._is_early and self._syncs_every_step:
             self._before = self._state.fingerprints(in_full=False, with_buffers=False)
         return self._before is not None
@@ -76,6 +87,13 @@ class Checks:
         if not self._is_early:
             return
         self._state.check_structure()
+        loaders, self._loaders = self._loaders, {}
+        if any(getattr(each, "_num_yielded", 0) != count for each, count in loaders.items()):
+            raise RuntimeError(
+                "the shares take their batches from a DataLoader's iterator, so every replica "
+                "would train on the same ones, and a restart would begin with the first; give the "
+                "Replica data or streams, as docs/converting.md shows"
+            )
         if (before := self._before) is not None:
             self._before = None
             after = self._state.fingerprints(in_full=False, with_buffers=False)
@@ -91,7 +109,7 @@ class Checks:
         for leaf, digest in zip(self._strangers, self._stranger_digests, strict=False):
             if full_digest([leaf]) != digest:
                 raise RuntimeError(
-                    f"{_name_in_script(leaf)} of shape {list(leaf.shape)} is trained, but is "
+                    f"{name_in_script(leaf)} of shape {list(leaf.shape)} is trained, but is "
                     "neither in the model nor in the state, so its gradient is not averaged; put "
                     "it into one of them"
                 )
@@ -127,7 +145,7 @@ class Checks:
         if step._outcome is None:
             if any(each.grad is not None for each in parameters_of(optimizer)):
                 raise RuntimeError(
-                    f"{_name_in_script(optimizer)} takes a step before the gradient is agreed; "
+                    f"{name_in_script(optimizer)} takes a step before the gradient is agreed; "
                     "call its step() after the loop over step.shares()"
                 )
         elif not self._has_updated and not step.skipped:
@@ -182,16 +200,6 @@ def _has_gradient(parameters: list[torch.Tensor]) -> bool:
 
 def _unknown(value: object) -> str:
     return (
-        f"{_name_in_script(value)} outlives a step, but a restarted replica would not get its "
+        f"{name_in_script(value)} outlives a step, but a restarted replica would not get its "
         "state; make it before the Replica, and name it in state"
     )
-
-
-def _name_in_script(value: Any) -> str:
-    kind = type(value).__name__
-    for frame, *_ in inspect.stack(0):
-        if not frame.f_globals.get("__name__", "").startswith(("roost.", "torch.")):
-            for name, each in frame.f_locals.items():
-                if each is value:
-                    return f"the {kind} `{name}`"
-    return f"a {kind}"

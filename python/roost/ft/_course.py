@@ -21,6 +21,7 @@ class Course:
         # `loop` holds the total of the newest one, if any has begun.
         state.update(loop=[], left_early=[], results=[], has_broken=False)
         self._results_used = 0
+        self._totals: set[int | None] = set()
         self.is_catching_up = False
 
     @property
@@ -52,6 +53,16 @@ class Course:
             if is_open and previous not in self._state["left_early"]:
                 self._state["left_early"].append(previous)
         self._state["loop"], self.has_broken = [total], False
+
+    def count_step(self, total: int | None, taken: int) -> None:
+        """A call of `steps` for each single step, as in `next(replica.steps())`, is no loop."""
+        if taken == 1 and total in self._totals:
+            raise RuntimeError(
+                f"a second loop goes through steps({total}), and a restarted replica could not "
+                "tell it from the first; give each loop the number of its own last step"
+            )
+        if taken == 2:
+            self._totals.add(total)
 
     def recall_result(self) -> bytes | None:
         if not self.is_catching_up or self._results_used >= len(self._state["results"]):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -12,8 +11,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from roost.ft._objects import alive
 from roost.ft._parameters import Parameters, parameters_of
-from roost.ft._snapshot import subclasses
 
 Groups = dict[str, list[list[str]]]
 """For each optimizer, the names of the parameters in each of its groups."""
@@ -27,7 +26,7 @@ class Optimizers:
         self.by_name = {k: v for k, v in registered.items() if isinstance(v, Optimizer)}
         self._add_loose_parameters()
         self._known = set(map(id, registered.values()))
-        strays = _alive(Optimizer, lambda each: not self.knows(each) and self.trains(each))
+        strays = alive(Optimizer, lambda each: not self.knows(each) and self.trains(each))
         self.unregistered: dict[str, Any] = self._name(strays, self._first_parameter)
         self.by_name |= self.unregistered
         self._add_loose_parameters()
@@ -137,28 +136,13 @@ class Optimizers:
         def is_ours(scheduler: Any) -> bool:
             return id(getattr(scheduler, "optimizer", None)) in optimizers
 
-        found = _alive(LRScheduler, is_ours, lambda each: not self.knows(each))
+        found = alive(LRScheduler, is_ours, lambda each: not self.knows(each))
         parts = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
         self._known |= parts
         return [each for each in found if not self.knows(each)]
 
     def _count_holders(self) -> int:
         return sum(map(sys.getrefcount, self.by_name.values()))
-
-
-def _alive(
-    base: type, is_wanted: Callable[[Any], bool], is_new: Callable[[Any], bool] = lambda _: True
-) -> list[Any]:
-    kinds = set(map(id, subclasses(base)))
-
-    def search() -> list[Any]:
-        return [each for each in gc.get_objects() if id(type(each)) in kinds and is_wanted(each)]
-
-    if any(map(is_new, found := search())):  # It may be garbage, on this replica alone.
-        del found
-        gc.collect()
-        return search()
-    return found
 
 
 def _plain_settings(value: Any) -> str:

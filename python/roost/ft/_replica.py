@@ -123,7 +123,7 @@ class Replica:
                 membership.report(WarmingUp())
             run_warm_up(warm_up, worker, registered)
             self._seed_generators("after warm-up")
-        self._checks = Checks(registered, gradients, ranks, method is None)
+        self._checks = Checks(registered, gradients, ranks, method is None, streams is not None)
         worker.inspect = self._checks.inspect
         self._rounds: Rounds = (
             EveryStep(worker, registered, shares, membership.directions)
@@ -150,7 +150,7 @@ class Replica:
         if checkpointer is not None:
             checkpointer.attach(self._session)
         if checkpointer is not None and not membership.supervised:
-            self._session.leave_at(signal.SIGTERM, signal.SIGINT)
+            self._session.leave_at(signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
         elif membership.supervised or membership.standalone:
             self._session.leave_at(signal.SIGTERM)
 
@@ -178,9 +178,11 @@ class Replica:
         """The steps after `completed`, up to number `total`."""
         self._keeper.before_loop()
         self._loops, self._total = self._loops + 1, total
+        taken = 0
         try:
             while self._begin_step(total):
                 assert self._step is not None
+                self._course.count_step(total, taken := taken + 1)
                 yield self._step
         finally:
             self._loops -= 1
@@ -278,7 +280,7 @@ class Replica:
         keeper, shares = self._keeper, self._rounds.run(step, count)
         keeper.check_unchanged()
         self._state.attributes.keep_changes()
-        if self._checks.before_shares():
+        if self._checks.before_shares(step.number):
             keeper.excuse_changes()
         try:
             while True:

@@ -16,6 +16,7 @@ from torch.utils.dlpack import from_dlpack
 
 from roost.ft._devices import is_usable
 from roost.ft._filling import twins_on_gpu
+from roost.ft._objects import subclasses
 from roost.ft._tensors import (
     as_bytes,
     dense_strides,
@@ -85,16 +86,6 @@ def _local_class(module: str, name: str) -> type:
     if not wanted:
         raise TypeError(f"the state has an object of {name}; define that before making the Replica")
     return wanted[-1]
-
-
-def subclasses(*bases: type) -> list[type]:
-    found = {id(base): base for base in bases}
-    for kind in (queue := list(bases)):
-        children: list[type] = type.__subclasses__(kind)
-        new = [each for each in children if id(each) not in found]
-        found.update(zip(map(id, new), new, strict=True))
-        queue += new
-    return list(found.values())
 
 
 def _is_importable(value: Any) -> bool:

@@ -1,0 +1,43 @@
+"""Finds objects of the script that nobody has handed to Roost."""
+
+from __future__ import annotations
+
+import gc
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+
+def subclasses(base: type) -> list[type]:
+    """With itself."""
+    found = {id(base): base}
+    for kind in (queue := [base]):
+        children: list[type] = type.__subclasses__(kind)
+        queue += [found.setdefault(id(each), each) for each in children if id(each) not in found]
+    return queue
+
+
+def alive(
+    base: type, is_wanted: Callable[[Any], bool], is_new: Callable[[Any], bool] = lambda _: True
+) -> list[Any]:
+    """Its instances. It goes through all objects, so it is not for every step."""
+    kinds = set(map(id, subclasses(base)))
+
+    def search() -> list[Any]:
+        return [each for each in gc.get_objects() if id(type(each)) in kinds and is_wanted(each)]
+
+    if any(map(is_new, found := search())):  # It may be garbage, on this replica alone.
+        del found
+        gc.collect()
+        return search()
+    return found
+
+
+def name_in_script(value: object) -> str:
+    kind = type(value).__name__
+    for frame, _ in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith(("roost.", "torch.")):
+            for name, each in frame.f_locals.items():
+                if each is value:
+                    return f"the {kind} `{name}`"
+    return f"a {kind}"
