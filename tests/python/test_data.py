@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import re
 import unicodedata
 import zipfile
@@ -125,11 +126,13 @@ def test_a_packed_file_is_read_whole_or_refused(tmp_path, ending):
         ("a.feather", arrow(pyarrow.ipc.new_file)),
         ("a.tsv", table("\t").encode()),
         ("a.csv", f"sep=|\n{table('|')}".encode()),
-        ("a.csv", f"My notes,\n,\n{table()},\n\ufeffid,text\n".encode()),
+        ("a.csv", f"\n,\n{table()},\n\ufeffid,text\n".encode()),
         ("a.csv", table(";", [["Text"], *zip(TEXTS)]).encode()),
         ("a.csv.zip", zipped(csv=table())),
+        ("a.csv", table(";").replace("id", "price, net").encode()),
+        ("a.jsonl", LINES.replace("[1]", "NaN").encode()),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_all_formats_give_the_same_tokens(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
@@ -138,7 +141,7 @@ def test_all_formats_give_the_same_tokens(tmp_path, name, data):
 
 BROKEN = [
     ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3, is not JSON: Unterminated string"),
-    ("a.jsonl", b'{"text": "a\n{"text": "b"}', "line 1, is not JSON: Expecting ',' .* at 'text"),
+    ("a.jsonl", b'{"text": "a\n{"text": "b"}', "line 1, is not JSON: Unterminated string"),
     ("a.jsonl", b'{"texts": "a"}', "line 1, has no key 'text'.*--text-field texts"),
     ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1, has both 'text' and 'text'"),
     ("a.jsonl", b'{"Text": "a", "TEXT": "b"}', "line 1, has both 'Text' and 'TEXT'"),
@@ -159,9 +162,15 @@ BROKEN = [
     ("a.csv.zip", zipped(csv=table(), tsv=table()), "is an archive"),
     ("a.arrow", arrow(pyarrow.ipc.new_stream)[:-20], "row 3 or later, is not readable Arrow"),
     ("a.jsonl", b"words", "line 1, is no JSON object"),
-    ("a.json", b'[{"text": "a"},\n', "line 2, ends within an array"),
+    ("a.json", b'[{"text": "a"},\n', "record 2, is cut short"),
+    ("a.json", b'[{"text": "a", "text": "b"}]', "record 1, has both 'text' and 'text'"),
+    ("a.json", rb'["\ud83d"]', "has half of a surrogate pair"),
+    ("a.json", rb'["\ude00"]', "record 1, is cut short or not strict"),
+    ("a.json.zst", zstd(b'["a", "' + b"a" * 2 * LONGEST_RECORD), "record 2, is longer"),
+    ("a.csv", b"review\nfirst\ntext\nthird", "line 1, has no column 'text', but 'review'"),
+    ("a.csv", b"My notes\nid,text\n1,a", "the header must be the first line"),
     ("a.json", b'{"data": [{"text": "a"}]}', "if 'data' has the records"),
-    ("a.jsonl", b'["id", "text"]\n["1", "a"]', "line 2, has a list where a record"),
+    ("a.jsonl", b'["id", "text"]\n["1", "a"]', "record 3, .*trailing garbage"),
     ("a.jsonl", b'{"a":' + b"[" * 10**6, "line 1, is nested too deeply"),
     ("a.jsonl.zst", zstd(b'\n{"text": "' + b"a" * LONGEST_RECORD) * 400, "line 2, is longer"),
     ("a.parquet", parquet(text=TEXTS)[:-9], "is not readable Parquet"),
@@ -186,8 +195,23 @@ def test_records_may_lie_across_the_blocks_of_a_long_line(tmp_path):
 
 
 def test_a_single_column_may_have_unquoted_commas(tmp_path):
-    (tmp_path / "a.csv").write_text('text\na,b\n"c;d"\n')
-    assert tokens_of(tmp_path / "a.csv")[0] == [*b"a,b", 257, *b"c;d", 257]
+    (tmp_path / "a.csv").write_text('text\na,b\ntext\n"c;d"\n')
+    assert tokens_of(tmp_path / "a.csv")[0] == [*b"a,b", 257, *b"text", 257, *b"c;d", 257]
+
+
+def test_a_list_of_strings_is_data_only_if_it_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES)
+    (tmp_path / "labels.json").write_text(json.dumps(["\\ud83d"]))
+    assert tokens_of(tmp_path / "labels.json")[0] == [*b"\\ud83d", 257]
+    with pytest.raises(InputError, match=r"labels\.json, record 1, is a string"):
+        tokens_of(tmp_path)
+
+
+def test_a_table_among_source_code_is_text(tmp_path):
+    texts = {"a.py": "import b\n", "b.py": "print()\n", "c.csv": "id,text\n1,a\n"}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    assert tokens_of(tmp_path)[0] == [t for text in texts.values() for t in (*text.encode(), 257)]
 
 
 def test_special_tokens_become_their_ids_and_are_not_doubled(tmp_path):
@@ -272,6 +296,13 @@ def test_the_cache_follows_the_files_and_mends_itself(tmp_path):
     with pytest.raises(InputError, match="no key 'title'"):
         cache("title").find_or_make()
     assert not list(tmp_path.glob("cache/*.draft"))
+
+    dead, live, mine = (tmp_path / f"cache/{name}.1f.draft" for name in ("a" * 32, "b" * 32, "my"))
+    for draft in (dead, live, mine):
+        draft.touch()
+        os.utime(draft, None if draft is live else (0, 0))
+    cache().find_or_make()
+    assert set(tmp_path.glob("cache/*.draft")) == {live, mine}
 
 
 def test_each_epoch_has_every_sequence_once_but_those_held_out(tmp_path):

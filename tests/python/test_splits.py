@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from roost._launch.options import InputError
+from roost.train._data import describe_splits
 from roost.train._files import find_data
 from support import Job
 
@@ -52,7 +53,9 @@ def sorted_out(tmp_path, monkeypatch):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(contents.get(path.stem, CONTENTS.get(path.name, "a")))
         monkeypatch.chdir(tmp_path / "test/data")
-        parts = ([str(f.path) for each in part for f in each.files] for part in find_data(names))
+        parts = (
+            [str(f.path) for each in part for f in each.files] for part in find_data(names)[:3]
+        )
         return " | ".join(map(" ".join, parts)).strip(" |")
 
     return find
@@ -73,7 +76,14 @@ def sorted_out(tmp_path, monkeypatch):
         "train.de train.en | valid.de valid.en",
         "train/1.txt | val/2.txt",
         "a.txt b.txt | validation.txt",
-        "blood-test.txt diary.txt training-plan.txt dev/setup.txt",
+        "blood-test.txt diary.txt dev/setup.txt",
+        "owt_train_part1.txt owt_train_part2.txt | owt_valid.txt | owt_test.txt",
+        "train.txt | valid_small.txt | test_clean.txt",
+        "train/a.txt |  | test_hard/a.txt test_hard/train_times.txt",
+        "train/a.md |  | test_hard/a.html",
+        "train/README train/license-mit.txt train/notice_001.txt | valid/notice.txt",
+        "a.py train.py docs/testing.md docs/train.md tests/test_a.py",
+        "a.py b.py fixtures/x.csv",
         "model.py package.json test.py train.py test/a.py",
         "a.py b.py c.py requirements-dev.txt requirements.txt",
         "README notes.txt",
@@ -94,6 +104,9 @@ def test_a_folder_is_split_by_its_names(sorted_out, expected):
         ("train/a.txt dev/b.txt", "train/*.txt dev/*.txt", "train/a.txt | dev/b.txt"),
         ("dev/a.csv web/dev-talk.csv", "dev/a.csv web/dev-talk.csv", "dev/a.csv web/dev-talk.csv"),
         ("test.csv", "test.csv", "test.csv"),
+        ("train.csv val_matched.csv", "train.csv val_matched.csv", "train.csv | val_matched.csv"),
+        ("a/train.txt my_val.txt", "a my_val.txt", "a/train.txt | my_val.txt"),
+        ("train.txt u/dev/a.txt", "train.txt u/dev/a.txt", "train.txt u/dev/a.txt"),
         (ON_THE_HUB, ".", "en/a.csv en/b.csv | en/ab.csv | en/c.csv en/d.csv"),
         (ON_THE_HUB, "en", "en/a.csv en/b.csv | en/ab.csv | en/c.csv en/d.csv"),
         (ON_THE_HUB, "en/[bc].csv", "en/b.csv |  | en/c.csv"),
@@ -110,6 +123,10 @@ def test_what_a_dataset_declares_and_what_the_user_names_count(sorted_out, files
     ("files", "contents", "words"),
     [
         ("all.csv train.csv test.csv", {}, "all.csv is in none of them"),
+        ("stats.md train/a.md test/a.md", {}, "stats.md is in none of them"),
+        ("notice_1.txt train.txt test.txt", {}, "notice_1.txt is in none of them"),
+        ("a.py b.py x.csv", {"x": "text\nmore than the code"}, r"\*.py' for the text"),
+        ("a.py b.py c.py train.csv test.csv", {}, "both records"),
         ("test.csv README", {}, "has no training split"),
         ("days.json a.txt b.txt", {}, "both records"),
         ("days.csv a.txt b.txt", {}, "both records"),
@@ -122,6 +139,12 @@ def test_what_a_dataset_declares_and_what_the_user_names_count(sorted_out, files
 def test_what_is_unclear_is_refused(sorted_out, files, contents, words):
     with pytest.raises(InputError, match=words):
         sorted_out(files, ".", **contents)
+
+
+def test_what_is_skipped_is_said(sorted_out):
+    assert sorted_out("LICENSE-MIT train/README train/a.csv", ".") == "train/a.csv"
+    (said,) = describe_splits(find_data((".",)))
+    assert said.endswith("skipped: LICENSE-MIT, train/README")
 
 
 def test_the_held_out_loss_is_that_of_the_validation_split(tmp_path):

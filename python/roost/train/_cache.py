@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import secrets
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from roost.train._meter import metering
 from roost.train._tokenizers import Tokenizer
 
 _RULES = 1  # It changes whenever the same files could give other tokens.
+_DEAD_DRAFT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class TokenCache:
             return None
 
     def find_or_make(self) -> Tokens:
+        self._sweep()
         if (found := self.find()) is not None:
             return found
         try:
@@ -70,10 +73,16 @@ class TokenCache:
                 "--data-cache"
             ) from None
 
+    def _sweep(self) -> None:
+        """Removes the drafts of killed commands. A live one grows with each batch, on any host."""
+        for draft in self.folder.glob("[0-9a-f]" * 32 + "*.draft"):
+            with contextlib.suppress(OSError):  # It is gone, or another user's.
+                if time.time() - draft.stat().st_mtime > _DEAD_DRAFT_SECONDS:
+                    draft.unlink()
+
     def _make(self) -> Tokens:
-        draft = self._record.with_suffix(
-            f".{secrets.token_hex(8)}.draft"
-        )  # A lock may not reach other hosts.
+        # The name is its own, since the lock may not reach other hosts.
+        draft = self._record.with_suffix(f".{secrets.token_hex(8)}.draft")
         try:
             with draft.open("wb") as output, metering("Tokenising", self.size) as on_progress:
                 corpus = write_tokens(

@@ -4,43 +4,50 @@ from __future__ import annotations
 
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from roost._launch.options import InputError
-from roost.train._fields import LONGEST_RECORD, TOO_LONG, index_of, is_same_name
+from roost.train._fields import LONGEST_RECORD, TOO_LONG, index_of, is_same_name, lines_of
 
 _DELIMITERS = ",;\t|"
 # A single column does not show its delimiter, and any of the others may be unquoted in it.
 _NO_DELIMITER = "\x1f"
-_MOST_LINES_OF_TITLE = 20
-_LONGEST_HEADER = 1 << 16
+_LONGEST_SAMPLE = 1 << 12
+# An empty row, or Excel's note of the delimiter.
+_BLANK = re.compile(rf"[\s{_DELIMITERS}]*|sep=.\n")
 _HOW_TO_QUOTE = "put a cell with delimiters, quotes or line ends in quotes, and double its own"
 
 
 def csv_texts(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
     csv.field_size_limit(LONGEST_RECORD)
-    lines = _lines(blocks)
+    lines = lines_of(blocks)
     line = 1  # On which the current row begins.
     try:
-        head = list(itertools.islice(lines, _MOST_LINES_OF_TITLE))
-        if not any(map(str.strip, head)) and len(head) < _MOST_LINES_OF_TITLE:
+        for first in lines:
+            if not _BLANK.fullmatch(first):
+                break
+            line += 1
+        else:
             return
-        above, delimiter = _find_header(head, field)
-        line += above
+        above, delimiter = line - 1, _delimiter_of(first)
         rows = csv.reader(
-            itertools.chain(head[above:], lines),
+            itertools.chain([first], lines),
             delimiter=delimiter,
-            skipinitialspace=f"{delimiter} " in head[above],
+            skipinitialspace=f"{delimiter} " in first,
             strict=True,
         )
         header = next(rows)
-        column = index_of(field, header, "column")
+        try:
+            column = index_of(field, header, "column")
+        except ValueError as error:
+            raise ValueError(f"{error} (the header must be the first line)") from None
         width = max(index for index, name in enumerate(header, 1) if name.strip())
         line = above + rows.line_num + 1
         for row in rows:
-            # Files that were joined each bring their own header.
-            if row != header and any(map(str.strip, row)):
+            # Files that were joined each bring their own header. In one column, it may be a text.
+            if (row != header or width == 1) and any(map(str.strip, row)):
                 if len(row) < width or any(map(str.strip, row[width:])):
                     cells = f"{len(row)} cell{'s' * (len(row) > 1)}"
                     raise ValueError(f"has {cells}, and the header {width}; {_HOW_TO_QUOTE}")
@@ -56,37 +63,16 @@ def csv_texts(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
 
 def is_header(line: str, field: str) -> bool:
     """Of several columns. A sentence would have spaces after its commas."""
-    tables = (_cells(line, each) for each in _DELIMITERS if f"{each} " not in line)
-    return any(len(row) > 1 and any(is_same_name(name, field) for name in row) for row in tables)
+    delimiter = _delimiter_of(line)
+    names = next(csv.reader([line[:_LONGEST_SAMPLE]], delimiter=delimiter))
+    is_table = len(names) > 1 and f"{delimiter} " not in line
+    return is_table and any(is_same_name(name, field) for name in names)
 
 
-def _find_header(head: list[str], field: str) -> tuple[int, str]:
-    """The number of lines above it, and its delimiter. Without the field, it is the first line."""
-    for number, line in enumerate(head):
-        for delimiter in (_NO_DELIMITER, *_DELIMITERS):
-            if any(is_same_name(name, field) for name in _cells(line, delimiter)):
-                # A title is narrower than the table. Else this is a row that says "text".
-                widest = max((_width(each) for each in head[:number]), default=0)
-                if widest < max(_width(line), 2):
-                    return number, delimiter
-    number = next((number for number, line in enumerate(head) if line.strip()), 0)
-    return number, max(_DELIMITERS, key=lambda each: len(_cells(head[number], each)))
-
-
-def _width(line: str) -> int:
-    """The cells that are filled, under the delimiter that gives the most of them."""
-    return max(sum(map(bool, map(str.strip, _cells(line, each)))) for each in _DELIMITERS)
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True))
-
-
-def _lines(blocks: Iterable[str]) -> Iterator[str]:
-    unfinished = ""
-    for block in blocks:
-        *lines, unfinished = (unfinished + block).split("\n")
-        yield from (line.removeprefix("\ufeff") + "\n" for line in lines)
-        if len(unfinished) > LONGEST_RECORD:
-            raise ValueError(TOO_LONG)
-    yield unfinished
+def _delimiter_of(header: str) -> str:
+    # In "text;price, net" the comma is part of a name.
+    tight = "".join(each for each in _DELIMITERS if each in header and f"{each} " not in header)
+    try:
+        return csv.Sniffer().sniff(header[:_LONGEST_SAMPLE], tight or _DELIMITERS).delimiter
+    except csv.Error:
+        return _NO_DELIMITER

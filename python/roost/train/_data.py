@@ -12,6 +12,7 @@ from roost.train._settings import TrainSettings
 from roost.train._tokenizers import Tokenizer
 
 _USUAL_HELD_OUT = 64
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def describe_splits(data: Data) -> Iterator[str]:
     for what, sources in (
         ("The validation split is held out", data.validation),
         ("Test and other splits are left out", data.left_out),
+        ("Files that are not the dataset's data are skipped", data.skipped),
     ):
         if paths := [file.path for source in sources for file in source.files]:
-            yield f"{what}: {paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+            rest = f" and {len(paths) - _MOST_NAMED:,} more" * (len(paths) > _MOST_NAMED)
+            yield f"{what}: {', '.join(map(str, paths[:_MOST_NAMED]))}{rest}"

@@ -41,8 +41,10 @@ def documents_of(
         blocks = _blocks(raw, path, tell)
         if file.format is Format.TEXT:
             yield _trimmed(blocks if file.is_known else _unless_records(blocks, path, field))
+        elif file.format is Format.CSV:
+            yield from csv_texts(blocks, path, field)
         else:
-            yield from (csv_texts if file.format is Format.CSV else json_texts)(blocks, path, field)
+            yield from json_texts(blocks, path, field, may_be_bare=file.is_given)
 
 
 def _blocks(raw: io.BufferedReader, path: Path, on_block: Callable[[], None]) -> Iterator[str]:
@@ -56,7 +58,8 @@ def _blocks(raw: io.BufferedReader, path: Path, on_block: Callable[[], None]) ->
         raise
     except Exception as error:  # Each packing has errors of its own.
         problem = f"is damaged, cut short or not {packing}" if packing else "cannot be read"
-        raise InputError(f"{path} {problem}: {first_line(error)}") from None
+        remedy = "; copy it again, or name it for how it is packed" * bool(packing)
+        raise InputError(f"{path} {problem}: {first_line(error)}{remedy}") from None
 
 
 def _unpacked(raw: io.BufferedReader, path: Path, packing: str) -> Any:
@@ -83,7 +86,8 @@ def _unless_records(blocks: Iterator[str], path: Path, field: str) -> Iterator[s
         ending = ".csv"
     elif start.removeprefix("[").lstrip().startswith("{"):
         with contextlib.suppress(InputError):
-            ending = ".jsonl" if next(json_texts([start], path, field)) else None
+            texts = json_texts(iter([start]), path, field, may_be_bare=False)
+            ending = ".jsonl" if next(texts, "") else None
     if ending:
         raise InputError(f"{path} has records, not plain text; end its name in {ending}")
     yield first

@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import difflib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 LONGEST_RECORD = 16 << 20
 TOO_LONG = f"is longer than {LONGEST_RECORD:,} characters, the limit for a record; split it"
+
+
+def lines_of(blocks: Iterable[str]) -> Iterator[str]:
+    """Files that were joined each bring a byte-order mark, which goes. Raises ValueError."""
+    unfinished = ""
+    for block in blocks:
+        *lines, unfinished = (unfinished + block).split("\n")
+        yield from (line.lstrip("\ufeff") + "\n" for line in lines)
+        if len(unfinished) > LONGEST_RECORD:
+            raise ValueError(TOO_LONG)
+    yield unfinished.lstrip("\ufeff")
 
 
 def is_same_name(one: str, other: str) -> bool:

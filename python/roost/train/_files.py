@@ -7,16 +7,17 @@ import glob
 import os
 import re
 import sysconfig
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from roost._launch.options import InputError, user_path
 from roost._launch.run_folder import is_run_folder
 from roost._launch.text_files import read_blocks
-from roost.train._formats import Format, format_of, plain_name
+from roost.train._formats import Format, format_of, is_code, plain_name
 from roost.train._layouts import declared_files, describes_data
-from roost.train._splits import HELD_OUT, Split, splits_by_name
+from roost.train._splits import HELD_OUT, Split, split_named, splits_by_name
 
 # What differs most between installations, or is not the library itself.
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "__pycache__"}
@@ -30,6 +31,8 @@ class DataFile(NamedTuple):
     split: Split | None = None
     is_known: bool = False
     """Whether to take the format on trust."""
+    is_given: bool = False
+    """Whether --data names this very file."""
 
 
 class Source(NamedTuple):
@@ -43,16 +46,27 @@ class Data(NamedTuple):
     train: list[Source]
     validation: list[Source]
     left_out: list[Source]
+    skipped: list[Source]
+    """What a folder has beside its data."""
 
 
 def find_data(names: tuple[str, ...], field: str = "text") -> Data:
     if not names:
-        return Data([Source("Python's standard library", _standard_library())], [], [])
-    sources = [Source(name, _files_named(name, field)) for name in names]
+        return Data([Source("Python's standard library", _standard_library())], [], [], [])
+    sources, skipped = [], []
+    for name in names:
+        base, paths = _paths_named(name)
+        files = _files_among(paths, base, name, field)
+        sources.append(Source(name, files))
+        rest = sorted({*paths} - {file.path for file in files})
+        skipped.append(Source(name, [DataFile(path, format_of(path)) for path in rest]))
     are_records = any(file.format is not Format.TEXT for each in sources for file in each.files)
     if field != "text" and not are_records:
         raise InputError("--text-field is for records: --data in JSON, CSV, Parquet or Arrow")
-    given = splits_by_name([user_path(name) for name in names], are_records, is_listing=False)
+    has_training = any(file.split is Split.TRAIN for each in sources for file in each.files)
+    given = splits_by_name(
+        list(map(user_path, names)), are_records, is_listing=False, has_training=has_training
+    )
     sources = [
         Source(name, [file._replace(split=file.split or split) for file in files])
         for (name, files), split in zip(sources, given, strict=True)
@@ -61,6 +75,7 @@ def find_data(names: tuple[str, ...], field: str = "text") -> Data:
         _only(sources, (Split.TRAIN, None)),
         _only(sources, (Split.VALIDATION,)),
         _only(sources, (Split.TEST, Split.OTHER)),
+        skipped,
     )
     if not data.train:
         raise InputError(
@@ -78,7 +93,7 @@ def find_unsplit_data(names: tuple[str, ...]) -> Data:
         is_text = any(format_of(path) is Format.TEXT for path in paths)
         files = [DataFile(p, Format.TEXT if is_text else format_of(p), None, True) for p in paths]
         sources.append(Source(name, files))
-    return Data(sources, [], []) if names else find_data(())
+    return Data(sources, [], [], []) if names else find_data(())
 
 
 def _only(sources: list[Source], splits: Collection[Split | None]) -> list[Source]:
@@ -102,16 +117,21 @@ def _paths_named(name: str) -> tuple[Path | None, list[Path]]:
     return base, paths
 
 
-def _files_named(name: str, field: str) -> list[DataFile]:
-    base, paths = _paths_named(name)
+def _files_among(paths: list[Path], base: Path | None, name: str, field: str) -> list[DataFile]:
     if base is None:
-        return [DataFile(paths[0], format_of(paths[0]))]
+        return [DataFile(paths[0], format_of(paths[0]), is_given=True)]
     declared = declared_files(paths, base, is_whole=base == user_path(name))
     files = [DataFile(path, format_of(path), split) for path, split in declared.items()]
     if field == "text" and _is_text_with_settings(files):
-        files = [file._replace(format=Format.TEXT) for file in files]
-    data = [file for file in files if not describes_data(file.path)]
-    are_records = any(file.format is not Format.TEXT for file in data)
+        files = [f._replace(format=Format.TEXT, is_known=f.format is Format.CSV) for f in files]
+    are_records = any(f.format is not Format.TEXT and not describes_data(f.path) for f in files)
+    # Among text files, one that lies deeper is a document, whatever its name.
+    top = min((len(path.parts) for path in paths), default=0)
+    data = [
+        file
+        for file in files
+        if not (describes_data(file.path) and (are_records or _is_on_top(file.path, base, top)))
+    ]
     named = splits_by_name([file.path for file in data], are_records, is_listing=True)
     data = [file._replace(split=file.split or n) for file, n in zip(data, named, strict=True)]
     splits = {file.split for file in data}
@@ -125,29 +145,48 @@ def _files_named(name: str, field: str) -> list[DataFile]:
     return data
 
 
+def _is_on_top(path: Path, base: Path, top: int) -> bool:
+    return len(path.parts) == top and not split_named(str(path.parent.relative_to(base)))
+
+
 def _is_text_with_settings(files: list[DataFile]) -> bool:
-    """As source code is, which has a few .json files that are no records."""
+    """As source code is, which has a few small tables, and .json files that are no records."""
     texts = [file.path for file in files if file.format is Format.TEXT]
-    others = [file.path for file in files if file.format is not Format.TEXT]
+    tables = [file.path for file in files if file.format is Format.CSV]
+    others = [file.path for file in files if file.format not in (Format.TEXT, Format.CSV)]
     return (
-        len(others) < len(texts)
+        len(others) + len(tables) < len(texts)
         and not all(map(describes_data, texts))
+        and (not tables or _size_of(tables) < _size_of(filter(is_code, texts)))
+        and not any(split_named(path.name) is Split.TRAIN for path in tables)
         and all(path.suffix.lower() == ".json" for path in others)
         and not any(_LIKE_RECORDS.search(next(read_blocks(path), "")) for path in others)
     )
+
+
+def _size_of(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths if path.is_file())
 
 
 def _check_one_kind(name: str, files: list[DataFile]) -> None:
     texts = [file.path for file in files if file.format is Format.TEXT]
     records = [file.path for file in files if file.format is not Format.TEXT]
     if texts and records:
-        odd = records[0]
-        ending = odd.name[odd.name.lower().rindex(plain_name(odd).suffix) :]
-        pattern = Path(os.path.commonpath([*texts, *records]), "**", f"*{ending}")
-        raise InputError(
-            f"--data {name} has both records ({odd}) and text ({texts[0]}); choose with a pattern "
-            f"in quotes, such as --data '{pattern}', and repeat --data for both"
+        folder = Path(os.path.commonpath([*texts, *records]), "**")
+        choices = (
+            f"--data '{folder}/*{ending}' for the {kind}"
+            for kind, paths in (("records", records), ("text", texts))
+            for ending, _ in Counter(map(_ending_of, paths)).most_common(1)
+            if ending
         )
+        raise InputError(
+            f"--data {name} has both records ({records[0]}) and text ({texts[0]}); choose with a "
+            f"pattern in quotes, such as {' or '.join(choices)}, and repeat --data for both"
+        )
+
+
+def _ending_of(path: Path) -> str:
+    return path.name[path.name.lower().rindex(plain_name(path).suffix) :]
 
 
 def _check_all_in_splits(name: str, strays: list[DataFile]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from pathlib import PurePath
 
 PACKINGS = {
@@ -28,12 +29,19 @@ _FORMATS = {
     **dict.fromkeys([".parquet", ".pq"], Format.PARQUET),
     **dict.fromkeys([".arrow", ".feather"], Format.ARROW),
 }
+_CODE = re.compile(
+    r"\.(pyi?|pyx|ipynb|[ch](c|h|pp|xx)?|cuh?|rs|go|java|kt|scala|swift|[jt]sx?|rb|php|lua|r|sh)"
+)
 
 
 def plain_name(path: PurePath) -> PurePath:
     """In lower case, and without the ending of a packed file."""
     name = PurePath(path.name.lower())
     return name.with_suffix("") if name.suffix in PACKINGS else name
+
+
+def is_code(path: PurePath) -> bool:
+    return bool(_CODE.fullmatch(path.suffix.lower()))
 
 
 def format_of(path: PurePath) -> Format:

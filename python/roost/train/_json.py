@@ -1,4 +1,4 @@
-"""Reads JSON records as a stream: one after another, as in JSON Lines, or in an array."""
+"""Reads JSON records as a stream: one on each line, or in an array, or indented."""
 
 from __future__ import annotations
 
@@ -9,84 +9,112 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from roost._launch.options import InputError
-from roost.train._fields import LONGEST_RECORD, TOO_LONG, index_of
-
-# Objects become tuples of pairs, so that a key that comes twice is seen. Only texts are of use.
-_decode = json.JSONDecoder(object_pairs_hook=tuple, parse_int=float, strict=False).raw_decode
-_KINDS = {tuple: "an object", list: "a list", float: "a number", bool: "true or false"}
-# Files that were joined each bring their own byte-order mark.
-_NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
+from roost._launch.options import InputError, require
+from roost.train._fields import LONGEST_RECORD, TOO_LONG, index_of, lines_of
+from roost.train._sources import first_line
 
 
-def json_texts(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
-    text, start, line = "", 0, 1  # The next record is at text[start], and text[0] is on that line.
-    is_in_array = has_strings = False
+class _Object:
+    """Unlike a dict, it shows a key that comes twice."""
+
+    def __init__(self, pairs: Iterable[tuple[str, Any]] = ()) -> None:
+        self.pairs = list(pairs)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.pairs.append((key, value))
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_Object, parse_int=float, strict=False).decode
+_KINDS = {_Object: "an object", list: "a list", bool: "true or false"}
+_NOT_LINES = re.compile(r"\s*(?:(\[)|\{\s*\n)")
+# ijson would put another character in its place.
+_HALF_PAIR = re.compile(r"[^\\](\\\\)*\\ud[89ab]..([^\\]|\\[^u]|\\u[^d]|\\ud[^c-f])", re.IGNORECASE)
+
+
+def json_texts(blocks: Iterator[str], path: Path, field: str, may_be_bare: bool) -> Iterator[str]:
+    """With `may_be_bare`, a string is a record too."""
+    first = next(blocks, "")
+    whole, number = itertools.chain([first], blocks), 1
+    layout = _NOT_LINES.match(first)
     try:
-        for block in itertools.chain(blocks, [""]):
-            line += text.count("\n", 0, start)
-            text, start = text[start:] + block, 0
-            while found := _NEXT_VALUE.search(text, start):
-                start = found.start()
-                # A second array of strings would be a table's row.
-                if found[0] == ("]" if is_in_array else None if has_strings else "["):
-                    is_in_array, start = not is_in_array, start + 1
-                elif (decoded := _record_at(text, start, is_whole=not block)) is None:
-                    break
-                else:
-                    has_strings |= found[0] == '"'
-                    yield _text_of(decoded[0], field)
-                    start = decoded[1]
-            else:
-                start = len(text)
-        if is_in_array:
-            raise ValueError("ends within an array; the file is cut short")
+        for record in _values(whole, bool(layout[1])) if layout else map(_value, lines_of(whole)):
+            if type(record) is str and not may_be_bare:
+                raise ValueError(
+                    "is a string and no object, as in a list of labels; move the file away, or to "
+                    "train on it, give it a --data of its own"
+                )
+            if record is not None or layout:
+                yield _text_of(record, field)
+            number += 1
     except ValueError as error:
-        line += text.count("\n", 0, start)
-        raise InputError(f"{path}, line {line}, {error}") from None
+        raise InputError(f"{path}, {'record' if layout else 'line'} {number}, {error}") from None
 
 
-def _record_at(text: str, start: int, is_whole: bool) -> tuple[Any, int] | None:
-    """With its end. None if more of the file may complete it."""
-    if text[start] == "[":
-        raise ValueError("has a list where a record should be; save each record as an object")
-    if text[start] not in '{"':
-        raise ValueError(
-            f"is no JSON object, but {text[start : start + 20]!r}; remove that, or if the file is "
-            "plain text, end its name in .txt"
-        )
+def _value(line: str) -> Any:
+    """None for a blank line. Unlike ijson, this takes the NaN that Python writes."""
+    if not (line := line.strip()):
+        return None
+    if len(line) > LONGEST_RECORD:
+        raise ValueError(TOO_LONG)
+    if line[0] not in '{["':
+        raise ValueError("is no JSON object; remove it, or end a plain text's name in .txt")
     try:
-        record, end = _decode(text, start)
+        return _decode(line)
     except RecursionError:
         raise ValueError("is nested too deeply") from None
     except json.JSONDecodeError as error:
-        if not is_whole and len(text) - start <= LONGEST_RECORD:
-            return None
-        end = len(text) if error.msg.startswith("Unterminated") else error.pos
-        if end - start <= LONGEST_RECORD:
-            rest = text[error.pos : error.pos + 20]
-            place = repr(rest) if rest else "the end of the file"
-            raise ValueError(f"is not JSON: {error.msg.removesuffix(' at')} at {place}") from None
-    if end - start > LONGEST_RECORD:
-        raise ValueError(TOO_LONG)
-    return record, end
+        problem = error.msg.removesuffix(" at")
+        raise ValueError(f"is not JSON: {problem} at column {error.colno}") from None
+
+
+def _values(blocks: Iterable[str], is_array: bool) -> Iterator[Any]:
+    require("ijson")
+    import ijson
+
+    unfinished = 0  # Characters since the last record.
+
+    def checked() -> Iterator[bytes]:
+        nonlocal unfinished
+        before = ""
+        for block in blocks:
+            if unfinished > LONGEST_RECORD:
+                raise ValueError(TOO_LONG)
+            if _HALF_PAIR.search(before + block):
+                raise ValueError("or a later one, has half of a surrogate pair; mend or remove it")
+            before, unfinished = block[-64:], unfinished + len(block)
+            yield block.encode()
+
+    prefix = "item" if is_array else ""
+    try:
+        for value in ijson.items(
+            ijson.from_iter(checked()), prefix, map_type=_Object, multiple_values=not is_array
+        ):
+            unfinished = 0
+            yield value
+    except (ijson.JSONError, UnicodeError) as error:
+        raise ValueError(
+            f"is cut short or not strict JSON, which has no NaN ({first_line(error)}); mend it, or "
+            "save one object on each line"
+        ) from None
 
 
 def _text_of(record: Any, field: str) -> str:
     text = record
-    if type(record) is tuple and len(record) == 1 and record[0][0] == field:  # The usual case.
-        text = record[0][1]
-    elif type(record) is tuple:
+    if type(record) is _Object:
+        pairs = record.pairs
         try:
-            text = record[index_of(field, [key for key, _ in record], "key")][1]
+            text = pairs[index_of(field, [key for key, _ in pairs], "key")][1]
         except ValueError as error:
-            lists = [key for key, v in record if type(v) is list and v and type(v[0]) is tuple]
+            lists = [key for key, v in pairs if type(v) is list and v and type(v[0]) is _Object]
             hint = f", or if {lists[0]!r} has the records, save that array alone" if lists else ""
             raise ValueError(f"{error}{hint}") from None
+    elif type(record) is not str and record is not None:
+        raise ValueError("is no JSON object; save each record as one")
     if type(text) is not str:
         if text is None:
             return ""
-        raise ValueError(f"has {_KINDS[type(text)]} in {field!r}, not a text; see --text-field")
+        kind = _KINDS.get(type(text), "a number")
+        raise ValueError(f"has {kind} in {field!r}, not a text; see --text-field")
     if not text.isascii():
         try:
             text.encode()

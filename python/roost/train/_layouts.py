@@ -21,9 +21,10 @@ Declared = dict[Path, Split | None]
 """The files that are data. None leaves a file's split to its name."""
 
 _LEVELS_ABOVE = 2  # As from DATASET/data/en to the README.
+_TITLES = "README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|AUTHORS|DATASHEET|CHECKSUMS?"
+# LICENSE-MIT is one, but license-mit.txt and NOTICE_1.txt may be documents.
 _DOCUMENTATION = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog|authors|datasheet|checksums?|md5sums?"
-    r"|sha\d+sums?)([-_.].*)?|_(common_)?metadata"
+    rf"(?i:{_TITLES}|(md|sha)\d+sums?)(\.\w+)?|({_TITLES})[-_.]\D*|_(common_)?metadata"
 )
 _METADATA = {"config.json", "dataset_dict.json", "dataset_info.json", "dataset_infos.json"}
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---", re.DOTALL)
@@ -32,7 +33,7 @@ _CARD_KEY = re.compile(r"^(configs|dataset_info|pretty_name|(size|task)_categori
 
 def describes_data(path: Path) -> bool:
     if format_of(path) is Format.TEXT:
-        return bool(_DOCUMENTATION.fullmatch(path.name.lower()))
+        return bool(_DOCUMENTATION.fullmatch(path.name))
     return path.name in _METADATA
 
 
@@ -79,7 +80,7 @@ def _declared_in(folder: Path, files: dict[str, Path], is_all: bool) -> Declared
         return {path: splits[part] for path, part in parts if part in splits}
     if not (header := _card_header(folder / "README.md")):
         return None
-    files = {name: path for name, path in files.items() if not describes_data(path)}
+    files = {name: path for name, path in files.items() if "/" in name or not describes_data(path)}
     if not re.search("^configs:", header, re.MULTILINE):
         return dict.fromkeys(files.values())
     return _of_configs(folder / "README.md", header, files, is_all)
