@@ -6,6 +6,7 @@ since the template has made it. So the script's code is searched for a Replica o
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import io
 import re
@@ -97,8 +98,8 @@ def _names_in_program(preloaded: set[str]) -> Iterator[set[str]]:
             with io.open_code(str(file.absolute())) as kept:  # As the job's snapshot has it.
                 source = kept.read()
             if clue in source or not is_library:
-                yield (names := _names_in(compile(source, file, "exec", dont_inherit=True)))
-                files += () if is_library else _local_modules(names, file.parent)
+                yield _names_in(compile(source, file, "exec", dont_inherit=True))
+                files += () if is_library else _local_modules(ast.parse(source), file.parent)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -108,10 +109,24 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(texts, *inner)
 
 
-def _local_modules(names: set[str], folder: Path) -> Iterator[Path]:
-    for name in names:
-        for root in {folder, Path(sys.path[0])}:
-            path = root.joinpath(*name.split("."))
-            yield from (path.with_suffix(".py"), path / "__init__.py")
-            if path.is_dir():  # For `from package import module`.
-                yield from (path / f"{each}.py" for each in names)
+def _local_modules(tree: ast.AST, folder: Path) -> Iterator[Path]:
+    """The files that its imports may load, with the packages on the way."""
+    for name in _imports_in(tree):
+        level = len(name) - len(name.lstrip("."))
+        for path in [folder, *folder.parents][level - 1 : level] or {folder, Path(sys.path[0])}:
+            yield from [path / "__init__.py"] if level else []
+            for part in filter(None, name.split(".")):
+                yield from (path / f"{part}.py", (path := path / part) / "__init__.py")
+
+
+def _imports_in(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names):
+                yield from (each.name for each in names)
+            case ast.ImportFrom(module, names, level):
+                package = "." * level + (f"{module}." if module else "")
+                yield from (package + each.name for each in names)
+            case ast.Call(ast.Name(call) | ast.Attribute(_, call), [ast.Constant(str(name)), *_]):
+                if call in ("import_module", "__import__"):
+                    yield name
