@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from roost._launch.import_hook import ImportHook
 from roost._launch.snapshot import Snapshot, sources_under
 from support import Command, Job, wait_for
 
@@ -117,6 +118,45 @@ def test_a_restart_runs_the_old_code_and_a_resume_the_new(tmp_path):
     files.append(project / "generated.py")
     assert set(changed["files"]) == {os.path.relpath(f, project) for f in files if f.exists()}
     assert "code that has changed: ../elsewhere/added.py" in job.stdout
+
+
+HOOKED = """
+import os, pathlib, subprocess, sys
+from roost._launch.import_hook import ImportHook
+from roost._launch.snapshot import Snapshot
+hooks = [ImportHook(Snapshot.take(None), pathlib.Path("added").absolute(), None) for _ in "ab"]
+hooks[0].install()
+"""
+GENERATING = """
+import used
+subprocess.run("echo WORD = 2 > named.py", shell=True)
+os.system("sh generate")
+import named, marked
+assert named.WORD == marked.WORD == 2
+assert hooks[1].changed_source(named.__file__) is None
+assert hooks[1].changed_source(used.__file__) == b"WORD = 1"
+import doubtful
+"""
+
+
+def test_what_a_program_regenerates_is_read_as_it_is_or_refused(tmp_path):
+    for name in ("named", "marked", "doubtful", "used"):
+        write(tmp_path / f"{name}.py", "WORD = 1")
+    lines = "echo WORD = 2 | tee doubtful.py used.py; (echo '# Generated'; cat used.py) > marked.py"
+    write(tmp_path / "generate", lines)
+    with Command(tmp_path, "-c", HOOKED + GENERATING) as command:
+        assert "doubtful.py has changed since the job began" in command.finish(1).stderr
+
+
+def test_each_late_import_is_stored_once_and_the_first_trainer_decides(tmp_path):
+    snapshot, added = Snapshot(tmp_path, tmp_path, {}, 0), tmp_path / "added"
+    first, second = (ImportHook(snapshot, added, None) for _ in range(2))
+    for number in range(20):
+        path = write(tmp_path / f"late{number}.py", text := f"# {os.urandom(1000).hex()}")
+        assert first.changed_source(str(path)) is None
+        assert second.changed_source(str(write(path, "edited"))) == text.encode()
+        first, second = second, first
+    assert sum(file.stat().st_size for file in added.rglob("*") if file.is_file()) < 20 * 2000
 
 
 # Hides two folders from a command.

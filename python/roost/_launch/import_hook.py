@@ -11,6 +11,7 @@ import multiprocessing.spawn
 import os
 import re
 import sys
+import tempfile
 import time
 import zlib
 from collections.abc import Mapping
@@ -20,19 +21,30 @@ from types import ModuleType
 from typing import Any
 
 from roost import _core
+from roost._launch.generators import is_named_in, says_it_is_generated, watch_programs
 from roost._launch.snapshot import Snapshot, is_library, normal, sources_under
 from roost._printable import printable
 
 Additions = dict[str, bytes | None]
 """Like a snapshot's sources. None marks a file that the job writes, or a searched folder."""
 
+_DOUBT = "?"  # After a name: the script's program may have changed the file, or the user.
 
-def load_additions(folder: Path) -> tuple[int, Additions]:
-    """The code that trainers have met outside the snapshot, and the version of that."""
-    with contextlib.suppress(_core.RoostError, EOFError, ValueError):
-        version, content = _core.FolderRegister(bytes(folder)).load()
-        return version, marshal.loads(content)
-    return 0, {}
+
+def load_additions(folder: Path, count: int = 0) -> tuple[int, Additions]:
+    """The code that trainers have met outside the snapshot, from that entry on, and their count."""
+    found: Additions = {}
+    with contextlib.suppress(OSError):
+        while True:
+            with contextlib.suppress(EOFError, ValueError):  # A power cut has emptied it.
+                _merge(found, marshal.loads((folder / str(count) / "entry").read_bytes()))
+            count += 1
+    return count, found
+
+
+def _merge(known: Additions, new: Mapping[str, bytes | None]) -> None:
+    """Whoever is first decides a source."""
+    known |= {name: packed for name, packed in new.items() if packed is None or name not in known}
 
 
 class ImportHook:
@@ -47,7 +59,10 @@ class ImportHook:
         self._folders: set[str] = set()
         self._entries = {*sys.path, f"{copy or ''}{snapshot.home}"}  # Those that need no search.
         self._began = time.time()
-        self._learn({**snapshot.sources, **load_additions(additions)[1]})
+        self._imported: set[str] = set()
+        self._entries_read = 0
+        self._learn(snapshot.sources)
+        self._catch_up()
 
     def install(self) -> None:
         """The loader itself is changed, since editable installs and importlib bypass finders."""
@@ -77,6 +92,7 @@ class ImportHook:
         for entry in [each for each in sys.path_importer_cache if not is_library(str(each))]:
             del sys.path_importer_cache[entry]
         sys.addaudithook(audit)
+        watch_programs(self._kept_files, self._notice_change)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _install, (self._snapshot, self._additions, self._copy)
@@ -91,13 +107,22 @@ class ImportHook:
         if name not in self._sources and present is not None and name.endswith(".py"):
             self._add({name: zlib.compress(present)})
         if (source := self._source(name)) not in (None, present):
-            self._learn(load_additions(self._additions)[1])  # Another rank may have written it.
+            self._catch_up()  # Another rank may have written it.
         if (source := self._source(name)) is None:
             return None
         with contextlib.suppress(SyntaxError, ValueError):  # The compiler will say so.
             lines = io.StringIO(importlib.util.decode_source(source)).readlines()
             linecache.cache[path] = len(source), None, lines, path  # Without a time, it stays.
+        self._imported.add(name)
         if source != present and present is not None:
+            # A generator may also be a native library, or run in the background.
+            is_fresh = says_it_is_generated(present) and Path(path).stat().st_ctime > self._began
+            if is_fresh or name + _DOUBT in self._sources:
+                raise _core.RoostError(
+                    f"{path} has changed since the job began, by an edit or by a program that the "
+                    "script runs. After an edit, run the same command again. Generate a module "
+                    "before the job, or wait for a command that writes `# Generated` as its header"
+                )
             _tell(f"{path} is not as it was when the job began, which runs it as it was")
         return None if source == present else source
 
@@ -115,7 +140,7 @@ class ImportHook:
         with contextlib.suppress(OSError):
             if not self._snapshot.taken < Path(path).stat().st_mtime < self._began:
                 return False
-        self._learn(load_additions(self._additions)[1])
+        self._catch_up()
         imports = re.compile(rb"(?m)^\s*(from|import) .*\b%b\b" % re.escape(module.encode()))
         sources = map(zlib.decompress, self._snapshot.sources.values())
         if is_new := name not in self._sources and any(map(imports.search, sources)):
@@ -136,11 +161,28 @@ class ImportHook:
     def _notice_write(self, path: str) -> None:
         """A module that the job generates is its output, and is read as it is."""
         if path.endswith(".py"):
-            self._learn(load_additions(self._additions)[1])
+            self._catch_up()
             name = self._name_of(path)
             if self._sources.get(name) is not None or str(Path(name).parent) in self._folders:
                 self._add({name: None})
             self._sources[name] = None
+
+    def _kept_files(self) -> list[str]:
+        copied = self._snapshot.sources if self._copy else ()
+        names = [name for name, packed in self._sources.copy().items() if packed is not None]
+        return [f"{self._copy}{name}" if name in copied else name for name in names]
+
+    def _notice_change(self, path: str, command: str) -> None:
+        """While a program ran. The user may have edited the file in that time."""
+        with contextlib.suppress(OSError):
+            name, present = self._name_of(path), Path(path).read_bytes()
+            if self._source(name) in (None, present):
+                return
+            is_named, is_unused = is_named_in(command, path), name not in self._imported
+            if (is_named and is_unused) or says_it_is_generated(present):
+                self._add({name: None})
+            elif is_named or is_unused:
+                self._add({name + _DOUBT: None})
 
     def _name_of(self, path: str) -> str:
         name = normal(path)
@@ -155,21 +197,33 @@ class ImportHook:
         return None if (packed := self._sources.get(name)) is None else zlib.decompress(packed)
 
     def _add(self, new: Mapping[str, bytes | None]) -> None:
-        """Whoever is first decides a source. A full folder must not stop the job."""
-        written = {name: None for name, packed in new.items() if packed is None}
-        register, before = _core.FolderRegister(bytes(self._additions)), -1
-        with contextlib.suppress(OSError, _core.RoostError):
+        """As the next entry, since a rename fails if that exists. A full folder stops no job."""
+        self._catch_up()
+        with contextlib.suppress(OSError):
             self._additions.mkdir(0o700, exist_ok=True)
-            while (stored := load_additions(self._additions))[0] > before:
-                before, new = stored[0], {**new, **stored[1], **written}
-                if new == stored[1] or register.compare_and_swap(before, marshal.dumps(new)):
+            while new := {
+                name: packed
+                for name, packed in new.items()
+                if name not in self._sources or (packed is None and self._sources[name] is not None)
+            }:
+                number = self._entries_read
+                with tempfile.TemporaryDirectory(dir=self._additions) as draft:
+                    Path(draft, "entry").write_bytes(marshal.dumps(new))
+                    with contextlib.suppress(OSError):
+                        Path(draft).rename(self._additions / str(number))
+                self._catch_up()
+                if self._entries_read == number:
                     break
         self._learn(new)
 
+    def _catch_up(self) -> None:
+        count, new = load_additions(self._additions, self._entries_read)
+        self._learn(new)
+        self._entries_read = count
+
     def _learn(self, sources: Mapping[str, bytes | None]) -> None:
+        _merge(self._sources, sources)
         for name, packed in sources.items():
-            if self._sources.get(name, b"") is not None:
-                self._sources[name] = packed
             while packed is not None and (name := name.rpartition("/")[0]) not in self._folders:
                 self._folders.add(name)
 
