@@ -1,6 +1,7 @@
 """The folder of a host's mirror goes away, however its process ends."""
 
 import itertools
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -52,9 +53,11 @@ def test_what_a_program_saved_outlasts_its_mirror(tmp_path):
     mirror.model.mkdir()
     for folder in (mirror.model, copy / tmp_path.relative_to("/")):
         (folder / "weights").touch()
+    shutil.copy2(copied := copy / script.relative_to("/"), copied.with_name("backup.py"))
     scratch.remove()
     [kept] = tmp_path.glob("roost-*")
-    assert [path.name for path in kept.rglob("*") if path.is_file()] == ["weights", "weights"]
+    names = sorted(path.name for path in kept.rglob("*") if path.is_file())
+    assert names == ["backup.py", "weights", "weights"]
 
 
 def test_a_sweep_spares_the_mirror_of_another_host(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import heapq
 import importlib.metadata
 import json
@@ -29,7 +30,7 @@ _LIBRARIES = (
     *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "platstdlib", "scripts")),
     f"{Path(__file__).parents[1]}/",
 )
-_TIME_OF_COPIES = 400_000_002  # Tells them from what a script has saved among them.
+_MANIFEST = ".copied.json"  # Tells the copies from what a script has saved among them.
 
 
 @dataclass(frozen=True)
@@ -58,22 +59,32 @@ class Snapshot:
     def copy_to(self, folder: Path) -> None:
         """Under their whole paths, so that those relative to `__file__` lead to the same files."""
         (folder / self.home.relative_to("/")).mkdir(parents=True, exist_ok=True)
+        digests = {name: _digest(zlib.decompress(each)) for name, each in self.sources.items()}
+        (folder / _MANIFEST).write_text(json.dumps(digests))
         for name, packed in self.sources.items():
             (copy := folder / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
             copy.touch(0o600)
             copy.write_bytes(zlib.decompress(packed))
-            os.utime(copy, (_TIME_OF_COPIES, _TIME_OF_COPIES))
 
 
-def remove_copies(folder: Path) -> None:
-    """Leaves all that `copy_to` did not write, and all that has been changed since."""
-    for place, _, names in os.walk(folder, topdown=False):
-        for path in (Path(place, name) for name in names):
-            with contextlib.suppress(OSError):
-                if path.lstat().st_mtime == _TIME_OF_COPIES or path.parent.name == "__pycache__":
-                    path.unlink()
+def remove_copies(parent: Path) -> None:
+    """Of the folders in it. It leaves all that `copy_to` did not write, or that has changed."""
+    for manifest in parent.glob(f"*/{_MANIFEST}"):
+        with contextlib.suppress(OSError, ValueError):
+            for name, digest in json.loads(manifest.read_text()).items():
+                with contextlib.suppress(OSError):
+                    if _digest((copy := manifest.parent / name.lstrip("/")).read_bytes()) == digest:
+                        copy.unlink()
+            manifest.unlink()
+    for place, _, names in os.walk(parent, topdown=False):
         with contextlib.suppress(OSError):
+            for name in names if Path(place).name == "__pycache__" else ():
+                Path(place, name).unlink()
             Path(place).rmdir()
+
+
+def _digest(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()
 
 
 def normal(path: str | Path) -> str:
