@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import json
 import os
 import resource
@@ -18,7 +19,7 @@ from roost._launch.options import InputError, user_path
 from roost._launch.probe import probe
 from roost._launch.run_folder import RunFolder, checkpoint_path
 from roost.cli import main
-from support import Command, wait_for
+from support import Command, Job, wait_for
 
 # Its locks reach no other process, as they reach no other machine on some file systems.
 HOLDER = """
@@ -100,6 +101,44 @@ def test_a_holder_elsewhere_counts_while_it_renews_and_stops_once_replaced(
                 log.close()
             first.process.send_signal(signal.SIGCONT)
             assert "another job has taken over" in first.finish(1).stderr
+
+
+def test_a_job_of_a_release_without_leases_keeps_others_out(tmp_path):
+    with (folder := folder_with(tmp_path)).events.open("ab") as log:
+        fcntl.flock(log, fcntl.LOCK_EX)
+        with pytest.raises(InputError, match="another job is running"):
+            folder.earlier_run({})
+
+
+FENCED = """
+import os, pathlib, time, torch, roost.ft
+model = torch.nn.Linear(1, 1)
+try:
+    for step in roost.ft.Replica(model, shares=1).steps(8):
+        for share in step.shares():
+            share.backward(model.weight.sum())
+        while step.number == 3 and not os.path.exists("taken"):
+            time.sleep(0.01)
+except Exception as error:
+    pathlib.Path("draft").write_text(str(error))
+    os.rename("draft", "refusal")
+"""
+
+
+def test_the_trainers_of_a_suspended_controller_leave_its_successor_alone(tmp_path):
+    (tmp_path / "train.py").write_text(FENCED)
+    with Job(tmp_path, "run", "--replicas", 1, "--checkpoint-every", 2, "train.py") as job:
+        job.wait_for(lambda: job.events("checkpoint"), "a checkpoint")
+        job.process.send_signal(signal.SIGSTOP)
+        shutil.rmtree(job.out / ".lease")  # As if it had run out, and its lock did not reach here.
+        folder = RunFolder(str(job.out))
+        with contextlib.closing(folder.claim(folder.earlier_run({}))):
+            before = set(folder.checkpoints.iterdir())
+            (tmp_path / "taken").touch()
+            wait_for((tmp_path / "refusal").exists, "the trainer stopped")
+            assert "another job has taken over" in (tmp_path / "refusal").read_text()
+            assert set(folder.checkpoints.iterdir()) == before
+            job.process.send_signal(signal.SIGCONT)
 
 
 def test_the_processes_of_one_owner_share_a_lease(tmp_path):

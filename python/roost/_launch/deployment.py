@@ -70,8 +70,6 @@ class Deployment:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._mark = plan.folder.work / f"mark-{_core.random_id():016x}"
-        self._mark.touch()
         settings = plan.settings
         self.placement = Placement(settings.replicas_per_host, settings.hosts_per_replica)
         self.outposts: dict[str, Outpost] = {}
@@ -104,7 +102,7 @@ class Deployment:
     def add_host(self, host: Host, coming: Iterable[Host] = ()) -> None:
         ip = _ip_of(host, [*self.outposts, *(each.address for each in coming)])
         outpost = self.outposts[host.address] = Outpost(host)
-        outpost.steward = self._post("host", outpost, HostActor, ip, self._mark).child
+        outpost.steward = self._post("host", outpost, HostActor, ip).child
         for stray in self._strays.pop(host.address, ()):
             stray.stop()
 

@@ -17,8 +17,15 @@ from roost import _core
 from roost._launch.events import Checkpointed, CheckpointTrouble
 from roost._launch.fingerprints import sampled_digest
 from roost._launch.journal import Entry
+from roost._launch.lease import LeaseTaken
 from roost._launch.plan import Plan
-from roost._launch.run_folder import RunFolder, checkpoint_path, checkpoint_steps, flush
+from roost._launch.run_folder import (
+    RunFolder,
+    check_mark,
+    checkpoint_path,
+    checkpoint_steps,
+    flush,
+)
 from roost._launch.stewards import JobMember
 from roost.actor import ActorError, Future, SupervisionError, endpoint
 
@@ -26,7 +33,7 @@ if TYPE_CHECKING:
     from roost._launch.host_actor import HostActor
     from roost._launch.job_actor import JobActor
 
-COPY_ERRORS = (OSError, ActorError, SupervisionError)
+COPY_ERRORS = (OSError, ActorError, SupervisionError, LeaseTaken)
 
 _BLOCK_BYTES = 4 << 20
 _BLOCKS_IN_FLIGHT = 3
@@ -34,7 +41,7 @@ _ANSWER_SECONDS = 300
 _MAX_OFFERS = 256  # Their takers may have died.
 
 uncopied: dict[Path, str] = {}
-"""In the controller: why each result that a mirror has is not in the run folder."""
+"""In the controller: why the results in each of these mirrors are not in the run folder."""
 
 
 def _files_at(path: Path, deep: bool) -> dict[str, Path]:
@@ -178,7 +185,7 @@ class Courier(JobMember):
 
     def __init__(self, plan: Plan, job: JobActor) -> None:
         self._folder, self._keep = plan.folder, plan.settings.keep_checkpoints
-        self._job = job
+        self._job, self._mark = job, plan.directions.mark
 
     @endpoint
     def bring(self, entry: Entry, host: FileServer, mirror: RunFolder) -> None:
@@ -194,28 +201,32 @@ class Courier(JobMember):
     @endpoint
     def conclude(self, mirrors: Sequence[tuple[HostActor, RunFolder]]) -> None:
         """Returns after all that was to be brought, and what the hosts have saved."""
+        for _, mirror in mirrors:
+            uncopied[mirror.root] = f"a host has not handed over what was saved in {mirror.root}"
         for host, mirror in mirrors:
-            with contextlib.suppress(SupervisionError, TimeoutError):
+            try:
                 for path in host.list_saved.call_one().get(_ANSWER_SECONDS):
                     self._bring_saved(host, path, self._folder.root / path.relative_to(mirror.root))
+            except COPY_ERRORS as error:
+                uncopied[mirror.root] += f", and keeps it in roost-saved-* ({error})"
+            else:
+                del uncopied[mirror.root]
 
     def _bring_saved(self, host: HostActor, path: Path, target: Path) -> None:
-        uncopied[target] = f"{target.name} was still being copied from its host"
-        try:
-            if not target.exists():  # Another host may have saved the model too.
-                fetch(host, path, target, self._folder.work)
-        except COPY_ERRORS as error:
-            uncopied[target] = f"{target.name} stays on its host, in roost-saved-*, after {error}"
-        else:
-            del uncopied[target]
+        if not target.exists():  # Another host may have saved the model too.
+            fetch(host, path, target, self._folder.work)
+        with contextlib.suppress(*COPY_ERRORS):
             host.discard_saved.call_one(path).get(_ANSWER_SECONDS)
 
     def _bring_checkpoint(self, step: int, host: FileServer, mirror: RunFolder) -> None:
         folder = self._folder.checkpoints
         fresh = self._folder.work / "checkpoint"
+        assert self._mark is not None
+        check_mark(self._mark)
         shutil.rmtree(fresh, ignore_errors=True)
         if not fetch(host, checkpoint_path(mirror.checkpoints, step), fresh, self._folder.work):
             return  # A newer one has taken its place, or the script keeps its own elsewhere.
+        check_mark(self._mark)
         self._discard(checkpoint_path(folder, step))  # It is damaged, or this very one.
         fresh.rename(checkpoint_path(folder, step))
         flush(folder)

@@ -28,14 +28,11 @@ _WARM_UP_SECONDS = 600
 
 
 class HostActor(Steward, FileServer):
-    def __init__(
-        self, name: str, plan: Plan, headquarters: Headquarters, reached_at: str, mark: Path
-    ) -> None:
-        """`mark` is a file that only the run folder has."""
+    def __init__(self, name: str, plan: Plan, headquarters: Headquarters, reached_at: str) -> None:
         Steward.__init__(self, name, plan, headquarters)
         FileServer.__init__(self)
         configure(cleanup_timeout=f"{TIDYING_SECONDS}s")
-        self._reached_at, self._mark = reached_at, mark
+        self._reached_at = reached_at
         self._scratch: Scratch | None = None
         self._has_told_of_notice = False
         self._result: Ready | Unfit | None = None
@@ -117,7 +114,8 @@ class HostActor(Steward, FileServer):
         ip = address_of_interface(interface) if interface else numeric_host(self._reached_at)
         listen = join_address(ip, 0) + ("" if is_own(ip) else "@tcp://*:0")
         folder, copies = plan.folder, {}
-        is_mirror = not os.access(self._mark, os.W_OK)
+        assert plan.directions.mark is not None
+        is_mirror = not os.access(plan.directions.mark, os.W_OK)
         if is_mirror and plan.settings.hosts_per_replica > 1:
             raise ValueError(
                 f"it cannot write to {plan.folder.root}, and a replica on several hosts needs a "

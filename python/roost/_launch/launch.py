@@ -104,6 +104,7 @@ def run_job(
         earlier is not None and earlier.has_trained,
         settings.hash_every,
         rerun,
+        mark := folder.work / f"mark-{new_run_id()}",
     )
     launch = Launch(
         Plan(run_id, settings, program, directions, folder, Path.cwd()), total_steps, results
@@ -119,6 +120,7 @@ def run_job(
         log.write("run_started", format=FORMAT, run_id=run_id, **resolved, **recorded)
         if code_log is not None:
             code_log.record(log)
+        mark.touch()
         prepare()
         if settings.detach:
             save_pickle(folder.launch_file, launch)

@@ -87,6 +87,8 @@ class Directions:
     must_resume: bool = False
     hash_every: int = 100
     rerun: Rerun | None = None
+    mark: Path | None = None
+    """A file that is in the run folder until another job takes that over."""
 
 
 @dataclass(eq=False)

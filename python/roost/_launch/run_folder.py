@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import fcntl
 import json
 import math
 import os
@@ -89,6 +91,11 @@ class RunFolder:
 
     def is_running(self, wait: bool = False) -> bool:
         """Whether it has a controller. To be sure of one on another machine takes a wait."""
+        with contextlib.suppress(OSError), self.events.open("rb") as log:
+            try:  # A controller of a release without leases holds this lock.
+                fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
         return Lease(self.root).is_held(wait)
 
     def earlier_run(self, deciding: Mapping[str, Any]) -> Earlier | None:
@@ -194,6 +201,15 @@ class RunFolder:
 
     def _in_use(self) -> InputError:
         return InputError(f"another job is running in {self.path}; give --out a new folder")
+
+
+def check_mark(mark: Path) -> None:
+    """Before a job's process changes checkpoints. Whoever claims the folder removes the marks."""
+    try:
+        mark.open("rb").close()  # Unlike stat, this asks an NFS server.
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE) and mark.parents[1].is_dir():
+            raise LeaseTaken(f"another job has taken over {mark.parents[1]}") from None
 
 
 def _shown(value: Any) -> str:

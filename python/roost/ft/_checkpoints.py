@@ -21,7 +21,7 @@ from roost._launch.events import Checkpointed, CheckpointTrouble
 from roost._launch.lease import Lease, LeaseTaken
 from roost._launch.membership import Checkpoints, Membership
 from roost._launch.options import user_path
-from roost._launch.run_folder import checkpoint_path, checkpoint_steps, is_run_folder
+from roost._launch.run_folder import check_mark, checkpoint_path, checkpoint_steps, is_run_folder
 from roost.ft import _checkpoint_files as files
 from roost.ft._devices import settled
 from roost.ft._errors import MismatchError, state_lost
@@ -47,8 +47,12 @@ class Checkpointer:
         self._folder = user_path(options.folder).absolute()
         self._run = membership.run_id if membership.supervised else None
         self._source: Path | None = None  # Another run's folder, which is only read.
+        self._claim: Lease | None = None
         launchers = membership.directions.checkpoints
         own = None if launchers is None else Path(launchers.folder).resolve()
+        mark = membership.directions.mark  # A host with a mirror does not see it.
+        self._mark = mark if mark and own == (mark.parents[1] / "checkpoints").resolve() else None
+        self._check_claims()
         if (named := self._folder.resolve()) != own and is_run_folder(named.parent):
             if own is None and self.every:
                 raise ValueError(
@@ -66,7 +70,6 @@ class Checkpointer:
         self._writer: threading.Thread | None = None
         self._copied = threading.Event()
         self._copied.set()
-        self._claim: Lease | None = None
         self._spare = _NO_SPARE
         self._reserved = 0
         if not self.is_in_run_folder:
@@ -115,6 +118,7 @@ class Checkpointer:
     ) -> None:
         """Waits for the one before. The state must stay as it is until settle() has returned."""
         self.finish()
+        self._check_claims()
         draft = files.draft_path(self._folder, step, next(self._draft_ids))
         names, parts = self._state.names_in(snapshot), settled(snapshot.parts())
         self._copied.clear()
@@ -155,6 +159,13 @@ class Checkpointer:
 
     def is_of_another_run(self, path: Path) -> bool:
         return path.parent == self._source
+
+    def _check_claims(self) -> None:
+        """Trainers go on while their controller is suspended, and its lease runs out."""
+        if self._mark is not None:
+            check_mark(self._mark)
+        if self._claim is not None:
+            self._claim.check()
 
     def _is_ours(self, path: Path) -> bool:
         """Runs may follow each other in a folder that a script names."""
@@ -223,8 +234,7 @@ class Checkpointer:
                 "settings": self._settings,
             }
             files.write_rank(draft, session.rank, facts, snapshot.head, tensors)
-            if self._claim is not None:
-                self._claim.check()
+            self._check_claims()
             if files.publish_if_whole(draft, step, session.ranks):
                 files.prune(self._folder, self._keep, step, self._is_ours)
                 report(Checkpointed(step, on_leaving))
