@@ -176,15 +176,58 @@ def test_finalizers_run_and_nothing_buffered_is_lost(tmp_path, code, status):
     with Command(tmp_path, "-c", f"{PROGRAM}{WRITERS}{patient}\n{code}") as command:
         assert command.process.wait(PATIENCE) == status, command.stderr
         assert "atexit ran" in command.stdout or "os._exit" in code
+    # A main thread that runs on could still use the logs, so only their files are closed.
+    text = b"begun" if code.startswith("writer") else b"begun and ended"
     for name in ("attribute", "global"):
-        assert gzip.decompress((tmp_path / f"{name}.gz").read_bytes()) == b"begun and ended"
+        assert gzip.decompress((tmp_path / f"{name}.gz").read_bytes()) == text
     assert [(tmp_path / name).read_text() for name in ("plain", "native")] == ["plain", "native"]
     assert zipfile.is_zipfile(tmp_path / "zip")
 
 
+THREADS = """
+class Buffer:
+    def __init__(self, name):
+        self.name = name
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return 0
+
+    def __del__(self):
+        open(f"freed-{self.name}", "w").close()
+
+def touch():
+    return sys.named
+
+def prefetch(local, has_begun):
+    for _ in Buffer("temporary"):
+        has_begun.set()
+        time.sleep(600)
+        touch()
+
+class Loader(Actor):
+    def __init__(self):
+        sys.named, sys.local, sys.idle = Buffer("named"), Buffer("local"), Buffer("idle")
+        threading.Thread(target=prefetch, args=(sys.local, begun := threading.Event())).start()
+        begun.wait()
+
+procs = this_host().spawn_procs()
+procs.spawn("loader", Loader).initialized.get()
+procs.stop().get()
+"""
+
+
+def test_what_a_daemon_thread_can_reach_is_not_finalized(tmp_path):
+    with Command(tmp_path, "-c", f"{PROGRAM}import time{THREADS}") as command:
+        command.finish()
+    assert [path.name for path in tmp_path.glob("freed-*")] == ["freed-idle"]
+
+
 @pytest.mark.parametrize(
     ("code", "status"),
-    [(SPAWN.format(", True"), 0), ("writer = Writer(True)\n" + IGNORE + FAULT, 1)],
+    [(SPAWN.format(", True"), 0), ("atexit.register(time.sleep, 600)\n" + IGNORE + FAULT, 1)],
     ids=["proc", "controller"],
 )
 def test_a_stuck_finalizer_leaves_no_process_behind(tmp_path, code, status):

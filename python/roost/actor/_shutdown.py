@@ -69,7 +69,8 @@ def exit_after_failure(here: Process, status: int) -> NoReturn:
 
     def wind_down() -> None:
         flush_files()
-        finalize()  # One of the `atexit` functions stops the actors.
+        # One of the `atexit` functions stops the actors. The main thread may run on.
+        finalize(closes_archives=True)
 
     here.failed = True
     _core.fail_at_exit()  # The main thread may end meanwhile. It then waits for this one.
