@@ -35,6 +35,7 @@ from roost.actor._waiting import block
 
 # The main thread gets one interrupt, however many ranks fail at about the same time.
 _QUIET_SECONDS = 5
+_BRIEF_SECONDS = 0.1
 
 
 def unhandled_fault_hook(failure: MeshFailure) -> None:
@@ -152,8 +153,10 @@ class _ProcServer:
             Ends(here, self._core.stop_owned(ROOT_ACTOR, Ending(Fate.STOPPED, reason), grace)),
             grace,
         )
-        flush_files()  # A finalizer of an actor may be stuck.
-        here.await_leaving(grace)
+        here.await_leaving(min(grace, _BRIEF_SECONDS))
+        if here.leaving.intersection(threading.enumerate()):
+            flush_files()  # A finalizer of an actor may be stuck.
+            here.await_leaving(grace)
         release_main_thread()
 
     def _on_alert(self, alert: _core.Failure | _core.Bounce) -> None:
