@@ -200,6 +200,31 @@ def test_a_host_without_the_code_gets_it_and_what_is_saved_there_comes_back(
     assert not list(tmp_path.glob("tmp/roost-mirror-*")) + list(tmp_path.glob("tmp/roost-saved-*"))
 
 
+CONCLUDING = """
+from roost._launch.files import Courier, uncopied
+from roost._launch.run_folder import RunFolder
+from roost.actor import Actor, endpoint, this_proc
+from types import SimpleNamespace as Fields
+
+class Host(Actor):
+    @endpoint
+    def list_saved(self):
+        return []
+
+(host := this_proc().spawn("host", Host)).stop().get()
+settings, directions = Fields(keep_checkpoints=1), Fields(mark=None)
+plan = Fields(folder=RunFolder("run"), settings=settings, directions=directions)
+courier = this_proc().spawn("courier", Courier, plan, None)
+courier.conclude.call_one([(host, RunFolder("mirror"))]).get()
+print(uncopied)
+"""
+
+
+def test_a_host_that_is_gone_at_the_end_is_not_passed_over(tmp_path):
+    with Command(tmp_path, "-c", CONCLUDING) as command:
+        assert f"not handed over what was saved in {tmp_path}/mirror" in command.finish().stdout
+
+
 def test_a_search_finds_code_beside_much_data_and_leaves_out_environments(tmp_path, monkeypatch):
     monkeypatch.setattr("roost._launch.snapshot._MAX_COST", 1000)
     code = {str(write(tmp_path / name, "")) for name in ("a.py", "src/deep/er/still/b.py")}
