@@ -67,6 +67,19 @@ def test_a_lone_replica_that_raises_resumes_from_the_checkpoint_that_it_was_writ
         assert job.wait_for(lambda: job.events("resumed"), "it resumed")[0]["step"] == 5
 
 
+def test_another_replica_writes_the_last_checkpoint_if_its_writer_dies(tmp_path):
+    (tmp_path / "held").touch()
+    with start(tmp_path, 3, "--checkpoint-every", 10**6) as job:
+        job.wait_until_whole(3)
+        job.process.terminate()
+        for _ in range(2):
+            sign, *_ = job.wait_for(lambda: list(tmp_path.glob("writing-*")), "one began to write")
+            sign.unlink()
+            os.kill(job.pid(replica=int(sign.name[-1])), signal.SIGKILL)
+        (tmp_path / "held").unlink()
+        assert "resumes from step" in job.finish(143).stderr
+
+
 def hang_up_on_all(job):
     for process in job.processes():
         with contextlib.suppress(ProcessLookupError):

@@ -108,6 +108,8 @@ class Membership:
     directions: Directions = field(default_factory=Directions)
     fetch_checkpoints: Callable[[], None] = lambda: None
     """Brings those that other hosts have written, if this one cannot see them."""
+    is_to_write: Callable[[int, bool], bool] = lambda step, leads: leads
+    """Whether a replica that has left writes that step's checkpoint. It may wait to know."""
     stack_file: TextIO | None = None
     """Gets the stack of a trainer that hangs."""
     supervised: bool = False

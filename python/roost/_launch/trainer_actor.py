@@ -92,6 +92,7 @@ class TrainerActor(JobMember):
             ranks=settings.procs_per_replica,
             directions=replace(plan.directions, checkpoints=checkpoints),
             fetch_checkpoints=self._fetch_checkpoints,
+            is_to_write=self._is_to_write,
             supervised=True,
         )
         grant(self._membership)

@@ -156,6 +156,8 @@ def main() -> NoReturn:
     # Also where a shell has started this in the background, with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
     try:
         sys.exit(commands.main(sys.argv[1:] or ["--help"], "roost", standalone_mode=False) or 0)
     except click.ClickException as error:

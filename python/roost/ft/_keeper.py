@@ -196,8 +196,9 @@ class Keeper:
         return self._rounds.audit()
 
     def before_exit(self, last: bool) -> None:
-        if self._writer is not None and (last or self._rounds.leads):
-            self._writer.write(self._own["completed"], self.snapshot(), True, on_leaving=True)
+        step, leads = self._own["completed"], last or self._rounds.leads
+        if self._writer is not None and self.session.membership.is_to_write(step, leads):
+            self._writer.write(step, self.snapshot(), True, on_leaving=True)
             self._writer.finish()
 
     def _load(self, fill: Callable[[], None], size: int, donors: list[int]) -> None:
