@@ -240,14 +240,15 @@ def test_buffers_of_any_size_and_shape_follow_the_first_share():
     assert len(model.grown) == 5
 
 
-def test_a_cache_is_left_to_the_model():
+@pytest.mark.parametrize("key", [int, torch.tensor])
+def test_a_cache_is_left_to_the_model(key):
     model = nn.Linear(1, 1)
     model.register_buffer("table", torch.zeros(9), persistent=False)
-    model.length = 0
+    model.length = key(0)
     for step in Replica(model, shares=2).steps(3):
         for share in step.shares():
             assert model.table.sum() == model.length == share.number
-            model.table[share.number], model.length = 1, share.number + 1
+            model.table[share.number], model.length = 1, key(share.number + 1)
             share.backward(model.weight.sum())
 
 

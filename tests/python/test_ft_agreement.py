@@ -201,6 +201,24 @@ def test_no_work_is_lost_to_dead_workers_to_a_failed_save_or_to_a_later_run(tmp_
     assert [path.name for path in longer.out.glob("checkpoints/step-*")] == ["step-00000012"]
 
 
+@pytest.mark.parametrize(
+    ("inside", "last"),
+    [("if step.leader and step.number == 2: replica.stop()", 3), ("if step.number == 4: break", 4)],
+)
+def test_a_loop_that_ends_early_gets_a_checkpoint_and_verify_saves_nothing(tmp_path, inside, last):
+    before = "save, keep = lambda: torch.save(0, 'later/' + sys.argv[1]), save"
+    inside = "replica.once(keep)\n    " + inside
+    with start(tmp_path, 2, before=before, inside=inside) as job:
+        job.finish(1)
+    (tmp_path / "later").mkdir()
+    (tmp_path / "run.pt").unlink()
+    with start(tmp_path, 2, before=before, inside=inside) as job:
+        job.finish()
+    assert [step["step"] for step in job.events("step")] == list(range(1, last + 1))
+    verify(tmp_path, 0)
+    assert not (tmp_path / "run.pt").exists()
+
+
 def test_a_stop_before_the_first_sync_keeps_the_work(tmp_path):
     before = "steps, options = None, dict(sync=roost.ft.DiLoCo(every=10**4))"
     inside = "first('stepped'); time.sleep(0.02)"

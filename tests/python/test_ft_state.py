@@ -4,8 +4,10 @@ import collections
 import copy
 import dataclasses
 import random
+import sys
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy
 import pytest
@@ -85,6 +87,10 @@ def batch(key):
     return torch.randn(3, 4, generator=torch.Generator().manual_seed(key.number))
 
 
+def edited():
+    return mock.patch.object(sys, "argv", [*sys.argv, "--other"])
+
+
 def assert_same(ours, theirs, within=0.0):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=within)
 
@@ -149,16 +155,25 @@ class Thawing(Program):
 
 class Annealing(Program):
     def build(self):
-        self.model.gain = 1.0
+        self.model.gain, self.model[0].length, self.model[0].cache = 1.0, 0, ()
+        self.model[3].register_buffer("mask", torch.ones(4), persistent=False)
+        self.phases = [{"rate": 0.5}, {"rate": 0.9}, SimpleNamespace(by=0), SimpleNamespace(by=1)]
+        self.now = self.state["now"] = {"decay": self.phases[0], "shift": self.phases[2]}
 
     def loss(self, inputs):
+        self.model.last = inputs = inputs * self.model[3].mask + self.now["shift"].by
         return super().loss(inputs * self.model.gain * (1 + self.model[2].training))
 
     def update(self, number):
         self.optimizer.step()
-        self.model.gain *= 0.5
+        self.model.gain *= self.now["decay"]["rate"]
+        self.now.update(decay=self.phases[number % 2], shift=self.phases[2 + number % 2])
+        if self.model[0].length < 2:  # As an evaluation might fill it.
+            self.model[0].length, self.model[0].cache = 2, (1, 1)
+        assert len(self.model[0].cache) == 2
         if number == 2:
             self.model[2].eval()
+            self.model[3].mask[1] = 0
 
 
 class Objects(Program):
@@ -263,6 +278,8 @@ def test_a_model_that_is_built_in_another_order_resumes(tmp_path):
             return sum(head(inputs + i).exp().mean() for i, head in enumerate(self.model.values()))
 
     Heads(order="abc").train(tmp_path, until=3)
+    with edited(), pytest.raises(MismatchError, match=r"has c\.0\.weight where"):
+        Heads(order="cab").train(tmp_path)
     assert_same(Heads(order="cab").train(tmp_path), Heads(order="abc").train())
 
 
@@ -308,7 +325,7 @@ class Scripted(Program):
     before = in_share = after = ""
 
     def build(self):
-        self.counts = self.state["counts"] = {"tokens": 0}
+        self.counts = self.state["counts"] = {"tokens": 0, "bias": nn.Parameter(torch.ones(1))}
         self.gain = torch.ones(1)
 
     def run(self, statement, **names):
@@ -350,6 +367,7 @@ class Scripted(Program):
         ),
         ({"after": "model.register_buffer('new', gain)"}, "new has been added"),
         ({"after": "optimizer.add_param_group({'params': torch.ones(7)})"}, r"shape \[7\]"),
+        ({"after": "counts['bias'] = counts['bias'] + 1"}, r"\['bias'\] is trained, and has been"),
         ({"after": "counts['rate'] = lambda: 1"}, r"state\['counts'\] must be picklable"),
     ],
 )
@@ -374,13 +392,14 @@ def test_what_only_looks_like_a_mistake_is_not(statements):
 
 class Tuned(Scripted):
     at, gamma, clip, best, lr, temperature = (2,), 0.5, 1.0, 100, 0.1, 0.07
+    first = 0
 
     def build(self):
-        self.optimizer = optim.Adam(self.model.parameters(), torch.tensor(self.lr))
+        self.optimizer = optim.Adam([*self.model.parameters()][self.first :], torch.tensor(self.lr))
         self.schedule = lr_scheduler.MultiStepLR(self.optimizer, self.at, self.gamma)
         self.model.register_buffer("temperature", torch.tensor(self.temperature))
         self.gain, self.notes = torch.ones(1), {"clip": self.clip, "best": self.best}
-        self.notes["seed"] = random.SystemRandom().random()
+        self.notes["seed"] = random.SystemRandom().randrange(50)
         self.state = {"optimizer": self.optimizer, "schedule": self.schedule, "notes": self.notes}
 
     def update(self, number):
@@ -391,7 +410,7 @@ class Tuned(Scripted):
 
 def test_a_changed_constant_is_used_after_a_resume(tmp_path):
     (first := Tuned()).train(tmp_path, until=3)
-    (second := Tuned(gamma=0.25, at=[2, 5], clip=0.3, temperature=0.1)).train(tmp_path)
+    (second := Tuned(gamma=0.25, at=[2, 5], clip=0.3, temperature=0.1, best=0.5)).train(tmp_path)
     assert second.notes == {"clip": 0.3, "best": 100 - STEPS, "seed": first.notes["seed"]}
     assert second.model.temperature == torch.tensor(0.1)
     assert second.schedule.get_last_lr() == [pytest.approx(0.1 * 0.5 * 0.25)]
@@ -401,6 +420,7 @@ def test_a_changed_constant_is_used_after_a_resume(tmp_path):
     ("change", "words"),
     [
         ({"best": 50}, r"state\['notes'\]\['best'\] is 50 here and was 100"),
+        ({"first": 1}, "params in group 0 of optimizer is 3 with"),
         ({"lr": 0.5}, "lr in group 0 of optimizer is 0.5"),
         ({"before": "optimizer.param_groups[0]['eps'] = 1"}, "sets eps in group 0 of optimizer"),
         ({"before": "model[0].requires_grad_(False)"}, "sets requires_grad of 0.weight"),
@@ -408,7 +428,7 @@ def test_a_changed_constant_is_used_after_a_resume(tmp_path):
 )
 def test_a_change_that_a_checkpoint_would_undo_is_refused(tmp_path, change, words):
     Tuned().train(tmp_path, until=3)
-    with pytest.raises(MismatchError, match=words):
+    with edited(), pytest.raises(MismatchError, match=words):
         Tuned(**change).train(tmp_path)
 
 
@@ -424,23 +444,45 @@ def test_a_checkpoint_is_also_written_when_the_last_is_too_old(tmp_path, monkeyp
     assert sorted(path.name[-1] for path in tmp_path.glob("step-*")) == ["4", "5", "6"]
 
 
-def test_a_script_that_broke_out_of_its_loop_resumes_behind_it(tmp_path):
-    def train():
-        model, numbers = nn.Linear(1, 1), []
-        replica = Replica(model, shares=1, checkpoints=Checkpoints(tmp_path))
-        for step in replica.steps():
-            numbers.append(step.number)
+def in_two_phases(folder, until=None, lr=0.01):
+    program = Program()
+    model, optimizer = program.model, optim.Adam(program.model[3].parameters())
+    replica = Replica(model, shares=1, data=batch, checkpoints=Checkpoints(folder, every=1))
+    try:
+        for total in (2, 6):
+            for step in replica.steps(total):
+                if step.number == until:
+                    return None
+                for share in step.shares():
+                    share.backward(program.loss(share.batch))
+                optimizer.step()
+                optimizer.param_groups[0]["lr"] *= 0.9
+            if total == 2:
+                optimizer.add_param_group({"params": model[0].parameters()})
+                optimizer.param_groups[0]["lr"] = lr
+    finally:
+        end_process_of(replica)
+    return model.state_dict()
+
+
+def test_code_between_loops_may_add_a_group_and_may_not_be_edited_in_vain(tmp_path):
+    in_two_phases(tmp_path / "broken", until=5)
+    with pytest.raises(MismatchError, match="sets lr in group 0"):
+        in_two_phases(tmp_path / "broken", lr=0.5)
+    assert_same(in_two_phases(tmp_path / "broken"), in_two_phases(tmp_path / "whole"))
+
+
+def test_a_plain_script_that_stops_itself_goes_on_when_it_is_run_again(tmp_path):
+    for last in (3, 5):
+        model = nn.Linear(1, 1)
+        replica = Replica(model, shares=1, checkpoints=Checkpoints(tmp_path, every=2))
+        for count, step in enumerate(replica.steps(), 1):
             for share in step.shares():
                 share.backward(model.weight.sum())
-            if step.number >= 3:
-                break
-        assert replica.once(lambda: replica.completed) == 3
+            if count == 3:
+                replica.stop()
+        assert replica.completed == last
         end_process_of(replica)
-        return numbers
-
-    assert train() == [1, 2, 3]
-    with pytest.warns(UserWarning, match="had ended its loop"):
-        assert train() == []
 
 
 def test_a_bug_in_the_writer_is_an_error(tmp_path, monkeypatch):

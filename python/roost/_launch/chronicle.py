@@ -8,6 +8,7 @@ import math
 from roost._launch.display import Display
 from roost._launch.endings import fields_of
 from roost._launch.events import (
+    Called,
     Checkpointed,
     CheckpointTrouble,
     Committed,
@@ -66,6 +67,8 @@ class Chronicle:
             case Weighed(step, digest) if event != self._last_weighed:
                 self._last_weighed = event
                 write("weights", step=step, digest=as_hex(digest))
+            case Called(step, call, results):
+                write("once", step=step, call=call, results=results)
             case Checkpointed(step):
                 write("checkpoint", step=step)
             case CheckpointTrouble(step, kind, cause):

@@ -81,6 +81,17 @@ class Weighed:
 
 
 @dataclass(frozen=True)
+class Called:
+    """A call of once whose results are plain, and which has changed no buffer."""
+
+    step: int
+    call: int
+    """Counts those since the step began."""
+    results: Sequence[object]
+    """By rank."""
+
+
+@dataclass(frozen=True)
 class Checkpointed:
     step: int
     on_leaving: bool
@@ -242,6 +253,7 @@ Event = (
     | Committed
     | Measured
     | Weighed
+    | Called
     | Checkpointed
     | CheckpointTrouble
     | Resumed

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
@@ -75,6 +75,8 @@ class Rerun:
 
     last_step: int
     shares: Mapping[int, Collection[int]]
+    results: Mapping[tuple[int, int], Sequence[object]]
+    """Of calls of once, which are not made again: they might save over the run's own files."""
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ class Verification:
         self._steps: list[_Logged] = []  # The surviving history.
         self._weights: dict[int, set[str]] = {}  # More than one, if the replicas differed.
         self._has_diverged = False
+        self._results: dict[tuple[int, int], list[object]] = {}
         try:
             for event in original.read_events():
                 self._read(event)
@@ -80,7 +81,8 @@ class Verification:
         if self._has_diverged:
             raise JobFailed("Not reproduced: the run stopped because its replicas differed.")
         steps = [] if self.job.batch == "exact" else self._steps
-        rerun = Rerun(last, {number: step.shares for number, step in enumerate(steps, 1)})
+        shares = {number: step.shares for number, step in enumerate(steps, 1)}
+        rerun = Rerun(last, shares, self._results)
         with contextlib.suppress(_Verified):
             run_job(
                 *(self.job, program, self.scratch, None),
@@ -117,6 +119,8 @@ class Verification:
                 self._weights.setdefault(event["step"], set()).add(event["digest"])
             case "run_stopped" if describe(Reason.NO_MAJORITY) in event["cause"]:
                 self._has_diverged = True
+            case "once":
+                self._results[event["step"], event["call"]] = event["results"]
             case "run_finished":
                 self.finished = event
 

@@ -1,4 +1,4 @@
-"""The plain numbers and flags of modules, which no state_dict has."""
+"""What modules hold outside their state_dicts: numbers, flags and non-persistent buffers."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from roost.ft._seeds import derive_seed
+from roost.ft._tensors import from_builtins, is_plain, to_builtins, version_of
 
 _NUMBERS = (bool, int, float)
 
@@ -20,6 +21,7 @@ class Attributes:
     """Those that the loop's body changes are state, like a rate of dropout that it raises.
 
     What a forward pass changes mostly belongs to a cache, which another process has to fill itself.
+    The body may run such a pass too, which shows in that several things of a module change at once.
     """
 
     def __init__(self, modules: Mapping[str, torch.nn.Module]) -> None:
@@ -34,29 +36,55 @@ class Attributes:
         ]
         self._owners = [vars(modules[name]) for name, _ in self._places]
         self._keys = [key for _, key in self._places]
-        self._values = self._read()
+        self._values = list(map(dict.get, self._owners, self._keys))
+        self._buffer_places = [
+            (name, key)
+            for name, each in modules.items()
+            if isinstance(each._buffers, dict)  # A scripted module has none.
+            for key in each._non_persistent_buffers_set
+        ]
+        self._versions = self._read_versions()
+        self._others = {name: self.others_of(name) for name in modules}
+        self._of_forward: set[Place] = set()
         self._in_state: set[Place] = set()
         self._modes: int | None = None
+        self.buffers: dict[Place, Any] = {}
+        """Those that are state. They are no tensors, since donors need not agree on them."""
 
-    def changes(self) -> dict[Place, Any]:
-        """Since the last call, each with the value that it had."""
-        before, self._values = self._values, self._read()
-        if all(map(operator.is_, before, self._values)):
-            return {}
-        self._modes = None
+    def others_of(self, name: str) -> dict[str, object]:
+        """Tells whether that module's other attributes change, without keeping them alive."""
         return {
-            place: old
-            for place, old, new in zip(self._places, before, self._values, strict=True)
-            if type(old) in _NUMBERS and type(new) in _NUMBERS and old != new
+            key: (id(each), len(each) if type(each) in (dict, list) else 0)
+            for key, each in vars(self._modules[name]).items()
+            if type(each) not in _NUMBERS
         }
 
+    def ignore_changes(self) -> None:
+        """Like all here, since the last look."""
+        self._look()
+
+    def changes_of_forward(self, in_full: bool = False) -> dict[Place, Any]:
+        """Of the numbers, each with the value that it had."""
+        numbers, buffers = self._look()
+        self._of_forward.update(numbers, buffers)
+        for name in self._modules if in_full else ():
+            self._of_forward |= self._other_changes(name)
+        return numbers
+
     def keep_changes(self) -> None:
-        """Those since the last look are the script's own."""
-        for name, key in self.changes():
-            module = self._modules[name]
-            has_cache = any(map(torch.is_tensor, vars(module).values()))
-            if key == "training" or not (has_cache or module._non_persistent_buffers_set):
+        numbers, buffers = self._look()
+        self._in_state.update(place for place in numbers if place[1] == "training")
+        counting = {name for name, key in numbers if key != "training"}
+        caching = {name for name, _ in buffers}
+        caches = {n for n in counting | caching if self._other_changes(n) - self._of_forward}
+        caches |= counting & caching
+        for name, key in {*numbers, *buffers} - self._of_forward:
+            if name in caches:
+                continue
+            if (name, key) in numbers:
                 self._in_state.add((name, key))
+            elif (buffer := self._modules[name]._buffers.get(key)) is not None and is_plain(buffer):
+                self.buffers[name, key] = to_builtins(buffer)
 
     def modes(self) -> int:
         """A digest of which modules were in eval mode at the last look."""
@@ -78,7 +106,35 @@ class Attributes:
                 setattr(self._modules[name], key, value)
                 self._in_state.update([(name, key)] * as_state)
         if values:
-            self.changes()
+            self._look()
 
-    def _read(self) -> list[Any]:
-        return list(map(dict.get, self._owners, self._keys))
+    def restore_buffers(self, buffers: Mapping[Place, Any], gpu: torch.device) -> None:
+        self.buffers = {place: each for place, each in buffers.items() if place[0] in self._modules}
+        for (name, key), each in self.buffers.items():
+            table, new = self._modules[name]._buffers, from_builtins(each, gpu)
+            if (old := table.get(key)) is not None and old.shape == new.shape:
+                old.detach().copy_(new)
+            else:
+                table[key] = new
+
+    def _look(self) -> tuple[dict[Place, Any], list[Place]]:
+        before, self._values = self._values, list(map(dict.get, self._owners, self._keys))
+        versions, self._versions = self._versions, self._read_versions()
+        numbers = {}
+        if not all(map(operator.is_, before, self._values)):
+            self._modes = None
+            numbers = {
+                place: old
+                for place, old, new in zip(self._places, before, self._values, strict=True)
+                if type(old) in _NUMBERS and type(new) in _NUMBERS and old != new
+            }
+        triples = zip(self._buffer_places, versions, self._versions, strict=True)
+        return numbers, [place for place, old, new in triples if old != new]
+
+    def _read_versions(self) -> list[tuple[int, int]]:
+        buffers = (self._modules[name]._buffers.get(key) for name, key in self._buffer_places)
+        return [(id(each), version_of(each)) for each in buffers]
+
+    def _other_changes(self, name: str) -> set[Place]:
+        before, self._others[name] = self._others[name], self.others_of(name)
+        return {(name, key) for key, _ in before.items() ^ self._others[name].items()}

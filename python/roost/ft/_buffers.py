@@ -10,7 +10,15 @@ import torch
 from torch.nn.modules.batchnorm import _NormBase
 
 from roost.ft._attributes import Attributes, Place
-from roost.ft._tensors import as_bytes, dense_strides, is_plain, to_bytearray
+from roost.ft._tensors import (
+    as_bytes,
+    dense_strides,
+    from_builtins,
+    is_plain,
+    to_builtins,
+    to_bytearray,
+    version_of,
+)
 
 _SMALL_BYTES = 64 << 10
 _MAX_BACKUP_BYTES = 1 << 30
@@ -39,7 +47,7 @@ class Watched(NamedTuple):
 
     def is_untouched(self, buffer: torch.Tensor | None) -> bool:
         is_there = buffer is self.tensor if self.held is None else self.held.is_still(buffer)
-        return is_there and _version_of(buffer) == self.version
+        return is_there and version_of(buffer) == self.version
 
     def has_its_bytes(self) -> bool:
         if self.held is None or self.backup is None:
@@ -51,22 +59,14 @@ class Watched(NamedTuple):
         assert self.backup is not None
         data = self.held.data
         raw = self.backup
-        if _version_of(self.tensor) == self.version:
+        if version_of(self.tensor) == self.version:
             raw = self.held.view.to("cpu", copy=True)
         return raw.view(data.dtype).as_strided(data.shape, data.stride())
 
 
-class Contents(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    is_on_gpu: bool
-    raw: bytearray
-
-
 @dataclass
 class Changes:
-    buffers: dict[Place, bytearray | Contents | None] = field(default_factory=dict)
+    buffers: dict[Place, bytearray | tuple[Any, ...] | None] = field(default_factory=dict)
     """Only the bytes of those that were changed in place."""
     attributes: dict[Place, Any] = field(default_factory=dict)
     """Those that changed with a buffer of their module, like a flag that says it is filled."""
@@ -84,6 +84,8 @@ class Changes:
 class Reading(NamedTuple):
     held: dict[Place, Held]
     contents: torch.Tensor
+    others: dict[str, object]
+    """The other attributes of the modules that may have caches."""
 
     def split(self, contents: torch.Tensor) -> Sequence[torch.Tensor]:
         return torch.split(contents, [each.view.nbytes for each in self.held.values()])
@@ -110,6 +112,7 @@ class Buffers:
         self._held: dict[Place, Held] = {}  # Making the views would cost more than all else.
         self._watched: dict[Place, Watched] = {}
         self._caches: set[Place] = set()
+        self._caching = {name for name, each in modules.items() if each._non_persistent_buffers_set}
 
     def addresses(self) -> tuple[set[int], dict[int, Callable[[], torch.Tensor]]]:
         """For a Snapshot: of those to copy, and of those that can be recovered."""
@@ -143,8 +146,8 @@ class Buffers:
         ]:
             self._changing.update(stale)
             self._find()
-        self._attributes.changes()
-        return Reading(self._held, _joined([each.view for each in self._held.values()]))
+        others: dict[str, object] = {n: self._attributes.others_of(n) for n in self._caching}
+        return Reading(self._held, _joined([each.view for each in self._held.values()]), others)
 
     def changed_in_place(self, before: Reading) -> Changes:
         """Leaves them so."""
@@ -153,9 +156,9 @@ class Buffers:
 
     def take_back(self, before: Reading, tell: bool, in_full: bool = False) -> tuple[Changes, bool]:
         """Returns the changes if it is to tell them, and whether a module's mode has changed."""
-        numbers = self._attributes.changes()
+        numbers = self._attributes.changes_of_forward(in_full)
         beside = {name for name, key in numbers if key != "training"}
-        touched = self._touched(beside, in_full)
+        touched = self._touched(before, bool(beside), in_full)
         changed = dict.fromkeys(touched) | self._changed(before) if tell or beside else {}
         owners = {name for name, _ in changed}
         undone = {p: old for p, old in numbers.items() if p[0] in owners and p[1] != "training"}
@@ -163,7 +166,8 @@ class Buffers:
         if tell:
             changes.attributes = self._attributes.values_of(undone)
             for place, raw in changed.items():
-                changes.buffers[place] = _contents_of(self._at(place)) if raw is None else raw
+                now = self._at(place)
+                changes.buffers[place] = raw or (None if now is None else to_builtins(now))
 
         self._attributes.assign(undone, as_state=False)
         for place, each in touched.items():
@@ -183,13 +187,8 @@ class Buffers:
         for place, new in changes.buffers.items():
             if isinstance(new, bytearray):
                 self._overwrite(place, new)
-            elif new is None:
-                self._assign(place, None)
             else:
-                value = torch.empty_strided(new.shape, new.strides, dtype=new.dtype, device="cpu")
-                if new.raw:
-                    as_bytes(value).copy_(torch.frombuffer(new.raw, dtype=torch.uint8))
-                self._assign(place, value, gpu if new.is_on_gpu else None)
+                self._assign(place, new and from_builtins(new, gpu))
         self._attributes.assign(changes.attributes)
 
     def _overwrite(self, place: Place, raw: bytearray) -> None:
@@ -207,7 +206,7 @@ class Buffers:
     def _is_persistent(self, place: Place) -> bool:
         return place[1] not in self._modules[place[0]]._non_persistent_buffers_set
 
-    def _assign(self, place: Place, value: Any, device: torch.device | None = None) -> None:
+    def _assign(self, place: Place, value: Any) -> None:
         now = self._at(place)
         if not self._is_persistent(place) or _form_of(value) != self._forms[place]:
             self._in_state.add(place)
@@ -215,8 +214,7 @@ class Buffers:
             now.data.copy_(value)
             self._changing.add(place)
         else:
-            value = None if value is None else value.to(device or value.device, copy=True)
-            self._modules[place[0]]._buffers[place[1]] = value
+            self._modules[place[0]]._buffers[place[1]] = None if value is None else value.clone()
 
     def _find(self) -> None:
         held, watched = self._held, self._watched
@@ -235,7 +233,7 @@ class Buffers:
         if self._is_persistent(place) and _form_of(buffer) != self._forms[place]:
             self._in_state.add(place)
         if buffer is None or not _is_dense(buffer):
-            self._watched[place] = Watched(buffer, _version_of(buffer))
+            self._watched[place] = Watched(buffer, version_of(buffer))
             return
         held = Held(buffer, buffer.data, as_bytes(buffer.data))
         if is_changing or (buffer.nbytes <= _SMALL_BYTES and self._is_persistent(place)):
@@ -244,9 +242,9 @@ class Buffers:
         used = sum(each.backup.nbytes for each in self._watched.values() if each.backup is not None)
         fits = place not in self._caches and used + buffer.nbytes <= _MAX_BACKUP_BYTES
         backup = held.view.to("cpu", copy=True) if fits else None
-        self._watched[place] = Watched(buffer, _version_of(buffer), held, backup)
+        self._watched[place] = Watched(buffer, version_of(buffer), held, backup)
 
-    def _touched(self, beside: Collection[str], in_full: bool) -> dict[Place, Watched]:
+    def _touched(self, before: Reading, has_counted: bool, in_full: bool) -> dict[Place, Watched]:
         """Those of the watched that have changed. They are copied from now on."""
         touched = {}
         for place, each in self._watched.items():
@@ -256,7 +254,10 @@ class Buffers:
             is_undoable = each.tensor is None or each.backup is not None
             if not self._is_persistent(place):
                 is_alike = _form_of(now) == _form_of(each.held and each.held.data)
-                if place[0] in beside or not (is_alike and is_undoable):
+                has_key = has_counted or before.others[place[0]] != self._attributes.others_of(
+                    place[0]
+                )
+                if has_key or place in self._caches or not (is_alike and is_undoable):
                     self._caches.add(place)
                     continue
             if not is_undoable or not (now is None or is_plain(now)):
@@ -293,13 +294,6 @@ class Buffers:
             self._modules[place[0]]._buffers[place[1]] = held.tensor
 
 
-def _contents_of(buffer: torch.Tensor | None) -> Contents | None:
-    if buffer is None:
-        return None
-    form = buffer.dtype, tuple(buffer.shape), dense_strides(buffer), buffer.is_cuda
-    return Contents(*form, to_bytearray(as_bytes(buffer.detach())))
-
-
 def _name_of(place: Place) -> str:
     return ".".join(filter(None, place))
 
@@ -310,10 +304,6 @@ def _is_norm(module: torch.nn.Module) -> bool:
 
 def _form_of(buffer: torch.Tensor | None) -> object:
     return None if buffer is None else (buffer.shape, buffer.dtype)
-
-
-def _version_of(buffer: torch.Tensor | None) -> int:
-    return 0 if buffer is None or buffer.is_inference() else buffer._version
 
 
 def _is_dense(buffer: torch.Tensor) -> bool:

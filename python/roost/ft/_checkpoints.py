@@ -158,7 +158,7 @@ class Checkpointer:
         return files.read_rank(path, rank, files.checked_manifest(path, rank)["tensors"])
 
     def is_of_another_run(self, path: Path) -> bool:
-        return path.parent == self._source
+        return path.parent == self._source or not self._is_ours(path)
 
     def _check_claims(self) -> None:
         """Trainers go on while their controller is suspended, and its lease runs out."""

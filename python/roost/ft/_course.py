@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class Course:
         # `loop` holds the total of the newest one, if any has begun.
         state.update(loop=[], left_early=[], results=[], has_broken=False)
         self._results_used = 0
+        self._is_announced = False
         self._totals: set[int | None] = set()
         self.is_catching_up = False
 
@@ -47,7 +49,20 @@ class Course:
             return self.has_broken
         return total in self._state["left_early"] or (total is not None and total <= completed)
 
-    def enter_loop(self, total: int | None, completed: int) -> None:
+    def announce_loop(self) -> None:
+        self._is_announced = True
+
+    def has_looped(self, completed: int) -> bool:
+        """Whether the newest call of `steps` has given more than one."""
+        return bool(completed - self._state.get("began", 0) > 1)
+
+    def enter_loop(self, total: int | None, completed: int, arrive: Callable[[], None]) -> None:
+        """Before each step. `arrive` may load the state again."""
+        is_restored = self.is_catching_up and self._state["loop"] == [total]
+        arrive()
+        if self._is_announced and not is_restored:
+            self._state["began"] = completed
+        self._is_announced = False
         for previous in self._state["loop"]:
             is_open = previous != total and (previous is None or previous > completed)
             if is_open and previous not in self._state["left_early"]:

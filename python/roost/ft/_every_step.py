@@ -76,6 +76,7 @@ class EveryStep(Rounds):
         """Replicas that want to stop say so in place of the next step, which is then void."""
         session = self._worker.session
         if self._own["last_step"] is None and any(session.confer(self.wants_stop)):
+            self._worker.gradients.update()
             self._begin(self._digest_of_step(), _STOP)
             unanimous = all(seat.note == _STOP for seat in session.await_commit(Kind.STEP).notes)
             self._own["last_step"] = self._own["completed"] + (0 if unanimous else 1)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import collections
-import copyreg
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +13,9 @@ import torch
 from roost.ft._tensors import is_plain, local_part
 
 _CONTAINERS = (dict, list, set, collections.deque)
+_HEAP_TYPE = 1 << 9
+_MAX_SEARCH_DEPTH = 4
+_MAX_SEARCHED_ITEMS = 10_000
 
 
 def twins_on_gpu(old: Any, new: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -50,25 +52,74 @@ def _identity(value: Any) -> int:
     return local_part(value).data_ptr() if _is_plain_here(value) else id(value)
 
 
+class Places:
+    """Where the state's dicts held each thing that can change, when the Replica was made.
+
+    A place that holds another by now must not be restored in place: the script may still use the
+    first, as one of a list of settings.
+    """
+
+    def __init__(self, dicts: Mapping[str, Any], is_whole: Callable[[Any], bool]) -> None:
+        self._is_whole = is_whole
+        self._places: dict[str, tuple[Any, Any, Any]] = {}
+        self.leaves: dict[str, Any] = {}
+        """By labels for the user, like all here."""
+        for label, each in dicts.items():
+            self._search(each, label, _MAX_SEARCH_DEPTH)
+
+    def replaced(self) -> list[str]:
+        def holds(container: Any, key: Any, value: Any) -> bool:
+            is_there = key in container if isinstance(container, dict) else key < len(container)
+            return is_there and container[key] is value
+
+        return [label for label, place in self._places.items() if not holds(*place)]
+
+    def ids(self, labels: Iterable[str] | None = None) -> set[int]:
+        labels = self._places if labels is None else labels
+        return {id(self._places[label][2]) for label in labels if label in self._places}
+
+    def _search(self, container: Any, label: str, depth: int) -> None:
+        if not depth or len(container) > _MAX_SEARCHED_ITEMS:
+            return
+        for key, each in container.items() if isinstance(container, dict) else enumerate(container):
+            if type(key) not in (int, str) or isinstance(each, int | float | str | None):
+                continue
+            self._places[inner := f"{label}[{key!r}]"] = (container, key, each)
+            if self._is_whole(each) or torch.is_tensor(each):
+                self.leaves[inner] = each
+            elif isinstance(each, dict | list | tuple):
+                self._search(each, inner, depth - 1)
+            elif _is_record(each):
+                self._search(vars(each), inner, depth - 1)
+
+
 class Filler:
     """What a fresh process holds twice may have become two things since. It is filled only once."""
 
     def __init__(
-        self, weights: Mapping[str, Any], new_weights: Mapping[str, Any], own: Mapping[str, Any]
+        self,
+        weights: Mapping[str, Any],
+        new_weights: Mapping[str, Any],
+        own: Mapping[str, Any],
+        places: Places,
+        replaced: Iterable[str] | None,
     ) -> None:
-        """`own` has objects that are restored in another way."""
+        """`own` has objects that are restored in another way. `replaced` is None if unknown."""
         self._sources = {_identity(each): each for each in own.values()}
-        self._sources |= {
-            _identity(old): new_weights.get(name, old) for name, old in weights.items()
-        }
+        self._sources |= {_identity(v): new_weights.get(name, v) for name, v in weights.items()}
         self._kept: list[Any] = [weights]  # So that no identity is used again.
         self._own = set(map(id, own.values()))
+        self._replaced = places.ids(replaced or ())
+        self._records = set() if replaced is None else places.ids()
 
     def fill(self, old: Any, new: Any) -> Any:
         """Returns `old` with the contents of `new`, or else `new`."""
         if type(old) is tuple and type(new) is tuple and len(old) == len(new):
             return tuple(map(self.fill, old, new))
-        if id(new) in self._own or not _can_take(old, new):
+        is_record = id(old) in self._records and type(old) is type(new) and _is_record(old)
+        if id(new) in self._own or id(old) in self._replaced:
+            return new
+        if not (is_record or _can_take(old, new)):
             return new
         if (source := self._sources.get(_identity(old))) is not None:
             return old if _identity(source) == _identity(new) else new
@@ -113,7 +164,7 @@ def _can_take(old: Any, new: Any) -> bool:
         is_writable = _is_plain_here(old) if torch.is_tensor(old) else old.flags.writeable
         is_alike = all(getattr(old, key) == getattr(new, key, None) for key in ("shape", "dtype"))
         return is_writable and is_alike and torch.is_tensor(old) == _is_plain_here(new)
-    return type(old) is type(new) and (_is_generator(old) or _is_record(old))
+    return type(old) is type(new) and _is_generator(old)
 
 
 def _is_generator(value: Any) -> bool:
@@ -134,4 +185,6 @@ def _is_record(value: Any) -> bool:
         return False
     if hasattr(kind, "__setstate__") or hasattr(kind, "__slots__") or callable(value):
         return False
-    return bool(value.__reduce_ex__(5)[:2] == (copyreg.__newobj__, (kind,)))  # type: ignore[attr-defined]
+    is_native = any(not each.__flags__ & _HEAP_TYPE for each in kind.__mro__[:-1])
+    reduces = (kind.__reduce__, kind.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__)
+    return not (is_native or reduces)

@@ -13,6 +13,7 @@ from roost._launch.algorithms import DiLoCo, LocalSGD
 from roost._launch.membership import Directions, Membership, alone, at_lighthouse, granted
 from roost.ft._hyperparameters import outline
 from roost.ft._ranks import Ranks
+from roost.ft._seeds import derive_seed
 from roost.ft._state import RegisteredState
 from roost.ft._tensors import is_distributed
 
@@ -106,10 +107,14 @@ def describe_terms(
     if arguments["batch"] == "exact" and (probe := ranks.probe_sums()) is not None:
         terms[_SUMS] = f"{probe:016x}"
     terms |= {f"parameter {name}": _describe(p) for name, p in state.model.named_parameters()}
+    groups = state.optimizers.groups()
     for name, optimizer in state.optimizers.by_name.items():
         if is_given := name in state.given:
             terms[f"the class of {name}"] = type(optimizer).__name__
         for index, group in enumerate(optimizer.param_groups):
+            members = sorted(groups[name][index])
+            digest = f"{len(members)} with the digest {derive_seed(*members):016x}"
+            terms[f"{_SETTING}params in group {index} of {name}"] = digest
             for key, setting in sorted(group.items()):
                 term = f"{key} in group {index} of {name}"
                 if is_given and isinstance(setting, bool | int | float | tuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -51,6 +50,7 @@ class Keeper:
         self._snapshot: Snapshot | None = None
         self._checkpoint_due = False
         self._comparison_due = False
+        self._may_leave = False
         self._checkpointed_at = 0
         self._announced = False
         self._healed: tuple[int, list[int]] = (0, [])  # Bytes and donors.
@@ -65,10 +65,9 @@ class Keeper:
 
     def before_loop(self) -> None:
         """Or before a call of once outside the loops."""
-        schedules, self._resumed_schedules = self._resumed_schedules, None
         if not self._course.is_catching_up:
             self._between_loops.record(self._state.settings())
-        elif schedules == self._state.scheduled_steps():
+        elif self._resumed_schedules == self._state.scheduled_steps():
             self._between_loops.refuse_new_ones(self._state.settings())
 
     def after_loop(self) -> None:
@@ -81,17 +80,33 @@ class Keeper:
         """
         if self._loaded is not None:
             (load, has_changed), self._loaded = self._loaded, None
+            self._state.optimizers.accept_new_groups(True)
             if any(self.session.confer(has_changed())):
                 del has_changed  # It may hold the old tensors.
                 load()
                 self._snapshot = None
         self._course.arrive()
 
+    def compare_if_due(self) -> None:
+        """Before `enter`, and before any round that only some replicas may begin."""
+        session, rounds = self.session, self._rounds
+        is_overdue = self._writer is not None and self._writer.is_overdue()
+        is_alone = session.membership.asked_to_leave and len(session.participant.seats()[1]) <= 1
+        said = session.confer((rounds.is_checkpoint_wanted, is_overdue, is_alone))
+        is_wanted, is_overdue, is_alone = map(any, zip(*said, strict=True))
+        self._checkpoint_due |= is_wanted
+        if self._comparison_due or self._checkpoint_due:
+            self._compare()
+        # The next sync may be far off, and until then the weights are this replica's own.
+        self._checkpoint_due |= is_overdue and not rounds.keeps_state
+        # Unless it is alone, one that leaves has first asked the others for a comparison.
+        self._may_leave = is_alone or self._checkpoint_due
+
     def enter(self) -> bool:
         """Waits until the next step may begin. Returns whether it is a replay."""
         session, writer = self.session, self._writer
         self._snapshot = None
-        self._prepare_entry()
+        self._write_or_leave()
         session.participant.enter(self._rounds.keeps_state)
         replaying = session.await_proceed()
         self._entries += 1
@@ -106,11 +121,16 @@ class Keeper:
         self.announce_unless(replaying)
         return replaying
 
-    def end_loop(self) -> None:
-        """The script may save the result next, and may fail to."""
+    def end_loop(self, is_early: bool) -> None:
+        """The script may save the result next, and may fail to.
+
+        Without a launcher, nothing would tell whether a script that had ended its loop early is
+        run again to save that result, or to go on.
+        """
         self._snapshot = None
         self._compare()
-        self._checkpoint_due = self._own["completed"] > self._checkpointed_at
+        is_new = self._own["completed"] > self._checkpointed_at
+        self._checkpoint_due = is_new and (self.session.membership.supervised or not is_early)
         self._write_if_due(is_urgent=True)
         self.settle()
 
@@ -180,12 +200,6 @@ class Keeper:
             own["run_id"] = membership.run_id or self.session.confer(new_run_id())[0]
         if saved is not None or lost or membership.directions.must_resume:
             self.session.report(Resumed(own["completed"], own.get("logged", own["completed"])))
-        if (self._course.has_broken or own["last_step"] is not None) and not self.session.rank:
-            warnings.warn(
-                "the script had ended its loop, by break or stop(), where this checkpoint was "
-                "written; that loop takes no further step",
-                stacklevel=1,
-            )
 
     def restore(self, turn: _core.Restore) -> None:
         head, parts = turn.head, [from_dlpack(part) for part in turn.parts]
@@ -203,6 +217,7 @@ class Keeper:
 
     def _load(self, fill: Callable[[], None], size: int, donors: list[int]) -> None:
         def load() -> None:
+            self._state.optimizers.accept_new_groups(True)
             fill()
             self._rounds.on_restored()
 
@@ -218,25 +233,15 @@ class Keeper:
         if self._course.is_catching_up:
             self._resumed_schedules = state.scheduled_steps() if is_resumed else None
             self._loaded = (load, state.watch(in_full=is_resumed))
+            state.optimizers.accept_new_groups(False)
 
     def _wants_checkpoint(self) -> bool:
         asked = self.session.membership.asked_to_leave
         return self._writer is not None and (asked or self._writer.is_overdue())
 
-    def _prepare_entry(self) -> None:
-        """Compares the state, writes a checkpoint and leaves, as far as each is due."""
-        session, membership, rounds = self.session, self.session.membership, self._rounds
-        is_overdue = self._writer is not None and self._writer.is_overdue()
-        is_alone = membership.asked_to_leave and len(session.participant.seats()[1]) <= 1
-        said = session.confer((rounds.is_checkpoint_wanted, is_overdue, is_alone))
-        is_wanted, is_overdue, is_alone = map(any, zip(*said, strict=True))
-        self._checkpoint_due |= is_wanted
-        if self._comparison_due or self._checkpoint_due:
-            self._compare()
-        # The next sync may be far off, and until then the weights are this replica's own.
-        self._checkpoint_due |= is_overdue and not rounds.keeps_state
-        # Unless it is alone, one that leaves has first asked the others for a comparison.
-        may_leave = membership.defers_leaving and (is_alone or self._checkpoint_due)
+    def _write_or_leave(self) -> None:
+        session, membership = self.session, self.session.membership
+        may_leave, self._may_leave = membership.defers_leaving and self._may_leave, False
         if may_leave and any(session.confer(membership.asked_to_leave)):
             session.participant.ask_to_leave()
         else:

@@ -31,6 +31,7 @@ class Optimizers:
         self.by_name |= self.unregistered
         self._add_loose_parameters()
         parameters.optimizers = self.by_name
+        self._first_counts = {name: len(each.param_groups) for name, each in self.by_name.items()}
         names = {id(optimizer): name for name, optimizer in self.by_name.items()}
         schedulers = self._stray_schedulers()
         self.unregistered |= self._name(schedulers, lambda each: names[id(each.optimizer)])
@@ -77,6 +78,13 @@ class Optimizers:
                 f"the optimizer {name} has been given a parameter of shape {shape} that a "
                 "restarted replica would not have; make it a part of the model from the start"
             ) from None
+
+    def accept_new_groups(self, accepts: bool) -> None:
+        """Code on the way to a restored state's place may add those that this has already."""
+        for name, optimizer in self.by_name.items():
+            vars(optimizer).pop("add_param_group", None)
+            if not accepts and len(optimizer.param_groups) > self._first_counts[name]:
+                vars(optimizer)["add_param_group"] = lambda param_group: None
 
     def arrange(self, groups: Groups) -> None:
         """Torch matches an optimizer's state to its parameters by position."""

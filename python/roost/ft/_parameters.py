@@ -126,8 +126,8 @@ def parameters_of(*optimizers: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
-def reorder(root: torch.nn.Module, names: Sequence[str]) -> bool:
-    """Puts its parts in the order of another's state_dict. Returns whether any has moved.
+def reorder(root: torch.nn.Module, names: Sequence[str]) -> None:
+    """Puts its parts in the order of another's state_dict.
 
     Those of a model that is built from a set differ between processes, and so would every sum over
     `parameters()`.
@@ -136,17 +136,17 @@ def reorder(root: torch.nn.Module, names: Sequence[str]) -> bool:
     for name in names:
         while name and name not in ranks:
             ranks[name], name = len(ranks), name.rpartition(".")[0]
-    has_moved = False
     for prefix, module in root.named_modules():
         tables = [module._modules, module._parameters, module._buffers, vars(module).get("_keys")]
         for table in (table for table in tables if isinstance(table, dict)):
             known = {key: ranks.get(f"{prefix}.{key}".lstrip(".")) for key in table}
             keys = [key for key, rank in known.items() if rank is not None]
             if keys != (wanted := sorted(keys, key=known.get)):  # type: ignore[arg-type]
-                queue, has_moved = iter(wanted), True
+                if isinstance(module, torch.nn.Sequential) and table is module._modules:
+                    raise ValueError(f"the layers {keys} are in the order {wanted} in the job")
+                queue = iter(wanted)
                 for key in [key if known[key] is None else next(queue) for key in table]:
                     table[key] = table.pop(key)
-    return has_moved
 
 
 def _refuse_wrappers(root: torch.nn.Module) -> None:

@@ -18,7 +18,6 @@ from roost._launch.algorithms import DiLoCo
 from roost._launch.events import Position, WarmingUp, Weighed
 from roost._launch.membership import Checkpoints, Left, Membership, granted
 from roost._nccl import pin_nccl_algorithm
-from roost.ft._buffers import Changes
 from roost.ft._checks import Checks
 from roost.ft._course import Course
 from roost.ft._data import Function, Prefetched, ShareKey, Source, StreamKey, Streams
@@ -34,10 +33,11 @@ from roost.ft._joining import (
     warn_unless_deterministic,
 )
 from roost.ft._keeper import Keeper
+from roost.ft._once import Once
 from roost.ft._ranks import Ranks
-from roost.ft._rounds import Kind, Rounds
+from roost.ft._rounds import Rounds
 from roost.ft._seeds import derive_seed, seed_generators
-from roost.ft._session import Session, check_kind
+from roost.ft._session import Session
 from roost.ft._state import RegisteredState
 from roost.ft._step import Share, Step
 from roost.ft._warm_up import run_warm_up
@@ -158,8 +158,14 @@ class Replica:
         self._step: Step | None = None  # Until its body has ended.
         self._loops = 0
         self._total: int | None = None  # Of the newest.
-        self._once_seeds = 0  # Since the last step began.
-        self._in_once = False
+        self._once = Once(
+            self._session,
+            self._rounds,
+            registered,
+            self._checks,
+            gradients.device,
+            self._seed_generators,
+        )
         keeper.announce_unless(self._session.join())
         keeper.settle()
         membership.position = Position(self.completed, committed=True)
@@ -177,6 +183,7 @@ class Replica:
     def steps(self, total: int | None = None) -> Iterator[Step]:
         """The steps after `completed`, up to number `total`."""
         self._keeper.before_loop()
+        self._course.announce_loop()
         self._loops, self._total = self._loops + 1, total
         taken = 0
         try:
@@ -199,7 +206,7 @@ class Replica:
 
         All replicas must make the same calls. No deadline runs meanwhile.
         """
-        self._check_not_in_once()
+        self._once.check_returned()
         if self._step and self._step._begun and not self._step._outcome:
             raise RuntimeError("once cannot be called inside a share")
         outside = self._loops == 0
@@ -208,18 +215,10 @@ class Replica:
             if outside:
                 self._keeper.before_loop()
             self._keeper.arrive()
-            is_committed = self._step is not None and self._step._outcome is not None
-            if is_committed and outside:  # After a `break`.
-                self._end_step()
-                self._is_at_end(None)
-                self._course.has_broken = True
-                self._rounds.end_loop()
-                self._keeper.end_loop()
-                self._session.is_at_end = True
-            elif is_committed:
-                is_last = self.completed in (self._total, self._own["last_step"])
-                self._keeper.before_once(is_last)
-            result = self._agree_on(function)
+            self._prepare_once(outside)
+            if self._step is not None:
+                self._state.attributes.keep_changes()
+            result = self._once.agree_on(function)
             if outside:
                 self._course.keep_result(result)
         value: T = pickle.loads(result)
@@ -232,33 +231,48 @@ class Replica:
         """
         self._rounds.wants_stop = True
 
+    def _prepare_once(self, outside: bool) -> None:
+        if self._step is None:
+            return
+        is_committed, has_broken = (
+            self._step._outcome is not None,
+            self._course.has_looped(self.completed),
+        )
+        if outside and (is_committed or has_broken):
+            if not is_committed:  # The `break` came before the shares.
+                self._step = None
+                self._checks.end_step(is_skipped=True)
+            self._end_step()
+            self._is_at_end(None)
+            self._rounds.end_loop()
+            self._session.is_at_end = True
+        if outside and has_broken:
+            self._course.has_broken = True
+            self._keeper.end_loop(is_early=True)
+        elif is_committed:
+            self._keeper.before_once(self.completed in (self._total, self._own["last_step"]))
+
     def _is_at_end(self, total: int | None) -> bool:
         if self._rerun is not None and self.completed >= self._rerun.last_step:
             self._end_loop()
         ends = [end for end in (total, self._own["last_step"]) if end is not None]
         return bool(ends) and self.completed >= min(ends)
 
-    def _check_not_in_once(self) -> None:
-        if self._in_once:
-            raise RuntimeError(
-                "a call of once has not returned. Its function cannot use the Replica, and must "
-                "catch its own exceptions if the program is to go on"
-            )
-
     def _reaches(self, total: int | None) -> bool:
         """False for a loop that had ended before the restored state was saved."""
         if self._course.has_passed(total, self.completed):
             return False
-        self._keeper.arrive()
-        self._course.enter_loop(total, self.completed)
+        self._course.enter_loop(total, self.completed, self._keeper.arrive)
         return True
 
     def _begin_step(self, total: int | None) -> bool:
-        self._check_not_in_once()
+        self._once.check_returned()
         self._end_step()
         if not self._reaches(total):
             return False
         if not self._is_at_end(total):
+            if self._rounds.at_entry:
+                self._keeper.compare_if_due()
             self._rounds.agree_on_stop()
         if self._is_at_end(total):
             return False
@@ -268,11 +282,11 @@ class Replica:
         # It may have healed again meanwhile, from a later step.
         if not self._reaches(total) or self._is_at_end(total):
             return False
-        self._once_seeds = 0
+        self._once.calls = 0
         replaying = self._rounds.begin_step(replaying)
         self._step = Step(self.completed + 1, replaying, self._run, self._session.report)
         self._checks.begin_step(self._step)
-        self._state.attributes.changes()
+        self._state.attributes.ignore_changes()
         self._seed_generators("before", self._step.number)
         return True
 
@@ -289,7 +303,7 @@ class Replica:
         except StopIteration as end:
             outcome = end.value
         keeper.settle()
-        self._state.attributes.changes()
+        self._state.attributes.changes_of_forward()
         self._checks.after_shares()
         step._outcome = outcome if self._rerun is None else replace(outcome, leader=False)
         self._own["completed"] = step.number
@@ -309,55 +323,11 @@ class Replica:
 
     def _end_loop(self) -> None:
         self._rounds.end_loop()
-        self._keeper.end_loop()
+        self._keeper.end_loop(is_early=self._own["last_step"] is not None)
         digest = _core.hash_of(self._session.confer(self._rounds.audit()))
         self._session.report(Weighed(self.completed, digest))
         if self._rerun is not None and self.completed >= self._rerun.last_step:
             raise Left  # Before the program saves over the run's results.
-
-    def _agree_on(self, function: Callable[[], Any]) -> bytes:
-        """A round whose first share is the call, and that share's note the result."""
-        session, participant = self._session, self._session.participant
-        self._rounds.before_once()
-        if self._step is not None:
-            self._state.attributes.keep_changes()
-        self._once_seeds += 1
-        results: list[bytes] = []
-        while not results:
-            digest = self._rounds.digest()
-            participant.begin(
-                Kind.ONCE, 0, dealt=True, quantized=False, idle=False, digest=digest, note=b""
-            )
-            while isinstance(turn := session.next_turn(), _core.Compute):
-                participant.computed(self._call(function) if turn.share == 0 else None)
-            assert isinstance(turn, _core.Commit)
-            results = [
-                note for seat in check_kind(turn, Kind.ONCE).notes for _, note in seat.shares
-            ]
-        result, changes = pickle.loads(results[0])
-        self._state.buffers.apply(changes, self._worker.gradients.device)
-        self._seed_generators("after once", self.completed, self._once_seeds)
-        return bytes(result)
-
-    def _call(self, function: Callable[[], Any]) -> bytes:
-        membership, participant = self._session.membership, self._session.participant
-        position, membership.position = membership.position, Position(self.completed, in_once=True)
-        participant.set_patient(True)
-        self._in_once = True
-        buffers = self._state.buffers
-        before = buffers.read()
-        with self._checks.in_once(), self._state.keeping_modes():
-            self._seed_generators("once", self.completed, self._once_seeds)
-            value = pickle.dumps(function())
-        self._state.attributes.changes()
-        # Or batch norm's statistics would depend on who has evaluated.
-        changes = buffers.changed_in_place(before) if self._rounds.keeps_state else Changes()
-        result = pickle.dumps((value, changes))
-        self._in_once = False
-        self._session.confer(None)  # The other ranks may still be at it.
-        participant.set_patient(False)
-        membership.position = position
-        return result
 
     def _seed_generators(self, *occasion: int | str) -> None:
         seed_generators(derive_seed(self._seed, *occasion))

@@ -12,9 +12,16 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from roost.ft._attributes import Attributes
 from roost.ft._buffers import Buffers
-from roost.ft._filling import Filler
+from roost.ft._filling import Filler, Places
 from roost.ft._fingerprints import Fingerprint, fingerprint
-from roost.ft._hyperparameters import Settings, merge, outline
+from roost.ft._hyperparameters import (
+    Settings,
+    Trust,
+    merge,
+    outline,
+    program_digest,
+    refuse_other_order,
+)
 from roost.ft._optimizers import Optimizers, methods_of
 from roost.ft._parameters import Parameters, reorder
 from roost.ft._seeds import seed_generators
@@ -24,8 +31,6 @@ from roost.ft._tensors import is_distributed, is_plain, plain_parts
 Fingerprints = dict[str, Fingerprint]
 
 _EARLY_STEPS = 2
-_MAX_SEARCH_DEPTH = 4
-_MAX_SEARCHED_ITEMS = 10_000
 
 
 class RegisteredState:
@@ -163,6 +168,8 @@ class RegisteredState:
             if key not in ("params", "param_names")
         }
         pairs = self.parameters.by_name.items()
+        for name, optimizer in self.optimizers.by_name.items():
+            settings[f"the number of groups of {name}"] = len(optimizer.param_groups)
         return settings | {f"requires_grad of {name}": each.requires_grad for name, each in pairs}
 
     def scheduled_steps(self) -> list[int]:
@@ -197,6 +204,14 @@ class RegisteredState:
 
     def check_structure(self) -> None:
         """A restarted replica loads the state into the model as it is at Replica(...)."""
+        if (
+            loose := self.parameters.loose
+            and self.parameters.loose.keys() & self._places.replaced()
+        ):
+            raise RuntimeError(
+                f"{min(loose)} is trained, and has been replaced by another tensor, whose gradient "
+                "would not be averaged; update it in place, under torch.no_grad()"
+            )
         if not self.parameters.have_moved():
             return
         names = self.model.state_dict().keys() - self.buffers.names()
@@ -215,6 +230,7 @@ class RegisteredState:
         beside = own.pop("beside", {})  # Checkpoints of format 1 may lack it.
         if not from_peers:
             self._keep_edits(weights, contents, own)
+        self.attributes.restore_buffers(beside.get("other buffers", {}), self._device())
         self.buffers.restore(beside.get("buffers", {}))
         self.attributes.assign(beside.get("attributes", {}))
         self._load_module(self.model, weights)
@@ -225,8 +241,9 @@ class RegisteredState:
             self.parameters.freeze_only(beside["frozen"])
         self.optimizers.arrange(beside.get("groups", {}))
 
+        own_objects = self._references.objects if beside else {}
         filler = Filler(
-            self.model.state_dict(), weights, self._references.objects if beside else {}
+            self.model.state_dict(), weights, own_objects, self._places, beside.get("replaced")
         )
         filler.fill(self.own, own)
         has_gpu = [any(_is_on_gpu(each) for each in w.values()) for w in (weights, self._weights)]
@@ -244,17 +261,19 @@ class RegisteredState:
             self._warn_of_missing(contents, beside)
 
     def _load_module(self, module: torch.nn.Module, weights: Any) -> None:
-        if reorder(module, list(weights)):
+        ours = module.state_dict()
+        if ours.keys() == weights.keys() and list(ours) != list(weights):
+            reorder(module, list(weights))
             self.parameters.refresh()
         # A subclass's own copy_ may round.
         packed = {
-            name: (plain_parts(ours), plain_parts(weights[name]))
-            for name, ours in module.state_dict().items()
-            if torch.is_tensor(ours) and type(weights.get(name)) is type(ours) is not torch.Tensor
-            if not (is_distributed(ours) or is_plain(ours))
+            name: (plain_parts(each), plain_parts(weights[name]))
+            for name, each in ours.items()
+            if torch.is_tensor(each) and type(weights.get(name)) is type(each) is not torch.Tensor
+            if not (is_distributed(each) or is_plain(each))
         }
-        for name, (ours, theirs) in packed.items():
-            for old, new in zip(ours, theirs, strict=True):
+        for name, parts in packed.items():
+            for old, new in zip(*parts, strict=True):
                 old.copy_(new)
             del weights[name]
         module.load_state_dict(weights, strict=False) if packed else module.load_state_dict(weights)
@@ -265,18 +284,22 @@ class RegisteredState:
         plain = [k for k, v in self.objects.items() if not isinstance(v, torch.optim.Optimizer)]
         numbers = {name: outline(weights[name]) for name in sorted(buffers)}
         return {
+            "program": program_digest(),
             "buffers": {name: each for name, each in numbers.items() if type(each) is float},
             "objects": {k: outline(contents[k]) for k in plain if not _is_module(self.objects[k])},
         }
 
     def _keep_edits(self, weights: Any, contents: dict[str, Any], own: dict[str, Any]) -> None:
         then, own["initial"] = own.get("initial", self._initial), self._initial
+        is_edited = then["program"] != self._initial["program"]
+        if is_edited:
+            refuse_other_order(list(weights), list(self.model.state_dict()))
         for kind, saved in (("buffers", weights), ("objects", contents)):
             for name, now in self._initial[kind].items():
                 if name in saved and name in then[kind]:
                     is_schedule = isinstance(self.objects.get(name), LRScheduler)
-                    label = self.label(name)
-                    saved[name] = merge(saved[name], then[kind][name], now, label, is_schedule)
+                    trust = Trust.ALL if is_schedule else Trust.TYPED if is_edited else Trust.ROUND
+                    saved[name] = merge(saved[name], then[kind][name], now, self.label(name), trust)
 
     def _warn_of_missing(self, contents: Mapping[str, Any], beside: Mapping[str, Any]) -> None:
         missing = [
@@ -296,6 +319,8 @@ class RegisteredState:
             "groups": self.optimizers.groups(),
             "buffers": self.buffers.state(),
             "attributes": self.attributes.state(),
+            "other buffers": self.attributes.buffers,
+            "replaced": self._places.replaced(),
         }
 
     @contextlib.contextmanager
@@ -312,22 +337,26 @@ class RegisteredState:
 
     def _search_dicts(self) -> dict[str, torch.Tensor]:
         """Adds the objects in them that have a state_dict. Returns the tensors that are trained."""
-        leaves, known = {}, set(map(id, [self.model, *self.given.values()]))
-        for name, value in self.given.items():
-            if _has_state_dict(value):
-                continue
+        dicts = {name: value for name, value in self.given.items() if not _has_state_dict(value)}
+        for name, value in dicts.items():
             if not isinstance(value, dict):
                 raise TypeError(
                     f"state[{name!r}] is a {type(value).__name__}; give a dict, or an object with "
                     "state_dict and load_state_dict"
                 )
-            for label, each in _items_in(value, self.label(name), _MAX_SEARCH_DEPTH):
-                if torch.is_tensor(each) and each.requires_grad and each.is_leaf:
-                    leaves[label] = each
-                elif _has_state_dict(each) and id(each) not in known:
-                    self.objects[label] = each
-                    known.add(id(each))
-        return leaves
+        self._places = Places({self.label(k): v for k, v in dicts.items()}, _has_state_dict)
+        trained: dict[str, torch.Tensor] = {}
+        known = set(map(id, [self.model, *self.given.values()]))
+        for label, each in self._places.leaves.items():
+            if torch.is_tensor(each):
+                trained |= {label: each} if each.requires_grad and each.is_leaf else {}
+            elif id(each) not in known:
+                self.objects[label] = each
+                known.add(id(each))
+        return trained
+
+    def _device(self) -> torch.device:
+        return next(iter(self.parameters.by_name.values())).device
 
     def _on_gpu(self) -> Any:
         """The parts of a snapshot's contents whose tensors a restore overwrites or drops anyway."""
@@ -336,15 +365,6 @@ class RegisteredState:
         kinds = (dict, torch.nn.Module, torch.optim.Optimizer)
         known = {name: _contents_of(v) for name, v in self.objects.items() if isinstance(v, kinds)}
         return self.model.state_dict(), known, self.own
-
-
-def _items_in(value: Any, label: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict | list | tuple) or _has_state_dict(value):
-        yield label, value
-    elif depth and len(value) <= _MAX_SEARCHED_ITEMS:
-        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(key) in (int, str):
-                yield from _items_in(each, f"{label}[{key!r}]", depth - 1)
 
 
 def _modules_in(roots: Mapping[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:

@@ -101,6 +101,24 @@ def to_bytearray(raw: torch.Tensor) -> bytearray:
     return copy
 
 
+def to_builtins(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """A copy that lies inside a pickle, unlike a snapshot's tensors."""
+    form = tensor.dtype, tuple(tensor.shape), dense_strides(tensor), tensor.is_cuda
+    return *form, to_bytearray(as_bytes(tensor.detach()))
+
+
+def from_builtins(copy: tuple[Any, ...], gpu: torch.device) -> torch.Tensor:
+    dtype, shape, strides, is_on_gpu, raw = copy
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    if raw:
+        as_bytes(tensor).copy_(torch.frombuffer(raw, dtype=torch.uint8))
+    return tensor.to(gpu) if is_on_gpu else tensor
+
+
+def version_of(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
 def as_floats(vector: Any) -> torch.Tensor:
     raw = from_dlpack(vector)
     return raw.view(torch.float32) if raw.numel() else raw.new_empty(0, dtype=torch.float32)

@@ -17,6 +17,7 @@ def run_warm_up(loss_of: Callable[[Any], Any], worker: Worker, state: Registered
     batch = worker.source.load(0, worker.key(0))[0]
     gradients.clear()
     before = state.fingerprints(in_full=False, with_buffers=False)
+    state.attributes.ignore_changes()
     snapshot, buffers = state.snapshot(), state.buffers.read()
     with state.keeping_modes():
         loss = loss_of(batch)

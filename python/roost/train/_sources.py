@@ -107,6 +107,7 @@ def folder_source(name: str, folder: Path, with_weights: bool) -> ModelSource:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+        model.tie_weights()  # Some versions do not on that device.
     except Exception as error:  # transformers raises many kinds.
         raise InputError(
             f"--model {name} is no causal language model: {first_line(error)}"
