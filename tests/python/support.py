@@ -73,7 +73,7 @@ def end_process_of(replica):
         try:
             checkpointer.finish()
         finally:
-            checkpointer._claim.close()
+            checkpointer.release()
 
 
 class Command:

@@ -93,7 +93,8 @@ def update(number):
     if number == 3:
         optimizer.add_param_group(dict(params=late.requires_grad_().parameters(), lr=0.01))
     if number == 5:
-        replica.once(lambda: model.a(torch.randn(3, 4)).sum().item())
+        replica.once(lambda: notes.update(best=model.a(torch.randn(3, 4)).sum().item()))
+    model.scale += notes["best"]
 """
 
 
@@ -217,6 +218,23 @@ def test_a_loop_that_ends_early_gets_a_checkpoint_and_verify_saves_nothing(tmp_p
     assert [step["step"] for step in job.events("step")] == list(range(1, last + 1))
     verify(tmp_path, 0)
     assert not (tmp_path / "run.pt").exists()
+
+
+def test_after_the_loop_a_function_may_change_the_weights_and_an_unseeded_split_is_one(tmp_path):
+    (tmp_path / "plain.py").write_text(
+        "import os, torch, roost.ft\n"
+        "model, held_out = torch.nn.Linear(1, 1), torch.randperm(99)\n"
+        "replica = roost.ft.Replica(model, shares=3)\n"
+        "for step in replica.steps(2):\n"
+        "    for share in step.shares(): share.backward(model.weight.sum())\n"
+        "assert torch.equal(held_out, replica.once(lambda: held_out))\n"
+        "replica.once(lambda: model.weight.data.fill_(7).item())\n"
+        "assert replica.once(model.weight.item) == 7\n"
+        "if step.leader and not os.path.exists('hit'): open('hit', 'w').close(); os._exit(3)\n"
+    )
+    with Job(tmp_path, "run", "--replicas", 3, "plain.py") as job:
+        assert "its leader was lost after the last step" in job.finish(1).stderr
+    assert [fault["kind"] for fault in job.events("fault")] == ["crash"]
 
 
 def test_a_stop_before_the_first_sync_keeps_the_work(tmp_path):

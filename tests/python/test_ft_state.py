@@ -350,7 +350,12 @@ class Scripted(Program):
         ({"after": "optimizer.zero_grad(); optimizer.step()"}, "remove zero_grad"),
         ({"after": "optimizer.zero_grad(False); optimizer.step()"}, "remove zero_grad"),
         ({"after": "number % 3 or optimizer.step()"}, "once in 3 steps.*raise shares"),
-        ({"after": "replica.once(lambda c=counts: c.update(tokens=1))"}, "counts.* inside once"),
+        ({"after": "replica.once(model[0].reset_parameters)"}, "0.weight changed inside once"),
+        (
+            {"before": "ema = copy.deepcopy(model)", "after": "ema[3].bias.data += number == 4"},
+            "Sequential.* changes in the loop",
+        ),
+        ({"before": "scaler = torch.GradScaler('cpu'); scaler.scale(gain)"}, "has a GradScaler"),
         ({"before": "optimizer = optim.Adam(model.parameters())"}, "Adam `optimizer` outlives"),
         (
             {"after": "if number == 4: decay = lr_scheduler.StepLR(optimizer, 1)"},
@@ -392,13 +397,14 @@ def test_what_only_looks_like_a_mistake_is_not(statements):
 
 class Tuned(Scripted):
     at, gamma, clip, best, lr, temperature = (2,), 0.5, 1.0, 100, 0.1, 0.07
-    first = 0
+    first, kind, weights = 0, "mse", (1 / 3, 16384)
 
     def build(self):
         self.optimizer = optim.Adam([*self.model.parameters()][self.first :], torch.tensor(self.lr))
         self.schedule = lr_scheduler.MultiStepLR(self.optimizer, self.at, self.gamma)
         self.model.register_buffer("temperature", torch.tensor(self.temperature))
         self.gain, self.notes = torch.ones(1), {"clip": self.clip, "best": self.best}
+        self.notes |= {"kind": self.kind, "weights": torch.tensor(self.weights)}
         self.notes["seed"] = random.SystemRandom().randrange(50)
         self.state = {"optimizer": self.optimizer, "schedule": self.schedule, "notes": self.notes}
 
@@ -411,9 +417,15 @@ class Tuned(Scripted):
 def test_a_changed_constant_is_used_after_a_resume(tmp_path):
     (first := Tuned()).train(tmp_path, until=3)
     (second := Tuned(gamma=0.25, at=[2, 5], clip=0.3, temperature=0.1, best=0.5)).train(tmp_path)
-    assert second.notes == {"clip": 0.3, "best": 100 - STEPS, "seed": first.notes["seed"]}
+    assert [second.notes[key] for key in ("clip", "best")] == [0.3, 100 - STEPS]
+    assert second.notes["seed"] == first.notes["seed"]
     assert second.model.temperature == torch.tensor(0.1)
     assert second.schedule.get_last_lr() == [pytest.approx(0.1 * 0.5 * 0.25)]
+    with edited():
+        settings = {"best": 0.5, "kind": "--other", "weights": (2 / 3, 32768)}
+        (third := Tuned(**settings)).train(tmp_path)
+    assert third.notes["kind"] == "--other"
+    assert_same(third.notes["weights"], torch.tensor(settings["weights"]))
 
 
 @pytest.mark.parametrize(
@@ -442,6 +454,37 @@ def test_a_checkpoint_is_also_written_when_the_last_is_too_old(tmp_path, monkeyp
     monkeypatch.setattr(_checkpoints, "MAX_SECONDS_BETWEEN", 0)
     Program().train(tmp_path, until=100)
     assert sorted(path.name[-1] for path in tmp_path.glob("step-*")) == ["4", "5", "6"]
+
+
+def by_epochs(folder, until=None, patience=99):
+    program, seen = Program(), []
+    counts = program.state["counts"] = {"epochs": 0}
+    checkpoints = Checkpoints(folder, every=1)
+    replica = Replica(program.model, program.state, shares=1, data=batch, checkpoints=checkpoints)
+    try:
+        for epoch in range(1, 4):
+            for step in replica.steps(4 * epoch):
+                if step.number == until:
+                    return None
+                for share in step.shares():
+                    share.backward(program.loss(share.batch))
+                program.optimizer.step()
+            seen.append((step.number, step.metrics["loss"]))
+            counts["epochs"] += 1
+            if counts["epochs"] == patience:
+                break
+        return replica.once(lambda: (seen, step.leader))
+    finally:
+        end_process_of(replica)
+
+
+def test_code_after_a_loop_that_is_over_has_its_last_step_and_cannot_end_the_script(tmp_path):
+    by_epochs(tmp_path / "broken", until=12)
+    with pytest.raises(RuntimeError, match="not come back to its loop, which is at step 11"):
+        by_epochs(tmp_path / "broken", patience=3)
+    whole = by_epochs(tmp_path / "whole")
+    assert by_epochs(tmp_path / "broken") == whole
+    assert by_epochs(tmp_path / "broken") == whole  # From the last step's checkpoint.
 
 
 def in_two_phases(folder, until=None, lr=0.01):

@@ -53,6 +53,7 @@ class Ending:
         self._halt: tuple[float, str] | None = None
         self._first_finish: float | None = None
         self._finished_at: dict[int, int] = {}  # The last step of each replica that has finished.
+        self._leads_at_end: set[bool | None] = set()
         self._furthest = 0
         self._resumes_without_gain = 0
         self._interrupt: tuple[float, int] | None = None
@@ -124,6 +125,7 @@ class Ending:
         if retired.how == "finished":
             self._first_finish = self._first_finish or now
             self._finished_at[retired.replica] = retired.completed
+            self._leads_at_end.add(retired.leads)
         left = len(self._progress.states) - len(self._progress.replicas_in(State.ABANDONED))
         if left < self._settings.min_replicas:
             self.give_up("fewer replicas are left than --min-replicas", now)
@@ -169,6 +171,12 @@ class Ending:
                 and not is_redone
             ):
                 raise failure(fault, "it came after the last step, so no restart could redo it")
+        if self._leads_at_end == {False}:
+            raise failure(
+                next(iter(progress.unsurvived), None),
+                "its leader was lost after the last step, so the code under step.leader may not "
+                f"have run; replica.once would have run it elsewhere{_advice(self.checkpoint)}",
+            )
         return True
 
     def _check_interrupt(self, now: float) -> None:

@@ -206,6 +206,8 @@ class Retired:
     the JobActor makes that one of the others."""
     completed: int = 0
     """The last step of one that finished. This can overtake its report of that step."""
+    leads: bool | None = None
+    """If its script has asked that after the last step."""
 
 
 @dataclass(frozen=True)

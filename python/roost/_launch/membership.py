@@ -73,6 +73,7 @@ class Checkpoints:
 class Rerun:
     """Makes one replica repeat a run, with the shares that each of its steps had."""
 
+    run_id: str
     last_step: int
     shares: Mapping[int, Collection[int]]
     results: Mapping[tuple[int, int], Sequence[object]]
@@ -125,6 +126,9 @@ class Membership:
     asked_to_leave: bool = False
     defers_leaving: bool = False
     """The Replica passes the wish on itself, when its state has been compared."""
+    leads_at_end: bool | None = None
+    """What `step.leader` gave after the loop, if the script has asked."""
+    before_finishing: Callable[[], None] = lambda: None
     breaks_next_collective: bool = False
 
     def __post_init__(self) -> None:

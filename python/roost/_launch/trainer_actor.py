@@ -138,7 +138,7 @@ class TrainerActor(JobMember):
                 self._report(Halted(f"replica {member.replica} {reason}"))
                 return
             member.participant.leave(True, _LEAVE_TIMEOUT_SECONDS)
-            self._retire(Retired(member.replica, "finished", self._completed))
+            self._retire(Retired(member.replica, "finished", self._completed, member.leads_at_end))
 
     def _tell_of_advances(self) -> None:
         member, before = self._membership, None
@@ -201,8 +201,13 @@ class TrainerActor(JobMember):
     def _run_program(self) -> None:
         import torch
 
+        from roost.ft._seeds import derive_seed, seed_generators
+
         # The variable alone is capped at the number of cores, and must not depend on that.
         torch.set_num_threads(self._plan.settings.threads)
+        # So that a script that seeds nothing still makes the same split of its data everywhere.
+        rerun = self._plan.directions.rerun
+        seed_generators(derive_seed(rerun.run_id if rerun else self._plan.run_id, self._rank))
         take_sighup_for_sigterm()
         watch_for_lone_training(lambda: self._membership.participant is not None, self._refuse)
         try:
@@ -210,6 +215,7 @@ class TrainerActor(JobMember):
         except SystemExit as request:
             if isinstance(request, JobOver | Left) or request.code not in (None, 0):
                 raise
+        self._membership.before_finishing()
         if not _await_writer(seconds := writing_seconds(self._plan.settings)):
             raise TimeoutError(f"the last checkpoint has not been written within {seconds:g} s")
         wind_down()  # While it is a member, so that a freeze is still noticed.

@@ -82,7 +82,7 @@ class Verification:
             raise JobFailed("Not reproduced: the run stopped because its replicas differed.")
         steps = [] if self.job.batch == "exact" else self._steps
         shares = {number: step.shares for number, step in enumerate(steps, 1)}
-        rerun = Rerun(last, shares, self._results)
+        rerun = Rerun(self.started["run_id"], last, shares, self._results)
         with contextlib.suppress(_Verified):
             run_job(
                 *(self.job, program, self.scratch, None),

@@ -91,6 +91,10 @@ class Checkpointer:
             ) from None
         weakref.finalize(self, self._claim.close)
 
+    def release(self) -> None:
+        if self._claim is not None:
+            self._claim.close()
+
     def is_overdue(self) -> bool:
         return time.monotonic() - self._since > MAX_SECONDS_BETWEEN
 

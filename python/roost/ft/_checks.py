@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -19,6 +20,7 @@ from roost.ft._parameters import parameters_of
 from roost.ft._ranks import Ranks
 from roost.ft._state import Fingerprints, RegisteredState
 from roost.ft._step import Step
+from roost.ft._strays import Strays
 from roost.ft._tensors import full_digest, plain_parts
 
 CHANGED_IN_SHARES = (
@@ -44,6 +46,7 @@ class Checks:
         self._ranks = ranks
         self._syncs_every_step = syncs_every_step
         self._has_streams = has_streams
+        self._strays = Strays(state)
         self._loaders: dict[_BaseDataLoaderIter, int] = {}  # With how many batches each has given.
         self._step: Step | None = None
         self._thread = 0
@@ -63,12 +66,18 @@ class Checks:
         self._step, self._thread = step, threading.get_ident()
         self._is_early = self._state.is_early(step.number)
         self._has_seen_graph = self._has_gradient = self._has_updated = False
+        self._strays.note()
 
     def before_shares(self, number: int) -> bool:
         """Returns whether it has read the state."""
         self._state.check_structure()
         # Not in the first, where a generator may have yet to open its loader.
         if self._is_early and not (self._has_streams or self._state.is_early(number + 1)):
+            if alive(GradScaler, lambda each: vars(each).get("_scale") is not None):
+                raise RuntimeError(
+                    "the script has a GradScaler, whose scale Roost would take for a part of the "
+                    "loss; remove it, and give the Replica scale_loss=True"
+                )
             loaders = alive(_BaseDataLoaderIter, lambda _: True, lambda _: False)
             self._loaders = {each: getattr(each, "_num_yielded", 0) for each in loaders}
         if self._is_early and self._syncs_every_step:
@@ -114,6 +123,7 @@ class Checks:
                     "it into one of them"
                 )
         self._strangers = []
+        self._strays.check()
         if (scheduler := self._state.optimizers.new_scheduler()) is not None:
             raise RuntimeError(_unknown(scheduler))
         if len(self._idle) <= 2 and not (is_skipped or self._has_updated):
@@ -121,17 +131,13 @@ class Checks:
 
     @contextlib.contextmanager
     def in_once(self) -> Iterator[None]:
-        """After the last loop a function may do as it likes."""
+        """A function may train and fill modules of its own, as for an evaluation."""
         step, self._step = self._step, None
-        before = {} if step is None else self._state.fingerprints_of_plain_objects()
+        if step is not None:
+            self._strays.check()
         yield
         self._step = step
-        after = self._state.fingerprints_of_plain_objects() if before else {}
-        if (label := self._state.first_change(before, after)) is not None:
-            raise RuntimeError(
-                f"{label} changed inside once, and so on one replica alone; return the value, and "
-                "change the state outside"
-            )
+        self._strays.note()
 
     def before_update(self, optimizer: Optimizer) -> None:
         step, optimizers = self._step, self._state.optimizers

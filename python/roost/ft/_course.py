@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from roost.ft._tensors import to_bytearray
+
+_MAX_KEPT_METRICS = 64
 
 
 class Course:
@@ -78,6 +82,24 @@ class Course:
             )
         if taken == 2:
             self._totals.add(total)
+
+    def awaits_loop(self, completed: int) -> bool:
+        """Whether the restored state is from the middle of one that is still ahead."""
+        is_open = any(total is None or total > completed for total in self._state["loop"])
+        return (
+            self.is_catching_up and is_open and self.has_looped(completed) and not self.has_broken
+        )
+
+    def keep_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """Of a loop's last step."""
+        if len(kept := self._state.setdefault("metrics", {})) >= _MAX_KEPT_METRICS:
+            del kept[min(kept)]
+        kept[step] = dict(metrics)
+
+    def metrics_at(self, step: int) -> dict[str, float]:
+        return collections.defaultdict(
+            lambda: math.nan, self._state.get("metrics", {}).get(step, {})
+        )
 
     def recall_result(self) -> bytes | None:
         if not self.is_catching_up or self._results_used >= len(self._state["results"]):

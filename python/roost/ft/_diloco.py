@@ -91,7 +91,9 @@ class Periodic(Rounds):
         return {label: Fingerprint(full_digest(each), b"") for label, each in tensors.items()}
 
     def on_compared(self, has_first_seat: bool) -> None:
-        self._find_leader()
+        self.leads = has_first_seat
+        if self._own["period_ends"] is not None:
+            self._find_leader()
 
     def on_founding(self) -> None:
         """It goes on as the checkpoint's writer, whose unsynced work its weights hold."""

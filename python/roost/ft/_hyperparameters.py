@@ -8,6 +8,7 @@ import linecache
 import math
 import sys
 from collections.abc import Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 from roost._core import Reason
 from roost._printable import printable
 from roost.ft._errors import MismatchError
-from roost.ft._seeds import derive_seed
+from roost.ft._tensors import is_plain
 
 _MAX_ITEMS = 64
 _MAX_RECORDED_CHANGES = 32
@@ -27,8 +28,8 @@ Settings = dict[str, Any]
 
 def outline(value: Any, depth: int = 6) -> Any:
     """A copy of the few plain values in it."""
-    if type(value) is torch.Tensor and value.shape in ((), (1,)) and not value.is_meta:
-        return value.item()
+    if type(value) is torch.Tensor and is_plain(value) and value.numel() <= _MAX_ITEMS:
+        return outline(value.tolist(), depth)
     if value is None or type(value) in (bool, int, float, str):
         return _OTHER if value != value else value
     if not (isinstance(value, dict | list | tuple) and len(value) <= _MAX_ITEMS and depth):
@@ -38,8 +39,8 @@ def outline(value: Any, depth: int = 6) -> Any:
     return [outline(each, depth - 1) for each in value]
 
 
-def program_digest() -> int:
-    """Of the command's arguments, the script, and the modules beside it that it has imported."""
+def program_text() -> str:
+    """The command's arguments, the script, and the modules beside it that it has imported."""
     script = getattr(sys.modules["__main__"], "__file__", None) or ""
     folder, texts = f"{Path(script).absolute().parent}/", []
     for module in list(sys.modules.values()) if script else ():
@@ -47,7 +48,7 @@ def program_digest() -> int:
             file = object.__getattribute__(module, "__dict__")["__file__"] or ""
             if file.startswith(folder) and file.endswith(".py") and "-packages/" not in file:
                 texts.append("".join(linecache.getlines(file)))  # A job's snapshot is in there.
-    return derive_seed(*sys.argv[1:], *sorted({*texts, "".join(linecache.getlines(script))}))
+    return repr(sys.argv[1:]) + "".join(sorted({*texts, "".join(linecache.getlines(script))}))
 
 
 def refuse_other_order(saved: list[str], ours: list[str]) -> None:
@@ -66,9 +67,9 @@ class Trust(enum.Enum):
 
     ALL = enum.auto()
     TYPED = enum.auto()
-    """Those of numbers with few digits, in a program that has been edited."""
+    """In a program that has been edited: short numbers, and texts that stand in it."""
     ROUND = enum.auto()
-    """With still fewer if they are integers, and only if the run has never changed them."""
+    """Only round numbers, and only if the run has never changed them."""
 
 
 def merge(saved: Any, then: Any, now: Any, name: str, trust: Trust) -> Any:
@@ -92,14 +93,11 @@ def merge(saved: Any, then: Any, now: Any, name: str, trust: Trust) -> Any:
     if is_list and len(saved) == len(then) == len(now):
         triples = enumerate(zip(saved, then, now, strict=True))
         return type(saved)(merge(*each, f"{name}[{i}]", trust) for i, each in triples)
-    digits = 4 if trust is Trust.TYPED else 2
-    if trust is not Trust.ALL and ("seed" in name.lower() or not _is_typed([then, now], digits)):
-        return saved
     is_constant = outline(saved) == then and _is_whole([then, now])
-    if not is_constant and trust is Trust.ROUND:
-        _say(
-            f"{name} begins as {now!r} here and began as {then!r}; it keeps the checkpoint's value"
-        )
+    is_edit = trust is Trust.ALL or ("seed" not in name.lower() and _is_typed(then, now, trust))
+    if not is_edit or (trust is Trust.ROUND and not is_constant):
+        if is_edit or trust is Trust.TYPED:
+            _say(f"{name} keeps the checkpoint's value, though it begins as {now!r:.60} here")
         return saved
     if not is_constant:
         raise MismatchError(
@@ -109,7 +107,7 @@ def merge(saved: Any, then: Any, now: Any, name: str, trust: Trust) -> Any:
         )
     _say(f"{name} is {now!r} from here on, and was {then!r}")
     if isinstance(saved, torch.Tensor):
-        return torch.full_like(saved, now)
+        return saved.new_tensor(now)
     return type(saved)(now) if is_list else now
 
 
@@ -121,14 +119,22 @@ def _is_whole(outlined: Any) -> bool:
     return repr(_OTHER) not in repr(outlined)
 
 
-def _is_typed(value: Any, digits: int) -> bool:
-    if isinstance(value, list):
-        return all(_is_typed(each, digits) for each in value)
-    if type(value) is int:
-        return len(str(abs(value)).rstrip("0")) <= digits
-    if type(value) is float:  # It may have been through fp32.
-        return math.isclose(value, float(f"{value:.3g}"), rel_tol=1e-7)
-    return value is None or type(value) is bool
+def _is_typed(then: Any, now: Any, trust: Trust) -> bool:
+    def is_short(value: Any) -> bool:
+        if isinstance(value, list):
+            return all(map(is_short, value))
+        if type(value) is int:
+            is_round = len(str(abs(value)).rstrip("0")) <= 2 or value.bit_count() == 1
+            return is_round or (trust is Trust.TYPED and abs(value) < 10**6)
+        if type(value) is float and math.isfinite(value):  # It may have been through fp32.
+            near = (float(f"{value:.3g}"), Fraction(value).limit_denominator(12))
+            is_near = any(math.isclose(value, each, rel_tol=1e-7) for each in near)
+            return is_short(round(value)) if abs(value) >= 10**6 else is_near
+        return value is None or type(value) in (bool, float)
+
+    if isinstance(now, str) and trust is Trust.TYPED:
+        return any(f"{quote}{now}{quote}" in program_text() for quote in "'\"")
+    return is_short([then, now])
 
 
 class ChangesBetweenLoops:

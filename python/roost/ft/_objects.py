@@ -1,10 +1,15 @@
-"""Finds objects of the script that nobody has handed to Roost."""
+"""Reaches objects and variables of the script that nobody has handed to Roost."""
 
 from __future__ import annotations
 
+import ctypes
+import dis
 import gc
+import itertools
+import sys
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 
@@ -31,6 +36,17 @@ def alive(
         gc.collect()
         return search()
     return found
+
+
+def bind_loop_variable(frame: FrameType, value: object) -> None:
+    """Of the `for` statement that this frame is in, as if its iterator had given that value."""
+    here = (each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti)
+    loop, store = itertools.islice((each for each in here if each.opname != "EXTENDED_ARG"), 2)
+    if loop.opname == "FOR_ITER" and store.opname.startswith("STORE_"):
+        name = store.argval[0] if isinstance(store.argval, tuple) else store.argval
+        (frame.f_globals if store.opname == "STORE_GLOBAL" else frame.f_locals)[name] = value
+        if sys.version_info < (3, 13):  # Until then, f_locals is a copy in a function.
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
 
 def name_in_script(value: object) -> str:

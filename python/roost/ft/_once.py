@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,11 +13,22 @@ from roost import _core
 from roost._launch.events import Called, Position
 from roost.ft._buffers import Changes
 from roost.ft._checks import Checks
+from roost.ft._devices import CPU
 from roost.ft._rounds import Kind, Rounds
 from roost.ft._session import Session, check_kind
 from roost.ft._state import RegisteredState
+from roost.ft._tensors import as_bytes, from_builtins, plain_parts, sample_of, to_builtins
 
 _MAX_LOGGED_BYTES = 4096
+_MAX_CHANGED_BYTES = 1 << 30
+
+
+class _Outcome(NamedTuple):
+    result: bytes
+    buffers: Changes
+    """Or batch norm's statistics would depend on who has evaluated."""
+    objects: tuple[bytes, list[Any]] | None = None
+    changed_weight: str | None = None
 
 
 class Once:
@@ -39,6 +50,8 @@ class Once:
         self.calls = 0
         """Since the last step began."""
         self._is_under_way = False
+        self._changed_weight: str | None = None
+        self._has_change = False  # This replica made that call.
 
     def check_returned(self) -> None:
         if self._is_under_way:
@@ -47,51 +60,110 @@ class Once:
                 "catch its own exceptions if the program is to go on"
             )
 
-    def agree_on(self, function: Callable[[], Any]) -> bytes:
+    def agree_on(self, function: Callable[[], Any], is_in_loop: bool) -> bytes:
         """Its result, pickled."""
         session, participant = self._session, self._session.participant
         self._rounds.before_once()
         self.calls += 1
         notes: list[bytes] = []
+        has_called = False
         while not notes:
-            digest = self._rounds.digest()
+            digest = self._rounds.digest() if self._changed_weight is None else 0
             participant.begin(
                 Kind.ONCE, 0, dealt=True, quantized=False, idle=False, digest=digest, note=b""
             )
             while isinstance(turn := session.next_turn(), _core.Compute):
-                participant.computed(self._call(function) if turn.share == 0 else None)
+                note = None
+                if turn.share == 0:
+                    note, has_called = pickle.dumps(tuple(self._call(function, is_in_loop))), True
+                participant.computed(note)
             assert isinstance(turn, _core.Commit)
             notes = [note for seat in check_kind(turn, Kind.ONCE).notes for _, note in seat.shares]
-        result, changes = pickle.loads(notes[0])
-        self._state.buffers.apply(changes, self._device)
+        outcome = _Outcome(*pickle.loads(notes[0]))
+        self._state.buffers.apply(outcome.buffers, self._device)
+        if outcome.objects is not None and not has_called:
+            head, parts = outcome.objects
+            self._state.restore_some(head, [from_builtins(part, CPU) for part in parts])
+        if weight := next(filter(None, session.confer(outcome.changed_weight)), None):
+            self._changed_weight, self._has_change = weight, has_called
         self._seed("after once", self._state.own["completed"], self.calls)
-        return bytes(result)
+        return outcome.result
 
-    def _call(self, function: Callable[[], Any]) -> bytes:
+    def check_weights(self) -> None:
+        """Before a step. After the last, a function may change them for those that follow it."""
+        if self._changed_weight is not None:
+            raise RuntimeError(
+                f"{self._changed_weight} changed inside once, and so on one replica alone; change "
+                "it on all, outside once, as by an optimizer's eval() before and train() after"
+            )
+
+    def _call(self, function: Callable[[], Any], is_in_loop: bool) -> _Outcome:
         session, state, step = self._session, self._state, self._state.own["completed"]
         membership, rerun = session.membership, session.membership.directions.rerun
         if rerun is not None and (step, self.calls) in rerun.results:
-            value = rerun.results[step, self.calls][session.rank]
-            return pickle.dumps((pickle.dumps(value), Changes()))
+            return _Outcome(pickle.dumps(rerun.results[step, self.calls][session.rank]), Changes())
 
         position, membership.position = membership.position, Position(step, in_once=True)
+        if not self._has_change:
+            self.check_weights()
         session.participant.set_patient(True)
         self._is_under_way = True
-        before = state.buffers.read()
+        # Between two syncs each replica's state is its own.
+        watch = _Watch(state) if self._rounds.keeps_state or not is_in_loop else None
         with self._checks.in_once(), state.keeping_modes():
             self._seed("once", step, self.calls)
             result = pickle.dumps(value := function())
         state.attributes.changes_of_forward(in_full=True)
-        # Or batch norm's statistics would depend on who has evaluated.
-        changes = state.buffers.changed_in_place(before) if self._rounds.keeps_state else Changes()
+        outcome = _Outcome(result, Changes())
+        if watch is not None:
+            outcome = watch.outcome(result, self._rounds.keeps_state)
         self._is_under_way = False
-        is_plain = not changes and len(result) <= _MAX_LOGGED_BYTES and _is_json(value)
+        is_plain = not any(outcome[1:]) and len(result) <= _MAX_LOGGED_BYTES and _is_json(value)
         said = session.confer([value] * is_plain)  # The other ranks may still be at it.
         if all(said) and self._rounds.keeps_state:
             session.report(Called(step, self.calls, [value for (value,) in said]))
         session.participant.set_patient(False)
         membership.position = position
-        return pickle.dumps((result, changes))
+        return outcome
+
+
+class _Watch:
+    """Finds what a function changes, which the other replicas have to take over."""
+
+    def __init__(self, state: RegisteredState) -> None:
+        self._state = state
+        self._objects = state.fingerprints_of_plain_objects()
+        self._buffers = state.buffers.read()
+        self._weights = self._sample_weights()
+
+    def outcome(self, result: bytes, are_replicas_alike: bool) -> _Outcome:
+        state, now = self._state, self._sample_weights()
+        weight = next(
+            (k for k, old in self._weights.items() if not _same(old, now.get(k, []))), None
+        )
+        if not are_replicas_alike:
+            return _Outcome(result, Changes(), None, weight)
+        objects = None
+        if changed := dict(state.fingerprints_of_plain_objects().items() - self._objects.items()):
+            snapshot = state.snapshot_of(sorted(changed))
+            if snapshot.size > _MAX_CHANGED_BYTES:
+                raise RuntimeError(
+                    f"{state.label(min(changed))} changed inside once, and is too large to send to "
+                    "the other replicas; change it on all, outside once"
+                )
+            objects = snapshot.head, [to_builtins(part.cpu()) for part in snapshot.parts()]
+        return _Outcome(result, state.buffers.changed_in_place(self._buffers), objects, weight)
+
+    def _sample_weights(self) -> dict[str, list[torch.Tensor]]:
+        return {
+            name: [as_bytes(sample_of(part).clone()) for part in plain_parts(parameter)]
+            for name, parameter in self._state.parameters.by_name.items()
+        }
+
+
+def _same(old: list[torch.Tensor], new: list[torch.Tensor]) -> bool:
+    pairs = zip(old, new, strict=False)
+    return len(old) == len(new) and all(torch.equal(a, b.to(a.device)) for a, b in pairs)
 
 
 def _is_json(value: object) -> bool:

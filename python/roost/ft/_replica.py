@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 import os
 import pickle
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -33,13 +35,14 @@ from roost.ft._joining import (
     warn_unless_deterministic,
 )
 from roost.ft._keeper import Keeper
+from roost.ft._objects import bind_loop_variable
 from roost.ft._once import Once
 from roost.ft._ranks import Ranks
 from roost.ft._rounds import Rounds
 from roost.ft._seeds import derive_seed, seed_generators
 from roost.ft._session import Session
 from roost.ft._state import RegisteredState
-from roost.ft._step import Share, Step
+from roost.ft._step import Share, Step, StepOutcome
 from roost.ft._warm_up import run_warm_up
 from roost.ft._worker import Worker
 
@@ -166,7 +169,13 @@ class Replica:
             gradients.device,
             self._seed_generators,
         )
-        keeper.announce_unless(self._session.join())
+        try:
+            keeper.announce_unless(self._session.join())
+        except BaseException:
+            if checkpointer is not None:
+                checkpointer.release()  # The process may try again, as in a notebook.
+            raise
+        membership.before_finishing = self._check_arrival
         keeper.settle()
         membership.position = Position(self.completed, committed=True)
 
@@ -185,19 +194,22 @@ class Replica:
         self._keeper.before_loop()
         self._course.announce_loop()
         self._loops, self._total = self._loops + 1, total
-        taken = 0
+        taken, step = 0, None
         try:
             while self._begin_step(total):
                 assert self._step is not None
                 self._course.count_step(total, taken := taken + 1)
-                yield self._step
+                yield (step := self._step)
         finally:
             self._loops -= 1
             self._keeper.after_loop()
         if not self._course.is_catching_up:
+            if step is not None and self._rounds.keeps_state:
+                self._course.keep_metrics(step.number, step.metrics)
             if self.completed in (total, self._own["last_step"]):
                 self._end_loop()
             self._session.is_at_end = True
+        self._leave_last_step(total, step)
         # Or code between loops would draw other numbers after a restart, when they are empty.
         self._seed_generators("after loop", str(total))
 
@@ -214,11 +226,12 @@ class Replica:
         if result is None:
             if outside:
                 self._keeper.before_loop()
+            self._check_arrival()
             self._keeper.arrive()
             self._prepare_once(outside)
             if self._step is not None:
                 self._state.attributes.keep_changes()
-            result = self._once.agree_on(function)
+            result = self._once.agree_on(function, is_in_loop=self._step is not None)
             if outside:
                 self._course.keep_result(result)
         value: T = pickle.loads(result)
@@ -230,6 +243,29 @@ class Replica:
         Under LocalSGD and DiLoCo it ends at the next sync.
         """
         self._rounds.wants_stop = True
+
+    def _leave_last_step(self, total: int | None, step: Step | None) -> None:
+        """Code after a loop may go on to use its variable, also if it was empty after a restart."""
+        if step is None:
+            number = self.completed if total is None else min(total, self.completed)
+            step = Step(number, self._course.is_catching_up, self._run, self._session.report)
+            step._begun = True
+            step._outcome = StepOutcome(self._course.metrics_at(number), [], False, False)
+            if number > 0:
+                bind_loop_variable(sys._getframe(2), step)
+        if self._session.is_at_end and self._rerun is None:  # The step's own leader may have died.
+            leads = self._rounds.leads and self._session.rank == 0
+            step._outcome = replace(step._committed(), leader=leads)
+            step._on_leader = functools.partial(setattr, self._session.membership, "leads_at_end")
+
+    def _check_arrival(self) -> None:
+        is_open = self._course.awaits_loop(self.completed) and self._own["last_step"] is None
+        if is_open and not self._own.get("is_edited"):
+            raise RuntimeError(
+                f"after a restart the script has not come back to its loop, which is at step "
+                f"{self.completed}. The code between its loops runs again with the newest state, "
+                "and must not end the script early then; end it with replica.stop() inside a loop"
+            )
 
     def _prepare_once(self, outside: bool) -> None:
         if self._step is None:
@@ -247,9 +283,11 @@ class Replica:
             self._rounds.end_loop()
             self._session.is_at_end = True
         if outside and has_broken:
+            self._once.check_weights()
             self._course.has_broken = True
             self._keeper.end_loop(is_early=True)
         elif is_committed:
+            self._once.check_weights()
             self._keeper.before_once(self.completed in (self._total, self._own["last_step"]))
 
     def _is_at_end(self, total: int | None) -> bool:
@@ -270,6 +308,7 @@ class Replica:
         self._end_step()
         if not self._reaches(total):
             return False
+        self._once.check_weights()
         if not self._is_at_end(total):
             if self._rounds.at_entry:
                 self._keeper.compare_if_due()
@@ -277,7 +316,7 @@ class Replica:
         if self._is_at_end(total):
             return False
         self._session.membership.position = Position(self.completed + 1)
-        self._session.is_at_end = False
+        self._session.is_at_end, self._session.membership.leads_at_end = False, None
         replaying = self._rounds.at_entry and self._keeper.enter()
         # It may have healed again meanwhile, from a later step.
         if not self._reaches(total) or self._is_at_end(total):
@@ -292,6 +331,7 @@ class Replica:
 
     def _run(self, step: Step, count: int | None) -> Iterator[Share]:
         keeper, shares = self._keeper, self._rounds.run(step, count)
+        self._once.check_weights()
         keeper.check_unchanged()
         self._state.attributes.keep_changes()
         if self._checks.before_shares(step.number):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,12 +20,12 @@ from roost.ft._hyperparameters import (
     Trust,
     merge,
     outline,
-    program_digest,
+    program_text,
     refuse_other_order,
 )
 from roost.ft._optimizers import Optimizers, methods_of
 from roost.ft._parameters import Parameters, reorder
-from roost.ft._seeds import seed_generators
+from roost.ft._seeds import derive_seed, seed_generators
 from roost.ft._snapshot import References, Snapshot, load_snapshot, try_loading
 from roost.ft._tensors import is_distributed, is_plain, plain_parts
 
@@ -73,7 +74,8 @@ class RegisteredState:
         self._references.takes_functions = False
         self._weights: Mapping[str, Any] = model.state_dict()
         self._entry_names = self._weights.keys() - self.buffers.names()
-        self._initial = self.own["initial"] = self._outline(self._weights, self._contents())
+        self._initial = self._outline(self._weights, self._contents())
+        self.own["initial"] = pickle.dumps(self._initial)  # Once, and not for each snapshot.
 
     def label(self, name: str) -> str:
         return f"state[{name!r}]" if name in self.given else name
@@ -127,13 +129,25 @@ class RegisteredState:
         return {k: fingerprint(v, self._references, in_full) for k, v in entries.items()}
 
     def fingerprints_of_plain_objects(self) -> Fingerprints:
-        """Cheap, since modules and optimizers have nearly all tensors."""
+        """By their names. It is cheap, since modules and optimizers have nearly all tensors."""
         with self._reading():
             return {
-                self.label(name): fingerprint(_contents_of(value), self._references, False)
+                name: fingerprint(_contents_of(value), self._references, False)
                 for name, value in self.objects.items()
                 if not isinstance(value, torch.nn.Module | torch.optim.Optimizer)
             }
+
+    def snapshot_of(self, names: Collection[str]) -> Snapshot:
+        with self._reading():
+            contents = {name: _contents_of(self.objects[name]) for name in names}
+        return Snapshot((contents, self._places.replaced()), self._references)
+
+    def restore_some(self, head: bytes, parts: Sequence[Any]) -> None:
+        """From what snapshot_of gave."""
+        contents, replaced = load_snapshot(head, parts, self.snapshot, self._references)
+        weights = self.model.state_dict()
+        filler = Filler(weights, {}, self._references.objects, self._places, replaced)
+        self._load_objects(contents, filler)
 
     def unsteady(self) -> set[str]:
         """The labels of what holds the time or a global generator's state. It seeds those."""
@@ -247,7 +261,12 @@ class RegisteredState:
         )
         filler.fill(self.own, own)
         has_gpu = [any(_is_on_gpu(each) for each in w.values()) for w in (weights, self._weights)]
-        with self.optimizers.loading_exactly(moves_state=has_gpu[0] != has_gpu[1]):
+        self._load_objects(contents, filler, moves_state=has_gpu[0] != has_gpu[1])
+        if not from_peers:
+            self._warn_of_missing(contents, beside)
+
+    def _load_objects(self, contents: Any, filler: Filler, moves_state: bool = False) -> None:
+        with self.optimizers.loading_exactly(moves_state):
             for name, target in self.objects.items():
                 if name not in contents:
                     continue
@@ -257,8 +276,6 @@ class RegisteredState:
                     methods_of(target)[1](contents[name])
                 else:
                     filler.fill(target, contents[name])
-        if not from_peers:
-            self._warn_of_missing(contents, beside)
 
     def _load_module(self, module: torch.nn.Module, weights: Any) -> None:
         ours = module.state_dict()
@@ -282,16 +299,16 @@ class RegisteredState:
         """An optimizer's settings are among the terms of the job."""
         buffers = [name for name in self.buffers.names() if name in weights]
         plain = [k for k, v in self.objects.items() if not isinstance(v, torch.optim.Optimizer)]
-        numbers = {name: outline(weights[name]) for name in sorted(buffers)}
         return {
-            "program": program_digest(),
-            "buffers": {name: each for name, each in numbers.items() if type(each) is float},
+            "program": derive_seed(program_text()),
+            "buffers": {name: outline(weights[name]) for name in sorted(buffers)},
             "objects": {k: outline(contents[k]) for k in plain if not _is_module(self.objects[k])},
         }
 
     def _keep_edits(self, weights: Any, contents: dict[str, Any], own: dict[str, Any]) -> None:
-        then, own["initial"] = own.get("initial", self._initial), self._initial
-        is_edited = then["program"] != self._initial["program"]
+        then = pickle.loads(own["initial"]) if "initial" in own else self._initial
+        own["initial"] = pickle.dumps(self._initial)
+        is_edited = own["is_edited"] = then["program"] != self._initial["program"]
         if is_edited:
             refuse_other_order(list(weights), list(self.model.state_dict()))
         for kind, saved in (("buffers", weights), ("objects", contents)):

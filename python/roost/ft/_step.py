@@ -136,6 +136,7 @@ class Step:
         self._report = report
         self._begun = False
         self._outcome: StepOutcome | None = None
+        self._on_leader: Callable[[bool], None] = lambda leads: None
 
     def shares(self, count: int | None = None) -> Iterator[Share]:
         """This replica's part of the step, which grows if a peer dies.
@@ -156,7 +157,7 @@ class Step:
         given = {name: value for name, value in values.items() if value is not None}
         for name, value in given.items():  # Everywhere, so that a mistake does not hang on luck.
             _check_loggable(name, value)
-        if self.leader and given:
+        if self._committed().leader and given:
             self._report(Measured(self.number, {name: _number(v) for name, v in given.items()}))
 
     @property
@@ -172,7 +173,8 @@ class Step:
     @property
     def leader(self) -> bool:
         """True on one proc of the job."""
-        return self._committed().leader
+        self._on_leader(leads := self._committed().leader)
+        return leads
 
     @property
     def skipped(self) -> bool:

@@ -102,7 +102,7 @@ def zero():
             optimizer.step()
             optimizer.param_groups[0]["lr"] *= 2
         replica._keeper._checkpointer.finish()
-        replica._keeper._checkpointer._claim.close()
+        replica._keeper._checkpointer.release()
         dist.barrier()
         return model.state_dict()
 
