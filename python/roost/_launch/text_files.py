@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import io
-import json
 from collections.abc import Iterator
 from pathlib import Path
+
+import webencodings
 
 from roost._launch.options import InputError
 
@@ -30,11 +31,12 @@ def open_regular(path: Path) -> io.BufferedReader:
 
 
 def decode_blocks(stream: io.BufferedReader, path: Path) -> Iterator[str]:
-    """UTF-8, -16 or -32, in bounded blocks, with no byte-order mark and "\\n" for line ends.
+    """UTF-8, or UTF-16 with a byte-order mark, in bounded blocks, with "\\n" for line ends.
 
     A block ends at a line's end if one is near.
     """
-    line, encoding = 1, json.detect_encoding(stream.peek(4))
+    line, marked = 1, webencodings.decode(stream.peek(3)[:3], "utf-8")[1].name
+    encoding = "utf-8-sig" if marked == "utf-8" else "utf-16"  # These two drop the mark.
     try:
         # Undecodable bytes come through as lone surrogates, so that their line can be named.
         with io.TextIOWrapper(stream, encoding, "surrogateescape") as file:
