@@ -139,6 +139,8 @@ def test_all_formats_give_the_same_tokens(tmp_path, name, data):
 
 
 BROKEN = [
+    ("a.txt", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+    ("a.tsv", b'id\ttext\n1\t"a\n2\tb\n3\tc"\n', "swallows the rows below"),
     ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3, is not JSON: Unterminated string"),
     ("a.jsonl", b'{"text": "a\n{"text": "b"}', "line 1, is not JSON: Unterminated string"),
     ("a.jsonl", b'{"texts": "a"}', "line 1, has no key 'text'.*--text-field texts"),

@@ -78,7 +78,10 @@ def run_script(settings: JobSettings, script: Script) -> None:
     clear_if_dead(folder)
     earlier = folder.earlier_run({**asdict(script), **settings.deciding()})
     if earlier is not None and earlier.finished:
-        say(f"This run has finished already.\nRun folder: {folder.path}")
+        say(
+            "This run has finished already, and an edit to its script changes nothing. To train "
+            f"on, see docs/checkpoints.md.\nRun folder: {folder.path}"
+        )
         return
     summary, _ = run_job(settings, program, folder, earlier, recorded=asdict(script))
     say(f"{summary}\nRun folder: {folder.path}")

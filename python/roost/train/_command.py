@@ -121,7 +121,8 @@ def _check_same_inputs(
             f"{folder.path} holds a run whose validation split has since been changed, added or "
             "removed; restore the data, or give --out a new folder"
         )
-    folder.compare(started, {key: value for key, value in facts.items() if key in started})
+    # Versions of transformers count tied parameters differently, and a checkpoint checks them all.
+    folder.compare(started, {k: v for k, v in facts.items() if k in started and k != "parameters"})
 
 
 def _rules_of(started: Mapping[str, Any] | None) -> int:

@@ -51,6 +51,8 @@ def csv_texts(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
                 if len(row) < width or any(map(str.strip, row[width:])):
                     cells = f"{len(row)} cell{'s' * (len(row) > 1)}"
                     raise ValueError(f"has {cells}, and the header {width}; {_HOW_TO_QUOTE}")
+                if delimiter == "\t" and _has_rows(row[column], width):
+                    raise ValueError(f"has a quote that swallows the rows below; {_HOW_TO_QUOTE}")
                 yield row[column]
             line = above + rows.line_num + 1
     except csv.Error as error:
@@ -59,6 +61,12 @@ def csv_texts(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
         raise InputError(f"{path}, line {line}, {problem}") from None
     except ValueError as error:
         raise InputError(f"{path}, line {line}, {error}") from None
+
+
+def _has_rows(cell: str, width: int) -> bool:
+    """Many files with tabs are written without any quoting."""
+    between = cell.split("\n")[1:-1]
+    return width > 1 and {line.count("\t") for line in between} == {width - 1}
 
 
 def is_header(line: str, field: str) -> bool:

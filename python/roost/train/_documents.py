@@ -82,6 +82,8 @@ def _unpacked(raw: io.BufferedReader, path: Path, packing: str) -> Any:
 def _unless_records(blocks: Iterator[str], path: Path, field: str) -> Iterator[str]:
     first, ending = next(blocks, ""), None
     start = first.lstrip()
+    if start.startswith("version https://git-lfs."):
+        raise InputError(f"{path} only points to its contents; run `git lfs pull` in its folder")
     if is_header(start.partition("\n")[0], field):
         ending = ".csv"
     elif start.removeprefix("[").lstrip().startswith("{"):
