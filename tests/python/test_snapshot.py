@@ -201,7 +201,7 @@ def test_a_host_without_the_code_gets_it_and_what_is_saved_there_comes_back(
 
 
 CONCLUDING = """
-from roost._launch.files import Courier, uncopied
+from roost._launch.files import Courier
 from roost._launch.run_folder import RunFolder
 from roost.actor import Actor, endpoint, this_proc
 from types import SimpleNamespace as Fields
@@ -215,8 +215,7 @@ class Host(Actor):
 settings, directions = Fields(keep_checkpoints=1), Fields(mark=None)
 plan = Fields(folder=RunFolder("run"), settings=settings, directions=directions)
 courier = this_proc().spawn("courier", Courier, plan, None)
-courier.conclude.call_one([(host, RunFolder("mirror"))]).get()
-print(uncopied)
+print(courier.conclude.call_one([(host, RunFolder("mirror"))]).get())
 """
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import signal
@@ -83,6 +82,13 @@ class Summary:
         )
 
 
+def result_missing(cause: object) -> JobFailed:
+    return JobFailed(
+        f"The job took its last step, but its result is not in the run folder: {cause}.\n"
+        "The same command resumes from the last checkpoint."
+    )
+
+
 class Controller:
     def __init__(
         self,
@@ -160,7 +166,8 @@ class Controller:
         finally:
             self._restore_handlers(*self._usual_handlers)
             self._display.close()
-        self._end_stewards()
+        if missing := self._end_stewards():
+            raise result_missing(missing)
         for index, drill in self._drills.items():
             if not drill.has_struck:
                 spec = self._settings.inject[index]
@@ -219,12 +226,15 @@ class Controller:
             elif isinstance(message, Checkpointed | CheckpointTrouble | Resumed | Writing):
                 self._receive(message, stamp)
 
-    def _end_stewards(self) -> None:
-        """Those on this machine end with its host agent."""
-        if self._scout is not None:
-            self._scout.stop()
-            with contextlib.suppress(TimeoutError, SupervisionError):
-                self._job.finish.call_one().get(COPY_SECONDS + _END_SECONDS)
+    def _end_stewards(self) -> str:
+        """Those on this machine end with its host agent. Says why results are missing, if so."""
+        if self._scout is None:
+            return ""
+        self._scout.stop()
+        try:
+            return self._job.finish.call_one().get(COPY_SECONDS + _END_SECONDS)
+        except (TimeoutError, SupervisionError) as error:
+            return f"the hosts could not be asked for it ({error})"
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signal = number

@@ -40,9 +40,6 @@ _BLOCKS_IN_FLIGHT = 3
 _ANSWER_SECONDS = 300
 _MAX_OFFERS = 256  # Their takers may have died.
 
-uncopied: dict[Path, str] = {}
-"""In the controller: why the results in each of these mirrors are not in the run folder."""
-
 
 def _files_at(path: Path, deep: bool) -> dict[str, Path]:
     """By their names within it. That of a plain file is empty."""
@@ -199,18 +196,19 @@ class Courier(JobMember):
         self._job.hear_brought.broadcast(entry._replace(message=message))
 
     @endpoint
-    def conclude(self, mirrors: Sequence[tuple[HostActor, RunFolder]]) -> None:
-        """Returns after all that was to be brought, and what the hosts have saved."""
-        for _, mirror in mirrors:
-            uncopied[mirror.root] = f"a host has not handed over what was saved in {mirror.root}"
+    def conclude(self, mirrors: Sequence[tuple[HostActor, RunFolder]]) -> str:
+        """Returns after all that was to be brought. It says which saved results it did not get."""
+        troubles = []
         for host, mirror in mirrors:
             try:
                 for path in host.list_saved.call_one().get(_ANSWER_SECONDS):
                     self._bring_saved(host, path, self._folder.root / path.relative_to(mirror.root))
             except COPY_ERRORS as error:
-                uncopied[mirror.root] += f", and keeps it in roost-saved-* ({error})"
-            else:
-                del uncopied[mirror.root]
+                troubles.append(
+                    f"a host has not handed over what was saved in {mirror.root}, and keeps it in "
+                    f"roost-saved-* ({error})"
+                )
+        return "; ".join(troubles)
 
     def _bring_saved(self, host: HostActor, path: Path, target: Path) -> None:
         if not target.exists():  # Another host may have saved the model too.

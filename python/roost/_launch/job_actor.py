@@ -229,7 +229,8 @@ class JobActor(JobMember):
             self._tell(Receipt(told))
 
     @endpoint
-    def finish(self) -> None:
+    def finish(self) -> str:
+        """Says why results are missing from the run folder, if any are."""
         self._is_done = True
         # A mirror goes with its steward.
         has_finished = any(each.how == "finished" for each in self._job.retired.values())
@@ -238,13 +239,15 @@ class JobActor(JobMember):
             for outpost in self._job.outposts.values()
             if outpost.steward and outpost.site and outpost.site.is_mirror and has_finished
         ]
-        _trouble_with(self._courier.conclude.call_one(mirrors), time.monotonic() + COPY_SECONDS)
+        copying = self._courier.conclude.call_one(mirrors)
+        missing = _trouble_with(copying, time.monotonic() + COPY_SECONDS) or copying.get()
         began = time.monotonic()
         # Guests first, since one that still writes would bring a removed mirror back.
         for ending in (guests := self._job.stop_guests()):
             _trouble_with(ending, began + _KILL_SECONDS)
         for ending in (*self._job.stop_hosts(), *guests):
             _trouble_with(ending, began + _END_SECONDS)
+        return missing
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         if failure.mesh_name in ("depot", "courier"):

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from roost._launch.code_log import CodeLog, record_additions
-from roost._launch.controller import Controller, Summary
+from roost._launch.controller import Controller, Summary, result_missing
 from roost._launch.display import say
 from roost._launch.endings import Detached, Interrupted, JobFailed
 from roost._launch.events import Event
-from roost._launch.files import uncopied
 from roost._launch.membership import Checkpoints, Directions, Rerun, new_run_id
 from roost._launch.output import ignore_failed_writes, relaying_pipes
 from roost._launch.plan import Plan, Program
@@ -54,14 +53,9 @@ class Launch:
     def conclude(self, log: EventLog, summary: Summary) -> Results:
         folder = self.plan.folder
         try:
-            if uncopied:
-                raise OSError("; ".join(uncopied.values()))
             results = self.results()
         except OSError as error:
-            raise JobFailed(
-                f"The job took its last step, but its result is not in the run folder: {error}.\n"
-                "The same command resumes from the last checkpoint."
-            ) from None
+            raise result_missing(error) from None
         remove_copies(folder.from_hosts)
         if folder.from_hosts.exists():
             say(f"What the script saved beside itself on other hosts is in {folder.from_hosts}")
