@@ -62,11 +62,11 @@ class Checks:
         self._idle = [0]  # For the first few updates, how many steps went by without one.
         _watch(self)
 
-    def begin_step(self, step: Step) -> None:
+    def begin_step(self, step: Step, begins_loop: bool) -> None:
         self._step, self._thread = step, threading.get_ident()
         self._is_early = self._state.is_early(step.number)
         self._has_seen_graph = self._has_gradient = self._has_updated = False
-        self._strays.note()
+        self._strays.note(may_have_changed=begins_loop)
 
     def before_shares(self, number: int) -> bool:
         """Returns whether it has read the state."""

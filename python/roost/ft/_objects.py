@@ -29,7 +29,9 @@ def alive(
     kinds = set(map(id, subclasses(base)))
 
     def search() -> list[Any]:
-        return [each for each in gc.get_objects() if id(type(each)) in kinds and is_wanted(each)]
+        everything = gc.get_objects()
+        are_of_kind = map(kinds.__contains__, map(id, map(type, everything)))
+        return list(filter(is_wanted, itertools.compress(everything, are_of_kind)))
 
     if any(map(is_new, found := search())):  # It may be garbage, on this replica alone.
         del found

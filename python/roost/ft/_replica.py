@@ -196,7 +196,7 @@ class Replica:
         self._loops, self._total = self._loops + 1, total
         taken, step = 0, None
         try:
-            while self._begin_step(total):
+            while self._begin_step(total, is_first=step is None):
                 assert self._step is not None
                 self._course.count_step(total, taken := taken + 1)
                 yield (step := self._step)
@@ -303,7 +303,7 @@ class Replica:
         self._course.enter_loop(total, self.completed, self._keeper.arrive)
         return True
 
-    def _begin_step(self, total: int | None) -> bool:
+    def _begin_step(self, total: int | None, is_first: bool) -> bool:
         self._once.check_returned()
         self._end_step()
         if not self._reaches(total):
@@ -324,7 +324,7 @@ class Replica:
         self._once.calls = 0
         replaying = self._rounds.begin_step(replaying)
         self._step = Step(self.completed + 1, replaying, self._run, self._session.report)
-        self._checks.begin_step(self._step)
+        self._checks.begin_step(self._step, is_first)
         self._state.attributes.ignore_changes()
         self._seed_generators("before", self._step.number)
         return True

@@ -24,9 +24,11 @@ class Strays:
         self._searched_at = -float("inf")
         self._marks: list[object] = []
 
-    def note(self) -> None:
+    def note(self, may_have_changed: bool = True) -> None:
         if time.monotonic() - self._searched_at > _SECONDS_BETWEEN_SEARCHES:
             self._search()
+        elif not may_have_changed:
+            return
         self._marks = [_mark(parameters) for _, parameters in self._roots]
 
     def check(self) -> None:
