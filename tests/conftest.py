@@ -1,8 +1,13 @@
 import gc
 import os
 import random
+import signal
 
 import pytest
+
+# Under nohup the tests' processes would ignore it too. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda number, frame: None)
 
 
 @pytest.hookimpl(wrapper=True)

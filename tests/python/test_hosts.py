@@ -12,6 +12,7 @@ import sys
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 from actors import Worker
@@ -133,6 +134,9 @@ def test_a_lost_host_fails_its_ranks_only(start_worker, unowned, number, cause):
     pid = workers.run.call(os.getpid).get().get(1)
     agent = agent_of(commands[1])
     agent.send_signal(number)
+    if number == signal.SIGSTOP:  # Its other threads go on until one of them has taken the signal.
+        threads = [psutil.Process(thread.id) for thread in agent.threads()]
+        wait_for(lambda: all(each.status() == psutil.STATUS_STOPPED for each in threads))
     with pytest.raises(SupervisionError, match=f"{addresses[1]}.*{cause}"):
         workers.add.call(1).get()
     assert unowned.get(timeout=PATIENCE).rank == 1

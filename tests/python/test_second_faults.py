@@ -112,7 +112,7 @@ def test_replicas_that_all_stand_still_show_where_and_go_on(tmp_path):
         "import ctypes, os, torch, roost.ft\n"
         "model = torch.nn.Linear(1, 1)\n"
         "def wait(name):\n"
-        "    while not os.path.exists(name): ctypes.PyDLL(None).sleep(1)\n"
+        "    while not os.path.exists(name): ctypes.PyDLL(None).usleep(200_000)\n"
         "wait('begin')\n"
         "for step in roost.ft.Replica(model, shares=3).steps(3):\n"
         "    for share in step.shares():\n"

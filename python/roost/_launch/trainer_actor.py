@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from roost._launch.replica_actor import Posting, ReplicaActor
 
 _LEAVE_TIMEOUT_SECONDS = 10
+_REFUSAL_SECONDS = 60
 _LEAST_LINK_TIMEOUT_SECONDS = 2
 _SUSPENDED_CONTROLLER_SECONDS = 5
 _ADVANCE_SECONDS = 10
@@ -192,8 +193,9 @@ class TrainerActor(JobMember):
 
     def _refuse(self, reason: str) -> NoReturn:
         self._report(Halted(reason))
-        while True:
-            time.sleep(3600)
+        time.sleep(_REFUSAL_SECONDS)  # The controller ends it, if there is one.
+        print(f"roost: {reason}", file=sys.stderr, flush=True)
+        os._exit(1)
 
     def _retire(self, retired: Retired) -> None:
         self._owner.trainer_ended.broadcast(self._membership.incarnation, self._rank, retired)

@@ -84,11 +84,10 @@ class Course:
             self._totals.add(total)
 
     def awaits_loop(self, completed: int) -> bool:
-        """Whether the restored state is from the middle of one that is still ahead."""
+        """Whether it has passed a loop, and the state is from the middle of one still ahead."""
         is_open = any(total is None or total > completed for total in self._state["loop"])
-        return (
-            self.is_catching_up and is_open and self.has_looped(completed) and not self.has_broken
-        )
+        is_on_its_way = self.is_catching_up and self._is_announced
+        return is_on_its_way and is_open and self.has_looped(completed) and not self.has_broken
 
     def keep_metrics(self, step: int, metrics: dict[str, float]) -> None:
         """Of a loop's last step."""
