@@ -21,6 +21,7 @@ from roost.ft._tensors import as_bytes, from_builtins, plain_parts, sample_of, t
 
 _MAX_LOGGED_BYTES = 4096
 _MAX_CHANGED_BYTES = 1 << 30
+_WHOLE_ELEMENTS = 4096
 
 
 class _Outcome(NamedTuple):
@@ -156,9 +157,14 @@ class _Watch:
 
     def _sample_weights(self) -> dict[str, list[torch.Tensor]]:
         return {
-            name: [as_bytes(sample_of(part).clone()) for part in plain_parts(parameter)]
+            name: [_sample(part) for part in plain_parts(parameter)]
             for name, parameter in self._state.parameters.by_name.items()
         }
+
+
+def _sample(part: torch.Tensor) -> torch.Tensor:
+    """A change that a function undoes may leave rounding errors in a few elements."""
+    return as_bytes((part if part.numel() <= _WHOLE_ELEMENTS else sample_of(part)).clone())
 
 
 def _same(old: list[torch.Tensor], new: list[torch.Tensor]) -> bool:
