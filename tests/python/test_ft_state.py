@@ -208,6 +208,24 @@ class Objects(Program):
         optimizer.step()
 
 
+class Averaged(Program):
+    """One copy is inside an object of the state, and one is made in mid-run."""
+
+    def build(self):
+        self.shadow, self.later = copy.deepcopy(self.model), {}
+        methods = {name: getattr(self.shadow, name) for name in ("state_dict", "load_state_dict")}
+        self.state |= {"average": SimpleNamespace(**methods), "later": self.later}
+
+    def update(self, number):
+        self.optimizer.step()
+        for each in (self.shadow, self.later.setdefault("copy", copy.deepcopy(self.model))):
+            for ours, theirs in zip(each.parameters(), self.model.parameters(), strict=True):
+                ours.data.lerp_(theirs.data, 0.5)
+
+    def result(self):
+        return self.shadow.state_dict(), self.later["copy"].state_dict()
+
+
 class Doubles(Program):
     def build(self):
         self.model.double()
@@ -241,7 +259,7 @@ class Complex(Program):
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 @pytest.mark.parametrize(
-    "kind", [Outside, Unregistered, Thawing, Annealing, Objects, Doubles, Sparse, Complex]
+    "kind", [Outside, Unregistered, Thawing, Annealing, Objects, Averaged, Doubles, Sparse, Complex]
 )
 def test_it_trains_as_in_plain_torch_and_resumes_with_the_same_bits(tmp_path, kind):
     unbroken = kind().train()

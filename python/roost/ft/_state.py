@@ -27,7 +27,7 @@ from roost.ft._optimizers import Optimizers, methods_of
 from roost.ft._parameters import Parameters, reorder
 from roost.ft._seeds import derive_seed, seed_generators
 from roost.ft._snapshot import References, Snapshot, load_snapshot, try_loading
-from roost.ft._tensors import is_distributed, is_plain, plain_parts
+from roost.ft._tensors import is_distributed, is_plain, local_part, plain_parts
 
 Fingerprints = dict[str, Fingerprint]
 
@@ -97,7 +97,7 @@ class RegisteredState:
 
     def try_shipping(self) -> None:
         """So that what cannot travel shows at once, and not at the first fault."""
-        entries = {self.label(name): each for name, each in self._contents().items()}
+        entries = self._labelled()
         for label, contents in {"the model": self.model.state_dict(), **entries}.items():
             try:
                 try_loading(Snapshot(contents, self._references), self._references)
@@ -109,7 +109,7 @@ class RegisteredState:
 
     def fingerprints(self, in_full: bool, with_buffers: bool = True) -> Fingerprints:
         """By labels for the user. Unless `in_full`, they have only a sample of large tensors."""
-        entries = {self.label(name): each for name, each in self._contents().items()}
+        entries = self._labelled()
         for name, module in self.objects.items():
             if _is_module(module):
                 inner = entries.pop(self.label(name))
@@ -132,15 +132,19 @@ class RegisteredState:
         """By their names. It is cheap, since modules and optimizers have nearly all tensors."""
         with self._reading():
             return {
-                name: fingerprint(_contents_of(value), self._references, False)
-                for name, value in self.objects.items()
-                if not isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+                name: fingerprint(_contents_of(self.objects[name]), self._references, False)
+                for name in self._plain_objects()
             }
 
     def snapshot_of(self, names: Collection[str]) -> Snapshot:
         with self._reading():
             contents = {name: _contents_of(self.objects[name]) for name in names}
         return Snapshot((contents, self._places.replaced()), self._references)
+
+    def has_copy_of(self, tensor: torch.Tensor) -> bool:
+        """Whether a dict or a plain object has its values, as one that wraps its module does."""
+        ours, theirs = local_part(tensor), self.snapshot_of(self._plain_objects()).tensors
+        return any(each.shape == ours.shape and torch.equal(each, ours.to(each)) for each in theirs)
 
     def restore_some(self, head: bytes, parts: Sequence[Any]) -> None:
         """From what snapshot_of gave."""
@@ -209,7 +213,7 @@ class RegisteredState:
         return names
 
     def label_of(self, tensor: torch.Tensor) -> str:
-        entries = {self.label(name): each for name, each in self._contents().items()}
+        entries = self._labelled()
         entries |= {name: each.detach() for name, each in self.parameters.loose.items()}
         for label, contents in {**self._weights, **entries}.items():
             if Snapshot(contents, self._references).index_of(tensor) is not None:
@@ -218,10 +222,7 @@ class RegisteredState:
 
     def check_structure(self) -> None:
         """A restarted replica loads the state into the model as it is at Replica(...)."""
-        if (
-            loose := self.parameters.loose
-            and self.parameters.loose.keys() & self._places.replaced()
-        ):
+        if loose := self.parameters.loose.keys() & self._places.replaced():
             raise RuntimeError(
                 f"{min(loose)} is trained, and has been replaced by another tensor, whose gradient "
                 "would not be averaged; update it in place, under torch.no_grad()"
@@ -298,11 +299,10 @@ class RegisteredState:
     def _outline(self, weights: Mapping[str, Any], contents: Mapping[str, Any]) -> dict[str, Any]:
         """An optimizer's settings are among the terms of the job."""
         buffers = [name for name in self.buffers.names() if name in weights]
-        plain = [k for k, v in self.objects.items() if not isinstance(v, torch.optim.Optimizer)]
         return {
             "program": derive_seed(program_text()),
             "buffers": {name: outline(weights[name]) for name in sorted(buffers)},
-            "objects": {k: outline(contents[k]) for k in plain if not _is_module(self.objects[k])},
+            "objects": {name: outline(contents[name]) for name in self._plain_objects()},
         }
 
     def _keep_edits(self, weights: Any, contents: dict[str, Any], own: dict[str, Any]) -> None:
@@ -351,6 +351,13 @@ class RegisteredState:
     def _contents(self) -> dict[str, Any]:
         with self._reading():
             return {name: _contents_of(value) for name, value in self.objects.items()}
+
+    def _labelled(self) -> dict[str, Any]:
+        return {self.label(name): each for name, each in self._contents().items()}
+
+    def _plain_objects(self) -> list[str]:
+        kinds = (torch.nn.Module, torch.optim.Optimizer)
+        return [name for name, value in self.objects.items() if not isinstance(value, kinds)]
 
     def _search_dicts(self) -> dict[str, torch.Tensor]:
         """Adds the objects in them that have a state_dict. Returns the tensors that are trained."""

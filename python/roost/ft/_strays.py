@@ -23,6 +23,7 @@ class Strays:
         self._roots: list[tuple[weakref.ref[torch.nn.Module], list[weakref.ref[torch.Tensor]]]] = []
         self._searched_at = -float("inf")
         self._marks: list[object] = []
+        self._wrapped: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # By the state.
 
     def note(self, may_have_changed: bool = True) -> None:
         if time.monotonic() - self._searched_at > _SECONDS_BETWEEN_SEARCHES:
@@ -34,11 +35,14 @@ class Strays:
     def check(self) -> None:
         """That none has changed since note()."""
         for (reference, parameters), mark in zip(self._roots, self._marks, strict=True):
-            if (root := reference()) is not None and _mark(parameters) != mark:
+            if (root := reference()) is None or root in self._wrapped or _mark(parameters) == mark:
+                continue
+            if not any(map(self._state.has_copy_of, root.parameters())):
                 raise RuntimeError(
                     f"{name_in_script(root)} changes in the loop, but is not in the state, so a "
                     "restarted replica would begin it anew; name it in state"
                 )
+            self._wrapped.add(root)
 
     def _search(self) -> None:
         self._searched_at = time.monotonic()
@@ -51,6 +55,8 @@ class Strays:
         inner = {id(child) for module in modules for child in module._modules.values()}
         self._roots = []
         for root in (module for module in modules if id(module) not in inner):
+            if root in self._wrapped:
+                continue
             parameters: list[weakref.ref[torch.Tensor]] = [
                 weakref.ref(each)
                 for module in root.modules()
