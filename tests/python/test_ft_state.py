@@ -14,7 +14,6 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader  # noqa: F401 - for Scripted.
 
 from assortment import Assortment, Packed
 from roost.ft import Checkpoints, LocalSGD, MismatchError, Replica, _checkpoints
@@ -384,10 +383,6 @@ class Scripted(Program):
             r"\[1\] is trained",
         ),
         ({"after": "if number == 4: model[3] = nn.Linear(4, 1)"}, "3.weight has been added, rem"),
-        (
-            {"before": "rows = iter(DataLoader(range(99)))", "in_share": "next(rows)"},
-            "DataLoader's",
-        ),
         ({"after": "model.register_buffer('new', gain)"}, "new has been added"),
         ({"after": "optimizer.add_param_group({'params': torch.ones(7)})"}, r"shape \[7\]"),
         ({"after": "counts['bias'] = counts['bias'] + 1"}, r"\['bias'\] is trained, and has been"),

@@ -11,17 +11,20 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from roost.ft._counters import check_counters
 from roost.ft._gradients import Gradients
 from roost.ft._graph import Graph
+from roost.ft._handwritten import Handwritten
 from roost.ft._objects import alive, name_in_script
 from roost.ft._parameters import parameters_of
+from roost.ft._positions import Kind, Positions
 from roost.ft._ranks import Ranks
 from roost.ft._state import Fingerprints, RegisteredState
 from roost.ft._step import Step
 from roost.ft._strays import Strays
 from roost.ft._tensors import full_digest, plain_parts
+from roost.ft._variables import script_frames, script_variables
 
 CHANGED_IN_SHARES = (
     "{} changed before the step was committed, so it would depend on which replica computes which "
@@ -47,10 +50,12 @@ class Checks:
         self._syncs_every_step = syncs_every_step
         self._has_streams = has_streams
         self._strays = Strays(state)
-        self._loaders: dict[_BaseDataLoaderIter, int] = {}  # With how many batches each has given.
+        self._handwritten = Handwritten(state)
+        self._positions: Positions | None = None
+        self._loops: set[tuple[object, int]] = set()  # Those whose source has been read.
         self._step: Step | None = None
         self._thread = 0
-        self._is_early = False
+        self._is_early = self._is_second = False
         self._before: Fingerprints | None = None
         self._has_seen_graph = False
         self._strangers: list[torch.Tensor] = []  # Leaves of the graph that are not in the state.
@@ -65,26 +70,40 @@ class Checks:
     def begin_step(self, step: Step, begins_loop: bool) -> None:
         self._step, self._thread = step, threading.get_ident()
         self._is_early = self._state.is_early(step.number)
+        # In the first, much has yet to be made, such as the loader that a generator opens.
+        self._is_second = self._is_early and not self._state.is_early(step.number + 1)
         self._has_seen_graph = self._has_gradient = self._has_updated = False
         self._strays.note(may_have_changed=begins_loop)
+        for frame in script_frames()[:1] if begins_loop else ():
+            if (loop := (frame.f_code, frame.f_lineno)) not in self._loops:
+                self._loops.add(loop)
+                check_counters(frame)
 
-    def before_shares(self, number: int) -> bool:
+    def before_shares(self) -> bool:
         """Returns whether it has read the state."""
         self._state.check_structure()
-        # Not in the first, where a generator may have yet to open its loader.
-        if self._is_early and not (self._has_streams or self._state.is_early(number + 1)):
-            if alive(GradScaler, lambda each: vars(each).get("_scale") is not None):
-                raise RuntimeError(
-                    "the script has a GradScaler, whose scale Roost would take for a part of the "
-                    "loss; remove it, and give the Replica scale_loss=True"
-                )
-            loaders = alive(_BaseDataLoaderIter, lambda _: True, lambda _: False)
-            self._loaders = {each: getattr(each, "_num_yielded", 0) for each in loaders}
+        if self._is_second and alive(GradScaler, lambda each: vars(each).get("_scale") is not None):
+            raise RuntimeError(
+                "the script has a GradScaler, whose scale Roost would take for a part of the "
+                "loss; remove it, and give the Replica scale_loss=True"
+            )
         if self._is_early and self._syncs_every_step:
             self._before = self._state.fingerprints(in_full=False, with_buffers=False)
         return self._before is not None
 
-    def inspect(self, loss: torch.Tensor) -> None:
+    def after_loading(self) -> None:
+        if self._is_second and not (self._has_seen_graph or self._has_streams):
+            self._positions = Positions(script_variables())
+
+    def inspect(self, loss: torch.Tensor, has_read_key: bool) -> None:
+        positions, self._positions = self._positions, None
+        kinds = Kind.FORWARD if has_read_key else Kind.FORWARD | Kind.SEEKABLE
+        if positions is not None and (label := positions.first_moved(kinds)):
+            raise RuntimeError(
+                f"the shares draw from `{label}`, so every replica would train on the same draws, "
+                "and a restart would begin with the first; give the Replica data or streams, as "
+                "docs/converting.md shows, and seed a generator from share.key.seed"
+            )
         if self._is_early and not self._has_seen_graph:
             self._has_seen_graph = True
             self._ranks.check(graph := Graph(loss))
@@ -93,16 +112,10 @@ class Checks:
 
     def after_shares(self) -> None:
         """It may seed the global generators."""
+        self._handwritten.note(must_search=self._is_second)
         if not self._is_early:
             return
         self._state.check_structure()
-        loaders, self._loaders = self._loaders, {}
-        if any(getattr(each, "_num_yielded", 0) != count for each, count in loaders.items()):
-            raise RuntimeError(
-                "the shares take their batches from a DataLoader's iterator, so every replica "
-                "would train on the same ones, and a restart would begin with the first; give the "
-                "Replica data or streams, as docs/converting.md shows"
-            )
         if (before := self._before) is not None:
             self._before = None
             after = self._state.fingerprints(in_full=False, with_buffers=False)
@@ -124,6 +137,7 @@ class Checks:
                 )
         self._strangers = []
         self._strays.check()
+        self._handwritten.check()
         if (scheduler := self._state.optimizers.new_scheduler()) is not None:
             raise RuntimeError(_unknown(scheduler))
         if len(self._idle) <= 2 and not (is_skipped or self._has_updated):
@@ -135,9 +149,12 @@ class Checks:
         step, self._step = self._step, None
         if step is not None:
             self._strays.check()
+        is_after_shares = self._handwritten.check()
         yield
         self._step = step
         self._strays.note()
+        if is_after_shares:
+            self._handwritten.note()
 
     def before_update(self, optimizer: Optimizer) -> None:
         step, optimizers = self._step, self._state.optimizers

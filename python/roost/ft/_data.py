@@ -17,9 +17,13 @@ from typing import Any
 
 import torch
 
+from roost.ft._fingerprints import fingerprint
+from roost.ft._positions import Kind, Positions
 from roost.ft._seeds import derive_seed, seed_generators
+from roost.ft._snapshot import References
 
 _BATCHES_AHEAD_PER_WORKER = 2
+_CHECKED_LOADS = 2
 _MAX_DEATHS_FOR_A_BATCH = 3
 _PR_SET_PDEATHSIG = 1
 
@@ -64,10 +68,28 @@ class Source:
 class Function(Source):
     def __init__(self, data: Callable[[ShareKey], Any]) -> None:
         self._data = data
+        self._loads = 0
 
     def load(self, slot: int, key: ShareKey) -> tuple[Any, Any]:
+        self._loads += 1
+        if self._loads > _CHECKED_LOADS:
+            return self._call(key), None
+        positions = Positions([("data", self._data)])
+        batch = self._call(key)
+        # It may have been seeded from the key, or have skipped ahead to it.
+        if (label := positions.first_moved(Kind.ANY)) is not None:
+            first = fingerprint(batch, References({}), in_full=True)
+            if fingerprint(batch := self._call(key), References({}), in_full=True) != first:
+                raise RuntimeError(
+                    f"data draws from `{label}`, and so gives two batches for one key. Every "
+                    "replica would train on the same draws; make the batch from key.number and "
+                    "key.seed alone, or give the Replica streams"
+                )
+        return batch, None
+
+    def _call(self, key: ShareKey) -> Any:
         seed_generators(key.seed)
-        return self._data(key), None
+        return self._data(key)
 
 
 class Prefetched(Function):

@@ -127,7 +127,7 @@ class Replica:
             run_warm_up(warm_up, worker, registered)
             self._seed_generators("after warm-up")
         self._checks = Checks(registered, gradients, ranks, method is None, streams is not None)
-        worker.inspect = self._checks.inspect
+        worker.after_loading, worker.inspect = self._checks.after_loading, self._checks.inspect
         self._rounds: Rounds = (
             EveryStep(worker, registered, shares, membership.directions)
             if method is None
@@ -334,7 +334,7 @@ class Replica:
         self._once.check_weights()
         keeper.check_unchanged()
         self._state.attributes.keep_changes()
-        if self._checks.before_shares(step.number):
+        if self._checks.before_shares():
             keeper.excuse_changes()
         try:
             while True:

@@ -146,6 +146,12 @@ class RegisteredState:
         ours, theirs = local_part(tensor), self.snapshot_of(self._plain_objects()).tensors
         return any(each.shape == ours.shape and torch.equal(each, ours.to(each)) for each in theirs)
 
+    def holds(self, tensor: torch.Tensor) -> bool:
+        is_among_contents = (
+            Snapshot(self._contents(), self._references).index_of(tensor) is not None
+        )
+        return is_among_contents or self.has_copy_of(tensor)
+
     def restore_some(self, head: bytes, parts: Sequence[Any]) -> None:
         """From what snapshot_of gave."""
         contents, replaced = load_snapshot(head, parts, self.snapshot, self._references)

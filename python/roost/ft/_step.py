@@ -52,15 +52,24 @@ class Share:
     """A numbered piece of a step's batch."""
 
     def __init__(
-        self, key: ShareKey, batch: Any, backward: Callable[[torch.Tensor, float, bool], None]
+        self, key: ShareKey, batch: Any, backward: Callable[[torch.Tensor, float, bool, bool], None]
     ) -> None:
-        self.key = key
-        self.number = key.number
+        self._key = key
+        self._has_read_key = False
         self.batch = batch
         self._backward = backward
         self._tallies: list[Tally] = []
         self._open = True
         self._used = False
+
+    @property
+    def key(self) -> ShareKey:
+        self._has_read_key = True
+        return self._key
+
+    @property
+    def number(self) -> int:
+        return self.key.number
 
     def backward(
         self,
@@ -85,7 +94,7 @@ class Share:
         if weight > 0:  # A mean over nothing is NaN, and must not spoil the step.
             sums = {k: (_number(v) * weight, weight) for k, v in {"loss": loss, **metrics}.items()}
             self._tallies.append(Tally(weight, sums, None))
-        self._backward(loss, weight, last)
+        self._backward(loss, weight, last, self._has_read_key)
 
     def _close(self) -> Tally:
         if not self._used:

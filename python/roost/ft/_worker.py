@@ -45,7 +45,8 @@ class Worker:
         self._scales_loss = scales_loss
         self._state = state
         self._rehearsed_in: int | None = None
-        self.inspect: Callable[[torch.Tensor], None] = lambda loss: None
+        self.after_loading: Callable[[], None] = lambda: None
+        self.inspect: Callable[[torch.Tensor, bool], None] = lambda loss, has_read_key: None
         """Sees each loss before its backward pass."""
         state.update(scale=_FIRST_SCALE if scales_loss else 1.0, good_steps=0, skipped_in_a_row=0)
 
@@ -60,11 +61,11 @@ class Worker:
         gradients, key = self.gradients, self.key(number)
         collector = None
 
-        def backward(loss: torch.Tensor, weight: float, last: bool) -> None:
+        def backward(loss: torch.Tensor, weight: float, last: bool, has_read_key: bool) -> None:
             nonlocal collector
             if weight == 0 and self._ranks.size == 1:  # Other ranks would wait in a collective.
                 return
-            self.inspect(loss)
+            self.inspect(loss, has_read_key)
             if last and collect is not None:
                 gradients.collector = collector = collect()
             try:
@@ -75,6 +76,7 @@ class Worker:
         self.session.membership.position = Position(step, number)
         gradients.clear()
         batch, cursor = self.source.load(slot, key)
+        self.after_loading()
         seed_generators(derive_seed(key.seed, "compute"))
         share = Share(key, batch, backward)
         yield share

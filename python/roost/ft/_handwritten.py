@@ -1,0 +1,141 @@
+"""Notices an average, an optimizer or a scheduler of the script's own that is not in the state."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import time
+from typing import Any
+
+import torch
+
+from roost.ft._state import RegisteredState
+from roost.ft._tensors import as_bytes, plain_parts, sample_of
+from roost.ft._variables import (
+    Found,
+    attributes_of,
+    integers_of,
+    methods_in_script,
+    reach,
+    script_variables,
+)
+
+_SECONDS_BETWEEN_SEARCHES = 60
+
+
+class Handwritten:
+    """Watches what follows a step's shares."""
+
+    def __init__(self, state: RegisteredState) -> None:
+        self._state = state
+        self._searched_at = -float("inf")
+        self._copies: list[_Copy] = []
+        self._schedulers: list[tuple[str, Any, dict[str, int]]] = []
+        self._is_watching = False
+
+    def note(self, must_search: bool = False) -> None:
+        if must_search or time.monotonic() - self._searched_at > _SECONDS_BETWEEN_SEARCHES:
+            self._search()
+        self._is_watching = True
+        for copy in self._copies:
+            copy.note()
+
+    def check(self) -> bool:
+        """That nothing has changed since note(). Returns whether that was called."""
+        was_watching, self._is_watching = self._is_watching, False
+        if not was_watching:
+            return False
+        schedulers, self._schedulers = self._schedulers, []
+        lost = [label for label, each, counts in schedulers if integers_of(each) != counts]
+        changed = [copy for copy in self._copies if copy.has_changed()]
+        self._copies = [copy for copy in self._copies if copy not in changed]
+        lost += [copy.label for copy in changed if copy.remembers(self._state)]
+        if lost:
+            raise RuntimeError(
+                f"`{lost[0]}` changes in the loop, but is not in the state, so a restarted replica "
+                "would begin it anew; put it into a dict of state"
+            )
+        return True
+
+    def _search(self) -> None:
+        self._searched_at, state = time.monotonic(), self._state
+        registered = {id(each) for _, each in reach(state.objects.items())}
+        found = reach(script_variables(), skipped=registered)
+        self._schedulers = [
+            (label, each, integers_of(each)) for label, each in found if self._is_scheduler(each)
+        ]
+        self._copies = _copies_among(found, list(state.parameters.by_name.values()))
+
+    def _is_scheduler(self, value: object) -> bool:
+        """One that is told the step's number has nothing to remember."""
+        codes = [method.__code__ for method in methods_in_script(type(value))]
+        return (
+            any(code.co_name == "step" and code.co_argcount == 1 for code in codes)
+            and any("param_groups" in code.co_names for code in codes)
+            and not any("shares" in code.co_names for code in codes)  # That is a trainer.
+            and any(map(self._state.optimizers.knows, attributes_of(value).values()))
+        )
+
+
+class _Copy:
+    """A dict or a list with a tensor for each parameter, of which one stands for all."""
+
+    def __init__(self, label: str, container: Any, key: Any, alike: list[torch.Tensor]) -> None:
+        self.label = label
+        self._container, self._key = container, key
+        self._parameters = alike  # Those of that one's shape.
+        self._sample = self._read()
+        self._sources: list[torch.Tensor] = []
+        self._old_samples: list[torch.Tensor] = []
+
+    def note(self) -> None:
+        self._sample = self._read()
+        self._sources = self._parameters + [p.grad for p in self._parameters if p.grad is not None]
+        self._old_samples = list(map(_sample, self._sources))
+
+    def has_changed(self) -> bool:
+        return self._sample is None or not _same(self._sample, self._read())
+
+    def remembers(self, state: RegisteredState) -> bool:
+        """False if it has just taken the weights or the gradients, or is a part of the state."""
+        if self._sample is None or (sample := self._read()) is None:
+            return False
+        others = [*self._old_samples, *map(_sample, self._sources)]
+        is_plain_copy = any(_same(sample, other) for other in others)
+        return not (is_plain_copy or state.holds(self._container[self._key]))
+
+    def _read(self) -> torch.Tensor | None:
+        if sys.getrefcount(self._container) <= 2:  # The script has dropped it.
+            return None
+        has_key = self._key in (
+            self._container if isinstance(self._container, dict) else range(len(self._container))
+        )
+        return _sample(self._container[self._key]) if has_key else None
+
+
+def _copies_among(found: Found, parameters: list[torch.Tensor]) -> list[_Copy]:
+    trained = collections.Counter(each.shape for each in parameters if each.requires_grad)
+    copies = []
+    for label, container in found:
+        if not issubclass(type(container), dict | list):
+            continue
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        shapes = {
+            key: each.shape
+            for key, each in (items if len(container) <= 10 * len(parameters) else ())
+            if issubclass(type(each), torch.Tensor) and not each.is_nested and each.shape in trained
+        }
+        if 2 * (collections.Counter(shapes.values()) & trained).total() > trained.total():
+            key = min(shapes, key=lambda key: (trained[shapes[key]], -shapes[key].numel()))
+            alike = [each for each in parameters if each.shape == shapes[key]]
+            copies.append(_Copy(label, container, key, alike))
+    return copies
+
+
+def _sample(value: Any) -> torch.Tensor:
+    parts = plain_parts(value) if isinstance(value, torch.Tensor) else []
+    return sample_of(parts[-1]).clone() if parts else torch.empty(0)
+
+
+def _same(ours: torch.Tensor, theirs: torch.Tensor | None) -> bool:
+    return theirs is not None and torch.equal(as_bytes(ours), as_bytes(theirs.to(ours)))
