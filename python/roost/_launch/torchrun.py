@@ -81,8 +81,9 @@ def _serve(host: str, listener: socket.socket) -> tuple[object, int]:
 
     port = listener.getsockname()[1]
     descriptor = listener.detach()
+    # Under torch 2.7, the server on libuv takes no socket.
     return TCPStore(
-        host, port, None, True, wait_for_workers=False, master_listen_fd=descriptor
+        host, port, None, True, wait_for_workers=False, master_listen_fd=descriptor, use_libuv=False
     ), port
 
 
