@@ -329,3 +329,17 @@ def test_each_epoch_has_every_sequence_once_but_those_held_out(tmp_path):
 @pytest.mark.parametrize("count", [1, 2, 17, 1000])
 def test_a_shuffle_is_a_permutation(count):
     assert sorted(shuffled(i, count, "key") for i in range(count)) == list(range(count))
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "other", "text"),
+    [
+        ("\t", "id", "main() {\n\tprint(1)\n}"),
+        ("\t", "size (w,h)", "a"),
+        (";", "price,net", "a"),
+        (",", "a, b", "  indented"),
+    ],
+)
+def test_a_delimiter_inside_a_cell_does_not_mislead(tmp_path, delimiter, other, text):
+    (tmp_path / "a.csv").write_text(table(delimiter, [("text", other), (text, 1)]))
+    assert tokens_of(tmp_path / "a.csv")[0] == [*text.encode(), 257]

@@ -17,6 +17,7 @@ _NO_DELIMITER = "\x1f"
 _LONGEST_SAMPLE = 1 << 12
 # An empty row, or Excel's note of the delimiter.
 _BLANK = re.compile(rf"[\s{_DELIMITERS}]*|sep=.\n")
+_QUOTED = re.compile(r'"[^"]*"')
 _HOW_TO_QUOTE = "put a cell with delimiters, quotes or line ends in quotes, and double its own"
 
 
@@ -31,11 +32,11 @@ def csv_texts(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
             line += 1
         else:
             return
-        above, delimiter = line - 1, _delimiter_of(first)
+        above, delimiter = line - 1, _delimiter_of(first, field)
         rows = csv.reader(
             itertools.chain([first], lines),
             delimiter=delimiter,
-            skipinitialspace=f"{delimiter} " in first,
+            skipinitialspace=f"{delimiter} " in _QUOTED.sub("", first),
             strict=True,
         )
         header = next(rows)
@@ -66,18 +67,23 @@ def csv_texts(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
 def _has_rows(cell: str, width: int) -> bool:
     """Many files with tabs are written without any quoting."""
     between = cell.split("\n")[1:-1]
-    return width > 1 and {line.count("\t") for line in between} == {width - 1}
+    is_indented = all(line.startswith("\t") for line in between)
+    return width > 1 and not is_indented and {line.count("\t") for line in between} == {width - 1}
 
 
 def is_header(line: str, field: str) -> bool:
     """Of several columns. A sentence would have spaces after its commas."""
-    delimiter = _delimiter_of(line)
+    delimiter = _delimiter_of(line, field)
     names = next(csv.reader([line[:_LONGEST_SAMPLE]], delimiter=delimiter))
     is_table = len(names) > 1 and f"{delimiter} " not in line
     return is_table and any(is_same_name(name, field) for name in names)
 
 
-def _delimiter_of(header: str) -> str:
+def _delimiter_of(header: str, field: str) -> str:
+    for each in _DELIMITERS:
+        names = next(csv.reader([header[:_LONGEST_SAMPLE]], delimiter=each))
+        if len(names) > 1 and field in map(str.strip, names) and f"{each} " not in header:
+            return each
     # In "text;price, net" the comma is part of a name.
     tight = "".join(each for each in _DELIMITERS if each in header and f"{each} " not in header)
     try:
