@@ -83,7 +83,8 @@ test-packaging: install $(VENV)/.test .gpu-kit/headers.tar.xz
 test-lowest:
 	tests/lowest.sh
 	build/lowest/bin/python -m pytest $(patsubst %,tests/python/test_%.py,ft ft_state ft_variables data \
-	  splits dashboard released unconverted) -k 'not pinned'
+	  splits dashboard released unconverted) -k 'not pinned' \
+	  tests/python/test_sharding.py::test_the_gradient_is_the_mean_over_all_ranks_sharded_or_not
 
 # These need root and Debian. Each runs its daemons in namespaces of its own.
 test-cluster: test-slurm test-kubernetes test-network test-skypilot test-verbs

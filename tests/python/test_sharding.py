@@ -103,6 +103,9 @@ print(f"loss {step.metrics['loss']} {loss.item()} {step.leader}\\n", end="")
 def test_the_gradient_is_the_mean_over_all_ranks_sharded_or_not(tmp_path):
     (tmp_path / "means.py").write_text(MEANS)
     with Job(tmp_path, "run", "--nnodes", 2, "--nproc_per_node", 2, "-m", "means") as job:
+        if torch.__version__ < "2.9":  # Its Gloo gives FSDP2 a sum for a mean.
+            assert "adds the ranks' gradients up" in job.finish(1).stderr
+            return
         lines = [line.split() for line in job.finish().stdout.splitlines() if line[:4] == "loss"]
     assert sorted(line[3] for line in lines) == ["False", "False", "False", "True"]
     for _, ours, plain, _ in lines:

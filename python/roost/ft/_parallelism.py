@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from roost.ft._graph import Graph
 
@@ -30,6 +31,19 @@ def under_fsdp2(modules: Mapping[str, torch.nn.Module]) -> set[int]:
         if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__)
         for parameter in module.parameters()
     }
+
+
+def check_fsdp2_averages(group: Any, size: int) -> None:
+    """On the CPU. Gloo in some versions of torch gives the sum where FSDP2 asks for the mean."""
+    if torch.__version__ < "2.11":
+        dist.reduce_scatter_tensor(
+            mean := torch.zeros(1), torch.ones(size), dist.ReduceOp.AVG, group
+        )
+        if mean > 1.5:
+            raise RuntimeError(
+                f"under torch {torch.__version__}, FSDP2 on the CPU adds the ranks' gradients up "
+                "where it should average them; install torch 2.11 or later"
+            )
 
 
 def summed_over(name: str, tensor: Any, peers: Collection[int], has_fsdp2: bool) -> int | None:

@@ -12,6 +12,7 @@ from roost.ft._gradients import Gradients
 from roost.ft._graph import Graph
 from roost.ft._parallelism import (
     IGNORED,
+    check_fsdp2_averages,
     is_marked_as_own,
     refuse_unmarked,
     summed_over,
@@ -100,6 +101,8 @@ class Ranks:
 
     def _find_own(self, tensors: dict[str, torch.Tensor]) -> None:
         peers, sharded = self.data_peers, under_fsdp2(self._state.modules)
+        if sharded and self._gradients.device.type == "cpu":
+            check_fsdp2_averages(self._group, len(peers))
         forms = {}
         for name, tensor in tensors.items():
             if is_distributed(tensor):
