@@ -237,6 +237,45 @@ def test_after_the_loop_a_function_may_change_the_weights_and_an_unseeded_split_
     assert [fault["kind"] for fault in job.events("fault")] == ["crash"]
 
 
+AROUND_A_BREAK = """
+import torch, roost.ft
+torch.manual_seed(0)
+model, notes = torch.nn.Linear(1, 1), dict(scores=torch.zeros(20_000))
+optimizer = torch.optim.SGD(model.parameters(), 1)
+plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "min", 0.5, 0)
+replica = roost.ft.Replica(model, dict(notes=notes), shares=2)
+
+def evaluate():
+    plateau.step(1)
+    notes["scores"][replica.completed] = 1
+
+assert replica.once(lambda: "name") == "name"
+for step in replica.steps(100):
+    assert replica.once(lambda: step.number) == step.number
+    for share in step.shares():
+        share.backward(model.weight.sum())
+    optimizer.step()
+    replica.once(evaluate)
+    if step.number == 4:
+        break
+replica.once(lambda: None)
+if step.leader:
+    torch.save((optimizer.param_groups[0]["lr"], int(notes["scores"].sum())), "later/result.pt")
+"""
+
+
+def test_what_once_changes_is_shared_and_a_leader_saves_after_a_break_and_a_resume(tmp_path):
+    (tmp_path / "plain.py").write_text(AROUND_A_BREAK)
+    with Job(tmp_path, "run", "--replicas", 2, "plain.py") as job:
+        job.finish(1)
+    (tmp_path / "later").mkdir()
+    with Job(tmp_path, "run", "--replicas", 2, "plain.py") as job:
+        job.finish()
+    assert torch.load(tmp_path / "later/result.pt") == (1 / 8, 4)
+    assert not job.events("fault", kind="diverged")
+    verify(tmp_path, 0)
+
+
 def test_a_stop_before_the_first_sync_keeps_the_work(tmp_path):
     before = "steps, options = None, dict(sync=roost.ft.DiLoCo(every=10**4))"
     inside = "first('stepped'); time.sleep(0.02)"

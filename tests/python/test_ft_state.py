@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
+from tqdm import tqdm
 
 from assortment import Assortment, Packed
 from roost.ft import Checkpoints, LocalSGD, MismatchError, Replica, _checkpoints
@@ -156,23 +157,27 @@ class Annealing(Program):
     def build(self):
         self.model.gain, self.model[0].length, self.model[0].cache = 1.0, 0, ()
         self.model[3].register_buffer("mask", torch.ones(4), persistent=False)
+        self.model.history, self.model.stage, self.model[3].slope = [], 0, 1.0
         self.phases = [{"rate": 0.5}, {"rate": 0.9}, SimpleNamespace(by=0), SimpleNamespace(by=1)]
         self.now = self.state["now"] = {"decay": self.phases[0], "shift": self.phases[2]}
 
     def loss(self, inputs):
         self.model.last = inputs = inputs * self.model[3].mask + self.now["shift"].by
+        inputs = inputs * self.model[3].slope + self.model.stage
         return super().loss(inputs * self.model.gain * (1 + self.model[2].training))
 
     def update(self, number):
         self.optimizer.step()
         self.model.gain *= self.now["decay"]["rate"]
         self.now.update(decay=self.phases[number % 2], shift=self.phases[2 + number % 2])
+        self.model.history.append(number)
+        self.model.stage += 1
         if self.model[0].length < 2:  # As an evaluation might fill it.
             self.model[0].length, self.model[0].cache = 2, (1, 1)
         assert len(self.model[0].cache) == 2
         if number == 2:
             self.model[2].eval()
-            self.model[3].mask[1] = 0
+            self.model[3].mask[1], self.model[3].slope = 0, 0.5
 
 
 class Objects(Program):
@@ -526,6 +531,37 @@ def test_code_between_loops_may_add_a_group_and_may_not_be_edited_in_vain(tmp_pa
     with pytest.raises(MismatchError, match="sets lr in group 0"):
         in_two_phases(tmp_path / "broken", lr=0.5)
     assert_same(in_two_phases(tmp_path / "broken"), in_two_phases(tmp_path / "whole"))
+
+
+def keeping_the_best(folder, until=None):
+    program, best, saved = Program(), {"score": 0}, []
+    model, optimizer = program.model, program.optimizer
+    replica = Replica(
+        model, {"best": best}, shares=1, data=batch, checkpoints=Checkpoints(folder, every=1)
+    )
+    try:
+        for total in (2, 4, 6, 8):
+            order = torch.randperm(4) if total > 2 else torch.arange(4)
+            for step in tqdm(replica.steps(total), disable=True):
+                if step.number == until:
+                    return None
+                for share in step.shares():
+                    share.backward(program.loss(share.batch[:, order]))
+                optimizer.step()
+            assert step.number == total
+            optimizer.param_groups[0]["lr"] -= 0.01
+            if (score := replica.once(lambda: replica.completed)) > best["score"]:
+                best["score"] = score
+                replica.once(lambda: saved.append(best["score"]))
+    finally:
+        end_process_of(replica)
+    assert saved[-1] == 8
+    return model.state_dict()
+
+
+def test_calls_of_once_between_loops_keep_their_results_and_their_seeds(tmp_path):
+    keeping_the_best(tmp_path / "broken", until=8)
+    assert_same(keeping_the_best(tmp_path / "broken"), keeping_the_best(tmp_path / "whole"))
 
 
 def test_a_plain_script_that_stops_itself_goes_on_when_it_is_run_again(tmp_path):

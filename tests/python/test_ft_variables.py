@@ -40,6 +40,13 @@ def set_rate(optimizer, number):
     for group in optimizer.param_groups:
         group["lr"] = 0.1 / (1 + number)
 
+def logged(loss, number):
+    print(number)
+    return loss
+
+def rate_at(number):
+    return 1 / (1 + number)
+
 def batches():
     for first in range(400):
         yield rows[first : first + 2]
@@ -55,8 +62,8 @@ def main():
 {before}
     replica = roost.ft.Replica(model, state, shares=2, **options)
 {then}
-    for step in replica.steps(6):
-        for share in step.shares():
+    for {head}:
+        for {shares}:
             inputs, factor = share.batch, 1
 {in_share}
             share.backward(model(inputs).square().mean() * factor)
@@ -68,11 +75,11 @@ completed = main()
 """
 
 
-def write(folder, **parts):
+def write(folder, head="step in replica.steps(6)", shares="share in step.shares()", **parts):
     depths = {"before": 1, "then": 1, "in_share": 3, "update": 2, "after": 1}
     parts = dict.fromkeys(depths, "") | {"update": "optimizer.step()"} | parts
     indented = {name: textwrap.indent(text, "    " * depths[name]) for name, text in parts.items()}
-    (path := folder / "script.py").write_text(SCRIPT.format(**indented))
+    (path := folder / "script.py").write_text(SCRIPT.format(head=head, shares=shares, **indented))
     return path
 
 
@@ -93,19 +100,40 @@ def from_data(source, batch):
 @pytest.mark.parametrize(
     ("parts", "words"),
     [
-        (case("it = 0", "it += 1\nset_rate(optimizer, it)"), "`it` is carried"),
+        (case("it = 0", "it += 1\nset_rate(optimizer, it)"), "`it` goes on"),
         (
             case("it, n = 0, 1", "it = it + n", in_share="factor = min(1, it / 9)"),
-            "`it` is carried",
+            "`it` goes on",
         ),
         (
             case("rate = 1 / len(rows)", "rate *= 0.9\noptimizer.param_groups[0]['lr'] = rate"),
-            "`rate` is carried",
+            "`rate` goes on",
         ),
-        (case("at = 0", in_share="inputs = rows[at : at + 2]; at += 2"), "`at` is carried"),
-        (case("it = 0", "it += 1\nif it % 3 == 0: optimizer.step()"), "`it` is carried"),
-        (case("rate = 0.1", f"rate *= 0.9\n{EACH}each.data -= rate * each.grad"), "`rate` is"),
-        (case(PLATEAU, "total += step.metrics['loss']", after="plateau.step(total)"), "`total` is"),
+        (case("at = 0", in_share="inputs = rows[at : at + 2]; at += 2"), "`at` goes on"),
+        (case("it = 0", "it += 1\nif it % 3 == 0: optimizer.step()"), "`it` goes on"),
+        (case("rate = 0.1", f"rate *= 0.9\n{EACH}each.data -= rate * each.grad"), "`rate` goes"),
+        (
+            case(PLATEAU, "total += step.metrics['loss']", after="plateau.step(total)"),
+            "`total` goes",
+        ),
+        (case("it = 0", "it += 1", in_share="factor = rate_at(it)"), "`it` goes on"),
+        (case(head="i, step in enumerate(replica.steps(6))", in_share="factor = i"), "`i` goes on"),
+        (case(head="step, x in zip(replica.steps(6), rows)", in_share="inputs = x"), "`x` goes on"),
+        (
+            case("self = Noam(optimizer)", "self.count += 1\nset_rate(optimizer, self.count)"),
+            "`self.count` goes",
+        ),
+        (
+            case("feed = iter(DataLoader(rows))", shares="_, share in zip(feed, step.shares())"),
+            "from `feed`",
+        ),
+        (
+            case(
+                "swa = torch.optim.swa_utils.AveragedModel(model)",
+                after="swa.update_parameters(model)\nnext(replica.steps())",
+            ),
+            "`swa` changes in the loop",
+        ),
         (case("noam = Noam(optimizer)", "noam.step()"), "`noam` changes in the loop"),
         (case("ema = copy()", AVERAGE), "`ema` changes in the loop"),
         (
@@ -148,6 +176,18 @@ def test_what_a_restart_would_lose_is_refused_by_name(tmp_path, parts, words):
         case(
             "it = torch.zeros(()); state['n'] = dict(it=it)", "it += 1", in_share="factor = it + 1"
         ),
+        case("it = 0", "it += 1", in_share="factor = logged(2, it)"),
+        case("n = 0", in_share="n += 2; factor = n; n = 0"),
+        case(
+            head="i, step in enumerate(replica.steps(6), replica.completed)", in_share="factor = i"
+        ),
+        case(
+            "self = Noam(optimizer); state['mine'] = dict(first=self)",
+            "self.count += 1\nset_rate(optimizer, self.count)",
+        ),
+        case("noam = Noam(optimizer); state['mine'] = dict(first=noam)", "noam.step()"),
+        case("sizes = copy()", f"{EACH}sizes[name] = each.grad.abs()"),
+        case("unused = list(torch.nn.LazyLinear(3).parameters())"),
         case("ema = state['ema'] = copy()", AVERAGE),
         case("ema = copy(); state['more'] = dict(averages=[ema])", AVERAGE),
         case("first, aliases = copy(), model.state_dict()"),

@@ -82,11 +82,11 @@ class Weighed:
 
 @dataclass(frozen=True)
 class Called:
-    """A call of once whose results are plain, and which has changed no buffer."""
+    """A call of once whose results are plain, and which has changed no state."""
 
     step: int
     call: int
-    """Counts those since the step began."""
+    """Counts those since that step began."""
     results: Sequence[object]
     """By rank."""
 

@@ -54,7 +54,7 @@ class Attributes:
     def others_of(self, name: str) -> dict[str, object]:
         """Tells whether that module's other attributes change, without keeping them alive."""
         return {
-            key: (id(each), len(each) if type(each) in (dict, list) else 0)
+            key: (id(each), len(each) if _may_be_cache(each) else 0)
             for key, each in vars(self._modules[name]).items()
             if type(each) not in _NUMBERS
         }
@@ -74,7 +74,9 @@ class Attributes:
     def keep_changes(self) -> None:
         numbers, buffers = self._look()
         self._in_state.update(place for place in numbers if place[1] == "training")
-        counting = {name for name, key in numbers if key != "training"}
+        rates = {place for place, old in numbers.items() if type(old) is float}  # No cache's keys.
+        self._in_state |= rates - self._of_forward
+        counting = {name for name, key in numbers.keys() - rates if key != "training"}
         caching = {name for name, _ in buffers}
         caches = {n for n in counting | caching if self._other_changes(n) - self._of_forward}
         caches |= counting & caching
@@ -138,3 +140,10 @@ class Attributes:
     def _other_changes(self, name: str) -> set[Place]:
         before, self._others[name] = self._others[name], self.others_of(name)
         return {(name, key) for key, _ in before.items() ^ self._others[name].items()}
+
+
+def _may_be_cache(value: Any) -> bool:
+    """A list of numbers is rather a history."""
+    if type(value) is list:
+        return bool(value) and type(value[-1]) not in _NUMBERS
+    return type(value) is dict

@@ -11,6 +11,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.swa_utils import AveragedModel
 
 from roost.ft._counters import check_counters
 from roost.ft._gradients import Gradients
@@ -24,7 +25,7 @@ from roost.ft._state import Fingerprints, RegisteredState
 from roost.ft._step import Step
 from roost.ft._strays import Strays
 from roost.ft._tensors import full_digest, plain_parts
-from roost.ft._variables import script_frames, script_variables
+from roost.ft._variables import reach, script_frames, script_variables
 
 CHANGED_IN_SHARES = (
     "{} changed before the step was committed, so it would depend on which replica computes which "
@@ -42,12 +43,14 @@ class Checks:
         gradients: Gradients,
         ranks: Ranks,
         syncs_every_step: bool,
+        data: object,
         has_streams: bool,
     ) -> None:
         self._state = state
         self._gradients = gradients
         self._ranks = ranks
         self._syncs_every_step = syncs_every_step
+        self._data = data
         self._has_streams = has_streams
         self._strays = Strays(state)
         self._handwritten = Handwritten(state)
@@ -73,11 +76,13 @@ class Checks:
         # In the first, much has yet to be made, such as the loader that a generator opens.
         self._is_second = self._is_early and not self._state.is_early(step.number + 1)
         self._has_seen_graph = self._has_gradient = self._has_updated = False
+        if begins_loop:  # Code between loops may load other modules, also after a restart.
+            self._strays.check(AveragedModel)
         self._strays.note(may_have_changed=begins_loop)
         for frame in script_frames()[:1] if begins_loop else ():
             if (loop := (frame.f_code, frame.f_lineno)) not in self._loops:
                 self._loops.add(loop)
-                check_counters(frame)
+                check_counters(frame, self._state)
 
     def before_shares(self) -> bool:
         """Returns whether it has read the state."""
@@ -87,15 +92,25 @@ class Checks:
                 "the script has a GradScaler, whose scale Roost would take for a part of the "
                 "loss; remove it, and give the Replica scale_loss=True"
             )
+        if self._is_second and not self._has_streams:  # Those of `data` are checked as it loads.
+            self._positions = Positions(reach(script_variables(), beside=[self._data]))
         if self._is_early and self._syncs_every_step:
             self._before = self._state.fingerprints(in_full=False, with_buffers=False)
         return self._before is not None
 
-    def after_loading(self) -> None:
-        if self._is_second and not (self._has_seen_graph or self._has_streams):
-            self._positions = Positions(script_variables())
+    def inspect(self, loss: torch.Tensor) -> None:
+        if self._is_early and not self._has_seen_graph:
+            self._has_seen_graph = True
+            self._ranks.check(graph := Graph(loss))
+            known = self._state.parameters.names
+            self._strangers = [leaf for key, leaf in graph.leaves.items() if key not in known]
 
-    def inspect(self, loss: torch.Tensor, has_read_key: bool) -> None:
+    def after_shares(self, has_read_key: bool) -> None:
+        """It may seed the global generators."""
+        self._handwritten.note(must_search=self._is_second)
+        if not self._is_early:
+            return
+        self._state.check_structure()
         positions, self._positions = self._positions, None
         kinds = Kind.FORWARD if has_read_key else Kind.FORWARD | Kind.SEEKABLE
         if positions is not None and (label := positions.first_moved(kinds)):
@@ -104,18 +119,6 @@ class Checks:
                 "and a restart would begin with the first; give the Replica data or streams, as "
                 "docs/converting.md shows, and seed a generator from share.key.seed"
             )
-        if self._is_early and not self._has_seen_graph:
-            self._has_seen_graph = True
-            self._ranks.check(graph := Graph(loss))
-            known = self._state.parameters.names
-            self._strangers = [leaf for key, leaf in graph.leaves.items() if key not in known]
-
-    def after_shares(self) -> None:
-        """It may seed the global generators."""
-        self._handwritten.note(must_search=self._is_second)
-        if not self._is_early:
-            return
-        self._state.check_structure()
         if (before := self._before) is not None:
             self._before = None
             after = self._state.fingerprints(in_full=False, with_buffers=False)

@@ -1,175 +1,204 @@
-"""Reads the script's loop for a number that steers the training and that a restart would reset.
+"""Reads the script's loop for a variable that steers the training and that a restart would reset.
 
 Most numbers that a loop carries along only serve its log, and only the source tells them apart.
-Where it leaves doubt, nothing is refused.
 """
 
 from __future__ import annotations
 
 import ast
-import linecache
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from torch.optim import Optimizer
 
-from roost.ft._variables import attributes_of, variables_of
+from roost.ft._source import (
+    FUNCTIONS,
+    assigned_by,
+    calls,
+    has_attribute,
+    name_of,
+    names_in,
+    parse,
+    statements_in,
+)
+from roost.ft._state import RegisteredState
+from roost.ft._variables import attributes_of, reach, variables_of
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
-
-def check_counters(frame: FrameType) -> None:
+def check_counters(frame: FrameType, state: RegisteredState) -> None:
     """The frame is at the head of its loop over the steps."""
-    file, variables = frame.f_code.co_filename, variables_of(frame)
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):  # The file has changed since it was imported.
-        return
-    for name, statements in _counters(tree, frame.f_lineno):
-        is_number = type(variables.get(name)) in (int, float)
-        if is_number and (use := _Steering(tree, variables).use(name, statements)):
-            raise RuntimeError(
-                f"`{name}` is carried from step to step and steers the training, in line "
-                f"{use.lineno} of {file}, but a restart would reset it; compute it from "
-                "step.number or share.number, or keep it in a dict of state"
-            )
-
-
-def _counters(tree: ast.Module, line: int) -> Iterator[tuple[str, list[ast.stmt]]]:
-    """The variables that the loop updates, each with the statements that their values can reach."""
+    file, line, variables = frame.f_code.co_filename, frame.f_lineno, variables_of(frame)
+    tree = parse(file)
     around = [
         node
         for node in ast.walk(tree)  # From the outermost.
         if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
     ]
-    loop = next((each for each in reversed(around) if isinstance(each, ast.For)), None)
-    if loop is None or line > (loop.iter.end_lineno or 0) or not _calls(loop.iter, "steps"):
+    head = next((each for each in reversed(around) if isinstance(each, ast.For)), None)
+    if head is None or line > (head.iter.end_lineno or 0) or not calls(head.iter, "steps"):
         return
-    scope = [tree, *(each for each in around if isinstance(each, _FUNCTIONS))][-1]
-    statements, body = list(_statements(scope)), list(_statements(loop))
-    before = statements[: statements.index(loop)]
-    after = statements[len(before) + 1 + len(body) :]
-    made_at = min((each.lineno for each in before if _calls(each, "Replica")), default=0)
-    # Those that an object's load_state_dict may set.
-    shared = {
-        name
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Global | ast.Nonlocal)
-        for name in node.names
-    }
-    updated = {name for each in body for name, value in _assigned(each) if name in _names(value)}
-    for name in sorted(updated - shared):
-        starts = [(s.lineno, v) for s in before for target, v in _assigned(s) if target == name]
-        # Once there is a Replica, a variable may start from the restored state.
-        if (starts or made_at) and not any(at >= made_at and _names(v) for at, v in starts):
-            yield name, body + body + after
+    loop = _Loop(tree, [tree, *(each for each in around if isinstance(each, FUNCTIONS))][-1], head)
+    registered = [*state.modules.values(), *state.objects.values()]
+    if reach([("self", owner := variables.get("self"))], beside=registered):
+        variables |= {f"self.{name}": each for name, each in attributes_of(owner).items()}
+    counters = [name for name in loop.updated() if type(variables.get(name)) in (int, float)]
+    for name in (*counters, *loop.paired()):
+        if use := _Steering(tree, variables).use(name, loop.body + loop.body + loop.after):
+            raise RuntimeError(
+                f"`{name}` goes on from step to step and steers the training, in line {use.lineno} "
+                f"of {file}, but a restart would reset it; get it from step.number, share.number "
+                "or share.batch, or keep it in a dict of state"
+            )
+
+
+class _Loop:
+    """Over the steps."""
+
+    def __init__(self, tree: ast.Module, scope: ast.AST, head: ast.For) -> None:
+        self._tree, self._head = tree, head
+        statements, self.body = list(statements_in(scope)), list(statements_in(head))
+        self._before = statements[: statements.index(head)]
+        self.after = statements[len(self._before) + 1 + len(self.body) :]
+        self._joined_at = min((e.lineno for e in self._before if calls(e, "Replica")), default=0)
+
+    def updated(self) -> list[str]:
+        """The variables that it computes from themselves, and that begin alike after a restart."""
+        branches = (each for each in self.body if isinstance(each, ast.If))
+        conditional = {inner for each in branches for inner in statements_in(each)}
+        updated, reset = set(), set()
+        for statement in self.body:
+            for name, value in assigned_by(statement):
+                if name in names_in(value):
+                    updated.add(name)
+                elif statement not in conditional:
+                    reset.add(name)
+        return [name for name in sorted(updated - reset) if self._begins_alike(name)]
+
+    def paired(self) -> Iterator[str]:
+        """Those that `enumerate` or `zip` gives with each step."""
+        match self._head.target, self._head.iter:
+            case ast.Tuple([index, _]), ast.Call(ast.Name("enumerate"), [_, *start], keywords):
+                if not any(map(names_in, [*start, *keywords])):
+                    yield from names_in(index)
+            case ast.Tuple(targets), ast.Call(ast.Name("zip"), sources):
+                for target, source in zip(targets, sources, strict=False):
+                    follows = calls(source, "steps") or has_attribute(source, "completed")
+                    if not follows and all(map(self._begins_alike, names_in(source))):
+                        yield from names_in(target)
+
+    def _begins_alike(self, name: str) -> bool:
+        """Once there is a Replica, a variable may be set from the restored state."""
+        nodes = list(ast.walk(self._tree))
+        if name.startswith("self."):
+            outside = (each for each in nodes if each not in self.body)
+            values = [value for each in outside for key, value in assigned_by(each) if key == name]
+            return bool(values) and all(names_in(each) <= {name, "self"} for each in values)
+        if any(isinstance(e, ast.Global | ast.Nonlocal) and name in e.names for e in nodes):
+            return False
+        starts = [(s.lineno, v) for s in self._before for key, v in assigned_by(s) if key == name]
+        is_late = any(line >= self._joined_at and names_in(value) for line, value in starts)
+        return bool(starts or self._joined_at) and not is_late
 
 
 class _Steering:
-    """Knows the statements by which a value changes the training."""
+    """Follows a value to the statements by which it changes the training."""
 
     def __init__(self, tree: ast.Module, variables: Mapping[str, Any]) -> None:
         self._steppers = {
             name
             for name, each in variables.items()
-            if any(
-                issubclass(type(e), Optimizer) for e in (each, attributes_of(each).get("optimizer"))
-            )
+            for candidate in (each, attributes_of(each).get("optimizer"))
+            if issubclass(type(candidate), Optimizer)
         }
         self._groups = {
             name
             for node in ast.walk(tree)
-            if isinstance(node, ast.For) and _has_attribute(node.iter, "param_groups")
-            for name in _names(node.target)
+            if isinstance(node, ast.For) and has_attribute(node.iter, "param_groups")
+            for name in names_in(node.target)
         }
-        functions = (node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS))
-        self._setters = {each.name for each in functions if self._sets_option(each)}
+        self._functions = {e.name: e for e in ast.walk(tree) if isinstance(e, FUNCTIONS)}
 
-    def use(self, name: str, statements: list[ast.stmt]) -> ast.stmt | None:
-        """The first that steers by a value which comes from that variable."""
+    def use(self, name: str, statements: list[ast.stmt], returns: bool = False) -> ast.stmt | None:
+        """The first that steers by a value which comes from that variable, or `returns` one."""
         derived = {name}
         for statement in statements:
-            if (value := self._value_of(statement)) is not None and _names(value) & derived:
+            if returns:
+                value = statement if isinstance(statement, ast.Return) else None
+                is_use = value is not None and self._comes_from(value, derived)
+            else:
+                is_use = self._steers(statement, derived)
+            if is_use:
                 return statement
-            sources = {target: _names(each) & derived for target, each in _assigned(statement)}
-            derived = (derived - sources.keys()) | {target for target in sources if sources[target]}
+            assigned = dict(assigned_by(statement))
+            tainted = {key for key, value in assigned.items() if self._comes_from(value, derived)}
+            if len(set(assigned.values())) == 1 and tainted & derived:  # A call hands it back.
+                tainted &= derived
+            derived = (derived - assigned.keys()) | tainted
         return None
 
-    def _value_of(self, statement: ast.stmt) -> ast.AST | None:
+    def _comes_from(self, node: ast.AST, names: set[str]) -> bool:
+        if not names_in(node) & names:
+            return False
+        if (answer := self._follow_call(node, names, returns=True)) is not None:
+            return answer
+        children = ast.iter_child_nodes(node)
+        return name_of(node) in names or any(self._comes_from(each, names) for each in children)
+
+    def _follow_call(self, node: ast.AST, names: set[str], returns: bool) -> bool | None:
+        """Into a function of this file. None for any other node."""
+        if not isinstance(node, ast.Call):
+            return None
+        called = (name_of(node.func) or "").removeprefix("self.")
+        if (function := self._functions.pop(called, None)) is None:  # So that a recursion ends.
+            return None
+        parameters = [each.arg for each in function.args.args if each.arg != "self"]
+        given = [
+            *zip(parameters, node.args, strict=False),
+            *((k.arg, k.value) for k in node.keywords),
+        ]
+        answer = any(
+            key
+            and self._comes_from(value, names)
+            and self.use(key, list(statements_in(function)), returns)
+            for key, value in given
+        )
+        self._functions[called] = function
+        return answer
+
+    def _steers(self, statement: ast.stmt, names: set[str]) -> bool:
+        value: ast.AST | None = None
         match statement:
-            case ast.If(test) if any(map(self._steps, ast.walk(statement))):
-                return test
-            case ast.If(test) if self._sets_option(statement):
-                return test
-            case ast.Assign(value=value) | ast.AugAssign(value=value) if self._sets_option(
-                statement
-            ):
-                return value
-            case ast.AugAssign(op=ast.Sub(), value=value) if _has_attribute(value, "grad"):
-                return value
+            case ast.If(test, body, orelse):
+                steps = [
+                    any(self._steps(e) for s in part for e in ast.walk(s))
+                    for part in (body, orelse)
+                ]
+                value = test if steps[0] != steps[1] or self._sets_option(statement) else None
+            case ast.Assign() | ast.AugAssign() if self._sets_option(statement):
+                value = statement.value
+            case ast.AugAssign(op=ast.Sub()) if has_attribute(statement.value, "grad"):
+                value = statement.value
             case ast.Expr(ast.Call(ast.Attribute(attr="backward"), [loss, *_])):
-                return loss  # The other arguments are mostly metrics.
+                value = loss  # The other arguments are mostly metrics.
             case ast.Expr(ast.Call(ast.Attribute(attr="add_" | "sub_")) as call):
-                return call if _has_attribute(call, "grad") else None
-            case ast.Expr(ast.Call(ast.Name(function)) as call) if function in self._setters:
-                return call
+                value = call if has_attribute(call, "grad") else None
             case ast.Expr(call) if self._steps(call):
-                return call
-        return None
+                value = call
+            case ast.Expr(call) | ast.Assign(value=call):
+                return bool(self._follow_call(call, names, returns=False))
+        return value is not None and self._comes_from(value, names)
 
     def _steps(self, node: ast.AST) -> bool:
         match node:
-            case ast.Call(ast.Attribute(ast.Name(name), "step" | "step_update")):
-                return name in self._steppers
+            case ast.Call(ast.Attribute(owner, "step" | "step_update")):
+                return name_of(owner) in self._steppers
         return False
 
     def _sets_option(self, node: ast.AST) -> bool:
         """An optimizer's, as in `group["lr"] = rate`."""
         return any(
-            _has_attribute(each.value, "param_groups") or _names(each.value) & self._groups
+            has_attribute(each.value, "param_groups") or names_in(each.value) & self._groups
             for each in ast.walk(node)
             if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Store)
         )
-
-
-def _statements(node: ast.AST) -> Iterator[ast.stmt]:
-    """In their order, without those of inner functions."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt):
-            yield child
-        if not isinstance(child, (*_FUNCTIONS, ast.ClassDef)):
-            yield from _statements(child)
-
-
-def _assigned(statement: ast.stmt) -> Iterator[tuple[str, ast.AST]]:
-    """Each variable, with what its new value is made of."""
-    pairs: list[tuple[ast.expr, ast.AST]] = []
-    match statement:
-        case ast.Assign(targets, value):
-            pairs += [(target, value) for target in targets]
-        case ast.AugAssign(target):
-            pairs.append((target, statement))
-        case ast.AnnAssign(target, _, ast.expr() as value) | ast.For(target, value):
-            pairs.append((target, value))
-    for target, source in pairs:
-        if isinstance(target, ast.Name):
-            yield target.id, source
-        elif isinstance(target, ast.Tuple):
-            parts = source.elts if isinstance(source, ast.Tuple) else [source] * len(target.elts)
-            pairs += zip(target.elts, parts, strict=False)
-
-
-def _names(node: ast.AST) -> set[str]:
-    nodes = list(ast.walk(node))
-    own = {name for e in nodes if isinstance(e, ast.comprehension) for name in _names(e.target)}
-    return {each.id for each in nodes if isinstance(each, ast.Name)} - own
-
-
-def _has_attribute(node: ast.AST, name: str) -> bool:
-    return any(isinstance(each, ast.Attribute) and each.attr == name for each in ast.walk(node))
-
-
-def _calls(node: ast.AST, function: str) -> bool:
-    called = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
-    return any(ast.unparse(each).rpartition(".")[2] == function for each in called)

@@ -26,6 +26,7 @@ class Course:
         # `loop` holds the total of the newest one, if any has begun.
         state.update(loop=[], left_early=[], results=[], has_broken=False)
         self._results_used = 0
+        self._previous_loop = ""
         self._is_announced = False
         self._totals: set[int | None] = set()
         self.is_catching_up = False
@@ -53,8 +54,8 @@ class Course:
             return self.has_broken
         return total in self._state["left_early"] or (total is not None and total <= completed)
 
-    def announce_loop(self) -> None:
-        self._is_announced = True
+    def announce_loop(self, total: int | None) -> None:
+        self._is_announced, self._previous_loop = True, str(total)
 
     def has_looped(self, completed: int) -> bool:
         """Whether the newest call of `steps` has given more than one."""
@@ -100,14 +101,29 @@ class Course:
             lambda: math.nan, self._state.get("metrics", {}).get(step, {})
         )
 
-    def recall_result(self) -> bytes | None:
-        if not self.is_catching_up or self._results_used >= len(self._state["results"]):
+    def recall(self, function: object, is_edited: bool) -> bytes | None:
+        """On the newest state the script may leave calls out, as one that saves only the best."""
+        results, calls = self._state["results"], self._state.get("calls", {})
+        # Checkpoints of format 1 have the results, but not the calls.
+        left = range(self._results_used, len(results) if self.is_catching_up else 0)
+        here = [i for i in left if i not in calls or calls[i][0] == self._previous_loop]
+        same = [i for i in here if i not in calls or calls[i][1] == _name_of(function)]
+        if (index := next(iter(same or here * is_edited), None)) is None:
             return None
-        kept = self._state["results"][self._results_used]
-        self._results_used += 1
-        return bytes(to_bytearray(kept))
+        self._results_used = index + 1
+        return bytes(to_bytearray(results[index]))
 
-    def keep_result(self, result: bytes) -> None:
+    def keep_result(self, function: object, result: bytes) -> None:
         """As a tensor, which a snapshot need not copy."""
-        self._state["results"].append(torch.frombuffer(bytearray(result), dtype=torch.uint8))
-        self._results_used += 1
+        results, calls = self._state["results"], self._state.setdefault("calls", {})
+        calls[len(results)] = (self._previous_loop, _name_of(function))
+        results.append(torch.frombuffer(bytearray(result), dtype=torch.uint8))
+        self._results_used = len(results)
+
+
+def _name_of(function: Any) -> str:
+    """A lambda is known by the names that it uses, since an edit may move it to another line."""
+    name = getattr(function, "__name__", type(function).__name__)
+    if name != "<lambda>":
+        return name
+    return " ".join(sorted({*function.__code__.co_names, *function.__code__.co_freevars}))

@@ -21,6 +21,8 @@ from roost.ft._fingerprints import fingerprint
 from roost.ft._positions import Kind, Positions
 from roost.ft._seeds import derive_seed, seed_generators
 from roost.ft._snapshot import References
+from roost.ft._tensors import full_digest
+from roost.ft._variables import reach
 
 _BATCHES_AHEAD_PER_WORKER = 2
 _CHECKED_LOADS = 2
@@ -74,22 +76,27 @@ class Function(Source):
         self._loads += 1
         if self._loads > _CHECKED_LOADS:
             return self._call(key), None
-        positions = Positions([("data", self._data)])
+        positions = Positions(reach([("data", self._data)]))
         batch = self._call(key)
         # It may have been seeded from the key, or have skipped ahead to it.
-        if (label := positions.first_moved(Kind.ANY)) is not None:
-            first = fingerprint(batch, References({}), in_full=True)
-            if fingerprint(batch := self._call(key), References({}), in_full=True) != first:
-                raise RuntimeError(
-                    f"data draws from `{label}`, and so gives two batches for one key. Every "
-                    "replica would train on the same draws; make the batch from key.number and "
-                    "key.seed alone, or give the Replica streams"
-                )
+        label = positions.first_moved(Kind.ANY)
+        if label is not None and _digest(batch) != _digest(batch := self._call(key)):
+            raise RuntimeError(
+                f"data draws from `{label}`, and so gives two batches for one key. Every replica "
+                "would train on the same draws; make the batch from key.number and key.seed "
+                "alone, or give the Replica streams"
+            )
         return batch, None
 
     def _call(self, key: ShareKey) -> Any:
         seed_generators(key.seed)
         return self._data(key)
+
+
+def _digest(batch: Any) -> object:
+    """Beside tensors, a batch may have such values as the time that it took to load."""
+    tensors, values = fingerprint(batch, References(), in_full=True)
+    return values if tensors == full_digest([]) else tensors
 
 
 class Prefetched(Function):

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import collections
+import dis
+import itertools
+import re
 import sys
 import time
+import weakref
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
+from roost.ft._source import is_updated_from_itself
 from roost.ft._state import RegisteredState
 from roost.ft._tensors import as_bytes, plain_parts, sample_of
 from roost.ft._variables import (
@@ -17,6 +24,7 @@ from roost.ft._variables import (
     integers_of,
     methods_in_script,
     reach,
+    script_frames,
     script_variables,
 )
 
@@ -31,6 +39,7 @@ class Handwritten:
         self._searched_at = -float("inf")
         self._copies: list[_Copy] = []
         self._schedulers: list[tuple[str, Any, dict[str, int]]] = []
+        self._files: set[str] = set()  # That may have the code which changes them.
         self._is_watching = False
 
     def note(self, must_search: bool = False) -> None:
@@ -49,18 +58,21 @@ class Handwritten:
         lost = [label for label, each, counts in schedulers if integers_of(each) != counts]
         changed = [copy for copy in self._copies if copy.has_changed()]
         self._copies = [copy for copy in self._copies if copy not in changed]
-        lost += [copy.label for copy in changed if copy.remembers(self._state)]
+        lost += [copy.label for copy in changed if copy.remembers(self._state, self._files)]
         if lost:
+            owner = re.sub(r"(?<!^self)\.\w+$", "", lost[0])  # It may count its steps too.
             raise RuntimeError(
-                f"`{lost[0]}` changes in the loop, but is not in the state, so a restarted replica "
-                "would begin it anew; put it into a dict of state"
+                f"`{owner}` changes in the loop, but is not in the state, so a restarted replica "
+                f"would begin it anew; add an entry such as 'mine': {{'first': {owner}}} to state"
             )
         return True
 
     def _search(self) -> None:
         self._searched_at, state = time.monotonic(), self._state
-        registered = {id(each) for _, each in reach(state.objects.items())}
-        found = reach(script_variables(), skipped=registered)
+        found = reach(script_variables(), beside=state.objects.values())
+        functions = (each for _, each in found if type(each) is FunctionType)
+        self._files = {each.__code__.co_filename for each in functions}
+        self._files.update(frame.f_code.co_filename for frame in script_frames())
         self._schedulers = [
             (label, each, integers_of(each)) for label, each in found if self._is_scheduler(each)
         ]
@@ -71,7 +83,7 @@ class Handwritten:
         codes = [method.__code__ for method in methods_in_script(type(value))]
         return (
             any(code.co_name == "step" and code.co_argcount == 1 for code in codes)
-            and any("param_groups" in code.co_names for code in codes)
+            and any(map(_sets_rate, codes))
             and not any("shares" in code.co_names for code in codes)  # That is a trainer.
             and any(map(self._state.optimizers.knows, attributes_of(value).values()))
         )
@@ -86,19 +98,25 @@ class _Copy:
         self._parameters = alike  # Those of that one's shape.
         self._sample = self._read()
         self._sources: list[torch.Tensor] = []
+        self._tensor: weakref.ref[torch.Tensor] | None = None
         self._old_samples: list[torch.Tensor] = []
 
     def note(self) -> None:
         self._sample = self._read()
+        self._tensor = weakref.ref(self._container[self._key]) if self._sample is not None else None
         self._sources = self._parameters + [p.grad for p in self._parameters if p.grad is not None]
         self._old_samples = list(map(_sample, self._sources))
 
     def has_changed(self) -> bool:
         return self._sample is None or not _same(self._sample, self._read())
 
-    def remembers(self, state: RegisteredState) -> bool:
-        """False if it has just taken the weights or the gradients, or is a part of the state."""
-        if self._sample is None or (sample := self._read()) is None:
+    def remembers(self, state: RegisteredState, files: set[str]) -> bool:
+        """False if it is only overwritten, as for the log, or is a part of the state."""
+        if self._tensor is None or (sample := self._read()) is None:
+            return False
+        is_replaced = self._tensor() is not self._container[self._key]
+        name = re.findall(r"\w+", self.label)[-1]
+        if is_replaced and not any(is_updated_from_itself(name, file) for file in files):
             return False
         others = [*self._old_samples, *map(_sample, self._sources)]
         is_plain_copy = any(_same(sample, other) for other in others)
@@ -110,7 +128,8 @@ class _Copy:
         has_key = self._key in (
             self._container if isinstance(self._container, dict) else range(len(self._container))
         )
-        return _sample(self._container[self._key]) if has_key else None
+        is_tensor = has_key and isinstance(self._container[self._key], torch.Tensor)
+        return _sample(self._container[self._key]) if is_tensor else None
 
 
 def _copies_among(found: Found, parameters: list[torch.Tensor]) -> list[_Copy]:
@@ -119,11 +138,12 @@ def _copies_among(found: Found, parameters: list[torch.Tensor]) -> list[_Copy]:
     for label, container in found:
         if not issubclass(type(container), dict | list):
             continue
-        items = container.items() if isinstance(container, dict) else enumerate(container)
+        items = dict.items(container) if isinstance(container, dict) else enumerate(container)
         shapes = {
             key: each.shape
             for key, each in (items if len(container) <= 10 * len(parameters) else ())
-            if issubclass(type(each), torch.Tensor) and not each.is_nested and each.shape in trained
+            if issubclass(type(each), torch.Tensor) and not (each.is_nested or is_lazy(each))
+            if each.shape in trained
         }
         if 2 * (collections.Counter(shapes.values()) & trained).total() > trained.total():
             key = min(shapes, key=lambda key: (trained[shapes[key]], -shapes[key].numel()))
@@ -132,8 +152,14 @@ def _copies_among(found: Found, parameters: list[torch.Tensor]) -> list[_Copy]:
     return copies
 
 
-def _sample(value: Any) -> torch.Tensor:
-    parts = plain_parts(value) if isinstance(value, torch.Tensor) else []
+def _sets_rate(code: CodeType) -> bool:
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    stores = any(key.argval == "lr" and then.opname == "STORE_SUBSCR" for key, then in pairs)
+    return stores and "param_groups" in code.co_names
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    parts = plain_parts(tensor)
     return sample_of(parts[-1]).clone() if parts else torch.empty(0)
 
 

@@ -166,9 +166,14 @@ class ChangesBetweenLoops:
                 continue
             if now == self._initial.get(name) or any(now == new for _, new in history):
                 continue
-            ratios = [new / old for old, new in history if type(old) is type(new) is float and old]
-            if ratios and any(
-                math.isclose(now, restored * r) for r in (*ratios, math.prod(ratios))
+            pairs = [(old, new) for old, new in history if type(old) is type(new) is float and old]
+            ratios, terms = [new / old for old, new in pairs], [new - old for old, new in pairs]
+            if pairs and any(
+                math.isclose(now, each, abs_tol=1e-15)
+                for each in (
+                    *(restored * ratio for ratio in (*ratios, math.prod(ratios))),
+                    *(restored + term for term in (*terms, sum(terms))),
+                )
             ):
                 continue
             raise MismatchError(

@@ -5,12 +5,15 @@ from __future__ import annotations
 import ctypes
 import dis
 import gc
+import inspect
 import itertools
 import sys
 import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
+
+from roost._launch.snapshot import is_library
 
 
 def subclasses(base: type) -> list[type]:
@@ -42,6 +45,10 @@ def alive(
 
 def bind_loop_variable(frame: FrameType, value: object) -> None:
     """Of the `for` statement that this frame is in, as if its iterator had given that value."""
+    # A library's generator, such as tqdm's, hands the steps on.
+    while frame.f_code.co_flags & inspect.CO_GENERATOR and is_library(frame.f_code.co_filename):
+        assert frame.f_back is not None
+        frame = frame.f_back
     here = (each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti)
     loop, store = itertools.islice((each for each in here if each.opname != "EXTENDED_ARG"), 2)
     if loop.opname == "FOR_ITER" and store.opname.startswith("STORE_"):

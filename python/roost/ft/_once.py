@@ -14,6 +14,7 @@ from roost._launch.events import Called, Position
 from roost.ft._buffers import Changes
 from roost.ft._checks import Checks
 from roost.ft._devices import CPU
+from roost.ft._optimizers import Options
 from roost.ft._rounds import Kind, Rounds
 from roost.ft._session import Session, check_kind
 from roost.ft._state import RegisteredState
@@ -23,6 +24,9 @@ _MAX_LOGGED_BYTES = 4096
 _MAX_CHANGED_BYTES = 1 << 30
 _WHOLE_ELEMENTS = 4096
 
+Occasion = tuple[int, int]
+"""The last step that was begun, and the call's number among those since."""
+
 
 class _Outcome(NamedTuple):
     result: bytes
@@ -30,6 +34,8 @@ class _Outcome(NamedTuple):
     """Or batch norm's statistics would depend on who has evaluated."""
     objects: tuple[bytes, list[Any]] | None = None
     changed_weight: str | None = None
+    options: Options | None = None
+    """The optimizers', which a scheduler may have set."""
 
 
 class Once:
@@ -48,11 +54,12 @@ class Once:
         self._checks = checks
         self._device = device
         self._seed = seed
-        self.calls = 0
-        """Since the last step began."""
         self._is_under_way = False
         self._changed_weight: str | None = None
         self._has_change = False  # This replica made that call.
+
+    def begin_step(self, number: int) -> None:
+        self._state.own["last_call"] = (number, 0)
 
     def check_returned(self) -> None:
         if self._is_under_way:
@@ -65,7 +72,9 @@ class Once:
         """Its result, pickled."""
         session, participant = self._session, self._session.participant
         self._rounds.before_once()
-        self.calls += 1
+        own = self._state.own
+        step, count = own.get("last_call", (own["completed"], 0))
+        occasion = own["last_call"] = (step, count + 1)
         notes: list[bytes] = []
         has_called = False
         while not notes:
@@ -76,7 +85,8 @@ class Once:
             while isinstance(turn := session.next_turn(), _core.Compute):
                 note = None
                 if turn.share == 0:
-                    note, has_called = pickle.dumps(tuple(self._call(function, is_in_loop))), True
+                    note = pickle.dumps(tuple(self._call(function, occasion, is_in_loop)))
+                    has_called = True
                 participant.computed(note)
             assert isinstance(turn, _core.Commit)
             notes = [note for seat in check_kind(turn, Kind.ONCE).notes for _, note in seat.shares]
@@ -85,10 +95,16 @@ class Once:
         if outcome.objects is not None and not has_called:
             head, parts = outcome.objects
             self._state.restore_some(head, [from_builtins(part, CPU) for part in parts])
+        if outcome.options is not None and not has_called:
+            self._state.optimizers.set_options(outcome.options)
         if weight := next(filter(None, session.confer(outcome.changed_weight)), None):
             self._changed_weight, self._has_change = weight, has_called
-        self._seed("after once", self._state.own["completed"], self.calls)
+        self._seed("after once", own["completed"], count + 1)
         return outcome.result
+
+    @property
+    def has_changed_weights(self) -> bool:
+        return self._changed_weight is not None
 
     def check_weights(self) -> None:
         """Before a step. After the last, a function may change them for those that follow it."""
@@ -98,11 +114,11 @@ class Once:
                 "it on all, outside once, as by an optimizer's eval() before and train() after"
             )
 
-    def _call(self, function: Callable[[], Any], is_in_loop: bool) -> _Outcome:
+    def _call(self, function: Callable[[], Any], occasion: Occasion, is_in_loop: bool) -> _Outcome:
         session, state, step = self._session, self._state, self._state.own["completed"]
         membership, rerun = session.membership, session.membership.directions.rerun
-        if rerun is not None and (step, self.calls) in rerun.results:
-            return _Outcome(pickle.dumps(rerun.results[step, self.calls][session.rank]), Changes())
+        if rerun is not None and occasion in rerun.results:
+            return _Outcome(pickle.dumps(rerun.results[occasion][session.rank]), Changes())
 
         position, membership.position = membership.position, Position(step, in_once=True)
         if not self._has_change:
@@ -112,7 +128,7 @@ class Once:
         # Between two syncs each replica's state is its own.
         watch = _Watch(state) if self._rounds.keeps_state or not is_in_loop else None
         with self._checks.in_once(), state.keeping_modes():
-            self._seed("once", step, self.calls)
+            self._seed("once", step, occasion[1])
             result = pickle.dumps(value := function())
         state.attributes.changes_of_forward(in_full=True)
         outcome = _Outcome(result, Changes())
@@ -122,7 +138,7 @@ class Once:
         is_plain = not any(outcome[1:]) and len(result) <= _MAX_LOGGED_BYTES and _is_json(value)
         said = session.confer([value] * is_plain)  # The other ranks may still be at it.
         if all(said) and self._rounds.keeps_state:
-            session.report(Called(step, self.calls, [value for (value,) in said]))
+            session.report(Called(*occasion, [value for (value,) in said]))
         session.participant.set_patient(False)
         membership.position = position
         return outcome
@@ -136,6 +152,7 @@ class _Watch:
         self._objects = state.fingerprints_of_plain_objects()
         self._buffers = state.buffers.read()
         self._weights = self._sample_weights()
+        self._options = state.optimizers.options()
 
     def outcome(self, result: bytes, are_replicas_alike: bool) -> _Outcome:
         state, now = self._state, self._sample_weights()
@@ -153,7 +170,11 @@ class _Watch:
                     "the other replicas; change it on all, outside once"
                 )
             objects = snapshot.head, [to_builtins(part.cpu()) for part in snapshot.parts()]
-        return _Outcome(result, state.buffers.changed_in_place(self._buffers), objects, weight)
+        buffers, options = state.buffers.changed_in_place(self._buffers), state.optimizers.options()
+        options = {
+            place: each for place, each in options.items() if each != self._options.get(place)
+        }
+        return _Outcome(result, buffers, objects, weight, options or None)
 
     def _sample_weights(self) -> dict[str, list[torch.Tensor]]:
         return {

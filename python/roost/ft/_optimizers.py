@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -16,6 +18,8 @@ from roost.ft._parameters import Parameters, parameters_of
 
 Groups = dict[str, list[list[str]]]
 """For each optimizer, the names of the parameters in each of its groups."""
+Options = dict[tuple[str, int, str], Any]
+"""By the optimizer, the group's index and the option's name."""
 
 
 class Optimizers:
@@ -78,6 +82,24 @@ class Optimizers:
                 f"the optimizer {name} has been given a parameter of shape {shape} that a "
                 "restarted replica would not have; make it a part of the model from the start"
             ) from None
+
+    def options(self) -> Options:
+        """Those that a scheduler may set."""
+        return {
+            (name, index, key): value.tolist() if torch.is_tensor(value) else value
+            for name, optimizer in self.by_name.items()
+            for index, group in enumerate(optimizer.param_groups)
+            for key, value in group.items()
+            if key in ("lr", "betas") or isinstance(value, numbers.Real)
+        }
+
+    def set_options(self, options: Options) -> None:
+        for (name, index, key), value in options.items():
+            group = self.by_name[name].param_groups[index]
+            if torch.is_tensor(old := group.get(key)):
+                old.copy_(old.new_tensor(value))
+            else:
+                group[key] = value
 
     def accept_new_groups(self, accepts: bool) -> None:
         """Code on the way to a restored state's place may add those that this has already."""

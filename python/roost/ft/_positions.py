@@ -6,16 +6,16 @@ Each replica has its own, which begins at the same place. So all would train on 
 from __future__ import annotations
 
 import enum
+import io
 import operator
 import pickle
 import random
 import sys
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from roost.ft._variables import integers_of, methods_in_script, reach
+from roost.ft._variables import Found, integers_of, methods_in_script
 
 _LEAST_RANDOM_SEED = 1 << 48
 _BUILTIN_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
@@ -25,7 +25,7 @@ class Kind(enum.Flag):
     FORWARD = enum.auto()
     """An iterator, or a generator whose new seeds show. Any other change of it is a move."""
     SEEKABLE = enum.auto()
-    """A loader of the script's own, which that may have set to the share's place."""
+    """A loader of the script's own, which may have been set to the share's place."""
     OTHER = enum.auto()
     """A change may also be a new seed, or a count for the log."""
     ANY = FORWARD | SEEKABLE | OTHER
@@ -38,11 +38,9 @@ class _Position(NamedTuple):
 
 
 class Positions:
-    """Of all such things that the roots lead to."""
-
-    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
-        found = ((label, each, _position(each)) for label, each in reach(roots))
-        self._found = [(label, each, position) for label, each, position in found if position]
+    def __init__(self, found: Found) -> None:
+        triples = ((label, each, _position(each)) for label, each in found)
+        self._found = [(label, each, position) for label, each, position in triples if position]
 
     def first_moved(self, kinds: Kind) -> str | None:
         for label, each, then in self._found:
@@ -67,7 +65,7 @@ def _position(value: Any) -> _Position | None:
         return _Position(Kind.OTHER, pickle.dumps(value))
     if cls in _BUILTIN_ITERATORS:
         return _Position(Kind.FORWARD, operator.length_hint(value))
-    if not (integers := integers_of(value)):
+    if issubclass(cls, io.IOBase) or not (integers := integers_of(value)):
         return None
     codes = [method.__code__ for method in methods_in_script(cls)]
     if any(code.co_name.lstrip("_").startswith("next") and code.co_argcount == 1 for code in codes):

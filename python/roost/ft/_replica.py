@@ -39,7 +39,7 @@ from roost.ft._objects import bind_loop_variable
 from roost.ft._once import Once
 from roost.ft._ranks import Ranks
 from roost.ft._rounds import Rounds
-from roost.ft._seeds import derive_seed, seed_generators
+from roost.ft._seeds import derive_seed, keeping_generators, seed_generators
 from roost.ft._session import Session
 from roost.ft._state import RegisteredState
 from roost.ft._step import Share, Step, StepOutcome
@@ -126,8 +126,10 @@ class Replica:
                 membership.report(WarmingUp())
             run_warm_up(warm_up, worker, registered)
             self._seed_generators("after warm-up")
-        self._checks = Checks(registered, gradients, ranks, method is None, streams is not None)
-        worker.after_loading, worker.inspect = self._checks.after_loading, self._checks.inspect
+        self._checks = Checks(
+            registered, gradients, ranks, method is None, data, streams is not None
+        )
+        worker.inspect = self._checks.inspect
         self._rounds: Rounds = (
             EveryStep(worker, registered, shares, membership.directions)
             if method is None
@@ -159,6 +161,7 @@ class Replica:
 
         self._rerun = membership.directions.rerun
         self._step: Step | None = None  # Until its body has ended.
+        self._last_step: Step | None = None  # Of the newest loop that is over.
         self._loops = 0
         self._total: int | None = None  # Of the newest.
         self._once = Once(
@@ -192,7 +195,7 @@ class Replica:
     def steps(self, total: int | None = None) -> Iterator[Step]:
         """The steps after `completed`, up to number `total`."""
         self._keeper.before_loop()
-        self._course.announce_loop()
+        self._course.announce_loop(total)
         self._loops, self._total = self._loops + 1, total
         taken, step = 0, None
         try:
@@ -203,6 +206,10 @@ class Replica:
         finally:
             self._loops -= 1
             self._keeper.after_loop()
+            self._last_step = step
+            if step is not None and step is self._step and step._outcome is not None:  # A `break`.
+                self._watch_leader(step)
+                self._seed_generators("after loop", str(total))
         if not self._course.is_catching_up:
             if step is not None and self._rounds.keeps_state:
                 self._course.keep_metrics(step.number, step.metrics)
@@ -221,19 +228,16 @@ class Replica:
         self._once.check_returned()
         if self._step and self._step._begun and not self._step._outcome:
             raise RuntimeError("once cannot be called inside a share")
-        outside = self._loops == 0
-        result = self._course.recall_result() if outside else None
-        if result is None:
-            if outside:
+        if self._loops > 0:
+            result = self._call_once(function, outside=False)
+        elif recalled := self._course.recall(function, bool(self._own.get("is_edited"))):
+            result = recalled
+        else:
+            with keeping_generators():  # As a restarted script does, which may leave the call out.
                 self._keeper.before_loop()
-            self._check_arrival()
-            self._keeper.arrive()
-            self._prepare_once(outside)
-            if self._step is not None:
-                self._state.attributes.keep_changes()
-            result = self._once.agree_on(function, is_in_loop=self._step is not None)
-            if outside:
-                self._course.keep_result(result)
+                result = self._call_once(function, outside=True)
+            self._course.keep_result(function, result)
+            self._name_last_leader()
         value: T = pickle.loads(result)
         return value
 
@@ -253,9 +257,20 @@ class Replica:
             step._outcome = StepOutcome(self._course.metrics_at(number), [], False, False)
             if number > 0:
                 bind_loop_variable(sys._getframe(2), step)
-        if self._session.is_at_end and self._rerun is None:  # The step's own leader may have died.
+        self._last_step = step
+        self._name_last_leader()
+
+    def _name_last_leader(self) -> None:
+        """The last step's own may have died."""
+        step = self._last_step
+        if step and step._outcome and self._session.is_at_end and self._rerun is None:
             leads = self._rounds.leads and self._session.rank == 0
-            step._outcome = replace(step._committed(), leader=leads)
+            step._outcome = replace(step._outcome, leader=leads)
+            self._watch_leader(step)
+
+    def _watch_leader(self, step: Step) -> None:
+        """The job fails if the script asks for it, and no replica that ends is the leader."""
+        if self._rerun is None:
             step._on_leader = functools.partial(setattr, self._session.membership, "leads_at_end")
 
     def _check_arrival(self) -> None:
@@ -267,8 +282,19 @@ class Replica:
                 "and must not end the script early then; end it with replica.stop() inside a loop"
             )
 
+    def _call_once(self, function: Callable[[], Any], outside: bool) -> bytes:
+        self._check_arrival()
+        self._keeper.arrive()
+        self._prepare_once(outside)
+        if self._step is not None:
+            self._state.attributes.keep_changes()
+        return self._once.agree_on(function, is_in_loop=self._step is not None)
+
     def _prepare_once(self, outside: bool) -> None:
         if self._step is None:
+            if outside and self._course.has_broken and not self._session.is_at_end:  # A resume.
+                self._keeper.end_loop(is_early=True)
+                self._session.is_at_end = True
             return
         is_committed, has_broken = (
             self._step._outcome is not None,
@@ -286,8 +312,7 @@ class Replica:
             self._once.check_weights()
             self._course.has_broken = True
             self._keeper.end_loop(is_early=True)
-        elif is_committed:
-            self._once.check_weights()
+        elif is_committed and not self._once.has_changed_weights:
             self._keeper.before_once(self.completed in (self._total, self._own["last_step"]))
 
     def _is_at_end(self, total: int | None) -> bool:
@@ -321,7 +346,7 @@ class Replica:
         # It may have healed again meanwhile, from a later step.
         if not self._reaches(total) or self._is_at_end(total):
             return False
-        self._once.calls = 0
+        self._once.begin_step(self.completed + 1)
         replaying = self._rounds.begin_step(replaying)
         self._step = Step(self.completed + 1, replaying, self._run, self._session.report)
         self._checks.begin_step(self._step, is_first)
@@ -344,7 +369,7 @@ class Replica:
             outcome = end.value
         keeper.settle()
         self._state.attributes.changes_of_forward()
-        self._checks.after_shares()
+        self._checks.after_shares(self._worker.has_read_key)
         step._outcome = outcome if self._rerun is None else replace(outcome, leader=False)
         self._own["completed"] = step.number
         keeper.count_step(step.number)

@@ -129,10 +129,10 @@ class RegisteredState:
         return {k: fingerprint(v, self._references, in_full) for k, v in entries.items()}
 
     def fingerprints_of_plain_objects(self) -> Fingerprints:
-        """By their names. It is cheap, since modules and optimizers have nearly all tensors."""
+        """By their names. It is mostly cheap, since modules and optimizers have the tensors."""
         with self._reading():
             return {
-                name: fingerprint(_contents_of(self.objects[name]), self._references, False)
+                name: fingerprint(_contents_of(self.objects[name]), self._references, True)
                 for name in self._plain_objects()
             }
 

@@ -52,7 +52,7 @@ class Share:
     """A numbered piece of a step's batch."""
 
     def __init__(
-        self, key: ShareKey, batch: Any, backward: Callable[[torch.Tensor, float, bool, bool], None]
+        self, key: ShareKey, batch: Any, backward: Callable[[torch.Tensor, float, bool], None]
     ) -> None:
         self._key = key
         self._has_read_key = False
@@ -94,7 +94,7 @@ class Share:
         if weight > 0:  # A mean over nothing is NaN, and must not spoil the step.
             sums = {k: (_number(v) * weight, weight) for k, v in {"loss": loss, **metrics}.items()}
             self._tallies.append(Tally(weight, sums, None))
-        self._backward(loss, weight, last, self._has_read_key)
+        self._backward(loss, weight, last)
 
     def _close(self) -> Tally:
         if not self._used:

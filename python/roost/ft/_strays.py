@@ -22,7 +22,7 @@ class Strays:
         self._state = state
         self._roots: list[tuple[weakref.ref[torch.nn.Module], list[weakref.ref[torch.Tensor]]]] = []
         self._searched_at = -float("inf")
-        self._marks: list[object] = []
+        self._marks: list[list[object]] = []
         self._wrapped: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # By the state.
 
     def note(self, may_have_changed: bool = True) -> None:
@@ -30,17 +30,23 @@ class Strays:
             self._search()
         elif not may_have_changed:
             return
-        self._marks = [_mark(parameters) for _, parameters in self._roots]
+        self._marks = [_marks(parameters) for _, parameters in self._roots]
 
-    def check(self) -> None:
-        """That none has changed since note()."""
-        for (reference, parameters), mark in zip(self._roots, self._marks, strict=True):
-            if (root := reference()) is None or root in self._wrapped or _mark(parameters) == mark:
+    def check(self, kind: type = torch.nn.Module) -> None:
+        """That none of that class has changed since note()."""
+        for (reference, parameters), marks in zip(self._roots, self._marks, strict=True):
+            root = reference()
+            if root is None or not isinstance(root, kind) or root in self._wrapped:
                 continue
-            if not any(map(self._state.has_copy_of, root.parameters())):
+            if (now := _marks(parameters)) == marks:
+                continue
+            triples = zip(parameters, marks, now, strict=True)
+            changed = [each() for each, old, new in triples if old != new]
+            if changed[-1] is None or not self._state.has_copy_of(changed[-1]):
                 raise RuntimeError(
                     f"{name_in_script(root)} changes in the loop, but is not in the state, so a "
-                    "restarted replica would begin it anew; name it in state"
+                    "restarted replica would begin it anew; name it in state, or if it only "
+                    "serves one share, make it there with copy.deepcopy"
                 )
             self._wrapped.add(root)
 
@@ -70,9 +76,12 @@ class Strays:
                 self._roots.append((weakref.ref(root), parameters))
 
 
-def _mark(references: list[weakref.ref[torch.Tensor]]) -> object:
+def _marks(references: list[weakref.ref[torch.Tensor]]) -> list[object]:
     """A change through `.data` leaves the versions as they are, but hardly spares any parameter."""
-    parameters = [each for reference in references if (each := reference()) is not None]
-    chosen = parameters[:: len(parameters) // _SAMPLED_PARAMETERS + 1] + parameters[-1:]
-    samples = [sample_of(part) for each in chosen for part in plain_parts(each)]
-    return list(map(version_of, parameters)), full_digest(samples)
+    parameters = [reference() for reference in references]
+    marks: list[object] = list(map(version_of, parameters))
+    count = len(parameters)
+    for index in {*range(0, count, count // _SAMPLED_PARAMETERS + 1), count - 1}:
+        if (each := parameters[index]) is not None:
+            marks[index] = marks[index], full_digest(map(sample_of, plain_parts(each)))
+    return marks

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import sys
 import traceback
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType, FunctionType, GeneratorType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -19,7 +19,7 @@ import torch
 from roost._launch.snapshot import is_library
 
 _MAX_OBJECTS = 20_000
-_MAX_ITEMS = 10_000  # A longer container holds data.
+_MAX_ITEMS = 100  # Of one container. Further ones are mostly more of the same.
 _LEAVES = {type(None), bool, int, float, str, bytes}
 
 Found = list[tuple[str, Any]]
@@ -46,9 +46,13 @@ def script_variables() -> Found:
     return [each for frame in script_frames() for each in variables_of(frame).items()]
 
 
-def reach(roots: Iterable[tuple[str, Any]], skipped: Collection[int] = ()) -> Found:
-    """The nearest, each once: through containers, iterators, and the script's own objects."""
-    found, seen = [], set(skipped)
+def reach(roots: Iterable[tuple[str, Any]], beside: Iterable[Any] = ()) -> Found:
+    """The nearest, each once: through containers, iterators, and the script's own objects.
+
+    It leaves out all that the objects in `beside` lead to.
+    """
+    others = [("", each) for each in beside]
+    found, seen = [], {id(each) for _, each in reach(others)} if others else set()
     queue = collections.deque(roots)
     while queue:
         label, value = queue.popleft()
@@ -84,10 +88,10 @@ def methods_in_script(kind: type) -> list[FunctionType]:
 def _parts(label: str, value: Any) -> Iterable[tuple[str, Any]]:
     kind = type(value)
     if issubclass(kind, dict):
-        items = list(dict.items(value)) if dict.__len__(value) <= _MAX_ITEMS else []
+        items = list(itertools.islice(dict.items(value), _MAX_ITEMS))
         return [(f"{label}[{k!r}]" if type(k) is str else label, v) for k, v in items]
     if issubclass(kind, list | tuple):
-        return zip(itertools.repeat(label), list(value) if len(value) <= _MAX_ITEMS else [])
+        return zip(itertools.repeat(label), list(itertools.islice(value, _MAX_ITEMS)))
     if kind is FunctionType:
         return _used_by(value)
     if kind is GeneratorType and not _is_in_script(value.gi_code.co_filename):

@@ -45,9 +45,10 @@ class Worker:
         self._scales_loss = scales_loss
         self._state = state
         self._rehearsed_in: int | None = None
-        self.after_loading: Callable[[], None] = lambda: None
-        self.inspect: Callable[[torch.Tensor, bool], None] = lambda loss, has_read_key: None
+        self.inspect: Callable[[torch.Tensor], None] = lambda loss: None
         """Sees each loss before its backward pass."""
+        self.has_read_key = False
+        """Whether the script has looked at any share's number or key."""
         state.update(scale=_FIRST_SCALE if scales_loss else 1.0, good_steps=0, skipped_in_a_row=0)
 
     def key(self, number: int) -> ShareKey:
@@ -61,11 +62,11 @@ class Worker:
         gradients, key = self.gradients, self.key(number)
         collector = None
 
-        def backward(loss: torch.Tensor, weight: float, last: bool, has_read_key: bool) -> None:
+        def backward(loss: torch.Tensor, weight: float, last: bool) -> None:
             nonlocal collector
             if weight == 0 and self._ranks.size == 1:  # Other ranks would wait in a collective.
                 return
-            self.inspect(loss, has_read_key)
+            self.inspect(loss)
             if last and collect is not None:
                 gradients.collector = collector = collect()
             try:
@@ -76,10 +77,10 @@ class Worker:
         self.session.membership.position = Position(step, number)
         gradients.clear()
         batch, cursor = self.source.load(slot, key)
-        self.after_loading()
         seed_generators(derive_seed(key.seed, "compute"))
         share = Share(key, batch, backward)
         yield share
+        self.has_read_key |= share._has_read_key
         gradients.check_frozen()
         tally = share._close()
         if collect is not None:
