@@ -22,5 +22,9 @@ def status_of(pid: int) -> ProcessStatus | None:
     return ProcessStatus(fields[0].decode(), int(fields[19])) if fields else None
 
 
+def is_stopped(pid: int) -> bool:
+    return (status := status_of(pid)) is not None and status.state == "T"
+
+
 def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import zlib
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from pathlib import Path
 from roost._launch.display import say
 from roost._launch.import_hook import load_additions
 from roost._launch.run_folder import EventLog, RunFolder
-from roost._launch.snapshot import Snapshot, normal
+from roost._launch.snapshot import Snapshot, digest_of, normal
 
 _FILES_NAMED = 5
 
@@ -32,7 +31,7 @@ class CodeLog:
         self._now = _digests(snapshot.sources, snapshot)
         for name in self._before.keys() - self._now.keys():
             with contextlib.suppress(OSError):
-                self._now[name] = _digest(Path(normal(snapshot.home / name)).read_bytes())
+                self._now[name] = digest_of(Path(normal(snapshot.home / name)).read_bytes())
         self.changed = sorted(n for n, new in self._now.items() if self._before.get(n, new) != new)
 
     def describe_changes(self) -> str:
@@ -55,11 +54,7 @@ def record_additions(log: EventLog, folder: RunFolder, snapshot: Snapshot | None
 
 def _digests(sources: Mapping[str, bytes | None], snapshot: Snapshot) -> dict[str, str]:
     return {
-        os.path.relpath(path, snapshot.home): _digest(zlib.decompress(packed))
+        os.path.relpath(path, snapshot.home): digest_of(zlib.decompress(packed))
         for path, packed in sources.items()
         if packed is not None
     }
-
-
-def _digest(source: bytes) -> str:
-    return hashlib.sha256(source).hexdigest()

@@ -52,7 +52,7 @@ from roost._launch.tidings import (
     ToController,
     Writing,
 )
-from roost._procfs import status_of
+from roost._procfs import is_stopped
 from roost.actor import Channel, SupervisionError, this_proc
 from roost.actor._runtime import process
 from roost.actor._workers import Host
@@ -276,8 +276,8 @@ class Controller:
         """While it is stopped no death is noticed, and nothing starts."""
         agent = process().agent
         assert agent is not None
-        is_stopped = (status := status_of(agent.pid)) is not None and status.state == "T"
-        self._looks_at_stopped_agent = self._looks_at_stopped_agent + 1 if is_stopped else 0
+        is_frozen = is_stopped(agent.pid)
+        self._looks_at_stopped_agent = self._looks_at_stopped_agent + 1 if is_frozen else 0
         if self._looks_at_stopped_agent >= _LOOKS_AT_A_STOPPED_AGENT:
             self._looks_at_stopped_agent = 0
             cause = "its host agent was frozen, and has been continued"

@@ -60,10 +60,10 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def require(*packages: str) -> None:
+def require(*packages: str, extra: str = "train") -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise InputError(
-                f"{package} is missing; pip install {package}, or get all of the [train] extra "
-                "with pip install '.[train]' in Roost's checkout"
+                f"{package} is missing; pip install {package}, or get all of the [{extra}] extra "
+                f"with pip install '.[{extra}]' in Roost's checkout"
             )

@@ -23,7 +23,7 @@ from roost._launch.stacks import read_stacks
 from roost._launch.stewards import Child, Headquarters, Steward, fault_from
 from roost._launch.tidings import Leaving, Listening, Stacks, ToJobActor, Writing
 from roost._launch.trainer_actor import Saboteur, TrainerActor, Usher, WriterWatch
-from roost._procfs import status_of
+from roost._procfs import is_stopped
 from roost.actor import HostMesh, MeshFailure, endpoint
 
 if TYPE_CHECKING:
@@ -268,7 +268,7 @@ class ReplicaActor(Steward):
         self._check_outgoing()
         self._check_start()
         self._check_warm_up()
-        frozen = [rank for rank, pid in self._unwatched.items() if _is_stopped(pid)]
+        frozen = [rank for rank, pid in self._unwatched.items() if is_stopped(pid)]
         self._checks_frozen = self._checks_frozen + 1 if frozen else 0
         if self._checks_frozen > self._plan.checks_in(self._plan.settings.silence_timeout):
             cause = "it froze while it was " + ("leaving" if self._has_joined else "starting")
@@ -411,7 +411,3 @@ def _cost_of(fault: Fault) -> int:
     if fault.gpu is not None:
         return _COST_OF_A_GPU_FAULT
     return _COST_OF_BEING_CUT_OFF if fault.kind == "cut_off" else 1
-
-
-def _is_stopped(pid: int) -> bool:
-    return (status := status_of(pid)) is not None and status.state == "T"

@@ -59,7 +59,7 @@ class Snapshot:
     def copy_to(self, folder: Path) -> None:
         """Under their whole paths, so that those relative to `__file__` lead to the same files."""
         (folder / self.home.relative_to("/")).mkdir(parents=True, exist_ok=True)
-        digests = {name: _digest(zlib.decompress(each)) for name, each in self.sources.items()}
+        digests = {name: digest_of(zlib.decompress(each)) for name, each in self.sources.items()}
         (folder / _MANIFEST).write_text(json.dumps(digests))
         for name, packed in self.sources.items():
             (copy := folder / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +73,10 @@ def remove_copies(parent: Path) -> None:
         with contextlib.suppress(OSError, ValueError):
             for name, digest in json.loads(manifest.read_text()).items():
                 with contextlib.suppress(OSError):
-                    if _digest((copy := manifest.parent / name.lstrip("/")).read_bytes()) == digest:
+                    if (
+                        digest_of((copy := manifest.parent / name.lstrip("/")).read_bytes())
+                        == digest
+                    ):
                         copy.unlink()
             manifest.unlink()
     for place, _, names in os.walk(parent, topdown=False):
@@ -83,7 +86,7 @@ def remove_copies(parent: Path) -> None:
             Path(place).rmdir()
 
 
-def _digest(source: bytes) -> str:
+def digest_of(source: bytes) -> str:
     return hashlib.sha256(source).hexdigest()
 
 

@@ -76,13 +76,17 @@ class Checks:
         # In the first, much has yet to be made, such as the loader that a generator opens.
         self._is_second = self._is_early and not self._state.is_early(step.number + 1)
         self._has_seen_graph = self._has_gradient = self._has_updated = False
-        if begins_loop:  # Code between loops may load other modules, also after a restart.
-            self._strays.check(AveragedModel)
+        if begins_loop:
+            self._before_loop()
         self._strays.note(may_have_changed=begins_loop)
-        for frame in script_frames()[:1] if begins_loop else ():
-            if (loop := (frame.f_code, frame.f_lineno)) not in self._loops:
-                self._loops.add(loop)
-                check_counters(frame, self._state)
+
+    def _before_loop(self) -> None:
+        # Code between loops may load other modules, also after a restart.
+        self._strays.check(AveragedModel)
+        frames = script_frames()
+        if frames and (loop := (frames[0].f_code, frames[0].f_lineno)) not in self._loops:
+            self._loops.add(loop)
+            check_counters(frames[0], self._state)
 
     def before_shares(self) -> bool:
         """Returns whether it has read the state."""

@@ -40,11 +40,15 @@ def check_counters(frame: FrameType, state: RegisteredState) -> None:
         return
     loop = _Loop(tree, [tree, *(each for each in around if isinstance(each, FUNCTIONS))][-1], head)
     registered = [*state.modules.values(), *state.objects.values()]
-    if reach([("self", owner := variables.get("self"))], beside=registered):
+    owner = variables.get("self")
+    if owner is not None and reach([("self", owner)], beside=registered):
         variables |= {f"self.{name}": each for name, each in attributes_of(owner).items()}
     counters = [name for name in loop.updated() if type(variables.get(name)) in (int, float)]
-    for name in (*counters, *loop.paired()):
-        if use := _Steering(tree, variables).use(name, loop.body + loop.body + loop.after):
+    if not (names := [*counters, *loop.paired()]):
+        return
+    steering = _Steering(tree, variables)
+    for name in names:
+        if use := steering.use(name, loop.body + loop.body + loop.after):
             raise RuntimeError(
                 f"`{name}` goes on from step to step and steers the training, in line {use.lineno} "
                 f"of {file}, but a restart would reset it; get it from step.number, share.number "

@@ -91,7 +91,7 @@ class Periodic(Rounds):
         return {label: Fingerprint(full_digest(each), b"") for label, each in tensors.items()}
 
     def on_compared(self, has_first_seat: bool) -> None:
-        self.leads = has_first_seat
+        super().on_compared(has_first_seat)
         if self._own["period_ends"] is not None:
             self._find_leader()
 

@@ -96,40 +96,40 @@ class _Copy:
         self.label = label
         self._container, self._key = container, key
         self._parameters = alike  # Those of that one's shape.
-        self._sample = self._read()
+        # These are as of note().
+        self._noted: tuple[weakref.ref[torch.Tensor], torch.Tensor] | None = None  # With a sample.
         self._sources: list[torch.Tensor] = []
-        self._tensor: weakref.ref[torch.Tensor] | None = None
         self._old_samples: list[torch.Tensor] = []
 
     def note(self) -> None:
-        self._sample = self._read()
-        self._tensor = weakref.ref(self._container[self._key]) if self._sample is not None else None
+        tensor = self._entry()
+        self._noted = None if tensor is None else (weakref.ref(tensor), _sample(tensor))
         self._sources = self._parameters + [p.grad for p in self._parameters if p.grad is not None]
         self._old_samples = list(map(_sample, self._sources))
 
     def has_changed(self) -> bool:
-        return self._sample is None or not _same(self._sample, self._read())
+        tensor = self._entry()
+        return self._noted is None or tensor is None or not _same(self._noted[1], _sample(tensor))
 
     def remembers(self, state: RegisteredState, files: set[str]) -> bool:
         """False if it is only overwritten, as for the log, or is a part of the state."""
-        if self._tensor is None or (sample := self._read()) is None:
+        if self._noted is None or (tensor := self._entry()) is None:
             return False
-        is_replaced = self._tensor() is not self._container[self._key]
+        is_replaced = self._noted[0]() is not tensor
         name = re.findall(r"\w+", self.label)[-1]
         if is_replaced and not any(is_updated_from_itself(name, file) for file in files):
             return False
-        others = [*self._old_samples, *map(_sample, self._sources)]
+        sample, others = _sample(tensor), [*self._old_samples, *map(_sample, self._sources)]
         is_plain_copy = any(_same(sample, other) for other in others)
-        return not (is_plain_copy or state.holds(self._container[self._key]))
+        return not (is_plain_copy or state.holds(tensor))
 
-    def _read(self) -> torch.Tensor | None:
+    def _entry(self) -> torch.Tensor | None:
         if sys.getrefcount(self._container) <= 2:  # The script has dropped it.
             return None
-        has_key = self._key in (
-            self._container if isinstance(self._container, dict) else range(len(self._container))
-        )
-        is_tensor = has_key and isinstance(self._container[self._key], torch.Tensor)
-        return _sample(self._container[self._key]) if is_tensor else None
+        container = self._container
+        keys = container if isinstance(container, dict) else range(len(container))
+        entry = container[self._key] if self._key in keys else None
+        return entry if isinstance(entry, torch.Tensor) else None
 
 
 def _copies_among(found: Found, parameters: list[torch.Tensor]) -> list[_Copy]:
@@ -163,5 +163,5 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return sample_of(parts[-1]).clone() if parts else torch.empty(0)
 
 
-def _same(ours: torch.Tensor, theirs: torch.Tensor | None) -> bool:
-    return theirs is not None and torch.equal(as_bytes(ours), as_bytes(theirs.to(ours)))
+def _same(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    return torch.equal(as_bytes(ours), as_bytes(theirs.to(ours)))

@@ -80,12 +80,12 @@ def is_header(line: str, field: str) -> bool:
 
 
 def _delimiter_of(header: str, field: str) -> str:
-    for each in _DELIMITERS:
-        names = next(csv.reader([header[:_LONGEST_SAMPLE]], delimiter=each))
-        if len(names) > 1 and field in map(str.strip, names) and f"{each} " not in header:
-            return each
     # In "text;price, net" the comma is part of a name.
     tight = "".join(each for each in _DELIMITERS if each in header and f"{each} " not in header)
+    for each in tight:
+        names = next(csv.reader([header[:_LONGEST_SAMPLE]], delimiter=each))
+        if len(names) > 1 and field in map(str.strip, names):
+            return each
     try:
         return csv.Sniffer().sniff(header[:_LONGEST_SAMPLE], tight or _DELIMITERS).delimiter
     except csv.Error:
