@@ -12,7 +12,7 @@ mkdir -p $draft
 python -m pip download --quiet --constraint constraints.txt --dest $draft --only-binary :all: \
   --python-version 3.11 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
   --platform manylinux2010_x86_64 \
-  nanobind click cloudpickle opentelemetry-api rich webencodings pytest pytest-timeout psutil
+  nanobind click cloudpickle opentelemetry-api rich webencodings ijson pytest pytest-timeout psutil
 prefix=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/cmeel.prefix
 tar --create --directory "$prefix" include/boost include/fmt | xz -1 --threads 0 >$draft/headers.tar.xz
 
