@@ -17,7 +17,7 @@ import psutil
 from figures import timed
 
 from roost import _core
-from roost._tokens import read_token, write_token
+from roost._common.tokens import read_token, write_token
 from roost.actor import Actor, attach_to_workers, endpoint
 from roost.actor._runtime import process
 from roost.actor._workers import listen

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import roost.ft
-from roost._nccl import choose_nccl_interface, pose_as_own_host, shares_gpus
+from roost._common.nccl import choose_nccl_interface, pose_as_own_host, shares_gpus
 from roost.train._costs import flops_per_token, peak_flops
 from roost.train._device import choose_device, half_type
 from roost.train._presets import PRESETS

@@ -11,7 +11,7 @@ from pathlib import Path
 from jobs import read_events, running
 from recovery import roost_recovery
 
-from roost._gpus import take_inventory
+from roost._common.gpus import take_inventory
 
 KILLS = 2
 

@@ -19,8 +19,8 @@ from typing import NamedTuple
 from figures import Figure
 from jobs import read_events, running, whole_lines
 
-from roost._gpus import take_inventory
-from roost._nccl import shares_gpus
+from roost._common.gpus import take_inventory
+from roost._common.nccl import shares_gpus
 
 PROGRAM = Path(__file__).with_name("llama.py")
 WARM_UP = 2  # DDP makes its buckets anew in the second step.

@@ -39,7 +39,7 @@ def why_no_gpu() -> str | None:
     """Raises if there are GPUs that cannot be used."""
     import torch
 
-    from roost._gpus import are_gpus_hidden, look_in_this_process
+    from roost._common.gpus import are_gpus_hidden, look_in_this_process
 
     built_for = "rocm" if torch.version.hip else "cuda" if torch.version.cuda else "none"
     found = look_in_this_process()

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from roost._addresses import is_own_name_on_loopback, network_host, split_address
+from roost._common.addresses import is_own_name_on_loopback, network_host, split_address
 from roost.actor import Actor, Future, Point, ProcMesh, context, endpoint, returns_future
 from roost.actor._main_thread import on_main_thread
 from roost.actor._runtime import process

@@ -11,7 +11,7 @@ import torch
 from machines import Network
 
 from roost import _core
-from roost._tokens import write_token
+from roost._common.tokens import write_token
 from support import Command, wait_for
 
 PORT = 26600

@@ -22,9 +22,9 @@ from kubernetes import client
 from pods import IMAGE, Namespace, mount, require_the_rig, template
 
 import obedience
-from roost._launch.options import InputError
-from roost._launch.whereabouts import Whereabouts
-from roost._tokens import write_token
+from roost._common.options import InputError
+from roost._common.tokens import write_token
+from roost._run.host_settings import Whereabouts
 from roost.job import (
     JobError,
     _kubernetes_forward,

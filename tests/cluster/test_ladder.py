@@ -9,7 +9,7 @@ from machines import Network
 from workers import Workers, wait_for_step
 
 from obedience import Run, history_in
-from roost._tokens import write_token
+from roost._common.tokens import write_token
 from support import Command, Job
 
 TINY = ("--steps", 260, "--seq-len", 8, "--shares", 2, "--share-size", 1)

@@ -20,8 +20,8 @@ from machines import Network
 
 import obedience
 import roost.actor
-from roost._launch.options import InputError
-from roost._launch.whereabouts import Whereabouts
+from roost._common.options import InputError
+from roost._run.host_settings import Whereabouts
 from roost.actor import Actor, endpoint
 from roost.job import JobError, _skypilot_client, job_load, job_loads
 from roost.job._hosts import Terms

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from roost._gpus import platform_of_torch
+from roost._common.gpus import platform_of_torch
 from support import BUILD, REPOSITORY
 
 DEVICE = os.environ.get("ROOST_TEST_DEVICE", "double")

@@ -5,12 +5,12 @@ import signal
 import pytest
 
 from roost._launch.endings import Ending, Interrupted, JobFailed
-from roost._launch.events import Checkpointed, Committed, Fault, Joined, Position, Resumed, Retired
-from roost._launch.files import FileServer, fetch
-from roost._launch.handover import Handover
-from roost._launch.progress import Progress
-from roost._launch.settings import JobSettings
-from roost._launch.tidings import Leaving
+from roost._launch.reports import Leaving
+from roost._launch.staging.files import FileServer, fetch
+from roost._launch.supervisors.handover import Handover
+from roost._run.events import Checkpointed, Committed, Fault, Joined, Position, Resumed, Retired
+from roost._run.progress import Progress
+from roost._run.settings import JobSettings
 
 
 def report(replica, step, epoch):

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from logs import ESCAPES, MARKUP, SPELLED_OUT, START, Log, dashboard, get, hostile_log
-from roost._launch.options import InputError
+from roost._common.options import InputError
 from roost.cli._main import commands
 from support import Command, Job
 

@@ -17,7 +17,7 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from roost._launch.options import InputError
+from roost._common.options import InputError
 from roost.ft import ShareKey
 from roost.train._batches import Batches, shuffled
 from roost.train._cache import TokenCache

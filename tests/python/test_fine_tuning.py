@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from roost._launch.options import InputError
+from roost._common.options import InputError
 from roost.train._model import fill, hollow_model
 from roost.train._sources import folder_source
 from support import Job

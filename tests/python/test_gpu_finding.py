@@ -6,10 +6,10 @@ import pytest
 
 from gpus import HANG, NO_DEVICE, driver_double, needs_torch_double, with_gpus
 from roost import GpuError
+from roost._common.gpus import platform_of_torch, take_inventory
+from roost._common.tokens import write_token
 from roost._doctor.gpus import check_gpus
-from roost._gpus import platform_of_torch, take_inventory
-from roost._launch.gpu_faults import gpu_trouble
-from roost._tokens import write_token
+from roost._run.gpu_faults import gpu_trouble
 from support import Command, Job, free_port, wait_for
 
 UNKNOWN_ERROR = 999

@@ -9,7 +9,7 @@ from array import array
 import pytest
 
 from logs import START, Log
-from roost._launch.options import InputError
+from roost._common.options import InputError
 from roost.dashboard._lanes import Span
 from roost.dashboard._prometheus import metrics_of
 from roost.dashboard._run import open_runs

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from roost._launch.display import printable
-from roost._launch.drills import Drill
-from roost._launch.events import Committed, Fault, Position
-from roost._launch.progress import Progress
-from roost._launch.restarts import BugDetector, RestartBudget
+from roost._common.printable import printable
+from roost._launch.supervisors.restarts import BugDetector, RestartBudget
+from roost._run.drills import Drill
+from roost._run.events import Committed, Fault, Position
+from roost._run.progress import Progress
 from roost.cli import main
 from support import Command
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from obedience import Run, alone, history_in
-from roost._launch.placement import Placement
+from roost._launch.supervisors.placement import Placement
 from roost.actor import Actor, Channel, SupervisionError, attach_to_workers, this_host
 from roost.job import JobError, JobState, JobTrait, LocalJob, ProcessJob, job_load, job_loads
 from support import PATIENCE, Command, is_running, wait_for

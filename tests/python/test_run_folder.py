@@ -13,18 +13,18 @@ from pathlib import Path
 
 import pytest
 
-from roost._launch import lease
-from roost._launch.lease import Lease, LeaseTaken
-from roost._launch.options import InputError, user_path
-from roost._launch.probe import probe
-from roost._launch.run_folder import RunFolder, checkpoint_path
+from roost._common.options import InputError, user_path
+from roost._launch.staging.folder_check import probe
+from roost._run import lease
+from roost._run.lease import Lease, LeaseTaken
+from roost._run.run_folder import RunFolder, checkpoint_path
 from roost.cli import main
 from support import Command, Job, wait_for
 
 # Its locks reach no other process, as they reach no other machine on some file systems.
 HOLDER = """
 import fcntl, pathlib, signal, sys, time
-from roost._launch import lease, run_folder
+from roost._run import lease, run_folder
 
 fcntl.flock = lambda *arguments: None
 lease.TERM_SECONDS = 0.3

@@ -8,12 +8,12 @@ import tempfile
 
 import pytest
 
-from roost._launch.scratch import Scratch, mirror_in
-from roost._launch.snapshot import Snapshot
+from roost._launch.staging.scratch import Scratch, mirror_in
+from roost._run.snapshot import Snapshot
 
 DIES_WHILE_REMOVING = """
 import itertools, os, sys
-from roost._launch.scratch import Scratch
+from roost._launch.staging.scratch import Scratch
 
 scratch = Scratch()
 for part in ("run", "input-0", "input-1", "input-2"):

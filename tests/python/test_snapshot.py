@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from roost._launch.import_hook import ImportHook
-from roost._launch.snapshot import Snapshot, sources_under
+from roost._launch.staging.import_hook import ImportHook
+from roost._run.snapshot import Snapshot, sources_under
 from support import Command, Job, wait_for
 
 SCRIPT = """
@@ -122,8 +122,8 @@ def test_a_restart_runs_the_old_code_and_a_resume_the_new(tmp_path):
 
 HOOKED = """
 import os, pathlib, subprocess, sys
-from roost._launch.import_hook import ImportHook
-from roost._launch.snapshot import Snapshot
+from roost._launch.staging.import_hook import ImportHook
+from roost._run.snapshot import Snapshot
 hooks = [ImportHook(Snapshot.take(None), pathlib.Path("added").absolute(), None) for _ in "ab"]
 hooks[0].install()
 """
@@ -201,8 +201,8 @@ def test_a_host_without_the_code_gets_it_and_what_is_saved_there_comes_back(
 
 
 CONCLUDING = """
-from roost._launch.files import Courier
-from roost._launch.run_folder import RunFolder
+from roost._launch.staging.files import Courier
+from roost._run.run_folder import RunFolder
 from roost.actor import Actor, endpoint, this_proc
 from types import SimpleNamespace as Fields
 
@@ -225,7 +225,7 @@ def test_a_host_that_is_gone_at_the_end_is_not_passed_over(tmp_path):
 
 
 def test_a_search_finds_code_beside_much_data_and_leaves_out_environments(tmp_path, monkeypatch):
-    monkeypatch.setattr("roost._launch.snapshot._MAX_COST", 1000)
+    monkeypatch.setattr("roost._run.snapshot._MAX_COST", 1000)
     code = {str(write(tmp_path / name, "")) for name in ("a.py", "src/deep/er/still/b.py")}
     for name in ("venv/pyvenv.cfg", "venv/c.py", ".hidden/d.py", "lib/site-packages/e.py"):
         write(tmp_path / name, "")

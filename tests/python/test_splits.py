@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from roost._launch.options import InputError
+from roost._common.options import InputError
 from roost.train._data import describe_splits
 from roost.train._files import find_data
 from support import Job

@@ -218,7 +218,7 @@ def test_the_doctor_names_each_library_that_finds_no_gpu(tmp_path):
 def test_the_toolkits_stub_is_no_broken_driver(tmp_path):
     (tmp_path / LIBCUDA.name).symlink_to(LIBCUDA_STUB)
     env = {**WITHOUT_GPUS, "LD_LIBRARY_PATH": str(tmp_path), "GPU_PLATFORM": "cuda"}
-    with Command(tmp_path, "-m", "roost._gpus", env=env) as probe:
+    with Command(tmp_path, "-m", "roost._common.gpus", env=env) as probe:
         assert 'libcuda.so.1 finds no GPU", "is_broken": false' in probe.finish().stdout
 
 
@@ -243,8 +243,8 @@ print(roost.local_device(), roost._device.why_no_gpu())
 )
 def test_gpus_that_this_user_may_not_open_are_an_error(platform, files, words):
     code = f"""
-import roost, roost._gpus, sys, types
-roost._gpus.platform_of_torch = lambda: {platform!r}
+import roost, roost._common.gpus, sys, types
+roost._common.gpus.platform_of_torch = lambda: {platform!r}
 version = types.SimpleNamespace(hip={platform == "rocm"}, cuda={platform == "cuda"})
 sys.modules["torch"] = types.SimpleNamespace(version=version, device=str)
 try: print("it gives", roost.local_device())

@@ -8,7 +8,7 @@ import socket
 from typing import Any, NoReturn
 
 from roost import actor, config
-from roost._addresses import join_address
+from roost._common.addresses import join_address
 from roost._compat import _telemetry
 from roost._compat._commands import exec_command
 from roost.actor._context import Instance

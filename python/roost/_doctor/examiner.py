@@ -6,15 +6,15 @@ import time
 from collections.abc import Sequence
 
 from roost import _core
-from roost._addresses import (
+from roost._common.addresses import (
     address_of_interface,
     lighthouse_address,
     own_address_towards,
     split_address,
 )
+from roost._common.nccl import pose_as_own_host
 from roost._doctor.knocks import Door, Knock, Outcome, knock_at_all, open_door
 from roost._doctor.machine import Checkup, check_machine
-from roost._nccl import pose_as_own_host
 from roost.actor import Actor, SupervisionError, endpoint
 from roost.actor._runtime import process
 from roost.actor._workers import Host, reach

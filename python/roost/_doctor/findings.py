@@ -7,7 +7,7 @@ import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from roost._launch.display import say
+from roost._common.output import say
 
 _NAMES_SHOWN = 6
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from roost._common.gpus import Inventory
 from roost._doctor.findings import Finding, failure, fine, warning
-from roost._gpus import Inventory
 
 INTERFACE_REMEDY = (
     "name the interface between the hosts with --interface or NCCL_SOCKET_IFNAME, and see what "

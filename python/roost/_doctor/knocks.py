@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from roost import _core
-from roost._addresses import HOST_PORT, join_address, split_address
+from roost._common.addresses import HOST_PORT, join_address, split_address
 
 AT_ONCE = 64
 

@@ -18,12 +18,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from roost import _core
-from roost._addresses import address_of_interface, is_own, numeric_host
+from roost._common.addresses import address_of_interface, is_own, numeric_host
+from roost._common.gpus import platform_of_torch, take_inventory
+from roost._common.nccl import choose_nccl_interface
+from roost._common.tokens import read_token
 from roost._doctor.findings import Finding, failure, fine, warning
 from roost._doctor.gpus import check_gpus
-from roost._gpus import platform_of_torch, take_inventory
-from roost._nccl import choose_nccl_interface
-from roost._tokens import read_token
 
 _FEW_DESCRIPTORS = 4096
 _LITTLE_SHARED_MEMORY = 256 << 20

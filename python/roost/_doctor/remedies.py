@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from roost import _core
-from roost._addresses import HOST_PORT, split_address
+from roost._common.addresses import HOST_PORT, split_address
 from roost._doctor.findings import Finding, failure
 from roost._doctor.knocks import Knock, Outcome
 

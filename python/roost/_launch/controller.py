@@ -11,10 +11,30 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from roost._launch.chronicle import Chronicle
-from roost._launch.display import open_display, say
+from roost._common.output import say
+from roost._common.procfs import is_stopped
+from roost._launch.allocation import Tenancy
+from roost._launch.display import open_display
 from roost._launch.endings import Detached, Ending, Interrupted, JobFailed, failure, writing_seconds
-from roost._launch.events import (
+from roost._launch.event_writer import Chronicle
+from roost._launch.plan import Plan
+from roost._launch.reports import (
+    CaughtUp,
+    Evacuated,
+    HostsEnded,
+    NotRenewed,
+    OutOfTouch,
+    Receipt,
+    Released,
+    Stacks,
+    Stopped,
+    ToController,
+    Writing,
+)
+from roost._launch.stalls import Standstill
+from roost._launch.supervisors.job_actor import COPY_SECONDS, JobActor, Stamped
+from roost._launch.supervisors.restarts import BugDetector
+from roost._run.events import (
     Advanced,
     Checkpointed,
     CheckpointTrouble,
@@ -31,28 +51,9 @@ from roost._launch.events import (
     Started,
     Stranded,
 )
-from roost._launch.job_actor import COPY_SECONDS, JobActor, Stamped
-from roost._launch.plan import Plan
-from roost._launch.progress import Progress, State
-from roost._launch.recollection import Recollection
-from roost._launch.restarts import BugDetector
-from roost._launch.run_folder import EventLog
-from roost._launch.standstill import Standstill
-from roost._launch.tenancy import Tenancy
-from roost._launch.tidings import (
-    CaughtUp,
-    Evacuated,
-    HostsEnded,
-    NotRenewed,
-    OutOfTouch,
-    Receipt,
-    Released,
-    Stacks,
-    Stopped,
-    ToController,
-    Writing,
-)
-from roost._procfs import is_stopped
+from roost._run.history import Recollection
+from roost._run.progress import Progress, State
+from roost._run.run_folder import EventLog
 from roost.actor import Channel, SupervisionError, this_proc
 from roost.actor._runtime import process
 from roost.actor._workers import Host

@@ -10,9 +10,9 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from roost._launch.output import ignore_failed_writes
-from roost._launch.progress import Progress, State
-from roost._printable import printable as printable
+from roost._common.output import say
+from roost._common.printable import printable
+from roost._run.progress import Progress, State
 
 _STYLES = {
     State.TRAINING: "green",
@@ -23,12 +23,6 @@ _STYLES = {
 }
 _SECONDS_BETWEEN_LINES = 2.0
 _SECONDS_BETWEEN_FRAMES = 0.1
-
-
-def say(text: str) -> None:
-    """Prints a line. A reader that has gone away, as `head` does, does not stop the job."""
-    ignore_failed_writes()
-    print(printable(text) + "\n", end="", flush=True)  # One write, as scripts print here too.
 
 
 class Display:

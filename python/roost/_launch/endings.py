@@ -6,9 +6,9 @@ import signal
 from dataclasses import asdict
 from typing import Any
 
-from roost._launch.events import Fault, Retired
-from roost._launch.progress import Progress, State
-from roost._launch.settings import JobSettings
+from roost._run.events import Fault, Retired
+from roost._run.progress import Progress, State
+from roost._run.settings import JobSettings
 
 # Word of the end can overtake word of what caused it.
 _WAIT_FOR_CAUSE_SECONDS = 0.5

@@ -11,22 +11,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from roost._launch.code_log import CodeLog, record_additions
+from roost._common.output import ignore_failed_writes, relaying_pipes, say
+from roost._common.printable import printable
+from roost._common.private_files import save_pickle
+from roost._launch.allocation import Tenancy, job_for
 from roost._launch.controller import Controller, Summary, result_missing
-from roost._launch.display import say
 from roost._launch.endings import Detached, Interrupted, JobFailed
-from roost._launch.events import Event
-from roost._launch.membership import Checkpoints, Directions, Rerun, new_run_id
-from roost._launch.output import ignore_failed_writes, relaying_pipes
 from roost._launch.plan import Plan, Program
-from roost._launch.probe import probe
-from roost._launch.run_folder import FORMAT, Earlier, EventLog, RunFolder
-from roost._launch.settings import JobSettings
-from roost._launch.snapshot import remove_copies
-from roost._launch.tenancy import Tenancy, job_for
+from roost._launch.staging.code_log import CodeLog, record_additions
+from roost._launch.staging.folder_check import probe
 from roost._launch.time_limit import heeding_the_time_limit
-from roost._printable import printable
-from roost._private_files import save_pickle
+from roost._run.events import Event
+from roost._run.membership import Checkpoints, Directions, Rerun, new_run_id
+from roost._run.run_folder import FORMAT, Earlier, EventLog, RunFolder
+from roost._run.settings import JobSettings
+from roost._run.snapshot import remove_copies
 from roost.actor._shutdown import shut_down
 from roost.config import configure
 from roost.dashboard._extra import require_extra

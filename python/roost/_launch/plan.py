@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from roost._gpus import Inventory, take_inventory
-from roost._launch.membership import Directions
-from roost._launch.run_folder import RunFolder
-from roost._launch.settings import JobSettings
-from roost._launch.snapshot import Snapshot
+from roost._common.gpus import Inventory, take_inventory
+from roost._run.membership import Directions
+from roost._run.run_folder import RunFolder
+from roost._run.settings import JobSettings
+from roost._run.snapshot import Snapshot
 
 _CHECKS_PER_SILENCE_TIMEOUT = 5
 
@@ -57,7 +57,10 @@ class Plan:
         env["PYTHONHASHSEED"] = self.hash_seed
         if min(self.settings.replicas, self.settings.replicas_per_host) > 1 or slot > 0:
             env |= gpus.variables_for(slot, self.settings.ranks_per_host)
-        return {"preload": ("roost._launch.replica_actor", *self.program.preload), "env": env}
+        return {
+            "preload": ("roost._launch.supervisors.replica_actor", *self.program.preload),
+            "env": env,
+        }
 
     @property
     def check_seconds(self) -> float:

@@ -12,17 +12,17 @@ import types
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from roost._launch.display import say
-from roost._launch.import_hook import ImportHook
+from roost._common.options import InputError
+from roost._common.output import say
+from roost._launch.detach.remote_control import clear_if_dead
 from roost._launch.launch import run_job
-from roost._launch.options import InputError
 from roost._launch.plan import Program
-from roost._launch.remote_control import clear_if_dead
-from roost._launch.run_folder import RunFolder
-from roost._launch.settings import JobSettings
 from roost._launch.site import own_site
-from roost._launch.snapshot import Snapshot
+from roost._launch.staging.import_hook import ImportHook
 from roost._launch.torchrun import torch_modules
+from roost._run.run_folder import RunFolder
+from roost._run.settings import JobSettings
+from roost._run.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from roost._gpus import Inventory
-from roost._launch.output import ignore_failed_writes
-from roost._launch.run_folder import RunFolder
+from roost._common.gpus import Inventory
+from roost._common.output import ignore_failed_writes
+from roost._run.run_folder import RunFolder
 
 LOOPBACK = "127.0.0.1"
 

@@ -7,8 +7,8 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from roost._launch.display import say
-from roost._launch.options import InputError
+from roost._common.options import InputError
+from roost._common.output import say
 from roost._launch.plan import Plan
 from roost.job._slurm_commands import own_allocation
 from roost.job._slurm_time_limit import TimeLimit

@@ -9,12 +9,12 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
-from roost._addresses import interface_with, is_own
-from roost._launch.options import InputError
+from roost._common.addresses import interface_with, is_own
+from roost._common.nccl import choose_nccl_interface, pin_nccl_algorithm, pose_as_own_host
+from roost._common.options import InputError
 from roost._launch.plan import Plan
-from roost._launch.settings import JobSettings
 from roost._launch.site import LOOPBACK, Site
-from roost._nccl import choose_nccl_interface, pin_nccl_algorithm, pose_as_own_host
+from roost._run.settings import JobSettings
 
 
 @dataclass(frozen=True)

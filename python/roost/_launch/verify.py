@@ -10,17 +10,17 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from roost._common.options import InputError
+from roost._common.output import say
 from roost._core import Reason, describe
-from roost._launch.chronicle import as_hex
-from roost._launch.display import say
 from roost._launch.endings import JobFailed
-from roost._launch.events import Committed, Event, Weighed
+from roost._launch.event_writer import as_hex
 from roost._launch.launch import run_job
-from roost._launch.membership import Rerun
-from roost._launch.options import InputError
 from roost._launch.plan import Program
-from roost._launch.run_folder import FORMAT, RunFolder
-from roost._launch.settings import JobSettings
+from roost._run.events import Committed, Event, Weighed
+from roost._run.membership import Rerun
+from roost._run.run_folder import FORMAT, RunFolder
+from roost._run.settings import JobSettings
 
 S = TypeVar("S")
 

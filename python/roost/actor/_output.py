@@ -9,7 +9,7 @@ import sys
 import threading
 
 from roost import _core
-from roost._printable import printable
+from roost._common.printable import printable
 from roost.actor._runtime import process
 
 

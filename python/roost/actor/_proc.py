@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from roost import _core, config
+from roost._common.printable import printable
 from roost._core import PROC_MAILBOX, ROOT_ACTOR, Delivery, Ending, Fate, LetterKind, Outcome
-from roost._printable import printable
 from roost.actor._binding import apply_binding
 from roost.actor._context import Instance
 from roost.actor._controllers import note_failure

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from roost import _core
-from roost._addresses import is_own_name_on_loopback, split_address
-from roost._tokens import read_token
+from roost._common.addresses import is_own_name_on_loopback, split_address
+from roost._common.tokens import read_token
 from roost.actor._future import CallFuture, Future, in_background
 from roost.actor._host_mesh import Attachment, HostMesh
 from roost.actor._left_out import left_out

@@ -9,17 +9,17 @@ import socket
 import click
 
 from roost import _core
-from roost._addresses import (
+from roost._common.addresses import (
     EVERYWHERE,
     HOST_PORT,
     address_of_interface,
     join_address,
     split_address,
 )
-from roost._launch.display import say
-from roost._launch.options import InputError, Number, user_path
-from roost._private_files import save_private
-from roost._tokens import read_token, user_token_file
+from roost._common.options import InputError, Number, user_path
+from roost._common.output import say
+from roost._common.private_files import save_private
+from roost._common.tokens import read_token, user_token_file
 from roost.actor._workers import GRACE_SECONDS, listen, serve
 
 

@@ -7,12 +7,12 @@ import contextlib
 import click
 
 from roost import _core
-from roost._addresses import LIGHTHOUSE_PORT
-from roost._launch.display import say
-from roost._launch.events import Paused, remark_on
-from roost._launch.membership import cause_of
-from roost._launch.options import InputError, Number, user_path
-from roost._launch.standalone import StandaloneLighthouse
+from roost._common.addresses import LIGHTHOUSE_PORT
+from roost._common.options import InputError, Number, user_path
+from roost._common.output import say
+from roost._run.events import Paused, remark_on
+from roost._run.membership import cause_of
+from roost._run.standalone import StandaloneLighthouse
 
 _SECONDS = Number(float, 0.1)
 _SIGNAL_CHECK_SECONDS = 0.25

@@ -10,19 +10,19 @@ from typing import Any, NoReturn
 import click
 
 from roost import RoostError
+from roost._common.options import InputError, Number, require, user_path
+from roost._common.output import ignore_failed_writes, say
+from roost._common.printable import printable
 from roost._compat import execute
-from roost._launch import remote_control
-from roost._launch.code_log import CodeLog
-from roost._launch.display import printable, say
+from roost._launch.allocation import show_dry_run
+from roost._launch.detach import remote_control
 from roost._launch.endings import Detached, Interrupted, JobFailed
-from roost._launch.options import InputError, Number, require, user_path
-from roost._launch.output import ignore_failed_writes
-from roost._launch.run_folder import RunFolder
 from roost._launch.script import Script, run_script
-from roost._launch.settings import JobSettings
-from roost._launch.tenancy import show_dry_run
+from roost._launch.staging.code_log import CodeLog
 from roost._launch.torchrun import replicas_for
 from roost._launch.verify import verification_of
+from roost._run.run_folder import RunFolder
+from roost._run.settings import JobSettings
 from roost.cli._doctor import doctor
 from roost.cli._flags import flags_for, settings_from
 from roost.cli._host import host

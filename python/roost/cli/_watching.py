@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from roost._launch.display import say
-from roost._launch.options import InputError, user_path
+from roost._common.options import InputError, user_path
+from roost._common.output import say
 from roost.dashboard._extra import require_extra
 
 if TYPE_CHECKING:

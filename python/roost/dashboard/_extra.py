@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from roost._launch.options import require
+from roost._common.options import require
 
 
 def require_extra(*modules: str) -> None:

@@ -8,8 +8,8 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from roost._launch.options import InputError
-from roost._launch.run_folder import FORMAT
+from roost._common.options import InputError
+from roost._run.run_folder import FORMAT
 from roost.dashboard._costs import Costs, Incident
 from roost.dashboard._lanes import Lanes
 from roost.dashboard._processes import Processes

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackDescriptor, TrackEvent
 from perfetto.trace_builder.proto_builder import StreamingTraceProtoBuilder
 
-from roost._printable import printable
+from roost._common.printable import printable
 from roost.dashboard._history import History
 from roost.dashboard._run import Run
 

@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from roost._printable import printable
+from roost._common.printable import printable
 from roost.dashboard._lanes import STATES
 from roost.dashboard._run import STATUSES, Run
 

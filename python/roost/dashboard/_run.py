@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from roost._launch.options import InputError, user_path
-from roost._launch.run_folder import RunFolder
-from roost._printable import printable
+from roost._common.options import InputError, user_path
+from roost._common.printable import printable
+from roost._run.run_folder import RunFolder
 from roost.dashboard._history import History
 from roost.dashboard._reader import LogReader, LogReplaced
 

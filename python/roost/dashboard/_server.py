@@ -14,8 +14,8 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
-from roost._launch.options import InputError
-from roost._printable import printable
+from roost._common.options import InputError
+from roost._common.printable import printable
 from roost.dashboard import _prometheus
 from roost.dashboard._page import as_json, live_page
 from roost.dashboard._run import Run

@@ -13,10 +13,10 @@ from typing import BinaryIO
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from roost._launch.display import say
-from roost._launch.options import InputError
-from roost._launch.run_folder import RunFolder
-from roost._printable import printable
+from roost._common.options import InputError
+from roost._common.output import say
+from roost._common.printable import printable
+from roost._run.run_folder import RunFolder
 from roost.dashboard._history import Listener
 from roost.dashboard._run import Run
 

@@ -7,7 +7,7 @@ import math
 import time
 from typing import Any, NamedTuple
 
-from roost._printable import printable
+from roost._common.printable import printable
 from roost.dashboard._costs import Incident
 from roost.dashboard._history import MAX_NAMES, Event, History
 from roost.dashboard._processes import Process

@@ -1,7 +1,7 @@
 """A training loop that goes on through faults and ends with the same bits. See docs/ft.md."""
 
-from roost._launch.algorithms import DiLoCo, LocalSGD
-from roost._launch.membership import Checkpoints
+from roost._run.algorithms import DiLoCo, LocalSGD
+from roost._run.membership import Checkpoints
 from roost.ft._data import ShareKey, StreamKey
 from roost.ft._errors import DivergedError, EvictedError, MismatchError, StateLostError
 from roost.ft._lighthouse import Lighthouse

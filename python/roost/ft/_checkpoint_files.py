@@ -17,7 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from roost import _core
-from roost._launch.run_folder import checkpoint_path, checkpoint_steps, flush
+from roost._run.run_folder import checkpoint_path, checkpoint_steps, flush
 
 FORMAT = 1
 _MANIFEST = "manifest.json"

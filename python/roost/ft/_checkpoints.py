@@ -17,11 +17,11 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from roost import _core
-from roost._launch.events import Checkpointed, CheckpointTrouble
-from roost._launch.lease import Lease, LeaseTaken
-from roost._launch.membership import Checkpoints, Membership
-from roost._launch.options import user_path
-from roost._launch.run_folder import check_mark, checkpoint_path, checkpoint_steps, is_run_folder
+from roost._common.options import user_path
+from roost._run.events import Checkpointed, CheckpointTrouble
+from roost._run.lease import Lease, LeaseTaken
+from roost._run.membership import Checkpoints, Membership
+from roost._run.run_folder import check_mark, checkpoint_path, checkpoint_steps, is_run_folder
 from roost.ft import _checkpoint_files as files
 from roost.ft._devices import settled
 from roost.ft._errors import MismatchError, state_lost

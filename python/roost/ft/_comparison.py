@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from roost._core import Reason
-from roost._launch.events import Halted
+from roost._run.events import Halted
 from roost.ft._errors import DivergedError, diverged
 from roost.ft._rounds import Kind, Rounds
 from roost.ft._seeds import derive_seed

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from roost import _core
-from roost._launch.algorithms import DiLoCo
-from roost._launch.events import Committed
+from roost._run.algorithms import DiLoCo
+from roost._run.events import Committed
 from roost.ft._devices import divide, stream_of
 from roost.ft._fingerprints import Fingerprint
 from roost.ft._fragments import Fragment, cut

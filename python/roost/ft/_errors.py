@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from roost._core import Dismissal, Reason, RoostError, describe
-from roost._launch.membership import Dismissed, JobOver, cause_of
+from roost._run.membership import Dismissed, JobOver, cause_of
 
 
 class EvictedError(Dismissed):

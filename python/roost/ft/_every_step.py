@@ -9,8 +9,8 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from roost import _core
-from roost._launch.events import Committed
-from roost._launch.membership import Directions, JobOver
+from roost._run.events import Committed
+from roost._run.membership import Directions, JobOver
 from roost.ft._buffers import Changes
 from roost.ft._data import ShareKey, spread
 from roost.ft._devices import stream_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from roost._launch.algorithms import DiLoCo
+from roost._run.algorithms import DiLoCo
 from roost.ft._gradients import Gradients, Layout
 from roost.ft._tensors import as_real, local_part
 

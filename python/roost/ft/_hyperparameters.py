@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from roost._common.printable import printable
 from roost._core import Reason
-from roost._printable import printable
 from roost.ft._errors import MismatchError
 from roost.ft._tensors import is_plain
 

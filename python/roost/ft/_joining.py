@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from roost._launch.algorithms import DiLoCo, LocalSGD
-from roost._launch.membership import Directions, Membership, alone, at_lighthouse, granted
+from roost._run.algorithms import DiLoCo, LocalSGD
+from roost._run.membership import Directions, Membership, alone, at_lighthouse, granted
 from roost.ft._hyperparameters import outline
 from roost.ft._ranks import Ranks
 from roost.ft._seeds import derive_seed

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from torch.utils.dlpack import from_dlpack
 
 from roost import _core
-from roost._launch.events import Joined, Resumed
-from roost._launch.membership import new_run_id
+from roost._run.events import Joined, Resumed
+from roost._run.membership import new_run_id
 from roost.ft._checks import CHANGED_IN_SHARES
 from roost.ft._comparison import compare
 from roost.ft._course import Course

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from roost import _core
-from roost._addresses import lighthouse_address
-from roost._launch.events import Event, Joined, remark_on
-from roost._launch.membership import JobOver, Membership, grant, granted, new_run_id, revoke
-from roost._launch.private_lighthouse import PrivateLighthouse
-from roost._printable import printable
+from roost._common.addresses import lighthouse_address
+from roost._common.printable import printable
+from roost._run.events import Event, Joined, remark_on
+from roost._run.membership import JobOver, Membership, grant, granted, new_run_id, revoke
+from roost._run.private_lighthouse import PrivateLighthouse
 from roost.actor import HostMesh, this_proc
 from roost.actor._runtime import process
 from roost.ft._joining import _MAX_REPLICA

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from roost._launch.snapshot import is_library
+from roost._run.snapshot import is_library
 
 
 def subclasses(base: type) -> list[type]:

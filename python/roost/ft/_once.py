@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from roost import _core
-from roost._launch.events import Called, Position
+from roost._run.events import Called, Position
 from roost.ft._buffers import Changes
 from roost.ft._checks import Checks
 from roost.ft._devices import CPU

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from roost import _core
-from roost._launch.algorithms import DiLoCo
-from roost._launch.events import Position, WarmingUp, Weighed
-from roost._launch.membership import Checkpoints, Left, Membership, granted
-from roost._nccl import pin_nccl_algorithm
+from roost._common.nccl import pin_nccl_algorithm
+from roost._run.algorithms import DiLoCo
+from roost._run.events import Position, WarmingUp, Weighed
+from roost._run.membership import Checkpoints, Left, Membership, granted
 from roost.ft._checks import Checks
 from roost.ft._course import Course
 from roost.ft._data import Function, Prefetched, ShareKey, Source, StreamKey, Streams

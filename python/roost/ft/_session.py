@@ -18,8 +18,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from roost import _core
-from roost._launch.events import Committed, Event, Joining, Measured, Resumed, SumPath
-from roost._launch.membership import Broadcast, BrokenCollective, JobOver, Left, Membership
+from roost._run.events import Committed, Event, Joining, Measured, Resumed, SumPath
+from roost._run.membership import Broadcast, BrokenCollective, JobOver, Left, Membership
 from roost.ft._devices import CPU, gpu_of, settled
 from roost.ft._errors import error_for
 from roost.ft._snapshot import Snapshot

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from roost._launch.events import Measured
+from roost._run.events import Measured
 from roost.ft._data import ShareKey
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from roost._launch.snapshot import is_library
+from roost._run.snapshot import is_library
 
 _MAX_OBJECTS = 20_000
 _MAX_ITEMS = 100  # Of one container. Further ones are mostly more of the same.

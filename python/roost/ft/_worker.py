@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from roost._launch.events import Position
+from roost._run.events import Position
 from roost.ft._buffers import Changes
 from roost.ft._data import ShareKey, Source
 from roost.ft._devices import divide

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from roost._addresses import join_address
+from roost._common.addresses import join_address
 from roost.actor._workers import Host
 from roost.job._hosts import JobError, Roll
 from roost.job._kubernetes_api import Api, Object, Refusal

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from roost._launch.options import InputError, user_path
-from roost._launch.text_files import read_blocks
+from roost._common.options import InputError, user_path
+from roost._common.text_files import read_blocks
 from roost.job._kubernetes_api import Object, from_extra
 
 _MAX_CHARACTERS = 1 << 20  # Kubernetes stores no object that is much larger.

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from roost import _core
-from roost._procfs import status_of
-from roost._tokens import read_token, write_token
+from roost._common.procfs import status_of
+from roost._common.tokens import read_token, write_token
 from roost.actor import this_host
 from roost.actor._workers import Host
 from roost.job._hosts import HostsJob, JobError, Roll

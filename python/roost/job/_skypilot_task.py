@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from roost._launch.options import InputError
-from roost._launch.text_files import read_blocks
+from roost._common.options import InputError
+from roost._common.text_files import read_blocks
 from roost.job._hosts import JobError
 from roost.job._skypilot_wheel import training_requirements, wheel_name
 

@@ -12,7 +12,7 @@ import threading
 import time
 from pathlib import Path
 
-from roost._addresses import HOST_PORT, join_address, split_address
+from roost._common.addresses import HOST_PORT, join_address, split_address
 from roost.actor._shutdown import shut_down
 from roost.actor._workers import Host
 from roost.job._skypilot_task import REPORT_MARK, report_script

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from roost import _core
-from roost._private_files import load_pickle, save_pickle
+from roost._common.private_files import load_pickle, save_pickle
 from roost.actor import HostMesh
 from roost.actor._left_out import left_out
 

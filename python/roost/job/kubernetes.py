@@ -11,10 +11,10 @@ import secrets
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 
-from roost._addresses import HOST_PORT
-from roost._launch.options import InputError
-from roost._launch.whereabouts import Whereabouts
-from roost._tokens import new_token, user_token
+from roost._common.addresses import HOST_PORT
+from roost._common.options import InputError
+from roost._common.tokens import new_token, user_token
+from roost._run.host_settings import Whereabouts
 from roost.actor._workers import Host
 from roost.job._hosts import HostsJob, JobError, Roll
 from roost.job._kubernetes_api import Api, Object, Place, Refusal, from_extra

@@ -15,10 +15,10 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
-from roost._launch.options import user_path
-from roost._launch.whereabouts import Whereabouts
-from roost._private_files import save_private
-from roost._tokens import read_token, write_token
+from roost._common.options import user_path
+from roost._common.private_files import save_private
+from roost._common.tokens import read_token, write_token
+from roost._run.host_settings import Whereabouts
 from roost.job import _skypilot_task as tasks
 from roost.job._hosts import HostsJob, JobError, Roll
 from roost.job._skypilot_client import ask, plain, sky_python

@@ -16,9 +16,9 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 
 from roost import _core
-from roost._launch.options import InputError
-from roost._launch.whereabouts import Whereabouts
-from roost._tokens import read_token, write_token
+from roost._common.options import InputError
+from roost._common.tokens import read_token, write_token
+from roost._run.host_settings import Whereabouts
 from roost.actor._workers import Host
 from roost.job._hosts import HostsJob, JobError, Roll, Terms
 from roost.job._slurm_allocation import Allocation

@@ -10,7 +10,7 @@ import warnings
 from typing import Literal
 
 from roost import _core
-from roost._addresses import EVERYWHERE, is_own, join_address, numeric_host, split_address
+from roost._common.addresses import EVERYWHERE, is_own, join_address, numeric_host, split_address
 from roost.actor._runtime import process
 from roost.config import get_global_config
 from roost.rdma._memory import Memory

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from roost._core import GpuError, Reason
-from roost._launch.events import Committed, Position
-from roost._launch.gpu_faults import gpu_trouble
+from roost._run.events import Committed, Position
+from roost._run.gpu_faults import gpu_trouble
 from roost.ft._errors import EvictedError
 from roost.torchft._healing import GroupState
 from roost.torchft._member import Member

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.dlpack import from_dlpack
 
 from roost import _core
-from roost._launch.events import Joined, Resumed
+from roost._run.events import Joined, Resumed
 from roost.ft._errors import state_lost
 from roost.ft._session import Session
 from roost.ft._snapshot import Snapshot, load_snapshot

@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from roost import _core
-from roost._launch.membership import Membership, at_lighthouse
+from roost._run.membership import Membership, at_lighthouse
 from roost.ft._session import Holder, Session, notes_of
 from roost.torchft._store import Ranks
 

@@ -8,8 +8,8 @@ from datetime import timedelta
 from typing import Any
 
 from roost import _core
-from roost._addresses import split_address
-from roost._launch.standalone import StandaloneLighthouse
+from roost._common.addresses import split_address
+from roost._run.standalone import StandaloneLighthouse
 from roost.ft._snapshot import Snapshot
 from roost.torchft._member import Member, join_at
 from roost.torchft._store import Ranks

@@ -15,8 +15,8 @@ from torch._C._distributed_c10d import Work
 from torch.distributed import ReduceOp
 from torch.futures import Future
 
-from roost._addresses import split_address
-from roost._launch.membership import granted
+from roost._common.addresses import split_address
+from roost._run.membership import granted
 from roost.torchft import _environment
 from roost.torchft._group import Group
 from roost.torchft._healing import GroupState, Load, Save

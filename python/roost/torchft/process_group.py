@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore, Work
 
-from roost._addresses import split_address
+from roost._common.addresses import split_address
 from roost.torchft._reduction import Reduction
 from roost.torchft.manager import Manager
 

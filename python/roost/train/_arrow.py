@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from roost._launch.options import InputError
+from roost._common.options import InputError
 from roost.train._fields import LONGEST_RECORD, TOO_LONG, index_of
 from roost.train._formats import Format
 from roost.train._sources import first_line

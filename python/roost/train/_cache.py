@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from roost._launch.display import say
-from roost._launch.fingerprints import sampled_digest
-from roost._launch.options import InputError, user_path
-from roost._launch.run_folder import flush
+from roost._common.options import InputError, user_path
+from roost._common.output import say
+from roost._launch.staging.fingerprints import sampled_digest
+from roost._run.run_folder import flush
 from roost.train._corpus import Corpus, write_tokens
 from roost.train._files import Source
 from roost.train._meter import metering

@@ -10,19 +10,20 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from roost._gpus import platform_of_torch, take_inventory
-from roost._launch.display import printable, say
+from roost._common.gpus import platform_of_torch, take_inventory
+from roost._common.options import InputError
+from roost._common.output import say
+from roost._common.printable import printable
+from roost._common.procfs import physical_memory
+from roost._launch.allocation import show_dry_run
+from roost._launch.detach.remote_control import clear_if_dead
 from roost._launch.endings import JobFailed
 from roost._launch.launch import run_job
-from roost._launch.options import InputError
 from roost._launch.plan import Program
-from roost._launch.remote_control import clear_if_dead
-from roost._launch.run_folder import RunFolder
-from roost._launch.settings import JobSettings
-from roost._launch.tenancy import show_dry_run
 from roost._launch.torchrun import torch_modules
 from roost._launch.verify import Verification
-from roost._procfs import physical_memory
+from roost._run.run_folder import RunFolder
+from roost._run.settings import JobSettings
 from roost.train._data import describe_splits, tokenize
 from roost.train._files import find_data, find_unsplit_data
 from roost.train._recipe import Recipe

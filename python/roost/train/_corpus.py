@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import ArrayLike
 
-from roost._launch.options import InputError
+from roost._common.options import InputError
 from roost.train._documents import Document, documents_of
 from roost.train._files import Source
 from roost.train._tokenizers import Tokenizer

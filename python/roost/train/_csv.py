@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from roost._launch.options import InputError
+from roost._common.options import InputError
 from roost.train._fields import LONGEST_RECORD, TOO_LONG, index_of, is_same_name, lines_of
 
 _DELIMITERS = ",;\t|"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from roost._launch.options import InputError
+from roost._common.options import InputError
 from roost.train._cache import TokenCache, Tokens
 from roost.train._files import Data, Source
 from roost.train._settings import TrainSettings

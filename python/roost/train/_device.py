@@ -7,8 +7,8 @@ import os
 import torch
 
 from roost import GpuError, local_device
+from roost._common.nccl import shares_gpus
 from roost._device import why_no_gpu
-from roost._nccl import shares_gpus
 
 _TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
-from roost._launch.options import InputError, require
-from roost._launch.text_files import decode_blocks, open_regular
+from roost._common.options import InputError, require
+from roost._common.text_files import decode_blocks, open_regular
 from roost.train._csv import csv_texts, is_header
 from roost.train._files import DataFile
 from roost.train._formats import PACKINGS, Format, format_of

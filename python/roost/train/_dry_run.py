@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from roost._gpus import take_inventory
-from roost._launch.settings import JobSettings
-from roost._procfs import physical_memory
+from roost._common.gpus import take_inventory
+from roost._common.procfs import physical_memory
+from roost._run.settings import JobSettings
 from roost.train._cache import TokenCache
 from roost.train._data import describe_splits
 from roost.train._estimate import estimate

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from roost._launch.settings import JobSettings
+from roost._run.settings import JobSettings
 from roost.train._model import blocks_of, hollow_model
 from roost.train._settings import TrainSettings
 from roost.train._sources import ModelSource

@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from roost._launch.options import InputError, user_path
-from roost._launch.run_folder import is_run_folder
-from roost._launch.text_files import read_blocks
+from roost._common.options import InputError, user_path
+from roost._common.text_files import read_blocks
+from roost._run.run_folder import is_run_folder
 from roost.train._formats import Format, format_of, is_code, plain_name
 from roost.train._layouts import declared_files, describes_data
 from roost.train._splits import HELD_OUT, Split, split_named, splits_by_name

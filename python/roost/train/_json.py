@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from roost._launch.options import InputError, require
+from roost._common.options import InputError, require
 from roost.train._fields import LONGEST_RECORD, TOO_LONG, index_of, lines_of
 from roost.train._sources import first_line
 

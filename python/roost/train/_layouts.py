@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from roost._launch.options import InputError
-from roost._launch.text_files import read_blocks
+from roost._common.options import InputError
+from roost._common.text_files import read_blocks
 from roost.train._formats import Format, format_of
 from roost.train._sources import first_line
 from roost.train._splits import HELD_OUT, Split, split_named

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from rich.progress import DownloadColumn, Progress
 
-from roost._launch.display import say
+from roost._common.output import say
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from roost._launch.run_folder import flush
+from roost._run.run_folder import flush
 from roost.train._model import hollow_model
 from roost.train._recipe import Recipe
 from roost.train._tokenizers import load_tokenizer

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from roost._common.options import Number, option
 from roost._core import MAX_SHARES
-from roost._launch.options import Number, option
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from roost._launch.options import InputError, user_path
+from roost._common.options import InputError, user_path
 from roost.train._presets import PRESETS, count_parameters
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from roost._launch.options import InputError
+from roost._common.options import InputError
 from roost.train._sources import first_line
 
 _IDS_OF_BYTES = {"<|begin_of_text|>": 256, "<|end_of_text|>": 257}

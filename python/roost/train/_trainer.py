@@ -12,8 +12,8 @@ import torch._dynamo  # An optimizer's first step would import it, at each resta
 import transformers
 
 import roost.ft
-from roost._launch.events import Measured
-from roost._launch.fingerprints import sampled_digest
+from roost._launch.staging.fingerprints import sampled_digest
+from roost._run.events import Measured
 from roost.train._batches import Batches
 from roost.train._cache import Tokens
 from roost.train._costs import flops_per_token, peak_flops, peak_memory

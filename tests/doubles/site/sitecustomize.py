@@ -1,5 +1,5 @@
 """Roost reads what torch is built for from its files, which know nothing of the double."""
 
-import roost._gpus
+import roost._common.gpus
 
-roost._gpus.platform_of_torch = lambda: "cuda"
+roost._common.gpus.platform_of_torch = lambda: "cuda"

@@ -1,0 +1,1 @@
+"""What all other packages may use. It imports none of them."""

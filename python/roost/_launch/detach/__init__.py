@@ -1,0 +1,1 @@
+"""Lets a job outlive its controller, and another one take it over."""
