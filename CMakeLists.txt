@@ -80,12 +80,12 @@ if(ROOST_VERBS_HEADERS)
     COMPILE_DEFINITIONS ROOST_VERBS COMPILE_OPTIONS -idirafter${ROOST_VERBS_HEADERS})
 endif()
 
-# Each layer is compiled as one unit, which more than halves the time that a build takes. The two
-# files that hold Asio and fmt stay apart.
+# Each layer, with its subfolders, is compiled as one unit, which more than halves the time that a
+# build takes. The two files that hold Asio and fmt stay apart.
 set_target_properties(roost_runtime PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 list(FILTER runtime_sources EXCLUDE REGEX "/(event_loop|text).cpp$")
 foreach(source ${runtime_sources})
-  string(REGEX REPLACE ".*/([a-z]+)/[^/]+$" "\\1" layer ${source})
+  string(REGEX REPLACE "^.*/src/([a-z]+)/.*$" "\\1" layer ${source})
   if(ROOST_ONE_UNIT)
     set(layer all)
   endif()

@@ -23,12 +23,13 @@ class Job {
   explicit Job(std::uint32_t size) : lighthouse_({.start_replicas = size}, {}, now_) {
     lighthouse_.take_effects(now_);
     lighthouse_.on_stored(true, now_);
-    const Profile profile{.ranks = {{1, "tcp://10.0.0.1:40000", "a boot id/a namespace", ""}},
-                          .intakes = {"tcp://10.0.0.1:40001"},
-                          .charter = {.shares = size}};
+    const JoinRequest join_request{
+        .ranks = {{1, "tcp://10.0.0.1:40000", "a boot id/a namespace", ""}},
+        .heal_addresses = {"tcp://10.0.0.1:40001"},
+        .config = {.shares = size}};
     members_.reserve(size);
     for (std::uint32_t replica = 0; replica < size; ++replica) {
-      members_.emplace_back(MemberId{replica, 1}, profile, std::chrono::hours(1), now_);
+      members_.emplace_back(MemberId{replica, 1}, join_request, std::chrono::hours(1), now_);
     }
     started_.resize(size);
     step();
@@ -52,7 +53,7 @@ class Job {
   std::size_t view_size() const { return net::encode(*members_.front().view()).size(); }
 
  private:
-  std::uint64_t round() const { return members_.front().state().value_or(Mark{}).round; }
+  std::uint64_t round() const { return members_.front().state().value_or(CommitId{}).round; }
 
   template <typename Work>
   void timed(const Work& work) {
@@ -77,7 +78,7 @@ class Job {
       effects = lighthouse_.take_effects(now_);
       for (const auto& [member, directive] : effects.directives) {
         // A view is the same for all, and its size is shown apart.
-        if (!directive.orders || !directive.orders->view) sent_ += net::encode(directive).size();
+        if (!directive.status || !directive.status->view) sent_ += net::encode(directive).size();
       }
       if (effects.store) lighthouse_.on_stored(true, now_);
     });
@@ -90,10 +91,12 @@ class Job {
   bool work(std::size_t replica) {
     Member& member = members_[replica];
     const Task next = member.take_task();
-    std::visit(Overloaded{[&](const task::Found&) { member.founded(); },
-                          [&](const task::Offer& offer) { member.offered(offer.lessons); },
-                          [&](const task::Follow& follow) {
-                            member.received(follow.lesson.id, members_.front().state().value());
+    std::visit(Overloaded{[&](const task::Bootstrap&) { member.bootstrapped(); },
+                          [&](const task::SendSnapshot& send_snapshot) {
+                            member.snapshot_sent(send_snapshot.transfers);
+                          },
+                          [&](const task::Receive& follow) {
+                            member.received(follow.transfer.id, members_.front().state().value());
                           },
                           [&](const task::Restore&) { member.restored(); },
                           [&](const task::Proceed&) {
@@ -101,7 +104,7 @@ class Job {
                             started_[replica] = true;
                           },
                           [&](const task::Compute& share) { member.computed(share.share, true); },
-                          [&](const task::Audit&) { member.audited(); },
+                          [&](const task::HashWeights&) { member.weights_hashed(); },
                           [&](const task::Reduce& sum) { member.reduced(sum.attempt, 0, false); },
                           [&](const task::Apply&) {
                             member.applied();

@@ -1,4 +1,4 @@
-#include "collective/circle.hpp"
+#include "collective/all_reduce_group.hpp"
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -9,24 +9,25 @@
 namespace roost::bindings {
 
 void bind_circle(nb::module_& module) {
-  using collective::Circle;
-  nb::class_<Circle>(module, "Circle")
+  using collective::AllReduceGroup;
+  nb::class_<AllReduceGroup>(module, "Circle")
       .def(nb::init<const net::Address&, net::Token, bool>())
-      .def_prop_ro("endpoint",
-                   [](const Circle& self) { return to_python(net::encode(self.endpoint())); })
-      .def_prop_ro("epoch", &Circle::epoch)
-      .def("abort", &Circle::abort)
+      .def_prop_ro(
+          "endpoint",
+          [](const AllReduceGroup& self) { return to_python(net::encode(self.endpoint())); })
+      .def_prop_ro("epoch", &AllReduceGroup::epoch)
+      .def("abort", &AllReduceGroup::abort)
       .def("join",
-           [](Circle& self, std::uint64_t epoch, const std::vector<nb::bytes>& encoded) {
-             auto ranks = convert_each(encoded, [](const nb::bytes& each) {
+           [](AllReduceGroup& self, std::uint64_t epoch, const std::vector<nb::bytes>& encoded) {
+             const auto ranks = convert_each(encoded, [](const nb::bytes& each) {
                return net::decode<collective::Endpoint>(chars_of(each));
              });
              const WithoutGil released;
-             self.join(epoch, std::move(ranks));
+             self.join(epoch, ranks);
            })
       .def(
           "sum",
-          [](Circle& self, const ByteArray& addend, const ByteArray& result) {
+          [](AllReduceGroup& self, const ByteArray& addend, const ByteArray& result) {
             const WithoutGil released;
             self.sum(view_of(addend), view_of(result));
           },

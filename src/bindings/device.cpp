@@ -33,16 +33,16 @@ void bind_device(nb::module_& module) {
   module.def("describe_nccl", [] { return collective::Nccl::get().describe(); }, ReleaseGil());
   module.def("try_gpu", &device::try_gpu, ReleaseGil());
   module.def("invite_to_nccl", [](int gpu) {
-    std::string invitation;
+    std::string communicator_id;
     {
       const WithoutGil released;
-      invitation = collective::Nccl::get().invite(gpu);
+      communicator_id = collective::Nccl::get().make_communicator_id(gpu);
     }
-    return to_python(invitation);
+    return to_python(communicator_id);
   });
-  module.def("try_nccl", [](int gpu, const nb::bytes& invitation, std::uint32_t rank,
+  module.def("try_nccl", [](int gpu, const nb::bytes& communicator_id, std::uint32_t rank,
                             std::uint32_t ranks, double seconds) {
-    const std::string copy(chars_of(invitation));
+    const std::string copy(chars_of(communicator_id));
     const WithoutGil released;
     collective::try_nccl(gpu, copy, rank, ranks, to_duration(seconds));
   });

@@ -4,9 +4,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/support.hpp"
-#include "host/beacon.hpp"
 #include "host/local_agent.hpp"
-#include "host/process.hpp"
+#include "host/spawn/liveness_locks.hpp"
+#include "host/spawn/process.hpp"
 #include "host/template.hpp"
 #include "net/codec.hpp"
 
@@ -15,7 +15,7 @@ namespace roost::bindings {
 // Python never frees an agent or a runtime. Daemon threads use them until the process ends, and a
 // forked child, which has none of their threads, must not run their destructors.
 void bind_host(nb::module_& module) {
-  module.def("has_robust_futexes", &host::Beacons::work);
+  module.def("has_robust_futexes", &host::LivenessLocks::work);
 
   nb::class_<host::LocalAgent>(module, "LocalAgent")
       .def_prop_ro("pid", &host::LocalAgent::pid)

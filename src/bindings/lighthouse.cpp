@@ -5,15 +5,15 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/support.hpp"
-#include "quorum/lighthouse_server.hpp"
+#include "quorum/driver/lighthouse_server.hpp"
 
 namespace roost::bindings {
 namespace {
 
-// Calls a Python object that has the two methods of a FolderRegister, from any thread.
-class PythonRegister : public quorum::Register {
+// Calls a Python object that has the two methods of a FolderStore, from any thread.
+class PythonStore : public quorum::VersionedStore {
  public:
-  explicit PythonRegister(nb::object object) : object_(std::move(object)) {}
+  explicit PythonStore(nb::object object) : object_(std::move(object)) {}
 
   Value load() const override {
     const nb::gil_scoped_acquire gil;
@@ -44,21 +44,21 @@ class PythonRegister : public quorum::Register {
 quorum::ViewStore store_from(nb::object store) {
   if (nb::isinstance<nb::bytes>(store))
     return quorum::ViewStore(chars_of(nb::cast<nb::bytes>(store)));
-  return quorum::ViewStore(std::make_shared<PythonRegister>(std::move(store)));
+  return quorum::ViewStore(std::make_shared<PythonStore>(std::move(store)));
 }
 
-void bind_register(nb::module_& module) {
-  using quorum::FolderRegister;
-  nb::class_<FolderRegister>(module, "FolderRegister")
-      .def("__init__", [](FolderRegister* self,
-                          const nb::bytes& folder) { new (self) FolderRegister(chars_of(folder)); })
+void bind_folder_store(nb::module_& module) {
+  using quorum::FolderStore;
+  nb::class_<FolderStore>(module, "FolderRegister")
+      .def("__init__", [](FolderStore* self,
+                          const nb::bytes& folder) { new (self) FolderStore(chars_of(folder)); })
       .def("load",
-           [](const FolderRegister& self) {
+           [](const FolderStore& self) {
              const auto [version, bytes] = self.load();
              return std::pair(version, to_python(bytes));
            })
       .def("compare_and_swap",
-           [](const FolderRegister& self, std::uint64_t expected, const nb::bytes& bytes) {
+           [](const FolderStore& self, std::uint64_t expected, const nb::bytes& bytes) {
              const std::string copy(chars_of(bytes));
              const WithoutGil released;
              return self.compare_and_swap(expected, copy);
@@ -70,9 +70,9 @@ void bind_register(nb::module_& module) {
 void bind_lighthouse(nb::module_& module) {
   using quorum::LighthouseServer;
   using quorum::Reason;
-  bind_register(module);
-  const nb::exception<quorum::StoreRefuses> refusal(module, "StoreRefuses",
-                                                    module.attr("RoostError"));
+  bind_folder_store(module);
+  const nb::exception<quorum::StoreUnwritable> refusal(module, "StoreRefuses",
+                                                       module.attr("RoostError"));
   module.attr("MAX_SHARES") = quorum::max_shares;
   nb::enum_<Reason>(module, "Reason")
       .value("DIED", Reason::died)
@@ -129,7 +129,7 @@ void bind_lighthouse(nb::module_& module) {
       .def_prop_ro("address", &LighthouseServer::address)
       .def_prop_ro("term", &LighthouseServer::term)
       .def_prop_ro("is_deposed", &LighthouseServer::is_deposed)
-      .def_prop_ro("hears_few", &LighthouseServer::hears_few)
+      .def_prop_ro("hears_few", &LighthouseServer::may_be_isolated)
       .def("report_death",
            [](LighthouseServer& self, std::uint32_t replica, std::uint64_t incarnation) {
              self.report_death({replica, incarnation});

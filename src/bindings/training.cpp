@@ -14,9 +14,9 @@
 namespace roost::bindings {
 namespace {
 
-using replica::Crew;
 using replica::Participant;
-namespace turn = replica::turn;
+using replica::RankGroup;
+namespace action = replica::action;
 namespace task = quorum::task;
 
 nb::bytes bytes_to_python(const Bytes& bytes) { return to_python(bytes.chars()); }
@@ -36,8 +36,9 @@ void bind_vectors(nb::module_& module) {
         return sum;
       },
       nb::sig("def checksum(arrays: collections.abc.Sequence[object], /) -> int"));
-  module.def("hash_of",
-             [](const std::vector<std::uint64_t>& words) { return checksum(net::encode(words)); });
+  module.def("hash_of", [](const std::vector<std::uint64_t>& messages) {
+    return checksum(net::encode(messages));
+  });
   module.def(
       "divide",
       [](const ByteArray& vector, float divisor) {
@@ -62,17 +63,17 @@ void bind_vectors(nb::module_& module) {
     Bytes memory;
     {
       const WithoutGil released;
-      memory = heal::touched_memory(size);
+      memory = heal::prefaulted_memory(size);
     }
     return lend(memory);
   });
 }
 
-void bind_turns(nb::module_& module) {
-  nb::class_<turn::Idle>(module, "Idle");    // NOLINT(bugprone-unused-raii)
-  nb::class_<turn::Offer>(module, "Offer");  // NOLINT(bugprone-unused-raii)
-  nb::class_<task::Audit>(module, "Audit");  // NOLINT(bugprone-unused-raii)
-  nb::class_<task::Found>(module, "Found").def_ro("lost", &task::Found::lost);
+void bind_actions(nb::module_& module) {
+  nb::class_<action::Idle>(module, "Idle");           // NOLINT(bugprone-unused-raii)
+  nb::class_<action::SendSnapshot>(module, "Offer");  // NOLINT(bugprone-unused-raii)
+  nb::class_<task::HashWeights>(module, "Audit");     // NOLINT(bugprone-unused-raii)
+  nb::class_<task::Bootstrap>(module, "Found").def_ro("lost", &task::Bootstrap::lost);
   nb::class_<task::Proceed>(module, "Proceed").def_ro("replaying", &task::Proceed::replaying);
   nb::class_<task::Leave>(module, "Leave").def_ro("last", &task::Leave::last);
   nb::class_<task::Compute>(module, "Compute")
@@ -81,77 +82,78 @@ void bind_turns(nb::module_& module) {
         return convert_each(self.plan,
                             [](auto range) { return std::pair(range.begin, range.end); });
       });
-  nb::class_<turn::Restore>(module, "Restore")
-      .def_ro("donors", &turn::Restore::donors)
-      .def_prop_ro("head", [](const turn::Restore& self) { return bytes_to_python(self.head); })
+  nb::class_<action::Restore>(module, "Restore")
+      .def_ro("donors", &action::Restore::donors)
+      .def_prop_ro("head", [](const action::Restore& self) { return bytes_to_python(self.head); })
       .def_prop_ro("parts",
-                   [](const turn::Restore& self) { return convert_each(self.parts, lend); });
-  nb::class_<replica::SeatNotes>(module, "SeatNotes")
-      .def_ro("replica", &replica::SeatNotes::replica)
-      .def_prop_ro("note", [](const replica::SeatNotes& self) { return to_python(self.note); })
-      .def_prop_ro("shares", [](const replica::SeatNotes& self) {
+                   [](const action::Restore& self) { return convert_each(self.parts, lend); });
+  nb::class_<replica::VoterNotes>(module, "SeatNotes")
+      .def_ro("replica", &replica::VoterNotes::replica)
+      .def_prop_ro("note", [](const replica::VoterNotes& self) { return to_python(self.note); })
+      .def_prop_ro("shares", [](const replica::VoterNotes& self) {
         return convert_each(self.shares, [](const auto& share) {
           return std::pair(share.first, to_python(share.second));
         });
       });
-  nb::class_<turn::Commit>(module, "Commit")
-      .def_ro("kind", &turn::Commit::kind)
-      .def_ro("notes", &turn::Commit::notes)
-      .def_ro("leader", &turn::Commit::leader)
-      .def_prop_ro("sum", [](const turn::Commit& self) { return lend(self.sum); });
+  nb::class_<action::Commit>(module, "Commit")
+      .def_ro("kind", &action::Commit::kind)
+      .def_ro("notes", &action::Commit::notes)
+      .def_ro("leader", &action::Commit::is_first_voter)
+      .def_prop_ro("sum", [](const action::Commit& self) { return lend(self.sum); });
   nb::class_<quorum::Dismissal>(module, "Dismissal")
       .def_ro("reason", &quorum::Dismissal::reason)
       .def_ro("detail", &quorum::Dismissal::detail);
 }
 
 void bind_settings(nb::module_& module) {
-  nb::class_<Crew>(module, "Crew")
+  nb::class_<RankGroup>(module, "Crew")
       .def(nb::new_([](std::uint32_t rank, std::uint32_t size, const net::Address& address,
                        const net::Token& token) {
-        return std::make_shared<Crew>(rank, size, address, token);
+        return std::make_shared<RankGroup>(rank, size, address, token);
       }))
-      .def_prop_ro("address", &Crew::address);
-  nb::class_<quorum::Charter>(module, "Charter")
+      .def_prop_ro("address", &RankGroup::address);
+  nb::class_<quorum::JobConfig>(module, "Charter")
       .def(
           "__init__",
-          [](quorum::Charter* self, std::uint32_t shares, bool elastic, bool replays, bool striped,
-             const SettingPairs& settings) {
-            new (self) quorum::Charter{shares, elastic, replays, striped, settings_from(settings)};
+          [](quorum::JobConfig* self, std::uint32_t shares, bool elastic, bool replays,
+             bool striped, const SettingPairs& settings) {
+            new (self)
+                quorum::JobConfig{shares, elastic, replays, striped, settings_from(settings)};
           },
           nb::arg("shares"), nb::arg("elastic"), nb::arg("replays"), nb::arg("striped"),
           nb::arg("settings"));
   nb::class_<collective::SumPath>(module, "SumPath")
       .def_ro("why_staged", &collective::SumPath::why_staged)
       .def_ro("nccl_bytes", &collective::SumPath::nccl_bytes);
-  nb::class_<quorum::Seat>(module, "Seat")
-      .def_prop_ro("replica", [](const quorum::Seat& self) { return self.member.replica; })
-      .def_ro("name", &quorum::Seat::name)
-      .def_ro("joined", &quorum::Seat::joined);
+  nb::class_<quorum::Voter>(module, "Seat")
+      .def_prop_ro("replica", [](const quorum::Voter& self) { return self.member.replica; })
+      .def_ro("name", &quorum::Voter::name)
+      .def_ro("joined", &quorum::Voter::joined);
 }
 
-void construct_participant(Participant* self, std::shared_ptr<Crew> crew, const net::Token& token,
-                           const net::Address& lighthouse, const nb::bytes& lighthouse_file,
-                           const net::Address& listen, bool shares_memory, std::uint32_t replica,
-                           std::uint64_t incarnation, const std::string& name,
-                           const quorum::Charter& charter, std::uint64_t progress,
-                           std::size_t floats, std::optional<int> gpu, double patience,
-                           double link_timeout, int hang_signal) {
+void construct_participant(Participant* self, std::shared_ptr<RankGroup> group,
+                           const net::Token& token, const net::Address& lighthouse,
+                           const nb::bytes& lighthouse_file, const net::Address& listen,
+                           bool shares_memory, std::uint32_t replica, std::uint64_t incarnation,
+                           const std::string& name, const quorum::JobConfig& config,
+                           std::uint64_t progress, std::size_t floats, std::optional<int> gpu,
+                           double patience, double link_timeout, int hang_signal) {
   const replica::ParticipantSettings settings{{replica, incarnation},
                                               lighthouse,
                                               std::string(chars_of(lighthouse_file)),
                                               listen,
                                               shares_memory,
                                               name,
-                                              charter,
+                                              config,
                                               progress,
                                               floats,
                                               gpu,
-                                              collective::NcclSettings::usual(),
+                                              collective::NcclSettings::from_environment(),
                                               to_duration(patience),
                                               to_duration(link_timeout),
                                               hang_signal};
   const WithoutGil released;
-  new (self) Participant(std::move(crew), settings, token);
+  new (self) Participant(std::move(group), settings, token);
 }
 
 void bind_participant(nb::module_& module) {
@@ -175,24 +177,24 @@ void bind_participant(nb::module_& module) {
           nb::arg("doubles") = 0)
       .def(
           "next_turn",
-          [](Participant& self, double seconds) { return self.next_turn(to_duration(seconds)); },
+          [](Participant& self, double seconds) { return self.next_action(to_duration(seconds)); },
           ReleaseGil())
-      .def("founded", &Participant::founded, ReleaseGil())
+      .def("founded", &Participant::bootstrapped, ReleaseGil())
       .def("restored", &Participant::restored, ReleaseGil())
       .def(
           "offer",
           [](Participant& self, const nb::bytes& head, const std::vector<ByteArray>& parts) {
             const Bytes copy = Bytes::copy_of(chars_of(head));
             const WithoutGil released;
-            self.offer(copy, convert_each(parts, view_of));
+            self.send_snapshot(copy, convert_each(parts, view_of));
           },
           nb::sig(
               "def offer(self, head: bytes, parts: collections.abc.Sequence[object], /) -> None"))
-      .def("settle", &Participant::settle, ReleaseGil())
+      .def("settle", &Participant::wait_for_snapshot, ReleaseGil())
       .def("expect_snapshots_of", &Participant::expect_snapshots_of)
-      .def("audited", &Participant::audited)
+      .def("audited", &Participant::weights_hashed)
       .def("warmed", &Participant::warmed, ReleaseGil())
-      .def("set_patient", &Participant::set_patient)
+      .def("set_patient", &Participant::suspend_deadline)
       .def("open_vector",
            [](Participant& self) {
              Bytes vector;
@@ -216,8 +218,8 @@ void bind_participant(nb::module_& module) {
       .def("seats",
            [](Participant& self) {
              const auto view = self.view();
-             return view ? std::pair(view->epoch, view->seats)
-                         : std::pair(std::uint64_t{0}, std::vector<quorum::Seat>());
+             return view ? std::pair(view->epoch, view->voters)
+                         : std::pair(std::uint64_t{0}, std::vector<quorum::Voter>());
            })
       .def_prop_ro("epoch",
                    [](Participant& self) {
@@ -253,13 +255,13 @@ void bind_participant(nb::module_& module) {
              return convert_each(notes, bytes_to_python);
            })
       .def("confer",
-           [](Participant& self, const nb::bytes& word) {
-             std::vector<std::string> words{std::string(chars_of(word))};
+           [](Participant& self, const nb::bytes& message) {
+             std::vector<std::string> messages{std::string(chars_of(message))};
              {
                const WithoutGil released;
-               words = self.confer(std::move(words.front()));
+               messages = self.all_gather_ranks(std::move(messages.front()));
              }
-             return convert_each(words, to_python);
+             return convert_each(messages, to_python);
            })
       .def("ask_to_leave", &Participant::ask_to_leave)
       .def(
@@ -274,7 +276,7 @@ void bind_participant(nb::module_& module) {
 
 void bind_training(nb::module_& module) {
   bind_vectors(module);
-  bind_turns(module);
+  bind_actions(module);
   bind_settings(module);
   bind_participant(module);
 }

@@ -11,22 +11,22 @@
 namespace roost::collective {
 namespace {
 
-constexpr Duration first_rest = std::chrono::minutes(5);
-constexpr Duration longest_rest = std::chrono::hours(2);
+constexpr Duration first_backoff = std::chrono::minutes(5);
+constexpr Duration longest_backoff = std::chrono::hours(2);
 
-struct DeclinedByPeer {
+struct PeerFellBack {
   std::string reason;
 };
 
-std::size_t bytes_sent_by(const std::vector<Move>& moves) {
+std::size_t bytes_sent_by(const std::vector<P2pOp>& ops) {
   std::size_t size = 0;
-  for (const Move& move : moves) size += move.way == Move::Way::send ? move.memory.size() : 0;
+  for (const P2pOp& op : ops) size += op.direction == P2pOp::Direction::send ? op.memory.size() : 0;
   return size;
 }
 
 }  // namespace
 
-NcclSettings NcclSettings::usual() {
+NcclSettings NcclSettings::from_environment() {
   NcclSettings settings{.is_allowed = variable("ROOST_NCCL") != "0"};
   if (const std::string_view given = variable("ROOST_NCCL_TIMEOUT"); !given.empty()) {
     std::uint32_t seconds = 0;
@@ -40,114 +40,116 @@ NcclSettings NcclSettings::usual() {
   return settings;
 }
 
-// One all-reduce.
+// The state of one all-reduce on GPUs.
 class GpuReducer::Run {
  public:
-  Run(GpuReducer& owner, const Terms& terms, const Supply& supply, SupplyWatch& watch,
-      const Talk& talk)
-      : owner_(owner), terms_(terms), supply_(supply), watch_(watch), talk_(talk) {}
+  Run(GpuReducer& owner, const ReduceArgs& args, const InputProgress& input, InputWatch& watch,
+      const ControlChannel& control)
+      : owner_(owner), args_(args), input_(input), watch_(watch), control_(control) {}
 
-  // Returns why NCCL cannot be used, if all ranks know that.
-  std::string meet() {
-    // NCCL minds two ranks on one GPU only if it takes them to be on one host.
-    word::Present present{
+  // Exchanges Join messages. Returns why NCCL cannot be used, or an empty string if it can.
+  std::string agree() {
+    // NCCL refuses two ranks on one GPU only if it believes them to be on the same host.
+    agreement::Join join{
         {}, text("{} {}", device::gpu(owner_.gpu_).facts().identity, variable("NCCL_HOSTID"))};
-    for (const auto& [node, vector] : terms_.nodes) present.nodes.push_back(node);
-    if (talk_.ranks > 1) present.version = Nccl::get().version();
-    if (communicator_) present.communicator = communicator_->invitation();
-    say(present);
-    await_peers([&] { return accord_.all_are_present(); });
-    return accord_.obstacle();
+    for (const auto& [node, vector] : args_.nodes) join.nodes.push_back(node);
+    if (control_.ranks > 1) join.version = Nccl::get().version();
+    if (communicator_) join.communicator = communicator_->communicator_id();
+    announce(join);
+    await_peers([&] { return agreement_.all_have_joined(); });
+    return agreement_.reason_against_nccl();
   }
 
   std::vector<Bytes> sum() {
-    const GpuSchedule schedule(talk_.rank, accord_.holdings(), terms_, owner_.inbox_);
-    if (accord_.needs_communicator()) connect();
+    const GpuSchedule schedule(control_.rank, agreement_.holdings(), args_, owner_.inbox_);
+    if (agreement_.needs_communicator()) connect();
     device::Stream& stream = communicator_ ? communicator_->stream() : *owner_.own_stream_;
     const auto is_idle = [&] {
       return communicator_ ? communicator_->is_idle() : stream.is_idle();
     };
-    for (std::size_t turn = 0; turn < schedule.turns(); ++turn) {
-      await_peers([&] { return written_ >= schedule.needs(turn); });
-      if (const auto moves = schedule.moves(turn); !moves.empty()) {
-        communicator_.value().begin(moves);
-        await_gpu(is_idle);  // A launch behind a move that is stuck could block this thread.
-        owner_.note_path("", bytes_sent_by(moves));
+    for (std::size_t phase = 0; phase < schedule.phases(); ++phase) {
+      await_peers([&] { return written_ >= schedule.needs(phase); });
+      if (const auto ops = schedule.ops(phase); !ops.empty()) {
+        communicator_.value().begin(ops);
+        // A kernel launch behind a stuck transfer could block this thread, so wait first.
+        await_gpu(is_idle);
+        owner_.note_path("", bytes_sent_by(ops));
       }
       has_written_ = true;
-      schedule.sum(turn, stream);
+      schedule.sum(phase, stream);
     }
     await_gpu(is_idle);
-    await_peers([&] { return is_supplied_; });
-    say(word::Done{});
-    await_peers([&] { return accord_.all_are_done(); });
+    await_peers([&] { return input_is_ready_; });
+    announce(agreement::Done{});
+    await_peers([&] { return agreement_.all_are_done(); });
     std::vector<Bytes> notes;
-    for (const auto& [rank, note] : accord_.notes()) {
-      if (terms_.with_notes) notes.push_back(Bytes::copy_of(note));
+    for (const auto& [rank, note] : agreement_.notes()) {
+      if (args_.with_notes) notes.push_back(Bytes::copy_of(note));
     }
     return notes;
   }
 
   bool has_spoiled_nodes() const {
-    return has_written_ && std::ranges::any_of(terms_.nodes, [&](const auto& node) {
-             return node.second.data() == terms_.result.data();
+    return has_written_ && std::ranges::any_of(args_.nodes, [&](const auto& node) {
+             return node.second.data() == args_.result.data();
            });
   }
 
  private:
   void connect() {
-    owner_.disband();
-    if (talk_.rank == 0) say(word::Invitation{Nccl::get().invite(owner_.gpu_)});
-    await_peers([&] { return accord_.invitation().has_value(); });
-    communicator_.emplace(owner_.gpu_, accord_.invitation().value(), talk_.rank, talk_.ranks,
-                          owner_.fresh_ending());
+    owner_.abort_communicator();
+    if (control_.rank == 0)
+      announce(agreement::CommunicatorId{Nccl::get().make_communicator_id(owner_.gpu_)});
+    await_peers([&] { return agreement_.communicator_id().has_value(); });
+    communicator_.emplace(owner_.gpu_, agreement_.communicator_id().value(), control_.rank,
+                          control_.ranks, owner_.new_abort_source());
     await_gpu([&] { return communicator_.value().is_idle(); });
   }
 
-  void say(const Word& word) {
-    talk_.tell_others(word);
-    accord_.hear(talk_.rank, word);
+  void announce(const AgreementMessage& message) {
+    control_.broadcast(message);
+    agreement_.on_message(control_.rank, message);
   }
 
-  void keep_up() {
-    talk_.listen(accord_);
+  void poll_peers_and_input() {
+    control_.poll(agreement_);
     // NOLINTNEXTLINE(*-exception-baseclass)
-    if (const auto& reason = accord_.declined()) throw DeclinedByPeer{*reason};
+    if (const auto& reason = agreement_.fallback_reason()) throw PeerFellBack{*reason};
     written_ = watch_.poll();
-    const bool is_whole =
-        written_ == terms_.result.size() && (supply_.has_note || !terms_.with_notes);
-    if (is_whole && !std::exchange(is_supplied_, true)) {
-      say(word::Supplied{std::string(supply_.note.chars())});
+    const bool is_whole = written_ == args_.result.size() && (input_.has_note || !args_.with_notes);
+    if (is_whole && !std::exchange(input_is_ready_, true)) {
+      announce(agreement::InputReady{std::string(input_.note.chars())});
     }
   }
 
-  // A replica that is late is the lighthouse's business.
+  // This wait has no timeout, because the lighthouse removes a replica that is late.
   void await_peers(const std::function<bool()>& condition) {
-    for (keep_up(); !condition(); keep_up()) talk_.wait(watch_.is_pending());
+    for (poll_peers_and_input(); !condition(); poll_peers_and_input())
+      control_.wait(watch_.is_pending());
   }
 
-  // The lighthouse sees nothing wrong while all wait for a fabric that is down.
+  // This wait needs a timeout: if the fabric is down, all ranks wait and none of them looks late.
   void await_gpu(const std::function<bool()>& condition) {
     Time since = Clock::now();
-    for (keep_up(); !condition(); keep_up()) {
-      if (!accord_.all_are_supplied()) since = Clock::now();
+    for (poll_peers_and_input(); !condition(); poll_peers_and_input()) {
+      if (!agreement_.all_inputs_ready()) since = Clock::now();
       if (Clock::now() - since > owner_.settings_.timeout) {
         throw Error(Fault::timeout,
                     text("it made no progress for {} s", in_seconds(owner_.settings_.timeout)));
       }
-      talk_.wait(true);
+      control_.wait(true);
     }
   }
 
   GpuReducer& owner_;
   std::optional<Communicator>& communicator_ = owner_.communicator_;
-  const Terms& terms_;
-  const Supply& supply_;
-  SupplyWatch& watch_;
-  const Talk& talk_;
-  Accord accord_{talk_.ranks};
+  const ReduceArgs& args_;
+  const InputProgress& input_;
+  InputWatch& watch_;
+  const ControlChannel& control_;
+  NcclAgreement agreement_{control_.ranks};
   std::size_t written_ = 0;
-  bool is_supplied_ = false;
+  bool input_is_ready_ = false;
   bool has_written_ = false;
 };
 
@@ -156,52 +158,54 @@ GpuReducer::GpuReducer(int gpu, const NcclSettings& settings)
       settings_(settings),
       own_stream_(device::gpu(gpu).make_stream()),
       inbox_(device::gpu(gpu).allocate(settings.inbox_size)) {
-  // Loads the kernels, which could stall the GPU if a collective were running.
+  // Load the kernels now, since loading them during a collective could stall the GPU.
   own_stream_->add({}, {}, {}, 0);
 }
 
 GpuReducer::~GpuReducer() {
   try {
-    disband();
+    abort_communicator();
   } catch (const Error& error) {
     warn(error.what());
   }
 }
 
-std::optional<std::vector<Bytes>> GpuReducer::all_reduce(const Terms& terms, const Supply& supply,
-                                                         SupplyWatch& watch, const Talk& talk) {
-  Run run(*this, terms, supply, watch, talk);
-  std::string reason = reason_to_decline(talk);
+std::optional<std::vector<Bytes>> GpuReducer::all_reduce(const ReduceArgs& args,
+                                                         const InputProgress& input,
+                                                         InputWatch& watch,
+                                                         const ControlChannel& control) {
+  Run run(*this, args, input, watch, control);
+  std::string reason = reason_to_fall_back(control);
   try {
-    if (reason.empty()) reason = run.meet();
+    if (reason.empty()) reason = run.agree();
     if (reason.empty()) return run.sum();
-  } catch (const DeclinedByPeer& declined) {
-    reason = declined.reason;
+  } catch (const PeerFellBack& fallback_reason) {
+    reason = fallback_reason.reason;
   } catch (const Error& error) {
     if (error.kind() != Fault::system && error.kind() != Fault::timeout) {
-      disband();
+      abort_communicator();
       throw;
     }
     reason = failure_ = error.what();
-    rest_ = std::clamp(2 * rest_, first_rest, longest_rest);
-    next_try_ = Clock::now() + rest_;
+    backoff_ = std::clamp(2 * backoff_, first_backoff, longest_backoff);
+    next_try_ = Clock::now() + backoff_;
   }
   note_path(reason);
-  talk.tell_others(word::Declined{reason});
-  disband();
+  control.broadcast(agreement::FallBack{reason});
+  abort_communicator();
   if (run.has_spoiled_nodes()) throw Error(Fault::aborted, "NCCL failed during an all-reduce");
   return std::nullopt;
 }
 
-void GpuReducer::start_over() {
+void GpuReducer::reset() {
   next_try_ = {};
-  rest_ = {};
+  backoff_ = {};
   note_path(std::nullopt);
-  disband();
+  abort_communicator();
 }
 
-std::string GpuReducer::reason_to_decline(const Talk& talk) const {
-  if (talk.ranks == 1) return "";
+std::string GpuReducer::reason_to_fall_back(const ControlChannel& control) const {
+  if (control.ranks == 1) return "";
   if (!settings_.is_allowed) return "ROOST_NCCL is 0";
   if (Clock::now() < next_try_) return failure_;
   try {
@@ -212,14 +216,14 @@ std::string GpuReducer::reason_to_decline(const Talk& talk) const {
   }
 }
 
-std::stop_source GpuReducer::fresh_ending() {
+std::stop_source GpuReducer::new_abort_source() {
   const std::scoped_lock lock(mutex_);
-  return ending_ = {};
+  return abort_source_ = {};
 }
 
 void GpuReducer::interrupt() {
   const std::scoped_lock lock(mutex_);
-  ending_.request_stop();
+  abort_source_.request_stop();
 }
 
 void GpuReducer::note_path(std::optional<std::string> why_staged, std::size_t sent) {
@@ -232,7 +236,7 @@ SumPath GpuReducer::path() const {
   return path_;
 }
 
-void GpuReducer::disband() {
+void GpuReducer::abort_communicator() {
   if (!communicator_) {
     own_stream_->finish();
     return;

@@ -7,41 +7,46 @@
 #include <string>
 #include <vector>
 
-#include "collective/accord.hpp"
-#include "collective/gpu_schedule.hpp"
+#include "collective/nccl.hpp"
+#include "collective/protocol/gpu_schedule.hpp"
+#include "collective/protocol/nccl_agreement.hpp"
 
 namespace roost::collective {
 
 struct NcclSettings {
   bool is_allowed = true;
-  // For a set-up, or a turn that every rank is ready for.
+  // How long NCCL may take to connect, or to move data for which every rank is ready.
   Duration timeout = std::chrono::seconds(60);
   Duration abort_timeout = std::chrono::seconds(20);
-  std::size_t inbox_size = std::size_t{64} << 20;  // The same on all ranks.
+  // The size of the receive buffer on the GPU. It must be the same on all ranks.
+  std::size_t inbox_size = std::size_t{64} << 20;
 
-  // From ROOST_NCCL and ROOST_NCCL_TIMEOUT.
-  static NcclSettings usual();
+  // Reads ROOST_NCCL and ROOST_NCCL_TIMEOUT.
+  static NcclSettings from_environment();
 };
 
-// How a rank's newest sum with other ranks went.
+// Tells whether a rank's newest sum with other ranks went through NCCL.
 struct SumPath {
-  // Empty if it went through NCCL, and null if there has been none since the ranks changed.
+  // Why it was staged through the host instead. It is empty if the sum went through NCCL, and null
+  // if there has been no sum since the ranks changed.
   std::optional<std::string> why_staged;
   std::uint64_t nccl_bytes = 0;  // All that NCCL has sent for this rank so far.
 };
 
-// One rank's all-reduces that stay on GPUs. NCCL only moves the data: its own sums would depend on
-// the number of ranks. For one thread at a time.
+// Runs one rank's all-reduces that stay on GPUs, by driving an NcclAgreement and a GpuSchedule.
+// NCCL only moves the data, because the order of its own sums depends on the number of ranks. After
+// NCCL has failed, the ranks use Roost's links for a while. It is for one thread at a time.
 class GpuReducer {
  public:
-  // The links between the ranks of one all-reduce.
-  struct Talk {
+  // Carries the agreement's messages between the ranks of one all-reduce.
+  struct ControlChannel {
     std::uint32_t rank = 0;
     std::uint32_t ranks = 0;
-    std::function<void(const Word&)> tell_others;
-    // Gives the accord what has come, up to a Declined. Throws Fault::aborted at a stop.
-    std::function<void(Accord&)> listen;
-    // Until a word comes or the supply grows, or only for a moment.
+    std::function<void(const AgreementMessage&)> broadcast;
+    // Passes the messages that have arrived to the agreement, up to the first FallBack. Throws
+    // Fault::aborted if the all-reduce was stopped.
+    std::function<void(NcclAgreement&)> poll;
+    // Waits until a message arrives or the input advances, or with `briefly` only for a moment.
     std::function<void(bool briefly)> wait;
   };
 
@@ -51,36 +56,36 @@ class GpuReducer {
   ~GpuReducer();
 
   // Returns each rank's note, or null if all ranks are to sum over the links.
-  std::optional<std::vector<Bytes>> all_reduce(const Terms& terms, const Supply& supply,
-                                               SupplyWatch& watch, const Talk& talk);
-  // The ranks have changed, which may have been why NCCL failed.
-  void start_over();
+  std::optional<std::vector<Bytes>> all_reduce(const ReduceArgs& args, const InputProgress& input,
+                                               InputWatch& watch, const ControlChannel& control);
+  // Forgets the communicator and any failure of NCCL. Call it when the ranks have changed.
+  void reset();
 
-  // Any thread. Begins to abort NCCL, which the all-reduce then takes for a failure of that.
+  // Begins to abort NCCL, which a running all-reduce sees as a failure of NCCL. This and path() may
+  // be called from any thread.
   void interrupt();
-  // Any thread.
   SumPath path() const;
 
  private:
   class Run;
 
-  std::string reason_to_decline(const Talk& talk) const;
-  std::stop_source fresh_ending();
+  std::string reason_to_fall_back(const ControlChannel& control) const;
+  std::stop_source new_abort_source();
   void note_path(std::optional<std::string> why_staged, std::size_t sent = 0);
-  void disband();
+  void abort_communicator();
 
   int gpu_;
   NcclSettings settings_;
-  std::unique_ptr<device::Stream> own_stream_;  // For a rank that is alone.
+  std::unique_ptr<device::Stream> own_stream_;  // A rank that is alone adds in this stream.
   Bytes inbox_;
   std::optional<Communicator> communicator_;
 
   std::string failure_;
   Time next_try_;
-  Duration rest_{};
+  Duration backoff_{};
 
   mutable std::mutex mutex_;
-  std::stop_source ending_;  // Of the communicator.
+  std::stop_source abort_source_;  // Requesting its stop aborts the communicator.
   SumPath path_;
 };
 

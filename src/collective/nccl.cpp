@@ -13,7 +13,7 @@
 namespace roost::collective {
 namespace {
 
-constexpr Duration between_looks = std::chrono::microseconds(200);
+constexpr Duration poll_interval = std::chrono::microseconds(200);
 constexpr Duration usual_abort = std::chrono::seconds(1);
 
 template <typename T>
@@ -43,7 +43,7 @@ std::string Nccl::describe() const {
   return text("{}.{}.{} at {}", version_ / 10'000, version_ / 100 % 100, version_ % 100, path_);
 }
 
-std::string Nccl::invite(int gpu) const {
+std::string Nccl::make_communicator_id(int gpu) const {
   const device::OnGpu here(gpu);
   api::UniqueId id{};
   is_done(ncclGetUniqueId(&id), "start");
@@ -63,24 +63,25 @@ bool Nccl::is_settled(api::Handle communicator) const {
   int state = api::nccl_success;
   is_done(ncclCommGetAsyncError(communicator, &state), "tell its state");
   if (!is_done(state, "go on")) return false;
-  // Before 2.26, only such a call frees the job, which lies in this thread's storage.
+  // Before NCCL 2.26, only a call like this one frees the finished job, which is thread-local.
   int ranks = 0;
   return is_done(ncclCommCount(communicator, &ranks), "go on");
 }
 
-Communicator::Communicator(int gpu, std::string invitation, std::uint32_t rank, std::uint32_t ranks,
-                           std::stop_source ending)
+Communicator::Communicator(int gpu, std::string communicator_id, std::uint32_t rank,
+                           std::uint32_t ranks, std::stop_source abort_source)
     : gpu_(gpu),
-      invitation_(std::move(invitation)),
+      communicator_id_(std::move(communicator_id)),
       stream_(device::gpu(gpu).make_stream()),
-      ending_(std::move(ending)) {
+      abort_source_(std::move(abort_source)) {
   api::UniqueId id{};
-  if (invitation_.size() != id.bytes.size()) throw Error(Fault::protocol, "a bad invitation came");
-  std::ranges::copy(invitation_, id.bytes.begin());
+  if (communicator_id_.size() != id.bytes.size())
+    throw Error(Fault::protocol, "a peer sent a malformed NCCL id");
+  std::ranges::copy(communicator_id_, id.bytes.begin());
   std::promise<api::Handle> connected;
   connected_ = connected.get_future();
-  std::packaged_task<void()> life([=, &nccl = nccl_, stop = ending_.get_token(), stream = stream_,
-                                   handle_mutex = handle_mutex_,
+  std::packaged_task<void()> life([=, &nccl = nccl_, stop = abort_source_.get_token(),
+                                   stream = stream_, handle_mutex = handle_mutex_,
                                    connected = std::move(connected)]() mutable {
     std::unique_ptr<device::OnGpu> here;
     api::Handle handle = nullptr;
@@ -91,7 +92,7 @@ Communicator::Communicator(int gpu, std::string invitation, std::uint32_t rank, 
                                                static_cast<int>(rank), &config),
                    "connect");
       while (!stop.stop_requested() && !nccl.is_settled(handle)) {
-        std::this_thread::sleep_for(between_looks);
+        std::this_thread::sleep_for(poll_interval);
       }
       connected.set_value(handle);
     } catch (const Error&) {
@@ -99,29 +100,29 @@ Communicator::Communicator(int gpu, std::string invitation, std::uint32_t rank, 
     }
     std::unique_lock lock(*handle_mutex);
     std::condition_variable_any().wait(lock, stop, [] { return false; });
-    lock.unlock();  // No call takes the handle any more.
+    lock.unlock();  // From here on, no other call uses the handle.
     if (handle != nullptr) nccl.ncclCommAbort(handle);
   });
   ended_ = life.get_future();
   std::thread(std::move(life)).detach();
 }
 
-Communicator::~Communicator() { ROOST_ASSERT(ending_.stop_requested()); }
+Communicator::~Communicator() { ROOST_ASSERT(abort_source_.stop_requested()); }
 
-void Communicator::throw_if_ending() const {
-  if (!ending_.stop_requested()) return;
+void Communicator::throw_if_aborted() const {
+  if (!abort_source_.stop_requested()) return;
   throw Error(Fault::timeout, "it was aborted, as the driver did not answer or a peer was lost");
 }
 
 bool Communicator::is_settled() {
-  throw_if_ending();
+  throw_if_aborted();
   if (handle_ == nullptr) {
     if (is_ready_by(connected_, {})) handle_ = connected_.get();
     return handle_ != nullptr;
   }
   const device::OnGpu here(gpu_);
   const std::scoped_lock lock(*handle_mutex_);
-  throw_if_ending();
+  throw_if_aborted();
   if (!nccl_.is_settled(handle_)) return false;
   is_launching_ = false;
   return true;
@@ -129,57 +130,58 @@ bool Communicator::is_settled() {
 
 bool Communicator::is_idle() {
   if (!is_settled() || !stream_->is_idle()) return false;
-  throw_if_ending();  // An abort empties the stream too, with the moves undone.
+  throw_if_aborted();  // An abort also empties the stream, but with the transfers unfinished.
   return true;
 }
 
-void Communicator::begin(std::span<const Move> moves) {
+void Communicator::begin(std::span<const P2pOp> ops) {
   const device::OnGpu here(gpu_);
   auto* const stream = reinterpret_cast<api::Handle>(stream_->id());  // NOLINT(*-no-int-to-ptr)
   const std::scoped_lock lock(*handle_mutex_);
-  throw_if_ending();
+  throw_if_aborted();
   is_launching_ = true;
   nccl_.is_done(nccl_.ncclGroupStart(), "send");
-  for (const auto& [way, to, memory] : moves) {
+  for (const auto& [direction, to, memory] : ops) {
     const auto peer = static_cast<int>(to);
     const int status =
-        way == Move::Way::send
+        direction == P2pOp::Direction::send
             ? nccl_.ncclSend(memory.data(), memory.size(), api::nccl_bytes, peer, handle_, stream)
             : nccl_.ncclRecv(memory.data(), memory.size(), api::nccl_bytes, peer, handle_, stream);
     if (status == api::nccl_success || status == api::nccl_in_progress) continue;
-    nccl_.ncclGroupEnd();  // The group belongs to the thread, which torch uses too.
+    nccl_.ncclGroupEnd();  // An open group belongs to the thread, and torch uses this thread too.
     nccl_.is_done(status, "send");
   }
   nccl_.is_done(nccl_.ncclGroupEnd(), "send");
 }
 
-void Communicator::abort(Duration patience) {
-  ending_.request_stop();
+void Communicator::abort(Duration timeout) {
+  abort_source_.request_stop();
   const Time began = Clock::now();
-  // The abort itself may wait until this host's other ranks get to theirs. That does no harm once
-  // the stream is empty, and nothing is on its way there.
-  if (!is_launching_ || is_ready_by(ended_, began + patience)) {
+  // NCCL's abort may block until the other ranks of this host abort too. There is no need to wait
+  // for it once the stream is empty and no launch is under way.
+  if (!is_launching_ || is_ready_by(ended_, began + timeout)) {
     std::packaged_task<void()> finish([stream = stream_] { stream->finish(); });
     std::future<void> finished = finish.get_future();
     std::thread(std::move(finish)).detach();
-    if (is_ready_by(finished, began + patience)) {
-      ended_.wait_until(began + std::min(patience, usual_abort));
+    if (is_ready_by(finished, began + timeout)) {
+      ended_.wait_until(began + std::min(timeout, usual_abort));
       finished.get();
       return;
     }
   }
-  // Whoever would catch the error may be waiting for the GPU, and so may an exit.
+  // Kill the process later, since the thread that would catch the error, or the exit itself, may be
+  // waiting for the GPU.
   const std::string cause =
       text("GPU {} is stuck in a collective, which could not be aborted within {} s", gpu_,
-           in_seconds(patience));
-  std::thread([patience, cause] {
-    std::this_thread::sleep_for(patience);
+           in_seconds(timeout));
+  std::thread([timeout, cause] {
+    std::this_thread::sleep_for(timeout);
     device::kill_process(cause);
   }).detach();
   throw Error(Fault::gpu, cause + "; only a new process can use it");
 }
 
-void try_nccl(int gpu, const std::string& invitation, std::uint32_t rank, std::uint32_t ranks,
+void try_nccl(int gpu, const std::string& communicator_id, std::uint32_t rank, std::uint32_t ranks,
               Duration timeout) {
   const std::uint32_t next = (rank + 1) % ranks;
   const std::uint32_t previous = (rank + ranks - 1) % ranks;
@@ -188,10 +190,10 @@ void try_nccl(int gpu, const std::string& invitation, std::uint32_t rank, std::u
   const Bytes received = device::gpu(gpu).allocate(sent.size());
   device::copy(sent, Bytes::copy_of(greeting(rank)));
 
-  Communicator communicator(gpu, invitation, rank, ranks);
+  Communicator communicator(gpu, communicator_id, rank, ranks);
   const Time deadline = Clock::now() + timeout;
   const auto await = [&](std::string_view what) {
-    for (; !communicator.is_idle(); std::this_thread::sleep_for(between_looks)) {
+    for (; !communicator.is_idle(); std::this_thread::sleep_for(poll_interval)) {
       if (Clock::now() < deadline) continue;
       throw Error(Fault::timeout, text("it did not {} within {} s", what, in_seconds(timeout)));
     }
@@ -199,8 +201,8 @@ void try_nccl(int gpu, const std::string& invitation, std::uint32_t rank, std::u
   try {
     await("connect");
     if (ranks > 1) {
-      communicator.begin(std::array{Move{Move::Way::send, next, sent},
-                                    Move{Move::Way::receive, previous, received}});
+      communicator.begin(std::array{P2pOp{P2pOp::Direction::send, next, sent},
+                                    P2pOp{P2pOp::Direction::receive, previous, received}});
       await("move any data");
     }
   } catch (const Error&) {

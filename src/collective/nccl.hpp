@@ -1,6 +1,7 @@
 #pragma once
 
-// NCCL and RCCL, as a way to move bytes between GPUs. What they report is a Fault::system.
+// Wraps NCCL and RCCL, which Roost uses only to move bytes between GPUs. Their errors are thrown as
+// Fault::system.
 
 #include <cstdint>
 #include <future>
@@ -12,24 +13,27 @@
 
 #include "base/library.hpp"
 #include "collective/nccl_api.hpp"
+#include "collective/protocol/gpu_schedule.hpp"
 #include "device/device.hpp"
 
 namespace roost::collective {
 
 class Nccl : public api::NcclTable {
  public:
-  // That of this process's platform. Throws why there is none.
+  // Returns the library for this process's GPU platform. Throws if there is none.
   static const Nccl& get();
   explicit Nccl(const Library& library);
 
   int version() const { return version_; }
   std::string describe() const;
 
-  // For the ranks of a new communicator. This process must be one of them.
-  std::string invite(int gpu) const;
-  // False while the work goes on.
+  // Returns NCCL's unique id for a new communicator. This process must be one of its ranks.
+  std::string make_communicator_id(int gpu) const;
+  // Checks the status of a call. Returns false while the work is in progress, and throws on an
+  // error.
   bool is_done(int status, std::string_view action) const;
-  // Whether its set-up, or the launch of its last group, is over. For the thread that began that.
+  // Tells whether the communicator has finished connecting, or launching its last group. It must be
+  // called on the thread that began that work.
   bool is_settled(api::Handle communicator) const;
 
  private:
@@ -37,58 +41,54 @@ class Nccl : public api::NcclTable {
   int version_ = 0;
 };
 
-struct Move {
-  enum class Way : std::uint8_t { send, receive };
-
-  Way way = Way::send;
-  std::uint32_t peer = 0;
-  Bytes memory;
-};
-
-// No call but abort() blocks, unless the driver does. For one thread at a time. A thread of its own
-// sets it up and aborts it, since some versions block in both for peers, whatever they are asked.
+// An NCCL communicator that can always be aborted. Only abort() blocks, unless the driver does. It
+// is for one thread at a time.
+//
+// A helper thread connects and aborts it, because some versions of NCCL wait for the peers in both
+// calls even in non-blocking mode.
 class Communicator {
  public:
-  // Any thread may request a stop of `ending`. That begins the abort, which frees a thread that is
-  // stuck behind a move, and makes all calls but abort() throw a Fault::timeout.
-  Communicator(int gpu, std::string invitation, std::uint32_t rank, std::uint32_t ranks,
-               std::stop_source ending = {});
+  // Any thread may request a stop of `abort_source` to begin the abort. That frees a thread that is
+  // stuck behind a transfer, and makes every call except abort() throw Fault::timeout.
+  Communicator(int gpu, std::string communicator_id, std::uint32_t rank, std::uint32_t ranks,
+               std::stop_source abort_source = {});
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
 
-  const std::string& invitation() const { return invitation_; }
+  const std::string& communicator_id() const { return communicator_id_; }
 
-  // Whether the set-up and all moves are over. Until then, neither this object nor the stream may
-  // be given more.
+  // Tells whether connecting and all transfers have finished. Until they have, neither the
+  // communicator nor its stream may be given more work.
   bool is_idle();
-  // Between two ranks, sends meet receives in their order.
-  void begin(std::span<const Move> moves);
+  // Launches the operations as one group. Between two ranks, sends and receives match in order.
+  void begin(std::span<const P2pOp> ops);
   device::Stream& stream() { return *stream_; }
 
-  // After it, no memory of any move is touched. If that takes longer than `patience`, it throws a
-  // Fault::gpu, and the process is killed should it not have ended after as long again.
-  void abort(Duration patience);
+  // Once this returns, NCCL no longer touches the memory of any operation. If that takes longer
+  // than `timeout`, it throws Fault::gpu, and kills the process if it is still alive after as long
+  // again.
+  void abort(Duration timeout);
 
  private:
   bool is_settled();
-  void throw_if_ending() const;
+  void throw_if_aborted() const;
 
   const Nccl& nccl_ = Nccl::get();
   int gpu_;
-  std::string invitation_;
+  std::string communicator_id_;
   std::shared_ptr<device::Stream> stream_;
-  std::stop_source ending_;
-  // Held in each call that takes the handle, since the abort frees that.
+  std::stop_source abort_source_;
+  // Each call that uses the handle holds this, because the abort frees the handle.
   std::shared_ptr<std::mutex> handle_mutex_ = std::make_shared<std::mutex>();
   std::future<api::Handle> connected_;
   std::future<void> ended_;
-  api::Handle handle_ = nullptr;  // Once it is connected.
+  api::Handle handle_ = nullptr;  // Null until it is connected.
   bool is_launching_ = false;
 };
 
-// Connects the ranks, and has each send a few bytes to the next. Throws what goes wrong.
-void try_nccl(int gpu, const std::string& invitation, std::uint32_t rank, std::uint32_t ranks,
+// Tests NCCL: connects the ranks and has each send a few bytes to the next. Throws if that fails.
+void try_nccl(int gpu, const std::string& communicator_id, std::uint32_t rank, std::uint32_t ranks,
               Duration timeout);
 
 }  // namespace roost::collective

@@ -1,7 +1,7 @@
 #pragma once
 
-// All that Roost knows of NCCL, and of RCCL, which has the same names. tests/vendors/ holds each
-// line against the real header.
+// The declarations that Roost needs from NCCL, and from RCCL, which has the same names.
+// tests/vendors/ checks each of them against the real header.
 
 #include <climits>
 
@@ -15,13 +15,14 @@ struct UniqueId {
   std::array<char, 128> bytes;
 };
 
-// As far as 2.14 had it. Later versions go by the size, and keep their defaults for the rest.
+// ncclConfig_t as of NCCL 2.14. Later versions read `size` and use defaults for their other fields.
 struct Config {
   std::size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
   unsigned version = 21400;
   int blocking = 0;
-  int cluster_size = INT_MIN;  // Not set. It fills what would be padding, and be read as it.
+  // Means "not set". Later versions would otherwise read the padding here.
+  int cluster_size = INT_MIN;
 };
 
 constexpr int nccl_success = 0;

@@ -17,7 +17,8 @@ void SharedRegions::free(const Bytes& memory) {
   const std::scoped_lock lock(mutex_);
   const auto region = std::ranges::find(own_, memory.data(), &Bytes::data);
   if (region == own_.end()) return;
-  ::madvise(region->data(), region->size(), MADV_REMOVE);  // Peers still map it.
+  // Free the pages now, since peers keep their mappings.
+  ::madvise(region->data(), region->size(), MADV_REMOVE);
   *region = {};
 }
 
@@ -33,7 +34,7 @@ std::optional<SharedRegions::Location> SharedRegions::locate(const Bytes& body) 
   return std::nullopt;
 }
 
-Bytes SharedRegions::resolve(const Place& place, const SharedFd& file, std::uint64_t epoch) {
+Bytes SharedRegions::resolve(const RegionRef& place, const SharedFd& file, std::uint64_t epoch) {
   const std::scoped_lock lock(mutex_);
   Mapping& mapping = mapped_[{place.owner, place.region}];
   mapping.epoch = std::max(mapping.epoch, epoch);

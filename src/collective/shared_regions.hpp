@@ -10,40 +10,43 @@
 
 namespace roost::collective {
 
-// Says where a body lies, in place of sending it to a rank on the same host.
-struct Place {
+// Refers to a body in shared memory. It is sent to a rank on the same host in place of the body.
+struct RegionRef {
   std::uint64_t owner = 0;
   std::uint32_t region = 0;
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
 };
 
-// The shared memory that one rank has allocated, and its mappings of the others'. Any thread.
+// The shared memory that one rank has allocated, and its mappings of other ranks' memory. It is
+// thread-safe.
 class SharedRegions {
  public:
   struct Location {
-    Place place;
+    RegionRef place;
     SharedFd file;
   };
 
   explicit SharedRegions(std::uint64_t owner) : owner_(owner) {}
 
-  // It lasts as long as this object.
+  // The memory lasts until free(), or as long as this object.
   Bytes allocate(std::size_t size);
-  // Once no peer reads it any more.
+  // Call this only once no peer reads the memory any more.
   void free(const Bytes& memory);
   std::optional<Location> locate(const Bytes& body);
 
-  // `file` comes with the first mention of a region on each link.
-  Bytes resolve(const Place& place, const SharedFd& file, std::uint64_t epoch);
-  // Gives up the mappings of those who are gone by `epoch`. Letting go of them may be slow.
+  // Returns the memory that a peer refers to. `file` comes with the first reference to a region on
+  // each link.
+  Bytes resolve(const RegionRef& place, const SharedFd& file, std::uint64_t epoch);
+  // Removes and returns the mappings of ranks that are gone in `epoch`. Destroying them may be
+  // slow.
   std::vector<Bytes> take_stale(std::uint64_t epoch,
                                 const std::function<bool(std::uint64_t owner)>& is_present);
 
  private:
   struct Mapping {
     Bytes memory;
-    std::uint64_t epoch = 0;  // Of its last use.
+    std::uint64_t epoch = 0;  // The epoch in which it was last used.
   };
 
   std::uint64_t owner_;

@@ -21,28 +21,28 @@ Donor::Donor(net::EventLoop& loop, const net::Address& address, const net::Token
       link_timeout_(link_timeout),
       exporter_(loop, address, token, std::move(paths)) {}
 
-void Donor::offer(const std::vector<quorum::Lesson>& lessons, Shipment snapshot) {
-  settle();
+void Donor::send_snapshot(const std::vector<quorum::StateTransfer>& transfers, Payload snapshot) {
+  wait_for_snapshot();
   std::vector<std::uint64_t> ids;
   const std::scoped_lock lock(mutex_);
-  for (const quorum::Lesson& lesson : lessons) {
-    if (std::ranges::count(current_, lesson.id) == 0) continue;
-    Feed& feed = feeds_[ids.emplace_back(lesson.id)];
-    feed.stripe =
-        static_cast<std::uint32_t>(std::ranges::find(lesson.donors, self_) - lesson.donors.begin());
-    feed.stripes = static_cast<std::uint32_t>(lesson.donors.size());
-    feed.link = net::Link::dial(
-        loop_, lesson.intakes.at(rank_), token_,
-        {.on_frame = [this, id = lesson.id](const net::LinkPtr&,
-                                            const net::Frame& frame) { on_receipt(id, frame); },
-         .on_broken = [this, id = lesson.id](const net::LinkPtr&,
-                                             const Error& error) { on_broken(id, error); },
+  for (const quorum::StateTransfer& transfer : transfers) {
+    if (std::ranges::count(current_, transfer.id) == 0) continue;
+    Outgoing& outgoing = outgoing_[ids.emplace_back(transfer.id)];
+    outgoing.stripe = static_cast<std::uint32_t>(std::ranges::find(transfer.donors, self_) -
+                                                 transfer.donors.begin());
+    outgoing.stripes = static_cast<std::uint32_t>(transfer.donors.size());
+    outgoing.link = net::Link::dial(
+        loop_, transfer.heal_addresses.at(rank_), token_,
+        {.on_frame = [this, id = transfer.id](const net::LinkPtr&,
+                                              const net::Frame& frame) { on_ack(id, frame); },
+         .on_broken = [this, id = transfer.id](const net::LinkPtr&,
+                                               const Error& error) { on_broken(id, error); },
          .delivery_timeout = link_timeout_});
   }
   Memory spare = [bytes = std::exchange(spare_, {})](std::size_t /*size*/) mutable {
     return std::exchange(bytes, {});
   };
-  copying_ = std::async(std::launch::async, &Donor::ship, this, ids, std::move(snapshot),
+  copying_ = std::async(std::launch::async, &Donor::send_stripes, this, ids, std::move(snapshot),
                         std::move(spare));
 }
 
@@ -57,8 +57,9 @@ void Donor::prepare(std::size_t size, std::function<void(bool busy)> on_busy) {
     on_busy(true);
     Bytes memory;
     try {
-      memory = touched_memory(size);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): offer() will meet it too.
+      memory = prefaulted_memory(size);
+    } catch (
+        const std::exception&) {  // NOLINT(bugprone-empty-catch): send_snapshot() will meet it too.
     }
     on_busy(false);
     const std::scoped_lock done(mutex_);
@@ -67,97 +68,97 @@ void Donor::prepare(std::size_t size, std::function<void(bool busy)> on_busy) {
   });
 }
 
-void Donor::settle() {
+void Donor::wait_for_snapshot() {
   if (copying_.valid()) copying_.get();
 }
 
-bool Donor::is_teaching() {
+bool Donor::is_donating() {
   const std::scoped_lock lock(mutex_);
-  return !feeds_.empty();
+  return !outgoing_.empty();
 }
 
-void Donor::publish(const Shipment& update) {
-  settle();
+void Donor::publish(const Payload& update) {
+  wait_for_snapshot();
   std::unique_lock lock(mutex_);
-  const std::vector<std::uint64_t> lessons = current_;
-  if (feeds_.empty()) return;
+  const std::vector<std::uint64_t> transfers = current_;
+  if (outgoing_.empty()) return;
   if (!recycler_) {
     recycler_.emplace(1, [](std::size_t size) { return device::cpu().allocate(size); });
   }
   const Memory recycled = std::bind_front(&Recycler::allocate, *recycler_);
   lock.unlock();
-  ship(lessons, update, recycled);
+  send_stripes(transfers, update, recycled);
 }
 
-void Donor::ship(const std::vector<std::uint64_t>& lessons, const Shipment& shipment,
-                 const Memory& memory) {
-  Notice notice{.state = shipment.state, .sizes = sizes_of(shipment.parts)};
-  const Layout layout(notice.sizes);
+void Donor::send_stripes(const std::vector<std::uint64_t>& transfers, const Payload& payload,
+                         const Memory& memory) {
+  StripeReady ready{.state = payload.state, .sizes = sizes_of(payload.parts)};
+  const Layout layout(ready.sizes);
   Bytes head;
   Bytes stripe;
-  for (const std::uint64_t lesson : lessons) {
+  for (const std::uint64_t transfer : transfers) {
     std::unique_lock lock(mutex_);
-    auto feed = feeds_.find(lesson);
-    if (feed == feeds_.end()) continue;
+    auto outgoing = outgoing_.find(transfer);
+    if (outgoing == outgoing_.end()) continue;
     // Learners who came together have the same donors, and share one copy.
-    if (notice.stripe != feed->second.stripe || notice.stripes != feed->second.stripes) {
-      notice.stripe = feed->second.stripe;
-      notice.stripes = feed->second.stripes;
+    if (ready.stripe != outgoing->second.stripe || ready.stripes != outgoing->second.stripes) {
+      ready.stripe = outgoing->second.stripe;
+      ready.stripes = outgoing->second.stripes;
       lock.unlock();
-      head = notice.stripe == 0 ? shipment.head : Bytes();
-      const Extent extent = layout.stripe(notice.stripe, notice.stripes);
-      stripe = layout.cut(shipment.parts, extent, memory(extent.size));
-      notice.checksum = checksum_of(head, stripe);
+      head = ready.stripe == 0 ? payload.head : Bytes();
+      const Extent extent = layout.stripe(ready.stripe, ready.stripes);
+      stripe = layout.cut(payload.parts, extent, memory(extent.size));
+      ready.checksum = checksum_of(head, stripe);
     } else {
       lock.unlock();
     }
     // To register it with a card can take seconds, and the heartbeats need the lock.
-    notice.handle = exporter_.expose(stripe);
+    ready.handle = exporter_.expose(stripe);
     lock.lock();
-    feed = feeds_.find(lesson);
-    if (feed == feeds_.end()) {
-      withdraw(notice.handle.key);
+    outgoing = outgoing_.find(transfer);
+    if (outgoing == outgoing_.end()) {
+      withdraw(ready.handle.key);
       continue;
     }
-    auto& [link, index, stripes, unread, snapshot_key] = feed->second;
+    auto& [link, index, stripes, unread, snapshot_key] = outgoing->second;
     Backlog backlog;
     for (const auto& [key, handle] : unread) {
       if (key != snapshot_key) backlog = {backlog.count + 1, backlog.bytes + handle.size};
     }
-    unread[notice.handle.key] = notice.handle;
+    unread[ready.handle.key] = ready.handle;
     if (backlog.is_over()) {
-      end_locked(lesson);
+      end_locked(transfer);
       continue;
     }
-    notice.lesson = lesson;
-    if (!snapshot_key) snapshot_key = notice.handle.key;
-    link->send({net::encode(notice), head});
+    ready.transfer = transfer;
+    if (!snapshot_key) snapshot_key = ready.handle.key;
+    link->send({net::encode(ready), head});
   }
 }
 
-void Donor::on_receipt(std::uint64_t lesson, const net::Frame& frame) {
-  const auto receipt = net::decode<Receipt>(frame.head);
+void Donor::on_ack(std::uint64_t transfer, const net::Frame& frame) {
+  const auto ack = net::decode<StripeAck>(frame.head);
   const std::scoped_lock lock(mutex_);
-  const auto feed = feeds_.find(lesson);
-  if (feed == feeds_.end()) return;
-  if (const auto read = feed->second.unread.extract(receipt.key)) withdraw(read.key());
+  const auto outgoing = outgoing_.find(transfer);
+  if (outgoing == outgoing_.end()) return;
+  if (const auto read = outgoing->second.unread.extract(ack.key)) withdraw(read.key());
 }
 
-void Donor::on_broken(std::uint64_t lesson, const Error& error) {
+void Donor::on_broken(std::uint64_t transfer, const Error& error) {
   std::unique_lock lock(mutex_);
-  const auto feed = feeds_.find(lesson);
-  if (feed == feeds_.end()) return;
-  const auto& key = feed->second.snapshot_key;
-  const bool delivered = key && !feed->second.unread.contains(*key);
-  end_locked(lesson);
+  const auto outgoing = outgoing_.find(transfer);
+  if (outgoing == outgoing_.end()) return;
+  const auto& key = outgoing->second.snapshot_key;
+  const bool delivered = key && !outgoing->second.unread.contains(*key);
+  end_locked(transfer);
   lock.unlock();
-  if (!delivered) on_undelivered_({lesson, text("a donor cannot reach it: {}", error.what())});
+  if (!delivered) on_undelivered_({transfer, text("a donor cannot reach it: {}", error.what())});
 }
 
-void Donor::keep_only(const std::vector<std::uint64_t>& lessons) {
+void Donor::keep_only(const std::vector<std::uint64_t>& transfers) {
   const std::scoped_lock lock(mutex_);
-  for (const std::uint64_t lesson : std::exchange(current_, lessons)) {
-    if (std::ranges::count(lessons, lesson) == 0) end_locked(lesson);
+  for (const std::uint64_t transfer : std::exchange(current_, transfers)) {
+    if (std::ranges::count(transfers, transfer) == 0) end_locked(transfer);
   }
 }
 
@@ -168,12 +169,12 @@ void Donor::withdraw(std::uint64_t key) {
   }
 }
 
-void Donor::end_locked(std::uint64_t lesson) {
-  const auto feed = feeds_.extract(lesson);
-  if (!feed) return;
-  if (feeds_.empty()) recycler_.reset();
-  feed.mapped().link->close();
-  for (const auto& [key, handle] : feed.mapped().unread) withdraw(key);
+void Donor::end_locked(std::uint64_t transfer) {
+  const auto outgoing = outgoing_.extract(transfer);
+  if (!outgoing) return;
+  if (outgoing_.empty()) recycler_.reset();
+  outgoing.mapped().link->close();
+  for (const auto& [key, handle] : outgoing.mapped().unread) withdraw(key);
 }
 
 }  // namespace roost::heal

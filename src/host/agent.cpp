@@ -33,8 +33,8 @@ Agent::Agent(net::EventLoop& loop, const AgentSetup& setup, std::function<void()
                 receive(std::move(packet), std::move(body), nullptr);
               },
               std::bind_front(&Agent::on_host_lost, this)}),
-      nursery_(loop, setup.token, setup.worker ? setup.worker->program : "",
-               [this](const ProcId& id, Nursery::Id child, const std::string& cause, bool crashed) {
+      spawner_(loop, setup.token, setup.worker ? setup.worker->program : "",
+               [this](const ProcId& id, Spawner::Id child, const std::string& cause, bool crashed) {
                  const auto entry = procs_.find(id);
                  if (entry == procs_.end() || entry->second.child != child) return;
                  Proc& proc = entry->second;
@@ -56,7 +56,7 @@ Agent::Agent(net::EventLoop& loop, const AgentSetup& setup, std::function<void()
 
 void Agent::on_notice() {
   if (std::exchange(has_notice_, true)) return;
-  for (const auto& [id, proc] : procs_) nursery_.terminate(proc.child);
+  for (const auto& [id, proc] : procs_) spawner_.terminate(proc.child);
   if (!worker_) return;
   loop_.after(std::chrono::milliseconds(worker_->grace_ms), on_shut_down_);
   ends_when_idle_ = true;
@@ -78,12 +78,12 @@ void Agent::add_controller(const ProcId& id, Fd socket) {
   link_up(id, procs_[id], std::move(socket));
 }
 
-Agent::Proc* Agent::place_of(const ProcId& id) {
+Agent::Proc* Agent::slot_of(const ProcId& id) {
   if (const auto known = procs_.find(id); known != procs_.end()) return &known->second;
   if (ended_.find(id) != nullptr) return nullptr;
   try {
-    if (procs_.size() > Beacons::count) {
-      throw Error(Fault::limit, text("a host runs at most {} procs", Beacons::count));
+    if (procs_.size() > LivenessLocks::count) {
+      throw Error(Fault::limit, text("a host runs at most {} procs", LivenessLocks::count));
     }
     auto [ours, theirs] = net::socket_pair();
     Proc proc{.far_end = std::move(theirs)};
@@ -108,9 +108,9 @@ void Agent::link_up(const ProcId& id, Proc& proc, Fd socket) {
   const auto on_broken = [this, id](const net::LinkPtr& link, const Error&) {
     const auto broken = procs_.find(id);
     if (broken == procs_.end() || broken->second.link != link) return;
-    if (const Nursery::Id child = broken->second.child; child != 0) {
-      // The nursery will know the cause.
-      loop_.after(wait_for_exit, [this, child] { nursery_.kill(child); });
+    if (const Spawner::Id child = broken->second.child; child != 0) {
+      // The spawner will know the cause.
+      loop_.after(wait_for_exit, [this, child] { spawner_.kill(child); });
     } else {
       on_end(id, "its process has ended");
     }
@@ -121,18 +121,18 @@ void Agent::link_up(const ProcId& id, Proc& proc, Fd socket) {
 void Agent::spawn(const actor::Order& order, const actor::SpawnProcs& request) {
   for (const std::uint32_t rank : request.ranks) {
     const ProcId id{request.mesh, rank};
-    Proc* proc = place_of(id);
+    Proc* proc = slot_of(id);
     if (proc == nullptr || proc->child != 0) continue;
     proc->owner = order.from;
     proc->restartable = request.restartable;
     proc->detached = request.detached;
-    proc->acquaintances.insert(order.from);
+    proc->watchers.insert(order.from);
     if (worker_ && has_notice_ && !request.despite_notice) {
       end(id, {Fate::failed, "its process could not start: its host is shutting down"});
       continue;
     }
     ends_when_idle_ = worker_ && (worker_->once_ms || has_notice_);
-    proc->child = nursery_.launch({id, order.host}, request.recipe, [this, id, request] {
+    proc->child = spawner_.launch({id, order.host}, request.recipe, [this, id, request] {
       std::vector<Fd> descriptors;
       const auto waiting = procs_.find(id);
       if (waiting == procs_.end() || !waiting->second.far_end) {
@@ -173,7 +173,7 @@ void Agent::end(const ProcId& id, const Ending& ending) {
     on_end(id, ending.cause);
   } else {
     proc.killed = true;
-    nursery_.kill(proc.child);
+    spawner_.kill(proc.child);
   }
 }
 
@@ -192,7 +192,7 @@ void Agent::on_end(const ProcId& id, const std::string& cause) {
                        proc.restartable && (!ending || ending->fate == Fate::recalled)};
   if (!down.may_return) {
     ended_.insert(id, down);
-  } else if (Proc* successor = place_of(id)) {
+  } else if (Proc* successor = slot_of(id)) {
     successor->owner = proc.owner;
   } else {
     down.may_return = false;
@@ -201,7 +201,7 @@ void Agent::on_end(const ProcId& id, const std::string& cause) {
     if (const auto other = procs_.find(partner); other != procs_.end())
       other->second.partners.erase(id);
   }
-  for (const ProcRef& acquaintance : proc.acquaintances) route({acquaintance, down});
+  for (const ProcRef& watcher : proc.watchers) route({watcher, down});
   on_gone([&](const ProcRef& other) { return other.id == id; });
   end_if_idle();
 }
@@ -223,7 +223,7 @@ void Agent::on_gone(const std::function<bool(const ProcRef&)>& is_gone) {
 void Agent::on_host_lost(const actor::HostDown& down) {
   const auto is_there = [&](const ProcRef& proc) { return proc.host == down.host; };
   for (auto& [id, proc] : procs_) {
-    std::erase_if(proc.acquaintances, is_there);
+    std::erase_if(proc.watchers, is_there);
     proc.link->send(actor::frame_of(down));
   }
   on_gone(is_there);

@@ -8,10 +8,10 @@
 
 #include "actor/packets.hpp"
 #include "base/recent_map.hpp"
-#include "host/nursery.hpp"
 #include "host/output_relay.hpp"
 #include "host/peers.hpp"
 #include "host/reply_merger.hpp"
+#include "host/spawn/spawner.hpp"
 #include "net/shared_memory.hpp"
 
 namespace roost::host {
@@ -26,7 +26,7 @@ class Agent {
   void add_controller(const actor::ProcId& id, Fd socket);
   Peers& peers() { return peers_; }
   // Call at each SIGCHLD.
-  void reap() { nursery_.reap(); }
+  void reap() { spawner_.reap(); }
   // The machine is about to be taken away. Each proc gets SIGTERM. A worker starts only those
   // that ask for it, and ends with the last of them or after its grace.
   void on_notice();
@@ -37,10 +37,10 @@ class Agent {
   struct Proc {
     net::LinkPtr link;
     Fd far_end;  // Until the proc is launched.
-    std::set<actor::ProcRef> acquaintances;
+    std::set<actor::ProcRef> watchers;
     std::set<actor::ProcId> partners;  // Those with a direct link to it.
     std::optional<actor::ProcRef> owner;
-    Nursery::Id child = 0;
+    Spawner::Id child = 0;
     bool restartable = false;
     bool detached = false;
     bool killed = false;
@@ -57,7 +57,7 @@ class Agent {
   void connect(const actor::ProcRef& first, const actor::ProcId& second);
 
   // Null if the proc has ended for good.
-  Proc* place_of(const actor::ProcId& id);
+  Proc* slot_of(const actor::ProcId& id);
   void link_up(const actor::ProcId& id, Proc& proc, Fd socket);
   void spawn(const actor::Order& order, const actor::SpawnProcs& request);
   void stop(const actor::StopProcs& request);
@@ -73,7 +73,7 @@ class Agent {
   bool has_notice_ = false;
   bool ends_when_idle_ = false;
   Peers peers_;
-  Nursery nursery_;
+  Spawner spawner_;
   OutputRelay output_;
   ReplyMerger replies_;
   net::Segments segments_;

@@ -28,7 +28,7 @@ void Agent::receive(actor::Packet packet, Bytes body, const ProcId* from) {
     for (const Mail::Leg& leg : mail->legs) {
       for (const actor::Target& target : leg.targets) {
         if (sender == procs_.end() || target.position.sequence != 0) continue;
-        sender->second.acquaintances.insert({{mail->mesh, target.rank}, leg.host});
+        sender->second.watchers.insert({{mail->mesh, target.rank}, leg.host});
       }
     }
     route(std::move(*mail), std::move(body));
@@ -41,11 +41,11 @@ void Agent::receive(actor::Packet packet, Bytes body, const ProcId* from) {
     }
   } else if (auto* order = std::get_if<actor::Order>(&packet)) {
     if (sender != procs_.end() && std::holds_alternative<actor::SpawnProcs>(order->request)) {
-      sender->second.acquaintances.insert({{actor::agent_mesh, 0}, order->host});  // The lease.
+      sender->second.watchers.insert({{actor::agent_mesh, 0}, order->host});  // The lease.
     }
     route(std::move(*order));
   } else if (std::holds_alternative<actor::Ready>(packet) && sender != procs_.end()) {
-    nursery_.watch_beacon(sender->second.child);
+    spawner_.watch_liveness(sender->second.child);
   } else {
     throw Error(Fault::protocol, "a host agent received a message that is not meant for one");
   }
@@ -81,8 +81,8 @@ void Agent::deliver(const Mail& mail, const Mail::Leg& leg, const Bytes& body) {
   for (const actor::Target& target : leg.targets) {
     const ProcId id{mail.mesh, target.rank};
     const bool is_first = target.position.sequence == 0;
-    if (Proc* proc = place_of(id)) {
-      if (is_first) proc->acquaintances.insert(mail.from);
+    if (Proc* proc = slot_of(id)) {
+      if (is_first) proc->watchers.insert(mail.from);
       std::get<Mail>(packet).legs.front().targets.front() = target;
       proc->link->send(actor::frame_of(packet, body));
 
@@ -113,7 +113,7 @@ void Agent::route(Notice notice, Bytes body) {
   const auto found = procs_.find(notice.to.id);
   if (found == procs_.end()) return;
   if (down != nullptr) {
-    auto& known = found->second.acquaintances;
+    auto& known = found->second.watchers;
     const auto entry = known.lower_bound({down->proc, {}});
     if (entry != known.end() && entry->id == down->proc) known.erase(entry);
   }
@@ -163,7 +163,7 @@ void Agent::connect(const ProcRef& first, const ProcId& second) {
   }
   const auto hand = [](Proc& to, const ProcRef& peer, Fd end) {
     to.partners.insert(peer.id);
-    to.acquaintances.insert(peer);
+    to.watchers.insert(peer);
     net::Frame frame = actor::frame_of(actor::Connected{peer});
     frame.descriptor = std::make_shared<Fd>(std::move(end));
     to.link->send(std::move(frame));

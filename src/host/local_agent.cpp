@@ -8,7 +8,7 @@
 
 #include "base/random.hpp"
 #include "base/text.hpp"
-#include "host/process.hpp"
+#include "host/spawn/process.hpp"
 
 namespace roost::host {
 namespace {

@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "actor/runtime.hpp"
-#include "host/channel.hpp"
-#include "host/messages.hpp"
+#include "host/spawn/channel.hpp"
+#include "host/spawn/messages.hpp"
 
 namespace roost::host {
 

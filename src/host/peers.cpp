@@ -20,13 +20,13 @@ constexpr std::size_t max_links = 2;
 // A host that knows this one by two names has two sessions with it. The second only receives.
 constexpr std::string_view second_name_mark = " as ";
 
-void resend(const net::Stream& stream, net::Link& link) {
+void resend(const net::ReliableStream& stream, net::Link& link) {
   link.send(actor::frame_of(actor::Rewind{stream.confirmed()}));
   for (const net::Frame& frame : stream.unconfirmed()) link.send(frame);
 }
 
-void send_heartbeat(net::Stream& stream, net::Link& link, bool wants_answer = false) {
-  link.send(actor::frame_of(actor::Heartbeat{stream.take_receipt(), wants_answer}));
+void send_heartbeat(net::ReliableStream& stream, net::Link& link, bool wants_answer = false) {
+  link.send(actor::frame_of(actor::Heartbeat{stream.take_ack(), wants_answer}));
 }
 
 std::string forgotten(const net::Address& host) {
@@ -103,7 +103,7 @@ void Peers::on_frame(const net::LinkPtr& link, net::Frame frame) {
   } else if (!next) {
     throw Error(Fault::protocol, "a host must say where its frames begin");
   } else if (peer.stream.receive((*next)++, frame)) {
-    if (peer.stream.owes_receipt()) send_heartbeat(peer.stream, *link);
+    if (peer.stream.owes_ack()) send_heartbeat(peer.stream, *link);
     handlers_.on_packet(std::move(packet), std::move(frame.body));
   }
 }
@@ -134,7 +134,7 @@ void Peers::on_greeting(const net::LinkPtr& link, const actor::Greeting& greetin
   peer.calls_us = greeting.to;
   link->send(
       actor::frame_of(actor::Greeting{greeting.to, greeting.from, greeting.silence_ms, peer.session,
-                                      greeting.session, peer.stream.take_receipt()}));
+                                      greeting.session, peer.stream.take_ack()}));
   lines_[link] = {host};
   use(link, host, greeting);
 }

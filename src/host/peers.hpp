@@ -10,7 +10,7 @@
 #include "actor/packets.hpp"
 #include "base/recent_map.hpp"
 #include "net/listener.hpp"
-#include "net/stream.hpp"
+#include "net/protocol/reliable_stream.hpp"
 
 namespace roost::host {
 
@@ -39,7 +39,7 @@ class Peers {
 
   void attach(const actor::Attach& order);
   void send(const net::Address& host, net::Frame frame);
-  // Whether all that was sent in a session has arrived. If not, it asks for the receipts.
+  // Whether all that was sent in a session has arrived. If not, it asks for the acks.
   bool confirm_delivery();
 
  private:
@@ -47,7 +47,7 @@ class Peers {
     std::uint64_t session = 0;
     std::uint64_t their_session = 0;  // 0 until the first greeting.
     net::Address calls_us;
-    net::Stream stream;
+    net::ReliableStream stream;
     // Sends use the last. There are two if both ends dialled at once, or one seemed dead.
     std::vector<net::LinkPtr> links;
     Duration silence{};

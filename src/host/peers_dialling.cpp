@@ -117,7 +117,7 @@ void Peers::dial_resolved(const net::Address& host, Peer& peer, const net::Addre
   const Duration silence = peer.their_session != 0 ? peer.silence : silence_;
   peer.dialling->send(actor::frame_of(
       actor::Greeting{peer.calls_us, host, static_cast<std::uint32_t>(poll_timeout(silence)),
-                      peer.session, peer.their_session, peer.stream.take_receipt()}));
+                      peer.session, peer.their_session, peer.stream.take_ack()}));
 }
 
 // A firewall may drop the packets to one address of a name, and TCP tries for minutes.

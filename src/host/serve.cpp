@@ -14,8 +14,8 @@
 
 #include "base/log.hpp"
 #include "host/agent.hpp"
-#include "host/messages.hpp"
-#include "host/process.hpp"
+#include "host/spawn/messages.hpp"
+#include "host/spawn/process.hpp"
 
 namespace roost::host {
 namespace {

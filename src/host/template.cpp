@@ -7,10 +7,10 @@
 #include <csignal>
 
 #include "base/log.hpp"
-#include "host/beacon.hpp"
-#include "host/channel.hpp"
-#include "host/messages.hpp"
-#include "host/process.hpp"
+#include "host/spawn/channel.hpp"
+#include "host/spawn/liveness_locks.hpp"
+#include "host/spawn/messages.hpp"
+#include "host/spawn/process.hpp"
 
 namespace roost::host {
 namespace {
@@ -39,10 +39,10 @@ bool fork_proc(const Channel& agent) {
   if (middle > 0) reap(middle);
   if (middle != 0) return false;
 
-  const pid_t go_between = ::getpid();
+  const pid_t middle_pid = ::getpid();
   const pid_t proc = ::fork();
   if (proc >= 0) ::setpgid(proc, proc);  // In both, since either may run first.
-  while (proc == 0 && ::getppid() == go_between) ::usleep(50);  // Its code may ask for its parent.
+  while (proc == 0 && ::getppid() == middle_pid) ::usleep(50);  // Its code may ask for its parent.
   if (proc == 0) return true;
   agent.send(proc > 0 ? Launched{proc, {}} : Launched{0, system_error("fork").what()});
   ::_exit(0);
@@ -68,7 +68,7 @@ bool fork_proc(const Channel& agent) {
 
 std::optional<actor::Runtime::Setup> serve_as_template(const ForkHooks& hooks) {
   const Channel agent{Fd(channel_descriptor)};
-  const Fd beacons(beacons_descriptor);
+  const Fd liveness_locks(liveness_descriptor);
   for (std::vector<Fd> descriptors; auto launch = agent.receive<Launch>(&descriptors);
        descriptors.clear()) {
     if (!launch->in_this_process) {
@@ -83,7 +83,7 @@ std::optional<actor::Runtime::Setup> serve_as_template(const ForkHooks& hooks) {
       }
       hooks.in_child();
     }
-    Beacons::hold_for_life(beacons, launch->beacon);
+    LivenessLocks::hold_for_life(liveness_locks, launch->lock_index);
     if (descriptors.size() == 3) {
       ::dup2(descriptors[1].get(), STDOUT_FILENO);
       ::dup2(descriptors[2].get(), STDERR_FILENO);

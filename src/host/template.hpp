@@ -15,9 +15,9 @@ struct ForkHooks {
 };
 
 // The life of a warm template: forks a proc at each order of the agent that started it. Returns in
-// each proc, with its beacon held; and in the template, with nothing, when the agent is done with
-// it. A template that has threads is not safe to fork, so its procs run its command anew.
-// Main thread.
+// each proc, with its liveness lock held; and in the template, with nothing, when the agent is done
+// with it. A template that has threads is not safe to fork, so its procs run its command anew. Main
+// thread.
 std::optional<actor::Runtime::Setup> serve_as_template(const ForkHooks& hooks);
 
 }  // namespace roost::host

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/hash.hpp"
-#include "base/random.hpp"
 #include "base/text.hpp"
 #include "net/codec.hpp"
 
@@ -26,8 +25,6 @@ bool equal_in_constant_time(std::string_view left, std::string_view right) {
 }
 
 }  // namespace
-
-Token Token::generate() { return {random_bytes(32)}; }
 
 Handshake::Handshake(Role role, Token token, std::vector<std::string> acceptor_addresses,
                      std::string nonce)

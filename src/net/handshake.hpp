@@ -5,14 +5,9 @@
 #include <string_view>
 #include <vector>
 
-namespace roost::net {
+#include "net/token.hpp"
 
-// The secret that all processes of one job share. It never crosses a link.
-struct Token {
-  std::string secret;
-  std::vector<std::string> also_admitted;  // By an acceptor, from a dialer that has one of these.
-  static Token generate();
-};
+namespace roost::net {
 
 enum class Role : std::uint8_t { dialer, acceptor };
 

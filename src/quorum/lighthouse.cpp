@@ -10,12 +10,13 @@ namespace roost::quorum {
 namespace {
 
 // False for the reports that a healthy round consists of.
-bool is_news(const Report& before, const Report& after, bool job_waits) {
+bool needs_decision(const Report& before, const Report& after, bool job_waits) {
   return before.epoch != after.epoch || before.unreachable != after.unreachable ||
          before.leaving != after.leaving || before.silent_rank != after.silent_rank ||
-         before.undelivered != after.undelivered ||
-         (job_waits && before.can_offer != after.can_offer) ||
-         (after.profile && (before.state != after.state || before.learning != after.learning));
+         before.failed_transfers != after.failed_transfers ||
+         (job_waits && before.can_snapshot != after.can_snapshot) ||
+         (after.join_request &&
+          (before.state != after.state || before.learner_status != after.learner_status));
 }
 
 }  // namespace
@@ -31,15 +32,15 @@ Duration LighthouseSettings::heartbeat() const {
   return std::clamp<Duration>(silence_timeout / 10, milliseconds(10), milliseconds(250));
 }
 
-Lighthouse::Lighthouse(LighthouseSettings settings, Record stored, Time now)
+Lighthouse::Lighthouse(LighthouseSettings settings, ViewRecord stored, Time now)
     : settings_(settings),
       term_(stored.term + 1),
-      roster_(settings.silence_timeout),
-      lessons_(term_, settings.hang_timeout),
+      peers_(settings.silence_timeout),
+      transfers_(term_, settings.hang_timeout),
       last_tick_(now),
       view_(std::make_shared<const View>(stored.view)),
       committed_(view_->base) {
-  for (const Seat& seat : view_->seats) roster_.enter(seat.member, now);
+  for (const Voter& voter : view_->voters) peers_.enter(voter.member, now);
   propose(std::move(stored.view));
 }
 
@@ -47,7 +48,7 @@ void Lighthouse::on_report(Report report, Time now) {
   if (phase_ == Phase::claiming || deposed()) return;
   on_term(report.term);
   if (deposed()) return;
-  Peer* peer = roster_.enter(report.member, now);
+  Peer* peer = peers_.enter(report.member, now);
   if (peer == nullptr || peer->dead) {
     direct(report.member, {}, Dismissal{Reason::died, {}});
     return;
@@ -62,36 +63,38 @@ void Lighthouse::on_report(Report report, Time now) {
   if (peer->report && report.sequence <= peer->report->sequence) return;
 
   const bool first = !peer->report;
-  const bool news = first || is_news(*peer->report, report, view_->paused || view_->founding);
+  const bool news =
+      first || needs_decision(*peer->report, report, view_->paused || view_->bootstrapping);
   const bool had_voted = peer->voted_for_round_after(committed_, view_->epoch);
   peer->report = std::move(report);
   if (!had_voted && peer->voted_for_round_after(committed_, view_->epoch)) ++votes_;
-  must_decide_ = must_decide_ || news || votes_ >= view_->seats.size();
-  for (const Undelivered& failure : peer->report->undelivered) lessons_.on_undelivered(failure);
-  if (first) bury_namesakes(*peer);
-  if (news && !peer->seated && dismissal_of_unseated(*peer)) direct(*peer);
+  must_decide_ = must_decide_ || news || votes_ >= view_->voters.size();
+  for (const TransferFailure& failure : peer->report->failed_transfers)
+    transfers_.on_undelivered(failure);
+  if (first) mark_predecessors_dead(*peer);
+  if (news && !peer->is_voter && dismissal_of_non_voter(*peer)) direct(*peer);
 }
 
 // Without a supervisor, this is the only word that a member will not come back.
-void Lighthouse::bury_namesakes(const Peer& newcomer) {
-  const auto& profile = newcomer.report.value().profile;
-  if (!profile || profile->name.empty()) return;
-  for (const Seat& seat : view_->seats) {
-    Peer* peer = roster_.find(seat.member);
-    if (seat.name == profile->name && peer != nullptr && !peer->connected) peer->dead = true;
+void Lighthouse::mark_predecessors_dead(const Peer& newcomer) {
+  const auto& join_request = newcomer.report.value().join_request;
+  if (!join_request || join_request->name.empty()) return;
+  for (const Voter& voter : view_->voters) {
+    Peer* peer = peers_.find(voter.member);
+    if (voter.name == join_request->name && peer != nullptr && !peer->connected) peer->dead = true;
   }
 }
 
 void Lighthouse::on_disconnect(const MemberId& member) {
-  if (Peer* peer = roster_.find(member)) peer->connected = false;
-  for (const Peer& peer : roster_.peers()) {
-    if (peer.report && peer.connected) bury_namesakes(peer);
+  if (Peer* peer = peers_.find(member)) peer->connected = false;
+  for (const Peer& peer : peers_.peers()) {
+    if (peer.report && peer.connected) mark_predecessors_dead(peer);
   }
   must_decide_ = true;
 }
 
 void Lighthouse::on_death(const MemberId& member, Time now) {
-  if (Peer* peer = roster_.enter(member, now)) peer->dead = true;
+  if (Peer* peer = peers_.enter(member, now)) peer->dead = true;
   must_decide_ = true;
 }
 
@@ -103,21 +106,21 @@ void Lighthouse::on_stored(bool swapped, Time now) {
   if (deposed()) return;
 
   view_ = std::make_shared<const View>(std::move(view));
-  roster_.mark_seated(*view_);
+  peers_.mark_voters(*view_);
   effects_.removals.insert(effects_.removals.end(), view_->removed.begin(), view_->removed.end());
   effects_.ending = view_->ending;
   must_decide_ = true;
   if (phase_ == Phase::claiming) {
-    phase_ = view_->seats.empty() ? Phase::leading : Phase::recovering;
-    roster_.forgive_silence(now);
+    phase_ = view_->voters.empty() ? Phase::leading : Phase::recovering;
+    peers_.reset_silence_timers(now);
     return;
   }
   phase_ = Phase::leading;
   trouble_since_.reset();
   holders_missing_since_.reset();
-  founding_since_.reset();
-  if (!view_->paused || view_->founding) stalled_since_.reset();
-  lessons_.review(learners(now), *view_, now);
+  bootstrap_since_.reset();
+  if (!view_->paused || view_->bootstrapping) stalled_since_.reset();
+  transfers_.review(learners(now), *view_, now);
   begin_round(view_->base, now);
 }
 
@@ -129,8 +132,8 @@ void Lighthouse::tick(Time now) {
   // If this process was held up, the members' messages are only waiting to be read.
   const Duration gap = now - std::exchange(last_tick_, now);
   if (gap > settings_.heartbeat() + settings_.silence_timeout / 2) {
-    roster_.forgive_silence(now);
-    lessons_.restart_hold_timeouts(now);
+    peers_.reset_silence_timers(now);
+    transfers_.restart_hold_timeouts(now);
     ready_since_.reset();
     holders_missing_since_.reset();
     stalled_since_.reset();
@@ -138,14 +141,14 @@ void Lighthouse::tick(Time now) {
   must_decide_ = true;
   direct_all();
   report_silent_learners(now);
-  if (!proposed_) roster_.forget_unheard_since(now - settings_.stall_timeout, *view_);
+  if (!proposed_) peers_.forget_unheard_since(now - settings_.stall_timeout, *view_);
 }
 
 // They hold nobody up, but their supervisor has no other way to learn that they are frozen.
 void Lighthouse::report_silent_learners(Time now) {
-  for (Peer& peer : roster_.peers()) {
-    if ((peer.report && !peer.report->profile) || peer.seated) continue;
-    auto absence = roster_.absence(peer.id, now);
+  for (Peer& peer : peers_.peers()) {
+    if ((peer.report && !peer.report->join_request) || peer.is_voter) continue;
+    auto absence = peers_.absence(peer.id, now);
     if (absence && absence->reason == Reason::silent &&
         !std::exchange(peer.silence_reported, true)) {
       effects_.removals.push_back(std::move(*absence));
@@ -159,7 +162,7 @@ Lighthouse::Effects Lighthouse::take_effects(Time now) {
     must_decide_ = false;
     decide(now);
   }
-  const Lessons::Outcome outcome = lessons_.take_outcome();
+  const TransferScheduler::Outcome outcome = transfers_.take_outcome();
   if (outcome.changed) direct_all();
   effects_.removals.insert(effects_.removals.end(), outcome.expelled.begin(),
                            outcome.expelled.end());
@@ -169,50 +172,51 @@ Lighthouse::Effects Lighthouse::take_effects(Time now) {
 
 Lighthouse::Peers Lighthouse::learners(Time now) {
   Peers waiting;
-  for (Peer& peer : roster_.peers()) {
-    if (peer.report && peer.report->profile && !peer.seated && !roster_.absence(peer.id, now) &&
-        !dismissal_of_unseated(peer)) {
+  for (Peer& peer : peers_.peers()) {
+    if (peer.report && peer.report->join_request && !peer.is_voter &&
+        !peers_.absence(peer.id, now) && !dismissal_of_non_voter(peer)) {
       waiting.push_back(&peer);
     }
   }
   return waiting;
 }
 
-// No commit will come to begin a lesson with, so those who stand still give it.
-void Lighthouse::teach_while_waiting(const Roll& roll, const Peers& learners) {
+// No commit will come to begin a state transfer with, so those who stand still give it.
+void Lighthouse::start_transfers_while_idle(const Liveness& liveness, const Peers& learners) {
   std::vector<MemberId> donors;
-  for (const Peer* peer : roll.present) {
+  for (const Peer* peer : liveness.present) {
     const auto& report = peer->report;
-    if (report && report->can_offer && report->epoch == view_->epoch &&
+    if (report && report->can_snapshot && report->epoch == view_->epoch &&
         report->state == committed_) {
       donors.push_back(peer->id);
     }
   }
-  lessons_.begin(learners, donors, view_->charter, committed_);
+  transfers_.begin(learners, donors, view_->config, committed_);
 }
 
 void Lighthouse::propose(View view) {
-  effects_.store = Record{term_, view};
+  effects_.store = ViewRecord{term_, view};
   proposed_ = std::move(view);
 }
 
-void Lighthouse::begin_round(const Mark& state, Time now) {
+void Lighthouse::begin_round(const CommitId& state, Time now) {
   if (state != committed_) {
     retries_ = 0;
     blame_.clear();
   }
-  // No member knows of this commit yet, so all hear of a lesson or a hold at the same point.
+  // No member knows of this commit yet, so all hear of a state transfer or a hold at the same
+  // point.
   if (const Peers waiting = learners(now); state.round > committed_.round && !waiting.empty()) {
     std::vector<MemberId> donors;
-    for (const Seat& seat : view_->seats) donors.push_back(seat.member);
+    for (const Voter& voter : view_->voters) donors.push_back(voter.member);
     const auto is_preparing = [&](const MemberId& donor) {
-      const Peer* peer = roster_.find(donor);
+      const Peer* peer = peers_.find(donor);
       return peer != nullptr && peer->report && peer->report->preparing;
     };
     if (std::ranges::none_of(donors, is_preparing)) {
-      lessons_.begin(waiting, donors, view_->charter, state);
+      transfers_.begin(waiting, donors, view_->config, state);
     }
-    lessons_.on_commit(waiting, state, view_->charter, now);
+    transfers_.on_commit(waiting, state, view_->config, now);
   }
   committed_ = state;
   votes_ = 0;
@@ -227,13 +231,13 @@ void Lighthouse::end(Reason reason) {
   propose(std::move(last));
 }
 
-void Lighthouse::direct(const MemberId& member, std::optional<Orders> orders,
+void Lighthouse::direct(const MemberId& member, std::optional<JobStatus> status,
                         std::optional<Dismissal> dismissal) {
   constexpr std::chrono::milliseconds unit(1);
   effects_.directives.emplace_back(
       member,
       Directive{term_, ++directives_sent_, static_cast<std::uint32_t>(settings_.heartbeat() / unit),
-                static_cast<std::uint64_t>(settings_.silence_timeout / unit), std::move(orders),
+                static_cast<std::uint64_t>(settings_.silence_timeout / unit), std::move(status),
                 std::move(dismissal)});
 }
 
@@ -242,37 +246,37 @@ void Lighthouse::direct(const Peer& peer) {
     direct(peer.id, {}, Dismissal{*view_->ending, {}});
   } else if (phase_ == Phase::recovering || !peer.report) {
     direct(peer.id, {}, {});
-  } else if (auto dismissal = peer.seated ? std::nullopt : dismissal_of_unseated(peer)) {
+  } else if (auto dismissal = peer.is_voter ? std::nullopt : dismissal_of_non_voter(peer)) {
     direct(peer.id, {}, std::move(dismissal));
   } else {
-    const bool needs_view = peer.seated && peer.report->epoch != view_->epoch;
-    direct(
-        peer.id,
-        Orders{view_->epoch, committed_, needs_view ? view_ : nullptr, lessons_.involving(peer.id),
-               view_->founding, lessons_.holding(), lessons_.is_any_waiting()},
-        {});
+    const bool needs_view = peer.is_voter && peer.report->epoch != view_->epoch;
+    direct(peer.id,
+           JobStatus{view_->epoch, committed_, needs_view ? view_ : nullptr,
+                     transfers_.involving(peer.id), view_->bootstrapping, transfers_.holding(),
+                     transfers_.is_any_waiting()},
+           {});
   }
 }
 
 void Lighthouse::direct_all() {
   if (phase_ == Phase::claiming || deposed()) return;
-  effects_.directives.reserve(effects_.directives.size() + roster_.peers().size());
-  for (const Peer& peer : roster_.peers()) {
+  effects_.directives.reserve(effects_.directives.size() + peers_.peers().size());
+  for (const Peer& peer : peers_.peers()) {
     if (!peer.dead && peer.connected) direct(peer);
   }
 }
 
-std::optional<Dismissal> Lighthouse::dismissal_of_unseated(const Peer& peer) const {
+std::optional<Dismissal> Lighthouse::dismissal_of_non_voter(const Peer& peer) const {
   const Report& report = peer.report.value();
   if (report.leaving != Leaving::no) return Dismissal{Reason::left, {}};
   if (peer.expelled) return peer.expelled;
-  if (!report.profile) {
+  if (!report.join_request) {
     const auto removal = std::ranges::find(view_->removed, report.member, &Removal::member);
     if (removal == view_->removed.end()) return Dismissal{Reason::evicted, {}};
     return Dismissal{removal->reason, removal->detail};
   }
   if (view_->epoch == 0) return std::nullopt;
-  const auto difference = first_difference(*report.profile, *view_);
+  const auto difference = first_difference(*report.join_request, *view_);
   return difference ? std::optional(Dismissal{Reason::mismatch, *difference}) : std::nullopt;
 }
 

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "quorum/lessons.hpp"
+#include "quorum/lighthouse/transfer_scheduler.hpp"
 
 namespace roost::quorum {
 
@@ -20,10 +20,10 @@ struct LighthouseSettings {
   Duration hang_timeout = std::chrono::minutes(5);
   // For the last holders of the state to be heard from again, before it counts as lost.
   Duration holder_timeout = std::chrono::minutes(5);
-  // More for when most seats fall silent together. It may be the lighthouse that is cut off, and
+  // More for when most voters fall silent together. It may be the lighthouse that is cut off, and
   // then a successor should come before the others have lost their state.
   Duration isolation_timeout{};
-  // For a job that has too few replicas, or none that could found it again.
+  // For a job that has too few replicas, or none that could bootstrap it again.
   Duration stall_timeout = std::chrono::minutes(10);
 
   Duration heartbeat() const;
@@ -35,7 +35,7 @@ class Lighthouse {
  public:
   struct Effects {
     // Compare-and-swap this against the last record read or written, then call on_stored().
-    std::optional<Record> store;
+    std::optional<ViewRecord> store;
     std::vector<std::pair<MemberId, Directive>> directives;
     std::vector<Removal> removals;  // May repeat those that a predecessor gave.
     std::vector<Pause> pauses;
@@ -43,7 +43,7 @@ class Lighthouse {
   };
 
   // Succeeds whoever wrote `stored`. Its first effect is to store its claim.
-  Lighthouse(LighthouseSettings settings, Record stored, Time now);
+  Lighthouse(LighthouseSettings settings, ViewRecord stored, Time now);
 
   void on_report(Report report, Time now);
   void on_disconnect(const MemberId& member);
@@ -59,15 +59,15 @@ class Lighthouse {
   std::uint64_t term() const { return term_; }
   // Another lighthouse has taken over, and this one does nothing more.
   bool deposed() const { return phase_ == Phase::deposed; }
-  // Most seats are silent, so it may be this lighthouse that is cut off.
-  bool hears_few() const { return isolated_since_.has_value(); }
+  // Most voters are silent, so it may be this lighthouse that is cut off.
+  bool may_be_isolated() const { return isolated_since_.has_value(); }
 
  private:
-  using Peers = Lessons::Peers;
+  using Peers = TransferScheduler::Peers;
   enum class Phase : std::uint8_t { claiming, recovering, leading, deposed };
 
-  // The seats of the current view, sorted by whether they can go on.
-  struct Roll {
+  // The voters of the current view, sorted by whether they can go on.
+  struct Liveness {
     Peers present;
     std::vector<Removal> absent;
 
@@ -76,56 +76,58 @@ class Lighthouse {
 
   // lighthouse_decisions.cpp
   void decide(Time now);
-  Roll call_roll(Time now);
-  bool may_be_isolated(const Roll& roll, Time now);
-  std::optional<Mark> recover(const Roll& roll);
-  std::optional<Mark> tally(Roll& roll);
-  void decide_founding(const Roll& roll, const Peers& learners, const Peers& ready, Time now);
-  void decide_without_holder(const Roll& roll, const Mark& base, Time now);
-  void watch_pause(const Roll& roll, const Mark& base, Time now);
-  bool is_finished(const Roll& roll, const Mark& base);
-  void found(Time now);
-  View next_view(const Roll& roll, const Peers& joiners, const Mark& base);
+  Liveness check_liveness(Time now);
+  bool waits_out_isolation(const Liveness& liveness, Time now);
+  std::optional<CommitId> recover(const Liveness& liveness);
+  std::optional<CommitId> tally(Liveness& liveness);
+  void decide_bootstrap(const Liveness& liveness, const Peers& learners, const Peers& ready,
+                        Time now);
+  void decide_without_holder(const Liveness& liveness, const CommitId& base, Time now);
+  void watch_pause(const Liveness& liveness, const CommitId& base, Time now);
+  bool is_finished(const Liveness& liveness, const CommitId& base);
+  void bootstrap(Time now);
+  View next_view(const Liveness& liveness, const Peers& joiners, const CommitId& base);
 
   // lighthouse_evictions.cpp
-  bool is_ready(const Peer& peer, const Mark& base) const;
-  bool retry_due(Roll& roll, const Mark& base, Time now);
-  void assign_blame(const Roll& roll);
-  void remove_most_blamed(Roll& roll);
-  bool remove_minority(Roll& roll);
+  bool is_ready(const Peer& peer, const CommitId& base) const;
+  bool retry_due(Liveness& liveness, const CommitId& base, Time now);
+  void assign_blame(const Liveness& liveness);
+  void remove_most_blamed(Liveness& liveness);
+  bool remove_minority(Liveness& liveness);
 
   // lighthouse.cpp
   Peers learners(Time now);
-  void teach_while_waiting(const Roll& roll, const Peers& learners);
+  void start_transfers_while_idle(const Liveness& liveness, const Peers& learners);
   void propose(View view);
-  void begin_round(const Mark& state, Time now);
+  void begin_round(const CommitId& state, Time now);
   void end(Reason reason);
-  void direct(const MemberId& member, std::optional<Orders> orders,
+  void direct(const MemberId& member, std::optional<JobStatus> status,
               std::optional<Dismissal> dismissal);
   void direct(const Peer& peer);
   void direct_all();
-  void bury_namesakes(const Peer& newcomer);
+  void mark_predecessors_dead(const Peer& newcomer);
   void report_silent_learners(Time now);
-  std::optional<Dismissal> dismissal_of_unseated(const Peer& peer) const;
+  std::optional<Dismissal> dismissal_of_non_voter(const Peer& peer) const;
 
   LighthouseSettings settings_;
   std::uint64_t term_;
   Phase phase_ = Phase::claiming;
-  Roster roster_;
-  Lessons lessons_;
+  PeerTable peers_;
+  TransferScheduler transfers_;
   Effects effects_;
   std::uint64_t directives_sent_ = 0;
   Time last_tick_;
 
   std::shared_ptr<const View> view_;
   std::optional<View> proposed_;  // Being stored. Nothing is decided meanwhile.
-  Mark committed_;
+  CommitId committed_;
 
   bool must_decide_ = true;
   std::size_t votes_ = 0;                    // A count that says when to call tally().
   std::uint32_t retries_ = 0;                // Since the last commit.
   std::map<MemberId, std::uint32_t> blame_;  // For those retries.
-  std::optional<Time> founding_since_;       // The first joiner came, and later the founder's view.
+  std::optional<Time>
+      bootstrap_since_;  // The first joiner came, and later the bootstrap source's view.
   std::optional<Time> ready_since_;
   std::optional<Time> trouble_since_;
   std::optional<Time> holders_missing_since_;

@@ -7,11 +7,11 @@
 
 namespace roost::quorum {
 
-Member::Member(MemberId id, Profile profile, Duration patience, Time now)
-    : last_report_(now), patience_(patience), last_tick_(now), heard_(now) {
+Member::Member(MemberId id, JoinRequest join_request, Duration timeout, Time now)
+    : last_report_(now), timeout_(timeout), last_tick_(now), heard_(now) {
   report_.member = id;
-  report_.learning.warm = !profile.charter.replays;
-  report_.profile = std::move(profile);
+  report_.learner_status.warm = !join_request.config.replays;
+  report_.join_request = std::move(join_request);
 }
 
 void Member::on_directive(const Directive& directive, Time now) {
@@ -26,48 +26,48 @@ void Member::on_directive(const Directive& directive, Time now) {
   heartbeat_ = std::chrono::milliseconds(directive.heartbeat_ms);
   silence_timeout_ = std::chrono::milliseconds(directive.silence_ms);
   dismissal_ = directive.dismissal;
-  if (directive.orders) follow(*directive.orders);
+  if (directive.status) apply_status(*directive.status);
 }
 
-void Member::follow(const Orders& orders) {
-  if (report_.holds_result && report_.state && orders.committed == report_.state->next(epoch())) {
-    commit(orders.committed);
+void Member::apply_status(const JobStatus& status) {
+  if (report_.holds_result && report_.state && status.committed == report_.state->next(epoch())) {
+    commit(status.committed);
   }
-  if (orders.view && orders.epoch > epoch()) adopt(orders.view);
-  founding_ = orders.founding;
-  hold_ = orders.hold;
-  learner_waits_ = orders.learner_waits;
-  take_lessons(orders.lessons);
+  if (status.view && status.epoch > epoch()) adopt(status.view);
+  bootstrapping_ = status.bootstrapping;
+  hold_ = status.hold;
+  learner_waits_ = status.learner_waits;
+  take_transfers(status.transfers);
 }
 
-void Member::commit(const Mark& state) {
-  to_apply_ = {state, {epoch(), state.round}, seat_ == 0};
+void Member::commit(const CommitId& state) {
+  to_apply_ = {state, {epoch(), state.round}, index_ == 0};
   report_.state = state;
   report_.holds_result = false;
-  report_.can_offer = false;
+  report_.can_snapshot = false;
   report_.ready = false;
   point_ = Point::between;
 }
 
 void Member::adopt(std::shared_ptr<const View> view) {
-  const auto seat = view->index_of(report_.member);
-  // A member can be removed and seated again before it has heard of either. Its work and state are
-  // then those of a member that no longer exists. One that was chosen to found the job may have
-  // gone on in its program meanwhile.
-  if (!seat || (view_ && view->seats[*seat].since != view_->seats[seat_].since) ||
-      (view->founding && point_ != Point::start)) {
+  const auto index = view->index_of(report_.member);
+  // A member can be removed and admitted again before it has heard of either. Its work and state
+  // are then those of a member that no longer exists. One that was chosen to bootstrap the job may
+  // have gone on in its program meanwhile.
+  if (!index || (view_ && view->voters[*index].since != view_->voters[index_].since) ||
+      (view->bootstrapping && point_ != Point::start)) {
     give_up({Reason::evicted, {}});
     return;
   }
   if (!view_) {
-    if (view->founding) report_.state.reset();
-    lesson_.reset();
+    if (view->bootstrapping) report_.state.reset();
+    transfer_.reset();
   }
-  ROOST_ASSERT(view->founding || report_.state == view->base);
+  ROOST_ASSERT(view->bootstrapping || report_.state == view->base);
   view_ = std::move(view);
-  seat_ = *seat;
+  index_ = *index;
   report_.epoch = view_->epoch;
-  report_.profile.reset();
+  report_.join_request.reset();
   report_.holds_result = false;
   report_.unreachable.clear();
   report_.link_error.clear();
@@ -75,42 +75,43 @@ void Member::adopt(std::shared_ptr<const View> view) {
   plan_round();
 }
 
-void Member::take_lessons(const std::vector<Lesson>& lessons) {
+void Member::take_transfers(const std::vector<StateTransfer>& transfers) {
   if (view_) {
-    taught_ = lessons;
+    donating_ = transfers;
     const auto is_over = [&](std::uint64_t id) {
-      return std::ranges::count(lessons, id, &Lesson::id) == 0;
+      return std::ranges::count(transfers, id, &StateTransfer::id) == 0;
     };
-    std::erase_if(offered_, is_over);
-    std::erase_if(report_.undelivered,
-                  [&](const Undelivered& each) { return is_over(each.lesson); });
+    std::erase_if(snapshot_sent_, is_over);
+    std::erase_if(report_.failed_transfers,
+                  [&](const TransferFailure& each) { return is_over(each.transfer); });
     return;
   }
-  if (lesson_ && (lessons.empty() || lessons.front().id != lesson_->id)) drop_lesson();
-  if (report_.learning.asking && !lessons.empty() && lessons.front().id > report_.learning.lesson) {
-    lesson_ = lessons.front();
+  if (transfer_ && (transfers.empty() || transfers.front().id != transfer_->id)) drop_transfer();
+  if (report_.learner_status.wants_transfer && !transfers.empty() &&
+      transfers.front().id > report_.learner_status.transfer) {
+    transfer_ = transfers.front();
     has_snapshot_ = false;
-    report_.learning.lesson = lesson_->id;
-    report_.learning.asking = false;
-    report_.learning.error.clear();
-    // A state of the earlier lesson must not get it a seat while it loads another.
+    report_.learner_status.transfer = transfer_->id;
+    report_.learner_status.wants_transfer = false;
+    report_.learner_status.error.clear();
+    // A state of the earlier state transfer must not get it a vote while it loads another.
     report_.state.reset();
     report_due_ = true;
   }
-  enrolled_ = !lessons.empty() && lessons.front().id == report_.learning.lesson;
+  transfer_is_open_ = !transfers.empty() && transfers.front().id == report_.learner_status.transfer;
 }
 
-void Member::drop_lesson() {
-  if (!std::exchange(lesson_, std::nullopt)) return;
-  report_.learning.crowded = false;
+void Member::drop_transfer() {
+  if (!std::exchange(transfer_, std::nullopt)) return;
+  report_.learner_status.backlogged = false;
   ask_if_free();
 }
 
-// A lesson that began while the trainer is busy would only fill the buffer.
+// A state transfer that began while the trainer is busy would only fill the buffer.
 void Member::ask_if_free() {
-  if (view_ || lesson_ || received_ || point_ == Point::between) return;
-  report_due_ = report_due_ || !report_.learning.asking;
-  report_.learning.asking = true;
+  if (view_ || transfer_ || received_ || point_ == Point::between) return;
+  report_due_ = report_due_ || !report_.learner_status.wants_transfer;
+  report_.learner_status.wants_transfer = true;
 }
 
 void Member::plan_round() {
@@ -118,7 +119,7 @@ void Member::plan_round() {
   if (point_ != Point::round || !view_) return;
   if (round_.dealt) {
     std::size_t assigned = 0;
-    for (const ShareRange range : view_->shares_of(seat_, report_.state.value().round + 1)) {
+    for (const ShareRange range : view_->shares_of(index_, report_.state.value().round + 1)) {
       assigned += range.size();
       for (std::uint32_t share = range.begin; share < range.end; ++share) {
         if (!computed_.contains(share)) to_compute_.insert(share);
@@ -132,8 +133,8 @@ void Member::plan_round() {
 
 void Member::tick(Time now) {
   // Time for which this process was stopped is not the lighthouse's silence.
-  if (now - std::exchange(last_tick_, now) > patience_ / 2) heard_ = now;
-  if (now - heard_ > patience_) give_up({Reason::no_lighthouse, {}});
+  if (now - std::exchange(last_tick_, now) > timeout_ / 2) heard_ = now;
+  if (now - heard_ > timeout_) give_up({Reason::no_lighthouse, {}});
   if (now - last_report_ >= heartbeat_) report_due_ = true;
 }
 
@@ -148,7 +149,7 @@ void Member::enter(bool keeps_state) {
   ROOST_ASSERT(point_ == Point::between && !to_apply_);
   point_ = Point::entry;
   keeps_state_ = keeps_state;
-  report_.can_offer = true;
+  report_.can_snapshot = true;
   report_due_ = report_due_ || (view_ && view_->paused);
   ask_if_free();
 }
@@ -159,7 +160,7 @@ void Member::begin(Round round) {
   round_ = round;
   report_.idle = round.idle;
   computed_.clear();
-  audited_ = false;
+  weights_hashed_ = false;
   plan_round();
   ask_if_free();
 }
@@ -168,88 +169,89 @@ Task Member::next_task() const {
   if (dismissal_) return *dismissal_;
   if (report_.leaving != Leaving::no) return task::Wait{};
   if (to_apply_) return *to_apply_;
-  const bool paused = view_ && view_->paused && report_.can_offer;
+  const bool paused = view_ && view_->paused && report_.can_snapshot;
   if (wants_to_leave_ && (point_ == Point::start || point_ == Point::entry || paused)) {
-    return task::Leave{paused && seat_ == 0};
+    return task::Leave{paused && index_ == 0};
   }
   if (!view_) return next_as_learner();
-  if (!report_.state) return task::Found{view_->lost};
+  if (!report_.state) return task::Bootstrap{view_->lost};
 
-  task::Offer offer;
-  for (const Lesson& lesson : taught_) {
-    if (report_.can_offer && !offered_.contains(lesson.id)) offer.lessons.push_back(lesson);
+  task::SendSnapshot send_snapshot;
+  for (const StateTransfer& transfer : donating_) {
+    if (report_.can_snapshot && !snapshot_sent_.contains(transfer.id))
+      send_snapshot.transfers.push_back(transfer);
   }
-  if (!offer.lessons.empty()) return offer;
+  if (!send_snapshot.transfers.empty()) return send_snapshot;
   if (point_ == Point::round) return next_in_round();
-  const bool may_go =
-      (point_ == Point::start && !view_->founding) || (point_ == Point::entry && !paused && !hold_);
+  const bool may_go = (point_ == Point::start && !view_->bootstrapping) ||
+                      (point_ == Point::entry && !paused && !hold_);
   return may_go ? Task(task::Proceed{}) : task::Wait{};
 }
 
 Task Member::next_as_learner() const {
   if (point_ == Point::between) return task::Wait{};
-  if (received_ && !has_snapshot_) return task::Restore{lesson_.value_or(Lesson{}).donors};
+  if (received_ && !has_snapshot_) return task::Restore{transfer_.value_or(StateTransfer{}).donors};
   if (received_) return point_ == Point::round ? Task(task::Replay{}) : task::Proceed{true};
-  if (point_ == Point::round && !(lesson_ && has_snapshot_)) {
-    // Donors also hang up on one that is seated, and may hear of that first.
-    if (!lesson_ && enrolled_) return task::Wait{};
-    return Dismissal{Reason::lost_track, report_.learning.error};
+  if (point_ == Point::round && !(transfer_ && has_snapshot_)) {
+    // Donors also hang up on one that is admitted, and may hear of that first.
+    if (!transfer_ && transfer_is_open_) return task::Wait{};
+    return Dismissal{Reason::lost_track, report_.learner_status.error};
   }
-  if (!lesson_) return task::Wait{};
+  if (!transfer_) return task::Wait{};
   if (point_ == Point::start && has_snapshot_) {
-    // Until the job has begun, it may yet be needed as the founder.
-    return founding_ || !report_.profile.value().charter.replays ? Task(task::Wait{})
-                                                                 : task::Proceed{true};
+    // Until the job has begun, it may yet be needed as the bootstrap source.
+    return bootstrapping_ || !report_.join_request.value().config.replays ? Task(task::Wait{})
+                                                                          : task::Proceed{true};
   }
-  return task::Follow{*lesson_};
+  return task::Receive{*transfer_};
 }
 
 Task Member::next_in_round() const {
   const std::uint64_t round = report_.state.value().round + 1;
   std::optional<task::Reduce> reduce;
   // A round that has left its entry behind goes on, as nobody could join before its end.
-  if (!(view_->paused && report_.can_offer) && !report_.holds_result &&
+  if (!(view_->paused && report_.can_snapshot) && !report_.holds_result &&
       report_.unreachable.empty()) {
-    reduce = {{epoch(), round}, static_cast<std::uint32_t>(seat_)};
+    reduce = {{epoch(), round}, static_cast<std::uint32_t>(index_)};
   }
   if (!to_compute_.empty()) {
-    return task::Compute{*to_compute_.begin(), view_->shares_of(seat_, round),
+    return task::Compute{*to_compute_.begin(), view_->shares_of(index_, round),
                          to_compute_.size() == 1 ? reduce : std::nullopt};
   }
   if (!reduce) return task::Wait{};
-  return view_->audits(round) && !audited_ ? Task(task::Audit{}) : *reduce;
+  return view_->needs_full_hash(round) && !weights_hashed_ ? Task(task::HashWeights{}) : *reduce;
 }
 
 Task Member::take_task() {
   Task task = next_task();
   if (const auto* dismissal = std::get_if<Dismissal>(&task)) give_up(*dismissal);
   if (std::holds_alternative<task::Proceed>(task)) {
-    report_.can_offer = point_ == Point::entry && keeps_state_;
-    report_.learning.can_found = false;
+    report_.can_snapshot = point_ == Point::entry && keeps_state_;
+    report_.learner_status.can_bootstrap = false;
     point_ = Point::between;
   }
   return task;
 }
 
-void Member::founded() {
+void Member::bootstrapped() {
   report_.state = view_->base;
-  report_.can_offer = true;
+  report_.can_snapshot = true;
   report_due_ = true;
 }
 
-void Member::received(std::uint64_t lesson, const Mark& state) {
-  if (lesson_ && lesson_->id == lesson) received_ = state;
+void Member::received(std::uint64_t transfer, const CommitId& state) {
+  if (transfer_ && transfer_->id == transfer) received_ = state;
 }
 
-void Member::lesson_failed(std::uint64_t lesson, std::string error) {
-  if (!lesson_ || lesson_->id != lesson) return;
-  report_.learning.error = std::move(error);
-  drop_lesson();
+void Member::transfer_failed(std::uint64_t transfer, std::string error) {
+  if (!transfer_ || transfer_->id != transfer) return;
+  report_.learner_status.error = std::move(error);
+  drop_transfer();
 }
 
 void Member::restored() {
   const auto state = std::exchange(received_, std::nullopt);
-  if (view_) return;  // It is to found the job instead.
+  if (view_) return;  // It is to bootstrap the job instead.
   report_.state = state;
   has_snapshot_ = true;
   report_due_ = true;
@@ -258,18 +260,18 @@ void Member::restored() {
 
 void Member::replayed() {
   report_.state = std::exchange(received_, std::nullopt).value();
-  report_.can_offer = false;
+  report_.can_snapshot = false;
   point_ = Point::between;
   report_due_ = true;
 }
 
-void Member::offered(const std::vector<Lesson>& lessons) {
-  for (const Lesson& lesson : lessons) offered_.insert(lesson.id);
+void Member::snapshot_sent(const std::vector<StateTransfer>& transfers) {
+  for (const StateTransfer& transfer : transfers) snapshot_sent_.insert(transfer.id);
 }
 
-void Member::undelivered(Undelivered failure) {
-  if (std::ranges::count(taught_, failure.lesson, &Lesson::id) == 0) return;
-  report_.undelivered.push_back(std::move(failure));
+void Member::transfer_undelivered(TransferFailure failure) {
+  if (std::ranges::count(donating_, failure.transfer, &StateTransfer::id) == 0) return;
+  report_.failed_transfers.push_back(std::move(failure));
   report_due_ = true;
 }
 
@@ -280,11 +282,11 @@ void Member::computed(std::uint32_t share, bool took_work) {
   report_.ready = to_compute_.empty();
 }
 
-void Member::reduced(const Attempt& attempt, std::uint64_t digest, bool contested) {
+void Member::reduced(const Attempt& attempt, std::uint64_t digest, bool digest_mismatch) {
   if (attempt.epoch != epoch()) return;
   report_.holds_result = true;
   report_.digest = digest;
-  report_.contested = contested;
+  report_.digest_mismatch = digest_mismatch;
   report_due_ = true;
 }
 
@@ -298,21 +300,22 @@ void Member::unreachable(std::uint64_t epoch, const MemberId& peer, std::string 
 void Member::applied() { to_apply_.reset(); }
 
 void Member::warmed() {
-  report_.learning.warm = true;
-  report_.learning.crowded = false;  // That says nothing of how fast it replays.
+  report_.learner_status.warm = true;
+  report_.learner_status.backlogged = false;  // That says nothing of how fast it replays.
   report_due_ = true;
 }
 
-void Member::set_crowded(bool crowded) {
-  report_due_ |= std::exchange(report_.learning.crowded, crowded) != crowded;
+void Member::set_backlogged(bool backlogged) {
+  report_due_ |= std::exchange(report_.learner_status.backlogged, backlogged) != backlogged;
 }
 
 void Member::set_preparing(bool preparing) {
   report_due_ |= std::exchange(report_.preparing, preparing) != preparing;
 }
 
-void Member::set_patient(bool patient) {
-  report_due_ |= std::exchange(report_.patient, patient) != patient;
+void Member::suspend_deadline(bool deadline_suspended) {
+  report_due_ |=
+      std::exchange(report_.deadline_suspended, deadline_suspended) != deadline_suspended;
 }
 
 void Member::set_blocked(bool blocked) {
@@ -333,11 +336,11 @@ void Member::give_up(Dismissal dismissal) {
   if (!dismissal_) dismissal_ = std::move(dismissal);
 }
 
-std::vector<std::uint64_t> Member::lessons() const {
+std::vector<std::uint64_t> Member::transfers() const {
   std::vector<std::uint64_t> ids;
-  ids.reserve(taught_.size());
-  for (const Lesson& lesson : taught_) ids.push_back(lesson.id);
-  if (lesson_) ids.push_back(lesson_->id);
+  ids.reserve(donating_.size());
+  for (const StateTransfer& transfer : donating_) ids.push_back(transfer.id);
+  if (transfer_) ids.push_back(transfer_->id);
   return ids;
 }
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/clock.hpp"
-#include "collective/attempt.hpp"
+#include "collective/protocol/attempt.hpp"
 #include "quorum/messages.hpp"
 
 namespace roost::quorum {
@@ -19,12 +19,13 @@ namespace task {
 
 struct Wait {};
 
-struct Found {        // founded()
+struct Bootstrap {    // bootstrapped()
   bool lost = false;  // Its own state will not do, but only a checkpoint.
 };
 
-struct Follow {  // received() or lesson_failed(), once the lesson's next part is here or cannot be.
-  Lesson lesson;
+struct Receive {  // received() or transfer_failed(), once the state transfer's next part is here or
+                  // cannot be.
+  StateTransfer transfer;
 };
 
 struct Restore {  // restored(), after loading the snapshot that was received.
@@ -33,8 +34,8 @@ struct Restore {  // restored(), after loading the snapshot that was received.
 
 struct Replay {};  // replayed(), with the update that was received.
 
-struct Offer {  // offered()
-  std::vector<Lesson> lessons;
+struct SendSnapshot {  // snapshot_sent()
+  std::vector<StateTransfer> transfers;
 };
 
 // Answers the start of the program, and each enter().
@@ -48,7 +49,7 @@ struct Leave {        // leave()
 
 struct Reduce {  // reduced() or unreachable()
   Attempt attempt;
-  std::uint32_t seat = 0;
+  std::uint32_t voter_index = 0;
 };
 
 struct Compute {  // computed()
@@ -57,22 +58,22 @@ struct Compute {  // computed()
   std::optional<Reduce> then;  // For the last share, so that the two can overlap.
 };
 
-struct Audit {};  // audited(), after hashing the weights in full.
+struct HashWeights {};  // weights_hashed(), after hashing the weights in full.
 
 struct Apply {  // applied()
-  Mark state;
+  CommitId state;
   Attempt attempt;
-  bool leader = false;
+  bool is_first_voter = false;
 };
 
 }  // namespace task
 
-using Task = std::variant<task::Wait, task::Found, task::Follow, task::Restore, task::Replay,
-                          task::Offer, task::Proceed, task::Leave, task::Compute, task::Audit,
-                          task::Reduce, task::Apply, Dismissal>;
+using Task = std::variant<task::Wait, task::Bootstrap, task::Receive, task::Restore, task::Replay,
+                          task::SendSnapshot, task::Proceed, task::Leave, task::Compute,
+                          task::HashWeights, task::Reduce, task::Apply, Dismissal>;
 
 struct Round {
-  bool dealt = true;  // Otherwise each seat brings what it has, and there is nothing to compute.
+  bool dealt = true;  // Otherwise each voter brings what it has, and there is nothing to compute.
   bool idle = false;  // It has taken no work so far.
 };
 
@@ -82,8 +83,8 @@ struct Round {
 // between enter() with the tasks up to a Proceed, and begin() with those up to an Apply or Replay.
 class Member {
  public:
-  // It gives up after `patience` without a word from any lighthouse.
-  Member(MemberId id, Profile profile, Duration patience, Time now);
+  // It gives up after `timeout` without a word from any lighthouse.
+  Member(MemberId id, JoinRequest join_request, Duration timeout, Time now);
 
   void on_directive(const Directive& directive, Time now);
   void tick(Time now);
@@ -98,27 +99,28 @@ class Member {
 
   // The same until it is reported done or the lighthouse speaks.
   Task next_task() const;
-  // As next_task(), but a Proceed counts as done at once, so that no lesson can slip in between.
+  // As next_task(), but a Proceed counts as done at once, so that no state transfer can slip in
+  // between.
   Task take_task();
 
-  // Work for an epoch or a lesson that has passed is ignored.
-  void founded();
-  void received(std::uint64_t lesson, const Mark& state);
-  void lesson_failed(std::uint64_t lesson, std::string error);
+  // Work for an epoch or a state transfer that has passed is ignored.
+  void bootstrapped();
+  void received(std::uint64_t transfer, const CommitId& state);
+  void transfer_failed(std::uint64_t transfer, std::string error);
   void restored();
   void replayed();
-  void offered(const std::vector<Lesson>& lessons);
-  void undelivered(Undelivered failure);
+  void snapshot_sent(const std::vector<StateTransfer>& transfers);
+  void transfer_undelivered(TransferFailure failure);
   void computed(std::uint32_t share, bool took_work);
-  void audited() { audited_ = true; }
-  void reduced(const Attempt& attempt, std::uint64_t digest, bool contested);
+  void weights_hashed() { weights_hashed_ = true; }
+  void reduced(const Attempt& attempt, std::uint64_t digest, bool digest_mismatch);
   void unreachable(std::uint64_t epoch, const MemberId& peer, std::string error);
   void applied();
 
   void warmed();
-  void set_crowded(bool crowded);
+  void set_backlogged(bool backlogged);
   void set_preparing(bool preparing);
-  void set_patient(bool patient);
+  void suspend_deadline(bool deadline_suspended);
   // In an all-reduce outside a round, which starts the hang deadline of the others.
   void set_blocked(bool blocked);
   void set_silent_rank(std::optional<std::uint32_t> rank);
@@ -129,22 +131,22 @@ class Member {
 
   std::uint64_t epoch() const { return report_.epoch; }
   const std::shared_ptr<const View>& view() const { return view_; }
-  const std::optional<Mark>& state() const { return report_.state; }
+  const std::optional<CommitId>& state() const { return report_.state; }
   const std::optional<Dismissal>& dismissal() const { return dismissal_; }
-  bool expects_lesson() const { return view_ && learner_waits_; }
+  bool expects_transfer() const { return view_ && learner_waits_; }
   // The ids of those that it gives or takes.
-  std::vector<std::uint64_t> lessons() const;
+  std::vector<std::uint64_t> transfers() const;
   Duration heartbeat() const { return heartbeat_; }
   Duration silence_timeout() const { return silence_timeout_; }
 
  private:
   enum class Point : std::uint8_t { start, between, entry, round };
 
-  void follow(const Orders& orders);
-  void commit(const Mark& state);
+  void apply_status(const JobStatus& status);
+  void commit(const CommitId& state);
   void adopt(std::shared_ptr<const View> view);
-  void take_lessons(const std::vector<Lesson>& lessons);
-  void drop_lesson();
+  void take_transfers(const std::vector<StateTransfer>& transfers);
+  void drop_transfer();
   void ask_if_free();
   void plan_round();
   Task next_as_learner() const;
@@ -154,13 +156,13 @@ class Member {
   bool report_due_ = true;
   Time last_report_;
 
-  Duration patience_;
+  Duration timeout_;
   Duration heartbeat_ = std::chrono::milliseconds(100);
-  Duration silence_timeout_ = patience_;
+  Duration silence_timeout_ = timeout_;
   Time last_tick_;
   Time heard_;
   std::uint64_t newest_directive_ = 0;  // Its sequence, within report_.term.
-  bool founding_ = false;
+  bool bootstrapping_ = false;
   bool hold_ = false;
   bool learner_waits_ = false;
   std::optional<Dismissal> dismissal_;
@@ -171,19 +173,20 @@ class Member {
   Round round_;
 
   // As a learner.
-  std::optional<Lesson> lesson_;
-  std::optional<Mark> received_;  // What it will be at, once it has used what it has received.
-  bool enrolled_ = false;      // The lighthouse has yet to end that lesson, even if it has failed.
-  bool has_snapshot_ = false;  // Of this lesson, and loaded.
+  std::optional<StateTransfer> transfer_;
+  std::optional<CommitId> received_;  // What it will be at, once it has used what it has received.
+  bool transfer_is_open_ =
+      false;  // The lighthouse has yet to end that state transfer, even if it has failed.
+  bool has_snapshot_ = false;  // Of this state transfer, and loaded.
 
-  // With a seat.
+  // With a voter.
   std::shared_ptr<const View> view_;
-  std::size_t seat_ = 0;
-  std::vector<Lesson> taught_;
-  std::set<std::uint64_t> offered_;
+  std::size_t index_ = 0;
+  std::vector<StateTransfer> donating_;
+  std::set<std::uint64_t> snapshot_sent_;
   std::set<std::uint32_t> computed_;  // Of the round after report_.state.
   std::set<std::uint32_t> to_compute_;
-  bool audited_ = false;
+  bool weights_hashed_ = false;
   // report_.state counts this commit already: a member that has it can always apply it.
   std::optional<task::Apply> to_apply_;
 };

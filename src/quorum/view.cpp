@@ -6,9 +6,11 @@
 
 namespace roost::quorum {
 
-Mark Mark::genesis(std::uint64_t epoch) { return {0, hash_of({epoch})}; }
+CommitId CommitId::genesis(std::uint64_t epoch) { return {0, hash_of({epoch})}; }
 
-Mark Mark::next(std::uint64_t epoch) const { return {round + 1, hash_of({history, round, epoch})}; }
+CommitId CommitId::next(std::uint64_t epoch) const {
+  return {round + 1, hash_of({history, round, epoch})};
+}
 
 std::string describe(Reason reason) {
   switch (reason) {
@@ -49,22 +51,22 @@ std::string describe(Reason reason) {
 }
 
 std::optional<std::size_t> View::index_of(const MemberId& member) const {
-  const auto seat = std::ranges::lower_bound(seats, member, {}, &Seat::member);
-  if (seat == seats.end() || seat->member != member) return std::nullopt;
-  return static_cast<std::size_t>(seat - seats.begin());
+  const auto voter = std::ranges::lower_bound(voters, member, {}, &Voter::member);
+  if (voter == voters.end() || voter->member != member) return std::nullopt;
+  return static_cast<std::size_t>(voter - voters.begin());
 }
 
 ShareList View::shares_of(std::size_t index, std::uint64_t round) const {
-  return round == base.round + 1 ? seats.at(index).first_shares : even_shares(index);
+  return round == base.round + 1 ? voters.at(index).first_shares : even_shares(index);
 }
 
 ShareList View::even_shares(std::size_t index) const {
-  const std::size_t parts = std::max<std::size_t>(seats.size(), charter.elastic ? full_size : 0);
-  return even_part(charter.shares, parts, index);
+  const std::size_t parts = std::max<std::size_t>(voters.size(), config.elastic ? full_size : 0);
+  return even_part(config.shares, parts, index);
 }
 
-bool View::audits(std::uint64_t round) const {
-  return round == base.round + 1 && std::ranges::count(seats, base.round, &Seat::joined) > 0;
+bool View::needs_full_hash(std::uint64_t round) const {
+  return round == base.round + 1 && std::ranges::count(voters, base.round, &Voter::joined) > 0;
 }
 
 }  // namespace roost::quorum

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "collective/endpoint.hpp"
-#include "quorum/plan.hpp"
+#include "collective/protocol/endpoint.hpp"
+#include "quorum/share_plan.hpp"
 
 namespace roost::quorum {
 
@@ -21,14 +21,14 @@ struct MemberId {
 
 // Names a state of training by the commits that led to it. A *round* is what one commit decides: a
 // step, a sync, or the result of a function that one replica ran.
-struct Mark {
+struct CommitId {
   std::uint64_t round = 0;
   std::uint64_t history = 0;
 
-  static Mark genesis(std::uint64_t epoch);
+  static CommitId genesis(std::uint64_t epoch);
   // The state after the next round, as it was attempted in `epoch`.
-  Mark next(std::uint64_t epoch) const;
-  bool operator==(const Mark&) const = default;
+  CommitId next(std::uint64_t epoch) const;
+  bool operator==(const CommitId&) const = default;
 };
 
 // Something that decides the bits, and must be the same on all members.
@@ -39,7 +39,7 @@ struct Setting {
 };
 
 // What all members of a job have in common.
-struct Charter {
+struct JobConfig {
   std::uint32_t shares = 0;
   bool elastic = false;  // A member's shares are lost with it, rather than dealt to the others.
   bool replays = true;   // A joiner can catch up. Otherwise the others wait for it.
@@ -76,8 +76,8 @@ struct Removal {
   std::string detail;
 };
 
-// Every seat holds the view's base or a later state: a joiner gets one only once it has caught up.
-struct Seat {
+// Every voter holds the view's base or a later state: a joiner gets one only once it has caught up.
+struct Voter {
   MemberId member;
   std::string name;
   std::vector<collective::Endpoint> ranks;
@@ -87,17 +87,17 @@ struct Seat {
 };
 
 // A membership. It is stored before any member sees it. Commits are not stored: each needs the vote
-// of every seat, so any one member can tell a successor how far the view got.
+// of every voter, so any one member can tell a successor how far the view got.
 struct View {
-  std::uint64_t epoch = 0;  // 0 before the job has begun.
-  Mark base;                // The newest state when the view began.
-  std::vector<Seat> seats;  // In the order of their replicas.
-  Charter charter;
-  std::uint32_t full_size = 0;  // An elastic seat has the shares that it would among this many.
+  std::uint64_t epoch = 0;    // 0 before the job has begun.
+  CommitId base;              // The newest state when the view began.
+  std::vector<Voter> voters;  // In the order of their replicas.
+  JobConfig config;
+  std::uint32_t full_size = 0;  // An elastic voter has the shares that it would among this many.
 
-  bool founding = false;  // The only seat's own state is the base, and it teaches the others.
-  bool lost = false;      // Committed state was lost, so a founder needs a checkpoint.
-  bool paused = false;    // There are too few seats to train.
+  bool bootstrapping = false;  // The only voter's own state is the base, and it teaches the others.
+  bool lost = false;      // Committed state was lost, so a bootstrap source needs a checkpoint.
+  bool paused = false;    // There are too few voters to train.
   bool finished = false;  // A member came to the program's end, holding the base.
   std::vector<Removal> removed;  // Since the view before.
   // Stored like any decision, so that a lighthouse that was replaced cannot end the job.
@@ -106,12 +106,12 @@ struct View {
   std::optional<std::size_t> index_of(const MemberId& member) const;
   ShareList shares_of(std::size_t index, std::uint64_t round) const;
   ShareList even_shares(std::size_t index) const;
-  // Whether a seat is new in that round, so that the weights must be compared in full.
-  bool audits(std::uint64_t round) const;
+  // Whether a voter is new in that round, so that the weights must be compared in full.
+  bool needs_full_hash(std::uint64_t round) const;
 };
 
 // What the view store holds.
-struct Record {
+struct ViewRecord {
   std::uint64_t term = 0;  // Rises with each lighthouse.
   View view;
 };

@@ -17,20 +17,22 @@ namespace roost::replica {
 
 using quorum::Member;
 namespace task = quorum::task;
-using Answers = std::vector<Answer>;
+using TaskResults = std::vector<TaskResult>;
 
 namespace {
 
-// For a stuck trainer to notice its dismissal, where no supervisor kills it first.
+// How long a stuck trainer has to notice its dismissal before the process exits. This matters where
+// no supervisor kills it first.
 constexpr Duration time_to_notice = std::chrono::seconds(10);
-// A joiner has no part in the all-reduces between a commit and the next entry.
+// A joiner misses the all-reduces between a commit and the next entry point. So the numbering
+// starts again there, at a value above all of those.
 constexpr std::uint64_t first_operation_after_entry = std::uint64_t{1} << 32U;
 
 constexpr std::size_t worth_preparing = std::size_t{8} << 20;
 
 struct UpdateHead {
   std::uint64_t kind = 0;
-  std::vector<SeatNotes> notes;
+  std::vector<VoterNotes> notes;
 };
 
 std::uint32_t checked_shares(std::uint32_t shares) {
@@ -50,33 +52,34 @@ quorum::MemberClient::Locate locator(const ParticipantSettings& settings) {
 
 }  // namespace
 
-Participant::Participant(std::shared_ptr<Crew> crew, const ParticipantSettings& settings,
+Participant::Participant(std::shared_ptr<RankGroup> group, const ParticipantSettings& settings,
                          const net::Token& token)
     : id_(settings.id),
       hang_signal_(settings.hang_signal),
       trainer_thread_(::gettid()),
-      delegate_(std::move(crew), std::bind_front(&Participant::on_standing, this)),
+      leader_(std::move(group), std::bind_front(&Participant::on_status, this)),
       reducer_(data_loop_, settings.listen, token,
-               {settings.shares_memory, checked_shares(settings.charter.shares), settings.floats,
+               {settings.shares_memory, checked_shares(settings.config.shares), settings.floats,
                 settings.gpu, settings.link_timeout, settings.nccl},
-               delegate_),
+               leader_),
       donor_(
-          data_loop_, settings.listen, token, settings.id, delegate_.crew().rank(),
-          [this](const quorum::Undelivered& failure) { delegate_.raise(failure); },
+          data_loop_, settings.listen, token, settings.id, leader_.group().rank(),
+          [this](const quorum::TransferFailure& failure) { leader_.report_event(failure); },
           settings.link_timeout, rdma::Paths::usual({}, settings.gpu)),
-      intake_(
-          data_loop_, settings.listen, token, [this] { delegate_.raise(Delegate::Crowded{}); },
+      receiver_(
+          data_loop_, settings.listen, token,
+          [this] { leader_.report_event(RankLeader::Backlogged{}); },
           rdma::Paths::usual({}, settings.gpu)) {
   try {
     reducer_.start();
     donor_.start();
-    intake_.start();
-    delegate_.start({settings.id, locator(settings), settings.patience}, token,
-                    {settings.name,
-                     {reducer_.endpoint()},
-                     {intake_.address()},
-                     settings.charter,
-                     settings.progress});
+    receiver_.start();
+    leader_.start({settings.id, locator(settings), settings.timeout}, token,
+                  {settings.name,
+                   {reducer_.endpoint()},
+                   {receiver_.address()},
+                   settings.config,
+                   settings.progress});
   } catch (...) {
     stop();
     throw;
@@ -86,118 +89,118 @@ Participant::Participant(std::shared_ptr<Crew> crew, const ParticipantSettings& 
 Participant::~Participant() { stop(); }
 
 void Participant::stop() {
-  delegate_.stop();
+  leader_.stop();
   data_loop_.stop();
 }
 
 void Participant::enter(bool keeps_state) {
-  delegate_.update([&](Member& member) { member.enter(keeps_state); });
+  leader_.update([&](Member& member) { member.enter(keeps_state); });
 }
 
-void Participant::begin(const RoundTerms& terms) {
-  reducer_.begin(terms, id_.replica);
-  terms_ = terms;
-  audit_ = 0;
-  delegate_.update([&](Member& member) { member.begin({terms.dealt, terms.idle}); });
+void Participant::begin(const RoundSpec& spec) {
+  reducer_.begin(spec, id_.replica);
+  spec_ = spec;
+  full_hash_ = 0;
+  leader_.update([&](Member& member) { member.begin({spec.dealt, spec.idle}); });
 }
 
-Turn Participant::next_turn(Duration timeout) {
-  const quorum::Task next = delegate_.next_task(timeout);
-  reducer_.catch_up();
-  return std::visit(Overloaded{[](const task::Wait&) -> Turn { return turn::Idle{}; },
-                               [&](const task::Follow& wanted) -> Turn {
-                                 take(wanted.lesson, timeout);
-                                 return turn::Idle{};
+Action Participant::next_action(Duration timeout) {
+  const quorum::Task next = leader_.next_task(timeout);
+  reducer_.sync_with_view();
+  return std::visit(Overloaded{[](const task::Wait&) -> Action { return action::Idle{}; },
+                               [&](const task::Receive& wanted) -> Action {
+                                 receive(wanted.transfer, timeout);
+                                 return action::Idle{};
                                },
                                [&](const task::Restore& wanted) { return restore(wanted); },
                                [&](const task::Replay&) { return replay(); },
-                               [&](const task::Offer& wanted) -> Turn {
-                                 to_offer_ = wanted.lessons;
-                                 return turn::Offer{};
+                               [&](const task::SendSnapshot& wanted) -> Action {
+                                 to_donate_ = wanted.transfers;
+                                 return action::SendSnapshot{};
                                },
-                               [&](const task::Proceed& wanted) -> Turn {
+                               [&](const task::Proceed& wanted) -> Action {
                                  operations_ = first_operation_after_entry;
                                  return wanted;
                                },
-                               [&](const task::Compute& wanted) -> Turn {
+                               [&](const task::Compute& wanted) -> Action {
                                  computing_ = wanted;
                                  return wanted;
                                },
-                               [&](const task::Reduce& wanted) -> Turn {
+                               [&](const task::Reduce& wanted) -> Action {
                                  reduce(wanted);
-                                 return turn::Idle{};
+                                 return action::Idle{};
                                },
                                [&](const task::Apply& wanted) { return apply(wanted); },
-                               [&](const quorum::Dismissal& dismissal) -> Turn {
-                                 knows_of_dismissal_ = true;
+                               [&](const quorum::Dismissal& dismissal) -> Action {
+                                 trainer_saw_dismissal_ = true;
                                  return dismissal;
                                },
-                               [](const auto& other) -> Turn { return other; }},
+                               [](const auto& other) -> Action { return other; }},
                     next);
 }
 
-void Participant::founded() {
+void Participant::bootstrapped() {
   state_ = view()->base;
-  delegate_.finish({}, [](Member& member, const Answers&) { member.founded(); });
+  leader_.finish({}, [](Member& member, const TaskResults&) { member.bootstrapped(); });
 }
 
-void Participant::take(const quorum::Lesson& lesson, Duration timeout) {
-  if (std::exchange(received_in_, lesson.id) != lesson.id) received_.reset();
-  Answer answer;
+void Participant::receive(const quorum::StateTransfer& transfer, Duration timeout) {
+  if (std::exchange(received_in_, transfer.id) != transfer.id) received_.reset();
+  TaskResult result;
   try {
-    if (!received_) received_ = intake_.next(lesson.id, timeout);
+    if (!received_) received_ = receiver_.next(transfer.id, timeout);
   } catch (const heal::FellBehind&) {
-    answer.failure = "";
+    result.failure = "";
   } catch (const std::exception& error) {
-    answer.failure = error.what();
+    result.failure = error.what();
   }
-  answer.done = received_.has_value();
-  if (received_) answer.state = received_->state;
-  delegate_.finish(answer, [&](Member& member, const Answers& answers) {
-    for (const Answer& each : answers) {
-      if (each.failure) member.lesson_failed(lesson.id, *each.failure);
+  result.done = received_.has_value();
+  if (received_) result.state = received_->state;
+  leader_.finish(result, [&](Member& member, const TaskResults& results) {
+    for (const TaskResult& each : results) {
+      if (each.failure) member.transfer_failed(transfer.id, *each.failure);
     }
-    if (std::ranges::all_of(answers, &Answer::done)) member.received(lesson.id, answer.state);
+    if (std::ranges::all_of(results, &TaskResult::done)) member.received(transfer.id, result.state);
   });
 }
 
-Turn Participant::restore(const task::Restore& task) {
-  heal::Shipment snapshot = std::exchange(received_, std::nullopt).value();
+Action Participant::restore(const task::Restore& task) {
+  heal::Payload snapshot = std::exchange(received_, std::nullopt).value();
   state_ = snapshot.state;
-  turn::Restore turn{{}, std::move(snapshot.head), std::move(snapshot.parts)};
-  for (const quorum::MemberId& donor : task.donors) turn.donors.push_back(donor.replica);
-  return turn;
+  action::Restore action{{}, std::move(snapshot.head), std::move(snapshot.parts)};
+  for (const quorum::MemberId& donor : task.donors) action.donors.push_back(donor.replica);
+  return action;
 }
 
 void Participant::restored() {
-  delegate_.finish({}, [](Member& member, const Answers&) { member.restored(); });
+  leader_.finish({}, [](Member& member, const TaskResults&) { member.restored(); });
 }
 
-Turn Participant::replay() {
-  const heal::Shipment update = std::exchange(received_, std::nullopt).value();
+Action Participant::replay() {
+  const heal::Payload update = std::exchange(received_, std::nullopt).value();
   ROOST_ASSERT(update.state.round == state_.round + 1);
   state_ = update.state;
   auto [kind, notes] = net::decode<UpdateHead>(update.head.chars());
-  delegate_.update([](Member& member) { member.replayed(); });
-  return turn::Commit{kind, std::move(notes), false, reducer_.place_replayed(update.parts.at(0))};
+  leader_.update([](Member& member) { member.replayed(); });
+  return action::Commit{kind, std::move(notes), false, reducer_.place_replayed(update.parts.at(0))};
 }
 
-void Participant::offer(Bytes head, std::vector<Bytes> parts) {
-  donor_.offer(to_offer_, {state_, std::move(head), std::move(parts)});
-  delegate_.update([&](Member& member) { member.offered(to_offer_); });
+void Participant::send_snapshot(Bytes head, std::vector<Bytes> parts) {
+  donor_.send_snapshot(to_donate_, {state_, std::move(head), std::move(parts)});
+  leader_.update([&](Member& member) { member.snapshot_sent(to_donate_); });
 }
 
-void Participant::audited(std::uint64_t digest) {
-  audit_ = digest;
-  delegate_.update([](Member& member) { member.audited(); });
+void Participant::weights_hashed(std::uint64_t digest) {
+  full_hash_ = digest;
+  leader_.update([](Member& member) { member.weights_hashed(); });
 }
 
 void Participant::warmed() {
-  delegate_.finish({}, [](Member& member, const Answers&) { member.warmed(); });
+  leader_.finish({}, [](Member& member, const TaskResults&) { member.warmed(); });
 }
 
-void Participant::set_patient(bool patient) {
-  delegate_.update([&](Member& member) { member.set_patient(patient); });
+void Participant::suspend_deadline(bool deadline_suspended) {
+  leader_.update([&](Member& member) { member.suspend_deadline(deadline_suspended); });
 }
 
 Bytes Participant::open_vector() {
@@ -208,53 +211,57 @@ Bytes Participant::open_vector() {
 
 void Participant::computed(std::optional<std::string> note) {
   const std::uint32_t share = std::exchange(computing_, std::nullopt).value().share;
-  reducer_.finish_share();  // So that a GPU that hangs makes this replica late, and not all.
+  // Wait for the GPU here, so that one that hangs makes only this replica late.
+  reducer_.finish_share();
   const bool took_work = note.has_value();
   if (note) reducer_.add_note(share, std::move(*note));
-  delegate_.finish({}, [&](Member& member, const Answers&) { member.computed(share, took_work); });
+  leader_.finish({},
+                 [&](Member& member, const TaskResults&) { member.computed(share, took_work); });
 }
 
 void Participant::overlap() {
-  if (const auto task = delegate_.peek_reduce()) reducer_.launch(*task, digest_for(*task));
+  if (const auto task = leader_.peek_reduce()) reducer_.launch(*task, digest_for(*task));
 }
 
 std::uint64_t Participant::digest_for(const task::Reduce& task) {
-  // A view that has gone on without its newcomer asks for no audit, and may have had one.
+  // The full hash counts only if the current view asks for it. An earlier view may have asked for
+  // it because of a newcomer that has since been removed.
   const auto current = view();
-  const bool audits = current && current->audits(task.attempt.round);
-  return hash_of({terms_.digest, audits ? audit_ : 0});
+  const bool needs_full_hash = current && current->needs_full_hash(task.attempt.round);
+  return hash_of({spec_.digest, needs_full_hash ? full_hash_ : 0});
 }
 
 void Participant::reduce(const task::Reduce& task) {
-  Answer answer{.digest = digest_for(task)};
-  answer.done = reducer_.reduce(task, answer.digest);
-  answer.contested = std::ranges::any_of(
-      reducer_.notes(), [&](const SeatNotes& seat) { return seat.digest != answer.digest; });
-  delegate_.finish(answer, [&](Member& member, const Answers& answers) {
+  TaskResult result{.digest = digest_for(task)};
+  result.done = reducer_.reduce(task, result.digest);
+  result.digest_mismatch = std::ranges::any_of(
+      reducer_.notes(), [&](const VoterNotes& voter) { return voter.digest != result.digest; });
+  leader_.finish(result, [&](Member& member, const TaskResults& results) {
     std::uint64_t digest = 0;
-    for (const Answer& each : answers) digest = hash_of({digest, each.digest});
-    if (!std::ranges::all_of(answers, &Answer::done)) return;
-    member.reduced(task.attempt, digest, std::ranges::any_of(answers, &Answer::contested));
+    for (const TaskResult& each : results) digest = hash_of({digest, each.digest});
+    if (!std::ranges::all_of(results, &TaskResult::done)) return;
+    member.reduced(task.attempt, digest,
+                   std::ranges::any_of(results, &TaskResult::digest_mismatch));
   });
 }
 
-Turn Participant::apply(const task::Apply& task) {
+Action Participant::apply(const task::Apply& task) {
   state_ = task.state;
   operations_ = 0;
-  donor_.settle();
-  if (donor_.is_teaching()) {
-    const std::string head = net::encode(UpdateHead{terms_.kind, reducer_.notes()});
+  donor_.wait_for_snapshot();
+  if (donor_.is_donating()) {
+    const std::string head = net::encode(UpdateHead{spec_.kind, reducer_.notes()});
     donor_.publish({state_, Bytes::copy_of(head), {reducer_.result()}});
   }
-  delegate_.update([](Member& member) { member.applied(); });
-  return turn::Commit{terms_.kind, reducer_.notes(), task.leader, reducer_.result()};
+  leader_.update([](Member& member) { member.applied(); });
+  return action::Commit{spec_.kind, reducer_.notes(), task.is_first_voter, reducer_.result()};
 }
 
 std::vector<Bytes> Participant::all_reduce(std::uint64_t epoch, const Bytes& vector,
                                            device::StreamId writer, bool quantized,
                                            const std::optional<std::string>& note) {
   const auto set_blocked = [this](bool blocked) {
-    delegate_.update([&](Member& member) { member.set_blocked(blocked); });
+    leader_.update([&](Member& member) { member.set_blocked(blocked); });
   };
   set_blocked(true);
   try {
@@ -269,37 +276,37 @@ std::vector<Bytes> Participant::all_reduce(std::uint64_t epoch, const Bytes& vec
 }
 
 void Participant::leave(bool finished, Duration timeout) {
-  knows_of_dismissal_ = true;
-  donor_.settle();
-  delegate_.finish({}, [&](Member& member, const Answers&) {
+  trainer_saw_dismissal_ = true;
+  donor_.wait_for_snapshot();
+  leader_.finish({}, [&](Member& member, const TaskResults&) {
     member.leave(finished ? quorum::Leaving::finished : quorum::Leaving::early);
   });
-  delegate_.next_task(timeout);
+  leader_.next_task(timeout);
 }
 
-void Participant::prepare_to_donate(const quorum::Standing& standing) {
-  if (!standing.expects_lesson && !standing.lessons.empty()) return;
+void Participant::prepare_to_donate(const quorum::MemberStatus& status) {
+  if (!status.expects_transfer && !status.transfers.empty()) return;
   std::size_t size = 0;
-  if (standing.expects_lesson && standing.view->charter.replays && !standing.view->paused) {
-    size = snapshot_size_ / (standing.view->charter.striped ? standing.view->seats.size() : 1);
+  if (status.expects_transfer && status.view->config.replays && !status.view->paused) {
+    size = snapshot_size_ / (status.view->config.striped ? status.view->voters.size() : 1);
   }
   donor_.prepare(size < worth_preparing ? 0 : size + (size / 64), [this](bool busy) {
-    delegate_.update([&](Member& member) { member.set_preparing(busy); });
+    leader_.update([&](Member& member) { member.set_preparing(busy); });
   });
 }
 
-// On the member's thread or the crew's, or on the trainer's.
-void Participant::on_standing(const quorum::Standing& standing) {
-  const auto lessons = standing.dismissal ? std::vector<std::uint64_t>() : standing.lessons;
-  donor_.keep_only(lessons);
-  intake_.keep_only(lessons);
-  prepare_to_donate(standing);
-  if (!standing.dismissal || hang_signal_ == 0) return;
-  const quorum::Reason reason = standing.dismissal->reason;
+// This runs on the member's thread, the rank group's thread or the trainer's thread.
+void Participant::on_status(const quorum::MemberStatus& status) {
+  const auto transfers = status.dismissal ? std::vector<std::uint64_t>() : status.transfers;
+  donor_.keep_only(transfers);
+  receiver_.keep_only(transfers);
+  prepare_to_donate(status);
+  if (!status.dismissal || hang_signal_ == 0) return;
+  const quorum::Reason reason = status.dismissal->reason;
   if (reason == quorum::Reason::hung) ::tgkill(::getpid(), trainer_thread_, hang_signal_);
   if (reason != quorum::Reason::hung && reason != quorum::Reason::died) return;
   data_loop_.after(time_to_notice, [this, reason] {
-    if (knows_of_dismissal_) return;
+    if (trainer_saw_dismissal_) return;
     warn(text("ending this process, which is stuck and out of the job: {}", describe(reason)));
     ::_exit(1);
   });

@@ -7,146 +7,155 @@
 #include <vector>
 
 #include "heal/donor.hpp"
-#include "heal/intake.hpp"
+#include "heal/receiver.hpp"
 #include "replica/reducer.hpp"
 
 namespace roost::replica {
 
-// What the trainer has to do next. See quorum::task for those that it shares with the member.
-namespace turn {
+// What the trainer has to do next. The other alternatives of Action are described in quorum::task.
+namespace action {
 
-struct Idle {};  // Nothing yet; ask again.
+struct Idle {};  // There is nothing to do yet, so ask again.
 
-struct Restore {  // Load this state, then call restored().
+// Load this snapshot, and then call restored().
+struct Restore {
   std::vector<std::uint32_t> donors;
   Bytes head;
   std::vector<Bytes> parts;
 };
 
-struct Offer {};  // Call offer().
+struct SendSnapshot {};  // Pass the current state to send_snapshot().
 
+// The round is committed, so apply its sum to the weights.
 struct Commit {
   std::uint64_t kind = 0;
-  std::vector<SeatNotes> notes;  // In the order of the seats.
-  bool leader = false;
-  Bytes sum;  // The trainer's, until it begins the next round.
+  std::vector<VoterNotes> notes;  // They are in the order of the voters.
+  bool is_first_voter = false;
+  Bytes sum;  // The trainer may use this memory until it begins the next round.
 };
 
-}  // namespace turn
+}  // namespace action
 
-using Turn = std::variant<turn::Idle, quorum::task::Found, turn::Restore, turn::Offer,
-                          quorum::task::Proceed, quorum::task::Leave, quorum::task::Compute,
-                          quorum::task::Audit, turn::Commit, quorum::Dismissal>;
+using Action =
+    std::variant<action::Idle, quorum::task::Bootstrap, action::Restore, action::SendSnapshot,
+                 quorum::task::Proceed, quorum::task::Leave, quorum::task::Compute,
+                 quorum::task::HashWeights, action::Commit, quorum::Dismissal>;
 
 struct ParticipantSettings {
   quorum::MemberId id;
-  // The lighthouse is at this address or, if there is none, at the one in that file.
+  // The lighthouse's address. If it is empty, the address is read from `lighthouse_file`.
   net::Address lighthouse;
   std::string lighthouse_file;
   net::Address listen = net::any_loopback_port();
   bool shares_memory = true;
 
   std::string name;
-  quorum::Charter charter;
+  quorum::JobConfig config;
   std::uint64_t progress = 0;
-  std::size_t floats = 0;  // Of the largest round that is expected.
-  std::optional<int> gpu;  // Where the vectors lie.
-  collective::NcclSettings nccl = collective::NcclSettings::usual();
+  std::size_t floats = 0;  // The size of the largest vector that is expected.
+  std::optional<int> gpu;  // The GPU that holds the vectors, if any.
+  collective::NcclSettings nccl = collective::NcclSettings::from_environment();
 
-  Duration patience = std::chrono::minutes(10);
+  // It gives up if the lighthouse, or another rank, is silent for this long.
+  Duration timeout = std::chrono::minutes(10);
   Duration link_timeout{};  // See net::LinkHandlers::delivery_timeout.
-  int hang_signal = 0;      // Sent to the trainer's thread if it is evicted as hung.
+  int hang_signal = 0;      // This is sent to the trainer's thread if it is evicted as hung.
 };
 
-// One rank's part in a training job. It does the member's tasks that need no model, such as the
-// all-reduce and fetching a snapshot, with all their retries, and hands the others to the trainer.
-// For the trainer's thread alone. All ranks of a replica make the same calls.
+// One rank's part in a training job, and the interface between the Python trainer and the runtime.
+//
+// The trainer calls next_action() in a loop. The participant itself does the tasks that need no
+// model, such as the all-reduce and fetching a snapshot, with all their retries. It returns the
+// others to the trainer as actions. Unless a method says otherwise, it is for the trainer's thread
+// only, and all ranks of a replica must make the same calls.
 class Participant {
  public:
-  Participant(std::shared_ptr<Crew> crew, const ParticipantSettings& settings,
+  Participant(std::shared_ptr<RankGroup> group, const ParticipantSettings& settings,
               const net::Token& token);
   Participant(const Participant&) = delete;
   Participant& operator=(const Participant&) = delete;
   ~Participant();
 
-  // See quorum::Member.
+  // These two are explained in quorum::Member.
   void enter(bool keeps_state);
-  void begin(const RoundTerms& terms);
-  // The timeout does not cut an all-reduce short; only the lighthouse does.
-  Turn next_turn(Duration timeout);
+  void begin(const RoundSpec& spec);
+  // The timeout does not interrupt an all-reduce. Only a decision of the lighthouse does that.
+  Action next_action(Duration timeout);
 
-  void founded();
+  void bootstrapped();
   void restored();
-  // The parts must not change before the next Commit, or a call of settle(). On a GPU, all work
-  // on them must be over.
-  void offer(Bytes head, std::vector<Bytes> parts);
-  void settle() { donor_.settle(); }
-  // About how large a snapshot is, so that memory for it can be made ready before it is wanted.
+  // The parts must not change until the next Commit, or until wait_for_snapshot() has returned. On
+  // a GPU, all work on them must have finished.
+  void send_snapshot(Bytes head, std::vector<Bytes> parts);
+  void wait_for_snapshot() { donor_.wait_for_snapshot(); }
+  // Gives the approximate size of a snapshot, so that its memory can be prepared in advance.
   void expect_snapshots_of(std::size_t size) { snapshot_size_ = size; }
-  void audited(std::uint64_t digest);
+  void weights_hashed(std::uint64_t digest);
   void warmed();
-  void set_patient(bool patient);
+  void suspend_deadline(bool deadline_suspended);
 
-  // The vector of the share being computed, or of the seat in a round that is not dealt. It is
-  // filled from the front, and what is filled may be on its way at once.
+  // Returns the vector for the share that is being computed or, in a round that is not dealt, for
+  // this voter. The trainer fills it from the front, and the filled part may be sent at once.
   Bytes open_vector();
-  // On a GPU, for each stream that has been given work on it since the last filled().
+  // On a GPU, call this for each stream that has written to the vector since the last filled().
   void follow(device::StreamId writer) { reducer_.follow(writer); }
   void filled(std::size_t floats) { reducer_.filled(floats); }
-  // Every replica gets the note with the Commit. Without one the share is left out.
+  // Reports that the share is done. Every replica gets the note with the Commit. A share without a
+  // note is left out.
   void computed(std::optional<std::string> note);
-  // Lets the all-reduce of a round that is not dealt run until the next turn.
+  // Starts the all-reduce of a round that is not dealt, so that it runs until the next action.
   void overlap();
 
-  // Between rounds, for a trainer that averages by itself. Any one thread at a time.
-  std::shared_ptr<const quorum::View> view() { return delegate_.seating().view; }
+  // These are for a trainer that runs its own all-reduces between rounds. They may be called from
+  // any one thread at a time.
+  std::shared_ptr<const quorum::View> view() { return leader_.current_view().view; }
   std::uint64_t round() const { return state_.round; }
   Bytes allocate(std::size_t size) { return reducer_.allocate(size); }
   std::vector<Bytes> all_reduce(std::uint64_t epoch, const Bytes& vector, device::StreamId writer,
                                 bool quantized, const std::optional<std::string>& note);
 
-  // Any thread.
+  // This may be called from any thread.
   collective::SumPath sum_path() const { return reducer_.path(); }
 
-  // Every rank's word, or none once the replica is dismissed.
-  std::vector<std::string> confer(std::string word) {
-    return delegate_.crew().confer(std::move(word));
+  // Returns the message of every rank of this replica, or none once the replica is dismissed.
+  std::vector<std::string> all_gather_ranks(std::string message) {
+    return leader_.group().all_gather(std::move(message));
   }
-  // Any thread, on any rank.
-  void ask_to_leave() { delegate_.raise(Delegate::WantsToLeave{}); }
-  // Tells the job that this replica is going, and waits for that to be recorded.
+  // This may be called from any thread, and on any single rank.
+  void ask_to_leave() { leader_.report_event(RankLeader::WantsToLeave{}); }
+  // Tells the lighthouse that this replica is leaving, and waits until that is recorded.
   void leave(bool finished, Duration timeout);
 
  private:
-  void take(const quorum::Lesson& lesson, Duration timeout);
-  Turn restore(const quorum::task::Restore& task);
-  Turn replay();
+  void receive(const quorum::StateTransfer& transfer, Duration timeout);
+  Action restore(const quorum::task::Restore& task);
+  Action replay();
   std::uint64_t digest_for(const quorum::task::Reduce& task);
   void reduce(const quorum::task::Reduce& task);
-  Turn apply(const quorum::task::Apply& task);
+  Action apply(const quorum::task::Apply& task);
   void stop();
-  void prepare_to_donate(const quorum::Standing& standing);
-  void on_standing(const quorum::Standing& standing);
+  void prepare_to_donate(const quorum::MemberStatus& status);
+  void on_status(const quorum::MemberStatus& status);
 
   net::EventLoop data_loop_{"roost-data"};
   quorum::MemberId id_;
   int hang_signal_;
   pid_t trainer_thread_;
-  Delegate delegate_;
+  RankLeader leader_;
   Reducer reducer_;
   heal::Donor donor_;
-  heal::Intake intake_;
+  heal::Receiver receiver_;
   std::atomic<std::size_t> snapshot_size_ = 0;
-  std::atomic<bool> knows_of_dismissal_ = false;
+  std::atomic<bool> trainer_saw_dismissal_ = false;
 
-  quorum::Mark state_;
+  quorum::CommitId state_;
   std::uint64_t operations_ = 0;
-  RoundTerms terms_;
-  std::uint64_t audit_ = 0;
+  RoundSpec spec_;
+  std::uint64_t full_hash_ = 0;
   std::optional<quorum::task::Compute> computing_;
-  std::vector<quorum::Lesson> to_offer_;
-  std::uint64_t received_in_ = 0;  // The lesson.
-  std::optional<heal::Shipment> received_;
+  std::vector<quorum::StateTransfer> to_donate_;
+  std::uint64_t received_in_ = 0;  // The id of the state transfer that `received_` came from.
+  std::optional<heal::Payload> received_;
 };
 
 }  // namespace roost::replica

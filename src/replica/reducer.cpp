@@ -7,18 +7,18 @@
 namespace roost::replica {
 namespace {
 
-// Below this, starting a thread costs more than overlapping saves.
+// For a smaller vector, starting a thread costs more than the overlap saves.
 constexpr std::size_t worth_overlapping = std::size_t{1} << 20;
 
 }  // namespace
 
 Reducer::Reducer(net::EventLoop& loop, const net::Address& address, const net::Token& token,
-                 const ReducerSettings& settings, Delegate& delegate)
-    : delegate_(delegate),
-      exchange_(
+                 const ReducerSettings& settings, RankLeader& leader)
+    : leader_(leader),
+      all_reducer_(
           loop, address, token, settings.shares_memory,
-          [&delegate](std::uint64_t epoch, std::uint32_t seat, const Error& error) {
-            delegate.raise(Delegate::Unreachable{epoch, seat, error.what()});
+          [&leader](std::uint64_t epoch, std::uint32_t voter_index, const Error& error) {
+            leader.report_event(RankLeader::Unreachable{epoch, voter_index, error.what()});
           },
           settings.link_timeout, settings.nccl),
       shares_(settings.shares),
@@ -26,40 +26,41 @@ Reducer::Reducer(net::EventLoop& loop, const net::Address& address, const net::T
       sums_(*stream_, shares_,
             [this] {
               return result_.gpu() ? device::at(result_.gpu()).allocate(result_.size())
-                                   : exchange_.allocate(result_.size());
+                                   : all_reducer_.allocate(result_.size());
             }),
       result_(device::at(settings.gpu).allocate(settings.floats * sizeof(float))) {
-  if (settings.gpu) exchange_.prepare(*settings.gpu);
+  if (settings.gpu) all_reducer_.prepare(*settings.gpu);
 }
 
-Delegate::Seating Reducer::catch_up() {
-  Delegate::Seating seating = delegate_.seating();
-  if (!seating.view || seating.view->epoch == exchange_.epoch()) return seating;
-  run_.reset();  // Waits for it, which is short: its view's end has stopped it.
-  std::vector<collective::Endpoint> lane;
-  for (const quorum::Seat& seat : seating.view->seats) {
-    lane.push_back(seat.ranks.at(delegate_.crew().rank()));
+RankLeader::CurrentView Reducer::sync_with_view() {
+  RankLeader::CurrentView current_view = leader_.current_view();
+  if (!current_view.view || current_view.view->epoch == all_reducer_.epoch()) return current_view;
+  // This waits for the run, but only briefly, since the end of its view has stopped it.
+  run_.reset();
+  std::vector<collective::Endpoint> endpoints;
+  for (const quorum::Voter& voter : current_view.view->voters) {
+    endpoints.push_back(voter.ranks.at(leader_.group().rank()));
   }
-  exchange_.enter(seating.view->epoch, std::move(lane));
-  return seating;
+  all_reducer_.enter(current_view.view->epoch, endpoints);
+  return current_view;
 }
 
-void Reducer::begin(const RoundTerms& terms, std::uint32_t replica) {
-  if (terms.floats > result_.size() / sizeof(float)) {
+void Reducer::begin(const RoundSpec& spec, std::uint32_t replica) {
+  if (spec.floats > result_.size() / sizeof(float)) {
     stream_->finish();
-    for (const Bytes& vector : sums_.take_vectors()) exchange_.free(vector);
+    for (const Bytes& vector : sums_.take_vectors()) all_reducer_.free(vector);
     const device::Device& device = device::at(std::exchange(result_, {}).gpu());
-    result_ = device.allocate(terms.floats * sizeof(float));
+    result_ = device.allocate(spec.floats * sizeof(float));
   }
-  terms_ = terms;
-  follow(terms.stream);
-  own_notes_ = {replica, 0, terms.note, {}};
-  filled_ = terms.floats;
-  sums_.begin_round(terms.floats * sizeof(float), terms.doubles);
+  spec_ = spec;
+  follow(spec.stream);
+  own_notes_ = {replica, 0, spec.note, {}};
+  filled_ = spec.floats;
+  sums_.begin_round(spec.floats * sizeof(float), spec.doubles);
 }
 
 Bytes Reducer::open(std::uint32_t share) {
-  catch_up();
+  sync_with_view();
   filled_ = 0;
   return sums_.open(share);
 }
@@ -68,8 +69,8 @@ void Reducer::filled(std::size_t floats) {
   sums_.filled(floats * sizeof(float));
   filled_ = floats;
   if (!run_) return;
-  run_->supply.size = floats * sizeof(float);
-  exchange_.wake();
+  run_->input.size = floats * sizeof(float);
+  all_reducer_.wake();
 }
 
 void Reducer::add_note(std::uint32_t share, std::string note) {
@@ -78,51 +79,55 @@ void Reducer::add_note(std::uint32_t share, std::string note) {
 
 void Reducer::launch(const quorum::task::Reduce& task, std::optional<std::uint64_t> digest) {
   if (!digest && result().size() < worth_overlapping) return;
-  // Torch uses NCCL between the ranks. Two communicators that two threads drive can deadlock.
+  // Torch uses NCCL between the ranks of a replica, and two communicators that are driven by two
+  // threads can deadlock.
   const bool uses_nccl =
-      exchange_.may_use_nccl({.result = result(), .quantized = terms_.quantized});
-  if (uses_nccl && delegate_.crew().size() > 1) return;
+      all_reducer_.may_use_nccl({.result = result(), .quantized = spec_.quantized});
+  if (uses_nccl && leader_.group().size() > 1) return;
   prepare(task, std::launch::async);
-  if (run_ && run_->attempt == task.attempt && digest) complete_supply(*digest);
+  if (run_ && run_->attempt == task.attempt && digest) complete_input(*digest);
 }
 
 void Reducer::prepare(const quorum::task::Reduce& task, std::launch where) {
-  const auto [view, stop] = catch_up();
+  const auto [view, stop] = sync_with_view();
   if (run_ || !view || view->epoch != task.attempt.epoch) return;
-  collective::Terms terms{shares_, sums_.nodes(), result(), terms_.quantized, true, terms_.doubles};
-  if (!terms_.dealt) {
-    terms.leaves = static_cast<std::uint32_t>(view->seats.size());
-    if (auto own = terms.nodes.extract({0, 1})) {
-      terms.nodes.emplace(collective::ShareRange{task.seat, task.seat + 1}, own.mapped());
+  collective::ReduceArgs args{shares_,         sums_.nodes(), result(),
+                              spec_.quantized, true,          spec_.doubles};
+  if (!spec_.dealt) {
+    args.leaves = static_cast<std::uint32_t>(view->voters.size());
+    if (auto own = args.nodes.extract({0, 1})) {
+      args.nodes.emplace(collective::ShareRange{task.voter_index, task.voter_index + 1},
+                         own.mapped());
     }
   }
   run_ = std::make_unique<Run>();
   run_->attempt = task.attempt;
-  run_->supply.stream = stream_->id();
-  run_->notes = std::async(where, &collective::Exchange::all_reduce, &exchange_,
-                           collective::Exchange::Call{task.attempt, terms_.kind, task.seat, terms},
-                           std::cref(run_->supply), stop);
+  run_->input.stream = stream_->id();
+  run_->notes =
+      std::async(where, &collective::AllReducer::all_reduce, &all_reducer_,
+                 collective::AllReducer::Call{task.attempt, spec_.kind, task.voter_index, args},
+                 std::cref(run_->input), stop);
 }
 
-void Reducer::complete_supply(std::uint64_t digest) {
-  if (run_->supply.has_note) return;
-  ROOST_ASSERT(filled_ == terms_.floats);
+void Reducer::complete_input(std::uint64_t digest) {
+  if (run_->input.has_note) return;
+  ROOST_ASSERT(filled_ == spec_.floats);
   own_notes_.digest = digest;
-  run_->supply.size = result().size();
-  run_->supply.note = Bytes::copy_of(net::encode(own_notes_));
-  run_->supply.has_note = true;
-  exchange_.wake();
+  run_->input.size = result().size();
+  run_->input.note = Bytes::copy_of(net::encode(own_notes_));
+  run_->input.has_note = true;
+  all_reducer_.wake();
 }
 
 bool Reducer::reduce(const quorum::task::Reduce& task, std::uint64_t digest) {
   prepare(task, std::launch::deferred);
   if (!run_ || run_->attempt != task.attempt) return false;
-  complete_supply(digest);
+  complete_input(digest);
   const auto run = std::move(run_);
   try {
     notes_.clear();
     for (const Bytes& note : run->notes.get())
-      notes_.push_back(net::decode<SeatNotes>(note.chars()));
+      notes_.push_back(net::decode<VoterNotes>(note.chars()));
   } catch (const Error& error) {
     if (error.kind() == Fault::aborted) return false;
     throw;
@@ -132,7 +137,7 @@ bool Reducer::reduce(const quorum::task::Reduce& task, std::uint64_t digest) {
 
 Bytes Reducer::place_replayed(const Bytes& sum) {
   if (!result_.gpu() || sum.size() != result().size()) return sum;
-  stream_->finish();  // It follows all that reads the last round's sum.
+  stream_->finish();  // This stream is ordered after all work that reads the last round's sum.
   device::copy(result(), sum);
   return result();
 }
@@ -140,22 +145,22 @@ Bytes Reducer::place_replayed(const Bytes& sum) {
 std::vector<Bytes> Reducer::all_reduce(const quorum::Attempt& attempt, const quorum::MemberId& self,
                                        const Bytes& vector, device::StreamId writer, bool quantized,
                                        const std::optional<std::string>& note) {
-  const auto [view, stop] = catch_up();
+  const auto [view, stop] = sync_with_view();
   if (!view || view->epoch != attempt.epoch) {
     throw Error(Fault::aborted, "the job's membership changed during the step");
   }
-  const auto seat = static_cast<std::uint32_t>(view->index_of(self).value());
-  const collective::Supply supply{vector.size(), Bytes::copy_of(note.value_or("")),
-                                  note.has_value(), writer};
-  collective::Terms terms{static_cast<std::uint32_t>(view->seats.size()),
-                          {{{seat, seat + 1}, vector}},
-                          vector,
-                          quantized,
-                          note.has_value()};
+  const auto index = static_cast<std::uint32_t>(view->index_of(self).value());
+  const collective::InputProgress input{vector.size(), Bytes::copy_of(note.value_or("")),
+                                        note.has_value(), writer};
+  collective::ReduceArgs args{static_cast<std::uint32_t>(view->voters.size()),
+                              {{{index, index + 1}, vector}},
+                              vector,
+                              quantized,
+                              note.has_value()};
   try {
-    return exchange_.all_reduce({attempt, note ? 1U : 0U, seat, std::move(terms)}, supply, stop);
+    return all_reducer_.all_reduce({attempt, note ? 1U : 0U, index, std::move(args)}, input, stop);
   } catch (const Error&) {
-    exchange_.let_go_of_nodes();
+    all_reducer_.release_inputs();
     throw;
   }
 }

@@ -6,22 +6,23 @@
 #include <string>
 #include <vector>
 
-#include "collective/exchange.hpp"
-#include "replica/delegate.hpp"
+#include "collective/all_reducer.hpp"
+#include "replica/rank_leader.hpp"
 
 namespace roost::replica {
 
-// What the trainer says of a round as it begins. The first five are the same on all replicas.
-struct RoundTerms {
-  std::uint64_t kind = 0;
-  std::size_t floats = 0;  // The vector's size, in which a double counts twice.
+// The trainer's description of a round. The first five fields must be the same on all replicas.
+struct RoundSpec {
+  std::uint64_t kind = 0;  // Tells a step from a sync, a `once` and so on.
+  std::size_t floats = 0;  // The size of the vector, in which a double counts twice.
   std::size_t doubles = 0;
-  bool dealt = true;
+  bool dealt = true;  // This and `idle` are explained in quorum::Round.
   bool quantized = false;
   bool idle = false;
-  std::uint64_t digest = 0;  // Of the weights.
+  std::uint64_t digest = 0;  // A digest of the weights.
   std::string note;
-  device::StreamId stream = 0;  // Whose work so far may still read the last round's sum.
+  // The work in this stream may still be reading the last round's sum.
+  device::StreamId stream = 0;
 };
 
 struct ReducerSettings {
@@ -33,48 +34,53 @@ struct ReducerSettings {
   collective::NcclSettings nccl;
 };
 
-// What every replica learns of one seat's part in a round.
-struct SeatNotes {
+// The metadata of one voter's part in a round, which every replica receives with the sum.
+struct VoterNotes {
   std::uint32_t replica = 0;
-  std::uint64_t digest = 0;  // Of the weights that it has worked with.
+  std::uint64_t digest = 0;  // A digest of the weights that it computed with.
   std::string note;
   std::vector<std::pair<std::uint32_t, std::string>> shares;
 };
 
-// One rank's vectors and all-reduces. For one thread at a time, although a round's all-reduce may
-// run in the background while that thread fills the last share's vector.
+// Owns one rank's gradient vectors and runs its all-reduces with the same rank of the other
+// replicas. It is for one thread at a time, although a round's all-reduce may run in the background
+// while that thread fills the last share's vector.
 class Reducer {
  public:
   Reducer(net::EventLoop& loop, const net::Address& address, const net::Token& token,
-          const ReducerSettings& settings, Delegate& delegate);
+          const ReducerSettings& settings, RankLeader& leader);
 
-  void start() { exchange_.start(); }
-  const collective::Endpoint& endpoint() const { return exchange_.endpoint(); }
-  Bytes allocate(std::size_t size) { return exchange_.allocate(size); }
-  collective::SumPath path() const { return exchange_.path(); }
+  void start() { all_reducer_.start(); }
+  const collective::Endpoint& endpoint() const { return all_reducer_.endpoint(); }
+  Bytes allocate(std::size_t size) { return all_reducer_.allocate(size); }
+  collective::SumPath path() const { return all_reducer_.path(); }
 
-  // Ends what belongs to a view that has passed. Must come before any sum is changed.
-  Delegate::Seating catch_up();
+  // Switches to the current view, and ends the all-reduce of an earlier one. It must be called
+  // before any partial sum is changed.
+  RankLeader::CurrentView sync_with_view();
 
-  void begin(const RoundTerms& terms, std::uint32_t replica);
+  void begin(const RoundSpec& spec, std::uint32_t replica);
   Bytes open(std::uint32_t share);
   void follow(device::StreamId writer) { stream_->follow(writer); }
   void filled(std::size_t floats);
-  // Waits for the GPU.
+  // Waits until the GPU has added up the share.
   void finish_share() { stream_->finish(); }
   void add_note(std::uint32_t share, std::string note);
 
-  // In the background, as far as the open vector is filled. A digest says that all of it is.
+  // Starts the all-reduce in the background, on as much of the open vector as is filled. Passing a
+  // digest declares that all of it is.
   void launch(const quorum::task::Reduce& task, std::optional<std::uint64_t> digest);
-  // False if the attempt was aborted.
+  // Runs the all-reduce to its end. Returns false if the attempt was aborted.
   bool reduce(const quorum::task::Reduce& task, std::uint64_t digest);
-  const std::vector<SeatNotes>& notes() const { return notes_; }
-  Bytes result() const { return result_.slice(0, terms_.floats * sizeof(float)); }
+  const std::vector<VoterNotes>& notes() const { return notes_; }
+  Bytes result() const { return result_.slice(0, spec_.floats * sizeof(float)); }
 
-  // A replayed sum, where the trainer has its own: on a GPU there may be no room for a second.
+  // On a GPU, copies a replayed sum into the result vector, since there may be no room for a
+  // second.
   Bytes place_replayed(const Bytes& sum);
 
-  // Outside a round: sums `vector` over the seats in place, and gathers the notes if there is one.
+  // Sums `vector` over the voters in place, outside a round. With a note, it also gathers all
+  // notes.
   std::vector<Bytes> all_reduce(const quorum::Attempt& attempt, const quorum::MemberId& self,
                                 const Bytes& vector, device::StreamId writer, bool quantized,
                                 const std::optional<std::string>& note);
@@ -82,24 +88,24 @@ class Reducer {
  private:
   struct Run {
     quorum::Attempt attempt;
-    collective::Supply supply;
+    collective::InputProgress input;
     std::future<std::vector<Bytes>> notes;
   };
 
   void prepare(const quorum::task::Reduce& task, std::launch where);
-  void complete_supply(std::uint64_t digest);
+  void complete_input(std::uint64_t digest);
 
-  Delegate& delegate_;
-  collective::Exchange exchange_;
+  RankLeader& leader_;
+  collective::AllReducer all_reducer_;
   std::uint32_t shares_;
   std::unique_ptr<device::Stream> stream_;
   collective::PartialSums sums_;
   Bytes result_;
 
-  RoundTerms terms_;
+  RoundSpec spec_;
   std::size_t filled_ = 0;
-  SeatNotes own_notes_;
-  std::vector<SeatNotes> notes_;
+  VoterNotes own_notes_;
+  std::vector<VoterNotes> notes_;
   std::unique_ptr<Run> run_;
 };
 

@@ -14,23 +14,48 @@ LAYERS = [
     "rdma",
     "collective",
     "quorum",
+    "recovery",
     "heal",
     "replica",
     "api",
     "bindings",
 ]
-SOURCES = sorted((REPOSITORY / "src").rglob("*.?pp"))
-STATE_MACHINES = ["lighthouse", "lighthouse_decisions", "member", "roster", "plan", "view"]
+SRC = REPOSITORY / "src"
+SOURCES = sorted(SRC.rglob("*.?pp"))
+
+# These layers are state machines apart from a folder `driver`. Others keep theirs in `protocol`.
+PROTOCOL_LAYERS = {"quorum", "recovery"}
+# The state machines that lie among the other files of their layer.
+OTHER_STATE_MACHINES = {"supervision", "flow", "handshake", "reply_merger"}
+IO = re.compile(
+    r"Clock::now|\bwarn\(|\brandom_(id|bytes)\(|getenv|\bvariable\(|std::(async|cout|cerr)"
+    r"|mutex|condition_variable|thread\b|future|fstream|filesystem|<\w+/\w+\.h>|<\w+\.h>"
+    r"|\b(EventLoop|Link|LinkPtr|Listener|Pump|Doorbell|Fd)\b"
+)
 
 
 def includes(path):
     return re.findall(r'#include [<"](.*)[>"]', path.read_text())
 
 
+def layer_of(path):
+    return path.relative_to(SRC).parts[0]
+
+
+def is_state_machine(path):
+    folders = path.relative_to(SRC).parts[:-1]
+    header = path.with_suffix(".hpp")
+    return bool(
+        "protocol" in folders
+        or (folders[0] in PROTOCOL_LAYERS and "driver" not in folders)
+        or path.stem in OTHER_STATE_MACHINES
+        or (header.exists() and re.search(r"(?i)(no|without)[\s/]+I/O", header.read_text()))
+    )
+
+
 def test_a_layer_includes_only_those_above_it():
-    assert {path.parent.name for path in SOURCES} == set(LAYERS)
     for path in SOURCES:
-        below = LAYERS[LAYERS.index(path.parent.name) + 1 :]
+        below = LAYERS[LAYERS.index(layer_of(path)) + 1 :]
         assert not [name for name in includes(path) if name.split("/")[0] in below], path
 
 
@@ -38,7 +63,7 @@ def test_asio_and_python_stay_in_their_places():
     for path in SOURCES:
         names = " ".join(includes(path))
         assert "boost/asio" not in names or path.name == "event_loop.cpp", path
-        assert "nanobind" not in names or path.parent.name == "bindings", path
+        assert "nanobind" not in names or layer_of(path) == "bindings", path
 
 
 def test_the_public_headers_need_only_the_standard_library():
@@ -48,11 +73,13 @@ def test_the_public_headers_need_only_the_standard_library():
         )
 
 
-def test_the_protocol_has_no_clock_thread_or_socket():
-    paths = [p for p in SOURCES if p.parent.name == "quorum" and p.stem in STATE_MACHINES]
-    assert len(paths) == 11
+def test_state_machines_have_no_clock_thread_socket_or_randomness():
+    paths = [path for path in SOURCES if is_state_machine(path)]
+    assert {path.stem for path in paths} >= OTHER_STATE_MACHINES | {"lighthouse", "nccl_agreement"}
     for path in paths:
-        assert not re.search(r"Clock::now|mutex|thread>|EventLoop|Link|random", path.read_text())
+        code = re.sub(r'//.*|(?<!#include )"(\\.|[^"\\\n])*"', "", path.read_text())
+        assert not IO.search(code), path
+        assert not [name for name in includes(path) if "/driver/" in name], path
 
 
 def test_actors_and_the_controller_need_no_torch():

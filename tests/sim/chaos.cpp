@@ -48,12 +48,12 @@ bool World::recovers() {
   if (!run_until(time_to_recover + (restarts_ ? 0s : 2 * settings_.stall_timeout),
                  [&] { return has_ended() || std::ranges::all_of(current_, trains); })) {
     throw Violation(text("no progress: the job is at round {} and has {} of {} replicas",
-                         referee_.newest().round, stored_.view.seats.size(), replicas_));
+                         referee_.newest().round, stored_.view.voters.size(), replicas_));
   }
   return !has_ended();
 }
 
-// Healing alone must cost nobody a seat, and no joiner its life.
+// Healing alone must cost nobody a voter, and no joiner its life.
 void World::rejoin_calmly() {
   calm_ = true;
   crash(*current_.at(dice_.below(replicas_)));
@@ -102,9 +102,9 @@ void World::end_member(MemberNode& victim) {
     note("fault: member crash", victim);
     crash(victim);
   } else if (kind < 70) {
-    note("fault: all seats crash");
-    for (const quorum::Seat& seat : stored_.view.seats) crash(find(seat.member));
-    // Those who have begun to replay cannot found the job again.
+    note("fault: all voters crash");
+    for (const quorum::Voter& voter : stored_.view.voters) crash(find(voter.member));
+    // Those who have begun to replay cannot bootstrap the job again.
     const auto replays = [](const MemberNode& node) { return node.alive && node.started; };
     if (std::ranges::any_of(members_, replays) && dice_.percent(50)) restarts_ = false;
   } else if (kind < 80) {

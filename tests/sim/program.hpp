@@ -19,7 +19,7 @@ enum class Op : std::uint8_t {
 
 // The loop that all trainers of a job run: exact, elastic, DiLoCo's or TorchFT's.
 struct Program {
-  Program(Dice& dice, std::uint32_t shares) : charter{.shares = shares} {
+  Program(Dice& dice, std::uint32_t shares) : config{.shares = shares} {
     const std::uint32_t style = dice.below(4);
     if (style < 2) {
       name = style == 0 ? "exact" : "elastic";
@@ -27,17 +27,17 @@ struct Program {
     } else if (style == 2) {
       name = "DiLoCo";
       loop = {Op::entry, Op::work, Op::entry, Op::work, Op::sync, Op::entry, Op::work, Op::sync};
-      charter.striped = false;
+      config.striped = false;
     } else {
       name = "TorchFT";
       loop = {Op::entry, Op::work, Op::average, Op::sync};
-      charter.replays = false;
-      charter.striped = dice.percent(50);
+      config.replays = false;
+      config.striped = dice.percent(50);
     }
-    charter.elastic = style > 0;
+    config.elastic = style > 0;
     keeps_state = style < 2;
-    if (charter.replays && dice.percent(50)) loop.push_back(Op::once);
-    if (charter.replays && dice.percent(30)) prologue.push_back(Op::once);
+    if (config.replays && dice.percent(50)) loop.push_back(Op::once);
+    if (config.replays && dice.percent(30)) prologue.push_back(Op::once);
   }
 
   Op at(std::uint64_t line) const {
@@ -52,7 +52,7 @@ struct Program {
   }
 
   const char* name = "";
-  quorum::Charter charter;
+  quorum::JobConfig config;
   bool keeps_state = false;
   std::vector<Op> prologue;
   std::vector<Op> loop;

@@ -20,7 +20,7 @@ const std::vector<Part>& Referee::on_part(const quorum::Attempt& attempt, Part p
   demand(std::ranges::count(parts, part.member, &Part::member) == 0,
          "replica {} reduced twice in one attempt", part.member.replica);
   demand(parts.empty() || parts.front().model.line == part.model.line,
-         "the seats are at different lines of the program in round {}", attempt.round);
+         "the voters are at different lines of the program in round {}", attempt.round);
   parts.push_back(std::move(part));
   return parts;
 }
@@ -28,23 +28,23 @@ const std::vector<Part>& Referee::on_part(const quorum::Attempt& attempt, Part p
 void Referee::on_stored(const quorum::View& view) {
   if (!views_.empty()) check_verdict(views_.rbegin()->second, view);
   if (!views_.try_emplace(view.epoch, view).second) return;
-  if (view.founding && histories_.insert(view.base.history).second) {
+  if (view.bootstrapping && histories_.insert(view.base.history).second) {
     demand(view.lost || veterans_.empty(), "nothing is lost quietly: epoch {} starts over",
            view.epoch);
-    demand(view.epoch == 1 || views_.at(view.epoch - 1).seats.empty(),
-           "epoch {} founds a job that has seats", view.epoch);
+    demand(view.epoch == 1 || views_.at(view.epoch - 1).voters.empty(),
+           "epoch {} bootstraps a job that has voters", view.epoch);
     tips_.push_back(view.base);
   }
-  on_mark(view.base);
-  demand(view.base == newest() || (view.seats.empty() && !view.finished),
+  on_commit_id(view.base);
+  demand(view.base == newest() || (view.voters.empty() && !view.finished),
          "nothing is lost quietly: epoch {} goes back to round {} from round {}", view.epoch,
          view.base.round, newest().round);
 }
 
 // A lighthouse that was replaced may go on with members that were all given up. Hence several tips.
-void Referee::on_mark(const quorum::Mark& state) {
+void Referee::on_commit_id(const quorum::CommitId& state) {
   if (!histories_.insert(state.history).second) return;
-  for (quorum::Mark& tip : tips_) {
+  for (quorum::CommitId& tip : tips_) {
     for (const auto& [epoch, view] : std::views::reverse(views_)) {
       if (tip.next(epoch) != state) continue;
       check_commit({epoch, state.round});
@@ -57,8 +57,8 @@ void Referee::on_mark(const quorum::Mark& state) {
 
 void Referee::check_commit(const quorum::Attempt& attempt) {
   const std::vector<Part>& parts = parts_[attempt];
-  demand(parts.size() == views_.at(attempt.epoch).seats.size(),
-         "round {} was committed without the part of every seat", attempt.round);
+  demand(parts.size() == views_.at(attempt.epoch).voters.size(),
+         "round {} was committed without the part of every voter", attempt.round);
   const bool has_newcomer = std::ranges::any_of(
       parts, [&](const Part& part) { return !veterans_.contains(part.member); });
   const Part& first = parts.front();
@@ -68,7 +68,7 @@ void Referee::check_commit(const quorum::Attempt& attempt) {
     demand(part.digest == first.digest, "round {} was committed with a diverged member's part",
            attempt.round);
     demand(!has_newcomer || part.model.flipped == first.model.flipped,
-           "round {} has a new seat, and was not audited", attempt.round);
+           "round {} has a new voter, and was not hashed in full", attempt.round);
     veterans_.insert(part.member);
   }
   if (program_.at(first.model.line) == Op::step) check_shares(attempt);
@@ -76,9 +76,9 @@ void Referee::check_commit(const quorum::Attempt& attempt) {
 
 void Referee::check_shares(const quorum::Attempt& attempt) const {
   const quorum::View& view = views_.at(attempt.epoch);
-  const bool may_lack = view.charter.elastic && (view.base.round + 1 == attempt.round ||
-                                                 view.seats.size() < view.full_size);
-  std::vector<int> times(view.charter.shares);
+  const bool may_lack = view.config.elastic && (view.base.round + 1 == attempt.round ||
+                                                view.voters.size() < view.full_size);
+  std::vector<int> times(view.config.shares);
   for (const Part& part : parts_.at(attempt)) {
     for (const std::uint32_t share : part.shares) ++times.at(share);
   }
@@ -113,7 +113,7 @@ void Referee::check_verdict(const quorum::View& before, const quorum::View& view
   }
 }
 
-void Referee::check_weights(const quorum::Mark& state, std::uint64_t weights) {
+void Referee::check_weights(const quorum::CommitId& state, std::uint64_t weights) {
   demand(weights_.try_emplace(state.history, weights).first->second == weights,
          "one history: two members differ at round {}", state.round);
 }

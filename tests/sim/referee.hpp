@@ -20,7 +20,7 @@ struct Model {
   std::uint64_t line = 0;     // Of the program.
 };
 
-// What a seat brings to an all-reduce.
+// What a voter brings to an all-reduce.
 struct Part {
   quorum::MemberId member;
   Model model;
@@ -41,15 +41,15 @@ class Referee {
   const std::vector<Part>& on_part(const quorum::Attempt& attempt, Part part);
   void on_stored(const quorum::View& view);
   // For a state that a member has been told of, whether or not it lives to apply it.
-  void on_mark(const quorum::Mark& state);
+  void on_commit_id(const quorum::CommitId& state);
   // For each member's state, whenever it has changed.
-  void check_weights(const quorum::Mark& state, std::uint64_t weights);
+  void check_weights(const quorum::CommitId& state, std::uint64_t weights);
 
   const std::vector<Part>& parts_of(const quorum::Attempt& attempt) const {
     return parts_.at(attempt);
   }
-  // Of the history that the job was last founded with.
-  quorum::Mark newest() const { return tips_.empty() ? quorum::Mark{} : tips_.back(); }
+  // Of the history that the job was last bootstrapped with.
+  quorum::CommitId newest() const { return tips_.empty() ? quorum::CommitId{} : tips_.back(); }
 
  private:
   void check_commit(const quorum::Attempt& attempt);
@@ -59,9 +59,9 @@ class Referee {
   const Program& program_;
   std::map<std::uint64_t, quorum::View> views_;  // By epoch.
   std::map<quorum::Attempt, std::vector<Part>> parts_;
-  std::vector<quorum::Mark> tips_;  // One for each founding.
+  std::vector<quorum::CommitId> tips_;  // One for each bootstrap.
   std::set<std::uint64_t> histories_;
-  std::map<std::uint64_t, std::uint64_t> weights_;  // By a mark's history.
+  std::map<std::uint64_t, std::uint64_t> weights_;  // By a commit id's history.
   std::set<quorum::MemberId> veterans_;             // Those whose vote has been in a commit.
 };
 

@@ -12,7 +12,7 @@ namespace roost::sim {
 namespace task = quorum::task;
 
 void World::work(MemberNode& node) {
-  fill_intake(node);
+  fill_receiver(node);
   unblock(node);
   while (node.alive && !node.busy && !node.blocked && scheduler_.now() >= node.stuck_until) {
     if (!node.asks) {
@@ -42,7 +42,7 @@ void World::run_line(MemberNode& node) {
     default:
       node.asks = true;
       node.computed.clear();
-      node.audited = false;
+      node.weights_hashed = false;
       node.machine->begin({op != Op::sync, op == Op::step || (op == Op::sync && !node.has_work)});
   }
 }
@@ -50,25 +50,26 @@ void World::run_line(MemberNode& node) {
 // False if there is nothing to do for now.
 bool World::take_turn(MemberNode& node) {
   const quorum::Task next = node.machine->take_task();
-  if (const auto* wanted = std::get_if<task::Follow>(&next)) return follow(node, wanted->lesson);
-  const auto audit = [this, &node] {
-    note("audited", node);
-    node.audited = true;
-    node.machine->audited();
+  if (const auto* wanted = std::get_if<task::Receive>(&next)) return follow(node, wanted->transfer);
+  const auto hash_weights = [this, &node] {
+    note("hashed in full", node);
+    node.weights_hashed = true;
+    node.machine->weights_hashed();
   };
-  std::visit(Overloaded{[](const task::Wait&) {}, [](const task::Follow&) {},
-                        [&](const task::Found& wanted) { found(node, wanted.lost); },
-                        [&](const task::Restore&) { restore(node); },
-                        [&](const task::Replay&) { replay(node); },
-                        [&](const task::Offer& wanted) { offer(node, wanted.lessons); },
-                        [&](const task::Proceed& wanted) { proceed(node, wanted.replaying); },
-                        [&](const task::Leave&) { leave(node, quorum::Leaving::early); },
-                        [&](const task::Compute& wanted) { compute(node, wanted.share); },
-                        [&](const task::Audit&) { occupy(node, 3ms, audit); },
-                        [&](const task::Reduce& wanted) { reduce(node, wanted.attempt); },
-                        [&](const task::Apply& wanted) { apply(node, wanted); },
-                        [&](const quorum::Dismissal& out) { dismiss(node, out.reason); }},
-             next);
+  std::visit(
+      Overloaded{[](const task::Wait&) {}, [](const task::Receive&) {},
+                 [&](const task::Bootstrap& wanted) { bootstrap(node, wanted.lost); },
+                 [&](const task::Restore&) { restore(node); },
+                 [&](const task::Replay&) { replay(node); },
+                 [&](const task::SendSnapshot& wanted) { send_snapshot(node, wanted.transfers); },
+                 [&](const task::Proceed& wanted) { proceed(node, wanted.replaying); },
+                 [&](const task::Leave&) { leave(node, quorum::Leaving::early); },
+                 [&](const task::Compute& wanted) { compute(node, wanted.share); },
+                 [&](const task::HashWeights&) { occupy(node, 3ms, hash_weights); },
+                 [&](const task::Reduce& wanted) { reduce(node, wanted.attempt); },
+                 [&](const task::Apply& wanted) { apply(node, wanted); },
+                 [&](const quorum::Dismissal& out) { dismiss(node, out.reason); }},
+      next);
   return !std::holds_alternative<task::Wait>(next);
 }
 
@@ -81,30 +82,30 @@ void World::occupy(MemberNode& node, Duration duration, Scheduler::Action then) 
   });
 }
 
-void World::found(MemberNode& node, bool lost) {
+void World::bootstrap(MemberNode& node, bool lost) {
   if (lost && !checkpoint_) {
-    note("no checkpoint to found from", node);
+    note("no checkpoint to bootstrap from", node);
     lacks_checkpoint_ = true;
     node.busy = true;
     return;
   }
   occupy(node, 100ms, [this, &node] {
-    note(checkpoint_ ? "founded from a checkpoint" : "founded", node);
+    note(checkpoint_ ? "bootstrapped from a checkpoint" : "bootstrapped", node);
     node.model = checkpoint_.value_or(node.model);
-    node.machine->founded();
-    node.mark = node.machine->state().value();
-    referee_.check_weights(node.mark, node.model.weights);
+    node.machine->bootstrapped();
+    node.commit_id = node.machine->state().value();
+    referee_.check_weights(node.commit_id, node.model.weights);
   });
 }
 
 void World::restore(MemberNode& node) {
-  node.mark = {};
+  node.commit_id = {};
   occupy(node, node.slow ? 200ms : 10ms, [this, &node] {
     node.model = node.received.model;
-    node.mark = node.received.state;
+    node.commit_id = node.received.state;
     node.has_work = false;
     note(node.started ? "restored again" : "restored", node);
-    referee_.check_weights(node.mark, node.model.weights);
+    referee_.check_weights(node.commit_id, node.model.weights);
     node.machine->restored();
   });
 }
@@ -131,9 +132,9 @@ void World::compute(MemberNode& node, std::uint32_t share) {
   }
   const bool is_long = once && dice_.percent(5);
   if (is_long) note("a long once", node);
-  if (once) node.machine->set_patient(true);
+  if (once) node.machine->suspend_deadline(true);
   occupy(node, is_long ? 2 * settings_.hang_timeout : 30ms, [&node, share] {
-    node.machine->set_patient(false);
+    node.machine->suspend_deadline(false);
     node.computed.push_back(share);
     node.machine->computed(share, true);
   });
@@ -162,11 +163,12 @@ void World::replay(MemberNode& node) {
   occupy(node, node.slow ? 80ms : 5ms, [] {});
 }
 
-void World::update(MemberNode& node, const quorum::Mark& state, const quorum::Attempt& attempt) {
-  if (node.mark.next(attempt.epoch) != state) {
+void World::update(MemberNode& node, const quorum::CommitId& state,
+                   const quorum::Attempt& attempt) {
+  if (node.commit_id.next(attempt.epoch) != state) {
     throw Violation(text("one history: round {} was applied to another state", state.round));
   }
-  node.mark = state;
+  node.commit_id = state;
   node.model.weights = hash_of({node.model.weights, attempt.epoch, attempt.round});
   referee_.check_weights(state, node.model.weights);
   node.result.reset();
@@ -182,7 +184,8 @@ void World::update(MemberNode& node, const quorum::Mark& state, const quorum::At
 
 void World::leave(MemberNode& node, quorum::Leaving how) {
   note(how == quorum::Leaving::early ? "left early" : "finished", node);
-  if (how == quorum::Leaving::finished && node.mark == referee_.newest()) finished_at_ = node.mark;
+  if (how == quorum::Leaving::finished && node.commit_id == referee_.newest())
+    finished_at_ = node.commit_id;
   node.has_left = true;
   node.asks = true;
   node.machine->leave(how);
@@ -190,8 +193,9 @@ void World::leave(MemberNode& node, quorum::Leaving how) {
 
 void World::dismiss(MemberNode& node, quorum::Reason reason) {
   note("dismissed: " + quorum::describe(reason), node);
-  // One whose buffer overflows just before a round without an entry cannot take another lesson.
-  if (calm_ && is_current(node) && node.intake.failure != "") {
+  // One whose buffer overflows just before a round without an entry cannot take another state
+  // transfer.
+  if (calm_ && is_current(node) && node.receiver.failure != "") {
     throw Violation(text("replica {} was dismissed without a fault", node.member_id.replica));
   }
   crash(node);

@@ -34,7 +34,7 @@ void World::note(std::string_view what, const std::string& detail) {
 
 void World::note(std::string_view what, const MemberNode& node) {
   note(what, trace_ ? text("(replica {}, round {}, line {})", node.member_id.replica,
-                           node.mark.round, node.model.line)
+                           node.commit_id.round, node.model.line)
                     : "");
 }
 
@@ -66,7 +66,7 @@ void World::flush(LighthouseNode& node) {
   }
   for (const quorum::Removal& removal : effects.removals) on_removal(node, removal);
   for (const quorum::Pause& pause : effects.pauses) {
-    note(program_.charter.replays ? "held for a replay" : "held for a snapshot",
+    note(program_.config.replays ? "held for a replay" : "held for a snapshot",
          find(pause.learner));
   }
   if (effects.store) store(node, *effects.store);
@@ -90,7 +90,7 @@ void World::on_removal(const LighthouseNode& node, const quorum::Removal& remova
 }
 
 // The write may land although its writer has died or frozen meanwhile.
-void World::store(LighthouseNode& node, const quorum::Record& record) {
+void World::store(LighthouseNode& node, const quorum::ViewRecord& record) {
   const Duration latency = chaos_ && dice_.percent(10) ? 800ms : 5ms;
   scheduler_.after(dice_.up_to(latency), [this, &node, record, latency] {
     const bool swapped = node.store_version++ == store_version_;
@@ -112,28 +112,28 @@ void World::store(LighthouseNode& node, const quorum::Record& record) {
 }
 
 void World::check_view(LighthouseNode& node, const quorum::View& view) {
-  note("view stored", text("(epoch {} at round {} with {} seats, by node {})", view.epoch,
-                           view.base.round, view.seats.size(), node.id));
+  note("view stored", text("(epoch {} at round {} with {} voters, by node {})", view.epoch,
+                           view.base.round, view.voters.size(), node.id));
   if (!std::exchange(node.has_led, true) && view.base.round > referee_.newest().round) {
     note("a successor committed a doubtful round");
   }
-  if (view.paused && !view.founding && !view.seats.empty()) note("paused");
+  if (view.paused && !view.bootstrapping && !view.voters.empty()) note("paused");
   referee_.on_stored(view);
-  if (view.seats.empty()) check_loss(view);
-  for (const quorum::Seat& seat : view.seats) {
-    const MemberNode& member = find(seat.member);
-    const bool holds = member.mark == view.base ||
-                       (member.result && member.mark.next(member.result->epoch) == view.base);
-    if (!holds && !view.founding) {
-      throw Violation(text("replica {} has a seat without the base", seat.member.replica));
+  if (view.voters.empty()) check_loss(view);
+  for (const quorum::Voter& voter : view.voters) {
+    const MemberNode& member = find(voter.member);
+    const bool holds = member.commit_id == view.base ||
+                       (member.result && member.commit_id.next(member.result->epoch) == view.base);
+    if (!holds && !view.bootstrapping) {
+      throw Violation(text("replica {} is a voter without the base", voter.member.replica));
     }
-    if (seat.since != view.epoch || view.founding || stored_.view.founding) continue;
-    note(stored_.view.paused ? "seated during a pause" : "seated in a running job", member);
+    if (voter.since != view.epoch || view.bootstrapping || stored_.view.bootstrapping) continue;
+    note(stored_.view.paused ? "admitted during a pause" : "admitted in a running job", member);
   }
 }
 
 void World::check_loss(const quorum::View& view) const {
-  if (view.finished || stored_.view.founding) return;
+  if (view.finished || stored_.view.bootstrapping) return;
   for (const quorum::Removal& removal : view.removed) {
     if (removal.reason != Reason::diverged &&
         is_holder(members_.at(removal.member.incarnation - 1))) {
@@ -167,7 +167,7 @@ void World::start_member(std::uint32_t replica) {
   node.model.weights = dice_.any();  // Each starts from a seed of its own.
   node.slow = dice_.percent(30);
   node.machine = std::make_unique<quorum::Member>(
-      node.member_id, quorum::Profile{.charter = program_.charter}, 10min, scheduler_.now());
+      node.member_id, quorum::JoinRequest{.config = program_.config}, 10min, scheduler_.now());
   current_[replica] = &node;
   note("member started", node);
   tick(node);
@@ -185,7 +185,7 @@ void World::tick(MemberNode& node) {
 }
 
 void World::flush(MemberNode& node) {
-  if (const auto& state = node.machine->state()) referee_.on_mark(*state);
+  if (const auto& state = node.machine->state()) referee_.on_commit_id(*state);
   work(node);
 
   LighthouseNode* lighthouse = node.lighthouse;

@@ -23,18 +23,18 @@ struct LighthouseNode : Node {
 };
 
 // A snapshot, or the update that leads to `state`.
-struct Shipment {
-  quorum::Mark state;
+struct Payload {
+  quorum::CommitId state;
   Model model;
   quorum::Attempt attempt;
   Time due;  // It cannot have been read before.
 };
 
-// What a learner has read of its lesson.
-struct Intake {
-  quorum::Lesson lesson;
+// What a learner has read of its state transfer.
+struct Receiver {
+  quorum::StateTransfer transfer;
   std::size_t fetched = 0;
-  std::deque<Shipment> buffer;
+  std::deque<Payload> buffer;
   std::optional<std::string> failure;
 };
 
@@ -46,26 +46,26 @@ struct MemberNode : Node {
   Time heard;
 
   Model model;
-  quorum::Mark mark;     // Of the model.
-  bool asks = true;      // It takes tasks, and does not run its program.
-  bool started = false;  // It has had its first Proceed.
+  quorum::CommitId commit_id;  // Of the model.
+  bool asks = true;            // It takes tasks, and does not run its program.
+  bool started = false;        // It has had its first Proceed.
   bool busy = false;
   Time stuck_until;  // The trainer, while heartbeats go on.
   bool warm = false;
   bool slow = false;      // At replaying.
-  bool has_work = false;  // It had a seat in the last round.
+  bool has_work = false;  // It had a vote in the last round.
   bool has_left = false;
   std::uint64_t applied = 0;
 
   std::vector<std::uint32_t> computed;
-  bool audited = false;
+  bool weights_hashed = false;
   std::uint64_t entered_in = 0;           // The epoch.
   quorum::Attempt reached;                // Its newest all-reduce.
   bool blocked = false;                   // In that one.
   std::optional<quorum::Attempt> result;  // Whose sum it holds.
 
-  Intake intake;
-  Shipment received;
+  Receiver receiver;
+  Payload received;
 };
 
 // A job under faults, decided by one seed. world.cpp has the processes, trainer.cpp the stand-in
@@ -83,7 +83,7 @@ class World {
   void tick(LighthouseNode& node);
   void flush(LighthouseNode& node);
   void on_removal(const LighthouseNode& node, const quorum::Removal& removal);
-  void store(LighthouseNode& node, const quorum::Record& record);
+  void store(LighthouseNode& node, const quorum::ViewRecord& record);
   void check_view(LighthouseNode& node, const quorum::View& view);
   void check_loss(const quorum::View& view) const;
   void check_ending(quorum::Reason reason) const;
@@ -103,13 +103,13 @@ class World {
   void run_line(MemberNode& node);
   bool take_turn(MemberNode& node);
   void occupy(MemberNode& node, Duration duration, Scheduler::Action then);
-  void found(MemberNode& node, bool lost);
+  void bootstrap(MemberNode& node, bool lost);
   void restore(MemberNode& node);
   void proceed(MemberNode& node, bool replaying);
   void compute(MemberNode& node, std::uint32_t share);
   void apply(MemberNode& node, const quorum::task::Apply& task);
   void replay(MemberNode& node);
-  void update(MemberNode& node, const quorum::Mark& state, const quorum::Attempt& attempt);
+  void update(MemberNode& node, const quorum::CommitId& state, const quorum::Attempt& attempt);
   void leave(MemberNode& node, quorum::Leaving how);
   void dismiss(MemberNode& node, quorum::Reason reason);
 
@@ -118,11 +118,11 @@ class World {
   void finish_reduce(MemberNode& node, const quorum::Attempt& attempt);
   void average(MemberNode& node);
   void unblock(MemberNode& node);
-  void offer(MemberNode& node, const std::vector<quorum::Lesson>& lessons);
-  void publish(MemberNode& node, Shipment shipment);
-  bool follow(MemberNode& node, const quorum::Lesson& lesson);
-  void fill_intake(MemberNode& node);
-  std::optional<Shipment> fetch(MemberNode& node);
+  void send_snapshot(MemberNode& node, const std::vector<quorum::StateTransfer>& transfers);
+  void publish(MemberNode& node, Payload payload);
+  bool follow(MemberNode& node, const quorum::StateTransfer& transfer);
+  void fill_receiver(MemberNode& node);
+  std::optional<Payload> fetch(MemberNode& node);
 
   // chaos.cpp
   bool recovers();
@@ -159,13 +159,13 @@ class World {
   std::map<std::uint32_t, MemberNode*> current_;  // By replica.
 
   std::uint64_t store_version_ = 0;
-  quorum::Record stored_;
+  quorum::ViewRecord stored_;
   LighthouseNode* stored_lighthouse_ = nullptr;
   std::optional<Model> checkpoint_;
   bool lacks_checkpoint_ = false;
-  std::optional<quorum::Mark> finished_at_;
-  // By lesson and donor.
-  std::map<std::pair<std::uint64_t, quorum::MemberId>, std::vector<Shipment>> feeds_;
+  std::optional<quorum::CommitId> finished_at_;
+  // By state transfer and donor.
+  std::map<std::pair<std::uint64_t, quorum::MemberId>, std::vector<Payload>> feeds_;
 };
 
 }  // namespace roost::sim

@@ -1,9 +1,11 @@
 #include <bit>
 #include <boost/test/unit_test.hpp>
+#include <cmath>
 #include <cstring>
 #include <numeric>
+#include <random>
 
-#include "collective/tree_reduce.hpp"
+#include "collective/protocol/tree_reduce.hpp"
 #include "device/arithmetic.hpp"
 #include "support.hpp"
 #include "tools/tree_sum.hpp"
@@ -31,14 +33,14 @@ void add_share(PartialSums& sums, std::uint32_t share, const Floats& values) {
 }
 
 // Each rank's sum goes where its one leaf is.
-std::vector<Terms> in_place(const std::vector<Floats>& leaves, bool quantized) {
-  std::vector<Terms> terms;
+std::vector<ReduceArgs> in_place(const std::vector<Floats>& leaves, bool quantized) {
+  std::vector<ReduceArgs> args;
   const auto ranks = static_cast<std::uint32_t>(leaves.size());
   for (std::uint32_t rank = 0; rank < ranks; ++rank) {
     const Bytes vector = vector_of(leaves[rank]);
-    terms.push_back({ranks, {{{rank, rank + 1}, vector}}, vector, quantized, false});
+    args.push_back({ranks, {{{rank, rank + 1}, vector}}, vector, quantized, false});
   }
-  return terms;
+  return args;
 }
 
 // Ranks that run all-reduces back to back, each as early as it can and with one stage for all.
@@ -46,7 +48,7 @@ std::vector<Terms> in_place(const std::vector<Floats>& leaves, bool quantized) {
 class Ranks {
  public:
   // `calls` is by all-reduce, and then by rank.
-  Ranks(std::vector<std::vector<Terms>> calls, std::uint32_t seed)
+  Ranks(std::vector<std::vector<ReduceArgs>> calls, std::uint32_t seed)
       : calls_(std::move(calls)), random_(seed), ranks_(calls_.front().size()) {}
 
   void run() {
@@ -77,7 +79,7 @@ class Ranks {
 
   void take_turn(std::uint32_t index) {
     Rank& rank = ranks_[index];
-    const Terms& terms = calls_[rank.call][index];
+    const ReduceArgs& args = calls_[rank.call][index];
     TreeReduce& reduce = rank.reduce ? *rank.reduce : begin(index);
     if (auto& inbox = rank.inboxes[rank.call]; !inbox.empty()) {
       std::swap(inbox[random_() % inbox.size()], inbox.back());
@@ -87,13 +89,13 @@ class Ranks {
       idle_turns_ = 0;
     }
     const std::size_t size =
-        std::min(terms.result.size() - rank.released, sizeof(float) * (random_() % 100'000));
+        std::min(args.result.size() - rank.released, sizeof(float) * (random_() % 100'000));
     for (const auto& [node, values] : rank.unreleased) {
       device::copy(node.slice(rank.released, size), values.slice(rank.released, size));
     }
     reduce.release(rank.released += size);
     if (!reduce.done()) return;
-    BOOST_REQUIRE(reduce.notes().size() == (terms.with_notes ? ranks_.size() : 0));
+    BOOST_REQUIRE(reduce.notes().size() == (args.with_notes ? ranks_.size() : 0));
     for (const auto& [from, note] : reduce.notes())
       BOOST_REQUIRE(note.chars() == std::to_string(from));
     rank.reduce.reset();
@@ -102,36 +104,36 @@ class Ranks {
 
   TreeReduce& begin(std::uint32_t index) {
     Rank& rank = ranks_[index];
-    const Terms& terms = calls_[rank.call][index];
+    const ReduceArgs& args = calls_[rank.call][index];
     rank.released = 0;
     rank.unreleased.clear();
-    for (const auto& [range, node] : terms.nodes) {
+    for (const auto& [range, node] : args.nodes) {
       rank.unreleased.emplace_back(node, Bytes::copy_of(node.chars()));
       device::zero(node);
     }
     const auto send = [this, index](std::uint32_t to, const Piece& piece, Bytes body) {
       ranks_[to].inboxes[ranks_[index].call].push_back({index, piece, std::move(body)});
     };
-    TreeReduce& reduce = rank.reduce.emplace(index, ranks_.size(), terms, rank.stage,
+    TreeReduce& reduce = rank.reduce.emplace(index, ranks_.size(), args, rank.stage,
                                              static_cast<TreeReduce::Addends>(random_() % 3), send);
-    if (terms.with_notes) reduce.add_note(Bytes::copy_of(std::to_string(index)));
+    if (args.with_notes) reduce.add_note(Bytes::copy_of(std::to_string(index)));
     return reduce;
   }
 
-  std::vector<std::vector<Terms>> calls_;
+  std::vector<std::vector<ReduceArgs>> calls_;
   std::mt19937 random_;
   std::vector<Rank> ranks_;
   int idle_turns_ = 0;
 };
 
-std::vector<Terms> terms_of(const std::vector<PartialSums>& sums, std::uint32_t shares,
-                            std::size_t floats) {
-  std::vector<Terms> terms;
-  terms.reserve(sums.size());
+std::vector<ReduceArgs> args_of(const std::vector<PartialSums>& sums, std::uint32_t shares,
+                                std::size_t floats) {
+  std::vector<ReduceArgs> args;
+  args.reserve(sums.size());
   for (const PartialSums& own : sums) {
-    terms.push_back({shares, own.nodes(), Bytes::allocate(floats * sizeof(float)), false, true});
+    args.push_back({shares, own.nodes(), Bytes::allocate(floats * sizeof(float)), false, true});
   }
-  return terms;
+  return args;
 }
 
 }  // namespace
@@ -155,17 +157,17 @@ BOOST_AUTO_TEST_CASE(the_bits_depend_on_which_shares_are_there_and_not_on_who_ha
     }
     const Floats expected = order.empty() ? Floats(floats) : pairwise_sum(leaves);
     // Twice, because an attempt must leave the partial sums as they were.
-    const std::vector calls{terms_of(sums, shares, floats), terms_of(sums, shares, floats)};
+    const std::vector calls{args_of(sums, shares, floats), args_of(sums, shares, floats)};
     Ranks(calls, seed).run();
     for (const auto& call : calls) {
-      for (const Terms& terms : call)
-        BOOST_REQUIRE_MESSAGE(same_bits(terms.result, expected), "seed " << seed);
+      for (const ReduceArgs& args : call)
+        BOOST_REQUIRE_MESSAGE(same_bits(args.result, expected), "seed " << seed);
     }
   }
 }
 
 BOOST_AUTO_TEST_CASE(sums_in_place_of_any_size_can_follow_each_other_on_one_stage) {
-  std::vector<std::vector<Terms>> calls;
+  std::vector<std::vector<ReduceArgs>> calls;
   std::vector<Floats> expected;
   for (const std::size_t floats :
        {long_vector, 100UL, 70'000UL, 0UL, 70'000UL, 9UL, 9UL, 20'000UL}) {
@@ -177,7 +179,7 @@ BOOST_AUTO_TEST_CASE(sums_in_place_of_any_size_can_follow_each_other_on_one_stag
   }
   Ranks(calls, 1).run();
   for (std::size_t call = 0; call < calls.size(); ++call) {
-    for (const Terms& terms : calls[call]) BOOST_CHECK(same_bits(terms.result, expected[call]));
+    for (const ReduceArgs& args : calls[call]) BOOST_CHECK(same_bits(args.result, expected[call]));
   }
 }
 
@@ -191,10 +193,10 @@ BOOST_AUTO_TEST_CASE(doubles_at_the_end_are_added_as_such_wherever_a_chunk_begin
       std::memcpy(whole.data() + floats, end.data(), doubles * sizeof(double));
       return whole;
     };
-    auto terms = in_place({vector(1), vector(0x1p-40), vector(2)}, false);
-    for (Terms& each : terms) each.doubles = doubles;
-    Ranks({terms}, 1).run();
-    for (const Terms& each : terms) BOOST_CHECK(same_bits(each.result, vector(3 + 0x1p-40)));
+    auto args = in_place({vector(1), vector(0x1p-40), vector(2)}, false);
+    for (ReduceArgs& each : args) each.doubles = doubles;
+    Ranks({args}, 1).run();
+    for (const ReduceArgs& each : args) BOOST_CHECK(same_bits(each.result, vector(3 + 0x1p-40)));
   }
 }
 
@@ -203,14 +205,14 @@ BOOST_AUTO_TEST_CASE(a_quantized_sum_is_close_and_the_same_everywhere_and_keeps_
   constexpr std::size_t broken = 5'000;
   std::vector leaves{noisy_floats(floats, 1), noisy_floats(floats, 2), noisy_floats(floats, 3)};
   leaves[1][broken] = INFINITY;
-  const auto terms = in_place(leaves, true);
-  Ranks({terms}, 1).run();
-  for (const Terms& each : terms) BOOST_CHECK(each.result.chars() == terms[0].result.chars());
+  const auto args = in_place(leaves, true);
+  Ranks({args}, 1).run();
+  for (const ReduceArgs& each : args) BOOST_CHECK(each.result.chars() == args[0].result.chars());
   // Half a level for each addend, none above 1e6, and for their total.
   constexpr float bound = (3e6F + 3.1e6F) / 127 / 2;
   const Floats exact = pairwise_sum(leaves);
   for (std::size_t i = 0; i < floats; ++i) {
-    const float actual = terms[0].result.floats()[i];
+    const float actual = args[0].result.floats()[i];
     const bool in_block = i / device::quantized_block == broken / device::quantized_block;
     BOOST_REQUIRE(in_block ? std::isnan(actual) : std::abs(actual - exact[i]) <= bound);
   }
@@ -239,7 +241,7 @@ BOOST_AUTO_TEST_CASE(a_share_that_is_there_twice_is_noticed) {
   add_share(sums[0], 0, {1});
   add_share(sums[0], 1, {1});
   add_share(sums[1], 1, {1});
-  BOOST_CHECK(fails_with(Fault::protocol, [&] { Ranks({terms_of(sums, 3, 1)}, 1).run(); }));
+  BOOST_CHECK(fails_with(Fault::protocol, [&] { Ranks({args_of(sums, 3, 1)}, 1).run(); }));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

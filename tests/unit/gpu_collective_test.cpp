@@ -1,6 +1,8 @@
 // All-reduces between exchanges whose vectors are on GPUs. With too few of those, they are staged.
 
-#include "collective/exchange.hpp"
+#include <random>
+
+#include "collective/all_reducer.hpp"
 #include "gpus.hpp"
 #include "support.hpp"
 #include "tools/tree_sum.hpp"
@@ -23,14 +25,14 @@ struct Rank {
   Rank(net::EventLoop& loop, const net::Token& token, std::optional<int> own_gpu,
        const NcclSettings& settings)
       : gpu(own_gpu),
-        exchange(loop, net::any_loopback_port(), token, true, [](auto&&...) {}, {}, settings) {
-    exchange.start();
+        all_reducer(loop, net::any_loopback_port(), token, true, [](auto&&...) {}, {}, settings) {
+    all_reducer.start();
   }
 
   std::optional<int> gpu;
-  Exchange exchange;
-  Terms terms;
-  Supply supply;
+  AllReducer all_reducer;
+  ReduceArgs args;
+  InputProgress input;
   std::future<std::vector<Bytes>> notes;
 };
 
@@ -50,26 +52,26 @@ struct Ring {
 
   // With the first `count` ranks.
   void enter(std::size_t count) {
-    seats = static_cast<std::uint32_t>(count);
+    size = static_cast<std::uint32_t>(count);
     attempt = {attempt.epoch + 1};
     stop = {};
     std::vector<Endpoint> endpoints;
     endpoints.reserve(count);
-    for (std::size_t i = 0; i < count; ++i) endpoints.push_back(ranks[i].exchange.endpoint());
-    for (std::size_t i = 0; i < count; ++i) ranks[i].exchange.enter(attempt.epoch, endpoints);
+    for (std::size_t i = 0; i < count; ++i) endpoints.push_back(ranks[i].all_reducer.endpoint());
+    for (std::size_t i = 0; i < count; ++i) ranks[i].all_reducer.enter(attempt.epoch, endpoints);
   }
 
   // Gives each share to a rank, or with `some_absent` perhaps to none.
   void deal(std::uint32_t shares, std::size_t floats, bool some_absent = false) {
     std::vector<Floats> leaves(shares);
     for (Rank& rank : ranks) {
-      rank.terms = {shares, {}, placed(vector_of(Floats(floats, 7)), rank.gpu), false, true};
+      rank.args = {shares, {}, placed(vector_of(Floats(floats, 7)), rank.gpu), false, true};
     }
     for (std::uint32_t share = 0; share < shares; ++share) {
       if (some_absent && random() % 3 == 0) continue;
-      Rank& rank = ranks[random() % seats];
+      Rank& rank = ranks[random() % size];
       leaves[share] = noisy_floats(floats, random());
-      rank.terms.nodes[{share, share + 1}] = placed(vector_of(leaves[share]), rank.gpu);
+      rank.args.nodes[{share, share + 1}] = placed(vector_of(leaves[share]), rank.gpu);
     }
     expected = pairwise_sum(leaves);
     expected.resize(floats);
@@ -77,33 +79,33 @@ struct Ring {
 
   void deal_in_place(std::size_t floats, bool quantized = false) {
     std::vector<Floats> leaves;
-    for (std::uint32_t seat = 0; seat < seats; ++seat) {
+    for (std::uint32_t index = 0; index < size; ++index) {
       const Bytes vector =
-          placed(vector_of(leaves.emplace_back(noisy_floats(floats, random()))), ranks[seat].gpu);
-      ranks[seat].terms = {seats, {{{seat, seat + 1}, vector}}, vector, quantized, true};
+          placed(vector_of(leaves.emplace_back(noisy_floats(floats, random()))), ranks[index].gpu);
+      ranks[index].args = {size, {{{index, index + 1}, vector}}, vector, quantized, true};
     }
     expected = pairwise_sum(leaves);
   }
 
-  void start(bool supplied = true) {
+  void start(bool input_ready = true) {
     ++attempt.round;
-    for (std::uint32_t seat = 0; seat < seats; ++seat) {
-      Rank& rank = ranks[seat];
-      rank.supply.size = supplied ? rank.terms.result.size() : 0;
-      rank.supply.note = Bytes::copy_of(std::to_string(seat));
-      rank.supply.has_note = true;
-      rank.notes = std::async(std::launch::async, &Exchange::all_reduce, &rank.exchange,
-                              Exchange::Call{attempt, 0, seat, rank.terms}, std::cref(rank.supply),
+    for (std::uint32_t index = 0; index < size; ++index) {
+      Rank& rank = ranks[index];
+      rank.input.size = input_ready ? rank.args.result.size() : 0;
+      rank.input.note = Bytes::copy_of(std::to_string(index));
+      rank.input.has_note = true;
+      rank.notes = std::async(std::launch::async, &AllReducer::all_reduce, &rank.all_reducer,
+                              AllReducer::Call{attempt, 0, index, rank.args}, std::cref(rank.input),
                               stop.get_token());
     }
   }
 
   void check() {
-    for (std::uint32_t seat = 0; seat < seats; ++seat) {
-      BOOST_REQUIRE(ranks[seat].notes.wait_for(patience) == std::future_status::ready);
-      const auto notes = ranks[seat].notes.get();
-      BOOST_CHECK(notes.size() == seats && notes.back().chars() == std::to_string(seats - 1));
-      BOOST_CHECK(same_bits(device::on_host(ranks[seat].terms.result), expected));
+    for (std::uint32_t index = 0; index < size; ++index) {
+      BOOST_REQUIRE(ranks[index].notes.wait_for(patience) == std::future_status::ready);
+      const auto notes = ranks[index].notes.get();
+      BOOST_CHECK(notes.size() == size && notes.back().chars() == std::to_string(size - 1));
+      BOOST_CHECK(same_bits(device::on_host(ranks[index].args.result), expected));
     }
   }
 
@@ -116,13 +118,13 @@ struct Ring {
   }
 
   std::uint64_t sent_by_nccl() const {
-    std::uint64_t size = 0;
-    for (const Rank& rank : ranks) size += rank.exchange.path().nccl_bytes;
-    return size;
+    std::uint64_t sent = 0;
+    for (const Rank& rank : ranks) sent += rank.all_reducer.path().nccl_bytes;
+    return sent;
   }
 
   bool all_fail_with(Fault kind) {
-    return std::all_of(ranks.begin(), ranks.begin() + seats,
+    return std::all_of(ranks.begin(), ranks.begin() + size,
                        [&](Rank& rank) { return fails_with(kind, [&] { rank.notes.get(); }); });
   }
 
@@ -131,7 +133,7 @@ struct Ring {
   net::EventLoop loop{"test"};
   net::Token token = net::Token::generate();
   std::deque<Rank> ranks;
-  std::uint32_t seats = 0;
+  std::uint32_t size = 0;
   Attempt attempt;
   std::stop_source stop;
   std::mt19937 random{1};  // NOLINT(bugprone-random-generator-seed)
@@ -155,11 +157,12 @@ BOOST_AUTO_TEST_CASE(the_bits_are_those_of_the_tree_whoever_has_the_shares) {
     sum();  // The nodes are as they were.
     deal_in_place(1 + (random() % 100'000));
     // The ranks are threads, which NCCL takes only if each has a GPU of its own.
-    const bool must_share = seats > device::survey().gpus.size();
-    BOOST_CHECK(sum() == (seats > 1 && !must_share));
-    BOOST_CHECK(!must_share || ranks[0].exchange.path().why_staged == "two replicas share a GPU");
+    const bool must_share = size > device::survey().gpus.size();
+    BOOST_CHECK(sum() == (size > 1 && !must_share));
+    BOOST_CHECK(!must_share ||
+                ranks[0].all_reducer.path().why_staged == "two replicas share a GPU");
     if (!has_double()) continue;
-    BOOST_CHECK(std::cmp_equal(connections.count(), seed % 10 == 0 && seats > 1 ? seats : 0));
+    BOOST_CHECK(std::cmp_equal(connections.count(), seed % 10 == 0 && size > 1 ? size : 0));
   }
 }
 
@@ -174,7 +177,7 @@ BOOST_AUTO_TEST_CASE(staging_gives_the_same_bits_if_one_rank_may_not_use_nccl_or
     BOOST_CHECK(!sum());
     deal_in_place(9);
     BOOST_CHECK(!sum());
-    BOOST_CHECK(contains(ranks[1].exchange.path().why_staged.value(),
+    BOOST_CHECK(contains(ranks[1].all_reducer.path().why_staged.value(),
                          count == 3 ? "share a GPU" : "ROOST_NCCL is 0"));
   }
 }
@@ -191,7 +194,7 @@ BOOST_AUTO_TEST_CASE(a_quantized_sum_is_that_of_the_cpu) {
     expected = from_cpu;
     if (!on_cpu) break;
     for (Rank& rank : ranks) rank.notes.get();
-    expected.assign(ranks[0].terms.result.floats().begin(), ranks[0].terms.result.floats().end());
+    expected.assign(ranks[0].args.result.floats().begin(), ranks[0].args.result.floats().end());
   }
   check();
 }
@@ -208,18 +211,18 @@ BOOST_AUTO_TEST_CASE(ranks_on_different_kinds_of_device_are_told_so) {
 BOOST_AUTO_TEST_CASE(an_abort_in_the_middle_loses_nothing) {
   add(3);
   enter(3);
-  seats = 2;  // The third has no shares, and never gets ready.
+  size = 2;  // The third has no shares, and never gets ready.
   deal(6, 200'000);
-  seats = 3;
+  size = 3;
   const Calls additions("launch");
   start(false);
   for (Rank& rank : ranks) {
-    rank.supply.size = rank.terms.result.size() / (&rank == &ranks.back() ? 2 : 1);
-    rank.exchange.wake();
+    rank.input.size = rank.args.result.size() / (&rank == &ranks.back() ? 2 : 1);
+    rank.all_reducer.wake();
   }
   await([&] {
     if (has_double()) return additions.count() > 0;  // There a look would be a race of threads.
-    return device::on_host(ranks[0].terms.result.slice(0, 4)).floats()[0] == expected[0];
+    return device::on_host(ranks[0].args.result.slice(0, 4)).floats()[0] == expected[0];
   });
   stop.request_stop();
   BOOST_CHECK(all_fail_with(Fault::aborted));
@@ -235,13 +238,13 @@ BOOST_AUTO_TEST_CASE(nothing_is_read_or_written_before_the_callers_stream_is_thr
     ring.add(2);
     ring.enter(2);
     ring.deal_in_place(50'000);
-    const Bytes vector = ring.ranks[0].terms.result;
+    const Bytes vector = ring.ranks[0].args.result;
     const Bytes values = placed(vector);
     device::copy(vector, vector_of(Floats(50'000)));
     const auto writer = device::gpu(0).make_stream();
     Gate gate(*writer);
     writer->copy(vector, values);
-    ring.ranks[0].supply.stream = writer->id();
+    ring.ranks[0].input.stream = writer->id();
     const Calls looks("query_stream");
     ring.start();
     await([&] { return looks.count() > 200; });
@@ -291,7 +294,7 @@ BOOST_AUTO_TEST_CASE(nccl_is_aborted_also_while_its_thread_is_stuck_in_the_drive
       BOOST_CHECK(ring.all_fail_with(Fault::aborted));
     } else {
       ring.check();  // Over the links, and with nothing that the abort cut short.
-      BOOST_CHECK(!ring.ranks[0].exchange.path().why_staged.value().empty());
+      BOOST_CHECK(!ring.ranks[0].all_reducer.path().why_staged.value().empty());
     }
   }
 }

@@ -8,7 +8,7 @@
 #include "base/overloaded.hpp"
 #include "base/text.hpp"
 #include "gpus.hpp"
-#include "quorum/lighthouse_server.hpp"
+#include "quorum/driver/lighthouse_server.hpp"
 #include "replica/participant.hpp"
 #include "support.hpp"
 #include "tools/tree_sum.hpp"
@@ -58,35 +58,37 @@ struct Trainer {
   // Takes turns up to a Proceed or a Commit. False if it is to vanish now.
   bool await() {
     for (bool waiting = true; waiting && !crashed;) {
-      std::visit(
-          Overloaded{[](const turn::Idle&) {},
-                     [](const task::Leave&) { throw std::runtime_error("asked to leave"); },
-                     [&](const task::Found&) { member.founded(); },
-                     [&](const turn::Restore& turn) { restore(turn); },
-                     [&](const turn::Offer&) { offer(); },
-                     [&](const task::Proceed&) { waiting = false; },
-                     [&](const task::Compute& turn) { compute(turn.share); },
-                     [&](const task::Audit&) { member.audited(checksum(weights().chars())); },
-                     [&](const turn::Commit& turn) {
-                       commit(turn);
-                       waiting = false;
-                     },
-                     [](const quorum::Dismissal& out) {
-                       throw std::runtime_error(describe(out.reason) + ": " + out.detail);
-                     }},
-          member.next_turn(patience));
+      std::visit(Overloaded{[](const action::Idle&) {},
+                            [](const task::Leave&) { throw std::runtime_error("asked to leave"); },
+                            [&](const task::Bootstrap&) { member.bootstrapped(); },
+                            [&](const action::Restore& action) { restore(action); },
+                            [&](const action::SendSnapshot&) { send_snapshot(); },
+                            [&](const task::Proceed&) { waiting = false; },
+                            [&](const task::Compute& action) { compute(action.share); },
+                            [&](const task::HashWeights&) {
+                              member.weights_hashed(checksum(weights().chars()));
+                            },
+                            [&](const action::Commit& action) {
+                              commit(action);
+                              waiting = false;
+                            },
+                            [](const quorum::Dismissal& out) {
+                              throw std::runtime_error(describe(out.reason) + ": " + out.detail);
+                            }},
+                 member.next_action(patience));
     }
     return !crashed;
   }
 
   Bytes weights() const { return {nullptr, std::as_writable_bytes(std::span(model.weights))}; }
-  void offer() {
-    member.offer(Bytes::copy_of(std::to_string(model.step)), {offered = placed(weights(), gpu)});
+  void send_snapshot() {
+    member.send_snapshot(Bytes::copy_of(std::to_string(model.step)),
+                         {snapshot_sent = placed(weights(), gpu)});
   }
 
-  void restore(const turn::Restore& turn) {
-    std::ranges::copy(turn.parts.at(0).floats(), model.weights.begin());
-    model.step = std::stoull(std::string(turn.head.chars()));
+  void restore(const action::Restore& action) {
+    std::ranges::copy(action.parts.at(0).floats(), model.weights.begin());
+    model.step = std::stoull(std::string(action.head.chars()));
     member.restored();
   }
 
@@ -111,13 +113,13 @@ struct Trainer {
     member.computed(std::to_string(share));
   }
 
-  void commit(const turn::Commit& turn) {
+  void commit(const action::Commit& action) {
     std::size_t notes = 0;
-    for (const SeatNotes& seat : turn.notes) notes += seat.shares.size();
+    for (const VoterNotes& voter : action.notes) notes += voter.shares.size();
     if (notes != shares) throw std::runtime_error("a share's note is missing");
-    member.settle();
-    model.update(device::on_host(turn.sum).floats());
-    seats = turn.notes.size();
+    member.wait_for_snapshot();
+    model.update(device::on_host(action.sum).floats());
+    voters = action.notes.size();
   }
 
   Participant& member;
@@ -126,9 +128,9 @@ struct Trainer {
   std::optional<int> gpu;
   std::unique_ptr<device::Stream> stream = device::at(gpu).make_stream();
   Bytes pinned;
-  Bytes offered;
+  Bytes snapshot_sent;
   bool crashed = false;
-  std::size_t seats = 0;
+  std::size_t voters = 0;
 };
 
 struct Job {
@@ -142,19 +144,20 @@ struct Job {
     std::filesystem::rename(folder.path() / "draft", folder.path() / "address");
   }
 
-  // Trains until two steps have had three seats after one that had not, or until `crash_step`.
-  Model train(std::shared_ptr<Crew> crew, quorum::MemberId id, std::uint64_t crash_step) const {
-    Model model(crew->rank(), floats);
-    const auto gpu = place(id.replica + crew->rank());
-    Participant member(std::move(crew),
+  // Trains until two steps have had three voters after one that had not, or until `crash_step`.
+  Model train(std::shared_ptr<RankGroup> group, quorum::MemberId id,
+              std::uint64_t crash_step) const {
+    Model model(group->rank(), floats);
+    const auto gpu = place(id.replica + group->rank());
+    Participant member(std::move(group),
                        {.id = id,
                         .lighthouse_file = folder.path() / "address",
                         .shares_memory = shares_memory(id.replica),
-                        .charter = {.shares = shares},
+                        .config = {.shares = shares},
                         .floats = floats,
                         .gpu = gpu,
                         .nccl = nccl,
-                        .patience = patience},
+                        .timeout = patience},
                        token);
     Trainer trainer{member, model, crash_step, gpu};
     trainer.await();
@@ -164,7 +167,7 @@ struct Job {
       trainer.await();
       member.begin({.floats = floats, .digest = model.step});
       if (!trainer.await()) return model;
-      if (trainer.seats == 3 && model.step >= first_crash) ++full_steps;
+      if (trainer.voters == 3 && model.step >= first_crash) ++full_steps;
     }
     member.leave(true, patience);
     return model;
@@ -175,9 +178,9 @@ struct Job {
     Replica replica;
     net::Address address = net::any_loopback_port();
     for (std::uint32_t rank = 0; rank < ranks; ++rank) {
-      auto crew = std::make_shared<Crew>(rank, ranks, address, token);
-      if (rank == 0) address = crew->address();
-      replica.push_back(std::async(std::launch::async, &Job::train, this, std::move(crew), id,
+      auto group = std::make_shared<RankGroup>(rank, ranks, address, token);
+      if (rank == 0) address = group->address();
+      replica.push_back(std::async(std::launch::async, &Job::train, this, std::move(group), id,
                                    rank + 1 == ranks ? crash_step : 0));
     }
     return replica;
@@ -215,10 +218,10 @@ struct Job {
   // Sums its number outside a round, and then in one that is not dealt, with its own digest.
   std::string average(std::uint32_t replica) const {
     Model model(0, 1);
-    Participant member(std::make_shared<Crew>(0, 1, "", token),
+    Participant member(std::make_shared<RankGroup>(0, 1, "", token),
                        {.id = {replica, 1},
                         .lighthouse_file = folder.path() / "address",
-                        .charter = {.shares = 1, .replays = false},
+                        .config = {.shares = 1, .replays = false},
                         .floats = floats,
                         .gpu = place(replica),
                         .nccl = nccl},
@@ -235,10 +238,10 @@ struct Job {
     member.filled(floats);
     for (;;) {
       member.overlap();
-      const Turn turn = member.next_turn(patience);
-      if (std::holds_alternative<task::Audit>(turn)) member.audited(0);
-      if (const auto* out = std::get_if<quorum::Dismissal>(&turn)) return out->detail;
-      if (const auto* commit = std::get_if<turn::Commit>(&turn))
+      const Action action = member.next_action(patience);
+      if (std::holds_alternative<task::HashWeights>(action)) member.weights_hashed(0);
+      if (const auto* out = std::get_if<quorum::Dismissal>(&action)) return out->detail;
+      if (const auto* commit = std::get_if<action::Commit>(&action))
         return text("{}", device::on_host(commit->sum).floats().back());
     }
   }

@@ -6,8 +6,8 @@
 #include "net/flow.hpp"
 #include "net/frame.hpp"
 #include "net/handshake.hpp"
+#include "net/protocol/reliable_stream.hpp"
 #include "net/shared_memory.hpp"
-#include "net/stream.hpp"
 #include "quorum/messages.hpp"
 #include "support.hpp"
 
@@ -17,15 +17,15 @@ namespace {
 using namespace net;
 
 quorum::Directive full_directive() {
-  const quorum::Seat seat{{1, 2}, "name", {{9, "tcp://127.0.0.1:1", "", ""}}, 3, 4, {{0, 4}}};
+  const quorum::Voter voter{{1, 2}, "name", {{9, "tcp://127.0.0.1:1", "", ""}}, 3, 4, {{0, 4}}};
   const quorum::View view{
-      .epoch = 7, .seats = {seat}, .charter = {.shares = 4, .settings = {{"seed", "1"}}}};
-  const quorum::Lesson lesson{8, {3, 1}, {"intake"}, {seat.member}};
+      .epoch = 7, .voters = {voter}, .config = {.shares = 4, .settings = {{"seed", "1"}}}};
+  const quorum::StateTransfer transfer{8, {3, 1}, {"receiver"}, {voter.member}};
   return {1,
           2,
           3,
           4,
-          quorum::Orders{7, {5, 6}, std::make_shared<const quorum::View>(view), {lesson}},
+          quorum::JobStatus{7, {5, 6}, std::make_shared<const quorum::View>(view), {transfer}},
           quorum::Dismissal{quorum::Reason::hung, "why"}};
 }
 
@@ -59,7 +59,7 @@ BOOST_AUTO_TEST_SUITE(wire_test)
 BOOST_AUTO_TEST_CASE(a_message_survives_the_codec) {
   const std::string bytes = encode(full_directive());
   const auto copy = decode<quorum::Directive>(bytes);
-  BOOST_CHECK(copy.orders.value().view->seats.at(0).ranks.at(0).address == "tcp://127.0.0.1:1");
+  BOOST_CHECK(copy.status.value().view->voters.at(0).ranks.at(0).address == "tcp://127.0.0.1:1");
   BOOST_CHECK(copy.dismissal.value().reason == quorum::Reason::hung);
   BOOST_CHECK(encode(copy) == bytes);
 }
@@ -216,17 +216,17 @@ BOOST_AUTO_TEST_CASE(shared_memory_is_used_again_only_when_nobody_maps_it) {
 }
 
 BOOST_AUTO_TEST_CASE(a_stream_delivers_each_frame_once_however_its_links_break) {
-  Stream sender;
-  Stream receiver;
+  ReliableStream sender;
+  ReliableStream receiver;
   std::string delivered;
   for (const char letter : std::string("abcdef")) sender.add({{letter}});
-  // Each link carries one frame more than the last before it breaks, and every other a receipt.
+  // Each link carries one frame more than the last before it breaks, and every other a ack.
   for (std::size_t carried = 1; !sender.unconfirmed().empty(); ++carried) {
     for (std::size_t i = 0; i < std::min(carried, sender.unconfirmed().size()); ++i) {
       const Frame& frame = sender.unconfirmed()[i];
       if (receiver.receive(sender.confirmed() + i, frame)) delivered += frame.head;
     }
-    if (carried % 2 == 0) sender.confirm(receiver.take_receipt());
+    if (carried % 2 == 0) sender.confirm(receiver.take_ack());
   }
   BOOST_CHECK(delivered == "abcdef");
   BOOST_CHECK(fails_with(Fault::protocol, [&] { sender.confirm(7); }));

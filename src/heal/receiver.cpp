@@ -1,0 +1,269 @@
+#include "heal/receiver.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <exception>
+#include <future>
+#include <thread>
+#include <utility>
+
+#include "base/text.hpp"
+#include "device/device.hpp"
+#include "net/codec.hpp"
+#include "rdma/channel.hpp"
+
+namespace roost::heal {
+namespace {
+
+constexpr Duration idle_timeout = std::chrono::minutes(1);
+constexpr std::size_t worth_a_thread = std::size_t{4} << 20;
+constexpr std::size_t max_readers_at_once = 8;
+
+// Half of the cores stay free, since no priority lets a trainer interrupt the clearing of a page.
+std::size_t readers_at_once() {
+  return std::clamp<std::size_t>(std::thread::hardware_concurrency() / 2, 1, max_readers_at_once);
+}
+
+}  // namespace
+
+// All under the Receiver's lock.
+struct Receiver::Session {
+  struct Source {
+    net::LinkPtr link;
+    std::optional<Announcement> snapshot;
+    std::deque<Announcement> updates;
+    std::optional<Error> broken;
+  };
+
+  std::vector<Source> sources;  // By stripe.
+  std::optional<Payload> snapshot;
+  bool snapshot_taken = false;
+  std::deque<Payload> updates;
+  Backlog backlog;
+  std::exception_ptr snapshot_failure;
+  std::exception_ptr update_failure;
+
+  std::stop_source stop;
+  std::jthread snapshot_thread;
+  std::jthread update_thread;
+};
+
+Receiver::Receiver(net::EventLoop& loop, const net::Address& address, net::Token token,
+                   OnBacklogged on_backlogged, rdma::Paths paths)
+    : loop_(loop),
+      token_(std::move(token)),
+      on_backlogged_(std::move(on_backlogged)),
+      paths_(std::move(paths)),
+      listener_(loop, address, token_,
+                {.on_frame = std::bind_front(&Receiver::on_frame, this),
+                 .on_broken = std::bind_front(&Receiver::on_broken, this)}) {}
+
+Receiver::~Receiver() {
+  {
+    const std::scoped_lock lock(mutex_);
+    close_locked();
+  }
+  reap();
+}
+
+std::optional<Payload> Receiver::next(std::uint64_t transfer, Duration timeout) {
+  std::unique_lock lock(mutex_);
+  const auto is_over = [&] { return std::ranges::count(current_, transfer) == 0; };
+  const auto has_result = [&] {
+    if (!session_ || newest_transfer_ != transfer) return false;
+    return session_->snapshot_taken ? !session_->updates.empty() || session_->update_failure
+                                    : session_->snapshot || session_->snapshot_failure;
+  };
+  changed_.wait_for(lock, timeout, [&] { return is_over() || has_result(); });
+  if (is_over() || !has_result()) return std::nullopt;
+
+  Session& session = *session_;
+  if (!session.snapshot_taken) {
+    if (session.snapshot_failure) std::rethrow_exception(session.snapshot_failure);
+    session.snapshot_taken = true;
+    return std::exchange(session.snapshot, std::nullopt);
+  }
+  if (session.updates.empty()) std::rethrow_exception(session.update_failure);
+  Payload update = std::move(session.updates.front());
+  session.updates.pop_front();
+  --session.backlog.count;
+  session.backlog.bytes -= update.head.size() + Layout(sizes_of(update.parts)).size();
+  return update;
+}
+
+void Receiver::keep_only(const std::vector<std::uint64_t>& transfers) {
+  const std::scoped_lock lock(mutex_);
+  for (const std::uint64_t transfer : std::exchange(current_, transfers)) {
+    if (transfer < newest_transfer_ || std::ranges::count(transfers, transfer) > 0) continue;
+    close_locked();
+    newest_transfer_ = transfer;
+  }
+  changed_.notify_all();
+}
+
+// A donor's notice can come before the lighthouse's word of the state transfer.
+bool Receiver::open_locked(std::uint64_t transfer) {
+  if (transfer <= newest_transfer_) return transfer == newest_transfer_ && session_;
+  close_locked();
+  newest_transfer_ = transfer;
+  session_ = std::make_unique<Session>();
+  session_->snapshot_thread = std::jthread(&Receiver::read_snapshot, this, std::ref(*session_));
+  session_->update_thread = std::jthread(&Receiver::read_updates, this, std::ref(*session_));
+  return true;
+}
+
+void Receiver::close_locked() {
+  if (!session_) return;
+  session_->stop.request_stop();
+  for (const auto& source : session_->sources) {
+    if (source.link) source.link->close();
+  }
+  closed_.push_back(std::move(session_));
+  loop_.post([this] { reap(); });
+}
+
+void Receiver::reap() {
+  std::vector<std::unique_ptr<Session>> ending;  // Joined after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  ending.swap(closed_);
+}
+
+void Receiver::on_frame(const net::LinkPtr& link, net::Frame frame) {
+  Announcement announcement{net::decode<StripeReady>(frame.head), std::move(frame.body), link};
+  const StripeReady& ready = announcement.ready;
+  const std::scoped_lock lock(mutex_);
+  if (!open_locked(ready.transfer)) {
+    link->close();
+    return;
+  }
+  auto& sources = session_->sources;
+  if (sources.empty()) sources.resize(std::min(ready.stripes, quorum::max_shares));
+  if (ready.stripes != sources.size() || ready.stripe >= ready.stripes) {
+    throw Error(Fault::protocol, "a donor sent a stripe that is not part of the state transfer");
+  }
+  Session::Source& source = sources[ready.stripe];
+  if (std::exchange(source.link, link)) {
+    source.updates.push_back(std::move(announcement));
+  } else {
+    source.snapshot = std::move(announcement);
+  }
+  changed_.notify_all();
+}
+
+void Receiver::on_broken(const net::LinkPtr& link, const Error& error) {
+  const std::scoped_lock lock(mutex_);
+  if (!session_) return;
+  for (auto& source : session_->sources) {
+    if (source.link == link) source.broken = error;
+  }
+  changed_.notify_all();
+}
+
+void Receiver::read_snapshot(Session& session) {
+  lower_thread_priority();
+  std::optional<Payload> snapshot;
+  std::exception_ptr failure;
+  try {
+    Readers readers;
+    snapshot = fetch(await_stripes(session, true), readers, session.stop.get_token());
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  const std::scoped_lock lock(mutex_);
+  session.snapshot = std::move(snapshot);
+  session.snapshot_failure = failure;
+  changed_.notify_all();
+}
+
+void Receiver::read_updates(Session& session) {
+  try {
+    for (Readers readers;;) {
+      Payload update = fetch(await_stripes(session, false), readers, session.stop.get_token());
+      std::unique_lock lock(mutex_);
+      const bool was_backlogged = session.backlog.is_over(2);
+      ++session.backlog.count;
+      session.backlog.bytes += update.head.size() + Layout(sizes_of(update.parts)).size();
+      session.updates.push_back(std::move(update));
+      changed_.notify_all();
+      if (session.backlog.is_over()) {
+        // The first still lets the trainer go through its code once.
+        session.updates.resize(1);
+        throw FellBehind();
+      }
+      if (was_backlogged || !session.backlog.is_over(2)) continue;
+      lock.unlock();
+      on_backlogged_();
+    }
+  } catch (const std::exception&) {
+    const std::scoped_lock lock(mutex_);
+    session.update_failure = std::current_exception();
+    changed_.notify_all();
+  }
+}
+
+std::vector<Receiver::Announcement> Receiver::await_stripes(Session& session, bool snapshot) {
+  const auto has_next = [&](const Session::Source& source) {
+    return snapshot ? source.snapshot.has_value() : !source.updates.empty();
+  };
+  const auto is_exhausted = [&](const Session::Source& source) {
+    return source.broken && !has_next(source);
+  };
+  auto& sources = session.sources;
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, session.stop.get_token(), [&] {
+    return !sources.empty() &&
+           (std::ranges::all_of(sources, has_next) || std::ranges::any_of(sources, is_exhausted));
+  });
+  if (session.stop.stop_requested()) throw Error(Fault::aborted, "the state transfer is over");
+  if (const auto exhausted = std::ranges::find_if(sources, is_exhausted);
+      exhausted != sources.end()) {
+    throw Error(Fault::disconnected,
+                text("a donor has hung up: {}", exhausted->broken.value().what()));
+  }
+  std::vector<Announcement> stripes;
+  for (auto& source : sources) {
+    stripes.push_back(std::move(snapshot ? source.snapshot.value() : source.updates.front()));
+    if (!snapshot) source.updates.pop_front();
+  }
+  return stripes;
+}
+
+Payload Receiver::fetch(const std::vector<Announcement>& stripes, Readers& readers,
+                        const std::stop_token& stop) {
+  const StripeReady& first = stripes.front().ready;
+  const Layout layout(first.sizes);
+  const Bytes whole = device::cpu().allocate(layout.size());
+  readers.resize(stripes.size());
+  const auto read_stripe = [&](std::size_t index) {
+    const auto& [ready, head, link] = stripes[index];
+    if (ready.state != first.state || ready.sizes != first.sizes) {
+      throw Error(Fault::protocol, "the donors' stripes are not of the same state");
+    }
+    if (!readers[index]) {
+      readers[index] = std::make_unique<rdma::Channel>(loop_, ready.handle.address, token_, paths_);
+    }
+    const Extent extent = layout.stripe(ready.stripe, ready.stripes);
+    const Bytes target = whole.slice(extent.offset, extent.size);
+    const rdma::Transfer read{rdma::Direction::read, ready.handle, target};
+    readers[index]->run({&read, 1}, {.idle = idle_timeout, .stop = stop});
+    if (checksum_of(head, target) != ready.checksum) {
+      throw Error(Fault::protocol,
+                  text("the stripe from {} has the wrong checksum", ready.handle.address));
+    }
+    link->send({net::encode(StripeAck{ready.handle.key}), {}});
+  };
+  const std::size_t threads =
+      layout.size() < worth_a_thread ? 1 : std::min(stripes.size(), readers_at_once());
+  const auto read_every_nth = [&](std::size_t thread) {
+    for (std::size_t index = thread; index < stripes.size(); index += threads) read_stripe(index);
+  };
+  std::vector<std::future<void>> others;
+  for (std::size_t thread = 1; thread < threads; ++thread) {
+    others.push_back(std::async(std::launch::async, read_every_nth, thread));
+  }
+  read_every_nth(0);
+  for (auto& other : others) other.get();
+  return {first.state, stripes.front().head, layout.parts_of(whole)};
+}
+
+}  // namespace roost::heal

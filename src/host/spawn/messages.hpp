@@ -1,0 +1,58 @@
+#pragma once
+
+// What travels on a Channel.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "actor/refs.hpp"
+#include "net/handshake.hpp"
+
+namespace roost::host {
+
+// The descriptors that an agent and a template are started with. Only a template has liveness
+// locks.
+constexpr int channel_descriptor = 3;
+constexpr int liveness_descriptor = 4;
+
+// What makes an agent serve controllers elsewhere.
+struct Worker {
+  std::string listen;                // `BIND` or `ADVERTISED@BIND`.
+  std::string program;               // For the recipes that name none.
+  std::string edition;               // The versions that a controller should have too.
+  std::uint64_t grace_ms = 120'000;  // For its procs to end, after a notice.
+  // With this it ends with its last proc, or after this long without a first.
+  std::optional<std::uint64_t> once_ms;
+};
+
+// To an agent from the process that starts it. A controller adds its end of a socket pair.
+struct AgentSetup {
+  net::Token token;
+  net::Address name;
+  actor::ProcId controller;
+  std::optional<Worker> worker;
+};
+
+struct AgentStarted {
+  std::optional<std::string> error;
+  net::Address name;
+};
+
+// From an agent to a template. It comes with the proc's socket to the agent, and may come with
+// pipes for standard output and error.
+struct Launch {
+  net::Token token;
+  actor::ProcRef proc;
+  std::uint32_t lock_index = 0;
+  std::vector<std::string> command;  // The template's own, for when it cannot fork safely.
+  bool in_this_process = false;      // Set for a process that was started from that command.
+};
+
+struct Launched {
+  std::int32_t pid = 0;
+  std::string error;  // If there is no pid.
+};
+
+}  // namespace roost::host

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "actor/packets.hpp"
+#include "host/spawn/channel.hpp"
+#include "host/spawn/liveness_locks.hpp"
+#include "host/spawn/messages.hpp"
+#include "net/event_loop.hpp"
+#include "net/handshake.hpp"
+
+namespace roost::host {
+
+// Starts procs from warm templates, notices their ends, and reaps them. The process must be a
+// subreaper. Everything runs on the loop's thread.
+class Spawner {
+ public:
+  // Of one launch, since a proc's successor can start before the proc is reaped. Never 0.
+  using Id = std::uint64_t;
+  // May be called twice for one launch: when its liveness lock tells, and when it is reaped. Never
+  // from within launch() or kill().
+  using OnEnd =
+      std::function<void(const actor::ProcId&, Id, const std::string& cause, bool crashed)>;
+  // Gives what a Launch comes with. It is called when the proc's turn has come.
+  using MakeDescriptors = std::function<std::vector<Fd>()>;
+
+  Spawner(net::EventLoop& loop, net::Token token, std::string program, OnEnd on_end);
+
+  Id launch(const actor::ProcRef& proc, actor::Recipe recipe, MakeDescriptors make_descriptors);
+  // Call once the proc has spoken, since it holds its liveness lock by then.
+  void watch_liveness(Id id);
+  void kill(Id id);
+  // SIGTERM, for the proc alone and not for its children.
+  void terminate(Id id);
+  // Call at each SIGCHLD.
+  void reap();
+
+ private:
+  struct Template {
+    actor::Recipe recipe;
+    pid_t pid = 0;
+    Channel channel;
+    std::unique_ptr<net::Watch> watch;
+    std::deque<Id> queue;  // Only the first has been ordered.
+    bool awaited = false;
+    bool is_warm = false;  // It has forked before, so its imports are done.
+    int checks_unanswered = 0;
+    bool gone = false;  // Dead or killed, and not yet reaped.
+  };
+
+  struct Child {
+    actor::ProcRef proc;
+    MakeDescriptors make_descriptors;
+    std::uint32_t lock_index = 0;
+    pid_t pid = 0;  // 0 until the template reports it.
+    bool holds_lock = false;
+    bool kill_requested = false;
+    std::jthread watcher;
+  };
+
+  Template& template_for(const actor::Recipe& recipe);
+  void order_next(Template& parent);
+  void await_report(Template& parent);
+  void collect_reports(Template& parent);
+  void check_templates();
+  void check_soon();
+  void start_watcher(Id id, Child& child);
+  void on_reaped(pid_t pid, int wait_status);
+  void report_later(const actor::ProcId& proc, Id id, std::string cause, bool crashed = false);
+  void finish(Id id, const std::string& cause, bool crashed = false);
+
+  net::EventLoop& loop_;
+  net::Token token_;
+  std::string program_;
+  OnEnd on_end_;
+  LivenessLocks liveness_locks_;
+  std::vector<std::uint32_t> free_locks_;
+  std::list<Template> templates_;  // The most recently used first.
+  std::map<Id, Child> children_;
+  std::map<pid_t, Id> by_pid_;
+  Id last_id_ = 0;
+  bool check_posted_ = false;
+};
+
+}  // namespace roost::host

@@ -1,0 +1,114 @@
+#include "quorum/driver/member_client.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/log.hpp"
+#include "net/codec.hpp"
+
+namespace roost::quorum {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration first_redial_delay = 2ms;
+constexpr int missed_heartbeats_before_search = 4;
+
+}  // namespace
+
+MemberClient::MemberClient(net::EventLoop& loop, Locate locate, net::Token token, Member member,
+                           OnChange on_change)
+    : loop_(loop),
+      locate_(std::move(locate)),
+      token_(std::move(token)),
+      on_change_(std::move(on_change)),
+      member_(std::move(member)) {}
+
+void MemberClient::start() {
+  loop_.post([this] { tick(); });
+}
+
+Task MemberClient::await_task(Duration timeout) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, timeout,
+                    [&] { return !std::holds_alternative<task::Wait>(member_.next_task()); });
+  Task task = member_.take_task();
+  publish_locked();
+  return task;
+}
+
+void MemberClient::update(const std::function<void(Member&)>& change) {
+  const std::scoped_lock lock(mutex_);
+  change(member_);
+  publish_locked();
+}
+
+void MemberClient::publish_locked() {
+  if (link_) {
+    if (const auto report = member_.take_report(Clock::now())) {
+      link_->send({net::encode(*report), {}});
+    }
+  }
+  MemberStatus status{member_.view(), member_.transfers(), member_.expects_transfer(),
+                      member_.dismissal()};
+  if (status.view != status_.view || status.transfers != status_.transfers ||
+      status.expects_transfer != status_.expects_transfer ||
+      status.dismissal.has_value() != status_.dismissal.has_value()) {
+    status_ = std::move(status);
+    on_change_(status_);
+    // Tells the lighthouse at once, if it was not the one to decide.
+    if (status_.dismissal && link_) link_->close();
+  }
+  changed_.notify_all();
+}
+
+void MemberClient::tick() {
+  Duration heartbeat{};
+  bool dismissed = false;
+  update([&](Member& member) {
+    member.tick(Clock::now());
+    heartbeat = member.heartbeat();
+    dismissed = member.dismissal().has_value();
+  });
+  if (dismissed) return;
+  // A lighthouse that is frozen keeps its connections, and may have a successor.
+  if (Clock::now() - heard_ > missed_heartbeats_before_search * heartbeat) find_lighthouse();
+  loop_.after(heartbeat / 2, [this] { tick(); });
+}
+
+void MemberClient::find_lighthouse() {
+  net::Address address;
+  try {
+    address = locate_();
+  } catch (const Error& error) {
+    warn(error.what());
+  }
+  const std::scoped_lock lock(mutex_);
+  if (address.empty() || member_.dismissal() || (link_ && address == lighthouse_)) return;
+  if (link_) link_->close();
+  lighthouse_ = address;
+  link_ = net::Link::dial(
+      loop_, address, token_,
+      {.on_frame =
+           [this](const net::LinkPtr&, const net::Frame& frame) {
+             const auto directive = net::decode<Directive>(frame.head);
+             heard_ = Clock::now();
+             redial_delay_ = {};
+             update([&](Member& member) { member.on_directive(directive, heard_); });
+           },
+       .on_broken =
+           [this](const net::LinkPtr&, const Error&) {
+             update([&](Member& member) {
+               link_.reset();
+               redial_delay_ =
+                   std::min(first_redial_delay + (redial_delay_ * 5 / 4), member.heartbeat());
+             });
+             loop_.after(redial_delay_, [this] { find_lighthouse(); });
+           },
+       // Or after a partition, TCP might not try again for minutes.
+       .delivery_timeout = std::clamp<Duration>(2 * member_.silence_timeout(), 10s, 30s)});
+  member_.report_soon();
+  publish_locked();
+}
+
+}  // namespace roost::quorum

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+
+#include "net/link.hpp"
+#include "quorum/member.hpp"
+
+namespace roost::quorum {
+
+// What calls that are under way must heed.
+struct MemberStatus {
+  std::shared_ptr<const View> view;  // Null without a vote.
+  std::vector<std::uint64_t> transfers;
+  bool expects_transfer = false;
+  std::optional<Dismissal> dismissal;
+};
+
+// Connects a Member to the current lighthouse. Heartbeats come from the loop's thread, so a busy
+// trainer does not stop them. The public functions may be called from any thread.
+class MemberClient {
+ public:
+  using Locate = std::function<net::Address()>;  // Empty while there is no lighthouse.
+  // Runs under the lock, before anybody can get a task that follows from the change.
+  using OnChange = std::function<void(const MemberStatus&)>;
+
+  MemberClient(net::EventLoop& loop, Locate locate, net::Token token, Member member,
+               OnChange on_change);
+
+  void start();
+  // Gives task::Wait only at the timeout.
+  Task await_task(Duration timeout);
+  // Runs `change` under the lock, and sends what follows from it.
+  void update(const std::function<void(Member&)>& change);
+
+ private:
+  void tick();
+  void find_lighthouse();
+  void publish_locked();
+
+  net::EventLoop& loop_;
+  Locate locate_;
+  net::Token token_;
+  OnChange on_change_;
+
+  // Loop thread only.
+  net::Address lighthouse_;
+  Time heard_;
+  Duration redial_delay_{};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Member member_;
+  net::LinkPtr link_;
+  MemberStatus status_;
+};
+
+}  // namespace roost::quorum

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace roost::quorum {
+
+// Durable bytes that change only by compare-and-swap. Any thread; both calls may block and throw.
+class VersionedStore {
+ public:
+  struct Value {
+    std::uint64_t version = 0;  // 0, without bytes, before the first write.
+    std::string bytes;
+  };
+
+  VersionedStore() = default;
+  VersionedStore(const VersionedStore&) = delete;
+  VersionedStore& operator=(const VersionedStore&) = delete;
+  virtual ~VersionedStore() = default;
+
+  virtual Value load() const = 0;
+  // Stores version `expected` + 1, unless somebody else has written since `expected`.
+  virtual bool compare_and_swap(std::uint64_t expected, const std::string& bytes) const = 0;
+  virtual std::string name() const = 0;
+};
+
+// One numbered file per version. It takes no lock, so a lighthouse that freezes while writing
+// cannot hold up its successor. It keeps spare files, to write into when the disk is full.
+class FolderStore : public VersionedStore {
+ public:
+  explicit FolderStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  Value load() const override;
+  bool compare_and_swap(std::uint64_t expected, const std::string& bytes) const override;
+  std::string name() const override { return folder_.string(); }
+
+ private:
+  std::filesystem::path path_of(std::uint64_t version) const;
+  std::uint64_t newest_version() const;
+
+  std::filesystem::path folder_;
+};
+
+}  // namespace roost::quorum

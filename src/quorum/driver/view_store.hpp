@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+
+#include "quorum/driver/versioned_store.hpp"
+#include "quorum/view.hpp"
+
+namespace roost::quorum {
+
+// Keeps the newest ViewRecord in a VersionedStore.
+class ViewStore {
+ public:
+  struct Stored {
+    std::uint64_t version = 0;  // 0, with an empty record, before the first write.
+    ViewRecord record;
+  };
+
+  explicit ViewStore(std::shared_ptr<const VersionedStore> where) : store_(std::move(where)) {}
+  explicit ViewStore(const std::filesystem::path& folder)
+      : store_(std::make_shared<FolderStore>(folder)) {}
+
+  Stored load() const;
+  bool compare_and_swap(std::uint64_t expected, const ViewRecord& record) const;
+
+ private:
+  std::shared_ptr<const VersionedStore> store_;
+};
+
+}  // namespace roost::quorum

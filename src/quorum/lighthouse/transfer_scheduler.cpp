@@ -1,0 +1,157 @@
+#include "quorum/lighthouse/transfer_scheduler.hpp"
+
+#include <algorithm>
+
+namespace roost::quorum {
+namespace {
+
+constexpr std::uint32_t max_failed_transfers = 3;
+constexpr std::uint32_t max_moves_without_gain = 8;
+// The first may come from compiling. After the second, it is loading that outlasts the buffer.
+constexpr std::uint32_t max_overflows = 2;
+
+}  // namespace
+
+void TransferScheduler::on_undelivered(const TransferFailure& failure) {
+  for (auto& [learner, progress] : progress_) {
+    if (progress.transfer && progress.transfer->id == failure.transfer)
+      progress.error = failure.error;
+  }
+}
+
+void TransferScheduler::review(const Peers& learners, const View& view, Time now) {
+  for (auto entry = progress_.begin(); entry != progress_.end();) {
+    const bool gone = !std::ranges::binary_search(learners, entry->first, {}, &Peer::id);
+    if (gone) end_transfer(entry->first, entry->second, now);
+    entry = gone ? progress_.erase(entry) : std::next(entry);
+  }
+  for (Peer* learner : learners) {
+    Progress& progress = progress_[learner->id];
+    if (!progress.transfer) continue;
+    const LearnerStatus& learner_status = learner->report.value().learner_status;
+    const auto is_voter = [&](const MemberId& donor) { return view.index_of(donor).has_value(); };
+    const bool given_up =
+        learner_status.transfer == progress.transfer->id && learner_status.wants_transfer;
+    if (!std::ranges::all_of(progress.transfer->donors, is_voter)) {
+      end_transfer(learner->id, progress, now);
+    } else if (given_up || !progress.error.empty()) {
+      const std::string error = given_up ? learner_status.error : progress.error;
+      end_transfer(learner->id, progress, now);
+      count_failure(*learner, progress, error);
+    } else if (progress.held_since &&
+               now - std::max(*progress.held_since, excused_until_) > hold_timeout_) {
+      end_transfer(learner->id, progress, now);
+      expel(*learner, Reason::hung, "the others were waiting for it to catch up");
+    }
+  }
+  const bool waiting = std::ranges::any_of(learners, [&](const Peer* learner) {
+    return !progress_[learner->id].transfer &&
+           learner->report.value().learner_status.wants_transfer;
+  });
+  outcome_.changed |= std::exchange(is_any_waiting_, waiting) != waiting;
+}
+
+// Without an error, its buffer has overflowed.
+void TransferScheduler::count_failure(Peer& learner, Progress& progress, const std::string& error) {
+  if (error.empty()) {
+    if (learner.report.value().learner_status.warm) ++progress.overflows;
+  } else if (++progress.failures > max_failed_transfers) {
+    expel(learner, Reason::cut_off, error);
+  }
+}
+
+void TransferScheduler::begin(const Peers& learners, const std::vector<MemberId>& donors,
+                              const JobConfig& config, const CommitId& state) {
+  if (donors.empty()) return;
+  for (const Peer* learner : learners) {
+    Progress& progress = progress_[learner->id];
+    const Report& report = learner->report.value();
+    if (progress.transfer || learner->expelled || !report.learner_status.wants_transfer) continue;
+    progress.transfer = {++last_id_, learner->id, report.join_request.value().heal_addresses,
+                         donors};
+    progress.first_round = state.round;
+    // After a failure that may have been one donor's, or that of stripes that do not fit together.
+    if (!config.striped || progress.failures > 1) {
+      progress.transfer->donors = {
+          donors[(learner->id.replica + progress.failures) % donors.size()]};
+    }
+    outcome_.changed = true;
+  }
+}
+
+void TransferScheduler::on_commit(const Peers& learners, const CommitId& state,
+                                  const JobConfig& config, Time now) {
+  for (const Peer* learner : learners) {
+    Progress& progress = progress_[learner->id];
+    if (!progress.transfer || progress.held_since) continue;
+    if (!config.replays && progress.first_round != state.round) {
+      end_transfer(learner->id, progress, now);
+      continue;
+    }
+    const Report& report = learner->report.value();
+    // To wait for one that is not moving would be to wait for the hung.
+    if (config.replays && progress.overflows < max_overflows) {
+      if (!report.learner_status.warm || !is_following(*learner)) continue;
+      const std::uint64_t reached = report.state.value().round;
+      if (std::exchange(progress.reached, reached).value_or(reached) == reached) continue;
+      const std::uint64_t lag = state.round - reached;
+      progress.moves_without_gain = lag < progress.least_lag ? 0 : progress.moves_without_gain + 1;
+      progress.least_lag = std::min(progress.least_lag, lag);
+      if (!report.learner_status.backlogged && progress.moves_without_gain < max_moves_without_gain)
+        continue;
+    }
+    progress.held_since = now;
+    ++holds_;
+  }
+}
+
+bool TransferScheduler::is_following(const Peer& learner) const {
+  const auto progress = progress_.find(learner.id);
+  const Report& report = learner.report.value();
+  return progress != progress_.end() && progress->second.transfer && report.state &&
+         report.learner_status.transfer == progress->second.transfer.value().id &&
+         !report.learner_status.wants_transfer;
+}
+
+TransferScheduler::Peers TransferScheduler::caught_up(const Peers& learners, const CommitId& state,
+                                                      bool job_waits) const {
+  Peers found;
+  for (Peer* learner : learners) {
+    if (is_following(*learner) && learner->holds(state) &&
+        (job_waits || learner->report.value().learner_status.warm)) {
+      found.push_back(learner);
+    }
+  }
+  return found;
+}
+
+std::vector<StateTransfer> TransferScheduler::involving(const MemberId& member) const {
+  std::vector<StateTransfer> found;
+  // At the start all but one are learners, and none of those may cost a search.
+  if (const auto own = progress_.find(member); own != progress_.end()) {
+    if (const auto& transfer = own->second.transfer) found.push_back(*transfer);
+    return found;
+  }
+  for (const auto& [learner, progress] : progress_) {
+    if (progress.transfer && std::ranges::binary_search(progress.transfer->donors, member)) {
+      found.push_back(*progress.transfer);
+    }
+  }
+  return found;
+}
+
+void TransferScheduler::end_transfer(const MemberId& learner, Progress& progress, Time now) {
+  if (progress.held_since) {
+    outcome_.pauses.push_back({learner, now - *progress.held_since});
+    --holds_;
+  }
+  outcome_.changed = outcome_.changed || progress.transfer.has_value();
+  progress = {.failures = progress.failures, .overflows = progress.overflows};
+}
+
+void TransferScheduler::expel(Peer& learner, Reason reason, const std::string& detail) {
+  learner.expelled = Dismissal{reason, detail};
+  outcome_.expelled.push_back({learner.id, reason, detail});
+}
+
+}  // namespace roost::quorum
