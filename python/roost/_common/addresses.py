@@ -18,7 +18,10 @@ EVERYWHERE = ("*", "::", "0.0.0.0")
 
 
 def split_address(address: str, default_port: int = LIGHTHOUSE_PORT) -> tuple[str, int]:
-    """HOST or HOST:PORT, after `tcp://`, `http://` or nothing. IPv6 needs brackets for a port."""
+    """Parses HOST or HOST:PORT, with an optional `tcp://` or `http://` in front.
+
+    An IPv6 address needs brackets if a port follows it.
+    """
     try:
         text = address.strip()
         if re.fullmatch(r"[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", text):
@@ -37,7 +40,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def listed_hosts(values: Iterable[str]) -> list[str]:
-    """From --hosts, where commas or white space part them."""
+    """Returns the addresses in the values of --hosts, which commas or white space separate."""
     addresses = []
     for item in filter(None, re.split(r"[,\s]+", " ".join(values))):
         is_local = item.startswith("ipc://")
@@ -51,7 +54,7 @@ def listed_hosts(values: Iterable[str]) -> list[str]:
 
 
 def numeric_host(host: str) -> str:
-    """Not loopback if the name has another address, and by IPv4 if it has both kinds."""
+    """Resolves a name. It prefers an address that is not loopback, and then IPv4 to IPv6."""
     try:
         found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -60,17 +63,17 @@ def numeric_host(host: str) -> str:
 
 
 def network_host(host: str, peers: Iterable[str] = ()) -> str:
-    """Like `numeric_host`, for an address that other machines are to use, such as those peers.
+    """Resolves a name to an address that other machines, such as these peers, can use.
 
-    Debian maps a machine's own name to 127.0.1.1. This gives the address from which the machine
-    reaches a peer, or else the one on its default route.
+    Debian maps a machine's own name to 127.0.1.1. For that name, this returns the address from
+    which the machine reaches a peer, or else the one on its default route.
     """
     if not is_own_name_on_loopback(host):
         return numeric_host(host)
     for peer in peers:
         with contextlib.suppress(ValueError, OSError):
             if not _is_loopback(ip := numeric_host(peer)):
-                return split_address(own_address_towards(join_address(ip, HOST_PORT)))[0]
+                return _source_ip(ip, HOST_PORT)
     routes = map(str.split, Path("/proc/net/route").read_text().splitlines())
     outward = [interface for interface, target, *_ in routes if target == "00000000"]
     ranked = [
@@ -81,7 +84,10 @@ def network_host(host: str, peers: Iterable[str] = ()) -> str:
 
 
 def is_own_name_on_loopback(host: str) -> bool:
-    """Whoever writes `localhost` or a number means loopback. Whoever writes this name does not."""
+    """Whether this is the machine's own name, and resolves to loopback.
+
+    A user who writes `localhost` or a number means loopback, but one who writes this name does not.
+    """
     name, own = (each.lower().partition(".")[0] for each in (host, socket.gethostname()))
     try:
         return name == own != "localhost" and _is_loopback(numeric_host(host))
@@ -117,11 +123,15 @@ def is_own(host: str) -> bool:
 
 
 def own_address_towards(address: str) -> str:
-    """Any port of the interface that leads there. No packet is sent to find it."""
-    host, port = split_address(address)
-    with socket.socket(_family_of(host), socket.SOCK_DGRAM) as way:
-        way.connect((host, port))
-        return join_address(way.getsockname()[0], 0)
+    """Returns an address to listen at, with any port, on the interface that leads there."""
+    return join_address(_source_ip(*split_address(address)), 0)
+
+
+def _source_ip(host: str, port: int) -> str:
+    """Connecting a UDP socket chooses the route, and sends no packet."""
+    with socket.socket(_family_of(host), socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))
+        return str(probe.getsockname()[0])
 
 
 def _is_loopback(ip: str) -> bool:

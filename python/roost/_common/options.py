@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import math
 import os
 import re
@@ -12,26 +11,25 @@ from typing import Any, TypeVar
 
 import click
 
+from roost._common.errors import InputError as InputError
+from roost._common.errors import require as require
+
 T = TypeVar("T")
 
 
-class InputError(Exception):
-    """Something that the user gave is wrong. The message is one line, and says what to do."""
-
-
 def user_path(name: str | os.PathLike[str]) -> Path:
-    """Expands `~`, and refuses a URL, also one of which Path has dropped a slash."""
+    """Expands `~`, and refuses a URL, even one whose `//` Path has already turned into `/`."""
     if re.match(r"\s*[A-Za-z][\w+.:-]+:/", os.fspath(name)):
         raise InputError(
             f"{os.fspath(name)} is a URL, and Roost needs a path here; give one on a local or "
             "shared file system"
         )
-    # Path.expanduser raises for a name that only looks like somebody's home.
+    # Path.expanduser would raise for a name such as ~notes.txt, since there is no such user.
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 class Number(click.ParamType):  # type: ignore[type-arg]
-    """Unlike click's own ranges it refuses NaN, and a fraction or a bool from a config file."""
+    """A number in a range. Unlike click's ranges it refuses NaN, bools, and 1.5 as an integer."""
 
     def __init__(self, kind: type[int] | type[float], least: float, most: float = math.inf) -> None:
         self.name = "n" if kind is int else "x"
@@ -55,15 +53,6 @@ class Number(click.ParamType):  # type: ignore[type-arg]
 def option(
     default: T, kind: Any, help: str, metavar: str | None = None, aliases: tuple[str, ...] = ()
 ) -> T:
-    """A dataclass field with a flag of the same name. If the default is a tuple, it may repeat."""
+    """Declares a dataclass field and its flag. The flag may repeat if the default is a tuple."""
     metadata = {"type": kind, "help": help, "metavar": metavar, "aliases": aliases}
     return dataclasses.field(default=default, metadata=metadata)
-
-
-def require(*packages: str, extra: str = "train") -> None:
-    for package in packages:
-        if importlib.util.find_spec(package) is None:
-            raise InputError(
-                f"{package} is missing; pip install {package}, or get all of the [{extra}] extra "
-                f"with pip install '.[{extra}]' in Roost's checkout"
-            )

@@ -1,4 +1,4 @@
-"""Lets a job go on when its output cannot: its reader or terminal has gone, or its disk is full."""
+"""Keeps a job running when its output fails: the reader or terminal is gone, or the disk full."""
 
 from __future__ import annotations
 
@@ -15,19 +15,22 @@ from typing import Any, NoReturn
 
 from roost._common.printable import printable
 
-_PIPE_BYTES = 1 << 20  # The most that one holds.
-_originals: dict[int, int] = {}  # For each descriptor that is relayed, where it led before.
+_PIPE_BYTES = 1 << 20  # The most that a pipe holds.
+_originals: dict[int, int] = {}  # The original target of each descriptor that is relayed.
 
 
 def say(text: str) -> None:
     """Prints a line. A reader that has gone away, as `head` does, does not stop the job."""
     ignore_failed_writes()
-    print(printable(text) + "\n", end="", flush=True)  # One write, as scripts print here too.
+    print(printable(text) + "\n", end="", flush=True)  # One write keeps the line whole.
 
 
 @functools.cache
 def ignore_failed_writes() -> None:
-    """To this process's standard output and error. In place, since loggers hold on to them."""
+    """Makes this process's standard output and error drop what they cannot write.
+
+    The streams are changed in place, since loggers keep references to them.
+    """
     for stream in (sys.__stdout__, sys.__stderr__):
         if stream is not None:
             raw: Any = getattr(stream.buffer, "raw", stream.buffer)
@@ -43,9 +46,9 @@ def _write_or_drop(raw: io.FileIO, content: bytes) -> int | None:
 
 @contextlib.contextmanager
 def relaying_pipes() -> Iterator[None]:
-    """Children write to pipes that stay open, so that none of theirs gets SIGPIPE either.
+    """Relays piped output through pipes that stay open, so that no child process gets SIGPIPE.
 
-    They must have ended before the block does.
+    The children must have ended before the block does.
     """
     piped = [each for each in (1, 2) if _is_pipe(each)]
     # One pipe for both keeps their order.
@@ -57,7 +60,7 @@ def relaying_pipes() -> Iterator[None]:
 
 
 def die(message: str) -> NoReturn:
-    """From any thread: ends the process as SIGKILL would, so that it tidies nothing."""
+    """Prints the message and ends the process without any cleanup. Any thread may call it."""
     with contextlib.suppress(OSError):
         os.write(_originals.get(2, 2), f"{printable(message)}\n".encode(errors="backslashreplace"))
     os._exit(1)
@@ -93,7 +96,7 @@ def _relaying(descriptors: list[int]) -> Iterator[None]:
 
 
 def _relay(reading: int, target: int, ended: threading.Event) -> None:
-    """It does not wait for the end of the file, which a stray child could hold off."""
+    """Copies until `ended` is set. A leftover child could hold off the end of the file for ever."""
     is_last = False
     while not is_last:
         is_last = ended.is_set()

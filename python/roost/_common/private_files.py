@@ -11,7 +11,7 @@ import cloudpickle
 
 
 def save_private(path: Path, content: bytes) -> None:
-    """Mode 0600 from the start, and whole or not at all."""
+    """Writes the file atomically, with mode 0600 from the start."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
     try:
@@ -29,7 +29,7 @@ def save_pickle(path: Path, value: object) -> None:
 
 
 def check_own(path: Path, status: os.stat_result) -> None:
-    """To unpickle a file is to run it."""
+    """Refuses a file that another user could have written, since unpickling it would run code."""
     if status.st_uid != os.geteuid() or status.st_mode & 0o002:
         raise PermissionError(f"{path} is another user's, or others can write it; it is not read")
 

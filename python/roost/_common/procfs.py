@@ -1,4 +1,4 @@
-"""What the kernel tells about this machine and its processes."""
+"""Reads facts about this machine and its processes from the kernel."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 class ProcessStatus(NamedTuple):
     state: str
-    """A letter: T if it is stopped, and Z if it has ended."""
+    """The kernel's letter for it, such as T for stopped and Z for a zombie."""
     birth: int
-    """Clock ticks since the machine started."""
+    """When it started, in clock ticks since boot. This tells processes with one pid apart."""
 
 
 def status_of(pid: int) -> ProcessStatus | None:
+    """Returns None if there is no such process."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:

@@ -1,14 +1,15 @@
-"""Files that hold the secret which a job's processes prove to each other."""
+"""Token files. A token is the shared secret with which a job's processes authenticate."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
 import secrets
 import tempfile
 import warnings
 from pathlib import Path
+
+import webencodings
 
 from roost._common.private_files import save_private
 
@@ -20,9 +21,8 @@ def read_token(path: Path) -> bytes:
         saved = file.read(8 * _TOKEN_SIZES.stop)
         if os.fstat(file.fileno()).st_mode & 0o077:
             warnings.warn(f"other users can read the token; run chmod 600 {path}", stacklevel=4)
-    is_utf16 = saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        token = saved.decode("utf-16" if is_utf16 else "utf-8-sig").strip()
+        token: str = webencodings.decode(saved, "utf-8", "strict")[0].strip()
     except UnicodeDecodeError:
         token = ""
     if len(token) not in _TOKEN_SIZES or len(token.splitlines()) != 1:
@@ -42,7 +42,7 @@ def write_token(path: Path) -> None:
 
 
 def user_token_file() -> Path:
-    """The one that ROOST_TOKEN_FILE names, or else the user's own, made at first use."""
+    """Returns the file that ROOST_TOKEN_FILE names, or else the user's own, made at first use."""
     if named := os.environ.get("ROOST_TOKEN_FILE"):
         return Path(named)
     path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "roost", "token")
@@ -50,7 +50,7 @@ def user_token_file() -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
             draft.write(new_token() + b"\n")
-            with contextlib.suppress(FileExistsError):  # Of several who start at once, one wins.
+            with contextlib.suppress(FileExistsError):  # Another process has made it first.
                 os.link(draft.name, path)
     return path
 
