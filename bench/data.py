@@ -13,15 +13,15 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from figures import Figure
+from transformers import AutoTokenizer
 
-from roost.train._cache import TokenCache
-from roost.train._documents import documents_of
-from roost.train._files import find_data
-from roost.train._sources import tokenizer_folder
-from roost.train._tokenizers import load_tokenizer
+from roost.train._dataset.cache import TokenCache
+from roost.train._dataset.files import find_data
+from roost.train._dataset.readers.documents import read_documents
+from roost.train._dataset.tokenizers import load_tokenizer
+from roost.train._models.sources import tokenizer_folder
 
 SIZES = (10_000_000, 100_000_000)
 RECORD = 2000
@@ -30,32 +30,33 @@ ROUNDS = 3
 
 
 def records() -> list[str]:
-    """Of Python's own source."""
-    files = find_data(()).train[0].files
+    """Cuts Python's standard library into records."""
+    files = find_data(()).train
     text = "".join(file.path.read_text(errors="replace") for file in files)
     return [text[start : start + RECORD] for start in range(0, len(text) - RECORD, RECORD)]
 
 
 def prepare(name: str, data: Path) -> dict[str, float]:
-    tokenizer: Any = load_tokenizer(tokenizer_folder(name, None))
+    tokenizer = load_tokenizer(origin := tokenizer_folder(name, None))
     folder = tempfile.mkdtemp(dir=data.parent)
-    sources = find_data((str(data),)).train
+    files = find_data((str(data),)).train
     start = time.process_time()
-    for _ in documents_of(sources[0].files[0], "text", lambda fraction: None):
+    for _ in read_documents(files[0], "text", lambda size: None):
         pass
     reading = time.process_time() - start
 
-    cache = TokenCache(folder, sources, "text", tokenizer)
+    cache = TokenCache(folder, files, "text", tokenizer)
     start = time.perf_counter()
     tokens = cache.find_or_make().corpus.tokens
     ours = time.perf_counter() - start
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
     # The floor has its texts in memory, and neither converts nor stores the result.
+    backend = AutoTokenizer.from_pretrained(origin).backend_tokenizer
     texts = [json.loads(line)["text"] for line in data.read_text().splitlines()]
     start = time.perf_counter()
     for first in range(0, len(texts), BATCH):
-        tokenizer._core.encode_batch_fast(texts[first : first + BATCH], add_special_tokens=False)
+        backend.encode_batch_fast(texts[first : first + BATCH], add_special_tokens=False)
     floor = time.perf_counter() - start
     return {"ours": ours, "floor": floor, "reading": reading, "memory": memory, "tokens": tokens}
 

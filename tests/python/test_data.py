@@ -17,14 +17,14 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from roost._common.options import InputError
+from roost._common.errors import InputError
 from roost.ft import ShareKey
-from roost.train._batches import Batches, shuffled
-from roost.train._cache import TokenCache
-from roost.train._corpus import write_tokens
-from roost.train._fields import LONGEST_RECORD
-from roost.train._files import find_data
-from roost.train._tokenizers import load_tokenizer
+from roost.train._dataset.cache import TokenCache
+from roost.train._dataset.encoding import write_tokens
+from roost.train._dataset.files import find_data
+from roost.train._dataset.readers.records import MAX_RECORD_CHARACTERS
+from roost.train._dataset.tokenizers import load_tokenizer
+from roost.train._training.batches import Batches, shuffled
 
 TEXT = "Größe: 5 €\n\n日本語 text\n"
 TEXTS = [TEXT, "a\u2028b \N{GRINNING FACE}", ' "a", b;\tc|']
@@ -34,8 +34,8 @@ EXPECTED = [token for text in TEXTS for token in (*text.encode(), 257)]
 
 def tokens_of(*paths, field="text", tokenizer=None):
     output = io.BytesIO()
-    sources = find_data(tuple(map(str, paths))).train
-    corpus = write_tokens(sources, field, tokenizer or load_tokenizer(None), output)
+    files = find_data(tuple(map(str, paths))).train
+    corpus = write_tokens(files, field, tokenizer or load_tokenizer(None), output)
     return list(memoryview(output.getvalue()).cast("H")), corpus
 
 
@@ -80,7 +80,7 @@ SAVINGS = {
     "no final newline": lambda text: text.rstrip().encode(),
     "blank lines": lambda text: f"\n \t\n{text}\n\n".encode(),
 }
-PACKERS = {
+COMPRESSORS = {
     "gz": gzip.compress,
     "zst": zstd,
     "bz2": bz2.compress,
@@ -99,9 +99,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
         assert tokens_of(tmp_path / name)[0] == EXPECTED
 
 
-@pytest.mark.parametrize("ending", PACKERS)
+@pytest.mark.parametrize("ending", COMPRESSORS)
 def test_a_packed_file_is_read_whole_or_refused(tmp_path, ending):
-    data, pack, file = table().encode("utf-16"), PACKERS[ending], tmp_path / f"a.csv.{ending}"
+    data, pack, file = table().encode("utf-16"), COMPRESSORS[ending], tmp_path / f"a.csv.{ending}"
     file.write_bytes(pack(data[:9]) + pack(data[9:]))
     assert tokens_of(file)[0] == EXPECTED
     for broken in (pack(data)[:-5], data):
@@ -152,6 +152,7 @@ BROKEN = [
     ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2, is not UTF-8"),
     ("train.bin", bytes([198, 0, 74, 23, 25, 0]), "line 1, has a NUL byte"),
     ("a.txt", TEXT.encode("utf-32"), "line 1, has a NUL byte"),
+    ("a.txt", TEXT.encode("utf-16")[:-1], "line 1 or later, is not text in utf-16"),
     ("part-0", b'{"text": "a"}\n', "has records.*jsonl"),
     ("a.txt", table("\t").encode("utf-16"), "has records.*csv"),
     ("a.csv", b"id,text", "is empty"),
@@ -169,18 +170,22 @@ BROKEN = [
     ("a.json", b'[{"text": "a", "text": "b"}]', "record 1, has both 'text' and 'text'"),
     ("a.json", rb'["\ud83d"]', "has half of a surrogate pair"),
     ("a.json", rb'["\ude00"]', "record 1, is cut short or not strict"),
-    ("a.json.zst", zstd(b'["a", "' + b"a" * 2 * LONGEST_RECORD), "record 2, is longer"),
+    ("a.json.zst", zstd(b'["a", "' + b"a" * 2 * MAX_RECORD_CHARACTERS), "record 2, is longer"),
     ("a.csv", b"review\nfirst\ntext\nthird", "line 1, has no column 'text', but 'review'"),
     ("a.csv", b"My notes\nid,text\n1,a", "the header must be the first line"),
     ("a.json", b'{"data": [{"text": "a"}]}', "if 'data' has the records"),
     ("a.jsonl", b'["id", "text"]\n["1", "a"]', "record 3, .*trailing garbage"),
     ("a.jsonl", b'{"a":' + b"[" * 10**6, "line 1, is nested too deeply"),
-    ("a.jsonl.zst", zstd(b'\n{"text": "' + b"a" * LONGEST_RECORD) * 400, "line 2, is longer"),
+    (
+        "a.jsonl.zst",
+        zstd(b'\n{"text": "' + b"a" * MAX_RECORD_CHARACTERS) * 400,
+        "line 2, is longer",
+    ),
     ("a.parquet", parquet(text=TEXTS)[:-9], "is not readable Parquet"),
     ("a.parquet", parquet(body=TEXTS), "has no column 'text', but 'body'"),
     ("a.parquet", parquet(text=[1]), "has int64 in 'text'"),
     ("a.parquet", parquet(text=[b"a", b"\xe9"]), "row 2 or one soon after, is not UTF-8"),
-    ("a.parquet", parquet(text=["a", "a" * (LONGEST_RECORD + 1)]), "row 2, is longer"),
+    ("a.parquet", parquet(text=["a", "a" * (MAX_RECORD_CHARACTERS + 1)]), "row 2, is longer"),
 ]
 
 
@@ -195,6 +200,12 @@ def test_records_may_lie_across_the_blocks_of_a_long_line(tmp_path):
     texts = [f"{n}é\\" * (n * 977 % 5000 + 1) for n in range(300)]
     (tmp_path / "a.json").write_text(json.dumps([{"text": each} for each in texts]))
     assert tokens_of(tmp_path / "a.json")[0] == [t for text in texts for t in (*text.encode(), 257)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_line_ends_and_accents_may_lie_across_the_chunks_of_a_large_file(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes(("e\u0301\r\n" * 800_000).encode(encoding))
+    assert tokens_of(tmp_path / "a.txt")[0] == [*("é\n" * 800_000).encode(), 257]
 
 
 def test_a_single_column_may_have_unquoted_commas(tmp_path):
@@ -280,10 +291,10 @@ def test_a_long_document_has_the_tokens_of_the_whole(tmp_path):
     assert spelling.identity() != tokenizer.identity()
 
 
-def test_the_cache_follows_the_files_and_mends_itself(tmp_path):
+def test_the_cache_follows_the_files_and_replaces_damaged_entries(tmp_path):
     def cache(field="text"):
-        sources = find_data((str(tmp_path / "a.jsonl"),)).train
-        return TokenCache(str(tmp_path / "cache"), sources, field, load_tokenizer(None))
+        files = find_data((str(tmp_path / "a.jsonl"),)).train
+        return TokenCache(str(tmp_path / "cache"), files, field, load_tokenizer(None))
 
     (tmp_path / "a.jsonl").write_text('{"text": "one", "title": "1"}')
     assert cache().find() is None

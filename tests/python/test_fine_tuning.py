@@ -9,9 +9,9 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from roost._common.options import InputError
-from roost.train._model import fill, hollow_model
-from roost.train._sources import folder_source
+from roost._common.errors import InputError
+from roost.train._models.build import materialize, meta_model
+from roost.train._models.sources import folder_source
 from support import Job
 
 SMALL = {"vocab_size": 258, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -24,12 +24,12 @@ KINDS = {
 
 def built(folder):
     source = folder_source(str(folder), folder, with_weights=True)
-    fill(model := hollow_model(source), source, torch.device("cpu"))
+    materialize(model := meta_model(source), source, torch.device("cpu"))
     return model.eval()
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_hollow_model_is_filled_as_transformers_would(tmp_path, kind):
+def test_a_meta_model_gets_the_weights_that_transformers_would_give_it(tmp_path, kind):
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **SMALL, **KINDS[kind])
     original = AutoModelForCausalLM.from_config(config).eval()

@@ -7,9 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from roost._common.options import InputError
-from roost.train._data import describe_splits
-from roost.train._files import find_data
+from roost._common.errors import InputError
+from roost.train._dataset.files import describe_splits, find_data
 from support import Job
 
 CARD = """---
@@ -45,7 +44,7 @@ SAVED = "dataset_dict.json " + " ".join(
 
 
 @pytest.fixture
-def sorted_out(tmp_path, monkeypatch):
+def splits_of(tmp_path, monkeypatch):
     """Makes those files, and gives them as "trained on | held out | left out"."""
 
     def find(files, *names, **contents):
@@ -53,9 +52,7 @@ def sorted_out(tmp_path, monkeypatch):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(contents.get(path.stem, CONTENTS.get(path.name, "a")))
         monkeypatch.chdir(tmp_path / "test/data")
-        parts = (
-            [str(f.path) for each in part for f in each.files] for part in find_data(names)[:3]
-        )
+        parts = ([str(file.path) for file in part] for part in find_data(names)[:3])
         return " | ".join(map(" ".join, parts)).strip(" |")
 
     return find
@@ -90,8 +87,8 @@ def sorted_out(tmp_path, monkeypatch):
         "test.txt",
     ],
 )
-def test_a_folder_is_split_by_its_names(sorted_out, expected):
-    assert sorted_out(expected.replace("|", ""), ".") == expected
+def test_a_folder_is_split_by_its_names(splits_of, expected):
+    assert splits_of(expected.replace("|", ""), ".") == expected
 
 
 @pytest.mark.parametrize(
@@ -115,8 +112,8 @@ def test_a_folder_is_split_by_its_names(sorted_out, expected):
         (SAVED, "rest", "rest/data-0.arrow"),
     ],
 )
-def test_what_a_dataset_declares_and_what_the_user_names_count(sorted_out, files, names, expected):
-    assert sorted_out(files, *names.split()) == expected
+def test_what_a_dataset_declares_and_what_the_user_names_count(splits_of, files, names, expected):
+    assert splits_of(files, *names.split()) == expected
 
 
 @pytest.mark.parametrize(
@@ -136,13 +133,13 @@ def test_what_a_dataset_declares_and_what_the_user_names_count(sorted_out, files
         (ON_THE_HUB, {"README": CARD.replace("path", "pat")}, "README.md: it lacks 'path'"),
     ],
 )
-def test_what_is_unclear_is_refused(sorted_out, files, contents, words):
+def test_what_is_unclear_is_refused(splits_of, files, contents, words):
     with pytest.raises(InputError, match=words):
-        sorted_out(files, ".", **contents)
+        splits_of(files, ".", **contents)
 
 
-def test_what_is_skipped_is_said(sorted_out):
-    assert sorted_out("LICENSE-MIT train/README train/a.csv", ".") == "train/a.csv"
+def test_what_is_skipped_is_said(splits_of):
+    assert splits_of("LICENSE-MIT train/README train/a.csv", ".") == "train/a.csv"
     (said,) = describe_splits(find_data((".",)))
     assert said.endswith("skipped: LICENSE-MIT, train/README")
 

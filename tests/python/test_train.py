@@ -14,13 +14,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from roost.ft import ShareKey
-from roost.train._batches import Batches
-from roost.train._corpus import write_tokens
-from roost.train._files import find_data
-from roost.train._model import fill, hollow_model
-from roost.train._presets import PRESETS, count_parameters
-from roost.train._sources import preset_source
-from roost.train._tokenizers import load_tokenizer
+from roost.train._dataset.encoding import write_tokens
+from roost.train._dataset.files import find_data
+from roost.train._dataset.tokenizers import load_tokenizer
+from roost.train._models.build import materialize, meta_model
+from roost.train._models.presets import PRESETS, count_parameters
+from roost.train._models.sources import preset_source
+from roost.train._training.batches import Batches
 from support import Command, Job, kill_at_once, wait_for
 
 SMALL = ("--steps", 200, "--seq-len", 48, "--shares", 4, "--silence-timeout", 60)
@@ -151,7 +151,7 @@ def test_the_weights_are_those_of_a_plain_torch_loop(tmp_path):
     batches = default_batches(tmp_path, seq_len=32, share_size=16, seed=5)
     torch.manual_seed(5)
     source = preset_source("llama3-tiny", 258, 256, 257)
-    fill(first := hollow_model(source), source, torch.device("cpu"))
+    materialize(first := meta_model(source), source, torch.device("cpu"))
     model = LlamaForCausalLM(LlamaConfig(**source.origin))
     model.load_state_dict(first.state_dict())
     groups = [

@@ -1,4 +1,4 @@
-"""What `roost train` trains."""
+"""The settings of `roost train` that `roost run` does not have."""
 
 from __future__ import annotations
 
@@ -67,6 +67,6 @@ class TrainSettings:
     )
 
     def deciding(self) -> dict[str, Any]:
-        """Those that cannot change at a resume. The data may move: its tokens are compared."""
+        """Returns those that a resume cannot change. The data may move: its tokens are compared."""
         free = ("data", "text_field", "data_cache", "eval_every", "peak_tflops")
         return {name: value for name, value in asdict(self).items() if name not in free}

@@ -1,4 +1,4 @@
-"""The batch of each share, from the share's number alone."""
+"""Makes the batch of each share from the share's number alone."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from roost.ft import ShareKey
 class Batches:
     """Cuts the tokens into sequences, and goes through them in a new order each epoch.
 
-    Those that are held out are the same for any seed, and come from all over the data.
+    The sequences are first put into one fixed, shuffled order, and the first `held_out` of those
+    are never trained on. So they come from all over the data, and are the same for any seed.
     """
 
     def __init__(
@@ -29,29 +30,32 @@ class Batches:
         self._sequences = (len(self._tokens) - 1) // seq_len
 
     def __call__(self, key: ShareKey) -> torch.Tensor:
-        places, count = [], self._sequences - self.held_out
+        indices, count = [], self._sequences - self.held_out
         first = (key.number * key.data_ranks + key.data_rank) * self._share_size
         for number in range(first, first + self._share_size):
             epoch, position = divmod(number, count)
-            places.append(self.held_out + shuffled(position, count, f"{self._seed}/{epoch}"))
-        return self._rows(places)
+            indices.append(self.held_out + shuffled(position, count, f"{self._seed}/{epoch}"))
+        return self._rows(indices)
 
     def validation(self, rank: int, ranks: int) -> Iterator[tuple[torch.Tensor, int]]:
-        """As many batches for each rank, with the number of their rows that count."""
+        """Yields this rank's batches of held-out sequences, each with its number of real rows.
+
+        Every rank gets equally many batches, since FSDP2 needs all of them in each forward pass.
+        """
         size = self._share_size
         for start in range(0, self.held_out, size * ranks):
-            places = range(start + rank * size, min(start + (rank + 1) * size, self.held_out))
-            yield self._rows(places or [0]), len(places)
+            indices = range(start + rank * size, min(start + (rank + 1) * size, self.held_out))
+            yield self._rows(indices or [0]), len(indices)
 
-    def _rows(self, places: Sequence[int]) -> torch.Tensor:
-        """Each has one token more than a sequence: the last one's target."""
-        starts = (shuffled(place, self._sequences, "places") * self.seq_len for place in places)
+    def _rows(self, indices: Sequence[int]) -> torch.Tensor:
+        """Each row has one token more than a sequence, which is the last token's target."""
+        starts = (shuffled(index, self._sequences, "places") * self.seq_len for index in indices)
         rows = [self._tokens[start : start + self.seq_len + 1] for start in starts]
         return torch.from_numpy(np.stack(rows).astype(np.int64))
 
 
 def shuffled(position: int, count: int, key: str) -> int:
-    """A permutation of range(count) that takes no memory, so a restart need not rebuild it.
+    """Permutes range(count) without a table, so that a restart has nothing to rebuild.
 
     A Feistel network permutes a range of 4**k numbers; values past `count` go through it again.
     """

@@ -1,4 +1,4 @@
-"""Reads one column of a table that was saved as text."""
+"""Reads one column of a CSV or TSV file."""
 
 from __future__ import annotations
 
@@ -8,23 +8,29 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from roost._common.options import InputError
-from roost.train._fields import LONGEST_RECORD, TOO_LONG, index_of, is_same_name, lines_of
+from roost._common.errors import InputError
+from roost.train._dataset.readers.records import (
+    MAX_RECORD_CHARACTERS,
+    TOO_LONG,
+    find_field,
+    is_same_name,
+    split_lines,
+)
 
 _DELIMITERS = ",;\t|"
-# A single column does not show its delimiter, and any of the others may be unquoted in it.
+# A file of one column does not show its delimiter, so any of those may be unquoted in its cells.
 _NO_DELIMITER = "\x1f"
-_LONGEST_SAMPLE = 1 << 12
-# An empty row, or Excel's note of the delimiter.
+_MAX_HEADER_CHARACTERS = 1 << 12
+# This matches an empty row, or the line in which Excel names the delimiter.
 _BLANK = re.compile(rf"[\s{_DELIMITERS}]*|sep=.\n")
 _QUOTED = re.compile(r'"[^"]*"')
 _HOW_TO_QUOTE = "put a cell with delimiters, quotes or line ends in quotes, and double its own"
 
 
-def csv_texts(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
-    csv.field_size_limit(LONGEST_RECORD)
-    lines = lines_of(blocks)
-    line = 1  # On which the current row begins.
+def read_csv(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    lines = split_lines(blocks)
+    line = 1  # The one on which the current row begins.
     try:
         for first in lines:
             if not _BLANK.fullmatch(first):
@@ -41,13 +47,13 @@ def csv_texts(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
         )
         header = next(rows)
         try:
-            column = index_of(field, header, "column")
+            column = find_field(field, header, "column")
         except ValueError as error:
             raise ValueError(f"{error} (the header must be the first line)") from None
         width = max(index for index, name in enumerate(header, 1) if name.strip())
         line = above + rows.line_num + 1
         for row in rows:
-            # Files that were joined each bring their own header. In one column, it may be a text.
+            # Concatenated files repeat the header. With one column, such a row may be a text.
             if (row != header or width == 1) and any(map(str.strip, row)):
                 if len(row) < width or any(map(str.strip, row[width:])):
                     cells = f"{len(row)} cell{'s' * (len(row) > 1)}"
@@ -65,28 +71,34 @@ def csv_texts(blocks: Iterable[str], path: Path, field: str) -> Iterator[str]:
 
 
 def _has_rows(cell: str, width: int) -> bool:
-    """Many files with tabs are written without any quoting."""
+    """Whether a cell holds whole rows, as after a stray quote in TSV that has no quoting."""
     between = cell.split("\n")[1:-1]
     is_indented = all(line.startswith("\t") for line in between)
     return width > 1 and not is_indented and {line.count("\t") for line in between} == {width - 1}
 
 
 def is_header(line: str, field: str) -> bool:
-    """Of several columns. A sentence would have spaces after its commas."""
+    """Whether a line names the field among several columns. Prose has spaces after its commas."""
     delimiter = _delimiter_of(line, field)
-    names = next(csv.reader([line[:_LONGEST_SAMPLE]], delimiter=delimiter))
+    names = next(csv.reader([line[:_MAX_HEADER_CHARACTERS]], delimiter=delimiter))
     is_table = len(names) > 1 and f"{delimiter} " not in line
     return is_table and any(is_same_name(name, field) for name in names)
 
 
 def _delimiter_of(header: str, field: str) -> str:
-    # In "text;price, net" the comma is part of a name.
-    tight = "".join(each for each in _DELIMITERS if each in header and f"{each} " not in header)
-    for each in tight:
-        names = next(csv.reader([header[:_LONGEST_SAMPLE]], delimiter=each))
+    # A delimiter has no space after it: in "text;price, net" the comma is part of a name.
+    candidates = "".join(
+        each for each in _DELIMITERS if each in header and f"{each} " not in header
+    )
+    for each in candidates:
+        names = next(csv.reader([header[:_MAX_HEADER_CHARACTERS]], delimiter=each))
         if len(names) > 1 and field in map(str.strip, names):
             return each
     try:
-        return csv.Sniffer().sniff(header[:_LONGEST_SAMPLE], tight or _DELIMITERS).delimiter
+        return (
+            csv.Sniffer()
+            .sniff(header[:_MAX_HEADER_CHARACTERS], candidates or _DELIMITERS)
+            .delimiter
+        )
     except csv.Error:
         return _NO_DELIMITER

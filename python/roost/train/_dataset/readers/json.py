@@ -9,13 +9,18 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from roost._common.options import InputError, require
-from roost.train._fields import LONGEST_RECORD, TOO_LONG, index_of, lines_of
-from roost.train._sources import first_line
+from roost._common.errors import InputError, first_line, require
+from roost._common.text_files import find_surrogate
+from roost.train._dataset.readers.records import (
+    MAX_RECORD_CHARACTERS,
+    TOO_LONG,
+    find_field,
+    split_lines,
+)
 
 
 class _Object:
-    """Unlike a dict, it shows a key that comes twice."""
+    """A JSON object. Unlike a dict, it keeps both values of a key that comes twice."""
 
     def __init__(self, pairs: Iterable[tuple[str, Any]] = ()) -> None:
         self.pairs = list(pairs)
@@ -27,18 +32,21 @@ class _Object:
 _decode = json.JSONDecoder(object_pairs_hook=_Object, parse_int=float, strict=False).decode
 _KINDS = {_Object: "an object", list: "a list", bool: "true or false"}
 _NOT_LINES = re.compile(r"\s*(?:(\[)|\{\s*\n)")
-# ijson would put another character in its place.
+# This matches the first half of a surrogate pair alone, which ijson would silently replace.
 _HALF_PAIR = re.compile(r"[^\\](\\\\)*\\ud[89ab]..([^\\]|\\[^u]|\\u[^d]|\\ud[^c-f])", re.IGNORECASE)
 
 
-def json_texts(blocks: Iterator[str], path: Path, field: str, may_be_bare: bool) -> Iterator[str]:
-    """With `may_be_bare`, a string is a record too."""
+def read_json(blocks: Iterator[str], path: Path, field: str, allow_strings: bool) -> Iterator[str]:
+    """Yields the text of each record. With `allow_strings`, a string is a record too."""
     first = next(blocks, "")
     whole, number = itertools.chain([first], blocks), 1
-    layout = _NOT_LINES.match(first)
+    if layout := _NOT_LINES.match(first):
+        records = _parse_stream(whole, is_array=bool(layout[1]))
+    else:
+        records = map(_parse_line, split_lines(whole))
     try:
-        for record in _values(whole, bool(layout[1])) if layout else map(_value, lines_of(whole)):
-            if type(record) is str and not may_be_bare:
+        for record in records:
+            if type(record) is str and not allow_strings:
                 raise ValueError(
                     "is a string and no object, as in a list of labels; move the file away, or to "
                     "train on it, give it a --data of its own"
@@ -50,11 +58,11 @@ def json_texts(blocks: Iterator[str], path: Path, field: str, may_be_bare: bool)
         raise InputError(f"{path}, {'record' if layout else 'line'} {number}, {error}") from None
 
 
-def _value(line: str) -> Any:
-    """None for a blank line. Unlike ijson, this takes the NaN that Python writes."""
+def _parse_line(line: str) -> Any:
+    """Returns None for a blank line. Unlike ijson, this accepts the NaN that Python writes."""
     if not (line := line.strip()):
         return None
-    if len(line) > LONGEST_RECORD:
+    if len(line) > MAX_RECORD_CHARACTERS:
         raise ValueError(TOO_LONG)
     if line[0] not in '{["':
         raise ValueError("is no JSON object; remove it, or end a plain text's name in .txt")
@@ -67,17 +75,17 @@ def _value(line: str) -> Any:
         raise ValueError(f"is not JSON: {problem} at column {error.colno}") from None
 
 
-def _values(blocks: Iterable[str], is_array: bool) -> Iterator[Any]:
+def _parse_stream(blocks: Iterable[str], is_array: bool) -> Iterator[Any]:
     require("ijson")
     import ijson
 
-    unfinished = 0  # Characters since the last record.
+    unfinished = 0  # The characters that were read since the last record.
 
     def checked() -> Iterator[bytes]:
         nonlocal unfinished
         before = ""
         for block in blocks:
-            if unfinished > LONGEST_RECORD:
+            if unfinished > MAX_RECORD_CHARACTERS:
                 raise ValueError(TOO_LONG)
             if _HALF_PAIR.search(before + block):
                 raise ValueError("or a later one, has half of a surrogate pair; mend or remove it")
@@ -103,7 +111,7 @@ def _text_of(record: Any, field: str) -> str:
     if type(record) is _Object:
         pairs = record.pairs
         try:
-            text = pairs[index_of(field, [key for key, _ in pairs], "key")][1]
+            text = pairs[find_field(field, [key for key, _ in pairs], "key")][1]
         except ValueError as error:
             lists = [key for key, v in pairs if type(v) is list and v and type(v[0]) is _Object]
             hint = f", or if {lists[0]!r} has the records, save that array alone" if lists else ""
@@ -115,10 +123,7 @@ def _text_of(record: Any, field: str) -> str:
             return ""
         kind = _KINDS.get(type(text), "a number")
         raise ValueError(f"has {kind} in {field!r}, not a text; see --text-field")
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            half = f"\\u{ord(text[error.start]):04x}"
-            raise ValueError(f"has half of a surrogate pair, {half}; mend or remove it") from None
+    if not text.isascii() and (index := find_surrogate(text)) >= 0:
+        half = f"\\u{ord(text[index]):04x}"
+        raise ValueError(f"has half of a surrogate pair, {half}; mend or remove it")
     return text

@@ -1,4 +1,7 @@
-"""Finds the text in a record, whatever its format."""
+"""What the readers of all formats of records share.
+
+Their ValueErrors hold the second half of a sentence. A reader adds the file and the line in front.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,17 @@ import difflib
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
-LONGEST_RECORD = 16 << 20
-TOO_LONG = f"is longer than {LONGEST_RECORD:,} characters, the limit for a record; split it"
+MAX_RECORD_CHARACTERS = 16 << 20
+TOO_LONG = f"is longer than {MAX_RECORD_CHARACTERS:,} characters, the limit for a record; split it"
 
 
-def lines_of(blocks: Iterable[str]) -> Iterator[str]:
-    """Files that were joined each bring a byte-order mark, which goes. Raises ValueError."""
+def split_lines(blocks: Iterable[str]) -> Iterator[str]:
+    """Yields the lines. Concatenated files leave a U+FEFF where each began, which is dropped."""
     unfinished = ""
     for block in blocks:
         *lines, unfinished = (unfinished + block).split("\n")
         yield from (line.lstrip("\ufeff") + "\n" for line in lines)
-        if len(unfinished) > LONGEST_RECORD:
+        if len(unfinished) > MAX_RECORD_CHARACTERS:
             raise ValueError(TOO_LONG)
     yield unfinished.lstrip("\ufeff")
 
@@ -26,8 +29,8 @@ def is_same_name(one: str, other: str) -> bool:
     return first == second
 
 
-def index_of(field: str, names: Sequence[str], noun: str) -> int:
-    """The very name, or else one that differs only in case or spaces. Raises ValueError."""
+def find_field(field: str, names: Sequence[str], noun: str) -> int:
+    """Returns the index of that name, or else of the one that differs only in case or spaces."""
     if names.count(field) == 1:
         return names.index(field)
     found = [index for index, name in enumerate(names) if is_same_name(name, field)]

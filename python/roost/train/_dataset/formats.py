@@ -1,4 +1,4 @@
-"""What a data file's name says about its contents."""
+"""Tells a data file's format and compression from its name."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import enum
 import re
 from pathlib import PurePath
 
-PACKINGS = {
+COMPRESSIONS = {
     **dict.fromkeys([".gz", ".gzip"], "gzip"),
     **dict.fromkeys([".zst", ".zstd"], "zstd"),
     **{f".{name}": name for name in ("bz2", "xz", "lzma", "lz4", "zip")},
@@ -35,9 +35,9 @@ _CODE = re.compile(
 
 
 def plain_name(path: PurePath) -> PurePath:
-    """In lower case, and without the ending of a packed file."""
+    """Returns the file's name in lower case, without the suffix of its compression."""
     name = PurePath(path.name.lower())
-    return name.with_suffix("") if name.suffix in PACKINGS else name
+    return name.with_suffix("") if name.suffix in COMPRESSIONS else name
 
 
 def is_code(path: PurePath) -> bool:

@@ -1,4 +1,4 @@
-"""What a dataset declares about its own files: in `save_to_disk`'s lists, or in a Hub README."""
+"""Reads what a dataset declares about its files: `save_to_disk`'s lists, or a Hub README."""
 
 from __future__ import annotations
 
@@ -11,18 +11,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from roost._common.options import InputError
+from roost._common.errors import InputError, first_line
 from roost._common.text_files import read_blocks
-from roost.train._formats import Format, format_of
-from roost.train._sources import first_line
-from roost.train._splits import HELD_OUT, Split, split_named
+from roost.train._dataset.formats import Format, format_of
+from roost.train._dataset.splits import HELD_OUT, Split, split_named
 
 Declared = dict[Path, Split | None]
-"""The files that are data. None leaves a file's split to its name."""
+"""The files that are data, with their splits. For None, the file's name decides."""
 
-_LEVELS_ABOVE = 2  # As from DATASET/data/en to the README.
+_LEVELS_ABOVE = 2  # From DATASET/data/en, the README is two folders up.
 _TITLES = "README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|AUTHORS|DATASHEET|CHECKSUMS?"
-# LICENSE-MIT is one, but license-mit.txt and NOTICE_1.txt may be documents.
+# LICENSE-MIT is documentation, but license-mit.txt and NOTICE_1.txt may be documents.
 _DOCUMENTATION = re.compile(
     rf"(?i:{_TITLES}|(md|sha)\d+sums?)(\.\w+)?|({_TITLES})[-_.]\D*|_(common_)?metadata"
 )
@@ -31,29 +30,31 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)---", re.DOTALL)
 _CARD_KEY = re.compile(r"^(configs|dataset_info|pretty_name|(size|task)_categories):", re.MULTILINE)
 
 
-def describes_data(path: Path) -> bool:
+def is_metadata(path: Path) -> bool:
+    """Whether the name is that of a file which describes a dataset, such as README.md."""
     if format_of(path) is Format.TEXT:
         return bool(_DOCUMENTATION.fullmatch(path.name))
     return path.name in _METADATA
 
 
 def declared_files(paths: Sequence[Path], base: Path, is_whole: bool) -> Declared:
-    """`paths` are all files in `base` if `is_whole`, and else a choice of them.
+    """Applies the manifests in and around `base` to its files, or to some if not `is_whole`.
 
-    A dataset that is there whole says which files count. One of which the user chose a part says
-    only to which split they belong.
+    The manifest of a dataset that is there whole says which files are data. If the user has chosen
+    a part of it, the manifest says only to which split each file belongs.
     """
     top = base.resolve()
-    names = {path: path.relative_to(base).parts for path in paths}
+    # For each folder that may have a manifest, this has the files below it by their relative names.
     folders: dict[Path, dict[str, Path]] = defaultdict(dict)
     above = {each: top.relative_to(each).parts for each in top.parents[:_LEVELS_ABOVE]}
-    for path, parts in names.items():
+    for path in paths:
+        parts = path.relative_to(base).parts
         for folder, way in above.items():
             folders[folder]["/".join((*way, *parts))] = path
         for depth in range(len(parts)):
             folders[top.joinpath(*parts[:depth])]["/".join(parts[depth:])] = path
     result: Declared = dict.fromkeys(paths)
-    for folder, files in folders.items():  # The outer ones come first.
+    for folder, files in folders.items():  # The outer folders come first.
         is_all = is_whole and folder not in above
         if (declared := _declared_in(folder, files, is_all)) is None:
             continue
@@ -66,8 +67,9 @@ def declared_files(paths: Sequence[Path], base: Path, is_whole: bool) -> Declare
 
 
 def _declared_in(folder: Path, files: dict[str, Path], is_all: bool) -> Declared | None:
+    """Returns None if the folder has no manifest. `is_all` says that `files` are all in it."""
     if (folder / "dataset_info.json").is_file() and (folder / "state.json").is_file():
-        # Beside these, `Dataset.map` leaves its caches.
+        # Only the listed files are data, since `Dataset.map` leaves its caches beside them.
         with _reading(folder / "state.json") as text:
             names = [each["filename"] for each in json.loads(text)["_data_files"]]
         if is_all and (missing := [name for name in names if name not in files]):
@@ -80,15 +82,15 @@ def _declared_in(folder: Path, files: dict[str, Path], is_all: bool) -> Declared
         return {path: splits[part] for path, part in parts if part in splits}
     if not (header := _card_header(folder / "README.md")):
         return None
-    files = {name: path for name, path in files.items() if "/" in name or not describes_data(path)}
+    files = {name: path for name, path in files.items() if "/" in name or not is_metadata(path)}
     if not re.search("^configs:", header, re.MULTILINE):
         return dict.fromkeys(files.values())
     return _of_configs(folder / "README.md", header, files, is_all)
 
 
 def _card_header(readme: Path) -> str | None:
-    """The YAML at the top of a dataset's README."""
-    with contextlib.suppress(InputError):  # Any other README need not be readable.
+    """Returns the YAML at the top of a README, if that is a dataset card."""
+    with contextlib.suppress(InputError):  # A README of another kind need not be readable.
         found = _FRONT_MATTER.match("".join(read_blocks(readme)))
         return found[1] if found and _CARD_KEY.search(found[1]) else None
     return None
@@ -116,7 +118,7 @@ def _of_configs(readme: Path, header: str, files: dict[str, Path], is_all: bool)
 
 
 def _of_config(config: dict[str, Any], files: dict[str, Path]) -> Declared:
-    from fsspec.utils import glob_translate  # As `datasets` reads these patterns.
+    from fsspec.utils import glob_translate  # `datasets` reads the patterns by this too.
 
     listed = config.get("data_files") or "**"
     if isinstance(listed, dict):
@@ -143,6 +145,6 @@ def _reading(path: Path) -> Iterator[str]:
     text = "".join(read_blocks(path))
     try:
         yield text
-    except Exception as error:  # Anything may be in the file.
+    except Exception as error:  # The file may hold anything.
         problem = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"cannot tell the dataset's files from {path}: {problem}") from None
