@@ -20,7 +20,7 @@ from roost.dashboard._server import Dashboard
 
 SHORT, LONG = 10_000, 1_000_000
 REPLICAS, STEPS_BETWEEN_FAULTS = 8, 2500
-# A frame after the drawing, so that painting counts.
+# This waits for a further frame after the drawing, so that painting counts.
 AWAIT_DRAWN = """const done = arguments[0];
 (function look() {
   requestAnimationFrame(document.body.dataset.status ? () => setTimeout(done) : look);
@@ -30,7 +30,7 @@ poll().then(() => requestAnimationFrame(() => setTimeout(arguments[2])));"""
 
 
 def write_log(folder: Path, steps: int) -> None:
-    """With all that `roost train` logs."""
+    """Writes a made-up log with all the metrics that `roost train` logs."""
     folder.mkdir()
     chance, now = random.Random(0), 1.8e9
     with (folder / "events.jsonl").open("w") as log:

@@ -98,12 +98,12 @@ def test_a_report_shows_its_runs_and_loads_nothing(tmp_path, page):
         assert figure in page.text("#tiles")
     assert "3.00 sValueError: bad batch" in page.text("#faults")
     assert "rank 0 node, pid 9, restarts: 1" in page.text("#tree")
-    assert page.value("document.querySelectorAll('#lanes .bars .point').length") == 8
+    assert page.value("document.querySelectorAll('#timeline .bars .point').length") == 8
     page.find("#runs button:last-child").click()
     assert page.text("#faults") == "None in this time."
 
 
-def test_a_loss_that_was_never_finite_is_marked(tmp_path, page):
+def test_a_loss_that_was_never_finite_has_markers(tmp_path, page):
     log = Log(tmp_path / "run")
     log.steps(3, loss=None)
     page.open_report(tmp_path, log)
@@ -113,7 +113,7 @@ def test_a_loss_that_was_never_finite_is_marked(tmp_path, page):
 def test_markup_stays_text(tmp_path, page):
     name = '<a href="x">%{x}&amp;<b>'
     page.open_report(tmp_path, hostile_log(tmp_path / name))
-    for part in ("#banners", "#faults", "#tree", "#notes", "#settings", "#charts"):
+    for part in ("#banners", "#faults", "#tree", "#events", "#settings", "#charts"):
         assert MARKUP + SPELLED_OUT in page.text(part), part
     assert page.driver.title == f"{name} · Roost"
     for curve, label in ((0, name), (1, MARKUP + SPELLED_OUT)):
@@ -136,18 +136,18 @@ def test_the_live_page_follows_the_log_and_zooms_into_it(tmp_path, page):
         page.drag_across("#loss", 40)
         is_whole = "loss.data[0].x.every((step, i, all) => step === all[0] + i)"
         wait_for(lambda: page.value(is_whole), "every step of the range")
-        page.drag_across("#lanes", 40)
+        page.drag_across("#timeline", 40)
         wait_for(lambda: page.value("page.time"), "the zoom")
         assert page.value("page.time[0]") == pytest.approx(log.time - log.step / 2, abs=100)
         wait_for(lambda: "killed" not in page.text("#faults"), "only the faults of that time")
-        page.double_click("#lanes")
+        page.double_click("#timeline")
         wait_for(lambda: "killed" in page.text("#faults"), "all faults")
 
         page.find("#faults summary").click()
         zoom = page.value("loss.layout.xaxis.range")
         log.fault(0, cause="the second")
         log.append(b'{"time": 18')
-        wait_for(lambda: "the second" in page.text("#faults"), "the news")
+        wait_for(lambda: "the second" in page.text("#faults"), "the second fault")
         assert page.value("loss.layout.xaxis.range") == zoom
         assert "killed" in page.text("#faults details[open]")
 

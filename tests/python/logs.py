@@ -5,6 +5,7 @@ import http.client
 import json
 import re
 
+from roost.cli._main import commands
 from support import PATIENCE, Command, wait_for
 
 START = 1_800_000_000
@@ -14,7 +15,7 @@ SPELLED_OUT = r"\x1b]0;title\x07\x1b[2J\x9b\r\u202e\udcff"
 
 
 class Log:
-    """Its clock moves only when it is told to."""
+    """Writes an event log. Its clock moves only by the `after` and `seconds` that are given."""
 
     def __init__(self, folder, replicas=2, **settings):
         folder.mkdir(parents=True)
@@ -58,7 +59,7 @@ class Log:
 
 
 def hostile_log(folder):
-    """Has markup and escapes wherever a log has text."""
+    """Writes a log that has markup and escapes wherever a log has text."""
     text = MARKUP + ESCAPES
     log = Log(folder, script=text, **{text: 1})
     log.start(0, host=text)
@@ -70,9 +71,14 @@ def hostile_log(folder):
     return log
 
 
+def roost(*arguments):
+    """Runs a command in this process. Its InputError comes through as it is."""
+    commands.main([*map(str, arguments)], standalone_mode=False)
+
+
 @contextlib.contextmanager
 def dashboard(folder, *runs):
-    """Gives the command and its address."""
+    """Runs `roost dashboard`, and yields the command and its address."""
     with Command(folder, "-m", "roost", "dashboard", "--bind", "127.0.0.1:0", *runs) as command:
 
         def address():

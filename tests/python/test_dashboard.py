@@ -9,9 +9,8 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from logs import ESCAPES, MARKUP, SPELLED_OUT, START, Log, dashboard, get, hostile_log
-from roost._common.options import InputError
-from roost.cli._main import commands
+from logs import ESCAPES, MARKUP, SPELLED_OUT, START, Log, dashboard, get, hostile_log, roost
+from roost._common.errors import InputError
 from support import Command, Job
 
 SCRIPT = """
@@ -30,10 +29,6 @@ for step in replica.steps():
 """
 
 
-def roost(*arguments):
-    commands.main([*map(str, arguments)], standalone_mode=False)
-
-
 def scrape(address):
     families = text_string_to_metric_families(get(address, "/metrics")[1])
     return {
@@ -44,7 +39,7 @@ def scrape(address):
 
 
 def scalars(folder):
-    """As TensorBoard reads them."""
+    """Reads the scalars as TensorBoard does."""
     events = EventAccumulator(str(folder), tensor_size_guidance={"scalars": 0}).Reload()
     return {
         tag: [(each.step, each.tensor_proto.float_val[0]) for each in events.Tensors(tag)]
@@ -53,7 +48,7 @@ def scalars(folder):
 
 
 def tracks(path):
-    """The events that begin on each track of a trace."""
+    """Returns the names of the events on each track of a trace."""
     names, found, depth = {}, collections.defaultdict(list), collections.Counter()
     for packet in Trace.FromString(path.read_bytes()).packet:
         names[packet.track_descriptor.uuid] = packet.track_descriptor.name
@@ -88,7 +83,7 @@ def test_a_real_job_is_seen_everywhere_while_it_runs_and_afterwards(tmp_path):
     assert view["faults"][0]["summary"] == f"ValueError: {MARKUP}{SPELLED_OUT}"
     assert f"fault: replica 1: ValueError: {MARKUP}{SPELLED_OUT}" in job.stdout
     states = ["starting", "training", "dead", "starting", "healing", "training"]
-    assert [span[2] for span in view["lanes"][1]["spans"]] == states
+    assert [span[2] for span in view["timeline"][1]["spans"]] == states
 
     logged = [(event["step"], event["values"]["lr"]) for event in job.events("metrics")]
     assert sorted(logged) == [(step, step) for step in range(1, steps + 1)]

@@ -1,8 +1,8 @@
-"""The libraries that only the [dashboard] extra brings."""
+"""Checks for the libraries that only the [dashboard] extra brings."""
 
 from __future__ import annotations
 
-from roost._common.options import require
+from roost._common.errors import require
 
 
 def require_extra(*modules: str) -> None:

@@ -1,4 +1,4 @@
-"""The page, as one piece of HTML that loads nothing."""
+"""Assembles the page as one HTML file that loads nothing from elsewhere."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from plotly.offline import get_plotlyjs
 from roost.dashboard._run import Run
 from roost.dashboard._view import Zoom, view_of
 
-_BUCKETS_IN_A_REPORT = 2000  # More than a screen shows, since zooming cannot ask for more.
+_BUCKETS_IN_A_REPORT = 2000  # A report cannot fetch more detail when the reader zooms in.
 
 
 def live_page() -> bytes:
@@ -29,14 +29,14 @@ def report_of(runs: Sequence[Run]) -> bytes:
 
 
 def as_json(value: Any) -> str:
-    """Without a `<`, nothing in it can end the element that holds it."""
+    """Escapes each `<`, so that nothing in the JSON can end the element that holds it."""
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def _page(views: list[dict[str, Any]] | None) -> bytes:
     own = "\n".join(map(_asset, ("format.js", "charts.js", "sections.js", "page.js")))
     scripts = [get_plotlyjs(), own]
-    # Should markup ever get through as such, it can neither run nor load anything.
+    # If markup from a log ever got through unescaped, it could neither run nor load anything.
     policy = (
         f"default-src 'none'; script-src {' '.join(map(_hash_of, scripts))}; "
         "style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"

@@ -1,4 +1,4 @@
-"""The processes of a job's last launch."""
+"""Keeps track of the processes of one launch of a job, for the supervision tree."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 @dataclass
 class Process:
-    """The newest one in its place."""
+    """The newest process that has had a role, such as that of one rank of one replica."""
 
     host: str
     pid: int
@@ -27,17 +27,17 @@ class Processes:
     def on_started(self, event: Mapping[str, Any], replica: int | None) -> None:
         host, pid = str(event["host"]), int(event["pid"])
 
-        def succeeding(earlier: Process | None) -> Process:
+        def successor_of(earlier: Process | None) -> Process:
             return Process(host, pid, 0 if earlier is None else earlier.restarts + 1)
 
         if event["role"] == "lighthouse":
-            self.lighthouse = succeeding(self.lighthouse)
+            self.lighthouse = successor_of(self.lighthouse)
         elif event["role"] == "host":
             # One machine may have several agents, which only their pids tell apart.
-            self.hosts[f"{host} {pid}"] = succeeding(None)
+            self.hosts[f"{host} {pid}"] = Process(host, pid, 0)
         elif replica is not None:
             rank = int(event["rank"])
-            self.trainers[replica][rank] = succeeding(self.trainers[replica].get(rank))
+            self.trainers[replica][rank] = successor_of(self.trainers[replica].get(rank))
 
     def on_fault(self, fault: Mapping[str, Any], replica: int | None) -> None:
         victims = [] if replica is None else list(self.trainers[replica].values())

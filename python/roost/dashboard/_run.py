@@ -1,4 +1,4 @@
-"""Keeps a history up with its run folder."""
+"""Opens runs for viewing, and keeps their histories up to date with their event logs."""
 
 from __future__ import annotations
 
@@ -8,46 +8,50 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
-from roost._common.options import InputError, user_path
+from roost._common.errors import InputError
+from roost._common.options import user_path
 from roost._common.printable import printable
 from roost._run.run_folder import RunFolder
 from roost.dashboard._history import History
-from roost.dashboard._reader import LogReader, LogReplaced
+from roost.dashboard._log_reader import LogReader, LogReplaced
 
 Status = Literal["running", "detached", "finished", "stopped", "died"]
-STATUSES: tuple[Status, ...] = ("running", "detached", "finished", "stopped", "died")
+STATUSES = get_args(Status)
+LIVE_STATUSES = ("running", "detached")
 
 
 class Run:
     def __init__(self, folder: RunFolder, name: str) -> None:
         self.folder, self.name = folder, name
-        self.reader, self.history = LogReader(folder.events), History()
-        self._refusal = ""  # Holds until the log is replaced, since the history has a gap.
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self.reader, self.history = LogReader(self.folder.events), History()
+        self._error = ""  # It stays until the log is replaced, since the history has a gap.
 
     def advance(self, until: int | None = None) -> bool:
-        """Reads one piece of the log, if there is one before that offset."""
+        """Reads one chunk of the log before that offset, and returns whether there was one."""
         try:
             events = self.reader.read(until)
         except FileNotFoundError:  # What has been read is still worth showing.
             return False
         except LogReplaced:
-            self.reader, self.history = LogReader(self.folder.events), History()
-            self._refusal = ""
+            self._start_over()
             return True
-        if not self._refusal:
+        if not self._error:
             try:
                 for event in events or ():
                     self.history.add(event)
             except InputError as error:
-                self._refusal = f"{self.folder.path}: {error}"
-        if self._refusal:
-            raise InputError(self._refusal)
+                self._error = f"{self.folder.path}: {error}"
+        if self._error:
+            raise InputError(self._error)
         return events is not None
 
     def catch_up(self, seconds: float = math.inf) -> bool:
-        """Whether it has got to where the log ended when it began."""
+        """Reads all that the log has at this moment, and returns False if the time ran out."""
         deadline, end = time.monotonic() + seconds, None
         while self.advance(end):
             end = end or self.reader.size or None
@@ -66,9 +70,14 @@ class Run:
             return "died"
         return "finished" if self.history.ending["event"] == "run_finished" else "stopped"
 
+    def now(self, status: str) -> float:
+        """Returns the time up to which the run is shown. It moves on only while the job runs."""
+        latest = self.history.last_event_time
+        return max(time.time(), latest) if status == "running" else latest
+
 
 def open_runs(names: Sequence[str]) -> list[Run]:
-    """Each is named by as much of its path's end as tells it from the others."""
+    """Names each run by the last parts of its path, as many as it takes to tell them apart."""
     paths = [user_path(name) for name in names]
     paths = [path.parent if path.name == "events.jsonl" else path for path in paths]
     paths = list(dict.fromkeys(Path(os.path.realpath(path)) for path in paths))
@@ -83,6 +92,6 @@ def open_runs(names: Sequence[str]) -> list[Run]:
             run.advance()
         except OSError as error:
             raise InputError(f"cannot read {run.folder.events}: {error.strerror}") from None
-        if not run.history.launches and not run.folder.is_running():
+        if not run.history.launch_times and not run.folder.is_running():
             raise InputError(f"{run.folder.events} is not an event log of Roost's")
     return runs

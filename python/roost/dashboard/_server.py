@@ -14,12 +14,12 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
-from roost._common.options import InputError
+from roost._common.errors import InputError
 from roost._common.printable import printable
 from roost.dashboard import _prometheus
+from roost.dashboard._downsampling import Window
 from roost.dashboard._page import as_json, live_page
 from roost.dashboard._run import Run
-from roost.dashboard._thinning import Window
 from roost.dashboard._view import Zoom, view_of
 
 _BUCKETS = 800
@@ -35,7 +35,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
         self._runs = runs
-        self._lock = threading.Lock()  # Of the runs.
+        self._lock = threading.Lock()  # Each request has a thread, and reading changes the runs.
         self.page = live_page()
         address = ipaddress.ip_address(self.socket.getsockname()[0])
         self.is_private = address.is_loopback
@@ -45,10 +45,10 @@ class Dashboard(socketserver.ThreadingTCPServer):
         shown = socket.gethostname() if address.is_unspecified else host
         self.url = f"http://{f'[{shown}]' if ':' in shown else shown}:{self.server_address[1]}/"
 
-    def answers_to(self, host_header: str) -> bool:
-        """Another site can point its own name at this machine, and so read what is here.
+    def allows_host(self, host_header: str) -> bool:
+        """Guards against DNS rebinding, in which a web site points its own name at this machine.
 
-        It cannot do that with an address. Any port will do, since a tunnel may change it.
+        That needs a name, so addresses are safe. Any port will do, since a tunnel may change it.
         """
         try:
             name = urlsplit(f"//{host_header}").hostname or ""
@@ -82,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        if not self.server.answers_to(self.headers.get("Host", "")):
+        if not self.server.allows_host(self.headers.get("Host", "")):
             return self._refuse(HTTPStatus.FORBIDDEN, "use the address that the command printed")
         path, _, query = self.path.partition("?")
         try:
@@ -102,15 +102,15 @@ class _Handler(BaseHTTPRequestHandler):
                     return self._refuse(HTTPStatus.NOT_FOUND, "there are only / and /metrics")
         except (InputError, OSError) as error:
             return self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
-        return self._answer(HTTPStatus.OK, *answer)
+        return self._send(HTTPStatus.OK, *answer)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A page asks every two seconds, which is no news."""
+        """Requests are not logged, since a page makes one every two seconds."""
 
     def _refuse(self, status: HTTPStatus, reason: str) -> None:
-        self._answer(status, "text/plain; charset=utf-8", f"{printable(reason)}\n".encode())
+        self._send(status, "text/plain; charset=utf-8", f"{printable(reason)}\n".encode())
 
-    def _answer(self, status: HTTPStatus, content_type: str, body: bytes) -> None:
+    def _send(self, status: HTTPStatus, content_type: str, body: bytes) -> None:
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))

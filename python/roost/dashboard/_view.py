@@ -1,18 +1,17 @@
-"""What the page is told of a run. Its size does not grow with the run's length."""
+"""Makes the JSON from which the page draws a run. Its size does not grow with the run's length."""
 
 from __future__ import annotations
 
 import json
 import math
-import time
 from typing import Any, NamedTuple
 
 from roost._common.printable import printable
-from roost.dashboard._costs import Incident
+from roost.dashboard._downsampling import Window, downsample_curve, downsample_spans
+from roost.dashboard._fault_costs import Incident
 from roost.dashboard._history import MAX_NAMES, Event, History
 from roost.dashboard._processes import Process
-from roost.dashboard._run import Run
-from roost.dashboard._thinning import Window, thin_curve, thin_spans
+from roost.dashboard._run import LIVE_STATUSES, Run
 
 _MAX_FAULTS = 300
 _MAX_SPANS = 3000
@@ -24,6 +23,8 @@ Json = dict[str, Any]
 
 
 class Zoom(NamedTuple):
+    """The ranges of steps and of time that the page shows, and its buckets for each curve."""
+
     buckets: int
     steps: Window = Window()
     time: Window = Window()
@@ -31,8 +32,7 @@ class Zoom(NamedTuple):
 
 def view_of(run: Run, zoom: Zoom, is_read: bool = True) -> Json:
     status = run.status() if is_read else "reading"
-    history = run.history
-    now = max(time.time(), history.latest) if status == "running" else history.latest
+    history, now = run.history, run.now(status)
     total, ending = history.settings.get("steps"), history.ending or {}
     return {
         "name": run.name,
@@ -40,11 +40,11 @@ def view_of(run: Run, zoom: Zoom, is_read: bool = True) -> Json:
         "read": run.reader.offset / max(run.reader.size, 1),
         "cause": _text(ending.get("cause", "")),
         "warnings": _warnings(history),
-        "began": history.launches[0] if history.launches else now,
+        "began": history.launch_times[0] if history.launch_times else now,
         "now": now,
         "step": history.step,
         "total": total if type(total) is int else None,
-        "stepped": history.step_times[-1] if history.step_times else None,
+        "last_step_time": history.last_step_time,
         "checkpoint": history.checkpoint,
         "goodput": history.costs.goodput(now),
         "lost": history.costs.seconds_lost(now),
@@ -52,14 +52,16 @@ def view_of(run: Run, zoom: Zoom, is_read: bool = True) -> Json:
         "faults": _faults(history, now, zoom.time),
         "curves": [
             {"name": _text(name), "last": _finite(history.last(name))}
-            | thin_curve(series.steps, series.values, zoom.steps, zoom.buckets)
+            | downsample_curve(series.steps, series.values, zoom.steps, zoom.buckets)
             for name, series in history.series.items()
             if name != "participants"
         ],
-        "turnout": thin_curve(history.turnout_times, history.turnouts, zoom.time, zoom.buckets),
-        "lanes": _lanes(history, now, zoom.time),
+        "participants": downsample_curve(
+            history.participant_times, history.participant_counts, zoom.time, zoom.buckets
+        ),
+        "timeline": _timeline(history, now, zoom.time),
         "tree": _tree(history, status),
-        "notes": [_note(event) for event in reversed(history.notes)],
+        "events": [_event(event) for event in reversed(history.recent_events)],
         "settings": _fields(history.settings),
     }
 
@@ -76,7 +78,7 @@ def _warnings(history: History) -> list[str]:
 
 
 def _faults(history: History, now: float, window: Window) -> list[Json]:
-    incidents, costs = history.costs.incidents, history.costs.each(now)
+    incidents, costs = history.costs.incidents, history.costs.per_incident(now)
     indices = [i for i, each in enumerate(incidents) if window.low <= each.time <= window.high]
     newest, older = indices[-_MAX_FAULTS // 2 :], indices[: -_MAX_FAULTS // 2]
     costliest = sorted(older, key=costs.__getitem__)[-_MAX_FAULTS // 2 :]
@@ -106,18 +108,18 @@ def _fault(incident: Incident) -> Json:
     }
 
 
-def _lanes(history: History, now: float, window: Window) -> list[Json]:
-    lanes, replicas = history.lanes, history.lanes.replicas()
+def _timeline(history: History, now: float, window: Window) -> list[Json]:
+    timeline, replicas = history.timeline, history.timeline.replicas()
     most = max(_MAX_SPANS // max(len(replicas), 1), 8)
     return [
-        {"replica": replica, "spans": thin_spans(lanes.spans(replica, now), window, most)}
+        {"replica": replica, "spans": downsample_spans(timeline.spans(replica, now), window, most)}
         for replica in replicas
     ]
 
 
 def _tree(history: History, status: str) -> Json:
     def node(label: str, state: str | None, detail: str = "", *children: Json) -> Json:
-        state = state if status in ("running", "detached") else None
+        state = state if status in LIVE_STATUSES else None
         return {"label": label, "state": state, "detail": _text(detail), "children": children}
 
     def leaf(label: str, process: Process, is_expected: bool = True) -> Json:
@@ -129,8 +131,8 @@ def _tree(history: History, status: str) -> Json:
     children = [leaf("host agent", agent) for agent in processes.hosts.values()]
     if processes.lighthouse is not None:
         children.append(leaf("lighthouse", processes.lighthouse))
-    for replica in history.lanes.replicas():
-        state = history.lanes.state_of(replica)
+    for replica in history.timeline.replicas():
+        state = history.timeline.state_of(replica)
         ranks = sorted(processes.trainers.get(replica, {}).items())
         shown = [leaf(f"rank {rank}", each, state is not None) for rank, each in ranks[:_MAX_RANKS]]
         more = f"{len(ranks)} ranks, of which the first are listed" * (len(ranks) > _MAX_RANKS)
@@ -138,7 +140,7 @@ def _tree(history: History, status: str) -> Json:
     return node("controller", "up" if status == "running" else "absent", "", *children)
 
 
-def _note(event: Event) -> Json:
+def _event(event: Event) -> Json:
     fields = [] if event["event"] == "run_started" else _fields(event)
     words = (f"{key} {_last_line(value)}" for key, value in fields)
     return {"time": float(event["time"]), "event": _text(event["event"]), "text": ", ".join(words)}
@@ -153,7 +155,7 @@ def _fields(event: Event) -> list[tuple[str, str]]:
 
 
 def _text(value: Any) -> str:
-    """Control characters are spelled out, as on the terminal. A traceback keeps both its ends."""
+    """Escapes control characters as on the terminal, and cuts the middle out of a long text."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if len(text) > _MAX_TEXT:
         text = f"{text[: _MAX_TEXT // 2]}\n[... see events.jsonl ...]\n{text[-_MAX_TEXT // 2 :]}"

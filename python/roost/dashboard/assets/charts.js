@@ -1,4 +1,4 @@
-// The charts. Each draws what it is given, and tells `onZoom` of a new range.
+// The charts. Each draws what it is given, and calls `onZoom` with each new range.
 
 const RUN_COLORS = ["#3572e0", "#e07b28", "#8d5bd4", "#14a0a8", "#cc4f9a", "#86922a", "#8a6a4d"];
 const STATES = ["training", "starting", "healing", "dead"];
@@ -14,8 +14,8 @@ const runColor = (index) => RUN_COLORS[index % RUN_COLORS.length];
 const themed = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const curveOf = (run, name) => run.curves.find((curve) => curve.name === name);
 
-/** Plotly reads some tags and entities in its labels. */
-const plain = (text) => text.replace(/[&<>%]/g, (char) => `&#${char.charCodeAt(0)};`);
+/** Escapes a label, since Plotly interprets some tags and entities in it. */
+const escaped = (text) => text.replace(/[&<>%]/g, (char) => `&#${char.charCodeAt(0)};`);
 
 function axis(more) {
   const line = themed("line");
@@ -45,15 +45,15 @@ function draw(target, traces, layout, onZoom) {
   return drawn;
 }
 
-/** Only the points in the range and their two neighbours, so that the y axis fits them. */
+/** Keeps only the points in the range and their two neighbours, so that the y axis fits them. */
 function within(x, y, range) {
   if (!range) return { x, y };
   const keeps = (_, i) => (x[i + 1] ?? x[i]) >= range[0] && (x[i - 1] ?? x[i]) <= range[1];
   return { x: x.filter(keeps), y: y.filter(keeps) };
 }
 
-/** Marks along the top edge, on an axis of their own. */
-function marks(steps, text, marker) {
+/** Makes markers along the top edge, on an axis of their own. */
+function topMarkers(steps, text, marker) {
   const y = steps.map(() => 0.97);
   return { x: steps, y, yaxis: "y2", mode: "markers", marker, text, hoverinfo: "text" };
 }
@@ -66,7 +66,7 @@ function curveTraces(run, index, name, range) {
   const points = within(curve.x, curve.y, range);
   const traces = [{
     ...points,
-    name: plain(run.name) + (isHeldOut ? ", held out" : ""),
+    name: escaped(run.name) + (isHeldOut ? ", held out" : ""),
     mode: points.x.length < (isHeldOut ? 60 : 2) ? "markers" : "lines",
     line: { color, width: curve.mean_x ? 1 : 1.4, dash: isHeldOut ? "dot" : "solid" },
     marker: { color: themed("card"), size: 7, line: { color, width: 2 } },
@@ -78,9 +78,9 @@ function curveTraces(run, index, name, range) {
     const means = within(curve.mean_x, curve.mean_y, range);
     traces.push({ ...means, mode: "lines", line: { color, width: 1.6 }, hoverinfo: "skip" });
   }
-  if (curve.broken.length > 0) {
-    const text = curve.broken.map((step) => `step ${whole(step)}: not finite`);
-    traces.push(marks(curve.broken, text, { symbol: "triangle-up", color, size: 8 }));
+  if (curve.non_finite.length > 0) {
+    const text = curve.non_finite.map((step) => `step ${whole(step)}: not finite`);
+    traces.push(topMarkers(curve.non_finite, text, { symbol: "triangle-up", color, size: 8 }));
   }
   return traces;
 }
@@ -88,13 +88,13 @@ function curveTraces(run, index, name, range) {
 const faultMarker = () => ({
   symbol: "x-thin", size: 7, line: { color: themed("dead"), width: 2 },
 });
-const faultLabel = (fault) => plain(`${fault.victim}: ${fault.kind}, cost ${duration(fault.cost)}`);
+const faultLabel = (fault) => escaped(`${fault.victim}: ${fault.kind}, cost ${duration(fault.cost)}`);
 
 function drawCurves(target, runs, names, { range, yaxis, faults = [], onZoom }) {
   const traces = names.flatMap((name) =>
     runs.flatMap((run, index) => curveTraces(run, index, name, range)));
   if (faults.length > 0) {
-    traces.push(marks(faults.map((fault) => fault.step), faults.map(faultLabel), faultMarker()));
+    traces.push(topMarkers(faults.map((fault) => fault.step), faults.map(faultLabel), faultMarker()));
   }
   const ends = traces.map((trace) => trace.x.at(-1) ?? 0);
   const last = Math.max(1, ...ends, ...runs.map((run) => run.step));
@@ -106,8 +106,8 @@ function drawCurves(target, runs, names, { range, yaxis, faults = [], onZoom }) 
   }, onZoom);
 }
 
-function laneTrace(run, state) {
-  const spans = run.lanes.flatMap(({ replica, spans }) =>
+function stateTrace(run, state) {
+  const spans = run.timeline.flatMap(({ replica, spans }) =>
     spans.filter((span) => span[2] === state).map(([start, end]) => ({ replica, start, end })));
   const color = themed(state);
   return {
@@ -125,11 +125,11 @@ function laneTrace(run, state) {
   };
 }
 
-function drawLanes(target, run, index, { range, onZoom }) {
-  const count = 1 + Math.max(0, ...run.lanes.map((lane) => lane.replica));
+function drawTimeline(target, run, index, { range, onZoom }) {
+  const count = 1 + Math.max(0, ...run.timeline.map((row) => row.replica));
   const top = -Math.max(0.85, count / 12); // The row for faults of no replica.
-  const { x, y } = run.turnout;
-  const turnout = {
+  const { x, y } = run.participants;
+  const participants = {
     x: [...x, Math.max(run.now, x.at(-1) ?? 0)].map(localTime),
     y: [...y, y.at(-1) ?? 0],
     yaxis: "y2",
@@ -149,10 +149,10 @@ function drawLanes(target, run, index, { range, onZoom }) {
   };
   const title = (text) => ({ text, standoff: 6 });
   const dtick = (most) => Math.ceil(count / most);
-  const ticks = run.lanes.map((lane) => lane.replica).filter((each) => each % dtick(16) === 0);
+  const ticks = run.timeline.map((row) => row.replica).filter((each) => each % dtick(16) === 0);
   const hasOthers = run.faults.some((fault) => fault.replica === null);
   target.style.height = `${Math.min(Math.max(300, 140 + 10 * count), 640)}px`;
-  return draw(target, [...STATES.map((state) => laneTrace(run, state)), faults, turnout], {
+  return draw(target, [...STATES.map((state) => stateTrace(run, state)), faults, participants], {
     barmode: "overlay",
     height: target.clientHeight,
     xaxis: axis({ type: "date", range: (range ?? [run.began, run.now]).map(localTime) }),

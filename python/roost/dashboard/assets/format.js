@@ -27,7 +27,7 @@ const duration = orAbsent((seconds) => {
   return `${Math.floor(hours / 24)} d ${hours % 24} h`;
 });
 
-/** In the reader's zone, and in the form that Plotly takes. */
+/** Gives a time in the reader's zone, in the form that Plotly takes. */
 function localTime(seconds) {
   const date = new Date(seconds * 1000);
   const shifted = new Date(date - date.getTimezoneOffset() * 60000);

@@ -35,11 +35,11 @@ function renderText(run) {
   fill("runs", [chosen, headings], () => runButtons(runs, chosen, choose));
   fill("banners", { status, cause, warnings }, banners);
   byId("tiles").replaceChildren(...tiles(run));
-  fill("loss-key", runs.some((each) => curveOf(each, "eval_loss")), lossKey);
-  fill("lane-key", null, laneKey);
+  fill("loss-legend", runs.some((each) => curveOf(each, "eval_loss")), lossLegend);
+  fill("timeline-legend", null, timelineLegend);
   fill("faults", run.faults, (faults) => faultTable(faults, page.opened));
   fill("tree", run.tree, (root) => [treeItem(root)]);
-  fill("notes", run.notes, noteTable);
+  fill("events", run.events, eventTable);
   fill("settings", run.settings, (settings) => table(["Setting", "Value"], settings));
 }
 
@@ -69,7 +69,7 @@ async function render() {
   const yaxis = { type: byId("log-scale").checked ? "log" : "linear" };
   await Promise.all([
     drawCurves(byId("loss"), runs, ["loss", "eval_loss"], { ...bySteps, yaxis, faults: run.faults }),
-    drawLanes(byId("lanes"), run, chosen, { range: page.time, onZoom: zoomer("time") }),
+    drawTimeline(byId("timeline"), run, chosen, { range: page.time, onZoom: zoomer("time") }),
     ...[...smallCharts].map(([name, chart]) =>
       drawCurves(chart, runs, [name], { ...bySteps, yaxis: KNOWN_CURVES.get(name)?.axis })),
   ]);
@@ -93,19 +93,19 @@ async function poll() {
   clearTimeout(timer);
   const own = ++polls;
   let answer = lastAnswer;
-  let trouble = null;
+  let problem = null;
   try {
     if (!document.hidden || !lastAnswer) answer = await fetchViews();
   } catch (error) {
-    trouble = `This page is not being updated: ${error.message}`;
+    problem = `This page is not being updated: ${error.message}`;
   }
   if (own !== polls) return; // A zoom has asked again meanwhile.
-  Object.assign(byId("offline"), { hidden: !trouble, textContent: trouble });
-  const isNews = answer !== lastAnswer && !isDragging;
-  if (isNews) [lastAnswer, page.runs] = [answer, JSON.parse(answer)];
-  const isReading = isNews && page.runs.some((run) => run.status === "reading");
+  Object.assign(byId("offline"), { hidden: !problem, textContent: problem });
+  const hasChanged = answer !== lastAnswer && !isDragging;
+  if (hasChanged) [lastAnswer, page.runs] = [answer, JSON.parse(answer)];
+  const isReading = hasChanged && page.runs.some((run) => run.status === "reading");
   timer = setTimeout(poll, isReading ? 0 : POLL_MILLISECONDS);
-  if (isNews) await render();
+  if (hasChanged) await render();
 }
 
 // Drawing would end a drag across a chart.

@@ -8,20 +8,20 @@ const STATUS_BANNERS = {
 
 function runButtons(runs, chosen, choose) {
   return runs.map((run, index) => {
-    const mark = dot("");
-    mark.style.background = runColor(index);
+    const colorDot = dot("");
+    colorDot.style.background = runColor(index);
     const status = run.status === "reading" ? `reading, ${percent(run.read)}` : run.status;
     const onclick = () => choose(index);
-    const button = element("button", { onclick }, mark, run.name, " ", faint(status));
+    const button = element("button", { onclick }, colorDot, run.name, " ", faint(status));
     button.setAttribute("aria-pressed", index === chosen);
     return button;
   });
 }
 
 function banners({ status, cause, warnings }) {
-  const news = status === "stopped" ? cause || "The job stopped." : STATUS_BANNERS[status];
+  const message = status === "stopped" ? cause || "The job stopped." : STATUS_BANNERS[status];
   return [
-    ...(news ? [element("p", { className: "banner grave" }, news)] : []),
+    ...(message ? [element("p", { className: "banner error" }, message)] : []),
     ...warnings.map((warning) => element("p", { className: "banner" }, warning)),
   ];
 }
@@ -31,7 +31,9 @@ function tiles(run) {
   const tile = (title, value, remark) =>
     element("div", { className: "tile" }, faint(title), element("b", {}, value), faint(remark));
   const isLive = LIVE_STATUSES.includes(run.status);
-  const age = isLive && run.stepped ? `last step ${duration(run.now - run.stepped)} ago` : "";
+  const age = isLive && run.last_step_time
+    ? `last step ${duration(run.now - run.last_step_time)} ago`
+    : "";
   const total = run.total === null ? "" : `of ${whole(run.total)}, `;
   const saved = run.checkpoint === null ? "no checkpoint" : `saved at ${whole(run.checkpoint)}`;
   const heldOut = last("eval_loss") == null ? "" : `held out ${precise(last("eval_loss"))}`;
@@ -82,9 +84,9 @@ function treeItem({ label, state, detail, children }) {
   return element("li", {}, dot(state ?? ""), label, " ", faint(remark), below);
 }
 
-const noteTable = (notes) =>
-  table(["Time", "Event", ""], notes.map((note) => [clockTime(note.time), note.event, note.text]));
+const eventTable = (events) =>
+  table(["Time", "Event", ""], events.map(({ time, event, text }) => [clockTime(time), event, text]));
 
 const cross = () => element("span", {}, element("i", { className: "cross" }, "✕"), " fault");
-const laneKey = () => [...STATES.map((state) => element("span", {}, dot(state), state)), cross()];
-const lossKey = (hasHeldOut) => [...(hasHeldOut ? [element("span", {}, "○ held out")] : []), cross()];
+const timelineLegend = () => [...STATES.map((state) => element("span", {}, dot(state), state)), cross()];
+const lossLegend = (hasHeldOut) => [...(hasHeldOut ? [element("span", {}, "○ held out")] : []), cross()];

@@ -1,4 +1,4 @@
-"""Cuts what is drawn down to what a screen can show, without losing what stands out."""
+"""Reduces curves and timelines to what a screen can show, without losing what stands out."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import bisect
 import itertools
 import math
 from array import array
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from roost.dashboard._lanes import STATES, Span
+from roost.dashboard._timeline import STATES, Span
 
 
 class Window(NamedTuple):
@@ -19,21 +18,21 @@ class Window(NamedTuple):
     high: float = math.inf
 
 
-def thin_curve(
+def downsample_curve(
     xs: array[Any], ys: array[float], window: Window, buckets: int
 ) -> dict[str, list[float]]:
-    """Each bucket's lowest and highest point, its mean, and its first that is not finite."""
-    # One more at each side, so that the line reaches the edges.
+    """Keeps each bucket's lowest and highest point, its mean, and its first non-finite point."""
+    # One more point is taken at each side, so that the line reaches the edges.
     first = max(bisect.bisect_left(xs, window.low) - 1, 0)
     last = bisect.bisect_right(xs, window.high) + 1
-    # Of copies, since an array that has lent its memory cannot grow.
+    # The slices are copies. An array whose memory NumPy refers to could not grow.
     x, y = np.asarray(xs[first:last]), np.asarray(ys[first:last])
-    broken = x[:0]
+    non_finite = x[:0]
     if not (finite := np.isfinite(y)).all():
-        broken, x, y = x[~finite], x[finite], y[finite]
-        slots = (broken - broken[0]) / max(broken[-1] - broken[0], 1) * buckets
-        broken = broken[np.unique(slots.astype(int), return_index=True)[1]]
-    curve = {"broken": broken.tolist()}
+        non_finite, x, y = x[~finite], x[finite], y[finite]
+        slots = (non_finite - non_finite[0]) / max(non_finite[-1] - non_finite[0], 1) * buckets
+        non_finite = non_finite[np.unique(slots.astype(int), return_index=True)[1]]
+    curve = {"non_finite": non_finite.tolist()}
     if len(x) <= 2 * buckets:
         return curve | {"x": x.tolist(), "y": y.tolist()}
     size = math.ceil(len(x) / buckets)
@@ -52,15 +51,15 @@ def thin_curve(
     }
 
 
-def thin_spans(spans: Sequence[Span], window: Window, most: int) -> list[Span]:
-    """If there are too many, each slice of the time shows the worst state in it."""
+def downsample_spans(spans: list[Span], window: Window, most: int) -> list[Span]:
+    """If there are too many spans, each slice of the time shows the worst state in it."""
     spans = [
         Span(max(start, window.low), min(end, window.high), state)
         for start, end, state in spans
         if end >= window.low and start <= window.high
     ]
     if len(spans) <= most:
-        return list(spans)
+        return spans
     origin = spans[0].start
     width = (spans[-1].end - origin) / most or 1
     worst = [-1] * most
@@ -68,9 +67,9 @@ def thin_spans(spans: Sequence[Span], window: Window, most: int) -> list[Span]:
         first, last = (min(int((time - origin) / width), most - 1) for time in (start, end))
         for slot in range(first, last + 1):
             worst[slot] = max(worst[slot], STATES.index(state))
-    thinned, slot = [], 0
+    merged, slot = [], 0
     for rank, alike in itertools.groupby(worst):
         start, slot = origin + slot * width, slot + len(list(alike))
         if rank >= 0:
-            thinned.append(Span(start, origin + slot * width, STATES[rank]))
-    return thinned
+            merged.append(Span(start, origin + slot * width, STATES[rank]))
+    return merged

@@ -1,4 +1,4 @@
-"""What each replica was doing, and when."""
+"""Records the state that each replica was in, and when."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 State = Literal["training", "starting", "healing", "dead"]
 STATES: tuple[State, ...] = ("training", "starting", "healing", "dead")
-"""The more troubling ones last."""
+"""They are ordered from the best to the worst."""
 
 
 class Span(NamedTuple):
@@ -16,12 +16,13 @@ class Span(NamedTuple):
     state: State
 
 
-class Lanes:
+class Timeline:
     def __init__(self) -> None:
-        self._changes: dict[int, list[tuple[float, State | None]]] = {}  # None is not in the job.
-        self._arriving: set[int] = set()  # Starting or healing.
+        # The state None means that the replica is not in the job.
+        self._changes: dict[int, list[tuple[float, State | None]]] = {}
+        self._joining: set[int] = set()  # These are starting or healing.
         self._just_died: set[int] = set()  # Their work may still be in the next step.
-        self._is_under_way = False  # A step has been logged since the job began or resumed.
+        self._has_stepped = False  # This is reset when the job ends or resumes.
 
     def replicas(self) -> list[int]:
         return sorted(self._changes)
@@ -44,27 +45,27 @@ class Lanes:
             changes.append((time, state))
         elif changes[-1][1] != state:  # The hosts of a detached job have clocks of their own.
             changes.append((max(time, changes[-1][0]), state))
-        self._arriving.discard(replica)
+        self._joining.discard(replica)
         if state in ("starting", "healing"):
-            self._arriving.add(replica)
-        elif state == "dead" and self._is_under_way:
+            self._joining.add(replica)
+        elif state == "dead" and self._has_stepped:
             self._just_died.add(replica)
 
     def on_joining(self, replica: int, time: float) -> None:
-        """Getting the first weights is part of starting."""
-        if self._is_under_way and self.state_of(replica) == "starting":
+        """Before the first step, a replica that fetches the weights still counts as starting."""
+        if self._has_stepped and self.state_of(replica) == "starting":
             self.enter(replica, "healing", time)
 
     def on_step(self, replicas: Iterable[int], time: float) -> None:
-        if self._arriving:
-            for replica in self._arriving.intersection(replicas) - self._just_died:
+        if self._joining:
+            for replica in self._joining.intersection(replicas) - self._just_died:
                 self.enter(replica, "training", time)
         self._just_died.clear()
-        self._is_under_way = True
+        self._has_stepped = True
 
     def on_resumed(self) -> None:
         self._just_died.clear()
-        self._is_under_way = False
+        self._has_stepped = False
 
     def on_end(self, time: float) -> None:
         for replica in self._changes:

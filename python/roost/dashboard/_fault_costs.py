@@ -1,4 +1,8 @@
-"""The time that each fault cost, measured against the pace of undisturbed steps."""
+"""Works out the time that each fault cost, by comparing with the speed of undisturbed steps.
+
+Time is measured from one round to the next. A round is a step, or under LocalSGD and DiLoCo all
+the steps that one sync logs. Its work is the number of its shares.
+"""
 
 from __future__ import annotations
 
@@ -9,33 +13,35 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from roost.dashboard._lanes import Lanes
+from roost.dashboard._timeline import Timeline
 
-_BEATS_IN_PACE = 200
+_ROUNDS_IN_BASELINE = 200
 
 
-class Pace(NamedTuple):
+class Baseline(NamedTuple):
+    """The speed of the job without faults."""
+
     seconds_per_work: float
     seconds_per_step: float
-    seconds_per_beat: float
+    seconds_per_round: float
 
 
 @dataclass(eq=False)
 class Incident:
-    """A fault, until its victim's work is in a step again."""
+    """A fault and its recovery. It is open until a step has the victim's work again."""
 
     time: float
     step: int
-    """The last one that was logged before it."""
+    """The last step that was logged before the fault."""
     replica: int | None
     fault: Mapping[str, Any]
     recovered: float | None = None
-    # Incidents that overlap have equal parts of these.
+    # These three add up while it is open. Incidents that overlap get equal parts.
     seconds: float = 0
     work: float = 0
     seconds_undone: float = 0
-    pace: Pace | None = None
-    """Fixed at its end, if there had been an undisturbed step."""
+    baseline: Baseline | None = None
+    """It is fixed when the incident closes, if there has been an undisturbed round by then."""
 
     @property
     def victim(self) -> str:
@@ -46,18 +52,17 @@ class Incident:
         return f"replica {self.replica}" + ("" if role == "trainer" else f" ({name})")
 
 
-class Costs:
-    """A beat is a step, or under DiLoCo all the steps that one sync, or some quick ones, log."""
-
-    def __init__(self) -> None:
+class FaultCosts:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
         self.incidents: list[Incident] = []
         self._open: list[Incident] = []
-        self._undisturbed: deque[tuple[float, int, int]] = deque(maxlen=_BEATS_IN_PACE)
-        self._quickest: Pace | None = None  # The measure, in a run with no undisturbed step.
-        self._last_beat: float | None = None
+        self._undisturbed: deque[tuple[float, int, int]] = deque(maxlen=_ROUNDS_IN_BASELINE)
+        self._fastest: Baseline | None = None  # It serves if no round was undisturbed.
+        self._last_round: float | None = None
         self._last_step = 0
         self._seconds = 0.0
-        self._seconds_undone = 0.0  # By resumes that followed no fault.
+        self._seconds_undone = 0.0  # This counts the resumes that followed no fault.
 
     def on_fault(self, incident: Incident) -> None:
         self.incidents.append(incident)
@@ -68,32 +73,31 @@ class Costs:
     def on_gone(self, replica: int) -> None:
         self._close([each for each in self._open if each.replica == replica], None)
 
-    def on_beat(
-        self, step: int, time: float, work: int, replicas: Collection[int], lanes: Lanes
-    ) -> None:
-        if self._last_beat is not None:
-            seconds, steps = max(time - self._last_beat, 0), max(step - self._last_step, 1)
+    def on_round(self, step: int, time: float, work: int, replicas: Collection[int]) -> None:
+        if self._last_round is not None:
+            seconds, steps = max(time - self._last_round, 0), max(step - self._last_step, 1)
             self._seconds += seconds
             work *= steps
             if self._open:
                 self._charge(seconds, work)
-                pace = Pace(seconds / work, seconds / steps, seconds)
-                self._quickest = min(self._quickest or pace, pace)
+                baseline = Baseline(seconds / work, seconds / steps, seconds)
+                self._fastest = min(self._fastest or baseline, baseline)
             else:
                 self._undisturbed.append((seconds, work, steps))
-        self._last_beat, self._last_step = time, step
+        self._last_round, self._last_step = time, step
         if self._open:
-            over = [
+            state_of = self._timeline.state_of
+            recovered = [
                 each
                 for each in self._open
                 if each.replica is None
-                or (each.replica in replicas and lanes.state_of(each.replica) == "training")
+                or (each.replica in replicas and state_of(each.replica) == "training")
             ]
-            self._close(over, time)
+            self._close(recovered, time)
 
     def on_undone(self, steps: int) -> None:
         self._last_step -= steps
-        seconds = steps * self._pace().seconds_per_step
+        seconds = steps * self._baseline().seconds_per_step
         for incident in self._open:
             incident.seconds_undone += seconds / len(self._open)
         self._seconds_undone += 0 if self._open else seconds
@@ -103,42 +107,42 @@ class Costs:
         self._seconds += stall
         self._charge(stall, 0)
         self._close(self._open, None)
-        self._last_beat = None
+        self._last_round = None
 
-    def seconds_since_beat(self, now: float) -> float:
-        return math.inf if self._last_beat is None else now - self._last_beat
+    def seconds_since_round(self, now: float) -> float:
+        return math.inf if self._last_round is None else now - self._last_round
 
     def is_open(self, incident: Incident) -> bool:
         return incident in self._open
 
-    def each(self, now: float) -> list[float]:
-        """The seconds that each incident has cost."""
-        usual, stall, unsettled = self._pace(), self._stall(now), set(self._open)
+    def per_incident(self, now: float) -> list[float]:
+        """Returns the seconds that each incident has cost."""
+        current, stall, ongoing = self._baseline(), self._stall(now), set(self._open)
         return [
-            max(each.seconds - each.work * (each.pace or usual).seconds_per_work, 0)
+            max(each.seconds - each.work * (each.baseline or current).seconds_per_work, 0)
             + each.seconds_undone
-            + (stall / len(unsettled) if each in unsettled else 0)
+            + (stall / len(ongoing) if each in ongoing else 0)
             for each in self.incidents
         ]
 
     def seconds_lost(self, now: float) -> float:
-        return sum(self.each(now)) + self._seconds_undone
+        return sum(self.per_incident(now)) + self._seconds_undone
 
     def goodput(self, now: float) -> float | None:
         seconds = self._seconds + self._stall(now)
         return max(1 - self.seconds_lost(now) / seconds, 0) if seconds else None
 
     def _stall(self, now: float) -> float:
-        """For how long the next step has been overdue, after a fault."""
-        if not self._open or self._last_beat is None:
+        """Returns for how long the next round has been overdue after a fault."""
+        if not self._open or self._last_round is None:
             return 0
-        return max(now - self._last_beat - self._pace().seconds_per_beat, 0)
+        return max(now - self._last_round - self._baseline().seconds_per_round, 0)
 
-    def _pace(self) -> Pace:
+    def _baseline(self) -> Baseline:
         if not self._undisturbed:
-            return self._quickest or Pace(0, 0, 0)
+            return self._fastest or Baseline(0, 0, 0)
         seconds, work, steps = map(statistics.median, zip(*self._undisturbed, strict=True))
-        return Pace(seconds / work, seconds / steps, seconds)
+        return Baseline(seconds / work, seconds / steps, seconds)
 
     def _charge(self, seconds: float, work: int) -> None:
         for incident in self._open:
@@ -147,7 +151,7 @@ class Costs:
 
     def _close(self, incidents: list[Incident], recovered: float | None) -> None:
         if incidents:
-            pace = self._pace() if self._undisturbed else None
+            baseline = self._baseline() if self._undisturbed else None
             for incident in incidents:
-                incident.recovered, incident.pace = recovered, pace
+                incident.recovered, incident.baseline = recovered, baseline
             self._open = [each for each in self._open if each not in incidents]
