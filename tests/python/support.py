@@ -69,7 +69,7 @@ def kill_at_once(pids):
 
 def end_process_of(replica):
     """As far as its checkpoints are concerned."""
-    if (checkpointer := replica._keeper._checkpointer) is not None:
+    if (checkpointer := replica._loop._loader._checkpointer) is not None:
         try:
             checkpointer.finish()
         finally:

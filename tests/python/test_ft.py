@@ -12,7 +12,8 @@ import pytest
 import torch
 from torch import nn
 
-from roost.ft import Replica
+from roost.ft import Checkpoints, Replica
+from support import end_process_of
 
 
 class Model(nn.Module):
@@ -293,11 +294,20 @@ def test_prefetching_changes_no_batch_and_no_random_number():
     assert os.getpid() not in {batch[1] for _, batch, _ in ahead}
 
 
-def test_a_stream_without_a_state_is_read_up_to_its_cursor_and_may_not_end():
+def test_a_stream_without_a_state_is_read_up_to_its_cursor_and_may_not_end(tmp_path):
+    def start():
+        return Replica(
+            model,
+            shares=2,
+            streams=lambda key: range(key.slot, 6, key.slots),
+            checkpoints=Checkpoints(tmp_path),
+        )
+
     model = nn.Linear(1, 1)
-    replica = Replica(model, shares=2, streams=lambda key: range(key.slot, 6, key.slots))
+    replica = start()
     assert [batch for _, batch, _ in batches_of(replica, model, 1)] == [0, 1]
-    replica._worker.source._open.clear()  # As in a process that has healed.
+    end_process_of(replica)
+    replica = start()
     assert [batch for _, batch, _ in batches_of(replica, model, 3)] == [2, 3, 4, 5]
     with pytest.raises(RuntimeError, match="slot 0 ended after 3 batches"):
         batches_of(replica, model, 4)

@@ -66,3 +66,11 @@ def test_a_stored_run_keeps_its_test_split_and_its_spelled_special_tokens(tmp_pa
     with Job(folder, "train", "--config", "run.toml", "--any-platform", "--data", "data") as job:
         assert f"on {len(tokens)} tokens of 3 documents" in job.finish().stdout
     assert job.events("resumed")
+
+
+def test_a_stored_checkpoint_may_name_classes_that_have_moved(tmp_path):
+    folder = shutil.copytree(RELEASED / "pickled-1", tmp_path / "project")
+    with Command(folder, "train.py", 4, env={"OMP_NUM_THREADS": "1"}) as script:
+        resumed, kinds = script.finish().stdout.splitlines()
+    assert resumed == "2 2"  # The step that it resumes from, and what once gave before.
+    assert kinds == "DiLoCo Checkpoints ShareKey"

@@ -1,8 +1,11 @@
-"""A training loop that goes on through faults and ends with the same bits. See docs/ft.md."""
+"""A training loop that goes on through faults and ends with the same bits.
+
+A script makes one `Replica`, and loops over its steps and over the shares of each step.
+"""
 
 from roost._run.algorithms import DiLoCo, LocalSGD
 from roost._run.membership import Checkpoints
-from roost.ft._data import ShareKey, StreamKey
+from roost.ft._data.keys import ShareKey, StreamKey
 from roost.ft._errors import DivergedError, EvictedError, MismatchError, StateLostError
 from roost.ft._lighthouse import Lighthouse
 from roost.ft._replica import Replica

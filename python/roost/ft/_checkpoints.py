@@ -23,12 +23,12 @@ from roost._run.lease import Lease, LeaseTaken
 from roost._run.membership import Checkpoints, Membership
 from roost._run.run_folder import check_mark, checkpoint_path, checkpoint_steps, is_run_folder
 from roost.ft import _checkpoint_files as files
-from roost.ft._devices import settled
+from roost.ft._devices import synchronized
 from roost.ft._errors import MismatchError, state_lost
-from roost.ft._joining import Terms, by_name, known_to, without_platform
+from roost.ft._required_settings import RequiredSettings, by_name, known_to, without_platform
 from roost.ft._session import Session
-from roost.ft._snapshot import Snapshot
-from roost.ft._state import RegisteredState
+from roost.ft._state.registered import RegisteredState
+from roost.ft._state.snapshot import Snapshot
 from roost.ft._tensors import dense_strides
 
 _NO_SPARE = torch.empty(0, dtype=torch.uint8)
@@ -41,7 +41,11 @@ class Checkpointer:
     _draft_ids: Iterator[int]
 
     def __init__(
-        self, options: Checkpoints, membership: Membership, state: RegisteredState, settings: Terms
+        self,
+        options: Checkpoints,
+        membership: Membership,
+        state: RegisteredState,
+        settings: RequiredSettings,
     ) -> None:
         self.every = options.every
         self._folder = user_path(options.folder).absolute()
@@ -78,7 +82,7 @@ class Checkpointer:
     def attach(self, session: Session) -> None:
         self.session = session
         # Agreed now, since ranks that have left the job can no longer confer.
-        self._draft_ids = itertools.count(session.confer(_core.random_id() >> 1)[0])
+        self._draft_ids = itertools.count(session.all_gather(_core.random_id() >> 1)[0])
 
     def claim(self, job: str) -> None:
         """The processes of a job share a lease on the folder, each for as long as it lives."""
@@ -124,7 +128,7 @@ class Checkpointer:
         self.finish()
         self._check_claims()
         draft = files.draft_path(self._folder, step, next(self._draft_ids))
-        names, parts = self._state.names_in(snapshot), settled(snapshot.parts())
+        names, parts = self._state.names_in(snapshot), synchronized(snapshot.parts())
         self._copied.clear()
         arguments = (step, draft, snapshot, parts, names, is_urgent, on_leaving)
         self._writer = threading.Thread(target=self._write, args=arguments, name="roost-checkpoint")
@@ -144,10 +148,12 @@ class Checkpointer:
         """That is whole. None if there is no checkpoint at all."""
         session = self.session
         for folder in filter(None, (self._folder, self._source)):
-            steps = session.confer(checkpoint_steps(folder))[0]
+            steps = session.all_gather(checkpoint_steps(folder))[0]
             for step in steps:
                 path = checkpoint_path(folder, step)
-                if (problem := next(filter(None, session.confer(self._check(path))), None)) is None:
+                if (
+                    problem := next(filter(None, session.all_gather(self._check(path))), None)
+                ) is None:
                     if session.rank == 0 and folder != self._source:
                         self._set_aside(steps[: steps.index(step)])
                     return path
@@ -191,7 +197,7 @@ class Checkpointer:
         return None
 
     def _difference_from(self, manifest: dict[str, Any]) -> str | None:
-        stored: Terms = [tuple(pair) for pair in manifest["settings"]]
+        stored: RequiredSettings = [tuple(pair) for pair in manifest["settings"]]
         ours, theirs = known_to(stored, self._settings), stored
         if "run" in manifest:  # Without it, an optimizer's state is known only by position.
             ours, theirs = by_name(ours), by_name(theirs)

@@ -22,7 +22,7 @@ def gpu_of(device: torch.device) -> int | None:
 
 
 def stream_of(device: torch.device) -> int:
-    """The calling thread's. A hook runs in that of its forward pass, or in one of FSDP2's."""
+    """Returns this thread's stream. A hook runs in that of its forward pass, or in FSDP2's."""
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
 
 
@@ -38,15 +38,15 @@ def for_core(tensor: torch.Tensor) -> object:
     return tensor if tensor.is_cpu else to_dlpack(tensor)
 
 
-def settled(tensors: Sequence[torch.Tensor]) -> list[object]:
-    """For one call of the core that reads them without a stream."""
+def synchronized(tensors: Sequence[torch.Tensor]) -> list[object]:
+    """Prepares tensors for one call of the core that reads them without a stream."""
     for device in {tensor.device for tensor in tensors} - {CPU}:
         torch.cuda.current_stream(device).synchronize()
     return [for_core(tensor) for tensor in tensors]
 
 
 def divide(vector: torch.Tensor, divisor: float) -> bool:
-    """In place. False if a quotient is not finite."""
+    """Divides in place. Returns False if a quotient is not finite."""
     if vector.is_cpu and vector.dtype == torch.float32:
         return _core.divide(vector.view(torch.uint8), divisor)
     if vector.numel() == 0:

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from roost.ft._devices import is_usable, keep_for_stream, stream_of
-from roost.ft._parameters import Parameters
+from roost.ft._state.internal import InternalState
+from roost.ft._state.parameters import Parameters
 from roost.ft._tensors import as_real, dense_strides, is_distributed, local_part, shaped_like
 
 _BUCKET_FLOATS = 1 << 18
 
 
-class Layout:
+class FlatLayout:
     """Where this rank's part of each parameter lies in a vector of fp32.
 
     Those of fp64 come last, and take two floats for each element. A complex one is two real ones.
@@ -50,7 +51,7 @@ class Layout:
         return floats.view(torch.float64) if self._is_double[index] else floats
 
     def typed(self, vector: torch.Tensor) -> list[torch.Tensor]:
-        """The part of fp32, and any of fp64."""
+        """Splits a vector into its part of fp32 and, if there is one, its part of fp64."""
         if not self.doubles:
             return [vector]
         return [
@@ -63,13 +64,13 @@ class Layout:
             vector[self.singles : self.floats - 2 * self.doubles] = 0
 
 
-class Gradients(Layout):
-    """Of all that have ever been trained, last first, as a backward pass reaches them."""
+class Gradients(FlatLayout):
+    """Lays out all parameters that have ever been trained, in the order of a backward pass."""
 
-    def __init__(self, parameters: Parameters, own: dict[str, Any]) -> None:
+    def __init__(self, parameters: Parameters, internal: InternalState) -> None:
         self.all = parameters
-        self.collector: Collector | None = None
-        self._own = own
+        self.collector: GradientCollector | None = None
+        self._internal = internal
         self._hooked: set[str] = set()
         self._signature: object = None
         self.names: list[str] = []
@@ -80,18 +81,18 @@ class Gradients(Layout):
         self.update()
 
     def update(self) -> bool:
-        """Takes in those that have been unfrozen. Returns whether the layout may have changed."""
+        """Adds newly unfrozen parameters. Returns whether the layout may have changed."""
         if (signature := self.all.signature()) == self._signature:
             return False
-        self._own["trained"] = tuple(sorted(self.all.wanted().union(self.names)))
+        self._internal["trained"] = tuple(sorted(self.all.wanted().union(self.names)))
         self.lay_out()
         self._signature = signature
         return True
 
     def lay_out(self) -> None:
-        """Also after the state has been restored, or the modules reordered."""
+        """Called again after the state has been restored, or the modules have been reordered."""
         self._signature = None
-        wanted = set(self._own.get("trained") or self.names)
+        wanted = set(self._internal.get("trained") or self.names)
         trained = {name: each for name, each in self.all.by_name.items() if name in wanted}
         places = {parameter.device: name for name, parameter in trained.items()}
         if len(places) > 1:
@@ -162,8 +163,8 @@ def _on_gradient(owner: weakref.ref[Gradients], name: str, parameter: object) ->
         gradients.collector.take(gradients.indices[name])
 
 
-class Collector:
-    """Takes one share's gradients off the model, each as soon as it is final."""
+class GradientCollector:
+    """Moves one share's gradients from the model into a vector, each as soon as it is final."""
 
     def __init__(
         self,

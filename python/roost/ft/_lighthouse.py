@@ -20,7 +20,7 @@ from roost._run.membership import JobOver, Membership, grant, granted, new_run_i
 from roost._run.private_lighthouse import PrivateLighthouse
 from roost.actor import HostMesh, this_proc
 from roost.actor._runtime import process
-from roost.ft._joining import _MAX_REPLICA
+from roost.ft._joining import MAX_REPLICA
 from roost.rdma._station import listening_address
 
 _START_SECONDS = 120
@@ -31,9 +31,11 @@ class Lighthouse:
     """Starts a lighthouse for one job. Send it to the actors that train, and they `join` it.
 
     Args:
-        replicas: how many the job begins with.
-        host: a mesh of one host, on which it gets a proc. By default it runs in this process.
-        min_replicas, silence_timeout, hang_timeout: as the flags of `roost run`.
+        replicas: How many the job begins with.
+        host: A mesh of one host, on which it gets a proc. By default it runs in this process.
+        min_replicas: The job pauses while it has fewer.
+        silence_timeout: The seconds without a heartbeat after which a replica is evicted.
+        hang_timeout: The seconds without progress after which a replica is evicted.
     """
 
     def __init__(
@@ -82,8 +84,8 @@ class Lighthouse:
                 participant.leave(finished, _LEAVE_SECONDS if participant.seats()[0] else 1)
 
     def _membership(self, replica: int) -> Membership:
-        if not 0 <= operator.index(replica) <= _MAX_REPLICA:
-            raise ValueError(f"replicas are numbered from 0 to {_MAX_REPLICA}, not {replica}")
+        if not 0 <= operator.index(replica) <= MAX_REPLICA:
+            raise ValueError(f"replicas are numbered from 0 to {MAX_REPLICA}, not {replica}")
         if granted() is not None:
             raise RuntimeError("this process is in a job already; give each replica its own procs")
         here = process()

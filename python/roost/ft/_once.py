@@ -1,4 +1,8 @@
-"""A round whose first share is the call of a function, and that share's note the result."""
+"""Calls a function on one replica, and gives all replicas its result and its side effects.
+
+The call is the first share of a round without a sum, and the result is that share's note. So the
+lighthouse gives it to another replica if the first one dies, as it does with any share.
+"""
 
 from __future__ import annotations
 
@@ -11,55 +15,56 @@ import torch
 
 from roost import _core
 from roost._run.events import Called, Position
-from roost.ft._buffers import Changes
-from roost.ft._checks import Checks
+from roost.ft._checks.checks import Checks
 from roost.ft._devices import CPU
-from roost.ft._optimizers import Options
-from roost.ft._rounds import Kind, Rounds
 from roost.ft._session import Session, check_kind
-from roost.ft._state import RegisteredState
+from roost.ft._state.buffers import BufferChanges
+from roost.ft._state.changes import fingerprints_of_plain_objects
+from roost.ft._state.optimizers import Options
+from roost.ft._state.registered import RegisteredState
+from roost.ft._state.restore import restore_objects
+from roost.ft._sync.method import RoundKind, SyncMethod
+from roost.ft._sync.worker import Worker
 from roost.ft._tensors import as_bytes, from_builtins, plain_parts, sample_of, to_builtins
 
 _MAX_LOGGED_BYTES = 4096
 _MAX_CHANGED_BYTES = 1 << 30
 _WHOLE_ELEMENTS = 4096
 
-Occasion = tuple[int, int]
+CallId = tuple[int, int]
 """The last step that was begun, and the call's number among those since."""
 
 
 class _Outcome(NamedTuple):
     result: bytes
-    buffers: Changes
-    """Or batch norm's statistics would depend on who has evaluated."""
+    buffers: BufferChanges
+    """Without these, batch norm's statistics would depend on who has evaluated."""
     objects: tuple[bytes, list[Any]] | None = None
     changed_weight: str | None = None
     options: Options | None = None
-    """The optimizers', which a scheduler may have set."""
+    """The optimizers' options, which a scheduler may have set."""
 
 
 class Once:
     def __init__(
         self,
         session: Session,
-        rounds: Rounds,
         state: RegisteredState,
+        worker: Worker,
+        sync: SyncMethod,
         checks: Checks,
-        device: torch.device,
-        seed: Callable[..., None],
     ) -> None:
         self._session = session
-        self._rounds = rounds
         self._state = state
+        self._worker = worker
+        self._sync = sync
         self._checks = checks
-        self._device = device
-        self._seed = seed
         self._is_under_way = False
         self._changed_weight: str | None = None
-        self._has_change = False  # This replica made that call.
+        self._made_that_call = False  # The one that changed that weight.
 
     def begin_step(self, number: int) -> None:
-        self._state.own["last_call"] = (number, 0)
+        self._state.internal["last_call"] = (number, 0)
 
     def check_returned(self) -> None:
         if self._is_under_way:
@@ -69,37 +74,39 @@ class Once:
             )
 
     def agree_on(self, function: Callable[[], Any], is_in_loop: bool) -> bytes:
-        """Its result, pickled."""
+        """Returns the function's result, pickled."""
         session, participant = self._session, self._session.participant
-        self._rounds.before_once()
-        own = self._state.own
-        step, count = own.get("last_call", (own["completed"], 0))
-        occasion = own["last_call"] = (step, count + 1)
+        self._sync.finish_round()
+        internal = self._state.internal
+        step, count = internal.get("last_call", (internal["completed"], 0))
+        call = internal["last_call"] = (step, count + 1)
         notes: list[bytes] = []
         has_called = False
         while not notes:
-            digest = self._rounds.digest() if self._changed_weight is None else 0
+            digest = self._sync.sampled_digest() if self._changed_weight is None else 0
             participant.begin(
-                Kind.ONCE, 0, dealt=True, quantized=False, idle=False, digest=digest, note=b""
+                RoundKind.ONCE, 0, dealt=True, quantized=False, idle=False, digest=digest, note=b""
             )
             while isinstance(turn := session.next_turn(), _core.Compute):
                 note = None
                 if turn.share == 0:
-                    note = pickle.dumps(tuple(self._call(function, occasion, is_in_loop)))
+                    note = pickle.dumps(tuple(self._call(function, call, is_in_loop)))
                     has_called = True
                 participant.computed(note)
             assert isinstance(turn, _core.Commit)
-            notes = [note for seat in check_kind(turn, Kind.ONCE).notes for _, note in seat.shares]
+            notes = [
+                note for voter in check_kind(turn, RoundKind.ONCE).notes for _, note in voter.shares
+            ]
         outcome = _Outcome(*pickle.loads(notes[0]))
-        self._state.buffers.apply(outcome.buffers, self._device)
+        self._state.buffers.apply(outcome.buffers, self._worker.gradients.device)
         if outcome.objects is not None and not has_called:
             head, parts = outcome.objects
-            self._state.restore_some(head, [from_builtins(part, CPU) for part in parts])
+            restore_objects(self._state, head, [from_builtins(part, CPU) for part in parts])
         if outcome.options is not None and not has_called:
             self._state.optimizers.set_options(outcome.options)
-        if weight := next(filter(None, session.confer(outcome.changed_weight)), None):
-            self._changed_weight, self._has_change = weight, has_called
-        self._seed("after once", own["completed"], count + 1)
+        if weight := next(filter(None, session.all_gather(outcome.changed_weight)), None):
+            self._changed_weight, self._made_that_call = weight, has_called
+        self._worker.seed("after once", internal["completed"], count + 1)
         return outcome.result
 
     @property
@@ -107,38 +114,38 @@ class Once:
         return self._changed_weight is not None
 
     def check_weights(self) -> None:
-        """Before a step. After the last, a function may change them for those that follow it."""
+        """Called before a step. After the last step a function may change the weights."""
         if self._changed_weight is not None:
             raise RuntimeError(
                 f"{self._changed_weight} changed inside once, and so on one replica alone; change "
                 "it on all, outside once, as by an optimizer's eval() before and train() after"
             )
 
-    def _call(self, function: Callable[[], Any], occasion: Occasion, is_in_loop: bool) -> _Outcome:
-        session, state, step = self._session, self._state, self._state.own["completed"]
+    def _call(self, function: Callable[[], Any], call: CallId, is_in_loop: bool) -> _Outcome:
+        session, state, step = self._session, self._state, self._state.internal["completed"]
         membership, rerun = session.membership, session.membership.directions.rerun
-        if rerun is not None and occasion in rerun.results:
-            return _Outcome(pickle.dumps(rerun.results[occasion][session.rank]), Changes())
+        if rerun is not None and call in rerun.results:
+            return _Outcome(pickle.dumps(rerun.results[call][session.rank]), BufferChanges())
 
         position, membership.position = membership.position, Position(step, in_once=True)
-        if not self._has_change:
+        if not self._made_that_call:
             self.check_weights()
         session.participant.set_patient(True)
         self._is_under_way = True
         # Between two syncs each replica's state is its own.
-        watch = _Watch(state) if self._rounds.keeps_state or not is_in_loop else None
+        watch = _Watch(state) if self._sync.is_every_step or not is_in_loop else None
         with self._checks.in_once(), state.keeping_modes():
-            self._seed("once", step, occasion[1])
+            self._worker.seed("once", step, call[1])
             result = pickle.dumps(value := function())
         state.attributes.changes_of_forward(in_full=True)
-        outcome = _Outcome(result, Changes())
+        outcome = _Outcome(result, BufferChanges())
         if watch is not None:
-            outcome = watch.outcome(result, self._rounds.keeps_state)
+            outcome = watch.outcome(result, self._sync.is_every_step)
         self._is_under_way = False
         is_plain = not any(outcome[1:]) and len(result) <= _MAX_LOGGED_BYTES and _is_json(value)
-        said = session.confer([value] * is_plain)  # The other ranks may still be at it.
-        if all(said) and self._rounds.keeps_state:
-            session.report(Called(*occasion, [value for (value,) in said]))
+        gathered = session.all_gather([value] * is_plain)  # The other ranks may still be at it.
+        if all(gathered) and self._sync.is_every_step:
+            session.report(Called(*call, [value for (value,) in gathered]))
         session.participant.set_patient(False)
         membership.position = position
         return outcome
@@ -149,7 +156,7 @@ class _Watch:
 
     def __init__(self, state: RegisteredState) -> None:
         self._state = state
-        self._objects = state.fingerprints_of_plain_objects()
+        self._objects = fingerprints_of_plain_objects(state)
         self._buffers = state.buffers.read()
         self._weights = self._sample_weights()
         self._options = state.optimizers.options()
@@ -160,9 +167,9 @@ class _Watch:
             (k for k, old in self._weights.items() if not _same(old, now.get(k, []))), None
         )
         if not are_replicas_alike:
-            return _Outcome(result, Changes(), None, weight)
+            return _Outcome(result, BufferChanges(), None, weight)
         objects = None
-        if changed := dict(state.fingerprints_of_plain_objects().items() - self._objects.items()):
+        if changed := dict(fingerprints_of_plain_objects(state).items() - self._objects.items()):
             snapshot = state.snapshot_of(sorted(changed))
             if snapshot.size > _MAX_CHANGED_BYTES:
                 raise RuntimeError(

@@ -1,4 +1,9 @@
-"""One process's place in a job: its native participant, and the turns that all loops share."""
+"""One process's part in a job. It drives the native participant, for ft and torchft alike.
+
+The participant speaks the commit protocol, sums and heals. Whenever it needs something of Python,
+`next_turn` returns a *turn*. Those that concern the state are answered here, through callbacks. The
+others go to the caller: `Proceed` (a step may begin), `Compute` (a share) and `Commit`.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +18,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from roost import _core
 from roost._run.events import Committed, Event, Joining, Measured, Resumed, SumPath
 from roost._run.membership import Broadcast, BrokenCollective, JobOver, Left, Membership
-from roost.ft._devices import CPU, gpu_of, settled
+from roost.ft._devices import CPU, gpu_of, synchronized
 from roost.ft._errors import error_for
-from roost.ft._snapshot import Snapshot
+from roost.ft._state.snapshot import Snapshot
 from roost.ft._tensors import as_floats
 
 T = TypeVar("T")
@@ -33,32 +38,24 @@ _QUIET_SECONDS = 10
 _HANG_SIGNAL = signal.SIGRTMIN + 7
 
 
-class Holder(Protocol):
-    """The owner of the state that a session looks after."""
+@dataclasses.dataclass(frozen=True)
+class StateCallbacks:
+    """What a session asks of the owner of the state. The defaults suit one that has none."""
 
-    def snapshot(self) -> Snapshot: ...
-    def found(self, lost: bool) -> None: ...
-    def restore(self, turn: _core.Restore) -> None: ...
-    def audit(self) -> int: ...
-    def before_exit(self, last: bool) -> None: ...
+    snapshot: Callable[[], Snapshot] = lambda: Snapshot(None)
+    """A peer is to heal from this replica."""
+    initialize: Callable[[bool], None] = lambda is_state_lost: None
+    """The job is to start from this replica's state, or from a checkpoint that it loads."""
+    restore: Callable[[_core.Restore], None] = lambda turn: None
+    """This replica has received its peers' snapshot."""
+    digest: Callable[[], int] = lambda: 0
+    """This replica has healed, and its weights are to be compared with its peers'."""
+    before_exit: Callable[[bool], None] = lambda is_last: None
+    """This replica has left the job on request."""
 
 
 class Session:
-    def __init__(
-        self,
-        membership: Membership,
-        holder: Holder,
-        charter: _core.Charter,
-        *,
-        rank: int,
-        ranks: int,
-        broadcast: Broadcast,
-        floats: int = 0,
-        device: torch.device = CPU,
-        name: str = "",
-        progress: int = 0,
-        patience: float = 600,
-    ) -> None:
+    def __init__(self, membership: Membership, rank: int, ranks: int) -> None:
         if membership.participant is not None:
             raise RuntimeError("a process of a job can make only one Replica or Manager")
         if membership.ranks not in (None, ranks):
@@ -69,19 +66,32 @@ class Session:
         self.membership = membership
         self.rank, self.ranks = rank, ranks
         self.is_at_end = False
-        """An exit would finish the job. Its status cannot be seen, so it takes this to tell."""
-        self._holder = holder
-        self._offered: list[object] = []  # Native code reads these until settle().
+        """Whether an exit would finish the job. An atexit handler cannot see the exit status."""
+        self._offered: list[object] = []  # Native code reads these until wait_for_donation().
         self._signal = signal.SIGTERM
         self._in_job = True
         self._why_staged: str | None = None
         self._pid = os.getpid()
 
-        if rank == 0:
-            crew = _core.Crew(rank, ranks, membership.listen, membership.token)
+    def connect(
+        self,
+        callbacks: StateCallbacks,
+        charter: _core.Charter,
+        broadcast: Broadcast,
+        *,
+        floats: int = 0,
+        device: torch.device = CPU,
+        name: str = "",
+        progress: int = 0,
+        patience: float = 600,
+    ) -> None:
+        """Links this replica's ranks, and asks the lighthouse to let it join."""
+        membership, self._callbacks = self.membership, callbacks
+        if self.rank == 0:
+            crew = _core.Crew(0, self.ranks, membership.listen, membership.token)
             broadcast(crew.address)
         else:
-            crew = _core.Crew(rank, ranks, broadcast(None), membership.token)
+            crew = _core.Crew(self.rank, self.ranks, broadcast(None), membership.token)
         if membership.stack_file is not None:
             faulthandler.register(_HANG_SIGNAL, membership.stack_file, all_threads=False)
         self.participant = membership.participant = _core.Participant(
@@ -108,9 +118,9 @@ class Session:
             atexit.register(self._finish_unless_failed)
 
     def leave_at(self, *signals: signal.Signals) -> None:
-        """Unless the program handles them itself.
+        """Makes these signals ask the replica to leave, unless the program handles them itself.
 
-        A second one has its usual effect, except under a launcher: there it is a host agent that
+        A second signal has its usual effect, except under a launcher: there it is a host agent that
         passes on what the scheduler has sent too.
         """
 
@@ -137,7 +147,7 @@ class Session:
         self.membership.report(event)
 
     def next_turn(self, while_idle: Callable[[], None] = lambda: None) -> object:
-        """The next Proceed, Compute or Commit."""
+        """Returns the next Proceed, Compute or Commit, and answers all other turns on the way."""
         while True:
             match turn := self.participant.next_turn(_SIGNAL_CHECK_SECONDS):
                 case _core.Idle():
@@ -145,20 +155,20 @@ class Session:
                         self.participant.ask_to_leave()
                     while_idle()
                 case _core.Offer():
-                    snapshot = self._holder.snapshot()
+                    snapshot = self._callbacks.snapshot()
                     self._offered += (parts := snapshot.parts())
-                    self.participant.offer(snapshot.head, settled(parts))
+                    self.participant.offer(snapshot.head, synchronized(parts))
                 case _core.Found():
-                    self._holder.found(turn.lost)
+                    self._callbacks.initialize(turn.lost)
                     self.participant.founded()
                 case _core.Restore():
-                    self._holder.restore(turn)
+                    self._callbacks.restore(turn)
                     self.participant.restored()
                 case _core.Audit():
-                    self.participant.audited(self._holder.audit())
+                    self.participant.audited(self._callbacks.digest())
                 case _core.Leave():
                     self.leave(finished=False)
-                    self._holder.before_exit(turn.last)
+                    self._callbacks.before_exit(turn.last)
                     raise Left(128 + self._signal)
                 case _core.Dismissal():
                     raise self._dismissed(turn)
@@ -169,20 +179,20 @@ class Session:
                     return turn
 
     def _report_sum_path(self) -> None:
-        """After a commit, since NCCL also fails at a peer's death, and then nothing commits."""
+        """Waits for a commit, since NCCL also fails at a peer's death, which is not its fault."""
         if (why := self.participant.sum_path.why_staged) not in (None, self._why_staged):
             assert why is not None
             self._why_staged = why
             self.membership.report(SumPath(self.membership.replica, self.rank, why))
 
     def await_proceed(self, while_idle: Callable[[], None] = lambda: None) -> bool:
-        """Whether what follows is a replay."""
+        """Returns whether the coming step is only replayed, by a replica that is catching up."""
         turn = self.next_turn(while_idle)
         assert isinstance(turn, _core.Proceed)
         return turn.replaying
 
     def join(self) -> bool:
-        """The first await_proceed(). Without a launcher, nothing else would tell of a long wait."""
+        """The first await_proceed(). It tells of a long wait, if there is no launcher to do so."""
         due = time.monotonic() + _QUIET_SECONDS
 
         def remark() -> None:
@@ -196,12 +206,27 @@ class Session:
         return self.await_proceed(remark)
 
     def await_commit(self, kind: int) -> _core.Commit:
-        """Leaves out any share that it is dealt."""
+        """Computes none of the shares that it may be dealt meanwhile."""
         while not isinstance(turn := self.next_turn(), _core.Commit):
             self.participant.computed(None)
         return check_kind(turn, kind)
 
+    def exchange(self, kind: int, note: object, digest: int = 0) -> _core.Commit:
+        """Takes a round without a sum, after which all replicas have each other's notes.
+
+        A replica whose digest differs from the majority's is evicted.
+        """
+        pickled = pickle.dumps(note)
+        self.participant.begin(
+            kind, 0, dealt=False, quantized=False, idle=False, digest=digest, note=pickled
+        )
+        return self.await_commit(kind)
+
+    def count_voters(self) -> int:
+        return len(self.participant.seats()[1])
+
     def open_vector(self) -> torch.Tensor:
+        """Returns the memory for this replica's next addend of the round's sum."""
         try:
             return as_floats(self.participant.open_vector())
         except _core.GpuError:
@@ -214,32 +239,33 @@ class Session:
             raise BrokenCollective("a drill has made its all-reduce fail")
 
     def filled(self, floats: int, streams: Collection[int]) -> None:
+        """The start of the open vector may be sent, once those streams have done their work."""
         self.break_collective_if_drilled()
         for stream in streams:
             self.participant.follow(stream)
         self.participant.filled(floats)
 
-    def settle(self) -> None:
-        """Waits until the state may change."""
+    def wait_for_donation(self) -> None:
+        """Waits until any snapshot for a healing peer is copied, so that the state may change."""
         if self._offered:
             self.participant.settle()
             self._offered = []
 
-    def confer(self, value: T) -> list[T]:
-        """The value of each of this replica's ranks."""
+    def all_gather(self, value: T) -> list[T]:
+        """Returns the value of each of this replica's ranks. A fault ends the wait for them."""
         if self.ranks == 1:
             return [value]
-        words = self.participant.confer(pickle.dumps(value))
-        while not words:  # The replica is dismissed, and this raises why.
+        gathered = self.participant.confer(pickle.dumps(value))
+        while not gathered:  # The replica is dismissed, and this raises why.
             self.next_turn()
-        return [pickle.loads(word) for word in words]
+        return [pickle.loads(each) for each in gathered]
 
     def leave(self, finished: bool) -> None:
         if self._in_job and os.getpid() == self._pid:
             self._in_job = False
             atexit.unregister(self._finish_unless_failed)
-            has_seat = self.participant.seats()[0] > 0
-            self.participant.leave(finished, _LEAVE_TIMEOUT_SECONDS if has_seat else 1)
+            is_admitted = self.participant.seats()[0] > 0
+            self.participant.leave(finished, _LEAVE_TIMEOUT_SECONDS if is_admitted else 1)
 
     def _dismissed(self, dismissal: _core.Dismissal) -> BaseException:
         self._in_job = False
@@ -266,4 +292,4 @@ def check_kind(commit: _core.Commit, kind: int) -> _core.Commit:
 
 
 def notes_of(commit: _core.Commit) -> list[Any]:
-    return [pickle.loads(seat.note) for seat in commit.notes]
+    return [pickle.loads(voter.note) for voter in commit.notes]

@@ -11,45 +11,51 @@ from typing import Any, NamedTuple
 import torch
 
 from roost._run.events import Measured
-from roost.ft._data import ShareKey
+from roost.ft._data.keys import ShareKey
 
 
-class Tally(NamedTuple):
-    """What is known of one share or of several, beside the gradient."""
+class ShareStats(NamedTuple):
+    """What one share or several have given, beside the gradient."""
 
     weight: float
     metrics: dict[str, tuple[float, float]]
-    """For each, its sum times weights, and those weights."""
+    """For each name, the weighted sum of its values, and the sum of those weights."""
     absent: list[int] | None
-    """The parameters that got no gradient. None for all."""
+    """The indices of the parameters that got no gradient. None stands for all."""
     rows: dict[int, list[int]] | None = None
-    """Those that each sparse gradient has."""
+    """The rows that each sparse gradient has."""
 
     def means(self) -> dict[str, float]:
         return {"loss": math.nan} | {name: s / weight for name, (s, weight) in self.metrics.items()}
 
 
-def merge(tallies: Iterable[Tally]) -> Tally:
+def merge(all_stats: Iterable[ShareStats]) -> ShareStats:
     """Sums in the given order, so that every replica gets the same bits."""
     weights: list[float] = []
     metrics: dict[str, tuple[float, float]] = {}
     absent: set[int] | None = None
     rows: dict[int, set[int]] = {}
-    for tally in tallies:
-        weights.append(tally.weight)
-        for name, (total, weight) in tally.metrics.items():
+    for stats in all_stats:
+        weights.append(stats.weight)
+        for name, (total, weight) in stats.metrics.items():
             so_far = metrics.get(name, (0.0, 0.0))
             metrics[name] = (so_far[0] + total, so_far[1] + weight)
-        if tally.absent is not None:
-            absent = set(tally.absent) if absent is None else absent.intersection(tally.absent)
-        for index, numbers_of_rows in (tally.rows or {}).items():
+        if stats.absent is not None:
+            absent = set(stats.absent) if absent is None else absent.intersection(stats.absent)
+        for index, numbers_of_rows in (stats.rows or {}).items():
             rows.setdefault(index, set()).update(numbers_of_rows)
     listed = {index: sorted(each) for index, each in rows.items()}
-    return Tally(math.fsum(weights), metrics, None if absent is None else sorted(absent), listed)
+    return ShareStats(
+        math.fsum(weights), metrics, None if absent is None else sorted(absent), listed
+    )
 
 
 class Share:
-    """A numbered piece of a step's batch."""
+    """A numbered piece of a step's batch. `Step.shares` yields these.
+
+    Attributes:
+        batch: What the Replica's `data` or `streams` gave for this share, or None without them.
+    """
 
     def __init__(
         self, key: ShareKey, batch: Any, backward: Callable[[torch.Tensor, float, bool], None]
@@ -58,17 +64,19 @@ class Share:
         self._has_read_key = False
         self.batch = batch
         self._backward = backward
-        self._tallies: list[Tally] = []
+        self._stats: list[ShareStats] = []
         self._open = True
         self._used = False
 
     @property
     def key(self) -> ShareKey:
+        """All that this share's batch may depend on."""
         self._has_read_key = True
         return self._key
 
     @property
     def number(self) -> int:
+        """Counts the shares of the whole run, from 0."""
         return self.key.number
 
     def backward(
@@ -78,10 +86,13 @@ class Share:
         last: bool = True,
         **metrics: float | torch.Tensor,
     ) -> None:
-        """Adds the gradient of `loss`, which is a mean over `weight` items.
+        """Adds the gradient of `loss` to the step. Call it in place of `loss.backward()`.
 
-        `last=False` says that another backward follows in this share. `metrics` are averaged with
-        the same weights, into `step.metrics`.
+        Args:
+            loss: A mean over the share's items.
+            weight: The number of those items, such as tokens. 0 leaves the share out.
+            last: False says that another backward follows in this share.
+            **metrics: Numbers that are averaged with the same weights, into `step.metrics`.
         """
         if not self._open:
             raise RuntimeError(
@@ -91,19 +102,19 @@ class Share:
         if not 0 <= weight < math.inf:
             raise ValueError(f"the weight must be finite and not negative, not {weight}")
         self._open, self._used = not last, True
-        if weight > 0:  # A mean over nothing is NaN, and must not spoil the step.
+        if weight > 0:  # A mean over nothing is NaN, and must not fail the step.
             sums = {k: (_number(v) * weight, weight) for k, v in {"loss": loss, **metrics}.items()}
-            self._tallies.append(Tally(weight, sums, None))
+            self._stats.append(ShareStats(weight, sums, None))
         self._backward(loss, weight, last)
 
-    def _close(self) -> Tally:
+    def _close(self) -> ShareStats:
         if not self._used:
             raise RuntimeError(
                 f"share {self.number} ended without share.backward(loss); call that in place of "
                 "loss.backward(), with weight=0 to leave a share out"
             )
         self._open = False
-        return merge(self._tallies)
+        return merge(self._stats)
 
 
 def _number(value: float | torch.Tensor) -> float:
@@ -129,7 +140,14 @@ class StepOutcome:
 
 
 class Step:
-    """One update. Its outcome can be read once the loop over `shares()` has ended."""
+    """One update of the weights. `Replica.steps` yields these.
+
+    Its outcome can be read once the loop over `shares()` has ended.
+
+    Attributes:
+        number: Counts the steps of the whole run, from 1.
+        replaying: Whether this replica is catching up, and so computes nothing that counts.
+    """
 
     def __init__(
         self,
@@ -140,7 +158,6 @@ class Step:
     ) -> None:
         self.number = number
         self.replaying = replaying
-        """This replica is catching up, and computes nothing that counts."""
         self._run = run
         self._report = report
         self._begun = False
@@ -148,10 +165,10 @@ class Step:
         self._on_leader: Callable[[bool], None] = lambda leads: None
 
     def shares(self, count: int | None = None) -> Iterator[Share]:
-        """This replica's part of the step, which grows if a peer dies.
+        """Yields this replica's part of the step, which grows if a peer dies.
 
-        It ends when the step is committed, with the agreed mean gradient in `.grad`. With `count`,
-        the whole step has that many shares rather than all.
+        The loop ends when the step is committed, with the agreed mean gradient in `.grad`. With
+        `count`, the whole step has that many shares rather than all.
         """
         if self._begun:
             raise RuntimeError(f"the shares of step {self.number} can be gone through only once")
@@ -181,13 +198,13 @@ class Step:
 
     @property
     def leader(self) -> bool:
-        """True on one proc of the job."""
+        """Whether this is the one proc of the job that should print and log for this step."""
         self._on_leader(leads := self._committed().leader)
         return leads
 
     @property
     def skipped(self) -> bool:
-        """The gradient was not finite, or had no weight, so every `.grad` is None."""
+        """Whether the gradient was not finite or had no weight, so that every `.grad` is None."""
         return self._committed().skipped
 
     def _committed(self) -> StepOutcome:

@@ -9,7 +9,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from roost import _core
-from roost.ft._devices import settled
+from roost.ft._devices import synchronized
 
 _SAMPLES = 16
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -79,7 +79,7 @@ def shaped_like(parameter: Any, local: torch.Tensor) -> torch.Tensor:
 
 
 def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Its own, such as channels-last, unless it has gaps or overlaps."""
+    """Returns its own strides, such as channels-last, unless it has gaps or overlaps."""
     return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
 
 
@@ -126,11 +126,11 @@ def as_floats(vector: Any) -> torch.Tensor:
 
 def full_digest(tensors: Iterable[torch.Tensor]) -> int:
     parts = [as_bytes(part) for tensor in tensors for part in plain_parts(tensor)]
-    return _core.checksum(settled(parts))
+    return _core.checksum(synchronized(parts))
 
 
 def sampled_digest(tensors: Iterable[torch.Tensor]) -> int:
-    """Of a few elements of each. A wrong update changes nearly all, so this finds it."""
+    """Hashes a few elements of each. A wrong update changes nearly all, so this finds it."""
     samples = [sample_of(part) for tensor in tensors for part in plain_parts(tensor)]
     return full_digest([torch.cat(samples)])
 

@@ -1,4 +1,4 @@
-"""TorchFT's interface, over Roost's member protocol. See docs/torchft.md."""
+"""TorchFT's interface, on Roost's own commit protocol and links."""
 
 from roost.torchft import checkpointing, coordination, local_sgd
 from roost.torchft.data import DistributedSampler

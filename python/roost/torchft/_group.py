@@ -15,7 +15,7 @@ from roost.torchft._healing import GroupState
 from roost.torchft._member import Member
 from roost.torchft._quorum import Quorum, Step, Vote, combine, quorum_of
 from roost.torchft._reduction import Reduction
-from roost.torchft._work import Lane, Task
+from roost.torchft._work import ReduceQueue, Task
 
 _CURABLE = (Reason.DISCONNECTED, Reason.SILENT, Reason.HUNG, Reason.CUT_OFF, Reason.EVICTED)
 
@@ -28,7 +28,7 @@ class Group:
         self._join = join
         self._least = max(least, 1)
         self._most = most
-        self._lane = Lane()
+        self._queue = ReduceQueue()
         self._member: Member | None = None
         self._is_evicted = False
         self._is_closed = False
@@ -40,7 +40,7 @@ class Group:
     def start(self, timeout: timedelta) -> None:
         if self._is_closed:
             raise RuntimeError("this Manager has been shut down")
-        self._lane.drain()
+        self._queue.drain()
         while True:
             try:
                 return self._start(timeout)
@@ -53,35 +53,35 @@ class Group:
         return self.step.quorum
 
     def reduce(self, reduction: Reduction, result: object, counts_all: bool = False) -> Task:
-        self._seated().session.break_collective_if_drilled()
-        participant = self._seated().participant
+        self._joined().session.break_collective_if_drilled()
+        participant = self._joined().participant
         step, quorum, replica = self.step, self.quorum(), self.replica
         if counts_all:
-            quorum = quorum._replace(counted=quorum.seated)
+            quorum = quorum._replace(counted=quorum.members)
 
-        # A step that is only spoiled keeps up its all-reduces, or other ranks would wait for them.
+        # After report_error the all-reduces go on, or other ranks would wait for them.
         def run() -> None:
             if not step.is_broken:
                 try:
                     reduction.run(participant, quorum, replica)
                 except Exception as error:
-                    step.break_off(error)
+                    step.abort(error)
                     if isinstance(error, GpuError) or gpu_trouble(error):
                         self._gpu_error = error
 
         step.has_reduced = True
-        if self._seated().session.ranks == 1 or not reduction.may_use_nccl:
-            return self._lane.submit(run, result)
+        if self._joined().session.ranks == 1 or not reduction.may_use_nccl:
+            return self._queue.submit(run, result)
         # Torch uses NCCL between the ranks. Two communicators that two threads drive can deadlock.
         reduction.await_gpu()
-        task = self._lane.submit(run, result)
+        task = self._queue.submit(run, result)
         task.wait()
         return task
 
     def decide(self) -> bool:
-        member, state = self._seated(), self._state
-        self._lane.drain()
-        if self._gpu_error is not None:  # It would spoil every step, for all groups.
+        member, state = self._joined(), self._state
+        self._queue.drain()
+        if self._gpu_error is not None:  # It would fail every step, for all groups.
             raise self._gpu_error
         try:
             if not self._vote(self.step.error is None):
@@ -98,7 +98,7 @@ class Group:
 
     def close(self, finished: bool) -> None:
         self._is_closed = True
-        self._lane.close()
+        self._queue.close()
         if self.has_quorum:
             self.quorum()  # It may still be asked about.
         member, self._member = self._member, None
@@ -114,7 +114,7 @@ class Group:
             self.replica = self._member.session.membership.replica
         session = self._member.session
         if self.has_quorum and not self.step.is_decided:
-            if not any(session.confer(self.step.has_reduced)):
+            if not any(session.all_gather(self.step.has_reduced)):
                 self.step.error = None
                 return
             self._vote(is_fine=False)
@@ -122,29 +122,29 @@ class Group:
         try:
             self._member.enter(timeout)
         finally:
-            self._state.fence.end_reading()
-        self._state.announce()
+            self._state.lock.end_reading()
+        self._state.report_join()
         session.membership.position = Position(self._state.step + 1)
         if session.ranks > 1:
             # Ranks in different epochs would wait for each other across the groups, in a cycle.
-            self.step.quorum = min(session.confer(self._look()))
+            self.step.quorum = min(session.all_gather(self._look()))
         self.has_quorum = True
 
     def _look(self) -> Quorum:
-        participant = self._seated(needs_quorum=False).participant
+        participant = self._joined(needs_quorum=False).participant
         healing_in = None if self._state.joiners_count else participant.round
         return quorum_of(*participant.seats(), healing_in, self._most)
 
     def _vote(self, is_fine: bool) -> bool:
-        member, step, quorum = self._seated(), self.step, self.quorum()
+        member, step, quorum = self._joined(), self.step, self.quorum()
         self._state.load_pending()
         own = Vote(quorum.epoch, is_fine and len(quorum.counted) >= self._least, step.is_broken)
-        of_group = combine(member.session.confer(own))
+        of_group = combine(member.session.all_gather(own))
         verdict = combine(member.agree(of_group, digest=self._state.step))
         step.is_decided, step.is_broken = True, verdict.is_broken
         return verdict.is_fine
 
-    def _seated(self, needs_quorum: bool = True) -> Member:
+    def _joined(self, needs_quorum: bool = True) -> Member:
         if self._member is None or (needs_quorum and not self.has_quorum):
             raise RuntimeError(
                 "this Manager has been shut down" if self._is_closed else "call start_quorum first"
@@ -158,6 +158,6 @@ class Group:
             raise error
         if not self._is_evicted:
             print(f"roost: {error}; joining again", file=sys.stderr, flush=True)
-        self._seated(needs_quorum=False).leave(finished=False)
-        self.step.break_off(error)
+        self._joined(needs_quorum=False).leave(finished=False)
+        self.step.abort(error)
         self._is_evicted = True

@@ -13,14 +13,14 @@ from torch.utils.dlpack import from_dlpack
 from roost import _core
 from roost._run.events import Joined, Resumed
 from roost.ft._errors import state_lost
-from roost.ft._session import Session
-from roost.ft._snapshot import Snapshot, load_snapshot
+from roost.ft._session import Session, StateCallbacks
+from roost.ft._state.snapshot import Snapshot, load_snapshot
 
 Load = Callable[[Any], object]
 Save = Callable[[], Any]
 
 
-class Fence:
+class StateLock:
     """Keeps the save callbacks from running while another thread changes the state."""
 
     def __init__(self, timeout: timedelta) -> None:
@@ -57,7 +57,7 @@ class Fence:
 
 
 class GroupState:
-    """The Holder of a Manager's session."""
+    """The script's callbacks may give what differs between groups, so no digests are compared."""
 
     session: Session
 
@@ -65,7 +65,7 @@ class GroupState:
         self.step = 0
         self.batches = 0
         self.callbacks: dict[str, tuple[Load, Save]] = {}
-        self.fence = Fence(timeout)
+        self.lock = StateLock(timeout)
         self.is_alike = init_sync
         """All groups have the same, so a joiner may take a stripe from each."""
         self._defers = defers
@@ -84,28 +84,31 @@ class GroupState:
                 load(self._pending[key])
             self._pending = None  # Only now, as the program may catch an error and go on.
 
-    def announce(self) -> None:
+    def report_join(self) -> None:
         arrival, self._arrival = self._arrival, None
         if arrival is not None:
             self.session.report(Joined(self.session.membership.replica, self.step, *arrival))
 
-    def snapshot(self) -> Snapshot:
-        self.fence.begin_reading()
+    def for_session(self) -> StateCallbacks:
+        return StateCallbacks(self._snapshot, self._initialize, self._restore)
+
+    def _snapshot(self) -> Snapshot:
+        self.lock.begin_reading()
         self.load_pending()
         return self._capture()
 
-    def found(self, lost: bool) -> None:
+    def _initialize(self, is_state_lost: bool) -> None:
         self.load_pending()
         if self.step > 0:
             self.session.report(Resumed(self.step, reported=self.step))
-        elif lost or self.session.membership.directions.must_resume:
+        elif is_state_lost or self.session.membership.directions.must_resume:
             raise state_lost(
                 "load a checkpoint, with the Manager's own state_dict, before the first "
                 "start_quorum; or start a new lighthouse to train from the beginning"
             )
         self._arrival = (0, [])
 
-    def restore(self, turn: _core.Restore) -> None:
+    def _restore(self, turn: _core.Restore) -> None:
         # Optimizers keep the tensors that they load, and one would keep the whole transfer alive.
         parts = [from_dlpack(part).clone() for part in turn.parts]
         step, self.batches, contents = load_snapshot(turn.head, parts, self._capture)
@@ -120,15 +123,8 @@ class GroupState:
         self._pending = contents if self._init_sync or self.step > 0 else None
         if self.joiners_count:
             self.load_pending()
-        size = sum(self.session.confer(len(turn.head) + sum(part.nbytes for part in parts)))
+        size = sum(self.session.all_gather(len(turn.head) + sum(part.nbytes for part in parts)))
         self._arrival = (size, turn.donors)
-
-    def audit(self) -> int:
-        """Nothing is compared, since the callbacks may give what differs between groups."""
-        return 0
-
-    def before_exit(self, last: bool) -> None:
-        """Checkpoints are the program's own."""
 
     def _capture(self) -> Snapshot:
         contents = {key: save() for key, (_, save) in self.callbacks.items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import secrets
 import signal
 import time
@@ -12,7 +11,7 @@ from typing import Any
 
 from roost import _core
 from roost._run.membership import Membership, at_lighthouse
-from roost.ft._session import Holder, Session, notes_of
+from roost.ft._session import Session, StateCallbacks, notes_of
 from roost.torchft._store import Ranks
 
 _KIND = 1
@@ -29,7 +28,7 @@ class Member:
     def __init__(
         self,
         membership: Membership,
-        holder: Holder,
+        callbacks: StateCallbacks,
         ranks: Ranks,
         settings: Mapping[str, object],
         *,
@@ -38,20 +37,18 @@ class Member:
         striped: bool = False,
         progress: int = 0,
     ) -> None:
-        terms = [(key, str(value)) for key, value in settings.items()]
-        self.session = Session(
-            membership,
-            holder,
-            _core.Charter(shares=1, elastic=True, replays=False, striped=striped, settings=terms),
-            rank=ranks.rank,
-            ranks=ranks.size,
-            broadcast=ranks.broadcast,
+        pairs = [(key, str(value)) for key, value in settings.items()]
+        self.session = Session(membership, ranks.rank, ranks.size)
+        self.session.connect(
+            callbacks,
+            _core.Charter(shares=1, elastic=True, replays=False, striped=striped, settings=pairs),
+            ranks.broadcast,
             name=name,
             progress=progress,
             patience=max(patience.total_seconds(), _LEAST_PATIENCE_SECONDS),
         )
         self.participant = self.session.participant
-        self._is_seated = False
+        self._is_admitted = False
         self._is_entering = False
         self._is_in_round = False
         if membership.supervised:
@@ -70,31 +67,22 @@ class Member:
 
         self._end_round_left_open()
         try:
-            if not self._is_seated:
+            if not self._is_admitted:
                 self.session.await_proceed(check_deadline)
-                self._is_seated = True
+                self._is_admitted = True
             if not self._is_entering:
                 self._is_entering = True
                 self.participant.enter(keeps_state=False)
             self.session.await_proceed(check_deadline)
             self._is_entering = False
         finally:
-            self.session.settle()
+            self.session.wait_for_donation()
 
     def agree(self, note: object, digest: int = 0) -> list[Any]:
-        """The note of every seat, alike for all. A seat whose digest differs is put out."""
+        """Returns the note of every voter. One whose digest differs is evicted."""
         self._end_round_left_open()
         self._is_in_round = True
-        self.participant.begin(
-            _KIND,
-            0,
-            dealt=False,
-            quantized=False,
-            idle=False,
-            digest=digest,
-            note=pickle.dumps(note),
-        )
-        commit = self.session.await_commit(_KIND)
+        commit = self.session.exchange(_KIND, note, digest)
         self._is_in_round = False
         return notes_of(commit)
 
@@ -102,7 +90,7 @@ class Member:
         self.session.leave(finished)
 
     def _end_round_left_open(self) -> None:
-        """By an exception that the program has caught. If that was a dismissal, it comes again."""
+        """An exception that the program has caught may have left one. A dismissal comes again."""
         if self._is_in_round:
             self.session.await_commit(_KIND)
             self._is_in_round = False

@@ -11,7 +11,7 @@ from roost import _core
 
 
 class ExceptionWithTraceback(Exception):
-    """What spoiled a step."""
+    """What made a step fail."""
 
     def __init__(self, error: BaseException) -> None:
         super().__init__("".join(traceback.format_exception(error)))
@@ -20,18 +20,20 @@ class ExceptionWithTraceback(Exception):
 
 class Quorum(NamedTuple):
     epoch: int
-    seated: list[int]
-    """Replicas, in the order of their seats."""
+    members: list[int]
+    """Replicas, in the lighthouse's order."""
     counted: list[int]
     """Those whose tensors are in the sums, in the order of their names."""
 
 
 def quorum_of(
-    epoch: int, seats: Sequence[_core.Seat], healing_in: int | None, limit: int | None
+    epoch: int, voters: Sequence[_core.Seat], healing_in: int | None, limit: int | None
 ) -> Quorum:
     """Those who joined in the round `healing_in` have yet to load their state."""
-    fit = sorted((seat.name, seat.replica) for seat in seats if seat.joined != healing_in)
-    return Quorum(epoch, [seat.replica for seat in seats], [replica for _, replica in fit[:limit]])
+    fit = sorted((voter.name, voter.replica) for voter in voters if voter.joined != healing_in)
+    return Quorum(
+        epoch, [voter.replica for voter in voters], [replica for _, replica in fit[:limit]]
+    )
 
 
 @dataclass
@@ -46,11 +48,11 @@ class Step:
     has_reduced: bool = False
     is_decided: bool = False
 
-    def spoil(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         self.error = self.error or ExceptionWithTraceback(error)
 
-    def break_off(self, error: BaseException) -> None:
-        self.spoil(error)
+    def abort(self, error: BaseException) -> None:
+        self.fail(error)
         self.is_broken = True
 
 

@@ -95,7 +95,7 @@ class Reduction:
             raise _core.RoostError("the groups gave tensors of different sizes to an all-reduce")
         values = [
             torch.frombuffer(bytearray(each), dtype=piece.dtype)
-            for replica, each in zip(quorum.seated, gathered, strict=True)
+            for replica, each in zip(quorum.members, gathered, strict=True)
             if replica in quorum.counted
         ]
         piece.copy_(functools.reduce(self._fold, values) if values else torch.zeros(()))

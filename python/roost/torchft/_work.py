@@ -17,17 +17,17 @@ T = TypeVar("T")
 class _Outcome(Future[Any]):
     """A callback may begin an all-reduce, so its turn must not depend on when the sum arrives."""
 
-    def __init__(self, result: object, lane: Lane | None = None) -> None:
+    def __init__(self, result: object, queue: ReduceQueue | None = None) -> None:
         super().__init__()
         self._result = result
-        self._lane = lane
+        self._queue = queue
         self.job: concurrent.futures.Future[None] | None = None
         """Ends after the last callback."""
 
     def then(self, callback: Callable[[Future[Any]], T]) -> Future[T]:
-        if self._lane is None or not self._lane.can_queue():
+        if self._queue is None or not self._queue.can_queue():
             return super().then(callback)
-        turn = self._lane.submit(lambda: None, self._result).get_future()
+        turn = self._queue.submit(lambda: None, self._result).get_future()
         self.job = turn.job
         return Future.then(turn, callback)
 
@@ -60,7 +60,7 @@ def finished(result: object) -> Task:
     return Task(future)
 
 
-class Lane:
+class ReduceQueue:
     """The participant is for one thread at a time, so drain this before any other use of it."""
 
     def __init__(self) -> None:

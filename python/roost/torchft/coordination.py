@@ -7,16 +7,15 @@ from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
-from roost import _core
 from roost._common.addresses import split_address
 from roost._run.standalone import StandaloneLighthouse
-from roost.ft._snapshot import Snapshot
+from roost.ft._session import StateCallbacks
 from roost.torchft._member import Member, join_at
 from roost.torchft._store import Ranks
 
 __all__ = ["LighthouseClient", "LighthouseServer", "Quorum", "QuorumMember"]
 
-# A job founded by too few could not train anyway, and might miss the furthest checkpoint.
+# A job that started with too few could not train anyway, and might miss the furthest checkpoint.
 _START_TIMEOUT_SECONDS = timedelta(days=365).total_seconds()
 
 
@@ -51,9 +50,11 @@ class LighthouseServer:
         self._server: StandaloneLighthouse | None = server
 
     def address(self) -> str:
+        """Returns what a Manager takes as `lighthouse_addr`."""
         return self._address
 
     def shutdown(self) -> None:
+        """Stops serving."""
         server, self._server = self._server, None
         if server is not None:
             server.close()
@@ -61,6 +62,8 @@ class LighthouseServer:
 
 @dataclass(frozen=True)
 class QuorumMember:
+    """What one member gave to `LighthouseClient.quorum`."""
+
     replica_id: str
     address: str
     store_address: str
@@ -72,25 +75,16 @@ class QuorumMember:
 
 @dataclass(frozen=True)
 class Quorum:
+    """The answer that all members get from `LighthouseClient.quorum`."""
+
     quorum_id: int
     """Rises when the members change."""
     participants: list[QuorumMember]
     """In the order of their ids."""
 
 
-class _Stateless:
-    def snapshot(self) -> Snapshot:
-        return Snapshot(None)
-
-    def found(self, lost: bool) -> None: ...
-    def restore(self, turn: _core.Restore) -> None: ...
-    def before_exit(self, last: bool) -> None: ...
-    def audit(self) -> int:
-        return 0
-
-
 class LighthouseClient:
-    """Its members cannot share a lighthouse with Managers."""
+    """Forms quorums without a Manager. Its members cannot share a lighthouse with Managers."""
 
     def __init__(self, addr: str, connect_timeout: timedelta) -> None:
         split_address(addr)
@@ -115,9 +109,9 @@ class LighthouseClient:
         member = self._member(replica_id)
         while True:
             member.enter(timeout)
-            epoch, seats = member.participant.seats()
+            epoch, voters = member.participant.seats()
             notes = member.agree((epoch, note))
-            if [each for each, _ in notes] == [epoch] * len(seats):
+            if [each for each, _ in notes] == [epoch] * len(voters):
                 members = [QuorumMember(**json.loads(text)) for _, text in notes]
                 return Quorum(epoch, sorted(members, key=lambda each: each.replica_id))
 
@@ -129,7 +123,7 @@ class LighthouseClient:
             ranks = Ranks(timeout=self._patience)
             self._members[name] = Member(
                 join_at(self._address, ranks),
-                _Stateless(),
+                StateCallbacks(),
                 ranks,
                 {"the interface": "torchft.LighthouseClient"},
                 name=name,

@@ -54,7 +54,7 @@ class LocalSGD(_AfterEachStep):
         self._sync_every = sync_every
 
     def sync(self) -> None:
-        """If it is not committed, the local weights stay."""
+        """Averages the parameters now. If that is not committed, the local weights stay."""
         self._manager.start_quorum()
         weights = self._weights()
         buckets = Buckets(weights)
@@ -135,9 +135,9 @@ class DiLoCo(_AfterEachStep):
             self._under_way = (fragment, drift)
         if self._under_way is not None and self._steps >= self._period:
             under_way, self._under_way, self._steps = self._under_way, None, 0
-            self._land(*under_way)
+            self._finish_sync(*under_way)
 
-    def _land(self, fragment: Fragment, drift: Buckets) -> None:
+    def _finish_sync(self, fragment: Fragment, drift: Buckets) -> None:
         local = fragment.live_weights() if self._alpha else None
         fragment.reset()
         if self._manager.should_commit():

@@ -34,6 +34,8 @@ _MINUTE = timedelta(seconds=60)
 
 
 class WorldSizeMode(enum.Enum):
+    """Which groups count in a step's average."""
+
     DYNAMIC = 0
     """Every group that is up to date counts."""
     FIXED_WITH_SPARES = 1
@@ -72,9 +74,8 @@ class Manager:
         max_retries: int | None = None,
         quorum_retries: int = 0,
     ) -> None:
-        self._timeout = _environment.duration(
-            "TORCHFT_TIMEOUT_SEC", timeout
-        )  # TorchTitan reads it.
+        # TorchTitan reads this attribute.
+        self._timeout = _environment.duration("TORCHFT_TIMEOUT_SEC", timeout)
         self._quorum_timeout = _environment.duration("TORCHFT_QUORUM_TIMEOUT_SEC", quorum_timeout)
         patience = _environment.duration("TORCHFT_CONNECT_TIMEOUT_SEC", connect_timeout)
         self._quorum_tries = 1 + _environment.number("TORCHFT_QUORUM_RETRIES", quorum_retries)
@@ -103,7 +104,7 @@ class Manager:
             }
             return Member(
                 granted() or join_at(address, ranks),
-                state,
+                state.for_session(),
                 ranks,
                 settings,
                 name=name,
@@ -138,7 +139,7 @@ class Manager:
     def allreduce(
         self, tensor: torch.Tensor, should_quantize: bool = False, reduce_op: Any = ReduceOp.AVG
     ) -> Work:
-        """In place. A fault is recorded and leaves the tensor undefined; it is not raised."""
+        """Reduces in place. A fault is not raised but recorded, and leaves the tensor undefined."""
         return self._group.reduce(Reduction(tensor, reduce_op, should_quantize), tensor)
 
     def should_commit(self, timeout: timedelta | None = None) -> bool:
@@ -155,20 +156,21 @@ class Manager:
         return False
 
     def report_error(self, e: BaseException) -> None:
-        """Spoils this step for all groups."""
-        self._group.step.spoil(e)
+        """Makes this step fail for all groups."""
+        self._group.step.fail(e)
 
     def errored(self) -> ExceptionWithTraceback | None:
-        """This rank's first error since `start_quorum`."""
+        """Returns this rank's first error since `start_quorum`."""
         return self._group.step.error
 
     def wrap_future(
         self, fut: Future[T], default: T, timeout: timedelta | None = None
     ) -> Future[T]:
-        """If the future fails or is late, this spoils the step and gives the default."""
-        return guarded(fut, default, timeout or self._timeout, self._group.step.spoil)
+        """If the future fails or is late, this fails the step and gives the default."""
+        return guarded(fut, default, timeout or self._timeout, self._group.step.fail)
 
     def register_state_dict_fn(self, key: str, load_state_dict: Load, state_dict: Save) -> None:
+        """Adds a part of the state that a joining group gets from the others."""
         if key in self._state.callbacks:
             raise ValueError(f"the state key {key!r} is registered already")
         self._state.callbacks[key] = (load_state_dict, state_dict)
@@ -179,34 +181,40 @@ class Manager:
 
     def disallow_state_dict_read(self) -> None:
         """Holds back the save callbacks, unless this thread itself calls `start_quorum`."""
-        self._state.fence.close()
+        self._state.lock.close()
 
     def allow_state_dict_read(self) -> None:
-        self._state.fence.open()
+        """Lets the save callbacks run again."""
+        self._state.lock.open()
 
     def current_step(self) -> int:
+        """Returns the number of committed steps."""
         return self._state.step
 
     def batches_committed(self) -> int:
+        """Returns the sum, over the committed steps, of the groups that counted in each."""
         return self._state.batches
 
     def state_dict(self) -> dict[str, int]:
+        """Returns the Manager's own counters, for a checkpoint."""
         return {"step": self._state.step, "batches_committed": self._state.batches}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
-        """Call it before the first `start_quorum`: the furthest group founds the job."""
+        """Call it before the first `start_quorum`: the job starts from the furthest group."""
         self._state.step = int(state_dict["step"])
         self._state.batches = int(state_dict["batches_committed"])
 
     def num_participants(self) -> int:
+        """Returns how many groups count in this step."""
         return len(self._counted())
 
     def participating_rank(self) -> int | None:
-        """None before any quorum, and for a spare or a group that is healing."""
+        """Returns this group's place among those. It is None for a spare, or one that heals."""
         counted, replica = self._counted(), self._group.replica
         return counted.index(replica) if replica in counted else None
 
     def is_participating(self) -> bool:
+        """Returns whether this group counts in this step."""
         return self.participating_rank() is not None
 
     def shutdown(self, wait: bool = True) -> None:

@@ -27,6 +27,8 @@ __all__ = [
 
 
 class ProcessGroup(dist.ProcessGroup):
+    """The base of this module's process groups."""
+
     def __init__(self) -> None:
         super().__init__(0, 1)  # type: ignore[call-arg]
         self._name: str | None = None
@@ -157,6 +159,8 @@ class _Rebuildable(ProcessGroup):
 
 
 class ProcessGroupGloo(_Rebuildable):
+    """Torch's Gloo backend, which `configure` builds anew. A Manager does not use it."""
+
     _BACKEND = "Gloo"
 
     def reduce_scatter(self, *args: Any, **kwargs: Any) -> Work:
@@ -167,10 +171,14 @@ class ProcessGroupGloo(_Rebuildable):
 
 
 class ProcessGroupNCCL(_Rebuildable):
+    """Torch's NCCL backend, which `configure` builds anew. A Manager does not use it."""
+
     _BACKEND = "NCCL"
 
 
 class ProcessGroupXCCL(_Rebuildable):
+    """Torch's XCCL backend, which `configure` builds anew. A Manager does not use it."""
+
     _BACKEND = "XCCL"
 
 

@@ -9,6 +9,7 @@ import torch
 
 import roost
 import roost.ft
+from roost._run.membership import granted
 
 device = roost.local_device() if os.environ.get("ON_GPU") else torch.device("cpu")
 # The second gets its gradient first, and is more than what NCCL moves in one turn.
@@ -19,7 +20,7 @@ mark = Path("sent-before-the-kill")
 
 
 def sent():
-    return replica._session.participant.sum_path.nccl_bytes
+    return granted().participant.sum_path.nccl_bytes
 
 
 def die_in_step_2(gradient):

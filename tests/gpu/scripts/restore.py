@@ -3,7 +3,8 @@
 import torch
 
 import roost
-from roost.ft._state import RegisteredState
+from roost.ft._state.registered import RegisteredState
+from roost.ft._state.restore import restore
 
 device = roost.local_device()
 model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(2))).to(device)
@@ -30,7 +31,7 @@ step()
 extra["best"] = model[0].weight
 torch.cuda.reset_peak_memory_stats()
 before = torch.cuda.max_memory_allocated() + (4 << 20)  # For the one that has no place.
-state.restore(head, earlier, from_peers=True)
+restore(state, head, earlier, from_peers=True)
 growth = torch.cuda.max_memory_allocated() - before
 assert all(torch.equal(*pair) for pair in zip(earlier, contents(), strict=True))
 print(growth)

@@ -3,8 +3,8 @@
 import torch
 
 import roost
-from roost.ft._gradients import Collector, Gradients
-from roost.ft._parameters import Parameters
+from roost.ft._gradients import GradientCollector, Gradients
+from roost.ft._state.parameters import Parameters
 
 FLOATS = 1 << 20
 
@@ -12,7 +12,7 @@ device = roost.local_device()
 model = torch.nn.ParameterList([torch.zeros(FLOATS).to(device)])
 vector, maker = torch.zeros(FLOATS).to(device), torch.cuda.Stream()
 ones, twos = torch.ones(FLOATS).to(device), torch.full([FLOATS], 2.0).to(device)
-collector = Collector(Gradients(Parameters({"": model}), {}), vector)
+collector = GradientCollector(Gradients(Parameters({"": model}), {}), vector)
 torch.cuda.synchronize()
 with torch.cuda.stream(maker):
     model[0].grad = torch.empty_like(ones).copy_(ones)

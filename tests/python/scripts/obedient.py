@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 import roost.ft
-from roost.ft._snapshot import Snapshot
+from roost.ft._state.snapshot import Snapshot
 from roost.ft._tensors import local_part
 
 SHARES = 7

@@ -101,8 +101,8 @@ def zero():
                 share.backward(model(batch(RANK)).square().mean())
             optimizer.step()
             optimizer.param_groups[0]["lr"] *= 2
-        replica._keeper._checkpointer.finish()
-        replica._keeper._checkpointer.release()
+        replica._loop._loader._checkpointer.finish()  # As the end of the process would.
+        replica._loop._loader._checkpointer.release()
         dist.barrier()
         return model.state_dict()
 

@@ -1,0 +1,1 @@
+"""Refuses a script that would give a wrong result, before that result is saved."""

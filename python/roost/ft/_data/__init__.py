@@ -1,0 +1,1 @@
+"""Decides which shares come next, and loads their batches."""

@@ -1,0 +1,1 @@
+"""The procs of one replica, and the parallelism between them."""
