@@ -17,7 +17,7 @@ from support import Command, wait_for
 PORT = 26600
 
 
-class Ward(contextlib.ExitStack):
+class Cluster(contextlib.ExitStack):
     def __init__(self, folder, network):
         super().__init__()
         self.folder, self.network = folder, network
@@ -47,22 +47,22 @@ class Ward(contextlib.ExitStack):
 
 
 @pytest.fixture
-def ward(tmp_path):
-    with Network(3) as network, Ward(tmp_path, network) as ward:
-        yield ward
+def cluster(tmp_path):
+    with Network(3) as network, Cluster(tmp_path, network) as cluster:
+        yield cluster
 
 
-def findings(report, verdict):
+def results(report, level):
     """(section, text with its remedy) for each."""
     return [
         (section.splitlines()[0], " ".join(found.split()))
         for section in report.split("\n\n")
-        for found in re.findall(rf"^  {verdict} +(.*\n +remedy .*)", section, re.MULTILINE)
+        for found in re.findall(rf"^  {level} +(.*\n +remedy .*)", section, re.MULTILINE)
     ]
 
 
-def assert_findings(report, verdict, *expected):
-    found = findings(report, verdict)
+def assert_results(report, level, *expected):
+    found = results(report, level)
     assert [section for section, _ in found] == [section for section, _ in expected], report
     for (_, text), (_, pattern) in zip(found, expected, strict=True):
         assert re.search(pattern, text), report
@@ -72,12 +72,12 @@ def row(report, name):
     return re.search(rf"^  {name} +(\S+ +\S+ +\S+)$", report, re.MULTILINE)[1].split()
 
 
-def test_this_machine(ward, tmp_path):
+def test_this_machine(cluster, tmp_path):
     (tmp_path / "sbatch").write_text(f"#!/bin/sh\n: >{tmp_path}/contacted")
     (tmp_path / "sbatch").chmod(0o755)
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     variables = {"PATH": str(tmp_path), "ROOST_TOKEN_FILE": "", "XDG_CONFIG_HOME": str(tmp_path)}
-    report = ward.doctor(status=0, env=variables)
+    report = cluster.doctor(status=0, env=variables)
     assert f"Roost {_core.VERSION}, protocol {_core.PROTOCOL}, Python 3." in report
     assert f"torch {torch.__version__.partition('+')[0]}" in report
     assert torch.backends.cpu.get_cpu_capability() in report
@@ -91,44 +91,44 @@ def test_this_machine(ward, tmp_path):
     assert not (tmp_path / "roost").exists()
 
 
-def test_a_machine_that_is_badly_set_up(ward):
-    machine = ward.network.machines[0]
-    (ward.folder / "hosts").write_text("127.0.1.1 m0\n")
-    machine.run("mount", "--bind", ward.folder / "hosts", "/etc/hosts")
+def test_a_machine_that_is_badly_set_up(cluster):
+    machine = cluster.network.machines[0]
+    (cluster.folder / "hosts").write_text("127.0.1.1 m0\n")
+    machine.run("mount", "--bind", cluster.folder / "hosts", "/etc/hosts")
     machine.run("mount", "-o", "remount,size=64m", "/dev/shm")
-    ward.token.chmod(0o644)
+    cluster.token.chmod(0o644)
 
     def enter():
         machine.enter()
         resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
 
-    report = ward.doctor("--interface", "ib0", status=1, preexec_fn=enter)
+    report = cluster.doctor("--interface", "ib0", status=1, preexec_fn=enter)
     here = "This machine, m0"
-    assert_findings(
+    assert_results(
         report,
         "warn",
         (here, "m0 is 127.0.1.1, which no other machine reaches.*/etc/hosts"),
         (here, "raised to 512.*ulimit"),
         (here, "64 MiB free.*--shm-size"),
     )
-    assert_findings(report, "FAIL", (here, "no interface 'ib0'.*eth0"), (here, "0644.*chmod 600"))
-    assert ward.token.read_text().strip() not in report
+    assert_results(report, "FAIL", (here, "no interface 'ib0'.*eth0"), (here, "0644.*chmod 600"))
+    assert cluster.token.read_text().strip() not in report
 
 
-def test_a_proc_that_cannot_start(ward):
+def test_a_proc_that_cannot_start(cluster):
     in_each_proc = "import os, sys; os.register_at_fork(after_in_child=lambda: %s)"
-    first, second, _ = ward.network.machines
-    ward.serve(first, startup=in_each_proc % "sys.modules.update({'roost._doctor': None})")
-    ward.serve(second, startup=in_each_proc % "os._exit(3)")
-    report = ward.doctor("--hosts", "m0,m1", status=1)
-    assert_findings(report, "FAIL", ("Host m0", "ModuleNotFound"), ("Host m1", "with status 3"))
+    first, second, _ = cluster.network.machines
+    cluster.serve(first, startup=in_each_proc % "sys.modules.update({'roost._doctor': None})")
+    cluster.serve(second, startup=in_each_proc % "os._exit(3)")
+    report = cluster.doctor("--hosts", "m0,m1", status=1)
+    assert_results(report, "FAIL", ("Host m0", "ModuleNotFound"), ("Host m1", "with status 3"))
 
 
 @pytest.mark.parametrize("hosts", ["m0,m1:26600,10.77.0.3", "m0-v6,[fd77::2]:26600,fd77::3"])
-def test_healthy_hosts(ward, hosts):
-    ward.serve_all()
+def test_healthy_hosts(cluster, hosts):
+    cluster.serve_all()
     for flags in ((), ("--interface", "eth0")):
-        report = ward.doctor("--hosts", hosts, *flags, status=0)
+        report = cluster.doctor("--hosts", hosts, *flags, status=0)
         assert "0 warned, 0 failed" in report
         assert row(report, hosts.split(",")[0]) == ["-", "ok/ok", "ok/ok"]
         assert report.count("ok/ok") == 6
@@ -136,24 +136,24 @@ def test_healthy_hosts(ward, hosts):
 
 
 @contextlib.contextmanager
-def answering(greeting):
+def answering(banner):
     with socket.create_server(("", 0)) as server:
 
         def answer():
             with server.accept()[0] as connection:
-                connection.sendall(greeting)
+                connection.sendall(banner)
 
         threading.Thread(target=answer, daemon=True).start()
         yield f"controller:{server.getsockname()[1]}"
 
 
-def test_each_way_to_miss_a_host_has_its_own_remedy(ward):
-    first, second, third = ward.network.machines
-    write_token(ward.folder / "other")
-    ward.serve(first)
-    ward.serve(second, token=ward.folder / "other")
-    ward.serve(second, port=2, startup="from roost import _core; _core.VERSION = '9.9'")
-    ward.network.cut(third)
+def test_each_way_to_miss_a_host_has_its_own_remedy(cluster):
+    first, second, third = cluster.network.machines
+    write_token(cluster.folder / "other")
+    cluster.serve(first)
+    cluster.serve(second, token=cluster.folder / "other")
+    cluster.serve(second, port=2, startup="from roost import _core; _core.VERSION = '9.9'")
+    cluster.network.cut(third)
     with (
         answering(b"ROOST\r\n\x1a" + (999).to_bytes(4, "little")) as newer,
         answering(b"SSH-2.0-OpenSSH\r\n") as stranger,
@@ -170,18 +170,18 @@ def test_each_way_to_miss_a_host_has_its_own_remedy(ward):
             stranger: "is not Roost.*give the port",
             mute: "says nothing.*restart",
         }
-        report = ward.doctor("--hosts", ",".join([*expected, "m0"]), "--timeout", 3, status=1)
-    assert_findings(report, "FAIL", *((f"Host {host}", text) for host, text in expected.items()))
+        report = cluster.doctor("--hosts", ",".join([*expected, "m0"]), "--timeout", 3, status=1)
+    assert_results(report, "FAIL", *((f"Host {host}", text) for host, text in expected.items()))
     assert "m0 is 10.77.0.1" in report
 
 
-def test_one_pair_is_cut(ward):
-    ward.serve_all()
-    ward.network.cut(*ward.network.machines[:2])
-    report = ward.doctor("--hosts", "m0,m1,m2", "--timeout", 2, status=1)
+def test_one_pair_is_cut(cluster):
+    cluster.serve_all()
+    cluster.network.cut(*cluster.network.machines[:2])
+    report = cluster.doctor("--hosts", "m0,m1,m2", "--timeout", 2, status=1)
     assert row(report, "m0") == ["-", "silent/silent", "ok/ok"]
     assert row(report, "m2") == ["ok/ok", "ok/ok", "-"]
-    assert_findings(
+    assert_results(
         report,
         "FAIL",
         ("Between the hosts", "no answer from m1 reaches m0 .*routes and firewalls"),
@@ -189,39 +189,39 @@ def test_one_pair_is_cut(ward):
     )
 
 
-def test_a_firewall_leaves_only_the_agents_port_open(ward):
-    ward.serve_all()
-    ward.network.firewall(ward.network.machines[2], PORT)
-    report = ward.doctor("--hosts", "m0,m1,m2", "--timeout", 2, status=1)
+def test_a_firewall_leaves_only_the_agents_port_open(cluster):
+    cluster.serve_all()
+    cluster.network.firewall(cluster.network.machines[2], PORT)
+    report = cluster.doctor("--hosts", "m0,m1,m2", "--timeout", 2, status=1)
     assert row(report, "m0") == ["-", "ok/ok", "ok/silent"]
     reason = r"m2 is not reached at 10.77.0.3:\d+ from m0, m1 .*open all TCP ports"
-    assert_findings(report, "FAIL", ("Between the hosts", reason))
+    assert_results(report, "FAIL", ("Between the hosts", reason))
 
 
-def test_names_that_mean_something_else_on_a_host(ward):
-    first, second, _ = ward.network.machines
-    ward.serve(first)
-    ward.serve(second)
-    ward.serve(ward.network.controller, port=2)
-    (ward.folder / "hosts").write_text("127.0.0.1 localhost\n10.77.0.1 m0\n")
-    first.run("mount", "--bind", ward.folder / "hosts", "/etc/hosts")
-    report = ward.doctor("--hosts", "m0,m1,localhost:2", status=1)
-    found = [text for _, text in findings(report, "FAIL")]
+def test_names_that_mean_something_else_on_a_host(cluster):
+    first, second, _ = cluster.network.machines
+    cluster.serve(first)
+    cluster.serve(second)
+    cluster.serve(cluster.network.controller, port=2)
+    (cluster.folder / "hosts").write_text("127.0.0.1 localhost\n10.77.0.1 m0\n")
+    first.run("mount", "--bind", cluster.folder / "hosts", "/etc/hosts")
+    report = cluster.doctor("--hosts", "m0,m1,localhost:2", status=1)
+    found = [text for _, text in results(report, "FAIL")]
     assert re.search("name of m1 is not found on m0 .*/etc/hosts there", found[0]), report
     assert re.search("from m0, m1, localhost:2 leads elsewhere.*unlike localhost", found[1]), report
 
 
-def test_hosts_that_differ(ward):
-    first, second, third = ward.network.machines
-    ward.serve(first, startup="import time; now = time.time; time.time = lambda: now() + 3600")
-    ward.serve(second, env={"ATEN_CPU_CAPABILITY": "other"})
-    ward.serve(third)
-    other_torch = ward.folder / f"site-m2-{PORT}/torch-1.0.dist-info"
+def test_hosts_that_differ(cluster):
+    first, second, third = cluster.network.machines
+    cluster.serve(first, startup="import time; now = time.time; time.time = lambda: now() + 3600")
+    cluster.serve(second, env={"ATEN_CPU_CAPABILITY": "other"})
+    cluster.serve(third)
+    other_torch = cluster.folder / f"site-m2-{PORT}/torch-1.0.dist-info"
     other_torch.mkdir()
     (other_torch / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 1.0\n")
-    report = ward.doctor("--hosts", "m0,m1", "--hosts", "m2", status=1)
-    assert_findings(report, "warn", ("Host m0", r"3[56]\d\d\.\d+ s ahead.*NTP"))
-    assert_findings(
+    report = cluster.doctor("--hosts", "m0,m1", "--hosts", "m2", status=1)
+    assert_results(report, "warn", ("Host m0", r"3[56]\d\d\.\d+ s ahead.*NTP"))
+    assert_results(
         report,
         "FAIL",
         ("Between the hosts", "on m0, m1; 1.0 on m2.*same version"),
@@ -229,9 +229,9 @@ def test_hosts_that_differ(ward):
     )
 
 
-def test_bad_input(ward):
-    assert "m0:26600 is named twice" in ward.doctor("--hosts", "m0,m0", status=2)
-    report = ward.doctor("--hosts", "m0", "--token-file", "nowhere", status=1)
-    assert_findings(report, "FAIL", ("This machine, controller", "no file nowhere.*--token-file"))
-    ward.token.write_text("short")
-    assert "must hold one line" in ward.doctor(status=1)
+def test_bad_input(cluster):
+    assert "m0:26600 is named twice" in cluster.doctor("--hosts", "m0,m0", status=2)
+    report = cluster.doctor("--hosts", "m0", "--token-file", "nowhere", status=1)
+    assert_results(report, "FAIL", ("This machine, controller", "no file nowhere.*--token-file"))
+    cluster.token.write_text("short")
+    assert "must hold one line" in cluster.doctor(status=1)

@@ -1,1 +1,1 @@
-"""The checks of `roost doctor`. See docs/doctor.md."""
+"""The checks of `roost doctor`."""

@@ -1,4 +1,4 @@
-"""What a check has found, and how that is shown."""
+"""The result of a check, and how it is printed."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Finding:
     remedy: str = ""
 
 
-def fine(topic: str, text: str) -> Finding:
+def ok(topic: str, text: str) -> Finding:
     return Finding(Verdict.OK, topic, text)
 
 
@@ -38,7 +38,7 @@ def failure(topic: str, text: str, remedy: str) -> Finding:
     return Finding(Verdict.FAILURE, topic, text, remedy)
 
 
-def some_of(names: Sequence[str]) -> str:
+def abbreviated(names: Sequence[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
@@ -49,8 +49,8 @@ class Report:
     def __init__(self) -> None:
         self._counts: collections.Counter[Verdict] = collections.Counter()
 
-    def add(self, title: str, findings: Iterable[Finding], preface: Sequence[str] = ()) -> None:
-        say("\n".join([title, *(f"  {line}" for line in preface)]))
+    def add(self, title: str, findings: Iterable[Finding], table: Sequence[str] = ()) -> None:
+        say("\n".join([title, *(f"  {line}" for line in table)]))
         for finding in findings:
             self._counts[finding.verdict] += 1
             text = " ".join(finding.text.split())

@@ -1,4 +1,4 @@
-"""What can be told of one machine, without any other."""
+"""The checks that need only one machine."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from roost._common.addresses import address_of_interface, is_own, numeric_host
 from roost._common.gpus import platform_of_torch, take_inventory
 from roost._common.nccl import choose_nccl_interface
 from roost._common.tokens import read_token
-from roost._doctor.findings import Finding, failure, fine, warning
+from roost._doctor.findings import Finding, failure, ok, warning
 from roost._doctor.gpus import check_gpus
 
 _FEW_DESCRIPTORS = 4096
@@ -38,15 +38,15 @@ _INSTRUCTION_SETS = {
 
 
 @dataclass(frozen=True)
-class Checkup:
+class MachineReport:
     findings: list[Finding]
     torch: str
     processor: str
-    """That training would use."""
+    """The GPU, or else the CPU, that training would use."""
     has_nccl: bool
 
 
-def check_machine(interface: str | None) -> Checkup:
+def check_machine(interface: str | None) -> MachineReport:
     choose_nccl_interface(interface)
     torch, cpu = _version_of("torch") or "missing", _instruction_set()
     versions = (
@@ -54,8 +54,8 @@ def check_machine(interface: str | None) -> Checkup:
         f"Python {platform.python_version()}, torch {torch}"
     )
     findings = [
-        fine("versions", versions),
-        fine("cpu", f"{cpu}, {len(os.sched_getaffinity(0))} cores"),
+        ok("versions", versions),
+        ok("cpu", f"{cpu}, {len(os.sched_getaffinity(0))} cores"),
         _check_kernel(),
         *_check_interfaces(interface),
         _check_hostname(),
@@ -65,7 +65,9 @@ def check_machine(interface: str | None) -> Checkup:
         *check_gpus(found := take_inventory(thorough=True), built_for := platform_of_torch()),
     ]
     uses_gpus = found.gpus and built_for == found.platform
-    return Checkup(findings, torch, found.gpus[0].name if uses_gpus else cpu, bool(found.nccl))
+    return MachineReport(
+        findings, torch, found.gpus[0].name if uses_gpus else cpu, bool(found.nccl)
+    )
 
 
 def _version_of(package: str) -> str | None:
@@ -85,7 +87,7 @@ def _instruction_set() -> str:
 
 
 def _error_of(function: str, *arguments: int | bytes) -> str | None:
-    """For one of C's that opens a descriptor. In conda's Pythons `os` lacks the newer ones."""
+    """Tries a C function that opens a descriptor. In conda's Pythons `os` lacks the newer ones."""
     descriptor = getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments)
     if descriptor < 0:
         return os.strerror(ctypes.get_errno())
@@ -107,10 +109,10 @@ def _check_kernel() -> Finding:
     if lacking := [name for name, is_there in features.items() if not is_there]:
         remedy = "Roost works without them; for full speed use Linux itself, not a sandbox's kernel"
         return warning("kernel", f"{platform.release()} lacks {', '.join(lacking)}", remedy)
-    return fine("kernel", f"{platform.release()} has all that Roost uses")
+    return ok("kernel", f"{platform.release()} has all that Roost uses")
 
 
-def is_loopback(numeric: str) -> bool:
+def _is_loopback(numeric: str) -> bool:
     return ipaddress.ip_address(numeric).is_loopback
 
 
@@ -120,14 +122,14 @@ def _check_interfaces(chosen: str | None) -> Iterator[Finding]:
         " ".join([name, *(address for other, address in found if other == name)])
         for name in dict(found)
     )
-    if all(is_loopback(address) for _, address in found):
+    if all(_is_loopback(address) for _, address in found):
         remedy = "to work with other machines, give this one a network interface"
         yield warning("interfaces", f"none leads to another machine: {listing}", remedy)
     else:
-        yield fine("interfaces", listing)
+        yield ok("interfaces", listing)
     if chosen is not None:
         try:
-            yield fine("--interface", f"{chosen} has {address_of_interface(chosen)}")
+            yield ok("--interface", f"{chosen} has {address_of_interface(chosen)}")
         except ValueError as error:
             yield failure("--interface", str(error), "name an interface that every host has")
 
@@ -142,11 +144,11 @@ def _check_hostname() -> Finding:
         address = numeric_host(name)
     except ValueError:
         return warning("hostname", f"{name} does not resolve", remedy)
-    if is_loopback(address):
+    if _is_loopback(address):
         return warning("hostname", f"{name} is {address}, which no other machine reaches", remedy)
     if not is_own(address):
         return warning("hostname", f"{name} is {address}, which no interface here has", remedy)
-    return fine("hostname", f"{name} is {address}")
+    return ok("hostname", f"{name} is {address}")
 
 
 def _check_descriptors() -> Finding:
@@ -159,7 +161,7 @@ def _check_descriptors() -> Finding:
     if hard < _FEW_DESCRIPTORS:
         remedy = f"raise the hard limit (`ulimit -Hn`, LimitNOFILE) to {_FEW_DESCRIPTORS} or more"
         return warning("descriptors", text, remedy)
-    return fine("descriptors", text)
+    return ok("descriptors", text)
 
 
 def _check_shared_memory() -> Finding:
@@ -174,7 +176,7 @@ def _check_shared_memory() -> Finding:
     if free < _LITTLE_SHARED_MEMORY:
         remedy = "PyTorch's data loaders and NCCL need more: docker run --shm-size=8g, or the like"
         return warning("shared memory", text, remedy)
-    return fine("shared memory", text)
+    return ok("shared memory", text)
 
 
 def _check_rdma() -> Finding:
@@ -187,11 +189,11 @@ def _check_rdma() -> Finding:
     except (ValueError, _core.RoostError) as error:
         return failure("rdma", str(error), "correct ROOST_NIC, or unset it")
     if paths.nic is None:
-        return fine("rdma", f"buffers and healing use TCP between hosts: {paths.why_no_nic}")
+        return ok("rdma", f"buffers and healing use TCP between hosts: {paths.why_no_nic}")
     if (lockable := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) != resource.RLIM_INFINITY:
         text = f"verbs on {paths.nic}, for at most {lockable >> 20:,} MiB; the rest goes by TCP"
         return warning("rdma", text, "set `ulimit -l unlimited`, or LimitMEMLOCK=infinity")
-    return fine("rdma", f"verbs on {paths.nic}")
+    return ok("rdma", f"verbs on {paths.nic}")
 
 
 def check_schedulers() -> Finding:
@@ -200,7 +202,7 @@ def check_schedulers() -> Finding:
     for package in ("kubernetes", "skypilot"):
         version = _version_of(package)
         (found if version else missing).append(f"the {package} package {version or ''}".strip())
-    return fine(
+    return ok(
         "schedulers",
         f"found: {', '.join(found) or 'none'}; not found: {', '.join(missing) or 'none'}",
     )
@@ -215,7 +217,7 @@ def check_token(named: Path | None, is_needed: bool) -> tuple[Finding, bytes | N
     remedy = "copy the hosts' token file there, or name it with --token-file"
     try:
         if named is None and not is_needed and not path.exists():
-            return fine("token", f"{path} will be made at its first use"), None
+            return ok("token", f"{path} will be made at its first use"), None
         if not path.is_file():
             return failure("token", f"there is no file {path}", remedy), None
         with warnings.catch_warnings():
@@ -226,4 +228,4 @@ def check_token(named: Path | None, is_needed: bool) -> tuple[Finding, bytes | N
     if mode & 0o077:
         text = f"{path} has mode {mode:04o}: other users could run code on the hosts"
         return failure("token", text, "run chmod 600 on it, or replace the token everywhere"), token
-    return fine("token", f"{path}, mode {mode:04o}"), token
+    return ok("token", f"{path}, mode {mode:04o}"), token
