@@ -1,9 +1,14 @@
 """Experiment 2: `make experiment-slurm`."""
 
+import math
 import os
+import statistics
 
 import pytest
 from trials import assert_full_size_config_is_accepted, compare, fresh_folder, plot, run_to_its_end
+
+SEEDS = (1, 2, 3, 4, 5)
+STUDENT_T = 2.132  # Its 95th percentile at len(SEEDS) - 1 degrees of freedom.
 
 
 @pytest.fixture(scope="module")
@@ -22,27 +27,47 @@ def assert_as_published(trial):
     assert max(trial.taking_part()) == 16
 
 
-def test_diloco_loses_nothing_at_equal_tokens(folder):
-    faulty = run_to_its_end(folder, "diloco")
-    shares = max(faulty.tokens().values()) * 16 // faulty.tokens()[1]
-    steps = faulty.result["steps"]
+def shares_of(trial):
+    return max(trial.tokens().values()) * 16 // trial.tokens()[1]
 
-    def without_faults(replicas, steps):
-        flags = ("--replicas", replicas, "--shares", replicas, "--steps", steps)
-        plain = run_to_its_end(folder, f"diloco-{replicas}", *flags, without=["inject"])
-        assert set(plain.taking_part()) == {replicas}
-        tokens = [max(trial.tokens().values()) for trial in (plain, faulty)]
-        assert tokens[0] == pytest.approx(tokens[1], rel=0.06)  # Half a replica of nine.
-        return plain
+
+def without_faults(folder, seed, replicas, steps):
+    flags = ("--seed", seed, "--replicas", replicas, "--shares", replicas, "--steps", steps)
+    plain = run_to_its_end(folder, f"diloco-{seed}-plain-{replicas}", *flags, without=["inject"])
+    assert set(plain.taking_part()) == {replicas}
+    return plain
+
+
+def test_faults_raise_the_loss_of_diloco_by_less_than_two_percent(folder):
+    """A test of non-inferiority, on pairs of runs that share a seed.
+
+    One pair cannot decide this, since repeats of the run with faults differ by 1.4%. Nor is there a
+    lower limit to test: the run with faults has its largest batches first, as its replicas go from
+    16 to about 9, and no run without faults has that schedule.
+    """
+    pairs = []
+    for seed in SEEDS:
+        faulty = run_to_its_end(folder, f"diloco-{seed}", "--seed", seed)
+        assert faulty.events("fault", kind="collective")
+        # Rounded up, so that the baseline has as many steps and never fewer tokens.
+        steps = faulty.result["steps"]
+        plain = without_faults(folder, seed, math.ceil(shares_of(faulty) / steps), steps)
+        assert max(plain.tokens().values()) >= max(faulty.tokens().values())
+        pairs.append((faulty, plain))
 
     # All 16 need fewer steps for these tokens, and so small a model gains mostly from steps.
-    full = without_faults(16, round(shares / 16))
-    matched = without_faults(round(shares / steps), steps)
-    plot("slurm-diloco", "16 SLURM nodes under DiLoCo; collectives fail", faulty, full, matched)
-    over_full, over_matched = compare(faulty, full), compare(faulty, matched)
+    faulty, plain = pairs[0]
+    full = without_faults(folder, SEEDS[0], 16, round(shares_of(faulty) / 16))
+    plot("slurm-diloco", "16 SLURM nodes under DiLoCo; collectives fail", faulty, full, plain)
+    over_full = compare(faulty, full)
+
+    excesses = [compare(*pair) for pair in pairs]
+    mean, error = statistics.mean(excesses), statistics.stdev(excesses) / math.sqrt(len(SEEDS))
+    bound = mean + STUDENT_T * error
+    print(f"mean {mean:+.2%}, standard error {error:.2%}, upper 95% bound {bound:+.2%}")
     assert_as_published(faulty)
     assert over_full < 0.02
-    assert abs(over_matched) < 0.02
+    assert bound < 0.02
 
 
 def test_exact_batches_end_with_the_same_weights(folder):
