@@ -18,7 +18,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create, get, patch, delete]
-  # A pod that is replaced is first marked, so that its Job starts no other.
+  # A pod that is replaced is first annotated, so that its Job starts no other.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, patch, deletecollection]

@@ -4,6 +4,7 @@ import base64
 import codecs
 import collections
 import contextlib
+import errno
 import json
 import os
 import pickle
@@ -20,28 +21,29 @@ import pytest
 import yaml
 from kubernetes import client
 from pods import IMAGE, Namespace, mount, require_the_rig, template
+from websockets.sync.server import serve
 
 import obedience
 from roost._common.options import InputError
 from roost._common.tokens import write_token
 from roost._run.host_settings import Whereabouts
-from roost.job import (
-    JobError,
-    _kubernetes_forward,
-    _kubernetes_manifests,
-    _kubernetes_roll,
-    job_load,
-)
-from roost.job._hosts import Terms
+from roost.job import JobError, job_load
+from roost.job._hosts import LaunchOptions
 from roost.job.kubernetes import ImageSpec, KubernetesJob, job_for
+from roost.job.kubernetes._api import Api, Place
+from roost.job.kubernetes._forward import Forward
 from support import PATIENCE, Command, Job, wait_for
 
 HOSTILE = "a b 'c' \"d\" $(ROOST_POD_IP) $$(HOME) $(touch x) `id` %s {0}\n- e: é$"
+
+CIRCULAR = {"containers": []}
+CIRCULAR["containers"].append(CIRCULAR)
 
 PROBE = """
 import json, os, psutil, socket, sys
 from pathlib import Path
 from roost.actor import Actor, endpoint
+from roost.job import job_load
 from roost.job.kubernetes import KubernetesJob
 
 class Probe(Actor):
@@ -76,7 +78,7 @@ if os.environ.get("BREAK_TUNNELS"):
         with socket.socket(fileno=os.dup(descriptor)) as tunnel:
             tunnel.shutdown(socket.SHUT_RDWR)
 assert first.ask.call_one(second).get() == "hello"
-hosts = (job._stand_in or job)._await_hosts()
+hosts = job_load()._await_hosts()
 print(json.dumps({"seen": second.look.call_one().get(), "hosts": [vars(host) for host in hosts]}))
 if sys.argv[2:]:
     job.kill()
@@ -220,9 +222,9 @@ def test_a_launch_outlasts_a_busy_server_and_lost_answers(tmp_path, space, monke
 
 @pytest.mark.usefixtures("failures")  # Starts them, to use the time that this spends waiting.
 def test_hosts_are_replaced_and_the_job_goes_away_with_the_last(space, monkeypatch):
-    monkeypatch.setattr(_kubernetes_manifests, "LINGER_SECONDS", 1)
+    monkeypatch.setattr("roost.job.kubernetes._manifests.LINGER_SECONDS", 1)
     job = space.job(3)
-    job._terms = Terms(once=True)
+    job._terms = LaunchOptions(once=True)
     job.apply()
     deleted, ended, failing = job._await_hosts()
 
@@ -242,7 +244,7 @@ def test_hosts_are_replaced_and_the_job_goes_away_with_the_last(space, monkeypat
     job._replace(failing, avoid=True)
     poll(lambda: "didn't match Pod's node affinity" in job._roll().reason, "it avoided the node")
     first = successor(0, deleted)
-    assert job._roll().hosts == [first, second, None]
+    poll(lambda: job._roll().hosts == [first, second, None], "the old pod had ended")
     poll(lambda: space.get("jobs")[0]["status"].get("failedIndexes") == "2", "it was given up")
 
     space.kubectl("delete", "jobs", "-l", "roost/rank=2")
@@ -339,8 +341,8 @@ def failures(tmp_path_factory):
         return str(raised.value), space.leftovers()
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(FAILURES)) as pool:
-        patch.setattr(_kubernetes_roll, "HELD_UP_SECONDS", 0)
-        patch.setattr(_kubernetes_roll, "CRASHES", 2)
+        patch.setattr("roost.job.kubernetes._diagnosis.HELD_UP_SECONDS", 0)
+        patch.setattr("roost.job.kubernetes._diagnosis.CRASHES", 2)
         yield {reason: pool.submit(launch, make_job) for reason, make_job in FAILURES.items()}
 
 
@@ -395,28 +397,76 @@ def test_training_outlives_the_deleted_pod_of_the_lighthouse(tmp_path, space):
 # What follows asks nothing of the cluster.
 
 
-@pytest.mark.parametrize(
-    ("owner", "method", "error"),
-    [(socket.socket, "accept", OSError), (threading.Thread, "start", RuntimeError)],
-)
-def test_a_forward_outlives_a_shortage(monkeypatch, owner, method, error):
-    def fail_once(_):
-        monkeypatch.setattr(owner, method, usual)
-        raise error
+@contextlib.contextmanager
+def forwarding_to(folder, handler, proxy=None, **options):
+    """Yields a function that dials a pod, through an API server on loopback."""
+    with serve(handler, "127.0.0.1", 0, **options) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.socket.getsockname()[1]}"
+        config = Path(os.environ["KUBECONFIG"]).read_text().replace("https://10.77.0.1:6443", url)
+        (folder / "config").write_text(config)
+        api = Api(Place("a", str(folder / "config")))
+        api.configuration.proxy = proxy
+        forward = Forward(api, "pod", 1)
 
-    def open_tunnel(*_):
-        served.release()
-        raise ConnectionError
+        def dial():
+            caller = socket.socket(socket.AF_UNIX)
+            caller.settimeout(PATIENCE)
+            caller.connect(forward.address.replace("ipc://@", "\0"))
+            return caller
 
-    usual, served = getattr(owner, method), threading.Semaphore(0)
-    monkeypatch.setattr(_kubernetes_forward, "open_tunnel", open_tunnel)
-    with contextlib.closing(_kubernetes_forward.Forward(None, "pod", 1)) as forward:
-        monkeypatch.setattr(owner, method, fail_once)
-        for _ in range(3):
-            with socket.socket(socket.AF_UNIX) as caller:
-                caller.connect(forward.address.replace("ipc://@", "\0"))
-        assert served.acquire(timeout=PATIENCE)
-        assert served.acquire(timeout=PATIENCE)
+        with contextlib.closing(forward):
+            yield dial
+
+
+def test_a_forward_outlives_a_shortage_of_descriptors(tmp_path, monkeypatch):
+    usual = socket.socket.accept
+
+    def fail_once(listener):
+        monkeypatch.setattr(socket.socket, "accept", usual)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    def pod(tunnel):
+        for message in (b"\0\1\0", b"\1\1\0", b"\0hello"):  # Each channel begins with the port.
+            tunnel.send(message)
+
+    with forwarding_to(tmp_path, pod) as dial:
+        for _ in range(2):
+            with dial() as caller:
+                assert caller.makefile("rb").read() == b"hello"
+            monkeypatch.setattr(socket.socket, "accept", fail_once)
+
+
+def test_a_forward_stops_reading_while_the_pod_does(tmp_path):
+    done = threading.Event()
+    with forwarding_to(tmp_path, lambda _: done.wait(), close_timeout=0) as dial, dial() as caller:
+        caller.settimeout(3)
+        with pytest.raises(TimeoutError):
+            list(map(caller.sendall, [bytes(1 << 20)] * 256))
+        done.set()
+
+
+def test_a_forward_goes_through_the_clients_proxy(tmp_path, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        proxy.settimeout(PATIENCE)
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        with forwarding_to(tmp_path, print, url) as dial, dial(), proxy.accept()[0] as connection:
+            assert connection.makefile("rb").readline().startswith(b"CONNECT 127.0.0.1:")
+
+
+def test_a_forward_follows_no_redirect(tmp_path):
+    def redirect(connection, request):
+        paths.append(request.path)
+        response = connection.respond(307, "")
+        response.headers["Location"] = "/elsewhere"
+        return response
+
+    paths = []
+    with forwarding_to(tmp_path, print, process_request=redirect) as dial, dial() as caller:
+        assert caller.recv(1) == b""
+    assert paths == ["/api/v1/namespaces/a/pods/pod/portforward?ports=1"]
 
 
 def described(folder, **flags):
@@ -479,12 +529,14 @@ def test_every_form_of_a_template_reads_alike(tmp_path):
         ({"image": "r", "namespace": "../x"}, None, "a namespace has"),
         ({"pod_template": "/absent.yaml"}, None, "cannot read"),
         ({}, "", "must hold one pod"),
-        ({}, "a: 1\n b: [", "line 2, is not YAML"),
+        ({}, "a: 1\n b: [", "line 2, is not a pod template in YAML"),
         ({}, "kind: Deployment\nspec: {template: {}}", "no spec.containers"),
         ({}, "containers: [{name: a}]", "need an image"),
         ({}, "containers: [{image: a, env: {A: b}}]", r"containers\[0\]\.env must be a list"),
         ({}, "containers: [{image: a, command: [sleep, inf]}]", "let it name a Python"),
-        ({}, "&a {containers: [*a]}", "contains itself"),
+        ({}, "&a {containers: [*a]}", "aliases stand for too much"),
+        ({}, "containers: [{image: a, image: b}]", "gives 'image' twice"),
+        ({}, '{"containers": [], "containers": []}', "gives 'containers' twice"),
         pytest.param({}, "#" * (2 << 20), "too large", id="large"),
     ],
 )
@@ -503,6 +555,7 @@ def test_bad_flags_and_files_are_refused(tmp_path, flags, text, problem):
         ("a", {"image_spec": ImageSpec("r"), "pod_template": template()}, "either"),
         ("a", {"image_spec": ImageSpec("r"), "label_selector": "a=b"}, "run yourself"),
         ("a", {"labels": {"a": "b"}}, "need image_spec"),
+        ("a", {"pod_template": CIRCULAR}, "contains itself"),
         ("a", {"port": 0}, "not a port"),
     ],
 )

@@ -23,9 +23,10 @@ import roost.actor
 from roost._common.options import InputError
 from roost._run.host_settings import Whereabouts
 from roost.actor import Actor, endpoint
-from roost.job import JobError, _skypilot_client, job_load, job_loads
-from roost.job._hosts import Terms
+from roost.job import JobError, job_load, job_loads
+from roost.job._hosts import LaunchOptions
 from roost.job.skypilot import SkyPilotJob, job_for
+from roost.job.skypilot._client import stop_sdk
 from support import PATIENCE, REPOSITORY, Command, Job, wait_for
 
 SKY = REPOSITORY / "build/skypilot/bin"
@@ -62,7 +63,7 @@ def whole_cloud(home, tmp_path_factory):
         (folder / "bin").mkdir()
         (folder / "bin/sky").symlink_to(folder / "sky")
         yield cloud
-        _skypilot_client.hang_up()
+        stop_sdk()
 
 
 @pytest.fixture
@@ -124,7 +125,7 @@ def evaluate(hosts, expression):
 
 def assert_nothing_is_left(cloud, job):
     assert cloud.cluster is None
-    assert not job._folder.exists()
+    assert not list(cloud.home.glob(".local/state/roost/skypilot/*"))
     children = psutil.Process().children
     wait_for(lambda: not [child for child in children() if job.cluster_name in command_of(child)])
 
@@ -152,7 +153,8 @@ def test_the_task_installs_this_roost_and_brings_up_hosts(cloud, tmp_path):
     assert cloud.orders[0]["resources"]["autostop"] == {"idle_minutes": 10, "down": True}
     assert "ports" not in cloud.orders[0]["resources"]
 
-    token = job._token()
+    (own_copy,) = cloud.home.glob(".local/state/roost/skypilot/*/token")
+    token = own_copy.read_bytes().strip()
     token_file = cloud.cluster.nodes[1].path(cloud.home / ".roost" / job.cluster_name / "token")
     assert (token_file.read_bytes().strip(), token_file.stat().st_mode & 0o777) == (token, 0o600)
     public = [job.describe(), cloud.orders[0]["sent"], cloud.cluster.log.read_text()]
@@ -188,7 +190,7 @@ def test_a_task_file_is_used_and_its_text_stays_text(cloud, tmp_path, monkeypatc
         "run": "touch hacked",
     }
     job = job_from_file(tmp_path, task)
-    job._terms = Terms(once=True)
+    job._terms = LaunchOptions(once=True)
     assert "hunter2" not in job.describe()
     hosts = job.state(None).hosts
     assert b"hunter2" not in job.dumps()
@@ -211,7 +213,7 @@ def test_hosts_outlive_a_broken_tunnel_a_crash_and_each_other(cloud, tmp_path):
     python = tmp_path / HOSTILE
     python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
     python.chmod(0o755)
-    job = quick_job({"hosts": 2}, python_exe=python)
+    job = quick_job({"hosts": 2}, python_exe=python, monarch_port=(port := next(ports)))
     hosts = job.state(None).hosts
     first, second = cloud.cluster.nodes
     listed = job._roll().hosts
@@ -239,7 +241,7 @@ def test_hosts_outlive_a_broken_tunnel_a_crash_and_each_other(cloud, tmp_path):
 
     crashed = agent_of(first)
     crashed.kill()
-    wait_for(lambda: agent_of(first) not in (None, crashed) and first.listens(job._port))
+    wait_for(lambda: agent_of(first) not in (None, crashed) and first.listens(port))
 
     cloud.cluster.signal(second, signal.SIGTERM)
     wait_for(lambda: job._roll().hosts == [listed[0], None])
@@ -254,7 +256,7 @@ def test_spot_nodes_are_launched_again_unless_the_job_was_cancelled(cloud):
     job = quick_job({"hosts": 1}, resources={"use_spot": True})
     job.apply()
     job._await_hosts()
-    janitors_copy, first = job_loads(job.dumps()), cloud.cluster
+    older_copy, first = job_loads(job.dumps()), cloud.cluster
     first.signal(first.nodes[0], signal.SIGTERM)
     wait_for(lambda: first.status == "SUCCEEDED")
     assert job._renew()
@@ -263,7 +265,7 @@ def test_spot_nodes_are_launched_again_unless_the_job_was_cancelled(cloud):
 
     cloud.cluster.status = "CANCELLED"
     assert not job._renew()
-    janitors_copy.kill()
+    older_copy.kill()
     assert cloud.cluster is None
 
 
@@ -437,9 +439,9 @@ def test_without_skypilot_a_job_is_described_but_not_launched(home, monkeypatch,
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("resources: [", "not a task in YAML"),
+        ("resources: [", "not a SkyPilot task in YAML"),
         ("- run", "must hold a SkyPilot task"),
-        ("", "must hold a SkyPilot task"),
+        ("", "must hold one SkyPilot task"),
         ("setup: [a]", "setup must be text"),
         ("envs: {A: 1}\nenvs: {B: 2}", "gives 'envs' twice"),
         ("envs: &self {A: *self}", "aliases stand for too much"),

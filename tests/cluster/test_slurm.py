@@ -18,31 +18,31 @@ import psutil
 import pytest
 
 from obedience import SCRIPT, Run, alone, history_in
-from roost.job import JobError, _slurm_replacing, job_load
-from roost.job._hosts import Terms
-from roost.job._slurm_options import SbatchOptions
+from roost.job import JobError, job_load
+from roost.job._hosts import LaunchOptions
 from roost.job.slurm import SlurmJob
-from support import PATIENCE, FollowedLog, Job, is_running, kill_at_once, wait_for
+from roost.job.slurm._options import SbatchOptions
+from support import PATIENCE, Command, FollowedLog, Job, is_running, kill_at_once, wait_for
 
 pytestmark = pytest.mark.skipif("SLURM_RIG" not in os.environ, reason="needs slurm.sh")
 
 HOSTILE = "a b'c\"d $(touch pwned) `touch pwned` $HOME %j;\n#SBATCH --hold"
 
-# Prints what each host of each mesh says of itself. `job` is defined before it.
+# Prints what each host of each mesh says of itself. `job` and `meshes` are defined before it.
 ASK = """
 import json, os, socket
 from roost.actor import Actor, endpoint
 
-class Witness(Actor):
+class Probe(Actor):
     @endpoint
-    def tell(self):
+    def look(self):
         return {**os.environ, "node": socket.gethostname(), "folder": os.getcwd()}
 
 def ask(hosts):
-    return list(hosts.spawn_procs().spawn("witness", Witness).tell.call().get().values())
+    return list(hosts.spawn_procs().spawn("probe", Probe).look.call().get().values())
 
 state = job.state()
-print(json.dumps({name: ask(getattr(state, name)) for name in job._meshes}), flush=True)
+print(json.dumps({name: ask(getattr(state, name)) for name in meshes}), flush=True)
 """
 
 
@@ -71,9 +71,10 @@ def set_down(node):
     run("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
 
 
-def program(folder, arguments, then=""):
+def program(folder, meshes, arguments="", then=""):
     path = folder / "program.py"
-    path.write_text(f"from roost.job.slurm import SlurmJob\njob = SlurmJob({arguments}){ASK}{then}")
+    job = f"meshes = {meshes}\njob = SlurmJob(meshes, {arguments})"
+    path.write_text(f"from roost.job.slurm import SlurmJob\n{job}{ASK}{then}")
     return path
 
 
@@ -144,10 +145,10 @@ def cluster(tmp_path, monkeypatch):
 
 
 @contextlib.contextmanager
-def launched(hosts, terms, **options):
-    """As the launcher has it."""
+def launched(hosts, launch_options, **options):
+    """Launches a job as `roost run` does."""
     job = SlurmJob({"hosts": hosts}, job_start_timeout=PATIENCE, **options)
-    job._terms = terms
+    job._terms = launch_options
     job.apply()
     try:
         job._await_hosts()
@@ -163,8 +164,9 @@ def test_a_job_is_launched_once_and_found_again_and_text_stays_text(tmp_path):
     python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
     python.chmod(0o755)
     options = ["--time 9", "--comment", HOSTILE, "--ntasks-per-node=2", "--gpus-per-task=1"]
-    arguments = f"{{'a': 3, 'b': 1}}, {str(python)!r}, {options!r}, job_name={HOSTILE!r}"
-    path = program(folder, arguments + ", time_limit='5'")
+    arguments = f"{str(python)!r}, {options!r}, job_name={HOSTILE!r}"
+    arguments += ", time_limit='5'"
+    path = program(folder, {"a": 3, "b": 1}, arguments)
     variables = {**os.environ, "TEXT": HOSTILE, "SQUEUE_PARTITION": "urgent"}
     (tmp_path / "greeting").write_text("echo Welcome")
     variables["SLURM_OOM_KILL_STEP"] = "1"  # As a batch job has it where OOMKillStep is set.
@@ -185,16 +187,16 @@ def test_a_job_is_launched_once_and_found_again_and_text_stays_text(tmp_path):
     again = json.loads(run(sys.executable, path, cwd=folder))
     assert [host["SLURM_JOB_ID"] for host in again["a"] + again["b"]] == [job] * 4
 
-    # A job that has served is not given up for a host that is missing.
+    # A job that has been used is not given up for a host that is missing.
     cached = job_load(folder / ".roost/job_state.pkl")
-    cached._start_timeout = 0.01
     host_process("n4").kill()
     poll(lambda: None in listed(cached), "the host was dropped")
-    with pytest.raises(JobError, match="3 of the job's 4 hosts are up"):
-        cached.state()
+    impatient = program(folder, {"a": 3, "b": 1}, arguments + ", job_start_timeout=0.01")
+    with Command(folder, impatient) as command:
+        assert "3 of the job's 4 hosts are up" in command.finish(1).stderr
     assert queue() == [job]
 
-    other = program(folder, "{'a': 2}", then="job.kill()")
+    other = program(folder, {"a": 2}, then="job.kill()")
     assert nodes_in(json.loads(run(sys.executable, other, cwd=folder))) == {"a": ["n1", "n2"]}
     assert of_job(job, "State") == "CANCELLED"
     assert not [*tmp_path.rglob("pwned"), *tmp_path.rglob("token")]
@@ -215,7 +217,7 @@ try:
 except RuntimeError as error:
     print(error)
 """
-    path = program(tmp_path, "{'hosts': 2}, monarch_port=26611", then)
+    path = program(tmp_path, {"hosts": 2}, "monarch_port=26611", then)
     answer, refusal = run("salloc", "--nodes=3", "--gpus=6", sys.executable, path).splitlines()
     assert nodes_in(json.loads(answer)) == {"hosts": ["n1", "n2"]}
     assert [host["CUDA_VISIBLE_DEVICES"] for host in json.loads(answer)["hosts"]] == ["0,1"] * 2
@@ -225,7 +227,7 @@ except RuntimeError as error:
 
 def test_in_batch_mode_the_script_gets_the_hosts_and_ends_the_job(tmp_path):
     logs = tmp_path / "back\\slash %j"
-    path = program(tmp_path, "{'hosts': 2}", then="raise SystemExit(7)")
+    path = program(tmp_path, {"hosts": 2}, then="raise SystemExit(7)")
     SlurmJob({"hosts": 2}, log_dir=logs).apply(client_script=path.name)
     [job] = queue()
     poll(lambda: not queue(), "the job ended")
@@ -297,7 +299,7 @@ def test_a_command_that_cannot_be_run_is_not_the_end_of_the_job(tmp_path, monkey
 @pytest.mark.parametrize("has_folder", [False, True])
 def test_another_job_with_the_same_number_is_left_alone(monkeypatch, has_folder):
     other = run("sbatch", "--parsable", "--hold", "--wrap=true").strip()
-    monkeypatch.setattr("roost.job.slurm.submit", lambda *_: (int(other), ""))
+    replace_command("sbatch", f"echo {other}", monkeypatch)
     job = SlurmJob({"hosts": 1})
     job.apply()
     if not has_folder:
@@ -316,11 +318,11 @@ def test_a_folder_that_the_nodes_cannot_see_is_named(tmp_path, monkeypatch, shar
 
 
 def test_a_port_that_is_taken_is_named():
-    with launched(1, Terms(), monarch_port=26612, exclusive=False) as job:
+    with launched(1, LaunchOptions(), monarch_port=26612, exclusive=False) as job:
         assert job._await_hosts()[0].address == "tcp://n1:26612"
-        rival = SlurmJob({"hosts": 2}, None, ["-w n[1-2]"], 26612, exclusive=False)
+        second = SlurmJob({"hosts": 2}, None, ["-w n[1-2]"], 26612, exclusive=False)
         with pytest.raises(JobError, match=r"(?s)the host on n1 ended.*in use"):
-            rival.state()
+            second.state()
 
 
 @pytest.mark.parametrize(
@@ -339,21 +341,21 @@ def test_bad_options_are_refused(options, problem):
         SlurmJob({"hosts": 1}, **options)
 
 
-def test_a_further_job_does_not_wait_for_what_the_first_did():
+def test_an_extra_job_does_not_wait_for_what_the_main_job_did():
     words = ["-H", "--hold", "-d", "singleton", "--depend=after:1", "-b16:00", "--begin", "noon"]
     words += ["-Ma,b", "--clusters=a,b", "--cluster-constraint=c", "--time=5"]
     kept = ["--cluster-constraint=c", "--time=5", "--nodes=1"]
     assert SbatchOptions(words).for_one_of(2, ()) == kept
 
 
-def test_a_further_job_that_gives_no_host_is_followed_by_another(tmp_path, monkeypatch, capsys):
+def test_an_extra_job_that_gives_no_host_is_followed_by_another(tmp_path, monkeypatch, capsys):
     python = tmp_path / "python"
     python.write_text(
         f'#!/bin/sh\n[ $SLURMD_NODENAME != n3 ] && exec {shlex.quote(sys.executable)} "$@"\n'
     )
     python.chmod(0o755)
-    monkeypatch.setattr(_slurm_replacing, "_RETRY_SECONDS", 0)
-    with launched(2, Terms(once=True), python_exe=python) as job:
+    monkeypatch.setattr("roost.job._replacement.RETRY_SECONDS", 0)
+    with launched(2, LaunchOptions(once=True), python_exe=python) as job:
         job._replace(job._await_hosts()[1], avoid=True)
         assert [host.name for host in job._await_hosts()] == ["n1", "n4"]
     assert re.search(r"in place of n2: SLURM job \d+ is FAILED", capsys.readouterr().err)
@@ -365,7 +367,7 @@ def test_a_silent_host_is_killed_without_the_slurmstepd_that_cgroup_v2_lists(mon
     with subprocess.Popen(["./slurmstepd"], stdin=subprocess.PIPE) as stepd:
         script = f'"$usual" "$@" || exit; [ $1 != listpids ] || echo {stepd.pid} 1 0 - -'
         replace_command("scontrol", script, monkeypatch)
-        with launched(2, Terms(once=True)) as job:
+        with launched(2, LaunchOptions(once=True)) as job:
             silent, other = job._await_hosts()
             frozen = host_process("n1")
             frozen.suspend()
@@ -376,9 +378,9 @@ def test_a_silent_host_is_killed_without_the_slurmstepd_that_cgroup_v2_lists(mon
             assert stepd.poll() is None
 
 
-def test_a_lost_host_comes_back_on_its_node_or_in_a_further_job():
+def test_a_lost_host_comes_back_on_its_node_or_in_an_extra_job():
     options = ["--nodelist=n[1-2]", "-x", "n3", "--gpus=4"]
-    with launched(2, Terms(once=True), slurm_args=options) as job:
+    with launched(2, LaunchOptions(once=True), slurm_args=options) as job:
         kept, crashed = job._await_hosts()
         host_process("n2").kill()
         poll(lambda: listed(job) == ["n1", None], "the host was dropped")
@@ -424,7 +426,7 @@ def test_a_job_without_a_controller_is_requeued_and_runs_its_command(tmp_path):
         poll(lambda: starts.exists() and tuple(starts.read_text().split()) == counts, "a start")
 
     options = ["--signal=B:URG@30"]
-    with launched(2, Terms(on_requeue=command), slurm_args=options) as job:
+    with launched(2, LaunchOptions(on_requeue=command), slurm_args=options) as job:
         [number] = queue()
         run("scancel", "--batch", "--signal=URG", number)
         wait_for_starts("1")
@@ -491,14 +493,31 @@ def test_training_outlives_a_trainer_a_node_and_a_notice(tmp_path):
     assert not list(job.out.rglob("token"))
 
 
+def test_a_controller_that_attaches_replaces_a_host_that_was_lost_meanwhile(tmp_path):
+    with Run(tmp_path, 2, "--on", "slurm", "--detach") as job:
+        job.wait_until_whole(2)
+        [node] = {"n1", "n2"} - {job.events("proc_started", role="lighthouse")[-1]["host"]}
+        job.process.kill()
+        job.process.wait()
+        host_process(node).kill()
+        with Command(tmp_path, "-m", "roost", "attach", "run") as attached:
+            poll(lambda: job.events("proc_started", role="trainer", host=node)[1:], "a new host")
+            taken = len(job.events("step")) + 2
+            poll(lambda: any(s["replicas"] == [0, 1] for s in job.events("step")[taken:]), "both")
+            (tmp_path / "orders/stop").touch()
+            attached.finish()
+    history = history_in(tmp_path)
+    assert history == alone(history)
+
+
 def test_training_in_the_users_own_batch_job_outlives_the_time_limit(tmp_path):
     (tmp_path / "orders").mkdir()
     command = [sys.executable, "-m", "roost", "run", "--on", "slurm", "--replicas", "1"]
     command += ["--silence-timeout", "60", "--sbatch=--signal=URG@600", "--out", "run", str(SCRIPT)]
-    alert = with_startup_code(  # So that the keeper soon sees a change of the limit.
+    alert = with_startup_code(  # So that the supervisor soon sees a change of the limit.
         tmp_path,
-        "import sys\nif '_slurm_keeper' in str(sys.orig_argv):\n"
-        "    import roost.job._slurm_time_limit as limit; limit._CLOCK_SECONDS = 0.5",
+        "import sys\nif 'slurm._supervisor' in str(sys.orig_argv):\n"
+        "    import roost.job.slurm._time_limit as limit; limit.REREAD_SECONDS = 0.5",
     )
     # The last task of an array has the array's own number.
     script = f"[ $SLURM_JOB_ID = $SLURM_ARRAY_JOB_ID ] && exec {shlex.join(command)}; sleep 600"
@@ -573,7 +592,7 @@ def test_a_job_on_one_machine_stops_with_a_checkpoint_before_the_time_limit(tmp_
     Path("edit").touch()
     Path("sitecustomize.py").write_text(
         "import sys\nif 'run' in sys.orig_argv:\n"
-        "    import roost.job._slurm_time_limit as limit; limit._CLOCK_SECONDS = 0.5"
+        "    import roost.job.slurm._time_limit as limit; limit.REREAD_SECONDS = 0.5"
     )
     env = {"SLURM_JOB_ID": number, "PYTHONPATH": str(tmp_path)}
     with Run(tmp_path, 1, "--checkpoint-every", 99999, env=env) as job:

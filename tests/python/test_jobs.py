@@ -2,15 +2,21 @@
 
 import os
 import pickle
+import re
+import shutil
 import signal
+from pathlib import Path
 
+import psutil
 import pytest
 
 from obedience import Run, alone, history_in
 from roost._launch.supervisors.placement import Placement
 from roost.actor import Actor, Channel, SupervisionError, attach_to_workers, this_host
-from roost.job import JobError, JobState, JobTrait, LocalJob, ProcessJob, job_load, job_loads
+from roost.job import JobState, JobTrait, LocalJob, ProcessJob, job_loads
 from support import PATIENCE, Command, is_running, wait_for
+
+STORED_JOBS = Path(__file__).with_name("released") / "jobs"
 
 pytestmark = pytest.mark.usefixtures("unowned")
 
@@ -44,7 +50,8 @@ def test_a_job_outlives_its_program_and_is_reused_until_another_is_wanted(tmp_pa
         assert heard == word
         assert is_running(int(agent))
         cache = tmp_path / ".roost/job_state.pkl"
-        token = job_load(cache)._token()
+        command = psutil.Process(int(agent)).parent().cmdline()
+        token = Path(command[command.index("--token-file") + 1]).read_bytes().strip()
         assert cache.stat().st_mode & 0o077 == 0
         assert token not in cache.read_bytes()
         assert not any(token.decode() in str((p.cmdline(), p.environ())) for p in first.processes())
@@ -64,17 +71,53 @@ def test_a_job_outlives_its_program_and_is_reused_until_another_is_wanted(tmp_pa
             ProcessJob().state()
 
 
-def test_a_job_that_cannot_start_says_why_and_leaves_nothing(tmp_path, monkeypatch):
-    job = ProcessJob({"hosts": 2}, env={"PYTHONHOME": str(tmp_path)})
-    with pytest.raises(JobError, match=r"(?s)has ended.*encodings"):
-        job.state(cached_path=None)
-    assert not job.active
-    assert not job._folder.exists()
+@pytest.mark.parametrize(
+    ("env", "reason"),
+    [
+        ({"PYTHONHOME": "."}, r"(?s)has ended.*encodings"),
+        ({"PYTHONPATH": "."}, r"has Roost 0\.0\.1 .* and this machine Roost"),
+    ],
+)
+def test_a_job_that_cannot_start_says_why_and_leaves_nothing(tmp_path, env, reason):
+    (tmp_path / "tmp").mkdir()
+    (tmp_path / "sitecustomize.py").write_text("import roost._core; roost._core.VERSION = '0.0.1'")
+    program = f"""if True:
+        from roost.job import JobError, ProcessJob
+        job = ProcessJob({{"hosts": 2}}, env={env})
+        try:
+            job.state(cached_path=None)
+        except JobError as error:
+            print(job.active, error)
+    """
+    with Command(tmp_path, "-c", program, env={"TMPDIR": str(tmp_path / "tmp")}) as command:
+        assert command.finish().stdout.startswith("False ")
+        assert re.search(reason, command.stdout)
+    assert not list(tmp_path.glob("tmp/roost-job-*"))
 
-    monkeypatch.setattr("roost.actor._workers.EDITION", "Roost 9 on Python 4")
-    with pytest.raises(JobError, match=r"has Roost .* and this machine Roost 9 on Python 4"):
-        (job := ProcessJob()).state(cached_path=None)
-    assert not any(worker.lives() for worker in job._workers)
+
+@pytest.mark.parametrize(
+    ("name", "described", "remedy"),
+    [
+        ("process", "1.address", "`kill 4001 4002`"),
+        ("slurm", "--partition=gpu", "`scancel 42` and `rm -r /home/ada/.roost/.roost-slurm-x`"),
+        ("kubernetes", "image: roost:1", "--context prod delete jobs,secrets -n ml -l roost/job="),
+        ("skypilot", "cpus: 4+", "`sky down mine`"),
+    ],
+)
+def test_a_stored_job_loads_or_says_how_to_end_it(tmp_path, name, described, remedy):
+    job = job_loads((STORED_JOBS / f"{name}.pkl").read_bytes())
+    assert not job.active
+    assert described in job_loads(job.dumps()).describe()
+
+    launched = STORED_JOBS / f"{name}-launched.pkl"
+    cache = shutil.copyfile(launched, tmp_path / "cache")
+    cache.chmod(0o600)
+    with pytest.raises(ValueError, match=f"an earlier version.*{re.escape(remedy)}"):
+        ProcessJob().state(cache)
+    assert cache.read_bytes() == launched.read_bytes()
+
+
+def test_bad_arguments_are_refused():
     with pytest.raises(RuntimeError, match="batch mode"):
         ProcessJob().apply("script.py")
     for meshes in ({"two words": 1}, {"hosts": 0}, {"hosts": 1.5}, {"hosts": 10**9}):

@@ -1,8 +1,8 @@
-"""Jobs: where a program's hosts come from. See docs/clusters.md."""
+"""Jobs give a program its hosts: from this machine, SLURM, Kubernetes or SkyPilot."""
 
-from roost.job._hosts import JobError
+from roost.job._base import JobState, JobTrait, job_load, job_loads
+from roost.job._errors import JobError
 from roost.job._local import LocalJob, ProcessJob
-from roost.job._trait import JobState, JobTrait, job_load, job_loads
 from roost.job.skypilot import SkyPilotJob
 from roost.job.slurm import SlurmJob
 

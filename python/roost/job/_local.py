@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,14 +20,20 @@ from roost._common.procfs import status_of
 from roost._common.tokens import read_token, write_token
 from roost.actor import this_host
 from roost.actor._workers import Host
-from roost.job._hosts import HostsJob, JobError, Roll
-from roost.job._trait import JobState, JobTrait
+from roost.job._allocation import Allocation, Listing, only_instance
+from roost.job._base import JobState, JobTrait
+from roost.job._errors import JobError, polling
+from roost.job._hosts import HostsJob
 
 _END_SECONDS = 40
 
 
 class LocalJob(JobTrait):
-    """Each name stands for `this_host()`."""
+    """A job on this machine, in which each mesh is `this_host()`.
+
+    Args:
+        hosts: the names of the meshes.
+    """
 
     def __init__(self, hosts: Sequence[str] = ("hosts",)) -> None:
         if isinstance(hosts, str):
@@ -36,7 +41,8 @@ class LocalJob(JobTrait):
         self._names = tuple(hosts)
 
     def can_run(self, spec: JobTrait) -> bool:
-        return False  # Its hosts end with the program.
+        """Returns False, since these hosts end with their program."""
+        return False
 
     def _create(self, client_script: str | None) -> None:
         if client_script is not None:
@@ -60,20 +66,17 @@ class LocalJob(JobTrait):
 class _Worker:
     pid: int
     birth: str | None
-    """Tells it from a later process with its pid, also on another machine."""
+    """Distinguishes it from a later process with its pid, also on another machine."""
     address: str
 
-    def lives(self) -> bool:
+    def is_running(self) -> bool:
         return self.birth is not None and _birth_of(self.pid) == self.birth
 
     def end(self) -> None:
         with contextlib.suppress(ProcessLookupError, ChildProcessError):
-            if self.lives():
+            if self.is_running():
                 os.kill(self.pid, signal.SIGINT)
-            deadline = time.monotonic() + _END_SECONDS
-            while self.lives() and time.monotonic() < deadline:
-                time.sleep(0.005)
-            if self.lives():
+            if all(self.is_running() for _ in polling(_END_SECONDS, longest_pause=0.005)):
                 os.kill(self.pid, signal.SIGKILL)
             if _birth_of(self.pid, even_if_ended=True) == self.birth:
                 os.waitpid(self.pid, os.WNOHANG)
@@ -86,7 +89,12 @@ def _birth_of(pid: int, even_if_ended: bool = False) -> str | None:
 
 
 class ProcessJob(HostsJob):
-    """Workers on this machine, which behave like those of a cluster and outlive the program."""
+    """`roost host` processes on this machine, which behave like a cluster and outlive the program.
+
+    Args:
+        meshes: the number of hosts for each name. By default there is one, named `hosts`.
+        env: further environment variables for the hosts.
+    """
 
     _poll_seconds = 0.05
 
@@ -95,71 +103,78 @@ class ProcessJob(HostsJob):
     ) -> None:
         super().__init__({"hosts": 1} if meshes is None else meshes, start_timeout=120)
         self._env = dict(env or {})
-        self._folder = Path(tempfile.gettempdir(), "roost-JOB")
-        self._workers: list[_Worker] = []
 
     def describe(self) -> str:
-        return "\n".join(shlex.join(self._command(n, "ipc://@NAME")) for n in range(self._size))
+        """Returns the command of each host."""
+        folder = Path(tempfile.gettempdir(), "roost-JOB")
+        commands = (self._command(folder, slot, "ipc://@NAME") for slot in range(self._size))
+        return "\n".join(map(shlex.join, commands))
 
     def _spec(self) -> Hashable:
         return tuple(sorted(self._env.items()))
 
-    def _command(self, slot: int, address: str) -> list[str]:
+    def _command(self, folder: Path, slot: int, address: str) -> list[str]:
         return self._host_command(
             sys.executable,
             *("--bind", address),
-            *("--token-file", str(self._folder / "token")),
-            *("--address-file", str(self._folder / f"{slot}.address")),
+            *("--token-file", str(folder / "token")),
+            *("--address-file", str(folder / f"{slot}.address")),
         )
 
     def _create(self, client_script: str | None) -> None:
-        if client_script is not None:
-            raise RuntimeError("a ProcessJob has no batch mode")
-        self._folder = Path(tempfile.mkdtemp(prefix="roost-job-"))
-        self._workers = []
+        self._allocation = processes = _Processes(hosts_end_alone=self._terms.once)
         try:
-            write_token(self._folder / "token")
+            write_token(processes.folder / "token")
             for slot in range(self._size):
-                self._workers.append(self._start(slot))
+                address = f"ipc://@roost-{_core.random_id():016x}"
+                processes.add(self._command(processes.folder, slot, address), self._env, address)
         except BaseException:
-            self._kill()
+            processes.release()
             raise
 
-    def _start(self, slot: int) -> _Worker:
-        address = f"ipc://@roost-{_core.random_id():016x}"
-        (self._folder / f"{slot}.address").unlink(missing_ok=True)
-        with (self._folder / f"{slot}.log").open("ab") as log, warnings.catch_warnings():
+
+class _Processes(Allocation):
+    def __init__(self, hosts_end_alone: bool) -> None:
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp(prefix="roost-job-"))
+        self._hosts_end_alone = hosts_end_alone
+        self._workers: list[_Worker] = []
+
+    def add(self, command: list[str], env: Mapping[str, str], address: str) -> None:
+        path = self.folder / f"{len(self._workers)}.log"
+        with path.open("ab") as log, warnings.catch_warnings():
             warnings.simplefilter("ignore", ResourceWarning)  # It is meant to go on running.
             pid = subprocess.Popen(
-                self._command(slot, address),
-                env={**os.environ, **self._env},
+                command,
+                env={**os.environ, **env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             ).pid
-        return _Worker(pid, _birth_of(pid), address)
+        self._workers.append(_Worker(pid, _birth_of(pid), address))
 
-    def _token(self) -> bytes:
-        return read_token(self._folder / "token")
+    def token(self) -> bytes:
+        return read_token(self.folder / "token")
 
-    def _roll(self) -> Roll:
-        hosts: list[Host | None] = []
+    def list_hosts(self) -> Listing:
+        slots = []
         for slot, worker in enumerate(self._workers):
-            is_up = (self._folder / f"{slot}.address").exists()
-            if not worker.lives() and not (is_up and self._terms.once):
-                raise JobError(f"worker {slot} has ended. {self._last_words(slot)}".strip())
-            hosts.append(Host(worker.address, str(slot)) if is_up and worker.lives() else None)
-        if not any(worker.lives() for worker in self._workers):
+            was_up, is_running = (self.folder / f"{slot}.address").exists(), worker.is_running()
+            if not is_running and not (was_up and self._hosts_end_alone):
+                raise JobError(f"worker {slot} has ended. {self._log_tail(slot)}".strip())
+            host = Host(worker.address, str(slot)) if was_up and is_running else None
+            slots.append(only_instance(slot, host))
+        if not any(worker.is_running() for worker in self._workers):
             raise JobError("its workers have ended")
-        return Roll(hosts)
+        return Listing(slots)
 
-    def _last_words(self, slot: int) -> str:
-        with contextlib.suppress(OSError):
-            return (self._folder / f"{slot}.log").read_text(errors="replace")[-2000:]
-        return ""
-
-    def _kill(self) -> None:
+    def release(self) -> None:
         for worker in self._workers:
             worker.end()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _log_tail(self, slot: int) -> str:
+        with contextlib.suppress(OSError):
+            return (self.folder / f"{slot}.log").read_text(errors="replace")[-2000:]
+        return ""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from roost.job._hosts import Busy, JobError
+from roost.job._errors import JobError, SchedulerBusy, import_optional
 
 Object = dict[str, Any]
 
@@ -18,14 +19,8 @@ REQUEST_SECONDS = 20
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
-def from_extra(module: str) -> Any:
-    """The official client, or a package that it brings along."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise JobError(
-            f"Kubernetes jobs need the official client: pip install 'kubernetes>=30' ({error})"
-        ) from None
+def official_client() -> Any:
+    return import_optional("kubernetes", "'kubernetes>=30'")
 
 
 class Refusal(JobError):
@@ -41,8 +36,17 @@ class Refusal(JobError):
         return Refusal, (self.status, self._message)
 
 
+@contextlib.contextmanager
+def ignoring_absence() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        if refusal.status != 404:
+            raise
+
+
 def failure(status: int, body: str | bytes | None) -> Exception:
-    """What to raise for an answer that is no success."""
+    """Returns what to raise for an answer that is no success."""
     text = body.decode(errors="replace") if isinstance(body, bytes) else body or ""
     try:
         answer = json.loads(text)
@@ -51,13 +55,13 @@ def failure(status: int, body: str | bytes | None) -> Exception:
         message, reason = f"status {status} {text[:500]}".strip(), None
     # Two requests that count against one quota can conflict.
     if status in (408, 429) or status >= 500 or reason == "Conflict":
-        return Busy(f"the Kubernetes API server failed: {message}")
+        return SchedulerBusy(f"the Kubernetes API server failed: {message}")
     return Refusal(status, message)
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a job's objects are. Once settled, a change of the current context does not move it."""
+    """Where a job's objects are. `Api` fills it in, so that a change of context moves no job."""
 
     namespace: str | None
     kubeconfig: str | None
@@ -66,7 +70,7 @@ class Place:
 
 class Api:
     def __init__(self, place: Place) -> None:
-        self._kubernetes = from_extra("kubernetes")
+        self._kubernetes = official_client()
         self.configuration = self._kubernetes.client.Configuration()
         self.configuration.retries = False
         files = place.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
@@ -102,9 +106,16 @@ class Api:
         return f"{self.configuration.host.rstrip('/')}/{group}/namespaces/{path}?{urlencode(query)}"
 
     def credentials(self) -> dict[str, str]:
-        """As headers. Asking for them each time lets the client renew those that expire."""
+        """Returns headers. Asking for them each time lets the client renew those that expire."""
         settings = self.configuration.auth_settings().values()
         return {each["key"]: each["value"] for each in settings if each["value"]}
+
+    @property
+    def proxy(self) -> str | None:
+        """The URL of the proxy through which the official client reaches the server."""
+        settings, requests = self.configuration, import_optional("requests", "requests")
+        is_direct = requests.utils.should_bypass_proxies(settings.host, settings.no_proxy or "")
+        return None if is_direct else settings.proxy or None
 
     def get(self, kind: str, name: str) -> Object:
         return self._request("GET", self.url(kind, name))
@@ -127,16 +138,13 @@ class Api:
                 raise
             return found[0]
 
-    def amend(self, kind: str, name: str, **metadata: object) -> None:
+    def patch(self, kind: str, name: str, **metadata: object) -> None:
         self._request("PATCH", self.url(kind, name), {"metadata": metadata})
 
     def delete(self, kind: str, *name: str, **query: object) -> None:
-        """One object, or all that the query selects. They need not exist."""
-        try:
+        """Deletes one object, or all that the query selects. They need not exist."""
+        with ignoring_absence():
             self._request("DELETE", self.url(kind, *name, propagationPolicy="Background", **query))
-        except Refusal as refusal:
-            if refusal.status != 404:
-                raise
 
     def _request(self, method: str, url: str, body: Object | None = None) -> Object:
         # The client's typed calls would drop fields that are newer than it, and are slow.
@@ -149,10 +157,10 @@ class Api:
             status, data = response.status, response.data or response.read()
         except self._kubernetes.client.ApiException as error:
             status, data = error.status, error.body or error.reason
-        except (from_extra("urllib3").exceptions.HTTPError, OSError) as error:
+        except (import_optional("urllib3", "urllib3").exceptions.HTTPError, OSError) as error:
             status, data = 0, str(error)
         if not status:
-            kind = Busy if self._has_answered else ConnectionError
+            kind = SchedulerBusy if self._has_answered else ConnectionError
             raise kind(f"cannot reach Kubernetes at {self.configuration.host}: {data}")
         self._has_answered = True
         if not 200 <= status < 300:

@@ -1,4 +1,4 @@
-"""Asks SkyPilot, in a process of its own.
+"""Calls SkyPilot's SDK, which runs in a process of its own.
 
 Its SDK takes seconds to import, waits without a bound, and wants other versions of some packages
 than transformers does. This way it can be killed, and installed apart from Roost.
@@ -20,17 +20,17 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from roost.job._hosts import JobError
+from roost.job._errors import JobError
 
 HOW_TO_INSTALL = "pip install 'skypilot>=0.14', or put the `sky` of another environment on the PATH"
 
-_BRIDGE = Path(__file__).with_name("_skypilot_bridge.py")
+_SCRIPT = Path(__file__).with_name("_sdk_process.py")
 _ANSWER_SECONDS = 180
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def sky_python() -> str:
-    """That of the `sky` which the user's shell would run, so that both talk to one server."""
+    """Returns the Python of the `sky` on the PATH, so that both talk to one server."""
     if (command := shutil.which("sky")) is not None:
         beside = Path(command).resolve().with_name("python")
         if beside.exists():
@@ -40,19 +40,19 @@ def sky_python() -> str:
     return sys.executable
 
 
-def plain(text: str) -> str:
+def without_colours(text: str) -> str:
     return _COLOURS.sub("", text).strip()
 
 
-class _Bridge:
+class _SdkProcess:
     def __init__(self) -> None:
         python = sky_python()
-        self._chatter = tempfile.TemporaryFile()  # noqa: SIM115
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [python, str(_BRIDGE)],
+            [python, str(_SCRIPT)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._chatter,
+            stderr=self._stderr,
             cwd="/",
             start_new_session=True,
         )
@@ -67,45 +67,45 @@ class _Bridge:
         if not select.select([answers], [], [], seconds)[0]:
             raise ConnectionError(f"SkyPilot has not answered for {seconds:g} s")
         if not (line := answers.readline()):
-            self._chatter.seek(0)
-            last_words = plain(self._chatter.read()[-1000:].decode(errors="replace"))
-            raise JobError(f"SkyPilot cannot be run; {HOW_TO_INSTALL}. {last_words}".strip())
+            self._stderr.seek(0)
+            tail = without_colours(self._stderr.read()[-1000:].decode(errors="replace"))
+            raise JobError(f"SkyPilot cannot be run; {HOW_TO_INSTALL}. {tail}".strip())
         return dict(json.loads(line))
 
     def close(self) -> None:
         self.process.kill()
         self.process.communicate()
-        self._chatter.close()
+        self._stderr.close()
 
 
 _lock = threading.Lock()
-_bridge: _Bridge | None = None
+_sdk: _SdkProcess | None = None
 
 
-def ask(method: str, *arguments: object, seconds: float = _ANSWER_SECONDS) -> Any:
-    """Calls a method of the bridge's `Clusters`.
+def call_sdk(method: str, *arguments: object, seconds: float = _ANSWER_SECONDS) -> Any:
+    """Calls a method of `Clusters` in the SDK's process.
 
     Raises JobError with SkyPilot's own words, or ConnectionError if asking again may help.
     """
-    global _bridge
+    global _sdk
     with _lock:
-        if _bridge is not None and _bridge.process.poll() is not None:
-            hang_up()
-        _bridge = _bridge or _Bridge()
+        if _sdk is not None and _sdk.process.poll() is not None:
+            stop_sdk()
+        _sdk = _sdk or _SdkProcess()
         try:
-            answer = _bridge.call([method, *arguments], seconds)
+            answer = _sdk.call([method, *arguments], seconds)
         except BaseException:
-            hang_up()  # Or the next call would get this one's answer.
+            stop_sdk()  # Or the next call would get this one's answer.
             raise
     if "error" in answer:
-        kind = ConnectionError if answer["may_pass"] else JobError
-        raise kind(f"SkyPilot: {plain(answer['error'])}")
+        kind = ConnectionError if answer["is_transient"] else JobError
+        raise kind(f"SkyPilot: {without_colours(answer['error'])}")
     return answer["value"]
 
 
 @atexit.register
-def hang_up() -> None:
-    global _bridge
-    bridge, _bridge = _bridge, None
-    if bridge is not None:
-        bridge.close()
+def stop_sdk() -> None:
+    global _sdk
+    sdk, _sdk = _sdk, None
+    if sdk is not None:
+        sdk.close()

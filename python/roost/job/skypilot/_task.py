@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import os
 import shlex
@@ -12,21 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from roost._common.options import InputError
-from roost._common.text_files import read_blocks
-from roost.job._hosts import JobError
-from roost.job._skypilot_wheel import training_requirements, wheel_name
+from roost.job._yaml import read_yaml
+from roost.job.skypilot._wheel import training_requirements, wheel_name
 
 Task = dict[str, Any]
 
-REPORT_MARK = "roost-host-at:"
+ADDRESS_PREFIX = "roost-host-at:"
 
-_MAX_CHARACTERS = 1 << 18
 _HOST_STARTS = 5
 _FIELD_TYPES = {"resources": dict, "setup": str, "envs": dict, "file_mounts": dict}
 
 
 def node_folder(cluster: str) -> str:
-    """For scripts and mounts alike. A cluster's name has nothing that a shell would read."""
+    """Serves scripts and mounts alike, since a cluster's name has nothing that a shell reads."""
     return f"~/.roost/{cluster}"
 
 
@@ -116,11 +113,11 @@ rm -f "$here.address"
 
 
 def report_script(cluster: str) -> str:
-    """Says each second where the node's host listens, if it does, until its input ends."""
+    """Prints each second where the node's host listens, if it does, until its input ends."""
     return (
         f"here={node_folder(cluster)}/$(uname -n); "
         'while touch -c "$here.seen"; '
-        f'echo "{REPORT_MARK}$(cat "$here.address" 2>/dev/null)"; '
+        f'echo "{ADDRESS_PREFIX}$(cat "$here.address" 2>/dev/null)"; '
         "read -t 1; [ $? -gt 128 ]; do :; done"
     )
 
@@ -130,16 +127,8 @@ def _program(path: str) -> str:
 
 
 def read_task(path: Path) -> Task:
-    """SkyPilot checks the rest, at the launch."""
-    yaml, text = _yaml(), ""
-    for block in read_blocks(path):
-        if len(text := text + block) > _MAX_CHARACTERS:
-            raise InputError(f"{path} is too large for a SkyPilot task")
-    try:
-        _check_nodes(yaml.compose(text, yaml.SafeLoader))
-        task = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a task in YAML: {' '.join(str(error).split())}") from None
+    """Checks the fields that Roost adds to. SkyPilot checks the rest, at the launch."""
+    task = read_yaml(path, "SkyPilot task")
     if not isinstance(task, dict):
         raise InputError(f"{path} must hold a SkyPilot task, with fields like `resources:`")
     task = {name: value for name, value in task.items() if value is not None}
@@ -152,23 +141,8 @@ def read_task(path: Path) -> Task:
     return {name: value for name, value in task.items() if name not in ("run", "num_nodes")}
 
 
-def _check_nodes(root: Any) -> None:
-    """Loading would drop one of two equal keys, and aliases can stand for more than fits."""
-    waiting = [] if root is None else [root]
-    for node in waiting:
-        if len(waiting) > _MAX_CHARACTERS:
-            raise ValueError("its aliases stand for too much")
-        if node.id == "sequence":
-            waiting += node.value
-        elif node.id == "mapping":
-            keys = collections.Counter(key.value for key, _ in node.value if key.id == "scalar")
-            if twice := [key for key, count in keys.items() if count > 1]:
-                raise ValueError(f"it gives {twice[0]!r} twice")
-            waiting += [part for pair in node.value for part in pair]
-
-
 def with_values_from_environment(task: Task) -> Task:
-    """For variables that the task names without a value, as `sky launch --env NAME` does."""
+    """Fills in variables that the task names without a value, as `sky launch --env NAME` does."""
     task = copy.deepcopy(task)
     for field in ("envs", "secrets"):
         if isinstance(variables := task.get(field), dict):
@@ -185,23 +159,3 @@ def without_secrets(task: Task) -> Task:
         task["envs"]["SKYPILOT_DOCKER_PASSWORD"] = None
     task.get("resources", {}).pop("_docker_login_config", None)
     return task
-
-
-def as_yaml(task: Task) -> str:
-    yaml = _yaml()
-
-    def represent_text(dumper: Any, text: str) -> Any:
-        style = "|" if "\n" in text else None
-        return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-    dumper = type("Dumper", (yaml.SafeDumper,), {})
-    dumper.add_representer(str, represent_text)  # type: ignore[attr-defined]
-    return str(yaml.dump(task, Dumper=dumper, sort_keys=False, width=1 << 20))
-
-
-def _yaml() -> Any:
-    try:
-        import yaml
-    except ImportError:
-        raise JobError("PyYAML is missing; pip install pyyaml") from None
-    return yaml

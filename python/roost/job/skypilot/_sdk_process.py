@@ -1,4 +1,4 @@
-"""Calls SkyPilot's SDK for `_skypilot_client`: one line of JSON in, one out.
+"""Calls SkyPilot's SDK for `_client.py`. Each call and each answer is one line of JSON.
 
 It runs as a script in SkyPilot's own Python, which need not have Roost.
 """
@@ -17,7 +17,7 @@ from typing import Any
 _LOG_LINES = 30
 _UNFINISHED = ("PENDING", "WAITING", "RUNNING")
 # By name, as they come from several libraries.
-_PASSING_ERRORS = {
+_TRANSIENT_ERRORS = {
     "ApiServerAuthenticationError",
     "ApiServerConnectionError",
     "CloudUserIdentityError",
@@ -35,7 +35,7 @@ class Clusters:
         self._sky: Any = importlib.import_module("sky")
 
     def identify(self, name: str) -> str | None:
-        """What tells the cluster from a later one of its name. None if there is none."""
+        """Returns what distinguishes the cluster from a later one of its name, if it exists."""
         records = self._sky.get(self._sky.status([name], all_users=True))
         return str(records[0]["cluster_hash"]) if records else None
 
@@ -48,7 +48,7 @@ class Clusters:
             os.chdir("/")
 
     def submitted_job(self, name: str, request: str) -> int | None:
-        """None while the launch is under way. Raises its error if it has failed."""
+        """Returns None while the launch is under way. Raises its error if it has failed."""
         self.identify(name)  # Starts a local server that has gone, which `api_status` does not.
         statuses = [found.status for found in self._sky.api_status([request])]
         if any(status in _UNFINISHED for status in statuses):
@@ -98,8 +98,6 @@ def main() -> None:
     calls, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    # The modules beside this one would hide packages that SkyPilot needs, such as kubernetes.
-    sys.path[:] = [entry for entry in sys.path if entry != str(Path(__file__).resolve().parent)]
     clusters = Clusters()
     for line in calls:
         method, *arguments = json.loads(line)
@@ -107,7 +105,10 @@ def main() -> None:
             answer = {"value": getattr(clusters, method)(*arguments)}
         except Exception as error:
             kinds = {kind.__name__ for kind in type(error).__mro__}
-            answer = {"error": str(error) or repr(error), "may_pass": bool(kinds & _PASSING_ERRORS)}
+            answer = {
+                "error": str(error) or repr(error),
+                "is_transient": bool(kinds & _TRANSIENT_ERRORS),
+            }
         print(json.dumps(answer), file=answers, flush=True)
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from roost.actor._workers import GRACE_SECONDS
-from roost.job._kubernetes_api import Object
+from roost.job.kubernetes._api import Object
 
 JOB_LABEL, MESH_LABEL = "roost/job", "roost/mesh"
-# Only a stand-in has these: a Job of one pod, which takes over a rank from the mesh's own Job.
+# Only a replacement has these: a Job of one pod, which takes over a rank from the mesh's own Job.
 RANK_LABEL, GENERATION_LABEL = "roost/rank", "roost/generation"
 
 RETRIES = 10  # Of each rank, by Kubernetes alone.
@@ -89,15 +89,18 @@ def job_manifest(
     }
 
 
-def make_stand_in(manifest: Object, rank: int, generation: int, avoided: Collection[str]) -> None:
-    """Changes the manifest of a mesh's Job. Its template is fixed, and an index runs only once."""
+def replacement_manifest(
+    job: Object, rank: int, generation: int, avoided: Collection[str]
+) -> Object:
+    """Makes a Job of one pod from the manifest of a mesh's Job."""
+    manifest = copy.deepcopy(job)
     manifest["metadata"]["name"] += f"-{rank}-{generation}"
     manifest["spec"].update(completions=1, parallelism=1)
     template = manifest["spec"]["template"]
     for metadata in (manifest["metadata"], template["metadata"]):
         metadata["labels"].update({RANK_LABEL: str(rank), GENERATION_LABEL: str(generation)})
     if not avoided or "nodeName" in template["spec"]:
-        return
+        return manifest
     affinity = template["spec"].setdefault("affinity", {}).setdefault("nodeAffinity", {})
     required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
     for alternative in required.setdefault("nodeSelectorTerms", [{}]):
@@ -105,6 +108,7 @@ def make_stand_in(manifest: Object, rank: int, generation: int, avoided: Collect
             {"key": "metadata.name", "operator": "NotIn", "values": [node]}
             for node in sorted(avoided)
         )
+    return manifest
 
 
 def _make_host(spec: Object, pods: OwnPods, host_command: Callable[..., list[str]]) -> None:

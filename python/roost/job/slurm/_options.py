@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
-_LETTERS = {
+_SHORT_NAMES = {
     "-a": "--array",
     "-b": "--begin",
     "-d": "--dependency",
@@ -21,19 +20,19 @@ _LETTERS = {
     "-w": "--nodelist",
     "-x": "--exclude",
 }
-_UNFIT = {
+_REFUSED = {
     "--array": "makes several jobs",
     "--wait": "blocks until the job has ended",
     "--wrap": "replaces the script that starts the hosts",
 }
-_RIVALS = {
+_CONFLICTS = {
     "--exclusive": ("--oversubscribe",),
     "--ntasks-per-node": ("--ntasks", "--ntasks-per-gpu"),
     "--cpus-per-task": ("--cpus-per-gpu",),
     "--mem": ("--mem-per-cpu", "--mem-per-gpu"),
 }
-# They give the size and place of the first job, or say when it may start.
-_FIRST_JOB_ONLY = (
+# They give the size and place of the main job, or say when it may start.
+_MAIN_JOB_ONLY = (
     *("--nodes", "--ntasks", "--nodelist", "--nodefile", "--exclude", "--gpus", "--clusters"),
     *("--begin", "--dependency", "--hold"),
 )
@@ -49,7 +48,7 @@ class SbatchOptions:
             raise ValueError("an option for sbatch has a NUL character")
         if self.words and not self.words[0].startswith("-"):
             raise ValueError(f"{self.words[0]!r} is not an option for sbatch, like --time=4:00:00")
-        for name, problem in _UNFIT.items():
+        for name, problem in _REFUSED.items():
             if self.value(name) is not None:
                 raise ValueError(f"sbatch's {name} {problem}; leave it out")
         self.margin_seconds = _margin(self.value("--signal"))
@@ -58,16 +57,16 @@ class SbatchOptions:
         """The last one counts, as for sbatch."""
         return {key: value for key, value, _ in self._parsed()}.get(name)
 
-    def rules_out(self, name: str) -> bool:
+    def conflicts_with(self, name: str) -> bool:
         """Whether sbatch would refuse that option beside these."""
-        return any(self.value(rival) is not None for rival in _RIVALS.get(name, ()))
+        return any(self.value(other) is not None for other in _CONFLICTS.get(name, ()))
 
     def for_one_of(self, nodes: int, excluded: Iterable[str]) -> list[str]:
-        """The same request for a single node, with `excluded` in place of its own --exclude."""
+        """Returns the same request for one node, with `excluded` in place of its --exclude."""
         words = [
             word
             for key, _, given in self._parsed()
-            if not any(name.startswith(key) for name in _FIRST_JOB_ONLY)  # Names may be cut short.
+            if not any(name.startswith(key) for name in _MAIN_JOB_ONLY)  # Names may be cut short.
             for word in given
         ]
         if gpus := re.fullmatch(r"(.*:)?(\d+)", self.value("--gpus") or ""):
@@ -76,7 +75,7 @@ class SbatchOptions:
         return [*words, "--nodes=1", *([f"--exclude={names}"] if names else [])]
 
     def _parsed(self) -> list[tuple[str, str, list[str]]]:
-        """The name, the value and the words of each option."""
+        """Returns the name, the value and the words of each option."""
         groups: list[list[str]] = []
         for word in self.words:
             if word.startswith("-"):
@@ -86,20 +85,9 @@ class SbatchOptions:
         for first, *rest in groups:
             name, _, value = first.partition("=")
             if not first.startswith("--"):
-                name, value = _LETTERS.get(first[:2], first[:2]), first[2:]
+                name, value = _SHORT_NAMES.get(first[:2], first[:2]), first[2:]
             parsed.append((name, value or "".join(rest), [first, *rest]))
         return parsed
-
-
-def log_file(folder: Path, job: int | str) -> Path:
-    # A backslash anywhere in --output turns off its patterns, also the one for the job's number.
-    return folder / ("slurm.out" if "\\" in str(folder) else f"slurm-{job}.out")
-
-
-def output_pattern(folder: Path) -> str:
-    """The value of --output that leads to `log_file`."""
-    special = "\\" if "\\" in str(folder) else "%"
-    return str(log_file(Path(str(folder).replace(special, 2 * special)), "%j"))
 
 
 def _as_argument(word: str) -> str:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from roost._common.options import InputError, user_path
-from roost._common.text_files import read_blocks
-from roost.job._kubernetes_api import Object, from_extra
+from roost.job._yaml import read_yaml
+from roost.job.kubernetes._api import Object, official_client
 
-_MAX_CHARACTERS = 1 << 20  # Kubernetes stores no object that is much larger.
 _MAX_VALUES = 100_000
 _QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?", re.ASCII)
 # What Roost adds to, and so must be able to read. Kubernetes checks the rest.
@@ -41,14 +39,19 @@ _SHAPE = {
 
 @dataclass(frozen=True)
 class ImageSpec:
-    """An image whose `python3` has Roost, and what each pod gets, like {"nvidia.com/gpu": 8}."""
+    """The image of a mesh's pods, and the resources of each.
+
+    Args:
+        image: the name of an image whose `python3` has Roost.
+        resources: each pod's requests, which are also its limits, like `{"nvidia.com/gpu": 8}`.
+    """
 
     image: str
     resources: Mapping[str, str | int | float] | None = None
 
 
 def template_of(given: object, image: ImageSpec | None = None) -> Object:
-    """A checked copy of a pod, a pod template or a pod's spec. Its first container is the host."""
+    """Checks and copies a pod, a pod template or a pod's spec. The first container is the host."""
     if given is None:
         given = {"containers": [{"name": "host"}]}
     template = _plain(given, iter(range(_MAX_VALUES)))
@@ -86,7 +89,7 @@ def template_from_flags(file: str | None, image: str | None, resources: Sequence
         if not name or not amount:
             raise InputError(f"--resource takes NAME=AMOUNT, like cpu=8, not {resource!r}")
         amounts[name] = amount
-    given = None if file is None else _read(user_path(file))
+    given = None if file is None else read_yaml(user_path(file), "pod template")
     try:
         return template_of(given, ImageSpec(image or "", amounts))
     except ValueError as error:
@@ -104,29 +107,8 @@ def _apply(image: ImageSpec, container: Object) -> None:
             container.setdefault("resources", {}).setdefault(bound, {})[name] = str(amount)
 
 
-def _read(path: Path) -> object:
-    yaml, text = from_extra("yaml"), ""
-    for block in read_blocks(path):
-        text += block
-        if len(text) > _MAX_CHARACTERS:
-            raise InputError(f"{path} is too large for a pod template")
-    try:
-        try:
-            documents = [json.loads(text)]  # YAML forbids the tabs that JSON may have.
-        except ValueError:
-            documents = [each for each in yaml.safe_load_all(text) if each is not None]
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f", line {mark.line + 1}," if mark else ""
-        problem = getattr(error, "problem", None) or " ".join(str(error).split())
-        raise InputError(f"{path}{where} is not YAML: {problem}") from None
-    if len(documents) != 1 or documents[0] is None:
-        raise InputError(f"{path} must hold one pod or pod template, not {len(documents)}")
-    return documents[0]
-
-
 def _plain(value: object, budget: Iterator[int], depth: int = 0) -> object:
-    """As JSON would hold it, less the nulls. YAML's aliases can make a small file endless."""
+    """Copies a value as JSON would hold it, without the nulls."""
     if depth > 50 or next(budget, None) is None:
         raise ValueError("the template is too large, or contains itself")
     if isinstance(value, Mapping):
@@ -137,7 +119,7 @@ def _plain(value: object, budget: Iterator[int], depth: int = 0) -> object:
     if isinstance(value, str | int | float):
         return value
     if hasattr(value, "to_dict"):
-        serialized = from_extra("kubernetes.client").ApiClient().sanitize_for_serialization(value)
+        serialized = official_client().client.ApiClient().sanitize_for_serialization(value)
         return _plain(serialized, budget, depth + 1)
     raise ValueError(f"the template cannot hold {value!r}; put it in quotes if it is text")
 

@@ -15,7 +15,8 @@ from pathlib import Path
 from roost._common.addresses import HOST_PORT, join_address, split_address
 from roost.actor._shutdown import shut_down
 from roost.actor._workers import Host
-from roost.job._skypilot_task import REPORT_MARK, report_script
+from roost.job._errors import polling
+from roost.job.skypilot._task import ADDRESS_PREFIX, report_script
 
 _CONNECT_SECONDS = 30
 _SSH_OPTIONS = (
@@ -40,9 +41,9 @@ class Tunnel:
     def __init__(self, cluster: str, node: str, socket: Path) -> None:
         self.node = node
         self.host: Host | None = None
-        """Stays while ssh is down: a break in it is no news of the host."""
+        """It stays while ssh is down, since that says nothing about the host."""
         self.is_open = False
-        self.complaint = ""
+        self.error = ""
         self.tried = threading.Event()
         self._cluster, self._socket = cluster, socket
         self._target: tuple[str, int] | None = None
@@ -50,7 +51,7 @@ class Tunnel:
         self._ssh: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        threading.Thread(target=self._keep, name=f"ssh {node}", daemon=True).start()
+        threading.Thread(target=self._stay_connected, name=f"ssh {node}", daemon=True).start()
 
     def close(self) -> None:
         with self._lock:
@@ -58,13 +59,13 @@ class Tunnel:
             if self._ssh is not None:
                 self._ssh.kill()
 
-    def _keep(self) -> None:
+    def _stay_connected(self) -> None:
         while not self._closed.wait(self._pause):
             self._pause = min(2 * self._pause + 0.25, _LONGEST_PAUSE_SECONDS)
             try:
                 self._connect()
             except OSError as error:
-                self.complaint = str(error)
+                self.error = str(error)
             self.is_open = False
             if self._pause:
                 self.tried.set()
@@ -84,16 +85,16 @@ class Tunnel:
         assert ssh.stdout is not None
         with ssh:
             for line in ssh.stdout:
-                other, is_report, address = line.decode(errors="replace").partition(REPORT_MARK)
+                other, is_report, address = line.decode(errors="replace").partition(ADDRESS_PREFIX)
                 if not is_report:
-                    self.complaint = other.strip() or self.complaint
-                elif not self._note(address.strip()):
+                    self.error = other.strip() or self.error
+                elif not self._on_address(address.strip()):
                     break
             ssh.kill()
 
-    def _note(self, address: str) -> bool:
+    def _on_address(self, address: str) -> bool:
         """Returns whether this ssh forwards to the right place."""
-        self._pause, self.complaint, target = 0, "", None
+        self._pause, self.error, target = 0, "", None
         with contextlib.suppress(ValueError):
             target = split_address(address, HOST_PORT)
         if target not in (None, self._target):
@@ -118,8 +119,8 @@ class Tunnels:
         names = [cluster, *(f"{cluster}-worker{n}" for n in range(1, nodes))]
         self._each = [Tunnel(cluster, name, self._folder / str(n)) for n, name in enumerate(names)]
 
-    def await_first_news(self) -> None:
-        """Or a process that takes over a running job would count its hosts as lost."""
+    def wait_until_tried(self) -> None:
+        """Without this, a process that takes over a running job would count its hosts as lost."""
         deadline = time.monotonic() + 2 * _CONNECT_SECONDS
         for tunnel in self._each:
             tunnel.tried.wait(max(0, deadline - time.monotonic()))
@@ -127,17 +128,12 @@ class Tunnels:
     def hosts(self) -> list[Host | None]:
         return [tunnel.host for tunnel in self._each]
 
-    def complaint(self) -> str:
-        stuck = (tunnel for tunnel in self._each if tunnel.complaint and not tunnel.is_open)
-        return next((f"`ssh {tunnel.node}` says: {tunnel.complaint}" for tunnel in stuck), "")
+    def error(self) -> str:
+        stuck = (tunnel for tunnel in self._each if tunnel.error and not tunnel.is_open)
+        return next((f"`ssh {tunnel.node}` says: {tunnel.error}" for tunnel in stuck), "")
 
-    def lead_to_a_host(self, within: float = 0) -> bool:
-        deadline = time.monotonic() + within
-        while not any(tunnel.is_open for tunnel in self._each):
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.02)
-        return True
+    def lead_to_a_host(self, within: float) -> bool:
+        return any(each.is_open for _ in polling(within, 0.02) for each in self._each)
 
     def close(self) -> None:
         for tunnel in self._each:
@@ -152,7 +148,7 @@ _by_launch: dict[str, Tunnels] = {}
 def tunnels_of(launch: str, cluster: str, nodes: int) -> Tunnels:
     if launch not in _by_launch:
         _by_launch[launch] = Tunnels(cluster, nodes)
-        _by_launch[launch].await_first_news()
+        _by_launch[launch].wait_until_tried()
     return _by_launch[launch]
 
 
