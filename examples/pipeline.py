@@ -17,11 +17,11 @@ class Producer(Actor):
     def produce(self, squarers: Squarer, limit: int) -> None:
         me = current_rank()
         partner = squarers.slice(**me)
-        for number in range(me.rank, limit, me.size("lane")):
+        for number in range(me.rank, limit, me.size("replica")):
             partner.square.broadcast(number)
 
 
-procs = this_host().spawn_procs({"gpus": 4}).split(gpus=("stage", "lane"), stage=2)
+procs = this_host().spawn_procs({"gpus": 4}).split(gpus=("stage", "replica"), stage=2)
 port, receiver = Channel[int].open()
 squarers = procs.slice(stage=1).spawn("squarers", Squarer, port)
 procs.slice(stage=0).spawn("producers", Producer).produce.broadcast(squarers, 10)

@@ -150,9 +150,9 @@ class ProcMesh : public detail::Mesh<ProcMesh> {
 
   // The same procs, with another policy for the actors that are spawned through the result.
   ProcMesh with_restart(std::optional<RestartPolicy> restart) const {
-    ProcMesh twin = *this;
-    twin.reference_.restart = restart;
-    return twin;
+    ProcMesh copy = *this;
+    copy.reference_.restart = restart;
+    return copy;
   }
 
   // Ends the procs once their actors are idle, and kills them after 10 s.

@@ -7,6 +7,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from roost._common import plugins
 from roost._core import GpuError, RoostError
 from roost._device import local_device
 
@@ -27,7 +28,11 @@ if TYPE_CHECKING:
 
 __all__ = ["GpuError", "RoostError", "local_device"]
 
-# Monarch has these at its top. They import torch.
+# Lower packages load these on first use; see roost/_common/plugins.py.
+plugins.declare("actor extension", "roost.tensor")
+plugins.declare("monarch", "roost._compat._stubs")
+
+# These come from `roost.tensor` on first use, since that imports torch.
 _OF_TENSORS = """
     RemoteException Stream Tensor fetch_shard get_active_mesh get_active_stream inspect no_mesh
     reduce reduce_ remote slice_mesh to_mesh

@@ -10,6 +10,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
+from roost._common import plugins
+
 __all__ = [
     "clear_runtime_config",
     "configure",
@@ -36,33 +38,8 @@ _DEFAULTS: Mapping[str, str | bool] = {
     "stop_actor_timeout": "10s",
 }
 
-# Monarch's other keys. They are kept, whatever their values, and have no effect.
-_WITHOUT_EFFECT = """
-    actor_queue_dispatch actor_spawn_max_idle channel_net_rx_buffer_full_check_interval
-    channel_reconnect_timeout channel_tcp_congestion channel_tcp_keepalive_idle
-    codec_max_frame_length default_encoding default_transport enable_dest_actor_reordering_buffer
-    enable_file_capture enable_otel_metrics enable_otel_tracing enable_recorder_tracing
-    enable_sqlite_tracing enable_unawaited_python_task_traceback file_log_level force_file_log
-    forwarder_flush_timeout get_actor_state_max_idle get_proc_state_max_idle
-    host_spawn_ready_timeout max_cast_dimension_size max_cast_fanout mesh_admin_addr
-    mesh_admin_config_dump_bridge_timeout mesh_admin_max_concurrent_resolves
-    mesh_admin_pyspy_bridge_timeout mesh_admin_pyspy_client_timeout
-    mesh_admin_pyspy_max_profile_duration mesh_admin_pyspy_timeout mesh_admin_query_child_timeout
-    mesh_admin_resolve_actor_timeout mesh_admin_single_host_timeout mesh_admin_tree_timeout
-    mesh_bootstrap_enable_pdeathsig mesh_orphan_timeout mesh_proc_spawn_max_idle
-    mesh_terminate_concurrency mesh_terminate_timeout message_ack_every_n_messages
-    message_ack_time_interval message_delivery_timeout message_latency_sampling_rate
-    message_ttl_default monarch_log_suffix otel_metric_export_interval
-    pending_actor_delivery_timeout prefix_with_rank proc_launcher_kind proc_stop_max_idle
-    process_memory_metric_interval pyspy_bin rdma_cq_poller_per_device
-    rdma_host_odp rdma_max_chunk_size_mb
-    rdma_max_nics_per_buffer rdma_min_stripe_size_kb rdma_peer_device_affinity rdma_qp_init_timeout
-    rdma_qps_per_cq rdma_qps_per_peer rdma_runtime_worker_threads rdma_tcp_fallback_parallelism
-    read_log_buffer scuba_log_enter_exit sequencer_max_locked_keys server_heartbeat_interval
-    small_write_threshold split_max_buffer_age split_max_buffer_size stop_grace_period
-    supervision_watchdog_timeout tail_log_lines terminated_snapshot_retention tokio_worker_threads
-    use_direct_spawn
-""".split()  # noqa: SIM905
+# `enable_transport` sets this, and it has no default.
+_TRANSPORT = "default_transport"
 
 _UNITS = {
     spelling: seconds
@@ -102,16 +79,17 @@ def configured(**settings: Any) -> Iterator[dict[str, Any]]:
 
 
 def get_global_config() -> dict[str, Any]:
-    """The defaults, and over them what was configured."""
+    """Gives all settings: the defaults, and over them what was configured."""
     return {**_DEFAULTS, **_overrides}
 
 
 def get_runtime_config() -> dict[str, Any]:
-    """Only what was configured."""
+    """Gives only the settings that were configured."""
     return dict(_overrides)
 
 
 def clear_runtime_config() -> None:
+    """Returns all settings to their defaults."""
     _overrides.clear()
 
 
@@ -159,11 +137,11 @@ def _under_each(keys: Sequence[str], rows: Sequence[Sequence[Any]]) -> Callable[
 
 def _check(key: str, value: Any) -> None:
     if key not in _DEFAULTS:
-        if key in _WITHOUT_EFFECT:
+        if key == _TRANSPORT or key in (ignored := plugins.load("monarch").IGNORED_SETTINGS):
             return
         import difflib  # Late, since every template would pay for it.
 
-        near = difflib.get_close_matches(key, [*_DEFAULTS, *_WITHOUT_EFFECT], 1)
+        near = difflib.get_close_matches(key, [*_DEFAULTS, _TRANSPORT, *ignored], 1)
         hint = f"; did you mean {near[0]}?" if near else ""
         raise ValueError(f"invalid configuration key: `{key}`{hint}")
     if isinstance(_DEFAULTS[key], bool):
@@ -184,6 +162,6 @@ def _parse_duration(text: str) -> float | None:
 
 
 def _seconds(key: str) -> float:
-    seconds = _parse_duration(get_global_config()[key])
+    seconds = _parse_duration(_overrides.get(key, _DEFAULTS[key]))
     assert seconds is not None
     return seconds

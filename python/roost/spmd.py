@@ -23,8 +23,11 @@ class AddrType(enum.Enum):
     """Asks for an IP address in place of a host's name."""
 
     Default = socket.AF_UNSPEC
+    """Whichever the resolver gives first."""
     IPv4 = socket.AF_INET
+    """An IPv4 address."""
     IPv6 = socket.AF_INET6
+    """An IPv6 address."""
 
 
 class SPMDActor(Actor):
@@ -32,7 +35,7 @@ class SPMDActor(Actor):
 
     @endpoint
     def get_host_port(self, use_ipaddr: AddrType | None = None) -> tuple[str, int]:
-        """This host as the others reach it, and a port that is free on it."""
+        """Gives this host's name as the others reach it, and a free port on it."""
         return _host_and_port(use_ipaddr)
 
     @endpoint
@@ -42,7 +45,7 @@ class SPMDActor(Actor):
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: Sequence[str]) -> bool:
-        """Sets them, and runs `["script.py", ...]` or `["-m", "module", ...]` as main."""
+        """Sets them too, and runs `["script.py", ...]` or `["-m", "module", ...]` as main."""
         if isinstance(script_args, str) or list(script_args) in ([], ["-m"]):
             raise ValueError(
                 "No script or module specified; give ['script.py', ...] or ['-m', ...]"
@@ -111,7 +114,14 @@ async def setup_torch_elastic_env_async(
     master_port: int | None = None,
     use_ipaddr: AddrType | None = None,
 ) -> None:
-    """Sets torchrun's variables in every proc. Without an address and port, rank 0 picks them."""
+    """Sets torchrun's variables in every proc. Without an address and port, rank 0 picks them.
+
+    Args:
+        proc_mesh: The procs. Their last dimension is the one within a host.
+        master_addr: The host of the rendezvous.
+        master_port: Its port.
+        use_ipaddr: Has rank 0 give an IP address of this kind in place of its host's name.
+    """
     if (master_addr is None) != (master_port is None):
         raise AssertionError("give both master_addr and master_port, or neither")
     if master_addr is None or master_port is None:
@@ -128,7 +138,7 @@ def setup_torch_elastic_env(
     master_port: int | None = None,
     use_ipaddr: AddrType | None = None,
 ) -> None:
-    """The same, blocking."""
+    """Like `setup_torch_elastic_env_async`, but blocks until the variables are set."""
     start = returns_future(setup_torch_elastic_env_async)
     done: Future[None] = start(proc_mesh, master_addr, master_port, use_ipaddr)
     done.get()

@@ -23,7 +23,7 @@ struct Target {
 };
 
 // One message for some ranks of a mesh. Each agent on the way splits it among the next hops. The
-// first message of a flow acquaints the two procs: each is told of the other's end.
+// first message of a flow makes the two procs watch each other: each is told of the other's end.
 struct Mail {
   struct Leg {
     net::Address host;
@@ -55,7 +55,7 @@ struct Replies {
   std::vector<Part> parts;
 };
 
-// It comes after all that the proc sent.
+// A proc has ended. This arrives after all that the proc sent.
 struct ProcDown {
   ProcId proc;
   std::string cause;
@@ -63,33 +63,33 @@ struct ProcDown {
   bool may_return = false;  // Mail from now on waits for a successor, or for another ProcDown.
 };
 
-// A letter that wanted no reply has found nobody to take it.
-struct Bounce {
+// A message that wanted no reply has found nobody to take it.
+struct Undeliverable {
   ActorId sender = 0;
   std::string name;
   std::string cause;
 };
 
 // For one proc, outside the order of its mail.
-struct Notice {
+struct Notification {
   ProcRef to;
-  std::variant<Replies, ProcDown, Bounce> news;
+  std::variant<Replies, ProcDown, Undeliverable> news;
 };
 
-// How to start the template that forks a proc. Procs with equal recipes share a template.
-struct Recipe {
+// How to start the template that forks a proc. Procs with equal specs share a template.
+struct TemplateSpec {
   std::vector<std::string> command;      // An empty first word stands for the host's own program.
   std::vector<std::string> environment;  // NAME=VALUE
   std::string directory;                 // Empty for the agent's.
   bool adds_to_host_environment = false;
-  bool operator==(const Recipe&) const = default;
+  bool operator==(const TemplateSpec&) const = default;
 };
 
 // The procs are leased to the sender: they are killed when it ends, unless they are detached.
 struct SpawnProcs {
   std::uint64_t mesh = 0;
   std::vector<std::uint32_t> ranks;
-  Recipe recipe;
+  TemplateSpec recipe;
   std::string name;
   bool restartable = false;
   std::optional<ProcRef> output;  // Who gets what they print. Otherwise they share the agent's.
@@ -103,10 +103,10 @@ struct StopProcs {
   std::uint32_t grace_ms = 0;
 };
 
-// Kills a restartable proc, or gives up its place. Only one that is recalled may return.
+// Kills a restartable proc, or gives up on it. Only one that is restarting may return.
 struct EndProc {
   ProcId proc;
-  Ending ending;
+  Exit ending;
 };
 
 // Asks for a direct link to another proc of the sender's host.
@@ -114,7 +114,7 @@ struct Connect {
   ProcId peer;
 };
 
-// The answer is the agent's edition.
+// The answer is the agent's version.
 struct Ping {
   std::uint64_t call = 0;
   std::uint32_t index = 0;
@@ -133,13 +133,13 @@ struct ShutDown {};
 
 using Request = std::variant<SpawnProcs, StopProcs, EndProc, Connect, Ping, Attach, ShutDown>;
 
-struct Order {
+struct AgentRequest {
   ProcRef from;
   net::Address host;
   Request request;
 };
 
-// From a proc: to its agent once it holds its beacon, and first on a direct link.
+// From a proc: to its agent once the agent can detect its death, and first on a direct link.
 struct Ready {};
 
 // From an agent to its procs. The frame's descriptor is the link.
@@ -174,14 +174,14 @@ struct Heartbeat {
 };
 
 // So that nobody waits for an agent that has ended to come back.
-struct Farewell {
+struct Goodbye {
   std::string cause;
 };
 
-using Packet = std::variant<Mail, Notice, Order, Ready, Connected, HostDown, Greeting, Rewind,
-                            Heartbeat, Farewell>;
+using Packet = std::variant<Mail, Notification, AgentRequest, Ready, Connected, HostDown, Greeting,
+                            Rewind, Heartbeat, Goodbye>;
 
-// The body of a letter to `output_mailbox`.
+// The body of a message to `output_mailbox`.
 struct Output {
   std::uint64_t mesh = 0;
   std::string mesh_name;
@@ -198,5 +198,15 @@ Output output_of(const Bytes& body);
 
 // The bodies of the parts. Throws if they do not fit.
 std::vector<Bytes> split_body(const Replies& replies, const Bytes& body);
+
+using Letter = Envelope;         // FORMER NAME
+using LetterKind = MessageKind;  // FORMER NAME
+using Ending = Exit;             // FORMER NAME
+using Fate = ExitKind;           // FORMER NAME
+using Recipe = TemplateSpec;     // FORMER NAME
+using Farewell = Goodbye;        // FORMER NAME
+using Order = AgentRequest;      // FORMER NAME
+using Bounce = Undeliverable;    // FORMER NAME
+using Notice = Notification;     // FORMER NAME
 
 }  // namespace roost::actor

@@ -16,7 +16,7 @@ constexpr MailboxId proc_mailbox = 0;
 // Where a controller gets what its procs print.
 constexpr MailboxId output_mailbox = 1;
 
-// One life of one actor. A restarted actor keeps its mailbox and gets a new id.
+// One incarnation of an actor. A restarted actor keeps its mailbox and gets a new id.
 using ActorId = std::uint64_t;
 
 // Stands for a proc's code outside any actor, and serves `proc_mailbox`.
@@ -35,7 +35,7 @@ constexpr std::uint64_t agent_mesh = 0;
 
 struct ProcRef {
   ProcId id;
-  net::Address host;  // The agent there has a link to the proc, and knows its fate.
+  net::Address host;  // The agent there has a link to the proc, and knows whether it lives.
   auto operator<=>(const ProcRef&) const = default;
 };
 

@@ -9,20 +9,17 @@
 #include <string>
 #include <vector>
 
-#include "actor/accounts.hpp"
-#include "actor/call.hpp"
 #include "actor/deadlocks.hpp"
-#include "actor/residents.hpp"
-#include "actor/router.hpp"
-#include "actor/supervision.hpp"
+#include "actor/supervisor.hpp"
 #include "net/pump.hpp"
 #include "net/shared_memory.hpp"
 
 namespace roost::actor {
 
-// One proc's part in a job: its mailboxes, its calls and the meshes that it owns. Message bodies
-// are opaque, and the actors' code runs elsewhere, on threads that take from the mailboxes. Every
-// function may be called from any thread, and only wait() and flush() block.
+// One proc's part in a job. It holds the parts, which have the state, behind one lock, and hands
+// each frame that arrives to the part that it is for. Message bodies are opaque, and each actor's
+// code runs elsewhere, on the thread of its driver. Any thread may call any function, and only
+// wait() and flush() block.
 class Runtime {
  public:
   struct Setup {
@@ -39,7 +36,7 @@ class Runtime {
   ~Runtime();
 
   const net::Token& token() const { return token_; }
-  const ProcRef& self() const { return self_; }
+  const ProcRef& self() const { return router_.self(); }
   // Turns true before any failure that follows from it is reported.
   bool orphaned() const { return orphaned_; }
 
@@ -49,7 +46,7 @@ class Runtime {
   }
   void add_waiters_elsewhere(int change) { pump_.add_followers(change); }
   void subscribe(MailboxId mailbox, const std::shared_ptr<Doorbell>& doorbell);
-  // See Deadlocks. Call it every second or so while an actor's letter is held up.
+  // See Deadlocks. Call it every second or so while an actor's message is held up.
   void note_wait(ActorId actor, const Destination& on, std::uint64_t call);
   // Returns once all that was sent has left this process, or at the timeout.
   void flush(Duration timeout);
@@ -58,80 +55,89 @@ class Runtime {
   // doorbell rings when there may be some.
   Bytes join(std::span<const std::string_view> pieces) { return segments_.join(pieces); }
   bool has_credit(const Destination& to, const std::shared_ptr<Doorbell>& doorbell);
-  CallPtr call(const Destination& to, Letter letter, const Bytes& body,
+  CallPtr call(const Destination& to, Envelope envelope, const Bytes& body,
                Gather gather = Gather::merged);
-  void cast(const Destination& to, Letter letter, const Bytes& body);
+  void cast(const Destination& to, Envelope envelope, const Bytes& body);
 
   // Ports.
   MailboxId open_port();
   void close_port(MailboxId port);
   std::optional<Delivery> take(MailboxId port);
 
-  // An actor's life; see Residents. To end, it calls stop_owned() and waits for that, runs its
-  // cleanup after begin_cleanup(), and calls end_actor().
-  std::optional<Delivery> take_letter(ActorId actor);
+  // Driving an actor; see Lifecycle. A driver begins in Phase::starting, and calls advance() after
+  // each phase until it is given Phase::ended. It passes an error if the actor's code raised one,
+  // and always if the constructor did not return.
+  NextPhase advance(ActorId actor, const std::optional<std::string>& error,
+                    const ExitTimeouts& timeouts);
+  // The actor is done with its last message, except for replies that it gives later. The result is
+  // null also while it has an alert.
+  std::optional<Delivery> take_message(ActorId actor);
   std::optional<Alert> take_alert(ActorId actor);
   bool has_alert(ActorId actor);
+  void finish_alert(ActorId actor, const Alert& alert, bool is_handled, const std::string& error);
+  bool must_exit(ActorId actor);
+  void abort(ActorId actor, const std::string& cause);
+  // Ends an actor at once, because its driver could not start or has broken down.
+  void fail_actor(ActorId actor, const std::string& cause);
+
   void reply(const ReplyAddress& to, Outcome outcome, Bytes body);
-  // For the sender of a reply address, and for its receiver, whose end answers it from then on.
+  // The sender of a reply address calls lend(). Its receiver calls take_over(), and from then on
+  // the receiver's end fails the call.
   void lend(const ReplyAddress& address);
   void take_over(ReplyAddress& address, const ProcRef& lender, ActorId actor);
-  void request_end(ActorId actor, Ending ending);
-  std::vector<CallPtr> stop_owned(ActorId actor, const Ending& ending, Duration grace);
-  void begin_cleanup(ActorId actor, const Ending& ending, Duration limit);
-  void end_actor(ActorId actor, const Ending& ending);
-  bool lives(ActorId actor);
 
-  // Owning. Each call is answered once its procs or actors have started, or ended.
-  CallPtr spawn(Blueprint mesh);
+  // Driving the proc itself, whose messages and alerts are those of `root_actor`. After fail_boot()
+  // each actor that is spawned here fails with that cause.
+  void fail_boot(const std::string& cause);
+  // Once the proc shuts down, only the root is told of failures. Each of these begins that.
+  void begin_shutdown();
+  std::vector<CallPtr> stop_local_actors(const std::string& reason);
+  std::vector<CallPtr> stop_root_children(ExitKind kind, Duration grace);
+  bool is_shutting_down();
+
+  // Owning meshes. Each call is answered once its procs or actors have started, or ended.
+  CallPtr spawn(MeshSpec mesh);
   void replace_boot(std::uint64_t proc_mesh, const Bytes& body);
   CallPtr stop_procs(const Destination& procs, const std::string& reason, Duration grace);
   CallPtr stop_actors(const Destination& actors, const std::string& reason);
 
-  // Hosts. Each call has an answer for each, which says whether it was reached; after a shutdown
-  // that is `failed`.
-  CallPtr attach(const std::vector<net::Address>& hosts, const net::Token& token, Duration patience,
+  // Hosts. Each call has an answer for each host, which says whether it was reached; after a
+  // shutdown that is `failed`.
+  CallPtr attach(const std::vector<net::Address>& hosts, const net::Token& token, Duration timeout,
                  Duration silence, const std::vector<net::Address>& tunnels = {});
   CallPtr shut_down(const std::vector<net::Address>& hosts);
 
  private:
-  // The lock. Before it lets go, it carries out all that was set off under it.
-  class Turn {
+  // Holds the mutex. Before it unlocks, it carries out the effects that were queued meanwhile.
+  class Lock {
    public:
-    explicit Turn(Runtime& runtime) : runtime_(runtime), lock_(runtime.mutex_) {}
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn() { runtime_.settle(); }  // NOLINT(*-exception-escape): only a bug can throw there.
+    explicit Lock(Runtime& runtime) : runtime_(runtime), lock_(runtime.mutex_) {}
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+    ~Lock() { runtime_.apply_effects(); }  // NOLINT(*-exception-escape): only a bug can throw.
 
    private:
     Runtime& runtime_;
     std::scoped_lock<std::mutex> lock_;
   };
 
-  // On the reading thread.
-  // `peer` is null for the link to the agent.
+  // These run on the reading thread. `peer` is null for the link to the agent.
   void on_frame(const ProcId* peer, const net::Frame& frame);
   void on_connected(const ProcRef& peer, Fd socket);
   void on_agent_lost(const Error& error);
 
+  Timer timer();
+
   // All of these need the lock.
-  void settle();
-  void after(Duration delay, std::function<void()> task);
-  CallPtr send(const Destination& to, Letter letter, const Bytes& body,
-               std::optional<Gather> gather);
+  void apply_effects();
+  void send_probes();
   void receive(Packet packet, Bytes body);
   void on_arrival(Router::Arrival arrival);
-  void on_notice(const Notice& notice, const Bytes& body);
+  void on_notification(const Notification& notification, const Bytes& body);
   void on_down(const ProcDown& down);
-
-  void carry_out(const Supervision::Effect& effect);
-  CallPtr start(const Blueprint& mesh, std::optional<std::uint32_t> index);
-  CallPtr stop(const Destination& members, const std::string& reason, Duration grace);
-  void on_ended(ActorId actor);
 
   net::EventLoop loop_{"roost-actors"};
   net::Token token_;
-  ProcRef self_;
   std::function<void()> on_orphaned_;
   std::atomic<bool> orphaned_ = false;
   net::Pump pump_{loop_};
@@ -140,10 +146,12 @@ class Runtime {
   std::mutex mutex_;  // Taken after the pump's and before a link's.
   Router router_;
   PendingCalls calls_;
-  Accounts accounts_;
-  Residents residents_;
-  Deadlocks deadlocks_{router_, residents_, calls_, accounts_};
-  Supervision supervision_;
+  Credits credits_;
+  Sender sender_{router_, calls_, credits_};
+  Mailboxes mailboxes_{router_, timer()};
+  ActorTable actors_;
+  Supervisor supervisor_{router_, sender_, actors_, timer()};
+  Deadlocks deadlocks_;
 };
 
 }  // namespace roost::actor

@@ -26,14 +26,14 @@ struct Failure {
 };
 
 // All that it takes to start a mesh, or some of its ranks again.
-struct Blueprint {
+struct MeshSpec {
   ActorId owner = root_actor;
   std::string name;
   Destination members;  // The mailbox is `proc_mailbox` for a mesh of procs.
   std::string extent;
-  Bytes body;  // Of the letter that boots the procs or spawns the actors.
+  Bytes body;  // Of the message that boots the procs or spawns the actors.
   std::optional<RestartPolicy> restart;
-  std::vector<Recipe> recipes;  // For procs: one for all, or one for each.
+  std::vector<TemplateSpec> templates;  // For procs: one for all, or one for each.
   std::optional<ProcRef> output;
   bool detached = false;        // It outlives its owner.
   bool despite_notice = false;  // See SpawnProcs.
@@ -42,51 +42,51 @@ struct Blueprint {
   std::uint64_t id() const { return of_procs() ? members.procs.id : members.mailbox; }
 };
 
-using BlueprintPtr = std::shared_ptr<const Blueprint>;
+using MeshSpecPtr = std::shared_ptr<const MeshSpec>;
 
-// The meshes that the actors of one proc own: which of their ranks to restart and when, and whom to
-// tell of the others. Each rank is reported at most once. No I/O, no clock and no locking.
+// Decides which ranks of the meshes that a proc's actors own are restarted and when, and which
+// failures go to an owner. Each rank is reported at most once. It has no I/O, clock or locking.
 class Supervision {
  public:
   struct Start {
-    BlueprintPtr mesh;
+    MeshSpecPtr mesh;
     std::uint32_t index = 0;
   };
   struct End {
     ProcRef proc;
     MailboxId mailbox = proc_mailbox;
-    Ending ending;
+    Exit ending;
   };
   // A failure that a restart will mend. Call tick() when it is due.
   struct Restarting {
     Failure failure;
     std::size_t attempt = 0;
     Time due;
-    bool is_news = true;  // Not for an actor that returns with its proc.
+    bool should_log = true;  // False for an actor that restarts with its proc.
   };
   using Effect = std::variant<Failure, Start, End, Restarting>;
 
-  void adopt(BlueprintPtr mesh);
-  // For the ranks that start from now on.
+  void adopt(MeshSpecPtr mesh);
+  // Changes the body for the ranks that start from now on.
   void replace_body(std::uint64_t mesh, Bytes body);
   // These procs are being stopped, so nothing on them restarts.
   void expect_end_of_procs(std::uint64_t proc_mesh);
   // These actors are being stopped, so they do not restart. A failure is still reported.
   void expect_end_of_actors(const Destination& actors);
-  // The same as the first for what an actor owns, which this returns.
-  std::vector<BlueprintPtr> expect_end_of_owned(ActorId owner);
+  // An actor is stopping the meshes that it owns, so they do not restart. Returns them.
+  std::vector<MeshSpecPtr> expect_end_of_owned(ActorId owner);
   // Forgets, and returns, what an ended actor still owned.
-  std::vector<BlueprintPtr> release_owned(ActorId owner);
+  std::vector<MeshSpecPtr> release_owned(ActorId owner);
 
   void proc_down(const ProcDown& down, Time now);
   void actor_ended(const ProcId& proc, const ActorEnded& ended, Time now);
   void tick(Time now);
 
   // Whether some of these procs are being killed, to start again with their mesh.
-  bool is_recalling(std::uint64_t proc_mesh) const;
+  bool is_restarting(std::uint64_t proc_mesh) const;
 
   std::vector<Effect> take_effects() { return std::exchange(effects_, {}); }
-  bool empty() const { return wards_.empty(); }
+  bool empty() const { return meshes_.empty(); }
 
  private:
   // The ranks that restart together: one, or all.
@@ -97,12 +97,12 @@ class Supervision {
     std::set<std::uint32_t> ending;  // and those among them whose end is not yet known.
   };
 
-  struct Ward {
-    BlueprintPtr mesh;
+  struct OwnedMesh {
+    MeshSpecPtr mesh;
     bool stopping = false;
     std::map<std::uint32_t, std::uint32_t> live;  // From a proc's rank to the index in this mesh.
     std::map<std::uint32_t, Group> groups;
-    std::set<std::uint32_t> retiring;  // Ranks.
+    std::set<std::uint32_t> stopping_ranks;
   };
 
   struct Loss {
@@ -113,16 +113,16 @@ class Supervision {
     bool may_return = false;
   };
 
-  void lose(Ward& ward, const Loss& loss, Time now);
+  void lose(OwnedMesh& owned, const Loss& loss, Time now);
   // False if the budget is spent.
-  bool plan_restart(Ward& ward, Group& group, const Failure& failure, Time now);
-  void expect_end(Ward& ward);
-  static End end_of(const Blueprint& mesh, std::uint32_t index, Ending ending);
-  void bury(End end);
+  bool plan_restart(OwnedMesh& owned, Group& group, const Failure& failure, Time now);
+  void expect_end(OwnedMesh& owned);
+  static End end_of(const MeshSpec& mesh, std::uint32_t index, Exit ending);
+  void remember_end(End end);
 
-  std::map<std::uint64_t, Ward> wards_;
+  std::map<std::uint64_t, OwnedMesh> meshes_;
   // The actors that have ended on each proc, which a successor of that proc must be told of.
-  std::map<ProcId, std::deque<End>> buried_;
+  std::map<ProcId, std::deque<End>> ended_;
   std::vector<Effect> effects_;
 };
 

@@ -31,7 +31,7 @@ Destination destination_of(const Reference& mesh) {
   return {{mesh.procs, mesh.hosts, mesh.per_host}, mesh.region.ranks(), mesh.mailbox};
 }
 
-actor::Blueprint blueprint_of(const Reference& mesh, Bytes body) {
+actor::MeshSpec spec_of(const Reference& mesh, Bytes body) {
   return {api::running_actor(), mesh.name,
           destination_of(mesh), net::encode(mesh.region.extent()),
           std::move(body),      mesh.restart};
@@ -46,7 +46,7 @@ void wait_for_credit(const Destination& to, const std::string& name) {
   }
 }
 
-actor::Letter letter_to(const Reference& actors, const std::string& method) {
+actor::Envelope envelope_for(const Reference& actors, const std::string& method) {
   return {.name = method,
           .extent = net::encode(actors.region.extent()),
           .sender = api::running_actor()};
@@ -103,7 +103,7 @@ Reference detail::spawn_actors(const Reference& procs, std::string name,
   actors.mailbox = random_id();
   actor::Runtime& runtime = process().runtime;
   const std::string_view terminated(constructor.c_str(), constructor.size() + 1);
-  runtime.spawn(blueprint_of(actors, runtime.join(std::array{terminated, arguments})));
+  runtime.spawn(spec_of(actors, runtime.join(std::array{terminated, arguments})));
   return actors;
 }
 
@@ -112,7 +112,7 @@ detail::PendingPtr detail::call(const Reference& actors, const std::string& meth
   Destination to = destination_of(actors);
   wait_for_credit(to, actors.name);
   actor::Runtime& runtime = process().runtime;
-  auto call = runtime.call(to, letter_to(actors, method), runtime.join({&arguments, 1}));
+  auto call = runtime.call(to, envelope_for(actors, method), runtime.join({&arguments, 1}));
   return std::make_shared<Pending>(Pending{std::move(call), std::move(to), actors.name, method});
 }
 
@@ -121,7 +121,7 @@ void detail::broadcast(const Reference& actors, const std::string& method,
   const Destination to = destination_of(actors);
   wait_for_credit(to, actors.name);
   actor::Runtime& runtime = process().runtime;
-  runtime.cast(to, letter_to(actors, method), runtime.join({&arguments, 1}));
+  runtime.cast(to, envelope_for(actors, method), runtime.join({&arguments, 1}));
 }
 
 Future<void> detail::stop(const Reference& mesh, const std::string& reason) {
@@ -153,9 +153,9 @@ ProcMesh HostMesh::spawn_procs(const Sizes& per_host, std::string name,
       std::move(name),     random_id(), hosts_of(reference_), whole.size() / size(), whole,
       actor::proc_mailbox, restart};
   api::Process& here = process();
-  actor::Blueprint mesh = blueprint_of(procs, Bytes::copy_of(net::encode(here.controller)));
+  actor::MeshSpec mesh = spec_of(procs, Bytes::copy_of(net::encode(here.controller)));
   const auto is_own = [&](const std::string& host) { return host == here.runtime.self().host; };
-  mesh.recipes = {api::template_recipe(std::ranges::all_of(procs.hosts, is_own))};
+  mesh.templates = {api::template_spec(std::ranges::all_of(procs.hosts, is_own))};
   mesh.output = here.controller;
   here.runtime.spawn(std::move(mesh));
   return ProcMesh(std::move(procs));

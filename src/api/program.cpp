@@ -1,14 +1,12 @@
 // A program's three roles: controller, host agent, and template and proc.
 
-#include <atomic>
 #include <cstdio>
 #include <exception>
 #include <filesystem>
-#include <map>
 #include <mutex>
 #include <thread>
 
-#include "actor/output_reader.hpp"
+#include "actor/output/output_reader.hpp"
 #include "api/process.hpp"
 #include "base/log.hpp"
 #include "host/local_agent.hpp"
@@ -32,7 +30,6 @@ struct Globals {
   std::optional<Process> process;
   std::optional<host::LocalAgent> agent;
   std::optional<actor::OutputReader> output;
-  std::atomic<bool> ending = false;
   std::mutex mutex;  // For what follows, and for printing.
   std::function<void(const MeshFailure&)> hook;
 };
@@ -44,13 +41,13 @@ Globals& globals() {
 
 std::string own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
-actor::Recipe own_recipe(const char* flag) {
+actor::TemplateSpec own_command(const char* flag) {
   if (!globals().has_run) throw Error(Fault::invalid_argument, "call roost::run() first in main()");
-  actor::Recipe recipe{{own_program(), flag}, {}, std::filesystem::current_path()};
+  actor::TemplateSpec spec{{own_program(), flag}, {}, std::filesystem::current_path()};
   for (char** variable = environ; *variable != nullptr; ++variable) {
-    recipe.environment.emplace_back(*variable);
+    spec.environment.emplace_back(*variable);
   }
-  return recipe;
+  return spec;
 }
 
 void print_output(bool all) {
@@ -70,11 +67,11 @@ void print_output(bool all) {
 }
 
 void on_root_alert(const actor::Alert& alert) {
-  if (globals().ending) return;
+  if (process().runtime.is_shutting_down()) return;
   const auto* failed = std::get_if<actor::Failure>(&alert);
   const MeshFailure failure =
       failed != nullptr ? failure_from(*failed)
-                        : MeshFailure{"root", 0, describe(std::get<actor::Bounce>(alert))};
+                        : MeshFailure{"root", 0, describe(std::get<actor::Undeliverable>(alert))};
   std::unique_lock lock(globals().mutex);
   const auto hook = globals().hook;
   lock.unlock();
@@ -87,18 +84,17 @@ void on_root_alert(const actor::Alert& alert) {
   exit_now(1);  // The agent ends all else.
 }
 
-void stop_owned(Duration grace) {
-  globals().ending = true;
-  wait_for_all(process().runtime.stop_owned(actor::root_actor, {}, grace), grace + 500ms);
+void stop_children(Duration grace) {
+  wait_for_all(process().runtime.stop_root_children(actor::ExitKind::stopped, grace),
+               grace + 500ms);
 }
 
 void start_thread(actor::Runtime& runtime, actor::Delivery order) {
-  const actor::ActorId actor = order.from.debtor;
+  const actor::ActorId actor = order.from.responder;
   try {
-    std::thread(live, std::move(order)).detach();
+    std::thread(run_actor, std::move(order)).detach();
   } catch (const std::system_error& error) {
-    runtime.end_actor(actor,
-                      {actor::Fate::failed, std::string("it got no thread: ") + error.what()});
+    runtime.fail_actor(actor, std::string("it got no thread: ") + error.what());
   }
 }
 
@@ -107,31 +103,22 @@ void serve_proc(Process& here) {
   actor::Runtime& runtime = here.runtime;
   const auto doorbell = std::make_shared<Doorbell>();
   runtime.subscribe(actor::proc_mailbox, doorbell);
-  std::map<actor::ActorId, actor::MailboxId> actors;
   for (;;) {
-    if (const auto alert = runtime.take_alert(actor::root_actor)) {
+    if (const auto alert = take_alert(actor::root_actor)) {
       on_root_alert(*alert);
       continue;
     }
-    auto order = runtime.take_letter(actor::root_actor);
+    auto order = runtime.take_message(actor::root_actor);
     if (!order) {
       doorbell->wait(24h);  // Not through the runtime: it would keep the sockets from the actors.
-    } else if (order->letter.kind == actor::LetterKind::boot) {
+    } else if (order->envelope.kind == actor::MessageKind::boot) {
       here.controller = net::decode<actor::ProcRef>(order->body.chars());
       runtime.reply(order->from, actor::Outcome::returned, {});
-    } else if (order->letter.kind == actor::LetterKind::spawn) {
-      if (!runtime.lives(order->from.debtor)) continue;
-      std::erase_if(actors, [&](const auto& entry) { return !runtime.lives(entry.first); });
-      actors[order->from.debtor] = order->letter.subject;
+    } else if (order->envelope.kind == actor::MessageKind::spawn) {
       start_thread(runtime, std::move(*order));
     } else if (!globals().agent) {
-      std::vector<actor::CallPtr> ends;
-      ends.reserve(actors.size());
-      for (const auto& [id, mailbox] : actors) {
-        ends.push_back(runtime.stop_actors(actor::Destination::of(runtime.self(), mailbox),
-                                           std::string(order->body.chars())));
-      }
-      wait_for_all(ends, 24h);  // The host agent kills this process when its time is up.
+      // The host agent kills this process when its time is up.
+      wait_for_all(runtime.stop_local_actors(std::string(order->body.chars())), 24h);
       return;
     }
   }
@@ -144,7 +131,7 @@ void serve_proc(Process& here) {
   Process& here = globals().process.emplace(Process{*new actor::Runtime(std::move(*setup)), {}});
   std::call_once(globals().started, [] {});
   serve_proc(here);
-  stop_owned(stop_grace);
+  stop_children(stop_grace);
   here.runtime.flush(stop_grace);
   exit_now(0);
 }
@@ -152,7 +139,7 @@ void serve_proc(Process& here) {
 void become_controller() {
   Globals& all = globals();
   auto* runtime = new actor::Runtime(
-      all.agent.emplace(own_recipe(agent_flag), net::Token::generate()).controller_setup());
+      all.agent.emplace(own_command(agent_flag), net::Token::generate()).controller_setup());
   actor::OutputReader& output = all.output.emplace(*runtime);
   std::thread(serve_proc, std::ref(all.process.emplace(Process{*runtime, runtime->self()})))
       .detach();
@@ -171,9 +158,9 @@ Process& process() {
   return globals().process.value();
 }
 
-actor::Recipe template_recipe(bool on_this_host) {
-  return on_this_host ? own_recipe(template_flag)
-                      : actor::Recipe{{"", template_flag}, {}, {}, true};
+actor::TemplateSpec template_spec(bool on_this_host) {
+  return on_this_host ? own_command(template_flag)
+                      : actor::TemplateSpec{{"", template_flag}, {}, {}, true};
 }
 
 }  // namespace api
@@ -192,7 +179,7 @@ int run(int argc, char** argv, const std::function<int()>& controller) {
     warn(error.what());
   }
   if (all.agent) {
-    api::stop_owned(api::exit_grace);
+    api::stop_children(api::exit_grace);
     all.agent->stop();
     api::print_output(true);
   }
@@ -205,7 +192,7 @@ void on_unhandled_failure(std::function<void(const MeshFailure&)> hook) {
 }
 
 void run_worker(const std::string& address, const std::string& token) {
-  host::LocalAgent agent(api::own_recipe(api::agent_flag), api::token_from(token),
+  host::LocalAgent agent(api::own_command(api::agent_flag), api::token_from(token),
                          host::Worker{address, api::own_program()});
   while (!agent.wait(std::chrono::hours(1))) {
   }

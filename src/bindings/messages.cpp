@@ -16,10 +16,11 @@ namespace {
 using actor::Call;
 using actor::Delivery;
 using actor::Destination;
-using actor::Fate;
+using actor::ExitKind;
 using actor::Gather;
-using actor::LetterKind;
+using actor::MessageKind;
 using actor::Outcome;
+using actor::Phase;
 using actor::ReplyAddress;
 
 std::string string_of(const nb::bytes& bytes) { return std::string(chars_of(bytes)); }
@@ -31,13 +32,13 @@ std::chrono::milliseconds in_milliseconds(double seconds) {
 void bind_enums(nb::module_& module) {
   module.attr("PROC_MAILBOX") = actor::proc_mailbox;
   module.attr("ROOT_ACTOR") = actor::root_actor;
-  nb::enum_<LetterKind>(module, "LetterKind")
-      .value("MESSAGE", LetterKind::message)
-      .value("POST", LetterKind::post)
-      .value("BOOT", LetterKind::boot)
-      .value("SPAWN", LetterKind::spawn)
-      .value("TASK", LetterKind::task)
-      .value("STOP", LetterKind::stop);
+  nb::enum_<MessageKind>(module, "MessageKind")
+      .value("ENDPOINT", MessageKind::endpoint)
+      .value("PORT", MessageKind::port)
+      .value("BOOT", MessageKind::boot)
+      .value("SPAWN", MessageKind::spawn)
+      .value("TASK", MessageKind::task)
+      .value("STOP", MessageKind::stop);
   nb::enum_<Outcome>(module, "Outcome")
       .value("RETURNED", Outcome::returned)
       .value("RAISED", Outcome::raised)
@@ -46,10 +47,17 @@ void bind_enums(nb::module_& module) {
       .value("MERGED", Gather::merged)
       .value("UNMERGED", Gather::unmerged)
       .value("EACH", Gather::each);
-  nb::enum_<Fate>(module, "Fate")
-      .value("STOPPED", Fate::stopped)
-      .value("FAILED", Fate::failed)
-      .value("RECALLED", Fate::recalled);
+  nb::enum_<ExitKind>(module, "ExitKind")
+      .value("STOPPED", ExitKind::stopped)
+      .value("FAILED", ExitKind::failed)
+      .value("RESTARTING", ExitKind::restarting);
+  nb::enum_<Phase>(module, "Phase")
+      .value("STARTING", Phase::starting)
+      .value("RUNNING", Phase::running)
+      .value("STOPPING_CHILDREN", Phase::stopping_children)
+      .value("CLEANING_UP", Phase::cleaning_up)
+      .value("RELEASING", Phase::releasing)
+      .value("ENDED", Phase::ended);
 }
 
 void bind_outgoing(nb::module_& module) {
@@ -59,23 +67,23 @@ void bind_outgoing(nb::module_& module) {
               std::uint32_t per_host, std::vector<std::uint32_t> ranks, actor::MailboxId mailbox) {
              new (self) Destination{{mesh, std::move(hosts), per_host}, std::move(ranks), mailbox};
            });
-  nb::class_<Addressed>(module, "Addressed")
-      .def("__init__", [](Addressed* self, Destination to, LetterKind kind, std::string name,
+  nb::class_<Recipient>(module, "Recipient")
+      .def("__init__", [](Recipient* self, Destination to, MessageKind kind, std::string name,
                           const mesh::Region& region, std::uint32_t first_index) {
-        new (self) Addressed{std::move(to),
+        new (self) Recipient{std::move(to),
                              {.kind = kind,
                               .name = std::move(name),
                               .extent = net::encode(region.extent()),
                               .first_index = first_index}};
       });
   // Bytes, because neither paths nor variables need be text.
-  nb::class_<actor::Recipe>(module, "Recipe")
-      .def("__init__", [](actor::Recipe* self, const std::vector<nb::bytes>& command,
+  nb::class_<actor::TemplateSpec>(module, "TemplateSpec")
+      .def("__init__", [](actor::TemplateSpec* self, const std::vector<nb::bytes>& command,
                           const std::vector<nb::bytes>& environment, const nb::bytes& directory,
                           bool adds_to_host_environment) {
-        new (self)
-            actor::Recipe{convert_each(command, string_of), convert_each(environment, string_of),
-                          string_of(directory), adds_to_host_environment};
+        new (self) actor::TemplateSpec{convert_each(command, string_of),
+                                       convert_each(environment, string_of), string_of(directory),
+                                       adds_to_host_environment};
       });
   nb::class_<RestartPolicy>(module, "RestartPolicy")
       .def("__init__", [](RestartPolicy* self, bool whole_mesh, std::uint32_t budget, double window,
@@ -92,27 +100,34 @@ void bind_incoming(nb::module_& module) {
         new (&self) ReplyAddress(net::decode<ReplyAddress>(chars_of(state)));
       });
   nb::class_<Delivery>(module, "Delivery")
-      .def_prop_ro("kind", [](const Delivery& self) { return self.letter.kind; })
-      .def_prop_ro("name", [](const Delivery& self) { return self.letter.name; })
-      .def_prop_ro("subject", [](const Delivery& self) { return self.letter.subject; })
-      .def_prop_ro("actor", [](const Delivery& self) { return self.from.debtor; })
+      .def_prop_ro("kind", [](const Delivery& self) { return self.envelope.kind; })
+      .def_prop_ro("name", [](const Delivery& self) { return self.envelope.name; })
+      .def_prop_ro("subject", [](const Delivery& self) { return self.envelope.subject; })
+      .def_prop_ro("actor", [](const Delivery& self) { return self.from.responder; })
       .def_prop_ro("index", &Delivery::index)
       .def_prop_ro(
           "extent",
-          [](const Delivery& self) { return net::decode<mesh::Region>(self.letter.extent); })
+          [](const Delivery& self) { return net::decode<mesh::Region>(self.envelope.extent); })
       .def_prop_ro("wants_reply", [](const Delivery& self) { return self.from.call != 0; })
       .def_prop_ro("reply_address", [](const Delivery& self) { return ReplyAddress(self.from); })
-      // Once, so that a context that outlives the letter does not hold on to its body.
+      // Once, so that a context that outlives the message does not hold on to its body.
       .def(
           "take_body", [](Delivery& self) { return body_to_python(std::exchange(self.body, {})); },
           nb::sig("def take_body(self) -> bytes | memoryview"));
-  nb::class_<actor::Ending>(module, "Ending")
-      .def(nb::init<Fate, std::string>())
-      .def_ro("fate", &actor::Ending::fate)
-      .def_ro("cause", &actor::Ending::cause);
-  nb::class_<actor::Bounce>(module, "Bounce")
-      .def_ro("name", &actor::Bounce::name)
-      .def_ro("cause", &actor::Bounce::cause);
+  nb::class_<actor::Exit>(module, "Exit")
+      .def(nb::init<ExitKind, std::string>())
+      .def_ro("kind", &actor::Exit::fate)
+      .def_ro("cause", &actor::Exit::cause);
+  nb::class_<actor::Undeliverable>(module, "Undeliverable")
+      .def_ro("name", &actor::Undeliverable::name)
+      .def_ro("cause", &actor::Undeliverable::cause);
+  nb::class_<actor::NextPhase>(module, "NextPhase")
+      .def_ro("phase", &actor::NextPhase::phase)
+      .def_ro("exit", &actor::NextPhase::exit)
+      .def_ro("children", &actor::NextPhase::children)
+      .def_prop_ro("timeout", [](const actor::NextPhase& self) {
+        return std::chrono::duration<double>(self.timeout).count();
+      });
   nb::class_<actor::Failure>(module, "Failure")
       .def_ro("mesh", &actor::Failure::mesh)
       .def_ro("mesh_name", &actor::Failure::mesh_name)

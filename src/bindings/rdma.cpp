@@ -13,7 +13,7 @@
 #include "rdma/block_read.hpp"
 #include "rdma/fabric.hpp"
 #include "rdma/same_host.hpp"
-#include "rdma/station.hpp"
+#include "rdma/transfer_engine.hpp"
 
 namespace roost::bindings {
 namespace {
@@ -22,22 +22,22 @@ namespace {
 // tells it when it need not any more.
 class Releases {
  public:
-  void add(std::uint64_t ticket) {
+  void add(std::uint64_t key) {
     const std::scoped_lock lock(mutex_);
-    tickets_.push_back(ticket);
+    keys_.push_back(key);
     added_.notify_one();
   }
 
   std::vector<std::uint64_t> await() {
     std::unique_lock lock(mutex_);
-    added_.wait(lock, [&] { return !tickets_.empty(); });
-    return std::exchange(tickets_, {});
+    added_.wait(lock, [&] { return !keys_.empty(); });
+    return std::exchange(keys_, {});
   }
 
  private:
   std::mutex mutex_;
   std::condition_variable added_;
-  std::vector<std::uint64_t> tickets_;
+  std::vector<std::uint64_t> keys_;
 };
 
 // Its GPU, its address and its size.
@@ -81,12 +81,11 @@ std::uintptr_t address_of(nb::handle view) {
 }  // namespace
 
 void bind_rdma(nb::module_& module) {
-  using rdma::Station;
+  using rdma::TransferEngine;
   module.def("address_of", &address_of);
   module.def("admit_descendants_of", &rdma::admit_descendants_of);
   module.def("check_fabric_settings", [] { rdma::FabricSettings::usual(); });
-  module.def("can_copy_between_processes",
-             [] { return rdma::ProcessCard::own().is_within_reach(); });
+  module.def("can_copy_between_processes", [] { return rdma::ProcessInfo::own().is_accessible(); });
 
   nb::enum_<rdma::Path>(module, "Path")
       .value("SAME_HOST", rdma::Path::same_host)
@@ -120,42 +119,43 @@ void bind_rdma(nb::module_& module) {
           "make", [] { return new Releases; }, nb::rv_policy::reference)
       .def("wait", &Releases::await, ReleaseGil());
 
-  nb::class_<Station>(module, "Station")
+  nb::class_<TransferEngine>(module, "TransferEngine")
       .def_static(
           "open",
           [](const net::Address& address, const std::vector<net::Token>& tokens,
              const rdma::Paths& paths) {
             const net::Token token{tokens.at(0).secret, convert_each(tokens, &net::Token::secret)};
-            return new Station(address, token, paths);
+            return new TransferEngine(address, token, paths);
           },
           nb::rv_policy::reference)
-      .def_prop_ro("paths", &Station::paths)
+      .def_prop_ro("paths", &TransferEngine::paths)
       .def("expose",
-           [](Station& self, const MemoryTuple& memory, bool writable, Releases& releases,
-              std::uint64_t ticket) {
+           [](TransferEngine& self, const MemoryTuple& memory, bool writable, Releases& releases,
+              std::uint64_t key) {
              const WithoutGil released;
              const std::shared_ptr<void> owner(
-                 &releases, [ticket](void* to) { static_cast<Releases*>(to)->add(ticket); });
+                 &releases, [key](void* to) { static_cast<Releases*>(to)->add(key); });
              return self.expose(bytes_at(memory, owner), writable);
            })
       .def(
           "run",
-          [](Station& self, const std::vector<TransferTuple>& transfers, double timeout) {
+          [](TransferEngine& self, const std::vector<TransferTuple>& transfers, double timeout) {
             return self.run(convert_each(transfers, transfer_from), to_duration(timeout));
           },
           ReleaseGil())
       .def(
           "read_blocks",
-          [](Station& self, const std::vector<BlockReadTuple>& reads, double timeout) {
+          [](TransferEngine& self, const std::vector<BlockReadTuple>& reads, double timeout) {
             self.run(transfers_from(reads), to_duration(timeout));
           },
           ReleaseGil())
       .def(
           "drop",
-          [](Station& self, const rdma::Handle& handle, double timeout) {
+          [](TransferEngine& self, const rdma::Handle& handle, double timeout) {
             self.drop(handle, to_duration(timeout));
           },
           ReleaseGil());
+  module.attr("Station") = module.attr("TransferEngine");  // FORMER NAME
 }
 
 }  // namespace roost::bindings

@@ -16,13 +16,13 @@
 namespace roost::rdma {
 namespace {
 
-constexpr std::size_t carried_piece = std::size_t{2} << 20;
+constexpr std::size_t tcp_piece = std::size_t{2} << 20;
 constexpr std::size_t pieces_in_flight = 16;
-// Between two of these, the caller's patience and the owner's life are checked.
+// Between two pieces of this size, the channel checks its limits and that the owner is alive.
 constexpr std::size_t copied_piece = std::size_t{16} << 20;
 constexpr std::size_t pins_at_once = 256;
-constexpr Duration longest_probe = std::chrono::milliseconds(500);
-constexpr Duration rest_after_failure = std::chrono::minutes(5);
+constexpr Duration probe_timeout = std::chrono::milliseconds(500);
+constexpr Duration retry_delay = std::chrono::minutes(5);
 
 Range range_of(const Transfer& transfer) {
   return {transfer.remote.key, transfer.offset, transfer.local.size(), transfer.direction};
@@ -30,12 +30,12 @@ Range range_of(const Transfer& transfer) {
 
 using Group = std::span<const Transfer>;
 
-// The first transfer, with those after it that go on through the same buffer in the host's memory.
+// The first transfer, and those after it that continue through the same buffer in host memory.
 Group first_group(std::span<const Transfer> transfers) {
   const Transfer& first = transfers.front();
   std::size_t count = 1;
   std::size_t size = first.local.size();
-  for (; count < std::min(transfers.size(), most_copied_together); ++count) {
+  for (; count < std::min(transfers.size(), max_batched_copies); ++count) {
     const Transfer& last = transfers[count - 1];
     const Transfer& next = transfers[count];
     size += next.local.size();
@@ -59,28 +59,28 @@ void warn_once_of_tcp(const net::Address& owner, const std::string& cause) {
   if (!has_warned.exchange(true)) warn(text("using TCP in place of verbs to {}: {}", owner, cause));
 }
 
-// The local end of a piece, for what reaches only the host's memory.
-class Leg {
+// Stages a piece of GPU memory on the host, for the paths that can only reach host memory.
+class Staging {
  public:
-  Leg(Direction direction, Bytes local)
+  Staging(Direction direction, Bytes local)
       : local_(std::move(local)),
-        is_landing_(direction == Direction::read && local_.gpu()),
-        on_host_(is_landing_ ? Bytes::allocate(local_.size()) : device::on_host(local_)) {}
+        is_staged_(direction == Direction::read && local_.gpu()),
+        on_host_(is_staged_ ? Bytes::allocate(local_.size()) : device::on_host(local_)) {}
 
   const Bytes& on_host() const { return on_host_; }
   void finish() const {
-    if (is_landing_) device::copy(local_, on_host_);
+    if (is_staged_) device::copy(local_, on_host_);
   }
 
  private:
   Bytes local_;
-  bool is_landing_;
+  bool is_staged_;
   Bytes on_host_;
 };
 
 // A process that brings no GPU memory of its own is not made to open a GPU.
-std::optional<Bytes> reach_on_gpu(const ProcessCard& owner, const Reply& pinned,
-                                  const Bytes& local) {
+std::optional<Bytes> map_gpu_memory(const ProcessInfo& owner, const Reply& pinned,
+                                    const Bytes& local) {
   if (pinned.gpu && owner.pid == ::getpid()) {
     auto* const start = reinterpret_cast<std::byte*>(pinned.address);  // NOLINT(*-no-int-to-ptr)
     return Bytes::at(pinned.gpu, nullptr, {start, local.size()});
@@ -89,7 +89,7 @@ std::optional<Bytes> reach_on_gpu(const ProcessCard& owner, const Reply& pinned,
   return device::at(local.gpu()).map(*pinned.mapping);
 }
 
-// Two cards need not be on one fabric. To find that out takes seconds, so it is remembered.
+// Two cards need not be on one fabric. Finding that out takes seconds, so the result is remembered.
 void probe(QueuePair& queues, const QueueAddress& other, const std::function<void()>& check) {
   static std::mutex mutex;
   static std::map<std::pair<std::uint64_t, std::uint64_t>, Time> silent_until;
@@ -103,9 +103,9 @@ void probe(QueuePair& queues, const QueueAddress& other, const std::function<voi
     const Transfer nothing{Direction::write};
     queues.run({&nothing, 1}, check);
   } catch (const Error&) {
-    // An error that comes sooner is the caller's haste, or the owner's end.
+    // An error that comes sooner is due to the caller's own timeout or the owner's death.
     const std::scoped_lock lock(mutex);
-    if (Clock::now() - began > longest_probe) silent_until[card] = began + rest_after_failure;
+    if (Clock::now() - began > probe_timeout) silent_until[card] = began + retry_delay;
     throw;
   }
 }
@@ -116,40 +116,40 @@ Channel::Channel(net::EventLoop& loop, const net::Address& owner, const net::Tok
                  Paths paths)
     : owner_(owner),
       paths_(std::move(paths)),
-      conversation_(loop, owner, token),
+      connection_(loop, owner, token),
       why_no_verbs_(paths_.why_no_nic) {}
 
-Path Channel::run(std::span<const Transfer> transfers, const Patience& patience) {
+Path Channel::run(std::span<const Transfer> transfers, const WaitLimits& limits) {
   try {
     for (const Transfer& each : transfers) {
       if (each.remote.address != owner_) throw Error(Fault::protocol, "it has another owner");
-      throw_if_refused(judge(range_of(each), each.remote.size, each.remote.writable));
+      throw_if_refused(check_access(range_of(each), each.remote.size, each.remote.writable));
     }
     if (std::ranges::all_of(transfers, &Bytes::empty, &Transfer::local)) return Path::same_host;
-    if (paths_.same_host && !std::exchange(has_greeted_, true)) greet(patience);
+    if (paths_.same_host && !std::exchange(has_greeted_, true)) greet(limits);
     std::vector<Transfer> rest;
-    if (neighbour_) {
-      transfers = rest = copy_directly(transfers, patience);
+    if (local_owner_) {
+      transfers = rest = copy_directly(transfers, limits);
       if (rest.empty()) return Path::same_host;
     }
-    if (paths_.nic && !queues_ && Clock::now() >= next_try_) try_verbs(patience);
-    conversation_.check(patience);
-    if (leave_to_nic(transfers, patience)) return Path::verbs;
+    if (paths_.nic && !queues_ && Clock::now() >= next_try_) try_verbs(limits);
+    connection_.check(limits);
+    if (copy_by_verbs(transfers, limits)) return Path::verbs;
     if (!paths_.tcp) {
       throw Error(Fault::system, text("TCP is not allowed, and verbs is off: {}", why_no_verbs_));
     }
-    if (paths_.nic && !neighbour_) warn_once_of_tcp(owner_, why_no_verbs_);
-    carry(transfers, patience);
+    if (paths_.nic && !local_owner_) warn_once_of_tcp(owner_, why_no_verbs_);
+    copy_by_tcp(transfers, limits);
     return Path::tcp;
   } catch (const Error& error) {
     fail(error);
   }
 }
 
-void Channel::drop(std::uint64_t key, const Patience& patience) {
+void Channel::drop(std::uint64_t key, const WaitLimits& limits) {
   try {
-    conversation_.ask(Drop{key});
-    conversation_.next_reply(patience);
+    connection_.send(Drop{key});
+    connection_.next_reply(limits);
   } catch (const Error& error) {
     fail(error);
   }
@@ -157,78 +157,78 @@ void Channel::drop(std::uint64_t key, const Patience& patience) {
 
 void Channel::fail(const Error& error) {
   queues_.reset();
-  conversation_.end();
+  connection_.end();
   throw Error(error.kind(), text("cannot use the buffer at {}: {}", owner_, error.what()));
 }
 
-void Channel::greet(const Patience& patience) {
-  conversation_.ask(Hello{});
-  neighbour_ = conversation_.next_reply(patience).process;
-  if (neighbour_ && !neighbour_->is_within_reach()) neighbour_.reset();
+void Channel::greet(const WaitLimits& limits) {
+  connection_.send(Hello{});
+  local_owner_ = connection_.next_reply(limits).process;
+  if (local_owner_ && !local_owner_->is_accessible()) local_owner_.reset();
 }
 
-void Channel::try_verbs(const Patience& patience) {
-  next_try_ = Clock::now() + rest_after_failure;
+void Channel::try_verbs(const WaitLimits& limits) {
+  next_try_ = Clock::now() + retry_delay;
   try {
     queues_ = paths_.nic->make_queue_pair();
-    conversation_.ask(ConnectQueues{queues_->address()});
-    const Reply reply = conversation_.next_reply(patience);
-    if (!reply.queues) throw Error(Fault::system, text("at the owner, {}", reply.trouble));
+    connection_.send(ConnectQueues{queues_->address()});
+    const Reply reply = connection_.next_reply(limits);
+    if (!reply.queues) throw Error(Fault::system, text("at the owner, {}", reply.error));
     queues_->connect(*reply.queues);
-    probe(*queues_, *reply.queues, [&] { conversation_.check(patience); });
+    probe(*queues_, *reply.queues, [&] { connection_.check(limits); });
   } catch (const Error& error) {
-    if (conversation_.unanswered() > 0) throw;
+    if (connection_.unanswered() > 0) throw;
     queues_.reset();
     why_no_verbs_ = error.what();
   }
 }
 
 std::vector<Transfer> Channel::copy_directly(std::span<const Transfer> transfers,
-                                             const Patience& patience) {
+                                             const WaitLimits& limits) {
   std::vector<Transfer> rest;
   while (!transfers.empty()) {
-    conversation_.check(patience);
+    connection_.check(limits);
     std::vector<Group> groups;
     while (!transfers.empty() && groups.size() < pins_at_once) {
       transfers = transfers.subspan(groups.emplace_back(first_group(transfers)).size());
-      conversation_.ask(Pin{range_around(groups.back())});
+      connection_.send(Pin{range_around(groups.back())});
     }
     for (const Group group : groups) {
-      const Reply pinned = conversation_.next_reply(patience);
+      const Reply pinned = connection_.next_reply(limits);
       if (group.size() > 1) {
-        conversation_.check(patience);
-        neighbour_.value().copy_together(group, pinned.address - group.front().offset);
-      } else if (!copy_pinned(group.front(), pinned, patience)) {
+        connection_.check(limits);
+        local_owner_.value().copy_together(group, pinned.address - group.front().offset);
+      } else if (!copy_pinned(group.front(), pinned, limits)) {
         rest.push_back(group.front());
       }
     }
-    conversation_.ask(Unpin{});
+    connection_.send(Unpin{});
   }
   return rest;
 }
 
-bool Channel::copy_pinned(const Transfer& transfer, const Reply& pinned, const Patience& patience) {
+bool Channel::copy_pinned(const Transfer& transfer, const Reply& pinned, const WaitLimits& limits) {
   const Bytes& local = transfer.local;
   const bool reads = transfer.direction == Direction::read;
-  const ProcessCard& owner = neighbour_.value();
-  const std::optional<Bytes> mapped = reach_on_gpu(owner, pinned, local);
+  const ProcessInfo& owner = local_owner_.value();
+  const std::optional<Bytes> mapped = map_gpu_memory(owner, pinned, local);
   if (pinned.gpu && !mapped) return local.empty();
   for (std::size_t done = 0; done < local.size(); done += copied_piece) {
-    conversation_.check(patience);
+    connection_.check(limits);
     const Bytes piece = local.slice(done, std::min(copied_piece, local.size() - done));
     if (mapped) {
       const Bytes theirs = mapped->slice(done, piece.size());
       device::copy(reads ? piece : theirs, reads ? theirs : piece);
     } else {
-      const Leg leg(transfer.direction, piece);
-      owner.copy(transfer.direction, pinned.address + done, leg.on_host());
-      leg.finish();
+      const Staging staging(transfer.direction, piece);
+      owner.copy(transfer.direction, pinned.address + done, staging.on_host());
+      staging.finish();
     }
   }
   return true;
 }
 
-bool Channel::leave_to_nic(std::span<const Transfer> transfers, const Patience& patience) {
+bool Channel::copy_by_verbs(std::span<const Transfer> transfers, const WaitLimits& limits) {
   if (!queues_) return false;
   const auto is_unreachable = [](const Transfer& each) {
     return !each.remote.registered && !each.local.empty();
@@ -238,7 +238,7 @@ bool Channel::leave_to_nic(std::span<const Transfer> transfers, const Patience& 
     return false;
   }
   try {
-    queues_->run(transfers, [&] { conversation_.check(patience); });
+    queues_->run(transfers, [&] { connection_.check(limits); });
     return true;
   } catch (const Error& error) {
     why_no_verbs_ = error.what();
@@ -246,35 +246,35 @@ bool Channel::leave_to_nic(std::span<const Transfer> transfers, const Patience& 
     if (error.kind() == Fault::timeout || error.kind() == Fault::aborted) throw;
     // A card says only that it was not let in, or got no answer. The owner knows why.
     for (const Transfer& each : transfers) {
-      conversation_.ask(Pin{range_of(each)});
-      conversation_.ask(Unpin{});
-      conversation_.next_reply(patience);
+      connection_.send(Pin{range_of(each)});
+      connection_.send(Unpin{});
+      connection_.next_reply(limits);
     }
-    try_verbs(patience);  // Also ends the owner's queue pair, so that no late packet lands.
+    try_verbs(limits);  // Also ends the owner's queue pair, so that no late packet lands.
     return false;
   }
 }
 
-void Channel::carry(std::span<const Transfer> transfers, const Patience& patience) {
-  std::deque<Leg> in_flight;
-  const auto land_one = [&] {
-    conversation_.next_reply(patience);
+void Channel::copy_by_tcp(std::span<const Transfer> transfers, const WaitLimits& limits) {
+  std::deque<Staging> in_flight;
+  const auto finish_one = [&] {
+    connection_.next_reply(limits);
     in_flight.front().finish();
     in_flight.pop_front();
   };
   for (const Transfer& each : transfers) {
     const bool reads = each.direction == Direction::read;
-    for (std::size_t done = 0; done < each.local.size(); done += carried_piece) {
-      if (in_flight.size() == pieces_in_flight) land_one();
-      conversation_.check(patience);
-      const std::size_t size = std::min(carried_piece, each.local.size() - done);
+    for (std::size_t done = 0; done < each.local.size(); done += tcp_piece) {
+      if (in_flight.size() == pieces_in_flight) finish_one();
+      connection_.check(limits);
+      const std::size_t size = std::min(tcp_piece, each.local.size() - done);
       const Bytes& piece =
           in_flight.emplace_back(each.direction, each.local.slice(done, size)).on_host();
-      conversation_.ask(Carry{{each.remote.key, each.offset + done, size, each.direction}},
-                        reads ? Bytes() : piece, reads ? piece : Bytes());
+      connection_.send(Copy{{each.remote.key, each.offset + done, size, each.direction}},
+                       reads ? Bytes() : piece, reads ? piece : Bytes());
     }
   }
-  while (!in_flight.empty()) land_one();
+  while (!in_flight.empty()) finish_one();
 }
 
 }  // namespace roost::rdma

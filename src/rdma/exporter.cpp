@@ -21,7 +21,7 @@ Exporter::Exporter(net::EventLoop& loop, const net::Address& address, const net:
       listener_(
           loop, address, token,
           {.on_frame = std::bind_front(&Exporter::serve, this),
-           .on_broken = [this](const net::LinkPtr& link, const Error&) { guests_.erase(link); },
+           .on_broken = [this](const net::LinkPtr& link, const Error&) { clients_.erase(link); },
            .place = std::bind_front(&Exporter::place, this)}) {}
 
 Handle Exporter::expose(Bytes memory, bool writable) {
@@ -54,18 +54,18 @@ Bytes Exporter::find(const Range& range, Refusal& refusal) {
   const auto entry = buffers_.find(range.key);
   refusal = entry == buffers_.end()
                 ? Refusal::dropped
-                : judge(range, entry->second.memory.size(), entry->second.writable);
+                : check_access(range, entry->second.memory.size(), entry->second.writable);
   return refusal == Refusal::none ? entry->second.memory.slice(range.offset, range.size) : Bytes();
 }
 
 Bytes Exporter::place(std::string_view head, std::size_t size) {
   const auto request = net::decode<Request>(head);
-  const auto* carry = std::get_if<Carry>(&request);
-  if (carry == nullptr || carry->range.direction != Direction::write || carry->range.size != size) {
+  const auto* copy = std::get_if<Copy>(&request);
+  if (copy == nullptr || copy->range.direction != Direction::write || copy->range.size != size) {
     throw Error(Fault::protocol, "a request came with bytes that are not its own");
   }
   Refusal refusal{};  // It is refused again, and answered, once the bytes have passed.
-  const Bytes memory = find(carry->range, refusal);
+  const Bytes memory = find(copy->range, refusal);
   return memory.gpu() ? Bytes() : memory;
 }
 
@@ -75,54 +75,54 @@ void Exporter::serve(const net::LinkPtr& link, const net::Frame& frame) {
   Bytes body;
   std::visit(
       Overloaded{[&](const Hello&) {
-                   if (paths_.same_host) reply.process = ProcessCard::own();
+                   if (paths_.same_host) reply.process = ProcessInfo::own();
                  },
-                 [&](const ConnectQueues& asked) { reply = connect(guests_[link], asked.dialer); },
-                 [&](const Carry& asked) { body = carry(asked.range, frame.body, reply); },
-                 [&](const Pin& asked) { reply = pin(guests_[link], asked.range); },
-                 [&](const Unpin&) { guests_[link].pinned.clear(); },
+                 [&](const ConnectQueues& asked) { reply = connect(clients_[link], asked.dialer); },
+                 [&](const Copy& asked) { body = copy_by_tcp(asked.range, frame.body, reply); },
+                 [&](const Pin& asked) { reply = pin(clients_[link], asked.range); },
+                 [&](const Unpin&) { clients_[link].pinned.clear(); },
                  [&](const Drop& drop) { withdraw(drop.key); }},
       request);
   if (!std::holds_alternative<Unpin>(request)) link->send({net::encode(reply), std::move(body)});
 }
 
-Bytes Exporter::carry(const Range& range, const Bytes& arrived, Reply& reply) {
+Bytes Exporter::copy_by_tcp(const Range& range, const Bytes& arrived, Reply& reply) {
   const Bytes memory = find(range, reply.refusal);
   try {
     if (range.direction == Direction::read) return device::on_host(memory);
-    if (!memory.gpu()) return {};  // They have landed in place.
+    if (!memory.gpu()) return {};  // The bytes were received in place.
     if (arrived.size() != memory.size()) throw Error(Fault::protocol, "a write lacks its bytes");
     device::copy(memory, arrived);
   } catch (const Error& error) {
     if (error.kind() != Fault::gpu) throw;
-    reply = {.refusal = Refusal::gpu_failed, .trouble = error.what()};
+    reply = {.refusal = Refusal::gpu_failed, .error = error.what()};
   }
   return {};
 }
 
-Reply Exporter::pin(Guest& guest, const Range& range) {
-  if (guest.pinned.size() == max_pins) throw Error(Fault::protocol, "too much is pinned");
+Reply Exporter::pin(Client& client, const Range& range) {
+  if (client.pinned.size() == max_pins) throw Error(Fault::protocol, "too much is pinned");
   Reply reply;
-  const Bytes& memory = guest.pinned.emplace_back(find(range, reply.refusal));
+  const Bytes& memory = client.pinned.emplace_back(find(range, reply.refusal));
   reply.address = reinterpret_cast<std::uintptr_t>(memory.data());
   reply.gpu = memory.gpu();
   try {
     reply.mapping = device::at(memory.gpu()).share(memory);
   } catch (const Error& error) {
-    return {.refusal = Refusal::gpu_failed, .trouble = error.what()};
+    return {.refusal = Refusal::gpu_failed, .error = error.what()};
   }
   return reply;
 }
 
-Reply Exporter::connect(Guest& guest, const QueueAddress& dialer) const {
-  if (!paths_.nic) return {.trouble = paths_.why_no_nic};
+Reply Exporter::connect(Client& client, const QueueAddress& dialer) const {
+  if (!paths_.nic) return {.error = paths_.why_no_nic};
   try {
-    guest.queues.reset();
-    guest.queues = paths_.nic->make_queue_pair();
-    guest.queues->connect(dialer);
-    return {.queues = guest.queues->address()};
+    client.queues.reset();
+    client.queues = paths_.nic->make_queue_pair();
+    client.queues->connect(dialer);
+    return {.queues = client.queues->address()};
   } catch (const Error& error) {
-    return {.trouble = error.what()};
+    return {.error = error.what()};
   }
 }
 

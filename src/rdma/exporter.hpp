@@ -31,7 +31,7 @@ class Exporter {
     std::shared_ptr<const Registration> registration;
   };
 
-  struct Guest {
+  struct Client {
     std::vector<Bytes> pinned;
     std::unique_ptr<QueuePair> queues;
   };
@@ -41,13 +41,13 @@ class Exporter {
   Bytes place(std::string_view head, std::size_t size);
   void serve(const net::LinkPtr& link, const net::Frame& frame);
   // Returns the body of the reply.
-  Bytes carry(const Range& range, const Bytes& arrived, Reply& reply);
-  Reply pin(Guest& guest, const Range& range);
-  Reply connect(Guest& guest, const QueueAddress& dialer) const;
+  Bytes copy_by_tcp(const Range& range, const Bytes& arrived, Reply& reply);
+  Reply pin(Client& client, const Range& range);
+  Reply connect(Client& client, const QueueAddress& dialer) const;
 
   Paths paths_;
   net::Listener listener_;
-  std::map<net::LinkPtr, Guest> guests_;  // Loop thread.
+  std::map<net::LinkPtr, Client> clients_;  // Loop thread.
   std::mutex mutex_;
   std::map<std::uint64_t, Buffer> buffers_;
   bool has_warned_ = false;

@@ -1,7 +1,9 @@
 #include "rdma/fabric.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <map>
 #include <sstream>
@@ -59,6 +61,23 @@ class NcclVariables {
   std::map<std::string, std::string> in_files_;
 };
 
+int socket_of(const std::filesystem::path& device) {
+  int node = -1;
+  std::ifstream(device / "numa_node") >> node;
+  return node;
+}
+
+// From DOMAIN:BUS:SLOT.FUNCTION.
+std::int64_t bus_of(const std::filesystem::path& device) {
+  const std::string name = device.filename();
+  const char* const end = name.data() + name.size();
+  std::int64_t domain = 0;
+  std::int64_t bus = 0;
+  const char* colon = std::from_chars(name.data(), end, domain, 16).ptr;
+  if (colon != end) std::from_chars(colon + 1, end, bus, 16);
+  return (domain * 256) + bus;
+}
+
 }  // namespace
 
 FabricSettings FabricSettings::usual() {
@@ -75,7 +94,7 @@ FabricSettings FabricSettings::usual() {
   take(settings.timeout, "NCCL_IB_TIMEOUT", 255);
   take(settings.retries, "NCCL_IB_RETRY_CNT", 255);
   take(settings.relaxed_ordering, "NCCL_IB_PCI_RELAXED_ORDERING", 2);
-  // Recipes that give NCCL more than these fields hold are common.
+  // Cluster guides often give NCCL larger values than these fields can hold.
   settings.timeout = std::min<std::uint8_t>(settings.timeout, 31);
   settings.retries = std::min<std::uint8_t>(settings.retries, 7);
   return settings;
@@ -97,6 +116,16 @@ bool FabricSettings::allows(std::string_view device, unsigned port) const {
     if (!name.empty() && is_named && (!(fields >> wanted) || wanted == port)) return !excludes;
   }
   return excludes || ports.empty();
+}
+
+Nearness nearness(const std::string& one, const std::string& other) {
+  std::error_code unknown;
+  const auto first = std::filesystem::canonical(one, unknown);
+  const auto second = std::filesystem::canonical(other, unknown);
+  if (first.empty() || second.empty()) return {};
+  const auto fork = std::ranges::mismatch(first, second).in1;
+  return {std::distance(first.begin(), fork), socket_of(first) == socket_of(second),
+          -std::abs(bus_of(first) - bus_of(second))};
 }
 
 }  // namespace roost::rdma

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -7,8 +8,8 @@
 
 namespace roost::rdma {
 
-// What a cluster's network asks of those who use it. Its users have told NCCL so already, and Roost
-// reads the same variables and files.
+// The settings that a cluster's network needs. Its users have configured NCCL with them already, so
+// Roost reads the same variables and files.
 struct FabricSettings {
   bool is_disabled = false;
   std::string ports;  // As NCCL_IB_HCA lists them.
@@ -25,5 +26,16 @@ struct FabricSettings {
 
   bool allows(std::string_view device, unsigned port) const;
 };
+
+// How close one PCI device is to another. A greater value is closer.
+struct Nearness {
+  std::int64_t shared_bridges = 0;
+  bool same_socket = false;
+  std::int64_t bus_order = 0;  // Behind one switch, a GPU and its own card are numbered in turn.
+  auto operator<=>(const Nearness&) const = default;
+};
+
+// Each argument is a device's folder in sysfs, or a link to it. An unknown device is furthest.
+Nearness nearness(const std::string& one, const std::string& other);
 
 }  // namespace roost::rdma

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a Channel and an Exporter say. Each request but Unpin gets one reply, in order.
+// The messages between a Channel and an Exporter. Each request but Unpin gets one reply, in order.
 
 #include <cstdint>
 #include <optional>
@@ -25,7 +25,7 @@ struct ConnectQueues {
   QueueAddress dialer;
 };
 // The bytes are the body of a write, and of the answer to a read.
-struct Carry {
+struct Copy {
   Range range;
 };
 // The memory stays where it is until Unpin, or until the link ends.
@@ -36,23 +36,23 @@ struct Unpin {};
 struct Drop {
   std::uint64_t key = 0;
 };
-using Request = std::variant<Hello, ConnectQueues, Carry, Pin, Unpin, Drop>;
+using Request = std::variant<Hello, ConnectQueues, Copy, Pin, Unpin, Drop>;
 
 enum class Refusal : std::uint8_t { none, dropped, outside, read_only, gpu_failed };
 constexpr Refusal last_value(Refusal /*unused*/) { return Refusal::gpu_failed; }
 
 struct Reply {
   Refusal refusal = Refusal::none;
-  std::uint64_t address = 0;  // To a Pin, like the next two.
+  std::uint64_t address = 0;  // This and the next two answer a Pin.
   std::optional<std::int32_t> gpu;
   std::optional<device::IpcHandle> mapping;
-  std::optional<ProcessCard> process;  // To a Hello.
-  std::optional<QueueAddress> queues;  // To ConnectQueues, or else `trouble` says why not.
-  std::string trouble;
+  std::optional<ProcessInfo> process;  // It answers a Hello.
+  std::optional<QueueAddress> queues;  // It answers ConnectQueues, unless `error` is set.
+  std::string error;
 };
 
-// For either end.
-inline Refusal judge(const Range& range, std::uint64_t size, bool writable) {
+// Both ends check each range with this.
+inline Refusal check_access(const Range& range, std::uint64_t size, bool writable) {
   if (range.offset > size || range.size > size - range.offset) return Refusal::outside;
   return range.direction == Direction::write && !writable ? Refusal::read_only : Refusal::none;
 }

@@ -16,7 +16,7 @@
 namespace roost::rdma {
 namespace {
 
-std::string own_realm() {
+std::string own_pid_scope() {
   const std::string domain = net::local_domain();
   struct stat pids{};
   if (domain.empty() || ::stat("/proc/self/ns/pid", &pids) != 0) return {};
@@ -25,23 +25,23 @@ std::string own_realm() {
 
 }  // namespace
 
-ProcessCard ProcessCard::own() {
-  static const std::uint64_t own_mark = random_id();
-  return {own_realm(), ::getpid(), reinterpret_cast<std::uintptr_t>(&own_mark), own_mark};
+ProcessInfo ProcessInfo::own() {
+  static const std::uint64_t own_nonce = random_id();
+  return {own_pid_scope(), ::getpid(), reinterpret_cast<std::uintptr_t>(&own_nonce), own_nonce};
 }
 
-bool ProcessCard::is_within_reach() const {
-  if (realm.empty() || realm != own_realm()) return false;
+bool ProcessInfo::is_accessible() const {
+  if (pid_scope.empty() || pid_scope != own_pid_scope()) return false;
   std::uint64_t found = 0;
   try {
-    copy(Direction::read, mark_address, {nullptr, std::as_writable_bytes(std::span(&found, 1))});
+    copy(Direction::read, nonce_address, {nullptr, std::as_writable_bytes(std::span(&found, 1))});
   } catch (const Error&) {
     return false;
   }
-  return found == mark;
+  return found == nonce;
 }
 
-void ProcessCard::copy(Direction direction, std::uint64_t address, const Bytes& local) const {
+void ProcessInfo::copy(Direction direction, std::uint64_t address, const Bytes& local) const {
   const auto call = direction == Direction::read ? ::process_vm_readv : ::process_vm_writev;
   for (std::size_t done = 0; done < local.size();) {
     const iovec here{local.data() + done, local.size() - done};
@@ -54,7 +54,7 @@ void ProcessCard::copy(Direction direction, std::uint64_t address, const Bytes& 
   }
 }
 
-void ProcessCard::copy_together(std::span<const Transfer> transfers,
+void ProcessInfo::copy_together(std::span<const Transfer> transfers,
                                 std::uint64_t buffer_address) const {
   std::vector<iovec> here;
   std::vector<iovec> there;

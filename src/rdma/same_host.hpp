@@ -1,6 +1,6 @@
 #pragma once
 
-// Copies between two processes of one machine, by the kernel, in one pass.
+// Has the kernel copy memory directly between two processes of one machine.
 
 #include <cstdint>
 #include <span>
@@ -10,23 +10,23 @@
 
 namespace roost::rdma {
 
-constexpr std::size_t most_copied_together = 1024;  // IOV_MAX.
+constexpr std::size_t max_batched_copies = 1024;  // IOV_MAX.
 
-struct ProcessCard {
-  std::string realm;  // Equal for processes of one host that mean the same by a pid.
+struct ProcessInfo {
+  std::string pid_scope;  // Equal for processes of one host and pid namespace.
   std::int32_t pid = 0;
-  std::uint64_t mark_address = 0;
-  std::uint64_t mark = 0;  // What is at that address.
+  std::uint64_t nonce_address = 0;
+  std::uint64_t nonce = 0;  // The value at that address, which proves the pid.
 
-  static ProcessCard own();
-  // Whether this process is let into that one's memory.
-  bool is_within_reach() const;
+  static ProcessInfo own();
+  // Whether the calling process may access that process's memory.
+  bool is_accessible() const;
   void copy(Direction direction, std::uint64_t address, const Bytes& local) const;
-  // In one call of the kernel. All go one way, to or from a buffer that begins at that address.
+  // Uses one system call. All transfers go one way, to or from the buffer at that address.
   void copy_together(std::span<const Transfer> transfers, std::uint64_t buffer_address) const;
 };
 
-// Under Yama, only ancestors get in. This adds `pid` and all below it.
+// Under Yama only ancestors may access a process's memory. This adds `pid` and its descendants.
 void admit_descendants_of(std::int32_t pid);
 
 }  // namespace roost::rdma

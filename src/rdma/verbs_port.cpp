@@ -10,7 +10,7 @@
 
 #include "base/library.hpp"
 #include "base/text.hpp"
-#include "rdma/topology.hpp"
+#include "rdma/fabric.hpp"
 #include "rdma/verbs.hpp"
 
 namespace roost::rdma {
@@ -48,13 +48,13 @@ VerbsLibrary load_verbs() try {
 }
 
 // What it names wins over the fabric's settings.
-struct Wish {
+struct PortChoice {
   FabricSettings fabric = FabricSettings::usual();
   std::string device;
   std::optional<std::uint8_t> port;
   std::optional<std::uint8_t> gid;
 
-  explicit Wish(std::string_view choice) : device(choice.substr(0, choice.find(':'))) {
+  explicit PortChoice(std::string_view choice) : device(choice.substr(0, choice.find(':'))) {
     std::string_view rest = choice.substr(device.size());
     for (auto* number : {&port, &gid}) {
       if (rest.empty()) return;
@@ -97,42 +97,42 @@ bool choose_gid(VerbsPort& port, std::optional<std::uint8_t> wanted) {
 }
 
 // Adds those that can be used, and says of the others why not.
-void survey(ibv_device* device, const Wish& wish, std::vector<VerbsPort>& ports,
-            std::string& troubles) {
+void add_usable_ports(ibv_device* device, const PortChoice& wanted, std::vector<VerbsPort>& ports,
+                      std::string& reasons) {
   const VerbsLibrary& verbs = VerbsLibrary::get();
   VerbsPort port{verbs.get_device_name(device), static_cast<const char*>(device->ibdev_path),
-                 wish.fabric};
-  if (!wish.device.empty() && wish.device != port.device) {
-    troubles += text("; there is {}", port.device);
+                 wanted.fabric};
+  if (!wanted.device.empty() && wanted.device != port.device) {
+    reasons += text("; there is {}", port.device);
     return;
   }
   if (device->transport_type != IBV_TRANSPORT_IB) {
-    troubles += text("; {} is neither InfiniBand nor RoCE", port.device);
+    reasons += text("; {} is neither InfiniBand nor RoCE", port.device);
     return;
   }
   ibv_context* context = verbs.open_device(device);
   if (context == nullptr) {
-    troubles += text("; {}", system_error(text("open {}", port.device)).what());
+    reasons += text("; {}", system_error(text("open {}", port.device)).what());
     return;
   }
   port.context = {context, verbs.close_device};
   verbs.query_device(context, &port.limits);
   for (port.number = 1; port.number <= port.limits.phys_port_cnt && port.number > 0;
        ++port.number) {
-    if (wish.port.value_or(port.number) != port.number) continue;
-    if (wish.device.empty() && !wish.fabric.allows(port.device, port.number)) {
-      troubles += text("; NCCL_IB_HCA leaves {}:{} out", port.device, port.number);
+    if (wanted.port.value_or(port.number) != port.number) continue;
+    if (wanted.device.empty() && !wanted.fabric.allows(port.device, port.number)) {
+      reasons += text("; NCCL_IB_HCA leaves {}:{} out", port.device, port.number);
       continue;
     }
     // The header's own wrapper does the same where a provider has nothing newer.
     auto* facts = reinterpret_cast<_compat_ibv_port_attr*>(&port.facts);
     if (verbs.query_port(context, port.number, facts) != 0 || port.facts.state != IBV_PORT_ACTIVE) {
-      troubles += text("; {}:{} is down", port.device, port.number);
-    } else if (!choose_gid(port, wish.gid ? wish.gid : wish.fabric.gid_index)) {
-      troubles += text("; {}:{} has no such GID", port.device, port.number);
-    } else if (wish.fabric.partition_key_index >= port.facts.pkey_tbl_len) {
-      troubles += text("; {}:{} has no partition key at the index in NCCL_IB_PKEY", port.device,
-                       port.number);
+      reasons += text("; {}:{} is down", port.device, port.number);
+    } else if (!choose_gid(port, wanted.gid ? wanted.gid : wanted.fabric.gid_index)) {
+      reasons += text("; {}:{} has no such GID", port.device, port.number);
+    } else if (wanted.fabric.partition_key_index >= port.facts.pkey_tbl_len) {
+      reasons += text("; {}:{} has no partition key at the index in NCCL_IB_PKEY", port.device,
+                      port.number);
     } else {
       ports.push_back(port);
     }
@@ -147,8 +147,8 @@ const VerbsLibrary& VerbsLibrary::get() {
 }
 
 VerbsPort VerbsPort::choose(const std::string& choice, const std::string& near) {
-  const Wish wish(choice);
-  if (wish.fabric.is_disabled && choice.empty()) {
+  const PortChoice wanted(choice);
+  if (wanted.fabric.is_disabled && choice.empty()) {
     throw Error(Fault::system, "NCCL_IB_DISABLE is 1; to use verbs all the same, set ROOST_NIC");
   }
   const VerbsLibrary& verbs = VerbsLibrary::get();
@@ -160,13 +160,13 @@ VerbsPort VerbsPort::choose(const std::string& choice, const std::string& near) 
                 "this machine has no RDMA device; a container needs /dev/infiniband to see one");
   }
   std::vector<VerbsPort> ports;
-  std::string troubles;
+  std::string reasons;
   for (ibv_device* device : std::span(devices.get(), static_cast<std::size_t>(count))) {
-    survey(device, wish, ports, troubles);
+    add_usable_ports(device, wanted, ports, reasons);
   }
   if (ports.empty()) {
     throw Error(Fault::system, text("no RDMA port {}can be used{}",
-                                    choice.empty() ? "" : text("'{}' ", choice), troubles));
+                                    choice.empty() ? "" : text("'{}' ", choice), reasons));
   }
   // Beside InfiniBand, an Ethernet card is mostly for management.
   return std::ranges::max(ports, {}, [&](const VerbsPort& port) {

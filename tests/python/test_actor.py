@@ -42,8 +42,8 @@ def test_a_slice_reaches_only_its_ranks_and_numbers_them_anew(workers):
     assert part.sizes == {"columns": 2}
     assert list(part.add.call(5).get().values()) == [15, 15]
     assert list(workers.add.call(0).get().values()) == [10, 10, 10, 15, 10, 15]
-    places = part.run.call(lambda: (dict(current_rank()), current_size())).get()
-    assert places.get(1) == ({"columns": 1}, {"columns": 2})
+    positions = part.run.call(lambda: (dict(current_rank()), current_size())).get()
+    assert positions.get(1) == ({"columns": 1}, {"columns": 2})
 
 
 def test_messages_keep_their_order_across_adverbs_and_slices(workers):

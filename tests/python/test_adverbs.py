@@ -249,16 +249,16 @@ def test_a_once_channel_takes_one_message():
         receiver.recv()
 
 
-def test_the_context_names_the_actor_and_its_place(workers):
+def test_the_context_names_the_actor_and_its_position(workers):
     def look():
         me = context().actor_instance
         child = this_proc().spawn("child", Worker)
         creator = child.run.call_one(lambda: context().actor_instance.creator).get()
-        places = dict(context().message_rank), dict(me.rank), me.proc_mesh.sizes, me.proc.sizes
-        return places, me.name, creator == me.actor_id
+        positions = dict(context().message_rank), dict(me.rank), me.proc_mesh.sizes, me.proc.sizes
+        return positions, me.name, creator == me.actor_id
 
-    places, name, is_creator = workers.slice(rows=1).run.call(look).get().get(2)
-    assert places == ({"columns": 2}, {"rows": 1, "columns": 2}, {"rows": 2, "columns": 3}, {})
+    positions, name, is_creator = workers.slice(rows=1).run.call(look).get().get(2)
+    assert positions == ({"columns": 2}, {"rows": 1, "columns": 2}, {"rows": 2, "columns": 3}, {})
     assert (name, is_creator) == ("workers", True)
     assert (context().actor_instance.name, dict(current_rank())) == ("root", {})
 
@@ -285,10 +285,10 @@ def test_an_async_actor_can_use_sockets_timers_and_threads(spawn_procs):
 
 
 def test_a_controller_is_one_actor_for_the_whole_job(workers, unowned):
-    def visit():
+    def check():
         return get_or_spawn_controller("tally", Worker, 100).get().add.call_one(1).get()
 
-    assert sorted(workers.run.call(visit).get().values()) == list(range(101, 107))
+    assert sorted(workers.run.call(check).get().values()) == list(range(101, 107))
     tally = get_or_spawn_controller("tally", Worker).get()
     assert tally.run.call_one(os.getpid).get() == os.getpid()
     tally.run.broadcast(throw, OSError("broken"))

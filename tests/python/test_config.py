@@ -23,6 +23,13 @@ def test_settings_are_layered_and_reach_procs(spawn_procs):
     }
 
 
+def test_monarchs_other_settings_are_accepted():
+    with config.configured(codec_max_frame_length=1 << 30) as in_force:
+        assert in_force["codec_max_frame_length"] == 1 << 30
+    with pytest.raises(ValueError, match="did you mean codec_max_frame_length"):
+        config.configure(codec_max_frame_lenght=1)
+
+
 def test_a_bad_setting_changes_nothing():
     with pytest.raises(ValueError, match="did you mean cleanup_timeout"):
         config.configure(stop_actor_timeout="1s", cleanup_timout="1s")
@@ -45,7 +52,7 @@ def test_in_step():
     assert first == second
 
 
-def test_what_is_left_out_says_so():
+def test_what_roost_does_not_have_says_so():
     for action in [
         debug_controller,
         this_host().sync_workspace,

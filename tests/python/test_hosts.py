@@ -79,14 +79,14 @@ def test_procs_on_several_hosts_reach_each_other_and_the_controller(start_worker
     near = this_host().spawn_procs()
     local = near.spawn("local", Worker)
 
-    def visit(array):
+    def check(array):
         print("hello from afar")
         port.send(array * current_rank().rank)
         workers.slice(hosts=(current_rank()["hosts"] + 1) % 3).add.broadcast(1)
         return local.add.call_one(1).get()
 
     with printing("] hello from afar", to="stdout"):
-        answers = workers.run.call(visit, np.ones(1 << 19)).get()
+        answers = workers.run.call(check, np.ones(1 << 19)).get()
     assert sorted(answers.values()) == [1, 2, 3, 4, 5, 6]
     assert sum(inbox.recv().get().sum() for _ in range(6)) == 15 << 19
     wait_for(lambda: list(workers.add.call(0).get().values()) == [2] * 6)

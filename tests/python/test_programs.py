@@ -77,8 +77,8 @@ def test_a_monarch_program_runs_under_compat(tmp_path):
     (tmp_path / "program.py").write_text(MONARCH_PROGRAM)
     arguments = ("-m", "roost", "compat", "--", sys.executable, "program.py", "7")
     with Command(tmp_path, *arguments) as command:
-        ranks, missing, left_out = command.finish(7).stdout.splitlines()
-    assert (ranks, "No module named" in missing, "TorchX" in left_out) == ("[0, 1]", True, True)
+        ranks, missing, unsupported = command.finish(7).stdout.splitlines()
+    assert (ranks, "No module named" in missing, "TorchX" in unsupported) == ("[0, 1]", True, True)
     with Command(tmp_path, "-m", "roost", "compat", "no-such-program") as command:
         assert "cannot run 'no-such-program'" in command.finish(2).stderr
 

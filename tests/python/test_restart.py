@@ -28,7 +28,7 @@ def fails(future, text):
         future.get(PATIENCE)
 
 
-def place():
+def rank_and_variable():
     return context().actor_instance.rank.rank, os.environ["BOOTED"]
 
 
@@ -47,7 +47,7 @@ def test_a_dead_proc_returns_with_its_actor_and_old_references_work(spawn_procs)
     assert add_elsewhere() == 12
     after = values(workers.run.call(os.getpid))
     assert [old == new for old, new in zip(before, after, strict=True)] == [True, False, True]
-    assert workers.run.call(place).get().get(1) == (1, "yes")
+    assert workers.run.call(rank_and_variable).get().get(1) == (1, "yes")
 
 
 @pytest.mark.parametrize("cls", [Worker, AsyncWorker])

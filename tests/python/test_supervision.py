@@ -29,8 +29,8 @@ pytestmark = pytest.mark.usefixtures("unowned")
 
 
 class Owner(Actor):
-    def __init__(self, port, verdict=True):
-        self.port, self.verdict = port, verdict
+    def __init__(self, port, handles=True):
+        self.port, self.handles = port, handles
         self.children = this_host().spawn_procs({"n": 2}).spawn("children", Worker)
 
     @endpoint
@@ -44,7 +44,7 @@ class Owner(Actor):
 
     def __supervise__(self, failure):
         self.port.send(failure)
-        return self.verdict
+        return self.handles
 
 
 class Tidy(Worker):
@@ -212,14 +212,14 @@ def test_actors_and_procs_end_with_an_owner_that_is_killed(spawn_procs, unowned)
     elsewhere = spawn_procs()
 
     def spawn_both():
-        elsewhere.spawn("guest", Tidy, port, "guest").initialized.get()
+        elsewhere.spawn("remote", Tidy, port, "remote").initialized.get()
         return this_host().spawn_procs().spawn("own", Worker).run.call_one(os.getpid).get()
 
     owner = spawn_procs().spawn("owner", Worker)
     pid = owner.run.call_one(spawn_both).get()
     owner.run.broadcast(os._exit, 1)
     assert unowned.get(timeout=PATIENCE).mesh_name == "owner"
-    assert inbox.recv().get() == ("guest", None)
+    assert inbox.recv().get() == ("remote", None)
     wait_for(lambda: not is_running(pid))
 
 
@@ -309,7 +309,7 @@ def test_an_owner_supervises_while_its_endpoint_waits(spawn_procs):
 
 def test_an_unhandled_failure_climbs_and_ends_the_owners_meshes(spawn_procs, unowned):
     port, _inbox = Channel.open()
-    owner = spawn_procs().spawn("owner", Owner, port, verdict=False)
+    owner = spawn_procs().spawn("owner", Owner, port, handles=False)
     pids = owner.child_pids.call_one().get()
     waiting = owner.wait_forever.call_one()
     os.kill(pids[0], signal.SIGKILL)
@@ -374,3 +374,32 @@ def test_the_fault_hook_can_use_the_runtime(spawn_procs, monkeypatch):
     monkeypatch.setattr("roost.actor.unhandled_fault_hook", hook)
     spawn_procs().spawn("victim", Worker).run.broadcast(sys.exit)
     assert inbox.recv().get(PATIENCE) == 1
+
+
+@pytest.mark.parametrize("cls", [Worker, AsyncWorker])
+def test_a_supervisor_that_exits_fails_with_both_causes(spawn_procs, unowned, cls):
+    class Quitter(cls):
+        def __supervise__(self, failure):
+            sys.exit(5)
+
+    def fail_a_child():
+        this_proc().spawn("child", Worker).run.broadcast(throw, OSError("first"))
+
+    spawn_procs().spawn("quitter", Quitter).run.broadcast(fail_a_child)
+    cause = unowned.get(timeout=PATIENCE).cause
+    assert cause.index("OSError: first") < cause.index("SystemExit: 5")
+
+
+def test_a_proc_with_an_unhashable_class_runs_its_finalizers(tmp_path):
+    def leave_a_file_open():
+        class Comparable(type):
+            def __eq__(cls, other):
+                return cls is other
+
+        sys.kept = Comparable("Odd", (), {})(), (tmp_path / "out").open("w")
+        sys.kept[1].write("flushed")
+
+    procs = this_host().spawn_procs()
+    procs.spawn("worker", Worker).run.call_one(leave_a_file_open).get()
+    procs.stop().get()
+    assert (tmp_path / "out").read_text() == "flushed"

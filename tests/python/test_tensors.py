@@ -52,12 +52,12 @@ def test_fetching_trees_and_leaving_the_mesh(procs):
         assert fetched["rest"][1].sum().item() == 2
         with roost.no_mesh.activate():
             assert type(torch.ones(1)) is torch.Tensor
-        twin = copy.deepcopy(torch.nn.Linear(2, 2)).weight
-    assert type(twin) is roost.Tensor
-    assert isinstance(twin, torch.nn.Parameter)
-    (twin[0] * 3).sum().backward()
-    assert inspect(twin.grad).tolist() == [[3, 3], [0, 0]]
-    assert "shape=(2, 2)" in f"{twin}"
+        copied = copy.deepcopy(torch.nn.Linear(2, 2)).weight
+    assert type(copied) is roost.Tensor
+    assert isinstance(copied, torch.nn.Parameter)
+    (copied[0] * 3).sum().backward()
+    assert inspect(copied.grad).tolist() == [[3, 3], [0, 0]]
+    assert "shape=(2, 2)" in f"{copied}"
     summed = roost.reduce(value, "tp")
     assert inspect(roost.slice_mesh(summed, dp=1).to_mesh(procs.slice(dp=0)))["sum"] == 33
 
@@ -101,7 +101,7 @@ def test_a_mistake_is_refused_with_its_remedy(procs, others, mistake, kind, word
     assert inspect(x).tolist() == [1, 1, 1]
 
 
-def test_an_error_spoils_only_what_depends_on_it(procs, others):
+def test_an_error_fails_only_what_depends_on_it(procs, others):
     with procs.activate():
         table, good = torch.arange(5.0), torch.ones(1)
         looked_up = table[procs.rank_tensor(["dp", "tp"]).view(1)]  # The last rank's is too large.
@@ -280,9 +280,9 @@ def test_changes_in_place_are_known_however_they_are_made(others):
         first, norm = torch.zeros(1), torch.nn.BatchNorm1d(1)
         add(first, failed_on_one)
         norm(failed_on_one.expand(2, 1))
-        for spoiled in (first, norm.running_mean):
+        for failed in (first, norm.running_mean):
             with pytest.raises(RemoteException, match="out of bounds"):
-                inspect(spoiled, n=1)
+                inspect(failed, n=1)
 
         x, weight = torch.ones(1), torch.ones(1, requires_grad=True)
         product = weight * x
@@ -294,7 +294,7 @@ def test_changes_in_place_are_known_however_they_are_made(others):
         assert listed(roost.reduce_([x, x.detach()], "n")[0]) == [[4], [4]]
 
 
-def test_threads_and_a_call_that_is_not_sent_leave_the_stream_going(others, monkeypatch):
+def test_threads_and_a_call_that_is_not_sent_leave_the_stream_going(others):
     actors, x = others.spawn("doublers", AsyncKeeper), replicate(torch.ones(1), others)
 
     def call_often(_):
@@ -302,10 +302,8 @@ def test_threads_and_a_call_that_is_not_sent_leave_the_stream_going(others, monk
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(call_often, range(3))) == [2] * 3
-    with monkeypatch.context() as patch:
-        patch.setattr("roost.actor._endpoint.cast", None)
-        with pytest.raises(TypeError):
-            actors.doubled.broadcast(x)
+    with pytest.raises(TypeError, match="cannot be sent"):
+        send(actors.doubled, (x,), {}, port=Channel.open()[1])
     assert listed(x + 1) == [[2], [2]]
 
 
@@ -344,8 +342,15 @@ def test_a_death_within_a_large_sum_ends_it_and_later_sums_work():
     mesh = spawn({"n": 3}, restart=Restart())
 
     def die_in_the_next_sum():
+        view = torch.Tensor.view
+
+        def view_or_die(tensor, *args):
+            if args == (torch.uint8,):  # The ranks have met, and the bytes are about to be summed.
+                os.kill(os.getpid(), signal.SIGKILL)
+            return view(tensor, *args)
+
         if current_rank().rank == 2:
-            roost.tensor._summing.to_dlpack = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+            torch.Tensor.view = view_or_die
 
     with mesh.activate():
         x = torch.ones(100_000).reduce("n")
@@ -389,8 +394,8 @@ def test_send_takes_a_remote_function(others):
         assert dict(receiver.recv().get(PATIENCE) for _ in range(2)) == {0: 11, 1: 6}
         send(offset, (torch.ones(()),), {}, port, "choose")
         assert receiver.recv().get(PATIENCE) in [(0, 11), (1, 6)]
-        spoiled = torch.ones(1).index_select(0, torch.tensor([3]))
-        for argument, text in [(torch.ones(2), "2 elements"), (spoiled, "index_select")]:
+        failed = torch.ones(1).index_select(0, torch.tensor([3]))
+        for argument, text in [(torch.ones(2), "2 elements"), (failed, "index_select")]:
             send(offset, (), {"x": argument}, port, "choose")
             with pytest.raises(RemoteException, match=text):
                 receiver.recv().get(PATIENCE)
@@ -405,3 +410,19 @@ def test_manual_seed_reaches_the_procs_of_the_active_mesh_alone(others):
     assert listed(draws[0]) == listed(draws[1]) == [torch.rand(3).tolist()] * 2
     with others.activate():
         assert listed(torch.rand(3)) != listed(draws[0])
+
+
+def test_a_mesh_loads_tensors_on_first_use(tmp_path):
+    program = """
+import sys
+from roost.actor import this_host
+
+procs = this_host().spawn_procs({"n": 2})
+assert not {"torch", "roost.tensor", "roost._compat"} & set(sys.modules)
+ranks = procs.rank_tensor("n")
+import roost
+
+print(roost.inspect(ranks, n=1).item())
+"""
+    with Command(tmp_path, "-c", program) as command:
+        assert command.finish().stdout == "1\n"

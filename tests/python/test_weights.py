@@ -13,7 +13,7 @@ import roost
 from roost.actor import Actor, ActorError, Restart, endpoint
 from roost.spmd import setup_torch_elastic_env
 from roost.tensor import Sharded, Weights, shard
-from roost.tensor._versions import Entry, Offer, Versions
+from roost.tensor._publishing.versions import Entry, Manifest, Versions
 from support import PATIENCE, free_port, wait_for
 from tensor_support import others, spawn  # noqa: F401
 
@@ -149,20 +149,22 @@ def test_publishers_stand_in_for_each_other_and_stages_add_up(unowned):
 
 def test_a_publisher_keeps_few_copies_whatever_the_readers_do():
     versions = Versions()
-    halves = [Offer(0, 1, {"w": Entry((2,), ([n], [1]), "int8", 0)}, None) for n in (0, 1)]
+    halves = [Manifest(0, 1, {"w": Entry((2,), ([n], [1]), "int8", 0)}, None) for n in (0, 1)]
     held = []
     for number in range(10):
-        assert len(versions.offer(number, 0, halves[0], now=number)) <= 4
-        kept = versions.offer(number, 1, halves[1], now=number)
+        assert len(versions.publish(number, 0, halves[0], now=number)) <= 4
+        kept = versions.publish(number, 1, halves[1], now=number)
         held.append(versions.hold(number, None, 0, now=number, until=10))
     assert (held, kept) == ([0] + [1] * 9, {0, 1, 9})
     assert versions.hold(99, None, 0, now=10, until=11) == 9
     for number in range(10, 20):  # The other half never comes.
-        kept = versions.offer(number, 0, halves[0], now=number)
+        kept = versions.publish(number, 0, halves[0], now=number)
     assert kept == {9, 18, 19}
-    assert versions.offer(3, 2, halves[0], now=20) == set()
+    assert versions.publish(3, 2, halves[0], now=20) == set()
     with pytest.raises(ValueError, match="at another publisher"):
-        versions.offer(19, 1, Offer(0, 1, {"w": Entry((3,), ([0], [3]), "int8", 0)}, None), now=20)
+        versions.publish(
+            19, 1, Manifest(0, 1, {"w": Entry((3,), ([0], [3]), "int8", 0)}, None), now=20
+        )
 
 
 class Publisher(Actor):
@@ -227,12 +229,12 @@ def test_the_copies_of_a_stopped_publisher_go_once_there_are_newer(unowned):
 def test_shards_of_an_undone_history_are_not_mixed_in(order):
     """Publisher 2 succeeds 0, and 1 goes back to the checkpoint with it."""
     versions = Versions()
-    halves = [Offer(0, 1, {"w": Entry((2,), ([n], [1]), "int8", 0)}, None) for n in (0, 1, 0)]
+    halves = [Manifest(0, 1, {"w": Entry((2,), ([n], [1]), "int8", 0)}, None) for n in (0, 1, 0)]
     for number, publisher in [(10, 0), (10, 1), (11, 1), (12, 1)]:
-        versions.offer(number, publisher, halves[publisher], now=0)
+        versions.publish(number, publisher, halves[publisher], now=0)
     versions.end(0)
     for publisher in order:
-        versions.offer(7, publisher, halves[publisher], now=0)
+        versions.publish(7, publisher, halves[publisher], now=0)
     assert versions.describe() == "version 7 is whole"
-    versions.offer(11, 2, halves[2], now=0)
+    versions.publish(11, 2, halves[2], now=0)
     assert versions.describe() == "version 7 is whole, version 11 lacks part of w"

@@ -45,7 +45,7 @@ struct Controller {
   Destination spawn_procs(std::uint32_t count, const std::string& program) {
     Destination mesh{{random_id(), {agent.address()}, count}, std::vector<std::uint32_t>(count)};
     std::iota(mesh.ranks.begin(), mesh.ranks.end(), 0);
-    runtime.spawn({.name = "procs", .members = mesh, .recipes = {{{program}}}});
+    runtime.spawn({.name = "procs", .members = mesh, .templates = {{{program}}}});
     return mesh;
   }
 
@@ -124,14 +124,14 @@ BOOST_AUTO_TEST_CASE(a_program_that_cannot_start_fails_its_procs) {
 
 BOOST_AUTO_TEST_CASE(a_template_that_never_answers_does_not_hold_up_a_stop) {
   const Destination mesh{{random_id(), {agent.address()}, 1}, {0}};
-  runtime.spawn({.name = "stuck", .members = mesh, .recipes = {{{"/bin/sleep", "600"}}}});
+  runtime.spawn({.name = "stuck", .members = mesh, .templates = {{{"/bin/sleep", "600"}}}});
   BOOST_CHECK(finish(runtime.stop_procs(mesh, {}, {})).at(0).value().outcome == Outcome::failed);
 }
 
 BOOST_AUTO_TEST_CASE(closing_a_full_port_frees_its_senders) {
   const Destination port{{runtime.self().id.mesh, {agent.address()}, 1}, {0}, runtime.open_port()};
   for (int round = 0; round < 3; ++round) {
-    runtime.cast(port, {.kind = LetterKind::post}, pattern_of(net::credit_window));
+    runtime.cast(port, {.kind = MessageKind::port}, pattern_of(net::credit_window));
     runtime.close_port(port.mailbox);
     BOOST_CHECK(runtime.has_credit(port, nullptr));
   }
@@ -151,7 +151,7 @@ BOOST_AUTO_TEST_CASE(a_full_mailbox_holds_up_its_senders_and_keeps_their_order) 
   const Bytes data = pattern_of(std::size_t{2} << 20U);
   std::size_t sent = 0;
   const auto send_one = [&] {
-    runtime.cast(port, {.kind = LetterKind::post}, data.slice(0, 1'000'000 + sent++));
+    runtime.cast(port, {.kind = MessageKind::port}, data.slice(0, 1'000'000 + sent++));
   };
   while (runtime.has_credit(port, nullptr)) send_one();
   BOOST_CHECK(sent == 17);

@@ -53,22 +53,22 @@ Inbox<std::string>& notes() {
   return *only;
 }
 
-struct Diary {
+struct Log {
   void write(std::string note) const { notes().push(std::move(note)); }
 };
 
 class Owner {
  public:
-  Owner(ActorMesh<Diary> diary, bool handles) : diary_(std::move(diary)), handles_(handles) {}
+  Owner(ActorMesh<Log> log, bool handles) : log_(std::move(log)), handles_(handles) {}
   std::vector<pid_t> child_pids() const { return children_.call<&Worker::pid>().get(); }
   bool supervise(const MeshFailure& failure) {
-    diary_.broadcast<&Diary::write>(failure.report());
+    log_.broadcast<&Log::write>(failure.report());
     return handles_;
   }
-  void cleanup() { diary_.call_one<&Diary::write>("cleanup").get(); }
+  void cleanup() { log_.call_one<&Log::write>("cleanup").get(); }
 
  private:
-  ActorMesh<Diary> diary_;
+  ActorMesh<Log> log_;
   bool handles_;
   ActorMesh<Worker> children_ = this_host().spawn_procs({{"n", 2}}).spawn<Worker>("children", 0);
 };
@@ -147,10 +147,10 @@ BOOST_AUTO_TEST_CASE(an_exception_fails_the_actor_only_if_nobody_waits_for_it) {
 }
 
 BOOST_AUTO_TEST_CASE(a_failure_climbs_until_it_is_handled) {
-  const auto diary = this_proc().spawn<Diary>("diary");
+  const auto log = this_proc().spawn<Log>("log");
   const auto procs = this_host().spawn_procs();
   for (const bool handles : {true, false}) {
-    const auto owner = procs.spawn<Owner>("owner", diary, handles);
+    const auto owner = procs.spawn<Owner>("owner", log, handles);
     const std::vector<pid_t> pids = owner.call_one<&Owner::child_pids>().get();
     ::kill(pids.at(1), SIGKILL);
     BOOST_CHECK(contains(notes().pop(), "Rank 1 of the mesh 'children'"));
@@ -195,7 +195,7 @@ BOOST_AUTO_TEST_CASE(an_actor_with_a_policy_of_its_own_starts_afresh_in_the_same
   procs.stop().get();
 }
 
-BOOST_AUTO_TEST_CASE(waiting_for_credit_in_a_circle_is_an_error) {
+BOOST_AUTO_TEST_CASE(waiting_for_credit_in_a_cycle_is_an_error) {
   const auto worker = this_proc().spawn<Worker>("greedy", 0);
   const std::string error =
       error_of(Fault::raised, [&] { worker.call_one<&Worker::flood>(worker).get(); });

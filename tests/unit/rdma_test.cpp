@@ -16,8 +16,7 @@
 #include "gpus.hpp"
 #include "net/codec.hpp"
 #include "rdma/fabric.hpp"
-#include "rdma/station.hpp"
-#include "rdma/topology.hpp"
+#include "rdma/transfer_engine.hpp"
 #include "support.hpp"
 
 namespace roost::test::of_rdma {
@@ -63,15 +62,15 @@ Paths only(Path path) {
 
 struct Pair {
   Path path;
-  Station owner{net::any_loopback_port(), {secret}, only(path)};
-  Station guest{net::any_loopback_port(), {secret}, only(path)};
+  TransferEngine owner{net::any_loopback_port(), {secret}, only(path)};
+  TransferEngine client{net::any_loopback_port(), {secret}, only(path)};
 
   void run(const std::vector<Transfer>& transfers) {
-    BOOST_CHECK(guest.run(transfers, patience) == path);
+    BOOST_CHECK(client.run(transfers, patience) == path);
   }
   std::string error_of(const Transfer& transfer, Duration timeout = patience) {
     try {
-      guest.run({transfer}, timeout);
+      client.run({transfer}, timeout);
     } catch (const Error& error) {
       return error.what();
     }
@@ -159,18 +158,18 @@ BOOST_AUTO_TEST_CASE(whole_buffers_and_ranges_are_read_and_written) {
 BOOST_AUTO_TEST_CASE(many_transfers_to_several_owners_run_from_several_threads) {
   on_each_path([](Pair& pair) {
     constexpr std::size_t count = 600;
-    Station other(net::any_loopback_port(), {secret}, only(pair.path));
+    TransferEngine other(net::any_loopback_port(), {secret}, only(pair.path));
     const Bytes original = placed(pattern_of(count));
     const std::array handles{pair.owner.expose(original, false), other.expose(original, false)};
     const auto gather = [&] {
       const Bytes copy = filled(count, 0);
-      pair.guest.expose(copy, true);  // Its registration serves all the pieces.
+      pair.client.expose(copy, true);  // Its registration serves all the pieces.
       std::vector<Transfer> transfers;
       transfers.reserve(count);
       for (std::size_t i = 0; i < count; ++i) {
         transfers.push_back({reads, handles.at(i % 2), copy.slice(i, 1), i});
       }
-      return pair.guest.run(transfers, patience) == pair.path &&
+      return pair.client.run(transfers, patience) == pair.path &&
              contents(copy) == contents(original);
     };
     std::vector<std::future<bool>> threads(6);
@@ -196,10 +195,10 @@ BOOST_AUTO_TEST_CASE(no_memory_outside_a_live_buffer_is_touched) {
       BOOST_CHECK(contains(pair.error_of({direction, handle, ours, ~0ULL}), "outside"));
     }
     pair.run({{reads, handle, filled(10, 0)}});
-    pair.guest.drop(handle, patience);
+    pair.client.drop(handle, patience);
     // The same memory under new names, until a card must have used the old key again.
     for (int round = 0; round < 300; ++round) {
-      pair.guest.drop(pair.owner.expose(around.slice(10, 10), true), patience);
+      pair.client.drop(pair.owner.expose(around.slice(10, 10), true), patience);
     }
     pair.owner.expose(around.slice(10, 10), true);
     for (const Direction direction : {reads, writes}) {
@@ -218,7 +217,7 @@ BOOST_AUTO_TEST_CASE(a_dropped_buffer_is_let_go) {
     const Handle handle = pair.owner.expose({{memory.data(), tell}, memory}, true);
     pair.run({{reads, handle, filled(8, 0)}, {writes, handle, filled(0, 0)}});
     BOOST_CHECK(freed.empty());
-    pair.guest.drop(handle, patience);
+    pair.client.drop(handle, patience);
     BOOST_CHECK(freed.pop());
   });
 }
@@ -228,13 +227,13 @@ BOOST_AUTO_TEST_CASE(an_owner_that_dies_in_mid_transfer_is_an_error) {
     constexpr std::size_t size = std::size_t{4} << 20;
     const OwnerProcess owner(size);
     const Bytes target = filled(size, '#');
-    pair.guest.expose(target, true);
+    pair.client.expose(target, true);
     // Far more than could ever pass. The owner dies once the first of it has.
     const Bytes first = filled(1, '#');
     std::vector<Transfer> transfers(100'000, {reads, owner.handle, target});
     transfers.front() = {writes, owner.handle, first};
     auto outcome = std::async(std::launch::async, [&] {
-      return fails_with(Fault::disconnected, [&] { pair.guest.run(transfers, patience); });
+      return fails_with(Fault::disconnected, [&] { pair.client.run(transfers, patience); });
     });
     const Bytes seen = filled(1, 0);
     while (!is_all(seen, '#')) pair.run({{reads, owner.handle, seen}});
@@ -264,15 +263,15 @@ BOOST_AUTO_TEST_CASE(a_frozen_owner_costs_the_timeout_and_nothing_lands_later) {
 
 BOOST_AUTO_TEST_CASE(the_best_path_of_both_ends_is_taken_and_the_token_is_proved) {
   const Bytes memory = filled(8, 'a');
-  Station plain(net::any_loopback_port(), {secret}, only(Path::tcp));
-  Station usual(net::any_loopback_port(), {secret}, Paths::usual());
+  TransferEngine plain(net::any_loopback_port(), {secret}, only(Path::tcp));
+  TransferEngine usual(net::any_loopback_port(), {secret}, Paths::usual());
   const Transfer from_plain{reads, plain.expose(memory, false), filled(8, 0)};
   const Transfer from_usual{reads, usual.expose(memory, false), filled(8, 0)};
   BOOST_CHECK(usual.run({from_plain}, patience) == Path::tcp);
   BOOST_CHECK(plain.run({from_usual}, patience) == Path::tcp);
   BOOST_CHECK(usual.run({from_usual}, patience) == usual_path());
   BOOST_CHECK(contains(Pair{Path::same_host}.error_of(from_plain), "TCP is not allowed"));
-  Station stranger(net::any_loopback_port(), net::Token::generate(), Paths::usual());
+  TransferEngine stranger(net::any_loopback_port(), net::Token::generate(), Paths::usual());
   BOOST_CHECK(fails_with(Fault::unauthorized, [&] { stranger.run({from_usual}, patience); }));
 
   net::EventLoop loop("test");
@@ -287,20 +286,20 @@ BOOST_AUTO_TEST_CASE(the_best_path_of_both_ends_is_taken_and_the_token_is_proved
 
 BOOST_AUTO_TEST_CASE(a_gpus_memory_and_the_hosts_meet_on_each_path_or_by_tcp, *with_gpus()) {
   const Bytes pattern = pattern_of(5'000'001);
-  const auto exchange = [&](Station& station, const Handle& handle, std::optional<int> gpu) {
+  const auto exchange = [&](TransferEngine& engine, const Handle& handle, std::optional<int> gpu) {
     const Bytes back = device::at(gpu).allocate(pattern.size());
-    station.run({{writes, handle, placed(pattern, gpu)}}, patience);
-    const Path path = station.run({{reads, handle, back}}, patience);
+    engine.run({{writes, handle, placed(pattern, gpu)}}, patience);
+    const Path path = engine.run({{reads, handle, back}}, patience);
     BOOST_CHECK(contents(back) == pattern.chars());
-    station.run({{writes, handle, placed(filled(pattern.size(), 0), gpu)}}, patience);
+    engine.run({{writes, handle, placed(filled(pattern.size(), 0), gpu)}}, patience);
     return path;
   };
   on_each_path([&](Pair& pair) {
-    exchange(pair.guest, pair.owner.expose(Bytes::allocate(pattern.size()), true), place());
-    exchange(pair.guest, pair.owner.expose(filled(pattern.size(), 0), true), std::nullopt);
+    exchange(pair.client, pair.owner.expose(Bytes::allocate(pattern.size()), true), place());
+    exchange(pair.client, pair.owner.expose(filled(pattern.size(), 0), true), std::nullopt);
   });
   const OwnerProcess owner(pattern.size());
-  Station usual(net::any_loopback_port(), {secret}, Paths::usual("off"));
+  TransferEngine usual(net::any_loopback_port(), {secret}, Paths::usual("off"));
   BOOST_CHECK(exchange(usual, owner.handle, place()) == usual_path());
   BOOST_CHECK(exchange(usual, owner.handle, std::nullopt) == Path::tcp);
   if (!has_double()) return;
@@ -324,11 +323,11 @@ BOOST_AUTO_TEST_CASE(a_card_takes_a_gpus_memory_as_a_dma_buf_or_as_peer_memory_o
                      })) {
   Paths paths = only(Path::verbs);
   paths.tcp = true;
-  Station station(net::any_loopback_port(), {secret}, paths);
+  TransferEngine engine(net::any_loopback_port(), {secret}, paths);
   const auto path_taken = [&] {
     const Bytes original = placed(pattern_of(10'000)).slice(5'000, 4'000);
     const Bytes copy = filled(original.size(), 0);
-    const Path path = station.run({{reads, station.expose(original, false), copy}}, patience);
+    const Path path = engine.run({{reads, engine.expose(original, false), copy}}, patience);
     BOOST_CHECK(contents(copy) == contents(original));
     return path;
   };
@@ -416,9 +415,9 @@ BOOST_AUTO_TEST_CASE(a_card_is_used_with_nccls_settings, *boost::unit_test::prec
                              is_relaxed ? "" : "NCCL_IB_PCI_RELAXED_ORDERING=0"));
     Paths paths = only(Path::verbs);
     paths.nic = open_nic("", text("not opened yet {}", is_relaxed));
-    Station station(net::any_loopback_port(), {secret}, paths);
-    const Handle handle = station.expose(pattern_of(100), false);
-    BOOST_CHECK(station.run({{reads, handle, Bytes::allocate(100)}}, patience) == Path::verbs);
+    TransferEngine engine(net::any_loopback_port(), {secret}, paths);
+    const Handle handle = engine.expose(pattern_of(100), false);
+    BOOST_CHECK(engine.run({{reads, handle, Bytes::allocate(100)}}, patience) == Path::verbs);
     const FabricUse use = fabric_use();
     BOOST_CHECK(use.traffic_class == 106 && use.service_level == 3 && use.timeout == 19);
     BOOST_CHECK(use.relaxed_ordering == is_relaxed && use.partition_key_index == 0);
@@ -434,19 +433,19 @@ BOOST_AUTO_TEST_CASE(memory_that_cannot_be_registered_goes_by_tcp,
                      *boost::unit_test::precondition([](auto) { return has_nic(); })) {
   Paths paths = only(Path::verbs);
   paths.tcp = true;
-  Station station(net::any_loopback_port(), {secret}, paths);
+  TransferEngine engine(net::any_loopback_port(), {secret}, paths);
   const Bytes memory = pattern_of(1'000'000);
   const Bytes copy = Bytes::allocate(memory.size());
-  const Handle registered = station.expose(memory, false);
+  const Handle registered = engine.expose(memory, false);
   rlimit usual{};
   ::getrlimit(RLIMIT_MEMLOCK, &usual);
   const rlimit tight{std::size_t{1} << 20, usual.rlim_max};
-  BOOST_CHECK(station.run({{reads, registered, copy}}, patience) == Path::verbs);
+  BOOST_CHECK(engine.run({{reads, registered, copy}}, patience) == Path::verbs);
   ::setrlimit(RLIMIT_MEMLOCK, &tight);
-  BOOST_CHECK(station.run({{reads, registered, copy}}, patience) == Path::tcp);
-  BOOST_CHECK(station.run({{reads, station.expose(memory, false), copy}}, patience) == Path::tcp);
+  BOOST_CHECK(engine.run({{reads, registered, copy}}, patience) == Path::tcp);
+  BOOST_CHECK(engine.run({{reads, engine.expose(memory, false), copy}}, patience) == Path::tcp);
   ::setrlimit(RLIMIT_MEMLOCK, &usual);
-  BOOST_CHECK(station.run({{reads, registered, copy}}, patience) == Path::verbs);
+  BOOST_CHECK(engine.run({{reads, registered, copy}}, patience) == Path::verbs);
   BOOST_CHECK(contents(copy) == contents(memory));
 }
 

@@ -1,10 +1,10 @@
-// The state machines of the actor runtime, without processes.
+// The actor runtime's decisions on restarts and on output, without processes.
 
 #include "actor/supervision.hpp"
 
 #include <boost/test/unit_test.hpp>
 
-#include "actor/line_merger.hpp"
+#include "actor/output/line_merger.hpp"
 #include "base/overloaded.hpp"
 #include "base/text.hpp"
 #include "host/reply_merger.hpp"
@@ -22,11 +22,11 @@ constexpr MailboxId actors = 20;
 struct Tree {
   void adopt(ActorId owner, MailboxId mailbox, std::vector<std::uint32_t> ranks,
              std::optional<RestartPolicy> restart = {}) {
-    supervision.adopt(std::make_shared<Blueprint>(
-        Blueprint{.owner = owner,
-                  .name = mailbox == proc_mailbox ? "procs" : "actors",
-                  .members = {{procs, {"host"}, 3}, std::move(ranks), mailbox},
-                  .restart = restart}));
+    supervision.adopt(std::make_shared<MeshSpec>(
+        MeshSpec{.owner = owner,
+                 .name = mailbox == proc_mailbox ? "procs" : "actors",
+                 .members = {{procs, {"host"}, 3}, std::move(ranks), mailbox},
+                 .restart = restart}));
   }
 
   std::string effects() {
@@ -41,9 +41,10 @@ struct Tree {
                        return text("start {} {}", it.mesh->name, it.index);
                      },
                      [](const Supervision::End& it) {
-                       return text(
-                           "{} {} {}", it.ending.fate == Fate::recalled ? "recall" : "give up",
-                           it.mailbox == proc_mailbox ? "procs" : "actors", it.proc.id.rank);
+                       return text("{} {} {}",
+                                   it.ending.fate == ExitKind::restarting ? "restart" : "give up",
+                                   it.mailbox == proc_mailbox ? "procs" : "actors",
+                                   it.proc.id.rank);
                      },
                      [this](const Supervision::Restarting& it) {
                        return text("wait {} ms", (it.due - now) / 1ms);
@@ -57,8 +58,9 @@ struct Tree {
     supervision.proc_down({{procs, rank}, "died", requested, may_return}, now);
     return effects();
   }
-  std::string actor_ended(std::uint32_t rank, Fate fate) {
-    supervision.actor_ended({procs, rank}, {actors, {fate, "ended"}, fate == Fate::stopped}, now);
+  std::string actor_ended(std::uint32_t rank, ExitKind kind) {
+    supervision.actor_ended({procs, rank}, {actors, {kind, "ended"}, kind == ExitKind::stopped},
+                            now);
     return effects();
   }
   std::string pass(Duration time) {
@@ -95,25 +97,25 @@ BOOST_AUTO_TEST_CASE(each_owner_hears_of_a_death_once) {
 BOOST_AUTO_TEST_CASE(restarts_back_off_and_then_escalate) {
   adopt(1, actors, {0, 1}, RestartPolicy{.budget = 3, .backoff = 100ms, .max_backoff = 300ms});
   for (const auto pause : {100ms, 200ms, 300ms}) {
-    BOOST_CHECK_EQUAL(actor_ended(0, Fate::failed), text("wait {} ms", pause.count()));
+    BOOST_CHECK_EQUAL(actor_ended(0, ExitKind::failed), text("wait {} ms", pause.count()));
     BOOST_CHECK_EQUAL(pass(pause - 1ms), "");
     BOOST_CHECK_EQUAL(pass(1ms), "start actors 0");
   }
-  BOOST_CHECK_EQUAL(actor_ended(1, Fate::failed), "wait 100 ms");
-  BOOST_CHECK_EQUAL(actor_ended(0, Fate::failed), "give up actors 0; tell 1 of actors 0");
+  BOOST_CHECK_EQUAL(actor_ended(1, ExitKind::failed), "wait 100 ms");
+  BOOST_CHECK_EQUAL(actor_ended(0, ExitKind::failed), "give up actors 0; tell 1 of actors 0");
 }
 
 BOOST_AUTO_TEST_CASE(old_restarts_leave_the_budget) {
   adopt(1, actors, {0}, RestartPolicy{.budget = 1, .window = 10s});
   for (int round = 0; round < 3; ++round) {
-    BOOST_CHECK_EQUAL(actor_ended(0, Fate::failed), "wait 100 ms");
+    BOOST_CHECK_EQUAL(actor_ended(0, ExitKind::failed), "wait 100 ms");
     BOOST_CHECK_EQUAL(pass(11s), "start actors 0");
   }
 }
 
 BOOST_AUTO_TEST_CASE(a_whole_mesh_starts_again_only_when_all_of_it_has_ended) {
   adopt(1, proc_mailbox, {0, 1, 2}, RestartPolicy{.whole_mesh = true, .budget = 1});
-  BOOST_CHECK_EQUAL(proc_down(1, true), "wait 100 ms; recall procs 0; recall procs 2");
+  BOOST_CHECK_EQUAL(proc_down(1, true), "wait 100 ms; restart procs 0; restart procs 2");
   BOOST_CHECK_EQUAL(proc_down(0, true), "");  // It died by itself, in the same event.
   BOOST_CHECK_EQUAL(pass(1s), "");
   BOOST_CHECK_EQUAL(proc_down(2, true, true), "start procs 0; start procs 1; start procs 2");
@@ -126,15 +128,15 @@ BOOST_AUTO_TEST_CASE(an_actor_without_a_policy_stays_dead_on_a_proc_that_returns
 
 BOOST_AUTO_TEST_CASE(an_actor_cannot_restart_on_a_proc_that_is_gone) {
   adopt(1, actors, {0}, RestartPolicy{});
-  BOOST_CHECK_EQUAL(actor_ended(0, Fate::failed), "wait 100 ms");
+  BOOST_CHECK_EQUAL(actor_ended(0, ExitKind::failed), "wait 100 ms");
   BOOST_CHECK_EQUAL(proc_down(0, false), "tell 1 of actors 0");
   BOOST_CHECK_EQUAL(pass(1s), "");
 }
 
 BOOST_AUTO_TEST_CASE(a_stop_is_no_failure_and_calls_off_a_restart) {
   adopt(1, actors, {0, 1, 2}, RestartPolicy{});
-  BOOST_CHECK_EQUAL(actor_ended(2, Fate::stopped), "");
-  BOOST_CHECK_EQUAL(actor_ended(0, Fate::failed), "wait 100 ms");
+  BOOST_CHECK_EQUAL(actor_ended(2, ExitKind::stopped), "");
+  BOOST_CHECK_EQUAL(actor_ended(0, ExitKind::failed), "wait 100 ms");
   supervision.expect_end_of_procs(procs);
   BOOST_CHECK_EQUAL(pass(1s), "give up actors 0");
   BOOST_CHECK_EQUAL(proc_down(1, false, true), "");

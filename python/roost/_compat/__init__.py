@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from roost.actor._left_out import left_out
+from roost._common.unsupported import unsupported
 
 # Programs import from Monarch's private modules too, since it exports some names nowhere else.
 # Each of these is a package, and any module in it has the names of one of Roost's.
@@ -34,7 +34,7 @@ _SINGLE = {
     "monarch.tools.network": "roost.spmd",
 }
 _EMPTY_PACKAGES = ("monarch._src", "monarch._rust_bindings", "monarch.tools", *_PRIVATE)
-_LEFT_OUT = {
+_UNSUPPORTED = {
     "monarch.tools.": "TorchX and the tools around it",
     "monarch.job.spmd": "TorchX and the tools around it",
     "monarch.distributed_telemetry": "SQL telemetry",
@@ -64,7 +64,7 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     ) -> importlib.machinery.ModuleSpec | None:
         if not name.startswith(("monarch.", "torchft.")):
             return None
-        if name in _EMPTY_PACKAGES or _stand_in_for(name) or _feature_of(name):
+        if name in _EMPTY_PACKAGES or _replacement_for(name) or _feature_of(name):
             return importlib.machinery.ModuleSpec(name, self, is_package=name in _EMPTY_PACKAGES)
         public = importlib.util.find_spec(_public_name(name))
         return None if public is None else importlib.machinery.ModuleSpec(name, self)
@@ -76,12 +76,12 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return
         from roost._compat._monarch import PRIVATE, PUBLIC  # TorchFT's programs need none of it.
 
-        if (stand_in := _stand_in_for(name)) is not None:
-            names = vars(importlib.import_module(stand_in))
+        if (replacement := _replacement_for(name)) is not None:
+            names = vars(importlib.import_module(replacement))
             vars(module).update({key: names[key] for key in names if not key.startswith("_")})
-            vars(module).update({**PUBLIC.get(stand_in, {}), **PRIVATE.get(stand_in, {})})
+            vars(module).update({**PUBLIC.get(replacement, {}), **PRIVATE.get(replacement, {})})
         elif (feature := _feature_of(name)) is not None:
-            left_out(feature)
+            unsupported(feature)
         elif name not in _EMPTY_PACKAGES:
             sys.modules[name] = public = importlib.import_module(_public_name(name))
             vars(public).update(PUBLIC.get(public.__name__, {}))
@@ -91,12 +91,14 @@ def _public_name(name: str) -> str:
     return "roost." + name.removeprefix("monarch.")
 
 
-def _stand_in_for(name: str) -> str | None:
+def _replacement_for(name: str) -> str | None:
     return _SINGLE.get(name) or _PRIVATE.get(name) or _PRIVATE.get(name.rpartition(".")[0])
 
 
 def _feature_of(name: str) -> str | None:
-    return next((feature for start, feature in _LEFT_OUT.items() if name.startswith(start)), None)
+    return next(
+        (feature for start, feature in _UNSUPPORTED.items() if name.startswith(start)), None
+    )
 
 
 def install() -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from roost.actor import Actor, Future, HostMesh, endpoint
-from roost.actor._future import in_background
+from roost.actor._messaging.future import in_background
 
 
 class _Runner(Actor):

@@ -1,33 +1,38 @@
-"""Actors on meshes of processes, with supervision. See docs/actors.md."""
+"""Actors on meshes of processes, with supervision. See docs/actors.md.
+
+The package's layers, from the bottom: `_serialization`; the process's own state and waiting, in
+`_runtime` and `_waiting`; `_messaging`; `_meshes`; `_workers` and `_shutdown`; and `_serving`.
+"""
+
+from typing import TYPE_CHECKING
 
 from roost import config
-from roost.actor._actor import Actor, ActorMesh
-from roost.actor._context import (
+from roost._common import plugins
+from roost.actor._errors import ActorError, MeshFailure, SupervisionError, UndeliverableMessage
+from roost.actor._meshes.actors import Actor, ActorMesh
+from roost.actor._meshes.bootstrap import BootstrapCommand, default_bootstrap_cmd
+from roost.actor._meshes.context import (
     Context,
     context,
     current_actor_name,
     current_rank,
     current_size,
+    this_proc,
 )
-from roost.actor._controllers import get_or_spawn_controller
-from roost.actor._endpoint import Accumulator, Endpoint, as_endpoint, send
-from roost.actor._errors import ActorError, MeshFailure, SupervisionError, UndeliverableMessage
-from roost.actor._future import Future, returns_future
-from roost.actor._host_mesh import HostMesh, this_host
-from roost.actor._left_out import debug_controller
-from roost.actor._methods import concurrent_endpoint, endpoint
-from roost.actor._port import Channel, Port, PortReceiver
-from roost.actor._proc import unhandled_fault_hook
-from roost.actor._proc_mesh import ProcMesh, this_proc
-from roost.actor._recipes import BootstrapCommand, default_bootstrap_cmd
-from roost.actor._restart import Restart
-from roost.actor._shape import Extent, Point
+from roost.actor._meshes.controllers import get_or_spawn_controller
+from roost.actor._meshes.procs import HostMesh, ProcMesh, this_host
+from roost.actor._meshes.restart import Restart
+from roost.actor._messaging.decorators import concurrent_endpoint, endpoint
+from roost.actor._messaging.endpoint import Accumulator, Endpoint, as_endpoint, send
+from roost.actor._messaging.future import Future, returns_future
+from roost.actor._messaging.port import Channel, Port, PortReceiver
+from roost.actor._runtime import start_controller_with
+from roost.actor._serving.proc_server import become_controller, unhandled_fault_hook
+from roost.actor._shape import Extent, Point, ValueMesh
 from roost.actor._shutdown import shutdown_context
 from roost.actor._telemetry import get_meter, span, traced
-from roost.actor._value_mesh import ValueMesh
 from roost.actor._workers import (
     ChannelTransport,
-    attach,
     attach_to_workers,
     enable_transport,
     hosts_from_config,
@@ -86,3 +91,8 @@ __all__ = [
     "traced",
     "unhandled_fault_hook",
 ]
+
+start_controller_with(become_controller)
+
+if not TYPE_CHECKING:
+    __getattr__ = plugins.module_getattr(__name__, "monarch", ["attach", "debug_controller"])

@@ -1,13 +1,5 @@
-"""The parts of Monarch that Roost does not have."""
+"""FORMER NAME"""
 
-from __future__ import annotations
+from roost._common.unsupported import unsupported as left_out
 
-from typing import NoReturn
-
-
-def left_out(feature: str) -> NoReturn:
-    raise NotImplementedError(f"Roost does not have {feature}; see docs/monarch.md")
-
-
-def debug_controller() -> NoReturn:
-    left_out("debug_controller")
+__all__ = ["left_out"]

@@ -17,7 +17,10 @@ _tasks: queue.SimpleQueue[tuple[Callable[[], object], _Outcome] | None] = queue.
 
 
 def on_main_thread(task: Callable[[], object]) -> None:
-    """Blocks, and raises what `task` raises. Only there can code install signal handlers."""
+    """Runs the task on the main thread, where alone code can install signal handlers.
+
+    It blocks, and raises what the task raises.
+    """
     outcome = _Outcome()
     _tasks.put((task, outcome))
     if (error := outcome.get()) is not None:
@@ -52,7 +55,7 @@ def wind_down() -> None:
 
 
 def exit_status_for(error: BaseException) -> int:
-    """What Python does with an exception that nothing has caught."""
+    """Does what Python does with an exception that nothing has caught, and gives the status."""
     if isinstance(error, SystemExit):
         return error.code if isinstance(error.code, int) else int(error.code is not None)
     traceback.print_exception(error)

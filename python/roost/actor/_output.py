@@ -1,16 +1,14 @@
-"""What procs print: shown by the controller, unless a proc is told to keep it."""
+"""Shows what procs print in the controller, unless a proc is told to keep it on its host."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import sys
 import threading
 
 from roost import _core
 from roost._common.printable import printable
-from roost.actor._runtime import process
 
 
 class OutputPrinter:
@@ -46,32 +44,23 @@ class OutputPrinter:
                     stream.flush()
 
 
-# For standard output and error: the host agent's own, and a proc's pipes to the controller.
+# Each list has a descriptor for standard output and one for standard error.
 _host_streams: list[int] = []
 _pipes: list[int] = []
 
 
 def remember_host_streams() -> None:
-    """In a template."""
+    """Is called in a template, whose standard streams are still those of the host agent."""
     with contextlib.suppress(OSError):
         _host_streams[:] = [os.dup(1), os.dup(2)]
 
 
-def set_logging(to_controller: bool, level: int) -> None:
-    """In a proc."""
-    logging.basicConfig()
-    logging.getLogger().setLevel(level)
-    if process().agent is not None or not _host_streams:
+def redirect_output(to_controller: bool) -> None:
+    """Points a proc's standard streams at the controller, or else at those of its host."""
+    if not _host_streams:
         return
     if not _pipes:
         _pipes[:] = [os.dup(1), os.dup(2)]
     sys.stdout.flush()
     for target, source in enumerate(_pipes if to_controller else _host_streams, start=1):
         os.dup2(source, target)
-
-
-def set_window(mesh: int, seconds: float) -> None:
-    """In the controller."""
-    output = process().output
-    assert output is not None
-    output.reader.set_window(mesh, seconds)

@@ -1,4 +1,4 @@
-"""This process's runtime: started on first use in a controller, and at birth in a proc."""
+"""This process's runtime. A controller starts it on first use, and a proc at its birth."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from roost import _core
-
-if TYPE_CHECKING:
-    from roost.actor._context import Instance
-    from roost.actor._output import OutputPrinter
+from roost.actor._output import OutputPrinter
 
 
 class Procs(NamedTuple):
@@ -23,6 +21,10 @@ class Procs(NamedTuple):
     id: int
     hosts: tuple[str, ...]
     per_host: int
+
+    @property
+    def size(self) -> int:
+        return len(self.hosts) * self.per_host
 
     def destination(self, ranks: Sequence[int], mailbox: int) -> _core.Destination:
         return _core.Destination(self.id, self.hosts, self.per_host, ranks, mailbox)
@@ -40,51 +42,83 @@ class Proc(NamedTuple):
         return _core.Destination(self.mesh, [self.host], self.rank + 1, [self.rank], mailbox)
 
 
+class ActorState:
+    """What messaging needs to know of a running actor. Users see its subclass, Instance."""
+
+    _id: int
+    _exclusive_message: _core.Delivery | None
+    """The message that the actor must finish before it takes another."""
+
+    @property
+    def actor_id(self) -> str:
+        raise NotImplementedError
+
+
 @dataclass
 class Process:
+    """This process's part in the job."""
+
     core: _core.Runtime
     agent: _core.LocalAgent | None = None
-    """Only a controller has these two."""
+    """The host agent that it has started. Only a controller has this and `output`."""
     output: OutputPrinter | None = None
     workers: list[_core.LocalAgent] = field(default_factory=list)
-    """Those that this process has started on its own machine."""
+    """The workers that it has started on its own machine."""
     tokens: dict[str, _core.Token] = field(default_factory=dict)
-    """Of the hosts that it has attached, by their addresses."""
-    leaving: weakref.WeakSet[threading.Thread] = field(default_factory=weakref.WeakSet)
+    """The tokens of the hosts that it has attached, by their addresses."""
+    exiting_threads: weakref.WeakSet[threading.Thread] = field(default_factory=weakref.WeakSet)
     """The threads of actors that have ended. Their finalizers may still be running there."""
+    procs_per_host: int = 1
     failed: bool = False
-    ending: bool = False
+    """True once the process is exiting because of a failure."""
     ended: bool = False
+    """True once a controller has shut its job down."""
     forked: bool = False
     """True in the child of a fork, to which the runtime does not belong."""
 
     if TYPE_CHECKING:
-        # A proc learns these from its first letter, before any of the user's code runs.
+        # A proc learns these from its first message, before any of the user's code runs.
         controller: Proc = ...  # type: ignore[assignment]
-        root: Instance = ...  # type: ignore[assignment]
+        root: ActorState = ...  # type: ignore[assignment]
 
     @property
     def proc(self) -> Proc:
         return Proc(self.core.mesh, self.core.rank, self.core.host)
 
-    def await_leaving(self, timeout: float) -> None:
+    def join_exiting_threads(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        for thread in self.leaving.intersection(threading.enumerate()):
+        for thread in self.exiting_threads.intersection(threading.enumerate()):
             thread.join(max(deadline - time.monotonic(), 0))
 
 
 _lock = threading.Lock()
 _process: Process | None = None
+_become_controller: Callable[[], Process]
+
+running: ContextVar[tuple[ActorState, _core.Delivery] | None] = ContextVar("running", default=None)
+"""The actor that the running code belongs to, and the message that it is handling."""
+
+
+def start_controller_with(start: Callable[[], Process]) -> None:
+    """Says how `process` starts a controller. That needs the layers above this module."""
+    global _become_controller
+    _become_controller = start
+
+
+def running_actor_id() -> int:
+    current = running.get()
+    return _core.ROOT_ACTOR if current is None else current[0]._id
 
 
 def process() -> Process:
-    """Starts a host agent and makes this process a controller, unless it has a runtime."""
+    """Gives this process's runtime.
+
+    If there is none, it starts a host agent and becomes a controller.
+    """
     if _process is None:
         with _lock:
             if _process is None:
-                from roost.actor._proc import become_controller  # It uses this module.
-
-                adopt(become_controller())
+                set_process(_become_controller())
     assert _process is not None
     if _process.ended:
         raise RuntimeError("this process has shut its runtime down, and cannot start another")
@@ -92,17 +126,16 @@ def process() -> Process:
 
 
 def started_process() -> Process | None:
+    """Gives this process's runtime if it has one, and starts none."""
     return _process
 
 
 def rank_on_host() -> int:
-    """Among the procs that this one was spawned with. It starts no runtime."""
-    if _process is None:
-        return 0
-    return _process.core.rank % _process.root.proc_mesh._procs.per_host
+    """Gives this proc's number among those that were spawned with it on its host."""
+    return 0 if _process is None else _process.core.rank % _process.procs_per_host
 
 
-def adopt(here: Process) -> None:
+def set_process(here: Process) -> None:
     global _process
     _process = here
 

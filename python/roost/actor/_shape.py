@@ -1,4 +1,4 @@
-"""Extents, points, and what all kinds of mesh have in common."""
+"""Extents, points, what all kinds of mesh have in common, and meshes of values."""
 
 from __future__ import annotations
 
@@ -6,19 +6,42 @@ import builtins
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from roost._core import Region
+from roost.actor._serialization.bodies import Body, unpack
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class Extent(Mapping[str, int]):
-    """The size of each labelled dimension of a mesh."""
+NO_DIMENSIONS = Region.whole([], [])
+R = TypeVar("R")
+
+
+class _ByLabel(Mapping[str, int]):
+    """An immutable number for each labelled dimension."""
+
+    _numbers: dict[str, int]
+
+    def __getitem__(self, label: str) -> int:
+        return self._numbers[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._numbers.items()))
+
+
+class Extent(_ByLabel):
+    """The size of each labelled dimension of a mesh. It is a mapping from labels to sizes."""
 
     def __init__(self, labels: Sequence[str], sizes: Sequence[int]) -> None:
-        self._sizes = dict(zip(labels, sizes, strict=True))
+        self._numbers = dict(zip(labels, sizes, strict=True))
 
     @classmethod
     def _of(cls, region: Region) -> Extent:
@@ -26,55 +49,37 @@ class Extent(Mapping[str, int]):
 
     @property
     def labels(self) -> list[str]:
-        return list(self._sizes)
+        """The labels of the dimensions, outermost first."""
+        return list(self._numbers)
 
     @property
     def sizes(self) -> list[int]:
-        return list(self._sizes.values())
+        """The sizes of the dimensions, outermost first."""
+        return list(self._numbers.values())
 
     @property
     def nelements(self) -> int:
-        return math.prod(self._sizes.values())
-
-    def __getitem__(self, label: str) -> int:
-        return self._sizes[label]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._sizes)
-
-    def __len__(self) -> int:
-        return len(self._sizes)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._sizes.items()))
+        """The number of ranks."""
+        return math.prod(self._numbers.values())
 
     def __repr__(self) -> str:
         return "{" + ", ".join(f"{label}: {size}" for label, size in self.items()) + "}"
 
 
-class Point(Mapping[str, int]):
-    """One rank of an extent, as its position along each dimension."""
+class Point(_ByLabel):
+    """One rank of an extent. It is a mapping from labels to the position along each dimension."""
 
     def __init__(self, rank: int, extent: Extent) -> None:
         self.rank = rank
+        """Its number within the extent, in row-major order."""
         self.extent = extent
+        """The extent that it lies in."""
         coordinates = Region.whole(extent.labels, extent.sizes).coordinates(rank)
-        self._coordinates = dict(zip(extent, coordinates, strict=True))
+        self._numbers = dict(zip(extent, coordinates, strict=True))
 
     def size(self, label: str) -> int:
+        """Gives the size of the extent along one dimension."""
         return self.extent[label]
-
-    def __getitem__(self, label: str) -> int:
-        return self._coordinates[label]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._coordinates)
-
-    def __len__(self) -> int:
-        return len(self._coordinates)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._coordinates.items()))
 
     def __repr__(self) -> str:
         parts = (f"{label!r}: {index}/{self.size(label)}" for label, index in self.items())
@@ -88,14 +93,16 @@ class Mesh:
 
     @property
     def extent(self) -> Extent:
+        """The labels and sizes of its dimensions."""
         return Extent._of(self._region)
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The size of each dimension, by its label."""
         return dict(self.extent)
 
     def size(self, dim: str | Sequence[str] | None = None) -> int:
-        """The number of ranks along one dimension, several, or all."""
+        """Gives the number of ranks along one dimension, several, or all."""
         if dim is None:
             return len(self)
         extent = self.extent
@@ -122,7 +129,7 @@ class Mesh:
         return self._over(region)
 
     def flatten(self, name: str) -> Self:
-        """One dimension in place of all."""
+        """Gives the same ranks with one dimension, called `name`, in place of all."""
         return self._over(self._region.flatten(name))
 
     def split(self, **parts: int | Sequence[str]) -> Self:
@@ -132,7 +139,7 @@ class Mesh:
         for label, size in sizes.items():
             if not isinstance(size, int) or size < 1:
                 raise ValueError(f"{label!r} is no dimension of {extent}, so it needs a size")
-        # Through labels that no user has, so that a new dimension may take an old one's name.
+        # Temporary labels come first, so that a new dimension may take an old one's name.
         for label in extent.keys() & parts.keys():
             region = region.split(label, [f"{label} (old)"], [extent[label]])
         unused = set(sizes)
@@ -155,17 +162,17 @@ class Mesh:
         return self.split(**{old: (new,) for old, new in labels.items()})
 
     def _over(self, region: Region) -> Self:
-        twin = self.__copy__()
-        twin._region = region
-        return twin
+        copied = self.__copy__()
+        copied._region = region
+        return copied
 
     def _own_state(self) -> dict[str, Any]:
-        return vars(self)
+        return vars(self).copy()
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(self._own_state())
-        return twin
+        copied = object.__new__(type(self))
+        vars(copied).update(self._own_state())
+        return copied
 
 
 def _infer(total: int, labels: Sequence[str], sizes: Mapping[str, Any]) -> list[int]:
@@ -176,3 +183,63 @@ def _infer(total: int, labels: Sequence[str], sizes: Mapping[str, Any]) -> list[
     if total % known:
         raise ValueError(f"a dimension of size {total} is not evenly divided by {known}")
     return [sizes.get(label, total // known) for label in labels]
+
+
+class _Unpacked:
+    """Unpacks each body when it is first asked for."""
+
+    def __init__(self, bodies: list[Body]) -> None:
+        self._bodies = dict(enumerate(bodies))
+        self._values: dict[int, Any] = {}
+
+    def __getitem__(self, rank: int) -> Any:
+        if (body := self._bodies.get(rank)) is not None:
+            self._values.setdefault(rank, unpack(body))
+            self._bodies.pop(rank, None)
+        return self._values[rank]
+
+
+class ValueMesh(Mesh, Generic[R]):
+    """One value per rank. Iterating gives `(Point, value)` pairs in row-major order."""
+
+    def __init__(self, extent: Extent, values: Sequence[R]) -> None:
+        if len(values) != extent.nelements:
+            raise ValueError(f"{len(values)} values do not fill the mesh {extent}")
+        self._region = Region.whole(extent.labels, extent.sizes)
+        self._values: Sequence[R] | _Unpacked = values
+
+    @staticmethod
+    def _of_bodies(called: Region, bodies: list[Body]) -> ValueMesh[Any]:
+        mesh: ValueMesh[Any] = object.__new__(ValueMesh)
+        mesh._region, mesh._values = called.extent(), _Unpacked(bodies)
+        return mesh
+
+    def get(self, rank: int) -> R:
+        """Gives the value of one rank, counted in row-major order."""
+        if not 0 <= rank < len(self):
+            raise IndexError(f"rank {rank} is outside the mesh {self.extent}")
+        return self._values[self._region.rank_at(rank)]
+
+    def item(self, **coordinates: int) -> R:
+        """Gives the value at one point. Every dimension must be given."""
+        if coordinates.keys() != self.extent.keys():
+            raise KeyError(f"expected the labels {self.extent.labels}, not {list(coordinates)}")
+        return self.slice(**coordinates).get(0)
+
+    def values(self) -> list[R]:
+        """Gives all values in row-major order."""
+        return [self._values[rank] for rank in self._region.ranks()]
+
+    def items(self) -> Iterator[tuple[Point, R]]:
+        """Gives each point with its value, in row-major order."""
+        extent = self.extent
+        return ((Point(rank, extent), self.get(rank)) for rank in range(len(self)))
+
+    def __iter__(self) -> Iterator[tuple[Point, R]]:
+        return self.items()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ValueMesh, (self.extent, self.values())
+
+    def __repr__(self) -> str:
+        return f"ValueMesh({self.extent}, {self.values()!r})"

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from roost import _core
 from roost.actor._finalizers import finalize, flush_files
-from roost.actor._future import Ends, Future, in_background
 from roost.actor._main_thread import exit_now
-from roost.actor._proc_mesh import on_controller
+from roost.actor._meshes.procs import on_controller
+from roost.actor._messaging.future import AllDone, Future, in_background
 from roost.actor._runtime import Process, process, started_process
 from roost.actor._waiting import block
 from roost.config import _seconds
@@ -20,7 +20,7 @@ _lock = threading.Lock()
 
 
 def shut_down(gracefully: bool = False) -> None:
-    """In a controller: returns once every process of the job on this host has ended.
+    """Ends a controller's job, and returns once all its processes on this host have ended.
 
     Gracefully, the actors first finish their messages and clean up. An interrupt cuts that short.
     """
@@ -30,7 +30,7 @@ def shut_down(gracefully: bool = False) -> None:
     with _lock:
         if here.ended:
             return
-        here.ending = True
+        here.core.begin_shutdown()
         try:
             if gracefully:
                 _stop_meshes(here)
@@ -46,14 +46,14 @@ def shut_down(gracefully: bool = False) -> None:
 def _stop_meshes(here: Process) -> None:
     grace = _seconds("process_exit_timeout")
     # After an uncaught exception or Ctrl-C, nobody wants the queued messages handled.
-    fate = _core.Fate.FAILED if has_crashed() else _core.Fate.STOPPED
-    calls = here.core.stop_owned(_core.ROOT_ACTOR, _core.Ending(fate, "the controller ends"), grace)
+    kind = _core.ExitKind.FAILED if has_crashed() else _core.ExitKind.STOPPED
+    calls = here.core.stop_root_children(kind, grace)
     started = time.monotonic()
-    block(Ends(here, calls), grace + 0.5)
+    block(AllDone(here, calls), grace + 0.5)
     if time.monotonic() - started >= grace > 0:
         message = f"roost: killed actors that were busy past process_exit_timeout ({grace:g} s)"
         print(message, file=sys.stderr)
-    here.await_leaving(started + grace - time.monotonic())
+    here.join_exiting_threads(started + grace - time.monotonic())
     # The thread that reports failures takes this only once it has none left.
     block(on_controller(int), 1)
 
@@ -65,9 +65,12 @@ def has_crashed() -> bool:
 
 
 def exit_after_failure(here: Process, status: int) -> NoReturn:
-    """On any thread. Neither the main thread nor a finalizer that is stuck holds it up for long."""
+    """Ends the process, from any thread.
 
-    def wind_down() -> None:
+    Neither the main thread nor a finalizer that is stuck holds that up for long.
+    """
+
+    def finalize_all() -> None:
         flush_files()
         # One of the `atexit` functions stops the actors. The main thread may run on.
         finalize(closes_archives=True)
@@ -75,7 +78,7 @@ def exit_after_failure(here: Process, status: int) -> NoReturn:
     here.failed = True
     _core.fail_at_exit()  # The main thread may end meanwhile. It then waits for this one.
     try:
-        (thread := threading.Thread(target=wind_down, daemon=False)).start()
+        (thread := threading.Thread(target=finalize_all, daemon=False)).start()
         thread.join(_seconds("process_exit_timeout") + _seconds("stop_actor_timeout"))
         shut_down()
     finally:

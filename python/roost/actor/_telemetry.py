@@ -11,16 +11,19 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 if TYPE_CHECKING:
     from opentelemetry.metrics import Meter
 
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def span(name: str) -> AbstractContextManager[Any]:
+    """Gives a context that is recorded as an OpenTelemetry span of that name."""
     from opentelemetry import trace  # Late, as most procs never need it.
 
     return trace.get_tracer("roost").start_as_current_span(name)
 
 
 def get_meter() -> Meter:
+    """Gives Roost's OpenTelemetry meter."""
     from opentelemetry import metrics
 
     return metrics.get_meter("roost")
@@ -31,7 +34,10 @@ def traced(function: F, /, *, name: str | None = None) -> F: ...
 @overload
 def traced(*, name: str | None = None) -> Callable[[F], F]: ...
 def traced(function: Any = None, /, *, name: str | None = None) -> Any:
-    """Puts each call of a function in a span."""
+    """Decorates a function, so that each call is a span.
+
+    That is called `name`, or after the function.
+    """
     if function is None:
         return functools.partial(traced, name=name)
     label = name or function.__name__

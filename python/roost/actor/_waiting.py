@@ -13,15 +13,14 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from roost import _core
-from roost.actor._context import running
-from roost.actor._runtime import Process
+from roost.actor._runtime import Process, running
 
 T = TypeVar("T")
 
 # Python runs signal handlers only on the main thread, which a signal need not have woken.
 _SIGNAL_CHECK_SECONDS = 0.25
-# An actor that has waited this long asks whether it waits in a circle.
-_SUSPICION_SECONDS = 1.0
+# An actor that has waited this long sends a probe for a deadlock.
+_PROBE_SECONDS = 1.0
 
 
 class Pending(Generic[T]):
@@ -31,31 +30,32 @@ class Pending(Generic[T]):
     _here: Process
 
     def _poll(self) -> T | None:
+        """Gives the result, or None if there is none yet."""
         raise NotImplementedError
 
     def _subscribe(self, doorbell: _core.Doorbell) -> None:
         raise NotImplementedError
 
     def _may_be_ready(self) -> bool:
-        """Whether to wake a task that waits for it. It must take nothing."""
+        """Says whether to wake a task that waits for it. It must not take the result."""
         return True
 
     def _tag(self) -> int:
-        """What the doorbell is rung with when this may be ready, or 0 to look at every ring."""
+        """Gives the tag with which the doorbell rings for this, or 0 to look at every ring."""
         return 0
 
     def _note_wait(self, actor: int) -> None:
         """Tells the runtime whom the actor waits for, if that is another actor."""
 
     def _abandon(self) -> None:
-        """The wait has ended without a result."""
+        """Is called when a wait has ended without a result."""
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.doorbell = _core.Doorbell()
         # Runs whenever the thread is about to block, or wakes up.
-        self.meanwhile: Callable[[], object] | None = None
+        self.while_waiting: Callable[[], object] | None = None
 
 
 this_thread = _ThreadState()
@@ -63,28 +63,28 @@ this_thread = _ThreadState()
 os.register_at_fork(after_in_child=lambda: setattr(this_thread, "doorbell", _core.Doorbell()))
 
 
-def _suspect_deadlock(pending: Pending[Any]) -> None:
-    if (current := running.get()) is not None and current[0]._in_hand is current[1]:
+def _probe_for_deadlock(pending: Pending[Any]) -> None:
+    if (current := running.get()) is not None and current[0]._exclusive_message is current[1]:
         pending._note_wait(current[0]._id)
 
 
 def block(pending: Pending[T], timeout: float = math.inf) -> T | None:
     """Returns what `pending` gives once that is not None, or None at the timeout."""
-    doorbell, meanwhile = this_thread.doorbell, this_thread.meanwhile
+    doorbell, while_waiting = this_thread.doorbell, this_thread.while_waiting
     wait = pending._here.core.wait
     now = time.monotonic()
-    deadline, suspicious = now + timeout, now + _SUSPICION_SECONDS
+    deadline, next_probe = now + timeout, now + _PROBE_SECONDS
     pending._subscribe(doorbell)
     while True:
-        if meanwhile is not None:
-            meanwhile()
+        if while_waiting is not None:
+            while_waiting()
         if (result := pending._poll()) is not None:
             return result
         if now > deadline:
             return None
-        if now >= suspicious:
-            suspicious = now + _SUSPICION_SECONDS
-            _suspect_deadlock(pending)
+        if now >= next_probe:
+            next_probe = now + _PROBE_SECONDS
+            _probe_for_deadlock(pending)
         wait(doorbell, min(deadline - now, _SIGNAL_CHECK_SECONDS), -1)
         now = time.monotonic()
 
@@ -156,7 +156,7 @@ async def suspend(pending: Pending[T], may_deadlock: bool = True) -> T:
         waker.sleepers.setdefault(tag, {})[sleeper] = pending
         timer = None
         if may_deadlock and running.get() is not None:
-            timer = loop.call_later(_SUSPICION_SECONDS, _suspect_deadlock, pending)
+            timer = loop.call_later(_PROBE_SECONDS, _probe_for_deadlock, pending)
         if not waker.reads_sockets:
             core.add_waiters_elsewhere(1)
         try:

@@ -1,4 +1,4 @@
-"""Workers: host agents that listen for controllers on other machines."""
+"""Starts and attaches workers: host agents that listen for controllers on other machines."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from typing import Any, NoReturn
 from roost import _core
 from roost._common.addresses import is_own_name_on_loopback, split_address
 from roost._common.tokens import read_token
-from roost.actor._future import CallFuture, Future, in_background
-from roost.actor._host_mesh import Attachment, HostMesh
-from roost.actor._left_out import left_out
-from roost.actor._recipes import start_agent
+from roost._common.unsupported import unsupported
+from roost.actor._meshes.bootstrap import start_agent
+from roost.actor._meshes.procs import Attachment, HostMesh
+from roost.actor._messaging.future import CallFuture, Future, in_background
 from roost.actor._runtime import process, started_process
 from roost.config import _seconds, configure
 
@@ -35,9 +35,9 @@ _TRUST_ALL = "trust_all_connections"
 @dataclass(frozen=True)
 class Host:
     address: str
-    """At which the other hosts reach it."""
+    """Where the other hosts reach it."""
     name: str
-    """Of its machine, for people and for its scheduler."""
+    """The name of its machine, for people and for its scheduler."""
     via: str | None = None
     """A tunnel to it, for a controller that is outside its network."""
 
@@ -67,6 +67,7 @@ def _token(token_file: TokenFile, ca: object, private_key: object) -> _core.Toke
 def listen(
     address: str, token: _core.Token, grace: float = GRACE_SECONDS, once: float | None = None
 ) -> _core.LocalAgent:
+    """Starts a host agent that serves as a worker at the address."""
     _core.check_address(address.partition("@tcp://")[0])
     if address.startswith("tcp://") and "@" not in address:
         host, port = split_address(address)
@@ -77,7 +78,7 @@ def listen(
 
 
 def serve(agent: _core.LocalAgent, announce: Callable[[], None] = lambda: None) -> None:
-    """On the main thread it also passes notices on."""
+    """Waits for the worker to end. On the main thread it also passes notices on to it."""
     notices = NOTICES if threading.current_thread() is threading.main_thread() else ()
     usual = {each: signal.signal(each, lambda *_: agent.give_notice()) for each in notices}
     try:
@@ -99,8 +100,10 @@ def run_worker_loop_until_shutdown(
 
     Args:
         address: `tcp://HOST:PORT` or `ipc://PATH`; or `ADVERTISED@BIND`, each in such a form.
-        token_file: holds the job's token. By default the variable ROOST_TOKEN_FILE names it.
-        ca: "trust_all_connections" does without a token.
+        token_file: The file with the job's token. By default the variable ROOST_TOKEN_FILE names
+            it.
+        ca: With "trust_all_connections", no token is needed.
+        private_key: Must be None, since Roost has no TLS.
     """
     serve(listen(address, _token(token_file, ca, private_key)))
 
@@ -129,7 +132,13 @@ def attach_to_workers(
     private_key: Any = None,
     name: str | None = None,
 ) -> HostMesh:
-    """Gives the mesh `{hosts: n}` of the workers at these addresses, which may be starting."""
+    """Gives the mesh `{hosts: n}` of some workers, which may still be starting.
+
+    Args:
+        workers: Their addresses, or futures for those.
+        token_file: As for `run_worker_loop_until_shutdown`, and so are `ca` and `private_key`.
+        name: What errors call these hosts.
+    """
     if isinstance(workers, str) or not workers:
         raise ValueError(f"workers takes a list of one address or more, not {workers!r}")
     token = _token(token_file, ca, private_key)
@@ -143,15 +152,15 @@ def _attach(addresses: list[str], token: _core.Token, name: str | None) -> HostM
 
 
 def reach(
-    hosts: Sequence[Host], token: _core.Token, name: str, patience: float | None = None
+    hosts: Sequence[Host], token: _core.Token, name: str, timeout: float | None = None
 ) -> CallFuture[list[str]]:
-    """Tells this host's agent how to reach them. Gives the edition of each."""
+    """Tells this host's agent how to reach the hosts. Gives the versions that each of them runs."""
     here = process()
     here.tokens |= {host.address: token for host in hosts}
     reaching = here.core.attach(
         [host.address for host in hosts],
         token,
-        _seconds("mesh_attach_config_timeout") if patience is None else patience,
+        _seconds("mesh_attach_config_timeout") if timeout is None else timeout,
         _seconds("host_silence_timeout"),
         [host.via or "" for host in hosts],
     )
@@ -178,7 +187,7 @@ def check_editions(hosts: Sequence[Host], editions: Sequence[str]) -> None:
 
 
 def hosts_from_config(name: str) -> HostMesh:
-    """Two workers on this machine, which end with this process: a cluster to try programs on."""
+    """Starts two workers on this machine to try programs on. They end with this process."""
     token = process().core.token
     addresses = [f"ipc://@roost-{_core.random_id():016x}" for _ in range(2)]
     for address in addresses:
@@ -188,32 +197,36 @@ def hosts_from_config(name: str) -> HostMesh:
 
 
 class ChannelTransport(enum.Enum):
+    """The choices for `enable_transport`."""
+
     Unix = "ipc"
+    """Buffers are reached only from this machine."""
     Local = "ipc"  # noqa: PIE796
+    """The same as `Unix`."""
     TcpWithHostname = "tcp"
+    """Buffers are reached at this machine's host name."""
     TcpWithLocalhost = "tcp"  # noqa: PIE796
+    """The same as `TcpWithHostname`."""
     Tls = "tls"
+    """Is refused, since Roost has no TLS."""
 
 
 _transport = "ipc"
 
 
 def enable_transport(transport: ChannelTransport | str) -> None:
-    """Says where this machine's buffers listen. Messages need no transport to be chosen."""
+    """Says where this machine's buffers listen. Messages need no transport to be chosen.
+
+    Args:
+        transport: "ipc" for this machine alone, "tcp" for its host name, or an address.
+    """
     global _transport
     chosen = transport.value if isinstance(transport, ChannelTransport) else transport
     if "tls" in chosen.partition(":")[0]:
-        left_out("the tls transport")
+        unsupported("the tls transport")
     if chosen not in ("ipc", "tcp"):
         _core.check_address(chosen)
     if chosen != _transport and started_process() is not None:
         raise RuntimeError("enable_transport() must be called before any other use of Roost")
     _transport = chosen
     configure(default_transport=chosen)
-
-
-def attach(addr: str) -> None:
-    """Only checks its argument: a controller never has to be reachable, but must reach workers."""
-    _core.check_address(addr)
-    if started_process() is not None:
-        raise RuntimeError("attach() must be called before any other use of Roost")

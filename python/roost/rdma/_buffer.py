@@ -1,20 +1,19 @@
-"""RDMABuffer and RDMAAction."""
+"""Buffers, and batches of transfers to and from them."""
 
 from __future__ import annotations
 
-import math
 import operator
-from collections import defaultdict
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from roost import _core
+from roost._common import plugins
+from roost._common.timeouts import check_seconds
 from roost.actor import Future, context
-from roost.actor._future import in_background
+from roost.actor._messaging.future import in_background
 from roost.actor._runtime import process
-from roost.rdma._memory import Memory, fix_in_place, memory_of
-from roost.rdma._station import Backend, expose, station_towards
+from roost.rdma._engines import Backend, by_engine, engine_for_host, expose
+from roost.rdma._memory import Memory, forbid_resizing, memory_of
 
-_USUAL_TIMEOUT = 60
+_DEFAULT_TIMEOUT = 60
 
 
 class RDMABuffer:
@@ -27,8 +26,8 @@ class RDMABuffer:
         memory = memory_of(data)
         if memory.size == 0:
             raise ValueError("a buffer cannot be empty")
-        fix_in_place(memory)
-        memory.settle()
+        forbid_resizing(memory)
+        memory.synchronize()
         self._owner = context().actor_instance.actor_id
         self._host = process().core.host
         self._handle = expose(memory)
@@ -40,42 +39,55 @@ class RDMABuffer:
 
     @property
     def backend(self) -> Backend:
-        """What its owner offers to other hosts."""
+        """What its owner offers to other hosts: "ibverbs" or "tcp"."""
         return "ibverbs" if self._handle.is_registered else "tcp"
 
     def size(self) -> int:
-        """In bytes."""
+        """Gives its size in bytes."""
         return self._handle.size
 
     def read_into(
-        self, dst: Any, *, timeout: float = _USUAL_TIMEOUT, offset: int | None = None
+        self, dst: Any, *, timeout: float = _DEFAULT_TIMEOUT, offset: int | None = None
     ) -> Future[None]:
-        """Copies all of the buffer to the start of `dst`, or from `offset` as much as fills it."""
+        """Copies from the buffer into local memory.
+
+        Args:
+            dst: A 1-D contiguous tensor or memoryview.
+            timeout: The seconds after which the transfer fails.
+            offset: Reads from this byte on, as much as fills `dst`. Without it, all of the buffer
+                is copied to the start of `dst`.
+        """
         return RDMAAction().read_remote(dst, self, offset=offset).submit(timeout=timeout)
 
     def write_from(
-        self, src: Any, *, timeout: float = _USUAL_TIMEOUT, offset: int = 0
+        self, src: Any, *, timeout: float = _DEFAULT_TIMEOUT, offset: int = 0
     ) -> Future[None]:
-        """Copies all of `src` into the buffer."""
+        """Copies local memory into the buffer.
+
+        Args:
+            src: A 1-D contiguous tensor or memoryview, all of which is copied.
+            timeout: The seconds after which the transfer fails.
+            offset: The byte of the buffer at which to begin.
+        """
         return RDMAAction().write_remote(self, src, offset=offset).submit(timeout=timeout)
 
     def drop(self) -> Future[None]:
         """Lets the memory go, for all who hold the buffer."""
-        station = station_towards(self._host)
-        return in_background(lambda: station.drop(self._handle, _USUAL_TIMEOUT))
+        engine = engine_for_host(self._host)
+        return in_background(lambda: engine.drop(self._handle, _DEFAULT_TIMEOUT))
 
     def __repr__(self) -> str:
         return f"RDMABuffer({self.size()} bytes of {self._owner})"
 
 
-class _Step(NamedTuple):
+class _Transfer(NamedTuple):
     writes: bool
     buffer: RDMABuffer
     data: Any
     offset: int | None
 
     def locate(self) -> tuple[Memory, int]:
-        """The local memory, and how much of it takes part. A tensor can move between submits."""
+        """Gives the local memory, and how much takes part. A tensor can move between submits."""
         if not isinstance(self.buffer, RDMABuffer):
             raise TypeError(f"an RDMABuffer belongs here, not a {type(self.buffer).__name__}")
         local, whole = memory_of(self.data), self.buffer.size()
@@ -94,50 +106,47 @@ class _Step(NamedTuple):
 
 
 class RDMAAction:
-    """Transfers that run at the same time. It can be submitted again and again."""
+    """A batch of transfers that run at the same time. It can be submitted again and again."""
 
     def __init__(self) -> None:
-        self._steps: list[_Step] = []
+        self._transfers: list[_Transfer] = []
 
     def read_remote(self, dst: Any, src: RDMABuffer, *, offset: int | None = None) -> RDMAAction:
-        return self._add(_Step(False, src, dst, offset))
+        """Adds a transfer like `src.read_into(dst)`, and returns this action."""
+        return self._add(_Transfer(False, src, dst, offset))
 
     def write_remote(self, dst: RDMABuffer, src: Any, *, offset: int = 0) -> RDMAAction:
-        return self._add(_Step(True, dst, src, offset or 0))
+        """Adds a transfer like `dst.write_from(src)`, and returns this action."""
+        return self._add(_Transfer(True, dst, src, offset or 0))
 
-    def fetch_add(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("Roost has no atomic operations on buffers")
+    fetch_add = plugins.Method("monarch")
+    """Raises NotImplementedError, since Roost has no atomic operations on buffers."""
+    compare_and_swap = plugins.Method("monarch")
+    """Raises NotImplementedError, since Roost has no atomic operations on buffers."""
 
-    compare_and_swap = fetch_add
+    def submit(self, *, timeout: float = _DEFAULT_TIMEOUT) -> Future[None]:
+        """Starts all the transfers.
 
-    def submit(self, *, timeout: float = _USUAL_TIMEOUT) -> Future[None]:
-        """Once the future has its result or its error, the local memory is touched no more."""
-        if not 0 <= timeout < math.inf:
-            raise ValueError(f"the timeout must be a finite number of seconds, not {timeout}")
-        held = []
-        batches = defaultdict(list)
-        for step in self._steps:
-            local, size = step.locate()
-            held.append(local)
-            span, offset = (local.gpu, local.address, size), int(step.offset or 0)
-            transfer = (step.writes, step.buffer._handle, span, offset)
-            batches[step.buffer._host, local.gpu].append(transfer)
-        for local in {each.gpu: each for each in held}.values():
-            local.settle()
-        by_station: dict[_core.Station, list[Any]] = defaultdict(list)
-        for route, transfers in batches.items():
-            by_station[station_towards(*route)] += transfers
+        Once the future has its result or its error, the local memory is touched no more.
+        """
+        check_seconds(timeout)
+        held = []  # These keep the local memory alive.
+        for each in self._transfers:
+            local, size = each.locate()
+            fields = each.writes, each.buffer._handle, local.span(size), int(each.offset or 0)
+            held.append((each.buffer._host, local, fields))
+        batches = by_engine(held)
 
         def run() -> None:
             try:
-                for station, transfers in by_station.items():
-                    station.run(transfers, timeout)
+                for engine, transfers in batches.items():
+                    engine.run(transfers, timeout)
             finally:
                 held.clear()
 
         return in_background(run)
 
-    def _add(self, step: _Step) -> RDMAAction:
-        step.locate()
-        self._steps.append(step)
+    def _add(self, transfer: _Transfer) -> RDMAAction:
+        transfer.locate()
+        self._transfers.append(transfer)
         return self

@@ -1,4 +1,4 @@
-"""Where the bytes of a tensor or a buffer lie."""
+"""Finds where the bytes of a tensor or a buffer lie."""
 
 from __future__ import annotations
 
@@ -16,10 +16,14 @@ class Memory:
     size: int
     writable: bool
     holder: object
-    """Keeps it alive."""
+    """The object that keeps the memory alive."""
     gpu: int | None = None
 
-    def settle(self) -> None:
+    def span(self, size: int) -> tuple[int | None, int, int]:
+        """Names its first bytes, as the runtime takes them."""
+        return self.gpu, self.address, size
+
+    def synchronize(self) -> None:
         """Waits for the work that the calling thread has given that GPU."""
         if self.gpu is not None:
             sys.modules["torch"].cuda.current_stream(self.gpu).synchronize()
@@ -40,8 +44,8 @@ def memory_of(data: Any) -> Memory:
     return Memory(_core.address_of(view), view.nbytes, not view.readonly, view)
 
 
-def fix_in_place(memory: Memory) -> None:
-    """To resize a tensor is to free its memory. torch refuses that once NumPy has seen it."""
+def forbid_resizing(memory: Memory) -> None:
+    """Resizing a tensor frees its memory. Torch refuses that once NumPy has seen the tensor."""
     if memory.gpu is None and not isinstance(memory.holder, memoryview):
         torch = sys.modules["torch"]
         with contextlib.suppress(RuntimeError):  # There is no NumPy.

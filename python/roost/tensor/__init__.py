@@ -1,18 +1,26 @@
-"""Tensors spread over a mesh of procs, and driven from one program. See docs/tensors.md."""
+"""Tensors spread over a mesh of procs, and driven from one program. See docs/tensors.md.
 
-from roost.tensor._tensor import Tensor  # First: the others are imported at its end.
+The modules at the top describe tensors and serve both sides. `_workers` holds the values and
+runs commands, `_controller` issues those commands, and `_publishing` has `Weights`.
+"""
 
-# isort: split
-from roost.tensor._borrowing import Borrow
-from roost.tensor._dispatch import no_mesh
+from roost.actor._messaging.extension import register_extension
+from roost.tensor._controller.extension import TensorExtension
+from roost.tensor._controller.remote import follow_manual_seed, remote
+from roost.tensor._controller.sharded import Sharded, replicate, shard
+from roost.tensor._controller.streams import Borrow, Stream, get_active_mesh, get_active_stream
+from roost.tensor._controller.tensor import Tensor, no_mesh
+from roost.tensor._controller.trees import (
+    fetch_shard,
+    inspect,
+    reduce,
+    reduce_,
+    slice_mesh,
+    to_mesh,
+)
 from roost.tensor._errors import RemoteException
-from roost.tensor._moving import fetch_shard, inspect, reduce, reduce_, slice_mesh, to_mesh
-from roost.tensor._places import Stream, get_active_mesh, get_active_stream
-from roost.tensor._remote import remote
-from roost.tensor._seeding import follow_manual_seed
+from roost.tensor._publishing.weights import Weights
 from roost.tensor._shard import Shard
-from roost.tensor._sharded import Sharded, replicate, shard
-from roost.tensor._weights import Weights
 
 __all__ = [
     "Borrow",
@@ -36,4 +44,5 @@ __all__ = [
     "to_mesh",
 ]
 
+register_extension(TensorExtension())
 follow_manual_seed()

@@ -1,8 +1,7 @@
-"""Parts of tensors: who holds which, and how one is read from a buffer."""
+"""Blocks of tensors, and how one is read from a buffer."""
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,8 +10,8 @@ import torch
 
 from roost import _core
 from roost.actor._runtime import process
+from roost.rdma._engines import by_engine, engine_for_host, expose
 from roost.rdma._memory import Memory, memory_of
-from roost.rdma._station import expose, station_towards
 
 Block = tuple[Sequence[int], Sequence[int]]
 """The start and the size of a box within a whole tensor."""
@@ -20,7 +19,7 @@ Block = tuple[Sequence[int], Sequence[int]]
 # Each run of neighbouring bytes is a transfer of its own. Shorter ones are packed first.
 _SHORTEST_RUN = 16 << 10
 _STAGE_BYTES = 16 << 20
-_LEAST_SECONDS = 60
+_MIN_TIMEOUT_SECONDS = 60
 _SLOWEST_BYTES_PER_SECOND = 5e6
 
 
@@ -38,9 +37,11 @@ def has_long_runs(part: Block, within: Block, dtype: torch.dtype) -> bool:
 
 
 class Piece(NamedTuple):
+    """A local tensor that is one block of a whole tensor."""
+
     tensor: torch.Tensor
     block: Block
-    """What the tensor is of the whole."""
+    """Where it lies within the whole."""
 
     def view(self, part: Block) -> torch.Tensor:
         ranges = zip(*part, self.block[0], strict=True)
@@ -48,7 +49,7 @@ class Piece(NamedTuple):
 
 
 class Exposed(NamedTuple):
-    """A block in a buffer."""
+    """A block that other procs can read from a buffer."""
 
     host: str
     buffer: _core.BufferHandle
@@ -62,12 +63,12 @@ def bytes_of(tensor: torch.Tensor) -> Memory:
 
 
 def expose_memory(memory: Memory) -> tuple[str, _core.BufferHandle]:
-    memory.settle()
+    memory.synchronize()
     return process().core.host, expose(memory, warns=False)
 
 
 def withdraw(host: str, buffer: _core.BufferHandle) -> None:
-    station_towards(host).drop(buffer, _LEAST_SECONDS)
+    engine_for_host(host).drop(buffer, _MIN_TIMEOUT_SECONDS)
 
 
 class Read(NamedTuple):
@@ -97,7 +98,7 @@ def read_all(reads: Sequence[Read]) -> None:
 
 
 def _slabs(part: Block, source: Exposed) -> Iterator[tuple[Block, Block]]:
-    """Cuts of the part, each with a block around it that the source has in long runs."""
+    """Cuts the part into slabs, each with a block around it that the source has in long runs."""
     if not part[1]:
         yield part, part
         return
@@ -111,20 +112,12 @@ def _slabs(part: Block, source: Exposed) -> Iterator[tuple[Block, Block]]:
 
 
 def _read_directly(reads: Iterable[Read]) -> None:
-    routes = collections.defaultdict(list)
-    memories, size = {}, 0
+    transfers, size = [], 0
     for source, part, (tensor, block) in reads:
-        local = bytes_of(tensor)
-        memories[local.gpu] = local
-        span, item = (local.gpu, local.address, local.size), source.dtype.itemsize
-        routes[source.host, local.gpu].append(
-            (source.buffer, source.offset, source.block, part, span, block, item)
-        )
+        local, item = bytes_of(tensor), source.dtype.itemsize
+        span = local.span(local.size)
+        fields = source.buffer, source.offset, source.block, part, span, block, item
+        transfers.append((source.host, local, fields))
         size += elements(part) * item
-    for memory in memories.values():
-        memory.settle()
-    by_station: dict[_core.Station, list[object]] = collections.defaultdict(list)
-    for route, listed in routes.items():
-        by_station[station_towards(*route)] += listed
-    for station, all_listed in by_station.items():
-        station.read_blocks(all_listed, _LEAST_SECONDS + size / _SLOWEST_BYTES_PER_SECOND)  # type: ignore[arg-type]
+    for engine, batch in by_engine(transfers).items():
+        engine.read_blocks(batch, _MIN_TIMEOUT_SECONDS + size / _SLOWEST_BYTES_PER_SECOND)

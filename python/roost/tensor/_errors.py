@@ -1,25 +1,22 @@
-"""How an error on a worker travels with the tensors that it has spoiled."""
+"""How an error on a worker travels with the tensors that depend on it."""
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import sys
-import traceback
 import types
 from typing import Any, NamedTuple
 
 from roost._core import RoostError
-from roost.actor._errors import format_traceback
-from roost.actor._pickling import dumps, unpack
+from roost.actor._errors import PickledError
 
-Site = tuple[str, int, str]
+CallSite = tuple[str, int, str]
 """The file, line and function that issued an operation."""
 
 _LIBRARIES = ("torch.", "roost.", "contextlib.", "functools.", "copy.")
-_MOST_SITES = 1 << 16
+_MAX_CALL_SITES = 1 << 16
 _is_library: dict[str, bool] = {}
-_sites: dict[tuple[int, int], tuple[Site, types.CodeType]] = {}
+_call_sites: dict[tuple[int, int], tuple[CallSite, types.CodeType]] = {}
 
 
 class RemoteException(RoostError):
@@ -29,8 +26,8 @@ class RemoteException(RoostError):
     """What the worker raised."""
 
 
-def calling_site() -> Site:
-    """The innermost line that is neither torch's nor Roost's."""
+def find_call_site() -> CallSite:
+    """Gives the innermost line on the stack that is neither torch's nor Roost's."""
     frame = sys._getframe(2)
     while frame.f_back is not None:
         file = frame.f_code.co_filename
@@ -40,16 +37,16 @@ def calling_site() -> Site:
             break
         frame = frame.f_back
     code = frame.f_code
-    # One object for each, which a batch then carries once.
-    if (known := _sites.get(key := (id(code), frame.f_lasti))) is None:
-        if len(_sites) >= _MOST_SITES:
-            _sites.clear()
-        known = _sites[key] = (code.co_filename, frame.f_lineno, code.co_name), code
+    # There is one object for each call site, so that a batch carries it only once.
+    if (known := _call_sites.get(key := (id(code), frame.f_lasti))) is None:
+        if len(_call_sites) >= _MAX_CALL_SITES:
+            _call_sites.clear()
+        known = _call_sites[key] = (code.co_filename, frame.f_lineno, code.co_name), code
     return known[0]
 
 
-def describe_site(site: Site) -> str:
-    file, line, function = site
+def describe_call_site(call_site: CallSite) -> str:
+    file, line, function = call_site
     source = linecache.getline(file, line).strip()
     return f'  File "{file}", line {line}, in {function}' + (f"\n    {source}" if source else "")
 
@@ -57,49 +54,40 @@ def describe_site(site: Site) -> str:
 class Failure(NamedTuple):
     """Stands in for each value that could not be computed."""
 
-    site: Site | None
+    call_site: CallSite | None
     operation: str
-    place: str
-    traceback: str
-    summary: str
-    pickled: bytes
+    worker: str
+    error: PickledError
 
     @classmethod
-    def of(cls, error: BaseException, site: Site | None, operation: str, place: str) -> Failure:
-        if isinstance(error, Spoiled):
+    def of(
+        cls, error: BaseException, call_site: CallSite | None, operation: str, worker: str
+    ) -> Failure:
+        if isinstance(error, InputFailed):
             return error.failure
-        pickled = b""
-        with contextlib.suppress(Exception):
-            pickled = dumps(error)
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        return cls(site, operation, place, format_traceback(error), summary, pickled)
+        return cls(call_site, operation, worker, PickledError.of(error))
 
     def describe(self) -> str:
-        issued = (
-            f"It was issued by the controller at:\n{describe_site(self.site)}\n"
-            if self.site
-            else ""
-        )
-        return f"{self.operation} failed on {self.place}.\n{issued}On the worker:\n{self.traceback}"
+        lines = [f"{self.operation} failed on {self.worker}."]
+        if self.call_site:
+            lines += ["It was issued by the controller at:", describe_call_site(self.call_site)]
+        return "\n".join([*lines, "On the worker:", self.error.traceback])
 
     def as_exception(self) -> RemoteException:
         error = RemoteException(self.describe())
-        try:
-            error.exception = unpack(self.pickled)
-        except Exception:
-            error.exception = RuntimeError(self.summary)
+        error.exception = self.error.load()
         return error
 
 
-class Spoiled(Exception):
-    """On a worker: an input has failed earlier."""
+class InputFailed(Exception):
+    """Is raised on a worker when an input of a command has failed earlier."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
 def checked(answer: Any) -> Any:
-    """On the controller."""
+    """Gives a worker's answer to the controller, or raises if it is a Failure."""
     if type(answer) is Failure:
         raise answer.as_exception()
     return answer

@@ -1,4 +1,4 @@
-"""One rank's part of a tensor, where the data is, and its conversion to and from DTensor."""
+"""One rank's part of a tensor, on the proc that has it, and its conversion to and from DTensor."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ if TYPE_CHECKING:
 
 
 class Layout(NamedTuple):
+    """How a tensor is split over a mesh."""
+
     shape: tuple[int, ...]
     mesh: tuple[int, ...]
     cuts: tuple[tuple[int, int], ...]
-    """A dimension of the mesh, and the tensor's that it splits. The outermost cut comes first."""
+    """Pairs of a mesh dimension and the tensor dimension that it splits, outermost first."""
 
     def blocks(self) -> list[Block]:
         return list(_core.blocks_of(self.shape, self.mesh, self.cuts))
@@ -41,7 +43,7 @@ class Shard:
 
     @property
     def shape(self) -> torch.Size:
-        """Of the whole tensor."""
+        """The shape of the whole tensor."""
         return torch.Size(self._layout.shape)
 
     @property
@@ -50,7 +52,11 @@ class Shard:
         return tuple(self._layout.block_of(self._rank)[0])
 
     def to_dtensor(self, mesh: DeviceMesh) -> DTensor:
-        """Without a copy. `mesh` has the sizes of the mesh of procs, and its ranks' order."""
+        """Makes a DTensor of it, without a copy.
+
+        Args:
+            mesh: A DeviceMesh with the sizes of the mesh of procs, and the same order of ranks.
+        """
         from torch.distributed.tensor import DTensor, Replicate
         from torch.distributed.tensor import Shard as Along
 
@@ -72,7 +78,7 @@ class Shard:
 
     @staticmethod
     def from_dtensor(tensor: DTensor) -> Shard:
-        """Without a copy, and without its gradient."""
+        """Takes this rank's part of a DTensor, without a copy and without its gradient."""
         mesh = tensor.device_mesh
         layout = Layout(tuple(tensor.shape), tuple(mesh.shape), _cuts_of(tensor))
         with torch.no_grad():
@@ -94,7 +100,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def piece_of(value: Any) -> tuple[Piece, tuple[int, ...]]:
-    """Of a tensor, a DTensor or a Shard. Also gives the whole shape."""
+    """Gives the local part of a tensor, a DTensor or a Shard, and the shape of the whole."""
     if is_dtensor(value):
         value = Shard.from_dtensor(value)
     if isinstance(value, Shard):
@@ -105,7 +111,7 @@ def piece_of(value: Any) -> tuple[Piece, tuple[int, ...]]:
 
 
 def _in_order(cuts: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Cuts of different dimensions of the tensor commute."""
+    """Sorts cuts for comparison, since those of different dimensions of the tensor commute."""
     return sorted(cuts, key=lambda cut: cut[1])
 
 

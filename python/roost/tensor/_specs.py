@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
 
-class Facts(NamedTuple):
+class TensorMeta(NamedTuple):
+    """All that describes a tensor, apart from its values."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -25,7 +27,7 @@ class Facts(NamedTuple):
     is_neg: bool = False
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Facts:
+    def of(cls, tensor: torch.Tensor) -> TensorMeta:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise TypeError(
                 "a distributed tensor is dense, and this would be sparse, nested or quantized; "
@@ -36,45 +38,45 @@ class Facts(NamedTuple):
         return cls(*sizes, tensor.dtype, tensor.device, int(tensor.storage_offset()), *bits)
 
     @classmethod
-    def dense(cls, shape: Any, dtype: torch.dtype, device: torch.device) -> Facts:
+    def dense(cls, shape: Any, dtype: torch.dtype, device: torch.device) -> TensorMeta:
         strides = [1] * len(shape)
         for axis in reversed(range(len(shape) - 1)):
             strides[axis] = strides[axis + 1] * max(shape[axis + 1], 1)
         return cls(tuple(shape), tuple(strides), dtype, device)
 
     def span(self) -> int:
-        """How many elements its storage has at least."""
+        """Gives the least number of elements that its storage has."""
         last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         return self.offset + (0 if 0 in self.shape else last + 1)
 
 
 class Spec:
-    """There is one for each set of facts, so that comparing and hashing it costs nothing."""
+    """An interned TensorMeta with the size of its storage, which is cheap to compare and hash."""
 
-    __slots__ = ("__weakref__", "facts", "storage_bytes")
-    facts: Facts
+    __slots__ = ("__weakref__", "meta", "storage_bytes")
+    meta: TensorMeta
     storage_bytes: int
 
 
-_specs: weakref.WeakValueDictionary[tuple[Facts, int], Spec] = weakref.WeakValueDictionary()
+_specs: weakref.WeakValueDictionary[tuple[TensorMeta, int], Spec] = weakref.WeakValueDictionary()
 
 
-def spec_from(facts: Facts, storage_bytes: int = 0) -> Spec:
-    key = facts, max(storage_bytes, facts.span() * facts.dtype.itemsize)
+def spec_from(meta: TensorMeta, storage_bytes: int = 0) -> Spec:
+    key = meta, max(storage_bytes, meta.span() * meta.dtype.itemsize)
     if (spec := _specs.get(key)) is None:
         spec = Spec()
-        spec.facts, spec.storage_bytes = key
+        spec.meta, spec.storage_bytes = key
         _specs[key] = spec
     return spec
 
 
 def spec_of(fake: torch.Tensor) -> Spec:
-    return spec_from(Facts.of(fake), fake.untyped_storage().nbytes())
+    return spec_from(TensorMeta.of(fake), fake.untyped_storage().nbytes())
 
 
 def fake_of(spec: Spec) -> torch.Tensor:
-    """Within faking()."""
-    shape, strides, dtype, device, offset, is_conj, is_neg = spec.facts
+    """Makes a fake tensor. It must be called within `fake_mode`."""
+    shape, strides, dtype, device, offset, is_conj, is_neg = spec.meta
     storage = torch.empty(-(-spec.storage_bytes // dtype.itemsize), dtype=dtype, device=device)
     fake = storage.as_strided(shape, strides, offset)
     fake = fake.conj() if is_conj else fake
@@ -89,19 +91,19 @@ def same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     return storage_of(one) == storage_of(other)
 
 
-_lock = threading.RLock()
+_mode_lock = threading.RLock()
 _mode: FakeTensorMode | None = None
 
 
 @contextlib.contextmanager
-def faking(operation: object) -> Iterator[None]:
-    """Torch code in here makes only shapes. What it cannot is explained."""
+def fake_mode(operation: object) -> Iterator[None]:
+    """Within this, torch computes only shapes. Where it cannot, the error says what to do."""
     from torch._subclasses import fake_tensor
     from torch.utils._python_dispatch import _disable_current_modes
 
     global _mode
     log = logging.getLogger(fake_tensor.__name__)  # It logs each error before it raises it.
-    with _lock, _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+    with _mode_lock, _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
         if _mode is None:
             _mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
             _mode.cache_enabled = False  # It has no bound.

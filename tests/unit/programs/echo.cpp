@@ -12,7 +12,7 @@
 namespace {
 
 using namespace roost;
-using actor::LetterKind;
+using actor::MessageKind;
 
 std::string start_daemon() {
   const pid_t child = ::fork();
@@ -35,13 +35,15 @@ std::string answer_to(std::string_view question) {
   for (;;) {
     bool idle = true;
     for (const actor::ActorId actor : actors) {
-      const auto delivery = runtime.take_letter(actor);
+      const auto delivery = runtime.take_message(actor);
       if (!delivery) continue;
       idle = false;
-      if (delivery->letter.kind == LetterKind::stop) ::_exit(0);
-      if (delivery->letter.kind == LetterKind::spawn) {
-        actors.insert(delivery->from.debtor);
-        runtime.subscribe(delivery->letter.subject, doorbell);
+      if (delivery->envelope.kind == MessageKind::stop) ::_exit(0);
+      if (delivery->envelope.kind == MessageKind::spawn) {
+        actors.insert(delivery->from.responder);
+        runtime.subscribe(delivery->envelope.subject, doorbell);
+        runtime.advance(delivery->from.responder, std::nullopt, {});
+        continue;
       }
       runtime.reply(delivery->from, actor::Outcome::returned,
                     Bytes::copy_of(answer_to(delivery->body.chars())));

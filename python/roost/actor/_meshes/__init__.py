@@ -1,0 +1,1 @@
+"""The meshes of hosts, procs and actors that programs use, and the options for spawning them."""

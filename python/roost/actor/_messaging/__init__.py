@@ -1,0 +1,1 @@
+"""Sends messages to actors and ports, and gives futures for their replies."""

@@ -1,0 +1,1 @@
+"""Turns values, and the code of scripts, into the bodies of messages and back."""

@@ -1,0 +1,1 @@
+"""The workers' side: actors that hold the tensors and run the controller's commands."""
