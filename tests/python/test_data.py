@@ -129,9 +129,10 @@ def test_a_packed_file_is_read_whole_or_refused(tmp_path, ending):
         ("a.csv", table(";", [["Text"], *zip(TEXTS)]).encode()),
         ("a.csv.zip", zipped(csv=table())),
         ("a.csv", table(";").replace("id", "price, net").encode()),
+        ("a.csv", table(";").replace("id;text", "w,h;Text").encode()),
         ("a.jsonl", LINES.replace("[1]", "NaN").encode()),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_all_formats_give_the_same_tokens(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
@@ -349,6 +350,7 @@ def test_a_shuffle_is_a_permutation(count):
         ("\t", "size (w,h)", "a"),
         (";", "price,net", "a"),
         (",", "a, b", "  indented"),
+        ("|", "a,b,c;d", "a"),
     ],
 )
 def test_a_delimiter_inside_a_cell_does_not_mislead(tmp_path, delimiter, other, text):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import hashlib
 import itertools
 import re
@@ -30,6 +29,9 @@ _LONGEST_PIECE = 1 << 18
 _PLACES_TO_CUT = [re.compile(r"(?<=\S\n)(?=\S)"), re.compile(r"(?<=\S)(?=\s)")]
 _BEFORE_SPECIAL_TOKEN = re.compile(r"(?=[<\[])")
 
+_Item = str | np.ndarray
+"""A piece of a document's text, or the special tokens at its beginning or end."""
+
 
 @dataclass
 class Corpus:
@@ -48,16 +50,6 @@ class Corpus:
         self.first_empty = self.first_empty or place
 
 
-class _Boundary(enum.Enum):
-    """These stand before and after the pieces of each document."""
-
-    BEGIN = enum.auto()
-    END = enum.auto()
-
-
-_Item = str | _Boundary
-
-
 def write_tokens(
     files: Sequence[DataFile],
     field: str,
@@ -69,10 +61,11 @@ def write_tokens(
     corpus, digest = Corpus("<u2" if tokenizer.size <= 2**16 else "<u4"), hashlib.sha256()
     places = _PLACES_TO_CUT + [_BEFORE_SPECIAL_TOKEN] * tokenizer.reads_special
     joiner = _Joiner(tokenizer, corpus.dtype)
+    documents = _documents(files, field, places, corpus, on_read)
     with ThreadPoolExecutor(1, "roost-tokenizer") as thread:
         batches = (
             (items, thread.submit(tokenizer.encode, texts))
-            for items, texts in _batches(_items(files, field, places, corpus, on_read))
+            for items, texts in _batches(documents, joiner.begin, joiner.end)
         )
         # While the thread encodes one batch, this one stores the batch before and reads the next.
         for batch, _ in itertools.pairwise(itertools.chain(batches, [None])):
@@ -85,14 +78,14 @@ def write_tokens(
     return corpus
 
 
-def _items(
+def _documents(
     files: Sequence[DataFile],
     field: str,
     places: list[re.Pattern[str]],
     corpus: Corpus,
     on_read: Callable[[int], None],
-) -> Iterator[_Item]:
-    """Yields the pieces and boundaries of all documents, and counts them in `corpus`."""
+) -> Iterator[Iterable[str]]:
+    """Yields the pieces of each document that has any text, and counts all in `corpus`."""
     for source, group in itertools.groupby(files, lambda file: file.source):
         before, its_files = corpus.documents, list(group)
         for file in its_files:
@@ -101,9 +94,7 @@ def _items(
                 pieces = iter(_pieces(document, places))
                 if (first := next(pieces, None)) is not None:
                     corpus.documents += 1
-                    yield from (_Boundary.BEGIN, first)
-                    yield from pieces
-                    yield _Boundary.END
+                    yield itertools.chain((first,), pieces)
                 else:
                     record = f"record {number} of " if isinstance(document, str) else ""
                     corpus.count_empty(f"{record}{file.path}")
@@ -144,48 +135,48 @@ def _cut(blocks: Iterable[str], places: list[re.Pattern[str]]) -> Iterator[str]:
         yield text
 
 
-def _batches(items: Iterable[_Item]) -> Iterator[tuple[list[_Item], list[str]]]:
-    """Yields the items in batches, each with the texts among them, of which it has at least one."""
-    batch: list[_Item] = []
+def _batches(
+    documents: Iterable[Iterable[str]], begin: np.ndarray, end: np.ndarray
+) -> Iterator[tuple[list[_Item], list[str]]]:
+    """Yields the items of each batch, and the texts among them, of which it has at least one."""
+    items: list[_Item] = []
     texts: list[str] = []
     characters = 0
-    for item in items:
-        if isinstance(item, str):
+    for pieces in documents:
+        items.append(begin)
+        for piece in pieces:
             if characters >= _BATCH_CHARACTERS or len(texts) >= _BATCH_TEXTS:
-                yield batch, texts
-                batch, texts, characters = [], [], 0
-            texts.append(item)
-            characters += len(item)
-        batch.append(item)
-    if batch:
-        yield batch, texts
+                yield items, texts
+                items, texts, characters = [], [], 0
+            items.append(piece)
+            texts.append(piece)
+            characters += len(piece)
+        items.append(end)
+    if texts:
+        yield items, texts
 
 
 class _Joiner:
-    """Joins the encoded texts of one batch after another, with special tokens at the boundaries."""
+    """Joins the encoded texts of one batch after another with the special tokens between them."""
 
     def __init__(self, tokenizer: Tokenizer, dtype: str) -> None:
-        self._tokenizer, self._dtype = tokenizer, dtype
-        self._begin = np.array(tokenizer.prefix, dtype)
-        self._end = np.array([] if tokenizer.eos is None else [tokenizer.eos], dtype)
-        self._last = self._end  # The part that came last, which may be in an earlier batch.
+        self._tokenizer = tokenizer
+        self.begin = np.array(tokenizer.prefix, dtype)
+        self.end = np.array([] if tokenizer.eos is None else [tokenizer.eos], dtype)
+        self._last = self.end  # The part that came last, which may be in an earlier batch.
 
     def join(self, items: list[_Item], encoded: Iterable[ArrayLike]) -> np.ndarray:
-        arrays = (np.asarray(ids, self._dtype) for ids in encoded)
-        begin, end = _Boundary.BEGIN, _Boundary.END
-        parts: Iterable[np.ndarray] = (
-            self._begin if item is begin else self._end if item is end else next(arrays)
-            for item in items
-        )
+        ids, dtype = iter(encoded), self.end.dtype
+        parts = [np.asarray(next(ids), dtype) if isinstance(i, str) else i for i in items]
         if self._tokenizer.reads_special:
-            parts = self._without_doubles(parts)
-        return np.concatenate([np.empty(0, self._dtype), *parts])
+            parts = list(self._without_doubles(parts))
+        return np.concatenate(parts or [self.end[:0]])
 
     def _without_doubles(self, parts: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """A text that spells out its own first or last special token gets no second one."""
         for part in filter(len, parts):
-            if self._last is self._begin and part.item(0) == self._tokenizer.bos:
+            if self._last is self.begin and part.item(0) == self._tokenizer.bos:
                 yield part[1:]
-            elif not (part is self._end and self._last.item(-1) == self._tokenizer.eos):
+            elif not (part is self.end and self._last.item(-1) == self._tokenizer.eos):
                 yield part
             self._last = part

@@ -79,26 +79,25 @@ def _has_rows(cell: str, width: int) -> bool:
 
 def is_header(line: str, field: str) -> bool:
     """Whether a line names the field among several columns. Prose has spaces after its commas."""
-    delimiter = _delimiter_of(line, field)
-    names = next(csv.reader([line[:_MAX_HEADER_CHARACTERS]], delimiter=delimiter))
-    is_table = len(names) > 1 and f"{delimiter} " not in line
-    return is_table and any(is_same_name(name, field) for name in names)
+    return any(
+        f"{each} " not in line and any(is_same_name(name, field) for name in _columns(line, each))
+        for each in _DELIMITERS
+    )
 
 
 def _delimiter_of(header: str, field: str) -> str:
-    # A delimiter has no space after it: in "text;price, net" the comma is part of a name.
-    candidates = "".join(
-        each for each in _DELIMITERS if each in header and f"{each} " not in header
-    )
-    for each in candidates:
-        names = next(csv.reader([header[:_MAX_HEADER_CHARACTERS]], delimiter=each))
-        if len(names) > 1 and field in map(str.strip, names):
-            return each
-    try:
-        return (
-            csv.Sniffer()
-            .sniff(header[:_MAX_HEADER_CHARACTERS], candidates or _DELIMITERS)
-            .delimiter
-        )
-    except csv.Error:
-        return _NO_DELIMITER
+    """Picks the delimiter under which the header has the field, as in "text;price, net"."""
+
+    def fit(delimiter: str) -> tuple[bool, bool, int]:
+        names = _columns(header, delimiter)
+        has_field = any(is_same_name(name, field) for name in names)
+        return has_field, bool(names) and f"{delimiter} " not in header, len(names)
+
+    return max(_NO_DELIMITER + _DELIMITERS, key=fit)
+
+
+def _columns(header: str, delimiter: str) -> list[str]:
+    """Returns the names in the header if there are several, and else none."""
+    line = header[:_MAX_HEADER_CHARACTERS]
+    names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return names if len(names) > 1 else []
