@@ -4,7 +4,6 @@ import random
 import signal
 import sys
 import threading
-import traceback
 
 import psutil
 import pytest
@@ -21,6 +20,7 @@ from roost.actor import (
     this_host,
     this_proc,
 )
+from roost.config import configured
 from support import wait_for
 
 pytestmark = pytest.mark.usefixtures("unowned")
@@ -152,18 +152,18 @@ def test_a_fast_sender_waits_for_a_slow_actor(spawn_procs):
     wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
     sent = []
 
-    def flood():
-        for _ in range(40):
+    def send(count):
+        for _ in range(count):
             worker.run.broadcast(lambda data=bytes(1 << 20): None)
             sent.append(1)
 
-    def waits_for_credit():
-        stack = traceback.extract_stack(sys._current_frames()[sender.ident])
-        return "wait_for_credit" in [frame.name for frame in stack]
-
-    sender = threading.Thread(target=flood)
+    with configured(mailbox_timeout="1ms"), pytest.raises(TimeoutError, match="full mailbox"):
+        send(40)
+    assert len(sent) == 16
+    sender = threading.Thread(target=send, args=[24])
     sender.start()
-    wait_for(lambda: len(sent) == 16 and waits_for_credit())
+    wait_for(lambda: psutil.Process(sender.native_id).status() == psutil.STATUS_SLEEPING)
+    assert len(sent) == 16
     os.kill(pid, signal.SIGCONT)
     sender.join()
     assert len(sent) == 40
