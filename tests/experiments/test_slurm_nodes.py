@@ -33,7 +33,7 @@ def shares_of(trial):
 
 def without_faults(folder, seed, replicas, steps):
     flags = ("--seed", seed, "--replicas", replicas, "--shares", replicas, "--steps", steps)
-    plain = run_to_its_end(folder, f"diloco-{seed}-plain-{replicas}", *flags, without=["inject"])
+    plain = run_to_its_end(folder, f"plain-{seed}-{replicas}x{steps}", *flags, without=["inject"])
     assert set(plain.taking_part()) == {replicas}
     return plain
 
