@@ -361,6 +361,20 @@ def test_an_extra_job_that_gives_no_host_is_followed_by_another(tmp_path, monkey
     assert re.search(r"in place of n2: SLURM job \d+ is FAILED", capsys.readouterr().err)
 
 
+def test_a_node_on_which_no_host_starts_again_is_avoided(tmp_path, capsys):
+    python = tmp_path / "python"
+    python.write_text(
+        f'#!/bin/sh\n[ ! -e broken-$SLURMD_NODENAME ] && exec {shlex.quote(sys.executable)} "$@"\n'
+    )
+    python.chmod(0o755)
+    with launched(2, LaunchOptions(once=True), python_exe=python, slurm_args=["-N3"]) as job:
+        Path("broken-n2").touch()
+        job._replace(job._await_hosts()[1], avoid=False)
+        assert [host.name for host in job._await_hosts()] == ["n1", "n3"]
+        assert len(queue()) == 1
+    assert "in place of n2: none has started on n2" in capsys.readouterr().err
+
+
 def test_a_silent_host_is_killed_without_the_slurmstepd_that_cgroup_v2_lists(monkeypatch):
     # A real one waits for the other nodes only in a step that has more of them than the rig.
     Path("slurmstepd").symlink_to(shutil.which("cat"))

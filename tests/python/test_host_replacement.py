@@ -118,6 +118,18 @@ def test_a_failed_start_avoids_its_machine_and_only_the_queue_gets_a_pause(
     assert capsys.readouterr().err == "roost: no host yet in place of m0: no luck\n" * 2
 
 
+def test_a_host_that_keeps_dying_at_once_is_not_started_in_a_loop(let_a_minute_pass):
+    scheduler = Scheduler(1)
+    scheduler.outcome = Started.IN_PLACE
+    scheduler.replace(*scheduler.poll().hosts, avoid=False)
+    scheduler.change(0, State.ENDED)
+    scheduler.poll()
+    assert len(scheduler.starts) == 1
+    let_a_minute_pass()
+    scheduler.poll()
+    assert len(scheduler.starts) == 2
+
+
 def test_a_refusal_is_reported_and_tried_again_after_a_pause(let_a_minute_pass, capsys):
     scheduler = Scheduler()
     kept, lost = scheduler.poll().hosts

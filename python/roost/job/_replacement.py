@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from roost.actor._workers import Host
 
-RETRY_SECONDS = 60  # Between two submissions for one slot, so that a broken job floods no queue.
+RETRY_SECONDS = 60  # Between two starts in one slot, so that a broken job floods no queue.
 
 
 class State(enum.Enum):
@@ -67,8 +67,8 @@ class _Request:
 
     old: Instance
     must_move: bool
-    """An instance that has no machine yet might get the avoided one, and so does not count."""
-    has_started: bool = False
+    """Until Roost has started a successor, only one on a good machine will do."""
+    is_queued: bool = False
     not_before: float = 0
     last_failure: Hashable = None
 
@@ -99,9 +99,9 @@ class Replacements:
                 yield from self._advance(self._requests[slot], current, now)
 
     def started(self, slot: int, now: float, *, is_queued: bool) -> None:
-        """A start on a machine that the job holds is cheap, so the next may follow at once."""
         request = self._requests[slot]
-        request.has_started, request.not_before = True, now + RETRY_SECONDS * is_queued
+        request.must_move = False  # Whatever comes of it counts: a job may be pinned to a machine.
+        request.is_queued, request.not_before = is_queued, now + RETRY_SECONDS
 
     def refused(self, slot: int, now: float, reason: str) -> Warn:
         self._requests[slot].not_before = now + RETRY_SECONDS
@@ -119,19 +119,16 @@ class Replacements:
             if each.state is State.FAILED and each.id != request.last_failure:
                 request.last_failure = each.id
                 self.avoided.update(filter(None, [each.machine]))
+                if not request.is_queued:  # Trying the job's next machine burdens no queue.
+                    request.not_before = now
                 yield _no_host_yet(request.old, each.reason)
         if now >= request.not_before:
             yield StartHost(slot)
 
     def _is_usable(self, instance: Instance, request: _Request) -> bool:
-        if not instance.is_live:
-            return False
-        # Whatever came of our own start is accepted, since a job may be pinned to one machine.
-        if request.has_started:
-            return instance.id != request.old.id
-        if instance.machine is None:
-            return not request.must_move
-        return instance.machine not in self.avoided
+        # One that has no machine yet might get the bad one.
+        may_be_misplaced = instance.machine is None or instance.machine in self.avoided
+        return instance.is_live and not (request.must_move and may_be_misplaced)
 
 
 def _no_host_yet(old: Instance, reason: str) -> Warn:

@@ -76,9 +76,7 @@ class SlurmAllocation(Allocation):
 
     def _place(self, old: Record, now: Snapshot) -> Started:
         avoided = {each.node for each in now.all_records if each.kind == "avoid"}
-        new = Record(
-            "start", now.restarts, self._job, old.slot, old.generation + 1, int(time.time())
-        )
+        new = dataclasses.replace(old, generation=old.generation + 1, serial=int(time.time()))
         # An extra job ends with its host's notice. The main job goes on, and so forgets it.
         notices = [each for each in now.find("notice", job=old.job) if each.slot == old.slot]
         is_leaving = bool(notices) and old.job != self._job
@@ -92,14 +90,14 @@ class SlurmAllocation(Allocation):
         if old.job not in (job, self._job) and not is_leaving and not now.jobs[old.job].has_ended:
             self._slurm.cancel([old.job])
         if job is not None:
-            self._folder.add(dataclasses.replace(new, job=job, node=node))
+            self._folder.add(dataclasses.replace(new, kind="start", job=job, node=node))
             return Started.IN_PLACE
         if self._plan.is_users_job:
             return Started.NOT_NOW
         taken = {node for each in now.jobs.values() if not each.has_ended for node in each.nodes}
         excluded = {*avoided, *taken, *self._slurm.excluded_nodes(self._job)}
         job = self._sbatch.submit_extra(new, self._slurm.cluster, excluded)
-        self._folder.add(dataclasses.replace(new, kind="submitted", job=job))
+        self._folder.add(dataclasses.replace(new, kind="submitted", job=job, node=""))
         return Started.QUEUED
 
     def end_host(self, instance: Instance) -> None:
@@ -117,9 +115,8 @@ class SlurmAllocation(Allocation):
                 main = (now := self._snapshot()).main
                 if main.state in ("CANCELLED", "UNKNOWN"):
                     return False
-                if not (
-                    main.has_ended or main.is_ending or now.find("notice", "over", job=main.job)
-                ):
+                is_leaving = main.is_ending or now.find("notice", "over", job=main.job)
+                if not (main.has_ended or is_leaving):
                     return True
                 self._left_at_restart = now.restarts
                 if main.restarts > now.restarts:

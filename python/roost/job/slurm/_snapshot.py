@@ -71,9 +71,7 @@ class Snapshot:
             if job.has_ended:
                 error = self.folder.start_error(record.restarts, record.job)
                 state, reason = State.FAILED, "; ".join(filter(None, [str(job), error]))
-        elif (
-            record.kind == "failed" or not has_node or time.time() > record.serial + _START_SECONDS
-        ):
+        elif record.kind == "failed" or not has_node or _is_overdue(record):
             state, reason = State.FAILED, f"none has started on {node}"
             if job.state != "RUNNING" or self.is_under_notice:
                 node = ""  # It was not that node's fault.
@@ -86,6 +84,10 @@ class Snapshot:
             reasons += [each.reason for each in instances if each.host is not None][:1]
         text = "; ".join(dict.fromkeys(filter(None, reasons)))
         return text or f"{self.main}, and its hosts are starting"
+
+
+def _is_overdue(start: Record) -> bool:
+    return time.time() > start.serial + _START_SECONDS
 
 
 def _why_ended(job: Status, node: str) -> str:
