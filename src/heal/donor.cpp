@@ -47,7 +47,8 @@ void Donor::send_snapshot(const std::vector<quorum::StateTransfer>& transfers, P
 }
 
 void Donor::prepare(std::size_t size, std::function<void(bool busy)> on_busy) {
-  std::future<void> earlier;  // It has done all but end, and is waited for after the lock.
+  // The previous task has all but ended. It is waited for after the lock is released.
+  std::future<void> earlier;
   const std::scoped_lock lock(mutex_);
   wants_spare_ = size > 0;
   if (!wants_spare_) spare_ = {};
@@ -100,7 +101,7 @@ void Donor::send_stripes(const std::vector<std::uint64_t>& transfers, const Payl
     std::unique_lock lock(mutex_);
     auto outgoing = outgoing_.find(transfer);
     if (outgoing == outgoing_.end()) continue;
-    // Learners who came together have the same donors, and share one copy.
+    // Learners that joined together have the same donors, and so share one copy.
     if (ready.stripe != outgoing->second.stripe || ready.stripes != outgoing->second.stripes) {
       ready.stripe = outgoing->second.stripe;
       ready.stripes = outgoing->second.stripes;
@@ -112,7 +113,7 @@ void Donor::send_stripes(const std::vector<std::uint64_t>& transfers, const Payl
     } else {
       lock.unlock();
     }
-    // To register it with a card can take seconds, and the heartbeats need the lock.
+    // Registering memory with a NIC can take seconds, and heartbeats need the lock meanwhile.
     ready.handle = exporter_.expose(stripe);
     lock.lock();
     outgoing = outgoing_.find(transfer);
@@ -163,7 +164,7 @@ void Donor::keep_only(const std::vector<std::uint64_t>& transfers) {
 }
 
 void Donor::withdraw(std::uint64_t key) {
-  // To end a registration takes long too.
+  // Deregistering memory is slow, so it happens on another thread.
   if (auto registration = exporter_.withdraw(key)) {
     std::thread([ending = std::move(registration)] {}).detach();
   }

@@ -14,11 +14,12 @@
 
 namespace roost::heal {
 
-// One rank's side of the state transfers that its replica gives. It copies its stripes, so that
-// training goes on while they are read, and hangs up on a learner that leaves too many unread.
+// One rank's side of the state transfers in which its replica is a donor. It copies its stripe of
+// each payload, so that training can go on while the learner reads the copy. It hangs up on a
+// learner that leaves too many stripes unread.
 class Donor {
  public:
-  // On the loop's thread, if a link breaks before the learner has read the snapshot.
+  // It runs on the loop's thread, if a link breaks before the learner has read the snapshot.
   using OnUndelivered = std::function<void(const quorum::TransferFailure&)>;
 
   Donor(net::EventLoop& loop, const net::Address& address, const net::Token& token,
@@ -27,15 +28,16 @@ class Donor {
 
   void start() { exporter_.start(); }
 
-  // On the trainer's thread. send_snapshot() copies in the background: the parts must stay as they
-  // are until wait_for_snapshot() has returned.
+  // These are for the trainer's thread. send_snapshot() copies in the background, so the parts must
+  // not change until wait_for_snapshot() has returned.
   void send_snapshot(const std::vector<quorum::StateTransfer>& transfers, Payload snapshot);
   void wait_for_snapshot();
   bool is_donating();
   void publish(const Payload& update);
 
-  // Any thread. prepare() gets the memory for a snapshot's stripe ready in the background, and says
-  // from there when it begins and ends. With a size of 0 it lets that memory go.
+  // These may be called from any thread. prepare() faults in the memory for a snapshot's stripe in
+  // the background, and calls `on_busy` from there when it begins and ends. A size of 0 frees that
+  // memory.
   void prepare(std::size_t size, std::function<void(bool busy)> on_busy);
   void keep_only(const std::vector<std::uint64_t>& transfers);
 
@@ -44,11 +46,12 @@ class Donor {
     net::LinkPtr link;
     std::uint32_t stripe = 0;
     std::uint32_t stripes = 0;
-    std::map<std::uint64_t, rdma::Handle> unread;  // By key.
+    std::map<std::uint64_t, rdma::Handle> unread;  // The stripes that are exposed, by their keys.
     std::optional<std::uint64_t> snapshot_key;
   };
 
-  using Memory = std::function<Bytes(std::size_t size)>;  // For a stripe. It may give too little.
+  // Provides memory for a stripe. If it returns too little, fresh memory is used.
+  using Memory = std::function<Bytes(std::size_t size)>;
 
   void send_stripes(const std::vector<std::uint64_t>& transfers, const Payload& payload,
                     const Memory& memory);
@@ -66,9 +69,10 @@ class Donor {
   rdma::Exporter exporter_;
 
   std::mutex mutex_;
-  std::map<std::uint64_t, Outgoing> outgoing_;  // By state transfer.
+  std::map<std::uint64_t, Outgoing> outgoing_;  // By the transfer's id.
   std::vector<std::uint64_t> current_;
-  std::optional<Recycler> recycler_;  // For updates, since fresh pages would hold up each step.
+  // The memory of updates is reused, since fresh pages would delay each step.
+  std::optional<Recycler> recycler_;
 
   Bytes spare_;
   bool wants_spare_ = false;

@@ -15,7 +15,8 @@ namespace {
 constexpr std::size_t alignment = 64;
 
 constexpr std::size_t backlog_bytes = std::size_t{256} << 20;
-constexpr std::size_t least_backlog_count = 4;  // However large they are.
+// This many updates may always wait, however large they are.
+constexpr std::size_t least_backlog_count = 4;
 constexpr std::size_t most_backlog_count = 4096;
 
 std::size_t aligned(std::size_t size) { return (size + alignment - 1) / alignment * alignment; }

@@ -19,14 +19,15 @@ constexpr Duration idle_timeout = std::chrono::minutes(1);
 constexpr std::size_t worth_a_thread = std::size_t{4} << 20;
 constexpr std::size_t max_readers_at_once = 8;
 
-// Half of the cores stay free, since no priority lets a trainer interrupt the clearing of a page.
+// Half of the cores stay free, because no priority lets a trainer interrupt the kernel while it
+// clears a page.
 std::size_t readers_at_once() {
   return std::clamp<std::size_t>(std::thread::hardware_concurrency() / 2, 1, max_readers_at_once);
 }
 
 }  // namespace
 
-// All under the Receiver's lock.
+// The state of one transfer. The Receiver's lock guards all of it.
 struct Receiver::Session {
   struct Source {
     net::LinkPtr link;
@@ -35,7 +36,7 @@ struct Receiver::Session {
     std::optional<Error> broken;
   };
 
-  std::vector<Source> sources;  // By stripe.
+  std::vector<Source> sources;  // There is one for each stripe.
   std::optional<Payload> snapshot;
   bool snapshot_taken = false;
   std::deque<Payload> updates;
@@ -101,7 +102,7 @@ void Receiver::keep_only(const std::vector<std::uint64_t>& transfers) {
   changed_.notify_all();
 }
 
-// A donor's notice can come before the lighthouse's word of the state transfer.
+// A donor's first stripe can arrive before the lighthouse has announced the transfer.
 bool Receiver::open_locked(std::uint64_t transfer) {
   if (transfer <= newest_transfer_) return transfer == newest_transfer_ && session_;
   close_locked();
@@ -123,7 +124,8 @@ void Receiver::close_locked() {
 }
 
 void Receiver::reap() {
-  std::vector<std::unique_ptr<Session>> ending;  // Joined after the lock is released.
+  // Their threads are joined after the lock is released.
+  std::vector<std::unique_ptr<Session>> ending;
   const std::scoped_lock lock(mutex_);
   ending.swap(closed_);
 }
@@ -186,7 +188,7 @@ void Receiver::read_updates(Session& session) {
       session.updates.push_back(std::move(update));
       changed_.notify_all();
       if (session.backlog.is_over()) {
-        // The first still lets the trainer go through its code once.
+        // Keep the first update, with which the trainer can still warm up.
         session.updates.resize(1);
         throw FellBehind();
       }

@@ -17,16 +17,17 @@ class Channel;
 
 namespace roost::heal {
 
-// The learner's buffer overflowed. Nothing is broken, and another state transfer may do.
+// The learner's buffer overflowed. Nothing is broken, and another transfer may succeed.
 struct FellBehind : Error {
   FellBehind() : Error(Fault::limit, "the updates came faster than they were replayed") {}
 };
 
-// One rank's side of the state transfer that its replica takes. Two threads read from the donors,
-// one the snapshot and one the updates, which are buffered until the trainer wants them.
+// One rank's side of the state transfer in which its replica is the learner. One thread reads the
+// snapshot from the donors, and another reads the updates, which are buffered until the trainer
+// asks for them.
 class Receiver {
  public:
-  // On any thread, when the buffer has become half full.
+  // It runs on any thread, when the buffer has become half full.
   using OnBacklogged = std::function<void()>;
 
   Receiver(net::EventLoop& loop, const net::Address& address, net::Token token,
@@ -38,10 +39,10 @@ class Receiver {
   void start() { listener_.start(); }
   const net::Address& address() const { return listener_.address(); }
 
-  // On the trainer's thread: the snapshot, and then each update. Null at the timeout, or if the
-  // state transfer is over. Throws if it has failed.
+  // Returns the snapshot, and then each update, to the trainer's thread. Returns null at the
+  // timeout or if the transfer is over, and throws if the transfer has failed.
   std::optional<Payload> next(std::uint64_t transfer, Duration timeout);
-  // Any thread.
+  // Ends any transfer that is not in the list. It may be called from any thread.
   void keep_only(const std::vector<std::uint64_t>& transfers);
 
  private:
@@ -59,7 +60,7 @@ class Receiver {
   void close_locked();
   void reap();
 
-  // On a session's own threads.
+  // These run on a session's own threads.
   void read_snapshot(Session& session);
   void read_updates(Session& session);
   std::vector<Announcement> await_stripes(Session& session, bool snapshot);
@@ -77,7 +78,7 @@ class Receiver {
   std::uint64_t newest_transfer_ = 0;
   std::vector<std::uint64_t> current_;
   std::unique_ptr<Session> session_;
-  std::vector<std::unique_ptr<Session>> closed_;  // Their threads are ending.
+  std::vector<std::unique_ptr<Session>> closed_;  // Sessions whose threads are ending.
 };
 
 }  // namespace roost::heal

@@ -1,5 +1,3 @@
-// What the lighthouse hears and says. What it decides is in the two files beside this.
-
 #include "quorum/lighthouse.hpp"
 
 #include <algorithm>
@@ -9,87 +7,67 @@
 namespace roost::quorum {
 namespace {
 
-// False for the reports that a healthy round consists of.
-bool needs_decision(const Report& before, const Report& after, bool job_waits) {
+// Returns false for the reports of a healthy round, which need no decision before the last vote.
+bool needs_decision(const Report& before, const Report& after, const View& view) {
   return before.epoch != after.epoch || before.unreachable != after.unreachable ||
          before.leaving != after.leaving || before.silent_rank != after.silent_rank ||
          before.failed_transfers != after.failed_transfers ||
-         (job_waits && before.can_snapshot != after.can_snapshot) ||
+         (view.is_idle() && before.can_snapshot != after.can_snapshot) ||
          (after.join_request &&
           (before.state != after.state || before.learner_status != after.learner_status));
 }
 
 }  // namespace
 
-bool has_waited(std::optional<Time>& since, bool condition, Duration limit, Time now) {
-  if (!condition) since.reset();
-  if (condition && !since) since = now;
-  return since && now - *since > limit;
-}
-
-Duration LighthouseSettings::heartbeat() const {
-  using std::chrono::milliseconds;
-  return std::clamp<Duration>(silence_timeout / 10, milliseconds(10), milliseconds(250));
-}
-
 Lighthouse::Lighthouse(LighthouseSettings settings, ViewRecord stored, Time now)
     : settings_(settings),
       term_(stored.term + 1),
-      peers_(settings.silence_timeout),
-      transfers_(term_, settings.hang_timeout),
-      last_tick_(now),
       view_(std::make_shared<const View>(stored.view)),
-      committed_(view_->base) {
+      peers_(settings.silence_timeout),
+      commits_(view_->base),
+      hangs_(settings),
+      transfers_(term_, settings.hang_timeout),
+      bootstrapper_(settings),
+      stalls_(settings),
+      last_tick_(now) {
   for (const Voter& voter : view_->voters) peers_.enter(voter.member, now);
   propose(std::move(stored.view));
 }
 
 void Lighthouse::on_report(Report report, Time now) {
-  if (phase_ == Phase::claiming || deposed()) return;
+  if (phase_ == Phase::claiming) return;
   on_term(report.term);
   if (deposed()) return;
   Peer* peer = peers_.enter(report.member, now);
   if (peer == nullptr || peer->dead) {
-    direct(report.member, {}, Dismissal{Reason::died, {}});
+    send(report.member, {}, Dismissal{Reason::died, {}});
     return;
   }
   peer->heard = now;
   peer->connected = true;
+  // A member that is not fenced yet may still vote elsewhere, so its report only shows life.
   if (report.term < term_) {
-    if (!peer->report) direct(*peer);
+    if (!peer->report) send_directive(*peer);
     must_decide_ = true;
     return;
   }
   if (peer->report && report.sequence <= peer->report->sequence) return;
 
-  const bool first = !peer->report;
-  const bool news =
-      first || needs_decision(*peer->report, report, view_->paused || view_->bootstrapping);
-  const bool had_voted = peer->voted_for_round_after(committed_, view_->epoch);
+  const bool is_first = !peer->report;
+  const bool is_news = is_first || needs_decision(*peer->report, report, *view_);
+  const bool had_voted = commits_.has_voted(*peer, *view_);
   peer->report = std::move(report);
-  if (!had_voted && peer->voted_for_round_after(committed_, view_->epoch)) ++votes_;
-  must_decide_ = must_decide_ || news || votes_ >= view_->voters.size();
-  for (const TransferFailure& failure : peer->report->failed_transfers)
+  if (!had_voted && commits_.has_voted(*peer, *view_)) commits_.count_vote();
+  must_decide_ = must_decide_ || is_news || commits_.may_be_complete(*view_);
+  for (const TransferFailure& failure : peer->report->failed_transfers) {
     transfers_.on_undelivered(failure);
-  if (first) mark_predecessors_dead(*peer);
-  if (news && !peer->is_voter && dismissal_of_non_voter(*peer)) direct(*peer);
-}
-
-// Without a supervisor, this is the only word that a member will not come back.
-void Lighthouse::mark_predecessors_dead(const Peer& newcomer) {
-  const auto& join_request = newcomer.report.value().join_request;
-  if (!join_request || join_request->name.empty()) return;
-  for (const Voter& voter : view_->voters) {
-    Peer* peer = peers_.find(voter.member);
-    if (voter.name == join_request->name && peer != nullptr && !peer->connected) peer->dead = true;
   }
+  if (is_first) peers_.mark_predecessors_dead(*peer, *view_);
+  if (is_news && !peer->is_voter && peer->refusal(*view_)) send_directive(*peer);
 }
 
 void Lighthouse::on_disconnect(const MemberId& member) {
-  if (Peer* peer = peers_.find(member)) peer->connected = false;
-  for (const Peer& peer : peers_.peers()) {
-    if (peer.report && peer.connected) mark_predecessors_dead(peer);
-  }
+  peers_.on_disconnect(member, *view_);
   must_decide_ = true;
 }
 
@@ -106,8 +84,8 @@ void Lighthouse::on_stored(bool swapped, Time now) {
   if (deposed()) return;
 
   view_ = std::make_shared<const View>(std::move(view));
-  peers_.mark_voters(*view_);
-  effects_.removals.insert(effects_.removals.end(), view_->removed.begin(), view_->removed.end());
+  peers_.on_view(*view_);
+  report_removals(view_->removed);
   effects_.ending = view_->ending;
   must_decide_ = true;
   if (phase_ == Phase::claiming) {
@@ -116,12 +94,11 @@ void Lighthouse::on_stored(bool swapped, Time now) {
     return;
   }
   phase_ = Phase::leading;
-  trouble_since_.reset();
-  holders_missing_since_.reset();
-  bootstrap_since_.reset();
-  if (!view_->paused || view_->bootstrapping) stalled_since_.reset();
-  transfers_.review(learners(now), *view_, now);
-  begin_round(view_->base, now);
+  hangs_.on_view();
+  bootstrapper_.on_view();
+  stalls_.on_view(*view_);
+  transfers_.review(peers_.learners(*view_, now), *view_, now);
+  commit(view_->base, now);
 }
 
 void Lighthouse::on_term(std::uint64_t term) {
@@ -129,31 +106,19 @@ void Lighthouse::on_term(std::uint64_t term) {
 }
 
 void Lighthouse::tick(Time now) {
-  // If this process was held up, the members' messages are only waiting to be read.
+  // If this process was held up, the members were not silent. Their messages are waiting to be
+  // read.
   const Duration gap = now - std::exchange(last_tick_, now);
   if (gap > settings_.heartbeat() + settings_.silence_timeout / 2) {
     peers_.reset_silence_timers(now);
     transfers_.restart_hold_timeouts(now);
-    ready_since_.reset();
-    holders_missing_since_.reset();
-    stalled_since_.reset();
+    hangs_.restart_deadline();
+    stalls_.restart_timers();
   }
   must_decide_ = true;
-  direct_all();
-  report_silent_learners(now);
+  send_directives();
+  report_removals(peers_.take_silent_learners(now));
   if (!proposed_) peers_.forget_unheard_since(now - settings_.stall_timeout, *view_);
-}
-
-// They hold nobody up, but their supervisor has no other way to learn that they are frozen.
-void Lighthouse::report_silent_learners(Time now) {
-  for (Peer& peer : peers_.peers()) {
-    if ((peer.report && !peer.report->join_request) || peer.is_voter) continue;
-    auto absence = peers_.absence(peer.id, now);
-    if (absence && absence->reason == Reason::silent &&
-        !std::exchange(peer.silence_reported, true)) {
-      effects_.removals.push_back(std::move(*absence));
-    }
-  }
 }
 
 Lighthouse::Effects Lighthouse::take_effects(Time now) {
@@ -163,35 +128,128 @@ Lighthouse::Effects Lighthouse::take_effects(Time now) {
     decide(now);
   }
   const TransferScheduler::Outcome outcome = transfers_.take_outcome();
-  if (outcome.changed) direct_all();
-  effects_.removals.insert(effects_.removals.end(), outcome.expelled.begin(),
-                           outcome.expelled.end());
+  if (outcome.changed) send_directives();
+  report_removals(outcome.expelled);
   effects_.pauses = outcome.pauses;
   return std::exchange(effects_, {});
 }
 
-Lighthouse::Peers Lighthouse::learners(Time now) {
-  Peers waiting;
-  for (Peer& peer : peers_.peers()) {
-    if (peer.report && peer.report->join_request && !peer.is_voter &&
-        !peers_.absence(peer.id, now) && !dismissal_of_non_voter(peer)) {
-      waiting.push_back(&peer);
-    }
+// Works out who can go on, and from which state. The functions below it then act on that.
+void Lighthouse::decide(Time now) {
+  Liveness voters = peers_.check_voters(*view_, now);
+  if (stalls_.waits_out_isolation(*view_, voters, now)) return;
+  const std::optional<CommitId> base = decide_base(voters);
+  if (!base) return;
+
+  const Peers learners = peers_.learners(*view_, now);
+  if (std::ranges::any_of(voters.present, &Peer::suspends_deadline)) {
+    transfers_.restart_hold_timeouts(now);
   }
-  return waiting;
+  transfers_.review(learners, *view_, now);
+  Peers ready = transfers_.caught_up(learners, *base, view_->is_idle() || voters.present.empty());
+  ViewChange change{std::move(voters), std::move(ready), *base};
+  if (change.voters.present.empty() && change.admitted.empty()) {
+    decide_without_holder(change, now);
+    return;
+  }
+  stalls_.on_holder_present();
+  if (view_->bootstrapping) {
+    decide_during_bootstrap(std::move(change), learners, now);
+  } else {
+    decide_round(std::move(change), learners, now);
+  }
 }
 
-// No commit will come to begin a state transfer with, so those who stand still give it.
-void Lighthouse::start_transfers_while_idle(const Liveness& liveness, const Peers& learners) {
-  std::vector<MemberId> donors;
-  for (const Peer* peer : liveness.present) {
-    const auto& report = peer->report;
-    if (report && report->can_snapshot && report->epoch == view_->epoch &&
-        report->state == committed_) {
-      donors.push_back(peer->id);
-    }
+// Returns the newest state, counting a round that can be committed. Returns null if that is not
+// known yet, or if the job has to end.
+std::optional<CommitId> Lighthouse::decide_base(Liveness& voters) {
+  if (phase_ == Phase::recovering) return commits_.recover(*view_, peers_, voters);
+  const std::optional<CommitId> base = commits_.tally(*view_, peers_, voters);
+  if (!base) end_job(Reason::no_majority);
+  return base;
+}
+
+void Lighthouse::decide_round(ViewChange change, const Peers& learners, Time now) {
+  const bool is_recovering = phase_ == Phase::recovering;
+  const bool can_commit = change.base != commits_.committed();
+  const bool retries =
+      !is_recovering && !can_commit &&
+      hangs_.needs_retry(*view_, change.base, transfers_.holding(), change.voters, now);
+  if (is_recovering || retries || !change.voters.absent.empty() || !change.admitted.empty()) {
+    propose(view_after(change));
+  } else if (can_commit) {
+    commit(change.base, now);
+  } else if (view_->paused) {
+    transfers_.start_while_idle(learners, change.voters.present, *view_, change.base);
   }
-  transfers_.begin(learners, donors, view_->config, committed_);
+
+  const bool is_stalled =
+      StallPolicy::is_short_of_replicas(*view_, change.voters.present, change.base);
+  if (is_stalled && proposed_) return;  // The new view may end the pause.
+  if (stalls_.has_stalled_too_long(is_stalled, now)) end_job(Reason::too_few_replicas);
+}
+
+void Lighthouse::decide_during_bootstrap(ViewChange change, const Peers& learners, Time now) {
+  const Peers& source = change.voters.present;
+  change.base = commits_.committed();
+  if (phase_ == Phase::recovering) {
+    View view = view_after({change.voters, {}, change.base});
+    view.bootstrapping = true;
+    propose(std::move(view));
+  } else if (bootstrapper_.is_complete(*view_, source, change.admitted.size() == learners.size(),
+                                       now)) {
+    propose(view_after(change));
+  } else {
+    transfers_.start_while_idle(learners, source, *view_, change.base);
+  }
+}
+
+// No live member holds the state: the job has not begun, has finished, or has lost its voters.
+void Lighthouse::decide_without_holder(const ViewChange& change, Time now) {
+  if (view_->voters.empty()) {
+    view_->finished ? end_job(Reason::job_over) : bootstrap(now);
+    return;
+  }
+  if (!view_->bootstrapping && !is_finished(*view_, change, peers_) &&
+      stalls_.waits_for_holders(change.voters.absent, now)) {
+    return;
+  }
+  // A successor that reached no voter cannot rule out that its predecessor committed something.
+  const bool may_have_committed = phase_ == Phase::recovering && !view_->bootstrapping;
+  View view = view_after(change);
+  view.lost = view.lost || change.base.round > 0 || may_have_committed;
+  propose(std::move(view));
+}
+
+void Lighthouse::bootstrap(Time now) {
+  const Peers learners = peers_.learners(*view_, now);
+  if (Peer* source = bootstrapper_.choose_source(*view_, learners, now)) {
+    View view = view_after({{}, {source}, CommitId::genesis(view_->epoch + 1)});
+    view.config = source->report.value().join_request.value().config;
+    view.bootstrapping = true;
+    propose(std::move(view));
+  } else if (std::ranges::none_of(learners, Bootstrapper::can_be_source) &&
+             stalls_.has_stalled_too_long(!learners.empty(), now)) {
+    end_job(Reason::state_lost);
+  }
+}
+
+// Announces `state` as committed, which opens the round after it. A new view announces its base in
+// the same way, and that base may already be the committed state.
+void Lighthouse::commit(const CommitId& state, Time now) {
+  if (state != commits_.committed()) hangs_.on_commit();
+  // No member knows of this commit yet, so all donors hear of a transfer or a hold at the same
+  // point.
+  if (state.round > commits_.committed().round) {
+    transfers_.on_commit(peers_.learners(*view_, now), peers_, *view_, state, now);
+  }
+  commits_.advance_to(state);
+  hangs_.restart_deadline();
+  send_directives();
+}
+
+View Lighthouse::view_after(const ViewChange& change) const {
+  return next_view(*view_, commits_.committed(), change, peers_, settings_);
 }
 
 void Lighthouse::propose(View view) {
@@ -199,40 +257,15 @@ void Lighthouse::propose(View view) {
   proposed_ = std::move(view);
 }
 
-void Lighthouse::begin_round(const CommitId& state, Time now) {
-  if (state != committed_) {
-    retries_ = 0;
-    blame_.clear();
-  }
-  // No member knows of this commit yet, so all hear of a state transfer or a hold at the same
-  // point.
-  if (const Peers waiting = learners(now); state.round > committed_.round && !waiting.empty()) {
-    std::vector<MemberId> donors;
-    for (const Voter& voter : view_->voters) donors.push_back(voter.member);
-    const auto is_preparing = [&](const MemberId& donor) {
-      const Peer* peer = peers_.find(donor);
-      return peer != nullptr && peer->report && peer->report->preparing;
-    };
-    if (std::ranges::none_of(donors, is_preparing)) {
-      transfers_.begin(waiting, donors, view_->config, state);
-    }
-    transfers_.on_commit(waiting, state, view_->config, now);
-  }
-  committed_ = state;
-  votes_ = 0;
-  ready_since_.reset();
-  direct_all();
-}
-
-void Lighthouse::end(Reason reason) {
+void Lighthouse::end_job(Reason reason) {
   View last = *view_;
   last.removed.clear();
   last.ending = reason;
   propose(std::move(last));
 }
 
-void Lighthouse::direct(const MemberId& member, std::optional<JobStatus> status,
-                        std::optional<Dismissal> dismissal) {
+void Lighthouse::send(const MemberId& member, std::optional<JobStatus> status,
+                      std::optional<Dismissal> dismissal) {
   constexpr std::chrono::milliseconds unit(1);
   effects_.directives.emplace_back(
       member,
@@ -241,43 +274,33 @@ void Lighthouse::direct(const MemberId& member, std::optional<JobStatus> status,
                 std::move(dismissal)});
 }
 
-void Lighthouse::direct(const Peer& peer) {
+void Lighthouse::send_directive(const Peer& peer) {
   if (view_->ending) {
-    direct(peer.id, {}, Dismissal{*view_->ending, {}});
+    send(peer.id, {}, Dismissal{*view_->ending, {}});
   } else if (phase_ == Phase::recovering || !peer.report) {
-    direct(peer.id, {}, {});
-  } else if (auto dismissal = peer.is_voter ? std::nullopt : dismissal_of_non_voter(peer)) {
-    direct(peer.id, {}, std::move(dismissal));
+    send(peer.id, {}, {});
+  } else if (auto refusal = peer.is_voter ? std::nullopt : peer.refusal(*view_)) {
+    send(peer.id, {}, std::move(refusal));
   } else {
     const bool needs_view = peer.is_voter && peer.report->epoch != view_->epoch;
-    direct(peer.id,
-           JobStatus{view_->epoch, committed_, needs_view ? view_ : nullptr,
-                     transfers_.involving(peer.id), view_->bootstrapping, transfers_.holding(),
-                     transfers_.is_any_waiting()},
-           {});
+    send(peer.id,
+         JobStatus{view_->epoch, commits_.committed(), needs_view ? view_ : nullptr,
+                   transfers_.involving(peer.id), view_->bootstrapping, transfers_.holding(),
+                   transfers_.is_any_waiting()},
+         {});
   }
 }
 
-void Lighthouse::direct_all() {
+void Lighthouse::send_directives() {
   if (phase_ == Phase::claiming || deposed()) return;
-  effects_.directives.reserve(effects_.directives.size() + peers_.peers().size());
-  for (const Peer& peer : peers_.peers()) {
-    if (!peer.dead && peer.connected) direct(peer);
+  effects_.directives.reserve(effects_.directives.size() + peers_.all().size());
+  for (const Peer& peer : peers_.all()) {
+    if (!peer.dead && peer.connected) send_directive(peer);
   }
 }
 
-std::optional<Dismissal> Lighthouse::dismissal_of_non_voter(const Peer& peer) const {
-  const Report& report = peer.report.value();
-  if (report.leaving != Leaving::no) return Dismissal{Reason::left, {}};
-  if (peer.expelled) return peer.expelled;
-  if (!report.join_request) {
-    const auto removal = std::ranges::find(view_->removed, report.member, &Removal::member);
-    if (removal == view_->removed.end()) return Dismissal{Reason::evicted, {}};
-    return Dismissal{removal->reason, removal->detail};
-  }
-  if (view_->epoch == 0) return std::nullopt;
-  const auto difference = first_difference(*report.join_request, *view_);
-  return difference ? std::optional(Dismissal{Reason::mismatch, *difference}) : std::nullopt;
+void Lighthouse::report_removals(const std::vector<Removal>& removals) {
+  effects_.removals.insert(effects_.removals.end(), removals.begin(), removals.end());
 }
 
 }  // namespace roost::quorum

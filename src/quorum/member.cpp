@@ -51,9 +51,9 @@ void Member::commit(const CommitId& state) {
 
 void Member::adopt(std::shared_ptr<const View> view) {
   const auto index = view->index_of(report_.member);
-  // A member can be removed and admitted again before it has heard of either. Its work and state
-  // are then those of a member that no longer exists. One that was chosen to bootstrap the job may
-  // have gone on in its program meanwhile.
+  // A member can be removed and admitted again before it has heard of either, and its work and
+  // state then belong to a voter that no longer exists. Also, one that was chosen as the bootstrap
+  // source may have gone on in its program meanwhile.
   if (!index || (view_ && view->voters[*index].since != view_->voters[index_].since) ||
       (view->bootstrapping && point_ != Point::start)) {
     give_up({Reason::evicted, {}});
@@ -94,7 +94,7 @@ void Member::take_transfers(const std::vector<StateTransfer>& transfers) {
     report_.learner_status.transfer = transfer_->id;
     report_.learner_status.wants_transfer = false;
     report_.learner_status.error.clear();
-    // A state of the earlier state transfer must not get it a vote while it loads another.
+    // A state from the earlier transfer must not get it admitted while it loads another.
     report_.state.reset();
     report_due_ = true;
   }
@@ -107,7 +107,8 @@ void Member::drop_transfer() {
   ask_if_free();
 }
 
-// A state transfer that began while the trainer is busy would only fill the buffer.
+// A learner asks for a transfer only while its trainer waits. A transfer that began while the
+// trainer is busy would only fill the buffer.
 void Member::ask_if_free() {
   if (view_ || transfer_ || received_ || point_ == Point::between) return;
   report_due_ = report_due_ || !report_.learner_status.wants_transfer;
@@ -132,7 +133,7 @@ void Member::plan_round() {
 }
 
 void Member::tick(Time now) {
-  // Time for which this process was stopped is not the lighthouse's silence.
+  // Time for which this process was stopped does not count as the lighthouse's silence.
   if (now - std::exchange(last_tick_, now) > timeout_ / 2) heard_ = now;
   if (now - heard_ > timeout_) give_up({Reason::no_lighthouse, {}});
   if (now - last_report_ >= heartbeat_) report_due_ = true;
@@ -193,13 +194,13 @@ Task Member::next_as_learner() const {
   if (received_ && !has_snapshot_) return task::Restore{transfer_.value_or(StateTransfer{}).donors};
   if (received_) return point_ == Point::round ? Task(task::Replay{}) : task::Proceed{true};
   if (point_ == Point::round && !(transfer_ && has_snapshot_)) {
-    // Donors also hang up on one that is admitted, and may hear of that first.
+    // Donors also hang up on a learner that has been admitted, and they may hear of that first.
     if (!transfer_ && transfer_is_open_) return task::Wait{};
     return Dismissal{Reason::lost_track, report_.learner_status.error};
   }
   if (!transfer_) return task::Wait{};
   if (point_ == Point::start && has_snapshot_) {
-    // Until the job has begun, it may yet be needed as the bootstrap source.
+    // Until the job has begun, this member may still be needed as the bootstrap source.
     return bootstrapping_ || !report_.join_request.value().config.replays ? Task(task::Wait{})
                                                                           : task::Proceed{true};
   }
@@ -209,7 +210,8 @@ Task Member::next_as_learner() const {
 Task Member::next_in_round() const {
   const std::uint64_t round = report_.state.value().round + 1;
   std::optional<task::Reduce> reduce;
-  // A round that has left its entry behind goes on, as nobody could join before its end.
+  // During a pause, a round goes on if its entry state is gone, since nobody could join before the
+  // round ends.
   if (!(view_->paused && report_.can_snapshot) && !report_.holds_result &&
       report_.unreachable.empty()) {
     reduce = {{epoch(), round}, static_cast<std::uint32_t>(index_)};
@@ -251,7 +253,7 @@ void Member::transfer_failed(std::uint64_t transfer, std::string error) {
 
 void Member::restored() {
   const auto state = std::exchange(received_, std::nullopt);
-  if (view_) return;  // It is to bootstrap the job instead.
+  if (view_) return;  // It has been chosen to bootstrap the job instead.
   report_.state = state;
   has_snapshot_ = true;
   report_due_ = true;
@@ -301,7 +303,8 @@ void Member::applied() { to_apply_.reset(); }
 
 void Member::warmed() {
   report_.learner_status.warm = true;
-  report_.learner_status.backlogged = false;  // That says nothing of how fast it replays.
+  // A backlog from warming up says nothing about how fast it replays.
+  report_.learner_status.backlogged = false;
   report_due_ = true;
 }
 

@@ -14,53 +14,61 @@ namespace roost::quorum {
 
 using collective::Attempt;
 
-// What a member wants its trainer to do, and the call that reports it done.
+// The tasks that a member gives to its trainer. Each names the call that reports it as done.
 namespace task {
 
-struct Wait {};
+struct Wait {};  // There is nothing to do.
 
-struct Bootstrap {    // bootstrapped()
-  bool lost = false;  // Its own state will not do, but only a checkpoint.
+// Make this replica's state the job's first state, and then call bootstrapped().
+struct Bootstrap {
+  bool lost = false;  // Committed state was lost, so the trainer has to load a checkpoint.
 };
 
-struct Receive {  // received() or transfer_failed(), once the state transfer's next part is here or
-                  // cannot be.
+// Wait for the transfer's next snapshot or update, and then call received() or transfer_failed().
+struct Receive {
   StateTransfer transfer;
 };
 
-struct Restore {  // restored(), after loading the snapshot that was received.
+// Load the snapshot that was received, and then call restored().
+struct Restore {
   std::vector<MemberId> donors;
 };
 
-struct Replay {};  // replayed(), with the update that was received.
+struct Replay {};  // Apply the update that was received, and then call replayed().
 
-struct SendSnapshot {  // snapshot_sent()
+// Send the current state to the learners of these transfers, and then call snapshot_sent().
+struct SendSnapshot {
   std::vector<StateTransfer> transfers;
 };
 
-// Answers the start of the program, and each enter().
+// Go on with the program. This answers the start of the program, and each enter().
 struct Proceed {
   bool replaying = false;
 };
 
-struct Leave {        // leave()
-  bool last = false;  // Nobody else may live to keep the state.
+// This is a good point to leave, as was asked for. Call leave().
+struct Leave {
+  bool last = false;  // It may be the last holder of the state, and so should save that.
 };
 
-struct Reduce {  // reduced() or unreachable()
+// Run the round's all-reduce, and then call reduced() or unreachable().
+struct Reduce {
   Attempt attempt;
   std::uint32_t voter_index = 0;
 };
 
-struct Compute {  // computed()
+// Compute one share, and then call computed().
+struct Compute {
   std::uint32_t share = 0;
-  ShareList plan;              // All of this member's shares in the round.
-  std::optional<Reduce> then;  // For the last share, so that the two can overlap.
+  ShareList plan;  // All of this member's shares in the round.
+  // It is set for the last share, so that the all-reduce can overlap with it.
+  std::optional<Reduce> then;
 };
 
-struct HashWeights {};  // weights_hashed(), after hashing the weights in full.
+struct HashWeights {};  // Hash all weights, and then call weights_hashed().
 
-struct Apply {  // applied()
+// The round is committed. Apply its sum, and then call applied().
+struct Apply {
   CommitId state;
   Attempt attempt;
   bool is_first_voter = false;
@@ -73,37 +81,47 @@ using Task = std::variant<task::Wait, task::Bootstrap, task::Receive, task::Rest
                           task::HashWeights, task::Reduce, task::Apply, Dismissal>;
 
 struct Round {
-  bool dealt = true;  // Otherwise each voter brings what it has, and there is nothing to compute.
-  bool idle = false;  // It has taken no work so far.
+  // Whether its shares are dealt to the voters. Otherwise each voter brings a vector that it
+  // already has, and there is nothing to compute.
+  bool dealt = true;
+  bool idle = false;  // This member has done no work for it so far.
 };
 
-// One replica's side of the protocol. No I/O, no clock and no locking.
+// One replica's side of the commit protocol, which lighthouse.hpp explains. It has no I/O, clock or
+// locks. driver/member_client.hpp connects it to a lighthouse.
 //
-// Its trainer takes tasks up to a first Proceed. After that it alternates, as its program has it,
-// between enter() with the tasks up to a Proceed, and begin() with those up to an Apply or Replay.
+// The member turns the lighthouse's directives into tasks for its trainer, and the trainer's
+// progress into reports. It starts as a learner, which loads a snapshot and replays updates. Once
+// admitted it is a voter, which computes shares, reduces, and applies what is committed. A member
+// that has been removed stays out: the replica comes back as a new incarnation.
+//
+// The trainer first takes tasks until it gets a Proceed. From then on its program decides between
+// two calls. After enter() it takes tasks until a Proceed, and after begin() until an Apply or a
+// Replay.
 class Member {
  public:
-  // It gives up after `timeout` without a word from any lighthouse.
+  // It gives up after `timeout` without a message from any lighthouse.
   Member(MemberId id, JoinRequest join_request, Duration timeout, Time now);
 
   void on_directive(const Directive& directive, Time now);
   void tick(Time now);
-  // For a new connection, on which nothing has been said yet.
+  // Call this for a new connection, over which no report has been sent yet.
   void report_soon() { report_due_ = true; }
   std::optional<Report> take_report(Time now);
 
-  // The trainer is at a point where a joiner could start. With `keeps_state` it can offer that
-  // state until the next commit; otherwise only until the Proceed.
+  // The trainer is at an *entry point*, such as the top of a step, from which a learner could
+  // start. With `keeps_state` it can give a snapshot of that state until the next commit, and
+  // otherwise only until the Proceed.
   void enter(bool keeps_state);
   void begin(Round round);
 
-  // The same until it is reported done or the lighthouse speaks.
+  // The task stays the same until it is reported as done, or a directive changes it.
   Task next_task() const;
-  // As next_task(), but a Proceed counts as done at once, so that no state transfer can slip in
-  // between.
+  // This is like next_task(), except that a Proceed counts as done at once. So no state transfer
+  // can start between the two.
   Task take_task();
 
-  // Work for an epoch or a state transfer that has passed is ignored.
+  // These report tasks as done. Work for an epoch or a transfer that is over is ignored.
   void bootstrapped();
   void received(std::uint64_t transfer, const CommitId& state);
   void transfer_failed(std::uint64_t transfer, std::string error);
@@ -121,10 +139,10 @@ class Member {
   void set_backlogged(bool backlogged);
   void set_preparing(bool preparing);
   void suspend_deadline(bool deadline_suspended);
-  // In an all-reduce outside a round, which starts the hang deadline of the others.
+  // The trainer waits in an all-reduce outside a round. This starts the others' hang deadline.
   void set_blocked(bool blocked);
   void set_silent_rank(std::optional<std::uint32_t> rank);
-  // It gets a Leave where that costs nobody any work.
+  // The trainer will get a Leave at a point where that costs no replica any work.
   void ask_to_leave() { wants_to_leave_ = true; }
   void leave(Leaving how);
   void give_up(Dismissal dismissal);
@@ -134,13 +152,19 @@ class Member {
   const std::optional<CommitId>& state() const { return report_.state; }
   const std::optional<Dismissal>& dismissal() const { return dismissal_; }
   bool expects_transfer() const { return view_ && learner_waits_; }
-  // The ids of those that it gives or takes.
+  // Returns the ids of the transfers in which it is a donor or the learner.
   std::vector<std::uint64_t> transfers() const;
   Duration heartbeat() const { return heartbeat_; }
   Duration silence_timeout() const { return silence_timeout_; }
 
  private:
-  enum class Point : std::uint8_t { start, between, entry, round };
+  // Where the trainer is in its program.
+  enum class Point : std::uint8_t {
+    start,    // It waits for its first Proceed.
+    between,  // It runs its own code, and takes no tasks.
+    entry,    // It has called enter().
+    round,    // It has called begin().
+  };
 
   void apply_status(const JobStatus& status);
   void commit(const CommitId& state);
@@ -161,7 +185,8 @@ class Member {
   Duration silence_timeout_ = timeout_;
   Time last_tick_;
   Time heard_;
-  std::uint64_t newest_directive_ = 0;  // Its sequence, within report_.term.
+  // The sequence number of the newest directive in report_.term.
+  std::uint64_t newest_directive_ = 0;
   bool bootstrapping_ = false;
   bool hold_ = false;
   bool learner_waits_ = false;
@@ -172,22 +197,24 @@ class Member {
   bool wants_to_leave_ = false;
   Round round_;
 
-  // As a learner.
+  // Its state as a learner.
   std::optional<StateTransfer> transfer_;
-  std::optional<CommitId> received_;  // What it will be at, once it has used what it has received.
-  bool transfer_is_open_ =
-      false;  // The lighthouse has yet to end that state transfer, even if it has failed.
-  bool has_snapshot_ = false;  // Of this state transfer, and loaded.
+  // The state that it will have once it has used the payload that it has received.
+  std::optional<CommitId> received_;
+  // The lighthouse has not ended the transfer yet, although it may have failed here.
+  bool transfer_is_open_ = false;
+  bool has_snapshot_ = false;  // It has loaded the snapshot of the current transfer.
 
-  // With a voter.
+  // Its state as a voter.
   std::shared_ptr<const View> view_;
   std::size_t index_ = 0;
   std::vector<StateTransfer> donating_;
   std::set<std::uint64_t> snapshot_sent_;
-  std::set<std::uint32_t> computed_;  // Of the round after report_.state.
+  std::set<std::uint32_t> computed_;  // Its shares of the round after report_.state.
   std::set<std::uint32_t> to_compute_;
   bool weights_hashed_ = false;
-  // report_.state counts this commit already: a member that has it can always apply it.
+  // report_.state already includes this commit, since nothing can stop the trainer from applying
+  // it.
   std::optional<task::Apply> to_apply_;
 };
 

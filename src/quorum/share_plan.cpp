@@ -27,7 +27,7 @@ std::vector<ShareList> fill_gaps(std::uint32_t shares, std::vector<ShareList> pl
     by_load.emplace(load, member);
   }
 
-  // First how many each gets, then which, so that what one gets is contiguous.
+  // Decide first how many shares each member gets, and then which, so that they are contiguous.
   std::vector<std::uint32_t> extra(plan.size());
   for (auto left = std::count(taken.begin(), taken.end(), false); left > 0; --left) {
     auto lightest = by_load.extract(by_load.begin());

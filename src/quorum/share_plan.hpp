@@ -1,6 +1,6 @@
 #pragma once
 
-// Who computes which shares of a round.
+// These functions decide which voter computes which shares of a round.
 
 #include <cstdint>
 #include <vector>
@@ -12,11 +12,12 @@ namespace roost::quorum {
 using collective::ShareRange;
 using ShareList = std::vector<ShareRange>;
 
-// One contiguous range each, with sizes that differ by at most one; none for a member left over.
+// Returns one member's part of an even split into contiguous ranges, whose sizes differ by at most
+// one. The part is empty if there are too few shares for that member to get one.
 ShareList even_part(std::uint32_t shares, std::size_t members, std::size_t index);
 
-// Everybody keeps what they have, since they may have computed it. The shares that nobody has go to
-// those with the fewest.
+// Deals the shares that nobody has to the members that have the fewest. Every member keeps what it
+// has, since it may already have computed that.
 std::vector<ShareList> fill_gaps(std::uint32_t shares, std::vector<ShareList> plan);
 
 }  // namespace roost::quorum

@@ -41,8 +41,9 @@ LighthouseServer::~LighthouseServer() {
   loop_.stop();
 }
 
-// Members stay with a lighthouse that answers. Its successor would in the end give them up for
-// lost, and found the job again beside them.
+// Members stay with a lighthouse for as long as it answers, so it has to notice by itself that it
+// was replaced. Otherwise the successor would give the members up, and bootstrap a second job
+// beside them.
 void LighthouseServer::look_for_successor() {
   try {
     loop_.post([this, term = store_.load().record.term] {
@@ -136,7 +137,8 @@ void LighthouseServer::apply_effects(const Lighthouse::Effects& effects) {
   changed_.notify_all();
 }
 
-// A write that has failed may yet have counted. The next then loses to it, which only deposes.
+// A write that reported a failure may still have taken effect. The retry then loses against it,
+// which deposes this lighthouse and is safe.
 void LighthouseServer::try_to_store() {
   try {
     const bool swapped = swap_in(unstored_.value());

@@ -15,40 +15,40 @@
 
 namespace roost::quorum {
 
-// The store refuses to be written, as a read-only or full disk does.
+// The store cannot be written, for example because its disk is full or read-only.
 struct StoreUnwritable : Error {
   explicit StoreUnwritable(const Error& cause) : Error(cause) {}
 };
 
-// Runs a Lighthouse on a thread of its own. While a view cannot be stored it decides nothing, keeps
-// its members, and tries again at each heartbeat.
+// Runs a Lighthouse on real sockets, on a thread of its own. While a view cannot be stored it
+// decides nothing, keeps its members, and tries again at each heartbeat.
 class LighthouseServer {
  public:
-  // For whoever supervises the job: a member was removed or waited for, or the job has ended. A
-  // text says why a view cannot be stored, and an empty one that it has been after all.
+  // News for the job's supervisor: a member was removed or waited for, or the job has ended. A
+  // string says why a view cannot be stored, and an empty string that storing works again.
   using Event = std::variant<Removal, Pause, Reason, std::string>;
 
-  // Throws StoreUnwritable if it cannot store its claim.
+  // Throws StoreUnwritable if it cannot store its term.
   LighthouseServer(const LighthouseSettings& settings, ViewStore store, const net::Address& address,
                    const net::Token& token);
   LighthouseServer(const LighthouseServer&) = delete;
   LighthouseServer& operator=(const LighthouseServer&) = delete;
   ~LighthouseServer();
 
-  // Any thread.
+  // These may be called from any thread.
   const net::Address& address() const { return listener_.address(); }
   std::uint64_t term() const { return lighthouse_.term(); }
   bool is_deposed() const { return deposed_; }
   bool may_be_isolated() const { return may_be_isolated_; }
   void report_death(const MemberId& member);
-  // Null at the timeout. Throws once this lighthouse can no longer serve.
+  // Returns null at the timeout. Throws once this lighthouse can no longer serve.
   std::optional<Event> next_event(Duration timeout);
 
  private:
   Lighthouse claim(const LighthouseSettings& settings);
   void look_for_successor();
 
-  // On the loop's thread.
+  // These run on the loop's thread.
   void on_frame(const net::LinkPtr& link, const net::Frame& frame);
   void on_broken(const net::LinkPtr& link);
   void flush_soon();
@@ -60,7 +60,8 @@ class LighthouseServer {
   void fail(const Error& error);
 
   net::EventLoop loop_{"roost-quorum"};
-  net::EventLoop store_poller_{"roost-store"};  // So that a slow store holds up no commit.
+  // The store is polled on a second thread, so that a slow store delays no commit.
+  net::EventLoop store_poller_{"roost-store"};
   ViewStore store_;
   std::uint64_t version_ = 0;
   net::Listener listener_;

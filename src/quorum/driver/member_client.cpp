@@ -56,7 +56,7 @@ void MemberClient::publish_locked() {
       status.dismissal.has_value() != status_.dismissal.has_value()) {
     status_ = std::move(status);
     on_change_(status_);
-    // Tells the lighthouse at once, if it was not the one to decide.
+    // If the member gave up by itself, closing the link tells the lighthouse at once.
     if (status_.dismissal && link_) link_->close();
   }
   changed_.notify_all();
@@ -71,7 +71,7 @@ void MemberClient::tick() {
     dismissed = member.dismissal().has_value();
   });
   if (dismissed) return;
-  // A lighthouse that is frozen keeps its connections, and may have a successor.
+  // A frozen lighthouse keeps its connections open, although it may have a successor.
   if (Clock::now() - heard_ > missed_heartbeats_before_search * heartbeat) find_lighthouse();
   loop_.after(heartbeat / 2, [this] { tick(); });
 }
@@ -105,7 +105,7 @@ void MemberClient::find_lighthouse() {
              });
              loop_.after(redial_delay_, [this] { find_lighthouse(); });
            },
-       // Or after a partition, TCP might not try again for minutes.
+       // Without this, TCP might not retransmit for minutes after a partition.
        .delivery_timeout = std::clamp<Duration>(2 * member_.silence_timeout(), 10s, 30s)});
   member_.report_soon();
   publish_locked();

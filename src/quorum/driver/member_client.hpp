@@ -9,9 +9,9 @@
 
 namespace roost::quorum {
 
-// What calls that are under way must heed.
+// The part of a member's state that work in progress has to react to.
 struct MemberStatus {
-  std::shared_ptr<const View> view;  // Null without a vote.
+  std::shared_ptr<const View> view;  // It is null for a learner.
   std::vector<std::uint64_t> transfers;
   bool expects_transfer = false;
   std::optional<Dismissal> dismissal;
@@ -21,17 +21,18 @@ struct MemberStatus {
 // trainer does not stop them. The public functions may be called from any thread.
 class MemberClient {
  public:
-  using Locate = std::function<net::Address()>;  // Empty while there is no lighthouse.
-  // Runs under the lock, before anybody can get a task that follows from the change.
+  // Returns the lighthouse's address, or an empty one while there is no lighthouse.
+  using Locate = std::function<net::Address()>;
+  // It runs under the lock, before any task that follows from the change is handed out.
   using OnChange = std::function<void(const MemberStatus&)>;
 
   MemberClient(net::EventLoop& loop, Locate locate, net::Token token, Member member,
                OnChange on_change);
 
   void start();
-  // Gives task::Wait only at the timeout.
+  // Returns task::Wait only at the timeout.
   Task await_task(Duration timeout);
-  // Runs `change` under the lock, and sends what follows from it.
+  // Runs `change` under the lock, and sends the report that follows from it.
   void update(const std::function<void(Member&)>& change);
 
  private:
@@ -44,7 +45,7 @@ class MemberClient {
   net::Token token_;
   OnChange on_change_;
 
-  // Loop thread only.
+  // Only the loop's thread uses these.
   net::Address lighthouse_;
   Time heard_;
   Duration redial_delay_{};

@@ -18,9 +18,9 @@
 namespace roost::quorum {
 namespace {
 
-// A listing can miss a file that is added meanwhile, so some before it must remain.
+// A listing can miss a file that is added while it runs, so some older versions must remain.
 constexpr std::uint64_t versions_kept = 16;
-// A fault takes two or three. On a full disk, the room of a pruned version makes a new one.
+// A fault uses two or three. On a full disk, pruning a version frees the room for a new one.
 constexpr int spare_files = 16;
 constexpr std::size_t room_to_grow = 2048;
 
@@ -28,13 +28,14 @@ std::filesystem::path spare_in(const std::filesystem::path& folder, int number) 
   return folder / text("spare-{}", number);
 }
 
-// Sets room aside for values of about this size, as far as there is any.
+// Reserves disk space for values of about this size, as far as there is any.
 void keep_spares(const std::filesystem::path& folder, std::size_t size) {
   for (int number = 0; number < spare_files; ++number) {
     const auto spare = spare_in(folder, number);
     struct stat facts{};
     if (::stat(spare.c_str(), &facts) == 0 && std::cmp_greater_equal(facts.st_size, size)) continue;
-    // Never grown in place, since another writer may have taken it and published it meanwhile.
+    // A spare is replaced and never grown in place, since another writer may have published it
+    // meanwhile.
     const auto draft = folder / text("draft-{:016x}", random_id());
     const Fd file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644));
     if (!file || ::posix_fallocate(file.get(), 0, static_cast<off_t>(size + room_to_grow)) != 0 ||
@@ -64,7 +65,7 @@ void write_durably(const std::filesystem::path& path, std::string_view bytes) {
   if (::ftruncate(file.get(), size) != 0 || ::fsync(file.get()) != 0) throw system_error(action);
 }
 
-// A file that has its blocks can be overwritten on a full disk.
+// If the disk is full, this overwrites a spare file, whose blocks are already allocated.
 void write_draft(const std::filesystem::path& draft, std::string_view bytes) {
   try {
     write_durably(draft, bytes);
@@ -84,7 +85,7 @@ std::string read_all(const Fd& file, const std::filesystem::path& path) {
   return bytes;
 }
 
-// False if the name is taken.
+// Returns false if the name is taken.
 bool publish(const std::filesystem::path& draft, const std::filesystem::path& name) {
   // NFS has no exclusive rename, and some other file systems have no links.
   if (::renameat2(AT_FDCWD, draft.c_str(), AT_FDCWD, name.c_str(), RENAME_NOREPLACE) == 0) {
@@ -102,7 +103,7 @@ VersionedStore::Value FolderStore::load() const {
     const std::uint64_t version = newest_version();
     if (version == 0) return {};
     const Fd stream(::open(path_of(version).c_str(), O_RDONLY | O_CLOEXEC));
-    if (!stream) continue;  // Pruned since the listing.
+    if (!stream) continue;  // It has been pruned since the listing.
     return {version, read_all(stream, path_of(version))};
   }
   throw system_error(text("read the newest view in {}", folder_.string()));
@@ -120,7 +121,7 @@ bool FolderStore::compare_and_swap(std::uint64_t expected, const std::string& by
     throw;
   }
   ::unlink(draft.c_str());
-  // A writer who is far behind finds its name free, since that version was pruned.
+  // A writer that is far behind finds its file name free, because that version has been pruned.
   if (!published || newest_version() != version) return false;
 
   const Fd folder(::open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));

@@ -6,11 +6,12 @@
 
 namespace roost::quorum {
 
-// Durable bytes that change only by compare-and-swap. Any thread; both calls may block and throw.
+// A durable value that changes only by compare-and-swap. It is thread-safe, and both calls may
+// block and throw.
 class VersionedStore {
  public:
   struct Value {
-    std::uint64_t version = 0;  // 0, without bytes, before the first write.
+    std::uint64_t version = 0;  // Before the first write it is 0, and there are no bytes.
     std::string bytes;
   };
 
@@ -20,13 +21,14 @@ class VersionedStore {
   virtual ~VersionedStore() = default;
 
   virtual Value load() const = 0;
-  // Stores version `expected` + 1, unless somebody else has written since `expected`.
+  // Stores version `expected` + 1. Returns false if another writer has written since `expected`.
   virtual bool compare_and_swap(std::uint64_t expected, const std::string& bytes) const = 0;
   virtual std::string name() const = 0;
 };
 
-// One numbered file per version. It takes no lock, so a lighthouse that freezes while writing
-// cannot hold up its successor. It keeps spare files, to write into when the disk is full.
+// Stores each version as a numbered file in a folder. It takes no lock, so a lighthouse that
+// freezes while writing cannot block its successor. It keeps spare files to write into when the
+// disk is full.
 class FolderStore : public VersionedStore {
  public:
   explicit FolderStore(std::filesystem::path folder) : folder_(std::move(folder)) {}

@@ -6,7 +6,7 @@
 namespace roost::quorum {
 namespace {
 
-// Not the protocol's version, since a stored view must outlast an upgrade.
+// This is separate from the protocol's version, since a stored view must outlast an upgrade.
 constexpr std::uint32_t record_format = 6;
 
 struct Envelope {

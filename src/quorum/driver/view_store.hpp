@@ -11,7 +11,7 @@ namespace roost::quorum {
 class ViewStore {
  public:
   struct Stored {
-    std::uint64_t version = 0;  // 0, with an empty record, before the first write.
+    std::uint64_t version = 0;  // Before the first write it is 0, and the record is empty.
     ViewRecord record;
   };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -10,26 +11,40 @@
 
 namespace roost::quorum {
 
-// What one lighthouse knows of the newest incarnation of a replica.
+// What a lighthouse knows about the newest incarnation of one replica.
 struct Peer {
   MemberId id;
   Time heard;
   bool connected = true;
   bool dead = false;
   bool is_voter = false;
-  bool silence_reported = false;  // While it was waiting for a vote.
-  // Only one that was sent to this lighthouse, so its sender is fenced off from older ones.
+  bool silence_reported = false;  // It fell silent as a learner, and its supervisor was told.
+  // Its newest report to this lighthouse's term. Having one proves that the peer is fenced.
   std::optional<Report> report;
-  std::optional<Dismissal> expelled;  // Before it had a vote.
+  std::optional<Dismissal> expelled;  // Set if it was given up as a learner.
 
-  // Whether it has `state`, or can reach it with the result that it holds.
+  // Tells whether it has `state`, or can reach that by applying the result that it holds.
   bool holds(const CommitId& state) const;
   bool can_snapshot() const { return report && report->can_snapshot; }
   bool suspends_deadline() const { return report && report->deadline_suspended; }
+  bool is_ready_for_round_after(const CommitId& state, std::uint64_t epoch) const;
   bool voted_for_round_after(const CommitId& state, std::uint64_t epoch) const;
+  // For a peer that has reported and is not a voter: why it may not join the job, if it may not.
+  std::optional<Dismissal> refusal(const View& view) const;
 };
 
-// All replicas that a lighthouse has heard of lately.
+using Peers = std::vector<Peer*>;  // They are always in the order of their ids.
+
+// The voters of a view, divided into those that go on and those that the next view leaves out.
+struct Liveness {
+  Peers present;
+  std::vector<Removal> absent;
+
+  void remove(const Peer* peer, Reason reason, std::string detail = {});
+};
+
+// All replicas that a lighthouse has heard of lately, and its failure detector for them. There is
+// an entry for the replica of every voter, although it may be that of a newer incarnation.
 class PeerTable {
  public:
   explicit PeerTable(Duration silence_timeout) : silence_timeout_(silence_timeout) {}
@@ -37,30 +52,38 @@ class PeerTable {
   PeerTable& operator=(PeerTable&&) = default;
   ~PeerTable() = default;
 
-  // Adds the member, in place of an older incarnation. Null if a newer one is known.
+  // Adds the member, replacing an older incarnation. Returns null if a newer one is known.
   Peer* enter(const MemberId& id, Time now);
-  Peer* find(const MemberId& id);
+  const Peer* find(const MemberId& id) const;
+  // Returns them in the order of their replicas.
+  const std::vector<std::reference_wrapper<Peer>>& all() const { return in_order_; }
 
-  // Null for a member that can take part.
-  std::optional<Removal> absence(const MemberId& id, Time now) const;
-  void mark_voters(const View& view);
+  void on_view(const View& view);
+  void on_disconnect(const MemberId& id, const View& view);
+  // A disconnected voter is dead once a newcomer has its name. For a job without a supervisor, this
+  // is the only sign that the voter will not come back.
+  void mark_predecessors_dead(const Peer& newcomer, const View& view);
   void reset_silence_timers(Time now);
-  // Those without a vote, that is. Members that choose a new number at each start add up.
+  // Forgets the peers that are not voters and have been silent since then. Otherwise members that
+  // choose a new replica number at each start would pile up.
   void forget_unheard_since(Time time, const View& view);
 
-  // In the order of their replicas.
-  const std::vector<std::reference_wrapper<Peer>>& peers() { return in_order_; }
+  Liveness check_voters(const View& view, Time now);
+  // Returns the live peers that have asked to join, and may.
+  Peers learners(const View& view, Time now);
+  // Returns each learner that has fallen silent, once. Such a learner delays nobody, but its
+  // supervisor has no other way to find out that it is frozen.
+  std::vector<Removal> take_silent_learners(Time now);
 
  private:
+  Peer* find_to_change(const MemberId& id);
+  // Returns why the member cannot take part, or null if it can.
+  std::optional<Removal> absence(const MemberId& id, Time now) const;
+
   Duration silence_timeout_;
-  // No tree, since to walk one of thousands took most of a round's time.
+  // A hash map and a vector, because walking a tree of thousands would take most of a round's time.
   std::unordered_map<std::uint32_t, Peer> peers_;
   std::vector<std::reference_wrapper<Peer>> in_order_;
 };
-
-// The first way in which a newcomer differs from the job, if there is one.
-std::optional<std::string> first_difference(const std::vector<Setting>& newcomer,
-                                            const std::vector<Setting>& job);
-std::optional<std::string> first_difference(const JoinRequest& newcomer, const View& job);
 
 }  // namespace roost::quorum

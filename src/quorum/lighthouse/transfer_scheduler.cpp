@@ -7,7 +7,8 @@ namespace {
 
 constexpr std::uint32_t max_failed_transfers = 3;
 constexpr std::uint32_t max_moves_without_gain = 8;
-// The first may come from compiling. After the second, it is loading that outlasts the buffer.
+// The first overflow may come from compiling. After a second one, loading the snapshot evidently
+// takes longer than the buffer lasts.
 constexpr std::uint32_t max_overflows = 2;
 
 }  // namespace
@@ -51,7 +52,7 @@ void TransferScheduler::review(const Peers& learners, const View& view, Time now
   outcome_.changed |= std::exchange(is_any_waiting_, waiting) != waiting;
 }
 
-// Without an error, its buffer has overflowed.
+// An empty error means that the learner's buffer has overflowed.
 void TransferScheduler::count_failure(Peer& learner, Progress& progress, const std::string& error) {
   if (error.empty()) {
     if (learner.report.value().learner_status.warm) ++progress.overflows;
@@ -60,7 +61,7 @@ void TransferScheduler::count_failure(Peer& learner, Progress& progress, const s
   }
 }
 
-void TransferScheduler::begin(const Peers& learners, const std::vector<MemberId>& donors,
+void TransferScheduler::start(const Peers& learners, const std::vector<MemberId>& donors,
                               const JobConfig& config, const CommitId& state) {
   if (donors.empty()) return;
   for (const Peer* learner : learners) {
@@ -70,7 +71,8 @@ void TransferScheduler::begin(const Peers& learners, const std::vector<MemberId>
     progress.transfer = {++last_id_, learner->id, report.join_request.value().heal_addresses,
                          donors};
     progress.first_round = state.round;
-    // After a failure that may have been one donor's, or that of stripes that do not fit together.
+    // After repeated failures, try one donor at a time. The cause may have been a single donor, or
+    // stripes that do not fit together.
     if (!config.striped || progress.failures > 1) {
       progress.transfer->donors = {
           donors[(learner->id.replica + progress.failures) % donors.size()]};
@@ -79,30 +81,54 @@ void TransferScheduler::begin(const Peers& learners, const std::vector<MemberId>
   }
 }
 
-void TransferScheduler::on_commit(const Peers& learners, const CommitId& state,
-                                  const JobConfig& config, Time now) {
+void TransferScheduler::start_while_idle(const Peers& learners, const Peers& voters,
+                                         const View& view, const CommitId& state) {
+  std::vector<MemberId> donors;
+  for (const Peer* peer : voters) {
+    const auto& report = peer->report;
+    if (report && report->can_snapshot && report->epoch == view.epoch && report->state == state) {
+      donors.push_back(peer->id);
+    }
+  }
+  start(learners, donors, view.config, state);
+}
+
+void TransferScheduler::on_commit(const Peers& learners, const PeerTable& peers, const View& view,
+                                  const CommitId& state, Time now) {
+  if (learners.empty()) return;
+  std::vector<MemberId> donors;
+  donors.reserve(view.voters.size());
+  for (const Voter& voter : view.voters) donors.push_back(voter.member);
+  const auto is_preparing = [&](const MemberId& donor) {
+    const Peer* peer = peers.find(donor);
+    return peer != nullptr && peer->report && peer->report->preparing;
+  };
+  if (std::ranges::none_of(donors, is_preparing)) start(learners, donors, view.config, state);
+
   for (const Peer* learner : learners) {
     Progress& progress = progress_[learner->id];
     if (!progress.transfer || progress.held_since) continue;
-    if (!config.replays && progress.first_round != state.round) {
-      end_transfer(learner->id, progress, now);
-      continue;
+    if (!view.config.replays && progress.first_round != state.round) {
+      end_transfer(learner->id, progress, now);  // Its snapshot is out of date.
+    } else if (!view.config.replays || progress.overflows >= max_overflows ||
+               is_falling_behind(*learner, progress, state)) {
+      progress.held_since = now;
+      ++holds_;
     }
-    const Report& report = learner->report.value();
-    // To wait for one that is not moving would be to wait for the hung.
-    if (config.replays && progress.overflows < max_overflows) {
-      if (!report.learner_status.warm || !is_following(*learner)) continue;
-      const std::uint64_t reached = report.state.value().round;
-      if (std::exchange(progress.reached, reached).value_or(reached) == reached) continue;
-      const std::uint64_t lag = state.round - reached;
-      progress.moves_without_gain = lag < progress.least_lag ? 0 : progress.moves_without_gain + 1;
-      progress.least_lag = std::min(progress.least_lag, lag);
-      if (!report.learner_status.backlogged && progress.moves_without_gain < max_moves_without_gain)
-        continue;
-    }
-    progress.held_since = now;
-    ++holds_;
   }
+}
+
+// Only a learner that moves counts. To wait for one that does not would be to wait for a hang.
+bool TransferScheduler::is_falling_behind(const Peer& learner, Progress& progress,
+                                          const CommitId& state) const {
+  const Report& report = learner.report.value();
+  if (!report.learner_status.warm || !is_following(learner)) return false;
+  const std::uint64_t reached = report.state.value().round;
+  if (std::exchange(progress.reached, reached).value_or(reached) == reached) return false;
+  const std::uint64_t lag = state.round - reached;
+  progress.moves_without_gain = lag < progress.least_lag ? 0 : progress.moves_without_gain + 1;
+  progress.least_lag = std::min(progress.least_lag, lag);
+  return report.learner_status.backlogged || progress.moves_without_gain >= max_moves_without_gain;
 }
 
 bool TransferScheduler::is_following(const Peer& learner) const {
@@ -113,8 +139,8 @@ bool TransferScheduler::is_following(const Peer& learner) const {
          !report.learner_status.wants_transfer;
 }
 
-TransferScheduler::Peers TransferScheduler::caught_up(const Peers& learners, const CommitId& state,
-                                                      bool job_waits) const {
+Peers TransferScheduler::caught_up(const Peers& learners, const CommitId& state,
+                                   bool job_waits) const {
   Peers found;
   for (Peer* learner : learners) {
     if (is_following(*learner) && learner->holds(state) &&
@@ -127,7 +153,7 @@ TransferScheduler::Peers TransferScheduler::caught_up(const Peers& learners, con
 
 std::vector<StateTransfer> TransferScheduler::involving(const MemberId& member) const {
   std::vector<StateTransfer> found;
-  // At the start all but one are learners, and none of those may cost a search.
+  // At the start nearly all members are learners, so this case must not need a search.
   if (const auto own = progress_.find(member); own != progress_.end()) {
     if (const auto& transfer = own->second.transfer) found.push_back(*transfer);
     return found;

@@ -9,20 +9,25 @@
 
 namespace roost::quorum {
 
-// The others stood still for a learner.
+// The voters had to wait for a learner.
 struct Pause {
   MemberId learner;
   Duration duration{};
 };
 
-// The lighthouse's plan for the members without a vote: who learns from whom, who has caught up,
-// and when the others must wait. None of it bears on safety. No I/O, no clock and no locking.
+// Decides how learners get the job's state while training goes on.
+//
+// A state transfer starts with a commit. Its donors send a snapshot, and then each round's update.
+// The learner loads the snapshot and replays the updates, and once it holds the committed state it
+// can be admitted. If it cannot catch up, the scheduler *holds* the voters at the top of a step
+// until it has. A transfer that fails is started again, and after a few failures the learner is
+// expelled.
+//
+// None of this bears on safety, so transfers are not stored and end with their lighthouse.
 class TransferScheduler {
  public:
-  using Peers = std::vector<Peer*>;  // Like donors, in the order of their ids.
-
   struct Outcome {
-    bool changed = false;  // The members need new orders.
+    bool changed = false;  // The members need new directives.
     std::vector<Removal> expelled;
     std::vector<Pause> pauses;
   };
@@ -31,16 +36,19 @@ class TransferScheduler {
       : last_id_(term << 32U), hold_timeout_(hold_timeout) {}
 
   void on_undelivered(const TransferFailure& failure);
-  // For time in which no learner could have caught up.
+  // Call this for time in which no learner could have caught up.
   void restart_hold_timeouts(Time now) { excused_until_ = now; }
-  // Ends the state transfers that have failed, or have lost their learner or a donor.
+  // Ends the transfers that have failed, or have lost their learner or a donor.
   void review(const Peers& learners, const View& view, Time now);
-  // The donors must all be about to reach the same point: just after a commit, or standing still.
-  void begin(const Peers& learners, const std::vector<MemberId>& donors, const JobConfig& config,
-             const CommitId& state);
-  void on_commit(const Peers& learners, const CommitId& state, const JobConfig& config, Time now);
+  // Starts the transfers that are wanted, and holds the voters for learners that make no headway.
+  void on_commit(const Peers& learners, const PeerTable& peers, const View& view,
+                 const CommitId& state, Time now);
+  // In an idle view no commit will come, so this starts transfers from the voters that stand still.
+  void start_while_idle(const Peers& learners, const Peers& voters, const View& view,
+                        const CommitId& state);
 
-  // Those who hold `state`. Unless the job is waiting, a cold one would hold up its first step.
+  // Returns the learners that can be admitted at `state`. Unless the job is waiting anyway, a
+  // learner must also be warm, or it would delay its first step.
   Peers caught_up(const Peers& learners, const CommitId& state, bool job_waits) const;
   std::vector<StateTransfer> involving(const MemberId& member) const;
   bool holding() const { return holds_ > 0; }
@@ -48,18 +56,23 @@ class TransferScheduler {
   Outcome take_outcome() { return std::exchange(outcome_, {}); }
 
  private:
+  // What is known about one learner. Only the two counts outlast a transfer.
   struct Progress {
     std::optional<StateTransfer> transfer;
     std::uint64_t first_round = 0;
     std::uint32_t failures = 0;
-    std::uint32_t overflows = 0;  // Like the failures, over all its state transfers.
-    std::uint64_t least_lag = UINT64_MAX;
-    std::optional<std::uint64_t> reached;
+    std::uint32_t overflows = 0;
+    std::uint64_t least_lag = UINT64_MAX;  // The fewest rounds that it has been behind.
+    std::optional<std::uint64_t> reached;  // Its round at the last commit.
     std::uint32_t moves_without_gain = 0;
     std::optional<Time> held_since;
-    std::string error;  // As a donor has reported it.
+    std::string error;  // A donor has reported this.
   };
 
+  // The donors must all be about to reach the same point: just after a commit, or standing still.
+  void start(const Peers& learners, const std::vector<MemberId>& donors, const JobConfig& config,
+             const CommitId& state);
+  bool is_falling_behind(const Peer& learner, Progress& progress, const CommitId& state) const;
   bool is_following(const Peer& learner) const;
   void end_transfer(const MemberId& learner, Progress& progress, Time now);
   void count_failure(Peer& learner, Progress& progress, const std::string& error);
@@ -70,7 +83,7 @@ class TransferScheduler {
   Time excused_until_;
   bool is_any_waiting_ = false;
   std::map<MemberId, Progress> progress_;
-  std::size_t holds_ = 0;  // Courses with `held_since`.
+  std::size_t holds_ = 0;  // The number of entries that have `held_since`.
   Outcome outcome_;
 };
 
