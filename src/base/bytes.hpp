@@ -19,14 +19,15 @@ class Bytes {
   Bytes(std::shared_ptr<void> owner, std::span<std::byte> span, SharedFd file = {})
       : owner_(std::move(owner)), span_(span), file_(std::move(file)) {}
 
-  // In the memory of that GPU, if there is one, which only device:: may touch.
+  // Refers to the memory of that GPU, or of the host without one. Only the device layer may access
+  // a GPU's memory.
   static Bytes at(std::optional<int> gpu, std::shared_ptr<void> owner, std::span<std::byte> span) {
     Bytes bytes(std::move(owner), span);
     bytes.gpu_ = gpu;
     return bytes;
   }
 
-  // Uninitialised, and aligned for vector instructions.
+  // The memory is uninitialised, and aligned for vector instructions.
   static Bytes allocate(std::size_t size);
   static Bytes copy_of(std::string_view data);
 
@@ -34,7 +35,8 @@ class Bytes {
   std::size_t size() const { return span_.size(); }
   bool empty() const { return span_.empty(); }
   std::optional<int> gpu() const { return gpu_; }
-  // Set if this is a mapping of shared memory. Descriptors are few, so slices do without.
+  // It is set if this is a mapping of shared memory. Slices do not keep it, since descriptors are
+  // scarce.
   const SharedFd& file() const { return file_; }
   Bytes without_file() const { return at(gpu_, owner_, span_); }
 

@@ -30,7 +30,7 @@ class Fd {
   int get() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
 
-  // False at the timeout, and early if a signal arrives.
+  // Returns false at the timeout, or earlier if a signal arrives.
   bool wait_readable(Duration timeout) const;
 
  private:

@@ -23,7 +23,8 @@ Preferences& preferences() {
   return instance;
 }
 
-// A wheel may have put a hash after the stem. A plug-in, such as libnccl-net.so, has a word there.
+// A wheel may have put a hash after the stem, which is accepted. A plug-in such as libnccl-net.so
+// has a word there, which is not.
 bool has_stem(std::string_view path, std::string_view stem) {
   constexpr std::size_t with_hash = 9;
   std::string_view rest = path.substr(path.rfind('/') + 1);

@@ -7,21 +7,21 @@
 
 namespace roost {
 
-// A vendor's shared library. It stays loaded for good. Any thread.
+// A vendor's shared library, loaded at run time and never unloaded. It is thread-safe.
 class Library {
  public:
-  // `stem` is its name without ".so". The copy that the process has loaded comes first, since a
-  // second one would have a state of its own. Then come the preferred folders, the system's own
-  // search, and `last_folders`. Throws if there is none.
+  // `stem` is the library's name without ".so". A copy that the process has already loaded is used
+  // first, since a second copy would have its own state. Then it tries the preferred folders, the
+  // system's search path, and `last_folders`. Throws if it finds none.
   static Library open(std::string_view stem, const std::vector<std::string>& versions,
                       const std::vector<std::string>& last_folders = {});
   static std::optional<Library> loaded(std::string_view stem);
-  // Where the copies lie that torch would load.
+  // Sets the preferred folders, which hold the copies that torch would load.
   static void prefer_folders(std::vector<std::string> folders);
 
   const std::string& path() const { return path_; }
 
-  // Null if it lacks that function.
+  // Sets `entry` to null if the library lacks that function.
   template <typename Function>
   void find(Function*& entry, const char* name) const {
     entry = reinterpret_cast<Function*>(address_of(name));

@@ -4,7 +4,7 @@
 
 namespace roost {
 
-// Writes one line to standard error, in one piece. Any thread.
+// Writes one line to standard error with a single write. It may be called from any thread.
 void warn(std::string_view message);
 
 }  // namespace roost

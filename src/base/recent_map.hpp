@@ -13,7 +13,7 @@ class RecentMap {
  public:
   explicit RecentMap(std::size_t capacity) : capacity_(capacity) {}
 
-  // Keeps the first value given for a key.
+  // It does nothing if the key is already there.
   void insert(const Key& key, Value value) {
     if (!entries_.emplace(key, std::move(value)).second) return;
     order_.push_back(key);
@@ -23,7 +23,9 @@ class RecentMap {
     }
   }
 
-  void erase(const Key& key) { entries_.erase(key); }
+  void erase(const Key& key) {
+    if (entries_.erase(key) > 0) std::erase(order_, key);
+  }
 
   const Value* find(const Key& key) const {
     const auto found = entries_.find(key);
@@ -33,7 +35,7 @@ class RecentMap {
  private:
   std::size_t capacity_;
   std::map<Key, Value> entries_;
-  std::deque<Key> order_;
+  std::deque<Key> order_;  // It has exactly the keys of `entries_`, oldest first.
 };
 
 }  // namespace roost

@@ -7,8 +7,8 @@
 
 namespace roost {
 
-// Hands out the same memory again once all have let go of it, since fresh pages are slow. Any
-// thread. Copies share their spare blocks.
+// A pool of buffers, since fresh pages are slow. A buffer returns to the pool when its last user
+// lets go of it. It is thread-safe, and copies of it share the pool.
 class Recycler {
  public:
   using Source = Bytes (*)(std::size_t size);

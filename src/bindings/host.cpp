@@ -67,7 +67,8 @@ void bind_host(nb::module_& module) {
       },
       nb::rv_policy::reference);
 
-  // Python's own exit handlers can neither see nor change the status.
+  // Makes an exit with status 0 fail. Python's own exit handlers can neither see nor change the
+  // status.
   module.def("fail_at_exit", [] {
     ::on_exit(
         [](int status, void*) {

@@ -1,11 +1,10 @@
-// The lives of a host's procs. What the agent does with their mail is in agent_relay.cpp.
-
 #include "host/agent.hpp"
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
+#include "base/overloaded.hpp"
 #include "base/text.hpp"
 
 namespace roost::host {
@@ -16,11 +15,9 @@ using actor::Fate;
 using actor::ProcId;
 using actor::ProcRef;
 
-// Mail for a proc can overtake the order to start it, but not by this much.
-constexpr Duration wait_for_unknown = std::chrono::seconds(30);
-// A proc's socket mostly closes because the proc is ending.
+// A proc's socket mostly closes because the proc is exiting. If it is not, it is killed after this.
 constexpr Duration wait_for_exit = std::chrono::seconds(10);
-constexpr Duration wait_for_receipts = std::chrono::milliseconds(20);
+constexpr Duration wait_for_acks = std::chrono::milliseconds(20);
 
 }  // namespace
 
@@ -28,131 +25,105 @@ Agent::Agent(net::EventLoop& loop, const AgentSetup& setup, std::function<void()
     : loop_(loop),
       on_shut_down_(std::move(on_shut_down)),
       worker_(setup.worker),
-      peers_(loop, setup.token, setup.name,
-             {[this](actor::Packet packet, Bytes body) {
-                receive(std::move(packet), std::move(body), nullptr);
-              },
-              std::bind_front(&Agent::on_host_lost, this)}),
+      procs_(loop, proc_handlers()),
       spawner_(loop, setup.token, setup.worker ? setup.worker->program : "",
-               [this](const ProcId& id, Spawner::Id child, const std::string& cause, bool crashed) {
-                 const auto entry = procs_.find(id);
-                 if (entry == procs_.end() || entry->second.child != child) return;
-                 Proc& proc = entry->second;
-                 if (crashed && proc.ending && !proc.killed) proc.ending = {Fate::failed, cause};
-                 on_end(id, cause);
-               }),
-      output_(loop,
-              [this](actor::Mail mail, Bytes body) {
-                mail.from.host = peers_.own_name();
-                route(std::move(mail), std::move(body));
-              }),
-      segments_(loop) {
+               std::bind_front(&Agent::on_exit, this)),
+      hosts_(loop, setup.token, setup.name,
+             {std::bind_front(&Relay::receive_from_host, &relay_),
+              std::bind_front(&Agent::on_host_lost, this)}),
+      relay_(loop, procs_, hosts_, relay_handlers()),
+      output_(loop, [this](actor::Mail mail, Bytes body) {
+        mail.from.host = hosts_.own_name();
+        relay_.route(std::move(mail), std::move(body));
+      }) {
   if (!worker_ || !worker_->once_ms) return;
   loop_.after(std::chrono::milliseconds(*worker_->once_ms), [this] {
     ends_when_idle_ = true;
-    end_if_idle();
+    shut_down_if_idle();
   });
 }
 
-void Agent::on_notice() {
-  if (std::exchange(has_notice_, true)) return;
-  for (const auto& [id, proc] : procs_) spawner_.terminate(proc.child);
-  if (!worker_) return;
-  loop_.after(std::chrono::milliseconds(worker_->grace_ms), on_shut_down_);
-  ends_when_idle_ = true;
-  end_if_idle();
-}
-
-void Agent::end_if_idle() {
-  const auto is_wanted = [](const auto& entry) { return entry.second.owner.has_value(); };
-  if (!ends_when_idle_ || std::ranges::any_of(procs_, is_wanted)) return;
-  if (peers_.confirm_delivery()) {
-    on_shut_down_();
-  } else {
-    // A host that never confirms is soon lost.
-    loop_.after(wait_for_receipts, [this] { end_if_idle(); });
-  }
-}
-
-void Agent::add_controller(const ProcId& id, Fd socket) {
-  link_up(id, procs_[id], std::move(socket));
-}
-
-Agent::Proc* Agent::slot_of(const ProcId& id) {
-  if (const auto known = procs_.find(id); known != procs_.end()) return &known->second;
-  if (ended_.find(id) != nullptr) return nullptr;
-  try {
-    if (procs_.size() > LivenessLocks::count) {
-      throw Error(Fault::limit, text("a host runs at most {} procs", LivenessLocks::count));
-    }
-    auto [ours, theirs] = net::socket_pair();
-    Proc proc{.far_end = std::move(theirs)};
-    link_up(id, proc, std::move(ours));
-    loop_.after(wait_for_unknown, [this, id] {
-      const auto still = procs_.find(id);
-      if (still != procs_.end() && !still->second.owner) {
-        on_end(id, "its process ended long ago, or was never started");
-      }
-    });
-    return &procs_.emplace(id, std::move(proc)).first->second;
-  } catch (const Error& error) {
-    ended_.insert(id, {id, text("its process could not start: {}", error.what())});
-    return nullptr;
-  }
-}
-
-void Agent::link_up(const ProcId& id, Proc& proc, Fd socket) {
-  const auto on_frame = [this, id](const net::LinkPtr&, net::Frame frame) {
-    receive(actor::packet_of(frame), std::move(frame.body), &id);
-  };
-  const auto on_broken = [this, id](const net::LinkPtr& link, const Error&) {
-    const auto broken = procs_.find(id);
-    if (broken == procs_.end() || broken->second.link != link) return;
-    if (const Spawner::Id child = broken->second.child; child != 0) {
-      // The spawner will know the cause.
-      loop_.after(wait_for_exit, [this, child] { spawner_.kill(child); });
-    } else {
-      on_end(id, "its process has ended");
+ProcTable::Handlers Agent::proc_handlers() {
+  const auto on_packet = [this](const ProcId& from, actor::Packet packet, Bytes body) {
+    if (!std::holds_alternative<actor::Ready>(packet)) {
+      relay_.receive_from_proc(from, std::move(packet), std::move(body));
+    } else if (const Proc* proc = procs_.find(from)) {
+      spawner_.watch_liveness(proc->child);
     }
   };
-  proc.link = net::Link::adopt(loop_, std::move(socket), {on_frame, on_broken});
+  const auto on_link_broken = [this](const ProcId& id, const Proc& proc) {
+    if (proc.child == 0) {
+      announce_end(id, "its process has ended");
+    } else {  // The spawner will report the exit, and knows its cause.
+      loop_.after(wait_for_exit, [this, child = proc.child] { spawner_.kill(child); });
+    }
+  };
+  const auto on_never_spawned = [this](const ProcId& id) {
+    announce_end(id, "its process ended long ago, or was never started");
+  };
+  return {on_packet, on_link_broken, on_never_spawned};
+}
+
+Relay::Handlers Agent::relay_handlers() {
+  return {.on_order = std::bind_front(&Agent::on_order, this),
+          .on_credit = std::bind_front(&OutputRelay::refund, &output_),
+          .on_proc_down = [this](const ProcId& id) {
+            end_leases([&](const ProcRef& proc) { return proc.id == id; });
+          }};
+}
+
+void Agent::on_order(const actor::Order& order) {
+  const auto answer_ping = [&](const actor::Ping& ping) {
+    const Bytes edition = Bytes::copy_of(worker_ ? worker_->edition : "");
+    const actor::Replies reply{ping.call, {{.index = ping.index, .size = edition.size()}}};
+    relay_.route({order.from, reply}, edition);
+  };
+  std::visit(
+      Overloaded{[&](const actor::SpawnProcs& request) { spawn(order, request); },
+                 [&](const actor::StopProcs& request) { stop(request); },
+                 [&](const actor::EndProc& request) { end(request.proc, request.ending); },
+                 [&](const actor::Connect& request) { procs_.connect(order.from, request.peer); },
+                 [&](const actor::Attach& request) { hosts_.attach(request); },
+                 [&](const actor::ShutDown&) { on_shut_down_(); }, answer_ping},
+      order.request);
 }
 
 void Agent::spawn(const actor::Order& order, const actor::SpawnProcs& request) {
   for (const std::uint32_t rank : request.ranks) {
     const ProcId id{request.mesh, rank};
-    Proc* proc = slot_of(id);
+    Proc* proc = procs_.find_or_add(id);
     if (proc == nullptr || proc->child != 0) continue;
     proc->owner = order.from;
     proc->restartable = request.restartable;
     proc->detached = request.detached;
     proc->watchers.insert(order.from);
     if (worker_ && has_notice_ && !request.despite_notice) {
-      end(id, {Fate::failed, "its process could not start: its host is shutting down"});
+      end(id, {Fate::failed, could_not_start("its host is shutting down")});
       continue;
     }
     ends_when_idle_ = worker_ && (worker_->once_ms || has_notice_);
-    proc->child = spawner_.launch({id, order.host}, request.recipe, [this, id, request] {
-      std::vector<Fd> descriptors;
-      const auto waiting = procs_.find(id);
-      if (waiting == procs_.end() || !waiting->second.far_end) {
-        throw Error(Fault::aborted, "it was ended first");
-      }
-      descriptors.push_back(std::move(waiting->second.far_end));
-      for (const bool is_error : {false, true}) {
-        if (!request.output) break;
-        descriptors.push_back(
-            output_.open(*request.output, {id.mesh, request.name, id.rank, is_error}));
-      }
-      return descriptors;
-    });
+    proc->child = spawner_.launch({id, order.host}, request.recipe,
+                                  std::bind_front(&Agent::descriptors_for, this, id, request));
   }
+}
+
+std::vector<Fd> Agent::descriptors_for(const ProcId& id, const actor::SpawnProcs& request) {
+  Proc* proc = procs_.find(id);
+  if (proc == nullptr || !proc->far_end) throw Error(Fault::aborted, "it was ended first");
+  std::vector<Fd> descriptors;
+  descriptors.push_back(std::move(proc->far_end));
+  if (!request.output) return descriptors;
+  for (const bool is_error : {false, true}) {
+    descriptors.push_back(
+        output_.open(*request.output, {id.mesh, request.name, id.rank, is_error}));
+  }
+  return descriptors;
 }
 
 void Agent::stop(const actor::StopProcs& request) {
   const Ending stopped{Fate::stopped, "its process was stopped"};
-  for (auto entry = procs_.lower_bound({request.mesh, 0});
-       entry != procs_.end() && entry->first.mesh == request.mesh; ++entry) {
+  for (auto entry = procs_.all().lower_bound({request.mesh, 0});
+       entry != procs_.all().end() && entry->first.mesh == request.mesh; ++entry) {
     entry->second.ending = stopped;
     const auto grace = std::chrono::milliseconds(entry->second.child == 0 ? 0 : request.grace_ms);
     const Ending late{Fate::stopped,
@@ -164,69 +135,87 @@ void Agent::stop(const actor::StopProcs& request) {
 }
 
 void Agent::end(const ProcId& id, const Ending& ending) {
-  const auto found = procs_.find(id);
-  if (found == procs_.end()) return;
-  Proc& proc = found->second;
-  if (ending.fate == Fate::recalled && (proc.child == 0 || proc.ending)) return;
-  proc.ending = ending;
-  if (proc.child == 0) {
-    on_end(id, ending.cause);
+  Proc* proc = procs_.find(id);
+  if (proc == nullptr || (ending.fate == Fate::recalled && (proc->child == 0 || proc->ending))) {
+    return;
+  }
+  proc->ending = ending;
+  if (proc->child == 0) {
+    announce_end(id, ending.cause);
   } else {
-    proc.killed = true;
-    spawner_.kill(proc.child);
+    proc->killed = true;
+    spawner_.kill(proc->child);
   }
 }
 
-void Agent::on_end(const ProcId& id, const std::string& cause) {
-  // What it sent and printed comes before the news of its end.
-  if (const Proc& ended = procs_.at(id); ended.child != 0) net::LinkPtr(ended.link)->drain();
-  const auto entry = procs_.extract(id);
-  if (!entry) return;
-  const Proc& proc = entry.mapped();
-  proc.link->close();  // A child of the proc may keep the socket open.
-  output_.flush(id);
-  route(replies_.release(id.mesh));
+void Agent::on_exit(const ProcId& id, Spawner::Id child, const std::string& cause, bool crashed) {
+  Proc* proc = procs_.find(id);
+  if (proc == nullptr || proc->child != child) return;
+  // A crash is a failure even if the proc had been asked to stop.
+  if (crashed && proc->ending && !proc->killed) proc->ending = {Fate::failed, cause};
+  announce_end(id, cause);
+}
 
-  const auto& ending = proc.ending;
+void Agent::announce_end(const ProcId& id, const std::string& cause) {
+  // All that the proc sent and printed must arrive before the news of its end.
+  const std::optional<Proc> proc = procs_.remove(id);
+  if (!proc) return;
+  output_.flush(id);
+  relay_.flush_replies(id.mesh);
+
+  const auto& ending = proc->ending;
   actor::ProcDown down{id, ending ? ending->cause : cause, ending && ending->fate != Fate::failed,
-                       proc.restartable && (!ending || ending->fate == Fate::recalled)};
+                       proc->restartable && (!ending || ending->fate == Fate::recalled)};
   if (!down.may_return) {
-    ended_.insert(id, down);
-  } else if (Proc* successor = slot_of(id)) {
-    successor->owner = proc.owner;
+    procs_.record_final_end(down);
+  } else if (Proc* successor = procs_.find_or_add(id)) {
+    successor->owner = proc->owner;
   } else {
     down.may_return = false;
   }
-  for (const ProcId& partner : proc.partners) {
-    if (const auto other = procs_.find(partner); other != procs_.end())
-      other->second.partners.erase(id);
-  }
-  for (const ProcRef& watcher : proc.watchers) route({watcher, down});
-  on_gone([&](const ProcRef& other) { return other.id == id; });
-  end_if_idle();
-}
-
-// Ends the leases and output of procs anywhere that have ended.
-void Agent::on_gone(const std::function<bool(const ProcRef&)>& is_gone) {
-  output_.forget_controllers(is_gone);
-  std::vector<ProcId> orphans;
-  for (const auto& [id, proc] : procs_) {
-    if (proc.owner && !proc.detached && is_gone(*proc.owner)) orphans.push_back(id);
-  }
-  for (const ProcId& id : orphans) {
-    const Ending orphaned{Fate::failed, "its process was killed, because its owner's has ended"};
-    // Later, so that a long chain of owners does not become a deep recursion.
-    loop_.post([this, id, orphaned] { end(id, orphaned); });
-  }
+  for (const ProcRef& watcher : proc->watchers) relay_.route({watcher, down});
+  end_leases([&](const ProcRef& other) { return other.id == id; });
+  shut_down_if_idle();
 }
 
 void Agent::on_host_lost(const actor::HostDown& down) {
   const auto is_there = [&](const ProcRef& proc) { return proc.host == down.host; };
-  for (auto& [id, proc] : procs_) {
+  for (auto& [id, proc] : procs_.all()) {
     std::erase_if(proc.watchers, is_there);
     proc.link->send(actor::frame_of(down));
   }
-  on_gone(is_there);
+  end_leases(is_there);
+}
+
+// Kills the procs whose owners are gone, and stops sending output to controllers that are.
+void Agent::end_leases(const IsGone& is_gone) {
+  output_.forget_controllers(is_gone);
+  for (const auto& [id, proc] : procs_.all()) {
+    if (!proc.owner || proc.detached || !is_gone(*proc.owner)) continue;
+    // This is posted, so that a long chain of owners does not become a deep recursion.
+    loop_.post([this, orphan = id] {
+      end(orphan, {Fate::failed, "its process was killed, because its owner's has ended"});
+    });
+  }
+}
+
+void Agent::on_notice() {
+  if (std::exchange(has_notice_, true)) return;
+  for (const auto& [id, proc] : procs_.all()) spawner_.terminate(proc.child);
+  if (!worker_) return;
+  loop_.after(std::chrono::milliseconds(worker_->grace_ms), on_shut_down_);
+  ends_when_idle_ = true;
+  shut_down_if_idle();
+}
+
+void Agent::shut_down_if_idle() {
+  const auto is_wanted = [](const auto& entry) { return entry.second.owner.has_value(); };
+  if (!ends_when_idle_ || std::ranges::any_of(procs_.all(), is_wanted)) return;
+  if (hosts_.confirm_delivery()) {
+    on_shut_down_();
+  } else {  // This wait is bounded, since a host that never confirms is soon lost.
+    loop_.after(wait_for_acks, [this] { shut_down_if_idle(); });
+  }
 }
 
 }  // namespace roost::host

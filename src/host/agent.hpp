@@ -1,84 +1,68 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <optional>
-#include <set>
 #include <string>
 
-#include "actor/packets.hpp"
-#include "base/recent_map.hpp"
 #include "host/output_relay.hpp"
-#include "host/peers.hpp"
-#include "host/reply_merger.hpp"
-#include "host/spawn/spawner.hpp"
-#include "net/shared_memory.hpp"
+#include "host/relay.hpp"
 
 namespace roost::host {
 
-// Has a link to each proc of its host. It relays their mail, knows whether they live, and ends
-// those whose owners have ended. Everything runs on the loop's thread.
+// The host agent, which runs once per host and is the parent of all its procs. This class decides
+// their lives: it carries out the orders to spawn and stop them, announces their ends, and kills
+// those whose owners have ended. Its parts do the rest:
+//
+//   ProcTable    each proc's entry, and its link to the agent
+//   Spawner      starting and reaping processes (spawn/)
+//   Relay        passing packets on
+//   RemoteHosts  the sessions with other hosts (remote/)
+//   OutputRelay  what the procs print
+//
+// All of it runs on the loop's thread.
 class Agent {
  public:
   Agent(net::EventLoop& loop, const AgentSetup& setup, std::function<void()> on_shut_down);
 
-  // For a proc that this agent did not start.
-  void add_controller(const actor::ProcId& id, Fd socket);
-  Peers& peers() { return peers_; }
-  // Call at each SIGCHLD.
+  void add_controller(const actor::ProcId& id, Fd socket) {
+    procs_.add_running(id, std::move(socket));
+  }
+  RemoteHosts& hosts() { return hosts_; }
+  // Call this at each SIGCHLD.
   void reap() { spawner_.reap(); }
-  // The machine is about to be taken away. Each proc gets SIGTERM. A worker starts only those
-  // that ask for it, and ends with the last of them or after its grace.
+  // The machine is about to be taken away, so each proc gets SIGTERM. From then on a worker starts
+  // only procs that are marked for this case, and ends with its last proc or after its grace
+  // period.
   void on_notice();
 
  private:
-  // The place of one proc. It is made at the first word of the proc, so that mail can wait in its
-  // socket, and anew for each successor.
-  struct Proc {
-    net::LinkPtr link;
-    Fd far_end;  // Until the proc is launched.
-    std::set<actor::ProcRef> watchers;
-    std::set<actor::ProcId> partners;  // Those with a direct link to it.
-    std::optional<actor::ProcRef> owner;
-    Spawner::Id child = 0;
-    bool restartable = false;
-    bool detached = false;
-    bool killed = false;
-    std::optional<actor::Ending> ending;  // If it was asked for.
-  };
+  using IsGone = std::function<bool(const actor::ProcRef&)>;
 
-  // Relaying, in agent_relay.cpp.
-  void receive(actor::Packet packet, Bytes body, const actor::ProcId* from);
-  void route(actor::Mail mail, Bytes body);
-  void deliver(const actor::Mail& mail, const actor::Mail::Leg& leg, const Bytes& body);
-  void route(actor::Notice notice, Bytes body = {});
-  void route(std::vector<ReplyMerger::Merged> merged);
-  void route(actor::Order order);
-  void connect(const actor::ProcRef& first, const actor::ProcId& second);
-
-  // Null if the proc has ended for good.
-  Proc* slot_of(const actor::ProcId& id);
-  void link_up(const actor::ProcId& id, Proc& proc, Fd socket);
+  ProcTable::Handlers proc_handlers();
+  Relay::Handlers relay_handlers();
+  void on_order(const actor::Order& order);
   void spawn(const actor::Order& order, const actor::SpawnProcs& request);
+  std::vector<Fd> descriptors_for(const actor::ProcId& id, const actor::SpawnProcs& request);
   void stop(const actor::StopProcs& request);
   void end(const actor::ProcId& id, const actor::Ending& ending);
-  void on_end(const actor::ProcId& id, const std::string& cause);
-  void on_gone(const std::function<bool(const actor::ProcRef&)>& is_gone);
+
+  void on_exit(const actor::ProcId& id, Spawner::Id child, const std::string& cause, bool crashed);
+  void announce_end(const actor::ProcId& id, const std::string& cause);
   void on_host_lost(const actor::HostDown& down);
-  void end_if_idle();
+  void end_leases(const IsGone& is_gone);
+  void shut_down_if_idle();
 
   net::EventLoop& loop_;
   std::function<void()> on_shut_down_;
   std::optional<Worker> worker_;
   bool has_notice_ = false;
   bool ends_when_idle_ = false;
-  Peers peers_;
+
+  ProcTable procs_;
   Spawner spawner_;
+  RemoteHosts hosts_;
+  Relay relay_;
   OutputRelay output_;
-  ReplyMerger replies_;
-  net::Segments segments_;
-  std::map<actor::ProcId, Proc> procs_;
-  RecentMap<actor::ProcId, actor::ProcDown> ended_{std::size_t{1} << 16};
 };
 
 }  // namespace roost::host

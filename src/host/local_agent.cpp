@@ -13,10 +13,10 @@
 namespace roost::host {
 namespace {
 
-// Every message carries it, so it is short enough for a string to hold without allocating.
+// Every message carries this name, so it is short enough to fit in a string without an allocation.
 net::Address local_name() { return text("local{:010x}", random_id() >> 24U); }
 
-bool wait_for_news(const Channel& channel) {
+bool wait_until_readable(const Channel& channel) {
   const Time deadline = Clock::now() + std::chrono::minutes(1);
   while (Clock::now() < deadline) {
     if (channel.socket().wait_readable(deadline - Clock::now())) return true;
@@ -37,7 +37,8 @@ LocalAgent::LocalAgent(const actor::Recipe& recipe, const net::Token& token,
   std::vector<Fd> descriptors;
   if (!setup_.worker) std::tie(controller_socket_, descriptors.emplace_back()) = net::socket_pair();
   channel_->send(setup_, descriptors);
-  const auto started = wait_for_news(*channel_) ? channel_->receive<AgentStarted>() : std::nullopt;
+  const auto started =
+      wait_until_readable(*channel_) ? channel_->receive<AgentStarted>() : std::nullopt;
   if (!started || started->error) {
     stop();
     throw Error(Fault::system,
@@ -64,8 +65,9 @@ bool LocalAgent::stop() {
   const auto channel = std::exchange(channel_, std::nullopt);
   if (!channel) return true;
   ::shutdown(channel->socket().get(), SHUT_WR);
-  ::kill(pid_, SIGCONT);                           // One that has been stopped would not notice.
-  if (!wait_for_news(*channel)) kill_group(pid_);  // Its end closes as it exits.
+  ::kill(pid_, SIGCONT);  // A stopped agent would not notice the shutdown.
+  // The agent's end of the channel closes as it exits.
+  if (!wait_until_readable(*channel)) kill_group(pid_);
   int wait_status = 0;
   ::waitpid(pid_, &wait_status, 0);
   return wait_status == 0;

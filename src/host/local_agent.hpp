@@ -13,7 +13,7 @@ namespace roost::host {
 // A host agent that this process starts, and that ends with it.
 class LocalAgent {
  public:
-  // `recipe` runs serve_as_agent(). Returns once the agent serves.
+  // `recipe` must run serve_as_agent(). The constructor returns once the agent is serving.
   LocalAgent(const actor::Recipe& recipe, const net::Token& token,
              std::optional<Worker> worker = {});
   LocalAgent(const LocalAgent&) = delete;
@@ -22,14 +22,14 @@ class LocalAgent {
 
   const net::Address& address() const { return setup_.name; }
   pid_t pid() const { return pid_; }
-  // Makes this process the controller. Once.
+  // Returns what makes this process the controller. It may be called only once.
   actor::Runtime::Setup controller_setup();
 
   // See Agent::on_notice().
   void give_notice() const;
-  // True once the agent has ended by itself.
+  // Returns true once the agent has ended by itself.
   bool wait(Duration timeout) const;
-  // Returns once the agent and all below it have ended. True if it ended in good order.
+  // Returns once the agent and all its descendants have ended, and tells whether it exited cleanly.
   bool stop();
 
  private:

@@ -15,9 +15,10 @@ namespace {
 constexpr std::size_t max_line_size = std::size_t{64} << 10;
 // A prompt or a progress bar may never finish its line.
 constexpr Duration wait_for_line_end = std::chrono::seconds(1);
-constexpr int reads_per_flush = 20;  // The largest pipe; a proc's children may write on.
+// This empties the largest pipe. The limit is needed because a proc's children may keep writing.
+constexpr int reads_per_flush = 20;
 
-// What a terminal would show last.
+// Returns what a terminal would show of a line with carriage returns.
 std::string without_overwritten(std::string_view line) {
   while (line.ends_with('\r')) line.remove_suffix(1);
   return std::string(line.substr(line.rfind('\r') + 1));

@@ -11,18 +11,19 @@
 
 namespace roost::host {
 
-// Reads what procs print and mails it to their controllers, in whole lines. Without credit it stops
-// reading, so a proc that prints too fast waits as it would for any pipe. Loop thread.
+// Reads what procs print, and sends it to their controllers in whole lines. Without credit it stops
+// reading, so a proc that prints too fast blocks as it would on any pipe. Only the loop's thread
+// may use it.
 class OutputRelay {
  public:
-  // It fills in the sender's host.
+  // It has to fill in the sender's host.
   using Send = std::function<void(actor::Mail, Bytes)>;
 
   OutputRelay(net::EventLoop& loop, Send send) : loop_(loop), send_(std::move(send)) {}
 
-  // Returns the end of a pipe to write to. `label` has no lines.
+  // Returns the writing end of a new pipe. `label` names the source, and has no lines.
   Fd open(const actor::ProcRef& controller, actor::Output label);
-  // Sends all that the proc has printed, because it has ended.
+  // Sends all that the proc has printed. Call it when the proc has ended.
   void flush(const actor::ProcId& proc);
   void refund(const actor::ProcId& controller, const actor::Credit& credit);
   void forget_controllers(const std::function<bool(const actor::ProcRef&)>& is_gone);
@@ -30,7 +31,8 @@ class OutputRelay {
  private:
   struct Sink {
     actor::ProcRef controller;
-    std::uint32_t sender = 0;  // The rank in `agent_mesh` that this agent goes by there.
+    // The rank in `agent_mesh` under which this agent sends to the controller.
+    std::uint32_t sender = 0;
     net::Position next;
     net::Spending spending;
   };
@@ -49,7 +51,7 @@ class OutputRelay {
   using Id = std::uint64_t;
 
   void await(Id id);
-  // False once nothing more is there. It closes the pipe at its end.
+  // Returns false once there is nothing more to read. At the end of the file it closes the pipe.
   bool read_some(Id id);
   void send_lines(Pipe& pipe, bool also_unfinished);
 

@@ -9,7 +9,8 @@
 
 namespace roost::host {
 
-// Holds the replies of one host's ranks to a call, to send them as one. No I/O.
+// Collects the replies that the ranks of one host give to a cast, so that they travel in one frame.
+// A failure is sent at once, and a large reply on its own. It does no I/O.
 class ReplyMerger {
  public:
   struct Merged {
@@ -21,11 +22,11 @@ class ReplyMerger {
               std::size_t ranks);
   // These return what is to be sent now. A reply that is not expected passes through.
   std::vector<Merged> add(const actor::ProcRef& caller, actor::Replies replies, Bytes body);
-  // Gives up waiting in every call to a mesh, because one of its procs has ended.
+  // Stops waiting for replies from a mesh, because one of its procs has ended.
   std::vector<Merged> release(std::uint64_t mesh);
 
  private:
-  struct Gathering {
+  struct PendingCall {
     actor::ProcRef caller;
     std::uint64_t mesh = 0;
     std::size_t missing = 0;
@@ -33,9 +34,9 @@ class ReplyMerger {
     std::string bodies;
   };
 
-  static void flush(Gathering& gathering, std::vector<Merged>& merged);
+  static void flush(PendingCall& pending, std::vector<Merged>& merged);
 
-  std::map<std::pair<actor::ProcId, std::uint64_t>, Gathering> gatherings_;
+  std::map<std::pair<actor::ProcId, std::uint64_t>, PendingCall> pending_;
 };
 
 }  // namespace roost::host

@@ -39,10 +39,10 @@ void raise_descriptor_limit() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-// Returns when the controller ends or lets go, or at a signal to end.
+// Returns when the controller ends or closes the channel, or at SIGINT.
 void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, Agent& agent) {
-  // The channel alone would stay open in a forked child of the controller. Where the kernel lacks
-  // pidfd_open, a look each second has to do.
+  // The parent is watched too, since a forked child of the controller would keep the channel open.
+  // Where the kernel lacks pidfd_open, it is checked once a second.
   const pid_t parent_id = ::getppid();
   const Fd parent(static_cast<int>(::syscall(SYS_pidfd_open, parent_id, 0)));
   std::array<pollfd, 3> events{{{controller.socket().get(), POLLIN, 0},
@@ -71,7 +71,8 @@ void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, A
   }
   ::fcntl(channel_descriptor, F_SETFD, FD_CLOEXEC);
   if (::prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) throw system_error("become a subreaper");
-  ::prctl(PR_SET_PDEATHSIG, SIGCONT);  // One that has been stopped must still end the job's procs.
+  // An agent that has been stopped must still wake up to end the job's procs.
+  ::prctl(PR_SET_PDEATHSIG, SIGCONT);
   raise_descriptor_limit();
   const Fd signals = take_over_signals();
 
@@ -79,7 +80,7 @@ void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, A
   Agent agent(loop, *setup, [] { ::kill(::getpid(), SIGINT); });
   net::Address name = setup->name;
   try {
-    if (setup->worker) name = agent.peers().listen(setup->worker->listen);
+    if (setup->worker) name = agent.hosts().listen(setup->worker->listen);
   } catch (const Error& error) {
     starter.send(AgentStarted{error.what()});
     ::_exit(1);
@@ -91,8 +92,8 @@ void serve(const Channel& controller, const Fd& signals, net::EventLoop& loop, A
   serve(starter, signals, loop, agent);
   loop.stop();
   kill_all_descendants(std::chrono::seconds(30));
-  agent.peers().close(setup->worker ? "its worker has ended" : "its controller has ended");
-  ::_exit(0);  // Without destructors, since a thread may still be waiting for a name server.
+  agent.hosts().close(setup->worker ? "its worker has ended" : "its controller has ended");
+  ::_exit(0);  // Destructors are skipped, since a thread may still be waiting for a name server.
 }
 
 }  // namespace

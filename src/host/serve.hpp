@@ -2,8 +2,8 @@
 
 namespace roost::host {
 
-// The life of a host agent's process. It lasts as long as the process that started it, or until it
-// is shut down, and takes every process below it along when it ends. Main thread.
+// The main function of a host agent's process, for its main thread. The agent lasts as long as the
+// process that started it, or until it is shut down, and kills all its descendants when it ends.
 [[noreturn]] void serve_as_agent();
 
 }  // namespace roost::host

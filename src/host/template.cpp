@@ -31,8 +31,8 @@ bool can_fork_safely() {
   return count_own_threads() == 1;
 }
 
-// Forks twice, so that the agent, which is the subreaper, becomes the proc's parent. True in the
-// proc. The pid is on the channel before the agent can see the proc end.
+// Forks twice, so that the agent, which is the subreaper, becomes the proc's parent. Returns true
+// in the proc. The pid is on the channel before the agent can see the proc end.
 bool fork_proc(const Channel& agent) {
   const pid_t middle = ::fork();
   if (middle < 0) agent.send(Launched{0, system_error("fork").what()});
@@ -41,8 +41,9 @@ bool fork_proc(const Channel& agent) {
 
   const pid_t middle_pid = ::getpid();
   const pid_t proc = ::fork();
-  if (proc >= 0) ::setpgid(proc, proc);  // In both, since either may run first.
-  while (proc == 0 && ::getppid() == middle_pid) ::usleep(50);  // Its code may ask for its parent.
+  if (proc >= 0) ::setpgid(proc, proc);  // Both processes do this, since either may run first.
+  // Wait until the agent is the parent, since the proc's code may ask for its parent.
+  while (proc == 0 && ::getppid() == middle_pid) ::usleep(50);
   if (proc == 0) return true;
   agent.send(proc > 0 ? Launched{proc, {}} : Launched{0, system_error("fork").what()});
   ::_exit(0);

@@ -7,17 +7,19 @@
 
 namespace roost::host {
 
-// What an interpreter needs done around a fork.
+// What an interpreter has to do around a fork.
 struct ForkHooks {
   std::function<void()> before = [] {};
   std::function<void()> in_parent = [] {};
   std::function<void()> in_child = [] {};
 };
 
-// The life of a warm template: forks a proc at each order of the agent that started it. Returns in
-// each proc, with its liveness lock held; and in the template, with nothing, when the agent is done
-// with it. A template that has threads is not safe to fork, so its procs run its command anew. Main
-// thread.
+// The main function of a warm template, for its main thread. A template is a fork server: it has
+// done its imports, and forks a proc at each order of the agent that started it. A template with
+// threads is not safe to fork, so its procs run its command afresh.
+//
+// It returns in each proc, which then holds its liveness lock. In the template itself it returns
+// null, once the agent is done with it.
 std::optional<actor::Runtime::Setup> serve_as_template(const ForkHooks& hooks);
 
 }  // namespace roost::host

@@ -1,7 +1,7 @@
 #pragma once
 
-// The codec for Roost's own messages: any aggregate is its fields in order.
-// Changing a message changes the protocol: raise `protocol_version`.
+// The codec for Roost's own messages. Any aggregate is encoded as its fields in order. Changing a
+// message therefore changes the protocol, and `protocol_version` must then be raised.
 
 #include <boost/pfr/core.hpp>
 

@@ -8,9 +8,9 @@
 
 namespace roost::net {
 
-// One native thread that runs callbacks. It never takes Python's GIL and receives no signals.
+// A native thread that runs callbacks. It never takes Python's GIL, and receives no signals.
 //
-// Whoever owns a loop declares it before the objects that use it, and calls stop() first thing in
+// The owner of a loop declares it before the objects that use it, and calls stop() at the start of
 // its destructor. Callbacks may therefore hold plain pointers to those objects.
 class EventLoop {
  public:
@@ -21,12 +21,12 @@ class EventLoop {
   EventLoop& operator=(const EventLoop&) = delete;
   ~EventLoop();
 
-  // Any thread.
+  // These may be called from any thread.
   void post(Task task);
   void after(Duration delay, Task task);
   void every(Duration interval, Task task);
 
-  // Any other thread. No callback runs after it.
+  // Waits until no callback runs any more. It must not be called from the loop's own thread.
   void stop();
 
  private:
@@ -36,7 +36,7 @@ class EventLoop {
   std::unique_ptr<Impl> impl_;
 };
 
-// Calls back once, unless it is destroyed first. It belongs to the loop's thread.
+// Calls back once, unless it is destroyed first. Only the loop's thread may use it.
 class Timer {
  public:
   Timer(EventLoop& loop, Duration delay, EventLoop::Task task);
@@ -46,8 +46,8 @@ class Timer {
   std::shared_ptr<Impl> impl_;
 };
 
-// Calls back, once per request, when a descriptor is ready. Destroying it cancels the requests.
-// It must not outlive the descriptor, and belongs to the loop's thread once a request is made.
+// Calls back, once per request, when a descriptor is ready. Destroying it cancels the requests. It
+// must not outlive the descriptor, and after the first request only the loop's thread may use it.
 class Watch {
  public:
   Watch(EventLoop& loop, const Fd& descriptor);

@@ -1,7 +1,11 @@
 #pragma once
 
-// Order and credit between one sender and one receiver. They are kept end to end rather than per
-// link, so a link never has to stop reading and a message may take any route.
+// Ordering and flow control between one sender and one receiver. It does no I/O.
+//
+// Messages between two procs can take different routes, and must neither overtake each other nor
+// pile up without bound. So the sender numbers its messages, and the receiver restores that order.
+// The sender also spends credit on each message, and the receiver returns the credit as it consumes
+// them. Both work end to end rather than per link, so no link ever has to stop reading.
 
 #include <algorithm>
 #include <cstddef>
@@ -13,29 +17,29 @@
 
 namespace roost::net {
 
-// How much one sender may have waiting in one mailbox, give or take its last message.
+// How many bytes one sender may have waiting in one mailbox, not counting its last message.
 constexpr std::uint64_t credit_window = std::uint64_t{16} << 20;
 
-// Empty messages take memory too.
+// An empty message takes memory too, so each has a fixed cost.
 constexpr std::uint64_t credit_cost(std::size_t body_size) { return body_size + 512; }
 
-// The sender's account.
+// The sender's side of flow control.
 class Spending {
  public:
-  // Any credit admits a message of any size, so that a large one cannot starve.
+  // Any credit at all admits a message of any size, so that a large message cannot starve.
   bool has_credit() const { return unreturned_ < credit_window; }
   void spend(std::uint64_t cost) { unreturned_ += cost; }
-  // A restarted sender can be refunded what its predecessor spent.
+  // The amount is capped, since a restarted sender can be refunded what its predecessor spent.
   void refund(std::uint64_t credit) { unreturned_ -= std::min(credit, unreturned_); }
 
  private:
   std::uint64_t unreturned_ = 0;
 };
 
-// The receiver's account.
+// The receiver's side of flow control.
 class Debt {
  public:
-  // Returns the credit to send back now. It goes in batches, so this is mostly 0.
+  // Returns the credit to send back now. Credit is returned in batches, so this is mostly 0.
   std::uint64_t consumed(std::uint64_t cost) {
     owed_ += cost;
     return owed_ >= credit_window / 4 ? std::exchange(owed_, 0) : 0;
@@ -45,19 +49,20 @@ class Debt {
   std::uint64_t owed_ = 0;
 };
 
-// A message's place in what one sender sends to one receiver. A sender who has heard of the
-// receiver's end begins a higher flow for its successor.
+// The number of a message from one sender to one receiver. When the receiver restarts, the sender
+// begins a higher flow, whose sequence starts again at 0.
 struct Position {
   std::uint64_t flow = 0;
   std::uint64_t sequence = 0;
 };
 
+// The receiver's reorder buffer.
 template <typename Message>
 class Inflow {
  public:
   static constexpr std::size_t max_held_back = std::size_t{1} << 20;
 
-  // Delivers what is now in order. Drops repeats and what belongs to an abandoned flow.
+  // Delivers the messages that are now in order. Drops repeats, and messages of an earlier flow.
   template <typename Deliver>
   void receive(Position position, Message message, const Deliver& deliver) {
     if (position.flow > next_.flow) {

@@ -18,7 +18,7 @@ constexpr std::size_t first_body_capacity = std::size_t{1} << 20;
 constexpr std::size_t least_recycled_size = std::size_t{64} << 10;
 constexpr std::size_t max_spares = 16;
 
-// Moves bytes from `input` to `part`; true once `part` has `size` of them.
+// Moves bytes from `input` to `part`. Returns true once `part` has `size` bytes.
 bool fill(std::string& part, std::size_t size, std::string_view& input) {
   const std::size_t count = std::min(size - part.size(), input.size());
   part += input.substr(0, count);
@@ -81,7 +81,8 @@ Frame FrameDecoder::attach(Frame frame, const FramePrefix& prefix) {
   auto descriptor = std::make_shared<Fd>(std::move(descriptors_.front()));
   descriptors_.pop_front();
   if (!*descriptor) {
-    // The link's other frames are unharmed. Whoever wanted this one's body finds it empty.
+    // The descriptor did not fit into this process. The frame is delivered with an empty body, and
+    // the link's other frames are unharmed.
     if (prefix.attachment == Attachment::body)
       warn(
           "a large message was lost, because this process has too many open files; raise the limit "
@@ -96,7 +97,7 @@ Frame FrameDecoder::attach(Frame frame, const FramePrefix& prefix) {
 
 void FrameDecoder::recycle_bodies() { recycler_.emplace(max_spares); }
 
-// Empty if the body is to grow as it arrives.
+// Returns empty memory if the body is to go into a buffer that grows as it arrives.
 Bytes FrameDecoder::place_body(std::size_t size) {
   Bytes place = placer_ ? placer_(head_, size) : Bytes();
   ROOST_ASSERT(place.empty() || place.size() == size);

@@ -18,18 +18,18 @@ namespace roost::net {
 constexpr std::uint64_t max_head_size = std::uint64_t{16} << 20;
 constexpr std::uint64_t max_body_size = std::uint64_t{16} << 30;
 
-// One message on a link: an encoded head, and a body that is sent from where it lies.
+// One message on a link. It has a small encoded head, and a body that is sent without a copy.
 struct Frame {
   std::string head;
   Bytes body;
   SharedFd descriptor;
 };
 
-// What the descriptor that travels beside a frame is.
+// Tells what the descriptor that travels beside a frame stands for.
 enum class Attachment : std::uint8_t { none, descriptor, body };
 constexpr Attachment last_value(Attachment /*unused*/) { return Attachment::body; }
 
-// What precedes each frame on the wire.
+// This precedes each frame on the wire.
 struct FramePrefix {
   std::uint32_t sequence = 0;  // Counts the link's frames in one direction, and wraps.
   std::uint32_t head_size = 0;
@@ -39,11 +39,12 @@ struct FramePrefix {
 
 void check_frame_size(std::uint64_t head_size, std::uint64_t body_size);
 
-// The prefix and head of a frame, which its body must follow unless that is attached.
+// Returns the encoded prefix and head of a frame. The body must follow, unless it is attached.
 std::string frame_opening(std::uint32_t sequence, const Frame& frame,
                           Attachment attachment = Attachment::none);
 
-// Given a frame's head and its body's size: where that body is to go. Empty for new memory.
+// Given a frame's head and its body's size, returns the memory that the body is to be read into. If
+// that is empty, new memory is allocated.
 using Placer = std::function<Bytes(std::string_view head, std::size_t size)>;
 
 // Cuts a byte stream into frames. Memory grows with the bytes that arrive, not with the sizes that
@@ -52,7 +53,7 @@ class FrameDecoder {
  public:
   // Takes bytes from the front of `input`, up to the end of one frame.
   std::optional<Frame> feed(std::string_view& input);
-  // Before the end of the frame that it belongs to.
+  // It must be called before the end of the frame that the descriptor belongs to.
   void add_descriptor(Fd descriptor);
 
   // Keeps the memory of some large bodies for the next ones, since fresh pages are slow.
@@ -61,8 +62,8 @@ class FrameDecoder {
 
   bool is_within_frame() const { return prefix_.has_value(); }
 
-  // Lets a large body skip a copy: read into the window, then report how much came. The window is
-  // empty outside a body.
+  // These let a large body be read without a copy: read into the window, and then report how many
+  // bytes came. The window is empty while no body is being read.
   std::span<std::byte> body_window();
   std::optional<Frame> body_filled(std::size_t count);
 
@@ -84,7 +85,7 @@ class FrameDecoder {
   std::string head_;
   std::unique_ptr<std::byte, Free> body_;
   Placer placer_;
-  Bytes placed_;  // In place of `body_`.
+  Bytes placed_;  // If this is set, it is used instead of `body_`.
   std::size_t body_capacity_ = 0;
   std::size_t body_received_ = 0;
 };

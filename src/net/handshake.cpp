@@ -15,6 +15,7 @@ constexpr std::size_t nonce_offset = magic.size() + sizeof protocol_version;
 constexpr std::size_t greeting_size = nonce_offset + Handshake::nonce_size;
 constexpr std::size_t proof_size = 32;
 
+// Boost's digests compare with memcmp, whose time would reveal how much of a proof is right.
 bool equal_in_constant_time(std::string_view left, std::string_view right) {
   ROOST_ASSERT(left.size() == right.size());
   unsigned difference = 0;

@@ -20,12 +20,13 @@ using namespace std::chrono_literals;
 constexpr Duration dialer_timeout = 10min;
 constexpr Duration acceptor_timeout = 5s;
 
-// A backstop: the layers above bound their traffic by credit.
+// This is only a last resort, since the layers above bound their traffic by credit.
 constexpr std::size_t max_queued_frames = std::size_t{1} << 22;
 constexpr std::size_t read_size = std::size_t{64} << 10;
-// What comes in one read with a frame's head is copied once more.
+// Bulk links read less at a time, since the body bytes that arrive with a head are copied once
+// more.
 constexpr std::size_t bulk_read_size = std::size_t{8} << 10;
-constexpr int reads_per_turn = 16;  // So that one busy link cannot starve the others.
+constexpr int reads_per_turn = 16;  // This keeps one busy link from starving the others.
 constexpr int reads_per_drain = 1024;
 
 Handshake fresh_handshake(Role role, const Token& token, std::vector<Address> acceptor) {
@@ -84,7 +85,7 @@ void Link::open(Fd socket, Duration handshake_timeout) {
   greet_when_connected();
   handshake_timer_.emplace(
       loop_, handshake_timeout, [self = shared_from_this(), handshake_timeout] {
-        self->drain();  // This process may be the one that was held up.
+        self->drain();  // The proof may be waiting, if it was this process that was held up.
         if (self->trusted()) return;
         self->break_with({Fault::timeout, text("the peer did not prove the job's token within {} s",
                                                in_seconds(handshake_timeout))});
@@ -137,7 +138,7 @@ void Link::close() {
   const std::scoped_lock lock(mutex_);
   if (closed_.exchange(true)) return;
   queue_.clear();
-  // Reaches the peer even if a forked child holds a copy of the descriptor.
+  // A shutdown reaches the peer even if a forked child holds a copy of the descriptor.
   if (socket_) ::shutdown(socket_.get(), SHUT_RDWR);
   loop_.post([self = shared_from_this()] {
     if (self->pump_ != nullptr) self->pump_->remove(self->socket_);
@@ -200,14 +201,15 @@ bool Link::read_some() {
     if (result < 0) throw connection_error("read from the peer");
     const auto count = static_cast<std::size_t>(result);
     bytes_received_ += count;
-    // The first may come in one read with the end of the handshake.
+    // A descriptor may arrive in the same read as the end of the handshake.
     for (Fd& descriptor : descriptors) decoder_.add_descriptor(std::move(descriptor));
     if (direct) {
       deliver(decoder_.body_filled(count));
     } else {
       consume({reinterpret_cast<const char*>(staging.data()), count});
     }
-    return count == target.size() || !descriptors.empty();  // A read stops at descriptors.
+    // A read also stops early when it meets descriptors.
+    return count == target.size() || !descriptors.empty();
   } catch (const Error& error) {
     break_with(error);
   } catch (const std::bad_alloc&) {
@@ -299,7 +301,7 @@ void Link::resume_when_writable() {
     return;
   }
   watch_->when_writable([self = shared_from_this()] {
-    // A watch wakes the loop's thread at every arrival too, which is what the pump avoids.
+    // A watch would also wake the loop's thread at every arrival, which the pump is meant to avoid.
     if (self->pump_ != nullptr) self->watch_.reset();
     self->resume();
   });

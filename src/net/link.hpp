@@ -20,20 +20,20 @@ class Link;
 class Pump;
 using LinkPtr = std::shared_ptr<Link>;
 
-// Both run on the reading thread, with none of the link's locks held. That is the loop's thread,
-// or for a link with a pump whichever thread reads for the pump.
+// The callbacks run on the reading thread, with none of the link's locks held. That is the loop's
+// thread or, for a link with a pump, whichever thread is reading for the pump.
 struct LinkHandlers {
   // Throwing an Error breaks the link.
   std::function<void(const LinkPtr&, Frame)> on_frame;
-  // Once, unless close() came first.
+  // It is called once, and not at all after close().
   std::function<void(const LinkPtr&, const Error&)> on_broken;
   // Takes over the reading of a dialled or accepted link once its peer is trusted.
   Pump* pump = nullptr;
-  // It carries large bodies in a steady flow.
+  // Set this for a link that carries a steady flow of large bodies.
   bool bulk = false;
-  // A dialled TCP link breaks if what it sends is not taken for this long. 0 leaves that to TCP.
+  // A dialled TCP link breaks if its data is not acknowledged for this long. 0 leaves that to TCP.
   Duration delivery_timeout{};
-  // Saves a copy. It runs like on_frame, and may throw likewise.
+  // Lets bodies be read straight into their destination. Like on_frame, it may throw.
   Placer place;
 };
 
@@ -41,32 +41,33 @@ struct LinkHandlers {
 // peer has proved the token. It stays open, whoever holds it, until it breaks or is closed.
 class Link : public std::enable_shared_from_this<Link> {
  public:
-  // Returns at once; a failure to connect breaks the link. `via` is where to connect, if that
-  // is a tunnel to the address.
+  // Returns at once, and a failure to connect breaks the link later. If `via` is given, the link
+  // connects there, as to a tunnel to `address`.
   static LinkPtr dial(EventLoop& loop, const Address& address, const Token& token,
                       LinkHandlers handlers, const Address& via = {});
   // The dialer must have meant the socket's own address, or one of `aliases`.
   static LinkPtr accept(EventLoop& loop, Fd socket, std::vector<Address> aliases,
                         const Token& token, LinkHandlers handlers);
-  // For one end of a socket pair. Nobody else can connect to that, so it needs no proof. Only such
-  // a link passes bodies as shared memory.
+  // Makes a link from one end of a socket pair. Nobody else can connect to that, so it needs no
+  // handshake. Only such a link passes bodies as shared memory.
   static LinkPtr adopt(EventLoop& loop, Fd socket, LinkHandlers handlers, Pump* pump = nullptr);
 
   Link(EventLoop& loop, std::optional<Handshake> handshake, LinkHandlers handlers);
 
-  // Any thread. Writes from the calling thread and never blocks: what the socket does not take is
-  // queued. The body must not change until it has arrived or the link is closed. A descriptor
-  // needs a unix socket.
+  // These may be called from any thread. send() writes from the calling thread and never blocks,
+  // since it queues what the socket does not take. The body must not change until it has arrived or
+  // the link is closed. A descriptor can be sent only over a unix socket.
   void send(Frame frame);
   bool all_sent();
-  // Any thread. After it, the bodies that were given to send() may change.
+  // Once this returns, the bodies that were given to send() may change.
   void copy_queued_bodies();
-  // Any thread. Drops what is queued.
+  // Drops the frames that are still queued.
   void close();
-  // Not from a handler. After it, no memory that `place` has given is written any more.
+  // Once this returns, the memory that `place` has given is no longer written. It must not be
+  // called from a handler.
   void close_and_wait();
 
-  // For the reading thread. drain() hands over the frames that have arrived so far.
+  // These are for the reading thread. drain() delivers the frames that have arrived so far.
   void drain();
   bool trusted() const { return !handshake_ || handshake_->done(); }
   bool greeted() const { return !handshake_ || handshake_->greeted(); }
@@ -84,7 +85,7 @@ class Link : public std::enable_shared_from_this<Link> {
   void read_through(Pump& pump);
   void read_and_wait();
   void read_turn();
-  // True if more may be waiting.
+  // Returns true if more bytes may be waiting.
   bool read_some();
   void consume(std::string_view input);
   void deliver(std::optional<Frame> frame);
@@ -99,17 +100,20 @@ class Link : public std::enable_shared_from_this<Link> {
   EventLoop& loop_;
   Pump* pump_ = nullptr;
 
-  // Reading thread only.
+  // Only the reading thread uses these.
   LinkHandlers handlers_;
   std::optional<Handshake> handshake_;
   FrameDecoder decoder_;
   std::uint64_t bytes_received_ = 0;
-  std::mutex placing_;  // Held for each read, if bodies are placed.
+  std::mutex placing_;  // It is held during each read, if bodies are placed.
 
   std::mutex mutex_;
-  Fd socket_;  // Readers need no lock: it is closed on the loop's thread, after the pump lets go.
-  std::optional<Watch> watch_;  // Loop thread. With a pump, only while the socket is full.
-  std::optional<Timer> handshake_timer_;  // Loop thread.
+  // Readers need no lock for it, since it is closed on the loop's thread after the pump has let go.
+  Fd socket_;
+  // Only the loop's thread uses these two. With a pump, the watch exists only while the socket is
+  // full.
+  std::optional<Watch> watch_;
+  std::optional<Timer> handshake_timer_;
   std::deque<Outgoing> queue_;
   std::size_t front_sent_ = 0;
   std::uint32_t next_sequence_ = 0;

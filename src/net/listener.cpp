@@ -8,7 +8,7 @@
 namespace roost::net {
 namespace {
 
-// Keeps silent strangers from using up the process's descriptors.
+// This limit keeps silent strangers from using up the process's descriptors.
 constexpr std::size_t max_unproven = 256;
 constexpr int accepts_per_turn = 16;
 

@@ -10,13 +10,14 @@ namespace roost::net {
 // Accepts links and gives each the same handlers.
 class Listener {
  public:
-  // Listens at once, but accepts nobody before start(). `address` is `BIND` or `ADVERTISED@BIND`,
-  // and port 0 in the advertised one stands for the port that is bound. A name may block.
+  // It listens at once, but accepts nobody before start(). `address` is `BIND` or
+  // `ADVERTISED@BIND`, and port 0 in the advertised address stands for the bound port. Looking up a
+  // name may block.
   Listener(EventLoop& loop, const std::string& address, Token token, LinkHandlers handlers);
 
-  // Call once all that the handlers use is constructed.
+  // Call this once everything that the handlers use has been constructed.
   void start();
-  // What to tell dialers.
+  // Returns the address that others should dial.
   const Address& address() const { return address_; }
   Address bound() const { return bound_address(socket_); }
 

@@ -11,15 +11,15 @@
 namespace roost::net {
 namespace {
 
-// A leader that leaves is mostly back within microseconds. Unless others are waiting, the loop's
-// thread stays out for this long, or it would wake for messages that the leader is about to read.
+// A leader that leaves is mostly back within microseconds. So unless others are waiting, the loop's
+// thread does not read for this long. It would otherwise wake for messages that the leader is about
+// to read.
 constexpr Duration wait_for_leader = std::chrono::milliseconds(5);
-// While nobody waits, it also pauses between two reads, so that a stream of replies comes in
-// batches.
+// While nobody waits, the loop's thread pauses between reads, so that replies come in batches.
 constexpr Duration batching_pause = std::chrono::microseconds(500);
 
 // Waking a sleeping core costs more than a whole small call. So a leader whose last wait was about
-// this short looks for this long before it sleeps, and gives way to any thread that wants the core.
+// this short spins for this long before it sleeps, yielding to any thread that wants the core.
 constexpr Duration max_spin = std::chrono::microseconds(100);
 
 Fd create_set() { return Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll set"); }
@@ -106,7 +106,7 @@ bool Pump::lead(Doorbell& doorbell, Time deadline, int also) {
   }
 }
 
-// False if it was woken otherwise.
+// Returns false if something other than a socket woke it.
 bool Pump::sleep_and_read(Doorbell& doorbell, Duration timeout) {
   if (!doorbell.sleep_on(wake_)) return false;
   Events events;  // NOLINT(*-member-init): epoll_wait fills it.
@@ -142,7 +142,8 @@ bool Pump::read(const Events& events, int count, bool as_leader) {
   const std::scoped_lock reading(reading_);
   for (const epoll_event& event : std::span(events).first(static_cast<std::size_t>(count))) {
     std::unique_lock lock(mutex_);
-    // The loop's thread may be late here, and must not take what is to wake a new leader.
+    // The loop's thread may get here late, and must not consume a wake-up that is meant for a new
+    // leader.
     if (event.data.fd == wake_.get() && (as_leader || !led_)) clear_event(wake_);
     const auto reader = readers_.find(event.data.fd);
     if (reader == readers_.end()) continue;

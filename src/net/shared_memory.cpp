@@ -28,7 +28,7 @@ Fd create_file() {
   return Fd::checked(::memfd_create("roost-message", MFD_CLOEXEC), "create shared memory");
 }
 
-// Empty where /proc is missing.
+// Returns an empty descriptor if /proc is missing.
 Fd open_for_readers(const Fd& file) {
   Fd reader(::open(text("/proc/self/fd/{}", file.get()).c_str(), O_RDONLY | O_CLOEXEC));
   return reader && ::flock(reader.get(), LOCK_SH | LOCK_NB) == 0 ? std::move(reader) : Fd();
@@ -38,7 +38,8 @@ bool is_unread(const Fd& file) {
   return ::flock(file.get(), LOCK_EX | LOCK_NB) == 0 && ::flock(file.get(), LOCK_UN) == 0;
 }
 
-// True on Linux itself. Where an imitation of it differs, reuse would overwrite live tensors.
+// This is true on Linux itself. Where a sandbox differs, reusing a file would overwrite live
+// tensors.
 bool mappings_hold_locks() {
   static const bool they_do = [] {
     const Fd file = create_file();

@@ -16,22 +16,23 @@ namespace roost::net {
 // From this size on, a body crosses a unix socket as the descriptor of a file in memory.
 constexpr std::size_t min_shared_size = std::size_t{1} << 20;
 
-// The start of such a file. Writes to it stay private. It remembers the file, to pass it on.
+// Maps the start of such a file privately. The result keeps the file, so that it can be passed on.
 Bytes map_shared(SharedFd file, std::size_t size);
 
-// Zeroed memory whose later contents are seen by all who map its file with view_shared().
+// Returns zeroed memory whose later contents are seen by all who map its file with view_shared().
 Bytes allocate_shared(std::size_t size);
-// The whole file, for reading only.
+// Maps the whole file for reading.
 Bytes view_shared(const Fd& file);
-// The same for processes that can reach each other's unix sockets. Empty if that cannot be told.
+// Returns a string that is equal for processes that can reach each other's unix sockets. It is
+// empty if that cannot be determined.
 std::string local_domain();
 
-// Makes bodies, the large ones in shared memory. The files have no names, so none can be left
-// behind. Any thread.
+// Builds message bodies, and puts the large ones in shared memory. The files have no names, so none
+// can be left behind. It is thread-safe.
 //
-// Fresh pages cost several times as much as copying into them, so a file is used again once its
-// readers are done. They all hold one read-only description of it, with a shared lock, and the
-// kernel drops that lock with the last descriptor or mapping: also if a reader dies.
+// Fresh pages cost several times as much as copying into them, so a file is reused once its readers
+// are done. They all share one read-only open file description, which holds a shared lock. The
+// kernel drops that lock with the last descriptor or mapping, even if a reader dies.
 class Segments {
  public:
   explicit Segments(EventLoop& loop) : loop_(loop) {}
@@ -42,11 +43,11 @@ class Segments {
   struct Segment {
     Fd file;
     std::size_t size = 0;
-    Bytes mapping;  // For writing. It has one from its second use on.
+    Bytes mapping;  // A writable mapping, which it has from its second use on.
     Time written;
   };
 
-  // A fresh one has size 0.
+  // Returns a kept segment that nobody reads, or a fresh one of size 0.
   Segment take_unread(std::size_t size);
   void keep(Segment segment);
   void drop_stale();

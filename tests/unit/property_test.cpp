@@ -1,4 +1,5 @@
-// Seeded random cases: regions against a naive twin, and the codec against itself.
+// Seeded random cases: regions against a naive twin, and the codec against itself. The
+// bounded map is tested here too.
 
 #include <algorithm>
 #include <boost/test/unit_test.hpp>
@@ -6,6 +7,7 @@
 #include <random>
 
 #include "actor/packets.hpp"
+#include "base/recent_map.hpp"
 #include "net/codec.hpp"
 #include "roost/region.hpp"
 #include "support.hpp"
@@ -167,6 +169,16 @@ BOOST_AUTO_TEST_CASE(nesting_has_a_limit_in_both_directions) {
   BOOST_CHECK(net::encode(net::decode<Tree>(bytes)) == bytes);
   BOOST_CHECK(fails_with(Fault::limit, [&] { net::encode(Tree{{tree}}); }));
   BOOST_CHECK(fails_with(Fault::limit, [&] { net::decode<Tree>(net::encode(1U) + bytes); }));
+}
+
+BOOST_AUTO_TEST_CASE(a_recent_map_counts_a_key_that_was_erased_and_inserted_again_as_new) {
+  RecentMap<int, int> map(2);
+  map.insert(1, 0);
+  map.insert(2, 0);
+  map.erase(1);
+  map.insert(1, 0);
+  map.insert(3, 0);
+  BOOST_CHECK(map.find(1) != nullptr && map.find(2) == nullptr && map.find(3) != nullptr);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "net/socket.hpp"
+#include "net/address.hpp"
 
 namespace roost::collective {
 

@@ -1,6 +1,4 @@
-// Sessions with other hosts. How they get their links is in peers_dialling.cpp.
-
-#include "host/peers.hpp"
+#include "host/remote/session.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -13,210 +11,186 @@ namespace {
 
 // Silence is counted in checks, so that time for which this agent was held up does not count.
 constexpr int checks_per_silence = 10;
-// A router may have forgotten one connection, and TCP's own retries grow ever rarer.
-constexpr int checks_per_search = 2;
-constexpr std::size_t max_links = 2;
-
-// A host that knows this one by two names has two sessions with it. The second only receives.
-constexpr std::string_view second_name_mark = " as ";
-
-void resend(const net::ReliableStream& stream, net::Link& link) {
-  link.send(actor::frame_of(actor::Rewind{stream.confirmed()}));
-  for (const net::Frame& frame : stream.unconfirmed()) link.send(frame);
-}
-
-void send_heartbeat(net::ReliableStream& stream, net::Link& link, bool wants_answer = false) {
-  link.send(actor::frame_of(actor::Heartbeat{stream.take_ack(), wants_answer}));
-}
-
-std::string forgotten(const net::Address& host) {
-  return text("its host {} was lost: it has restarted, or had given this one up", host);
-}
+// A silent session dials again early, since a router may have forgotten just one connection, and
+// TCP's own retries become ever rarer.
+constexpr int checks_per_redial = 2;
+constexpr std::size_t max_connections = 2;
 
 }  // namespace
 
-Peers::Peers(net::EventLoop& loop, net::Token token, net::Address own_name, Handlers handlers)
+Session::Session(net::EventLoop& loop, const Directory& directory, net::Address host,
+                 Handlers handlers)
     : loop_(loop),
-      token_(std::move(token)),
-      own_name_(std::move(own_name)),
-      own_names_{own_name_},
-      handlers_(std::move(handlers)) {}
+      directory_(directory),
+      host_(std::move(host)),
+      own_name_(directory.own_name()),
+      handlers_(std::move(handlers)),
+      id_(random_id()),
+      dialer_(loop, directory, host_, dialer_handlers()) {}
 
-net::Address Peers::listen(const std::string& address) {
-  net::Listener& listener = listener_.emplace(loop_, address, token_, link_handlers());
-  own_name_ = listener.address();
-  own_names_.insert(own_name_);
-  listener.start();
-  return listener.address();
+Dialer::Handlers Session::dialer_handlers() {
+  return {.link = {std::bind_front(&Session::on_frame, this),
+                   std::bind_front(&Session::on_broken, this)},
+          .on_dialled = std::bind_front(&Session::greet, this),
+          .has_link = [this] { return !connections_.empty(); }};
 }
 
-void Peers::close(const std::string& cause) {
-  if (listener_) net::remove_file_of(listener_->bound());
-  for (const auto& [host, peer] : peers_) {
-    if (!peer.links.empty()) peer.links.back()->send(actor::frame_of(actor::Farewell{cause}));
+void Session::connect(Duration timeout) {
+  extend_connect_timeout(timeout);
+  dialer_.start();
+  timer_.emplace(loop_, dialer_.can_dial() ? timeout : Duration(), [this] { check_connected(); });
+}
+
+void Session::extend_connect_timeout(Duration timeout) {
+  connect_deadline_ = std::max(connect_deadline_, Clock::now() + timeout);
+}
+
+void Session::check_connected() {
+  if (!dialer_.can_dial()) {
+    end(text("the host {} listens nowhere, and has no link to this one", host_));
+  } else if (const Duration left = connect_deadline_ - Clock::now(); left > Duration()) {
+    timer_.emplace(loop_, left, [this] { check_connected(); });
+  } else {
+    end(
+        text("the host {} cannot be reached ({}). Check that its worker runs, and that this is the "
+             "address that it advertises",
+             host_, dialer_.last_error()));
   }
 }
 
-bool Peers::confirm_delivery() {
-  bool is_delivered = true;
-  for (auto& [host, peer] : peers_) {
-    if (peer.their_session == 0 || peer.stream.unconfirmed().empty()) continue;
-    is_delivered = false;
-    if (!peer.links.empty()) send_heartbeat(peer.stream, *peer.links.back(), true);
-  }
-  return is_delivered;
+void Session::greet(net::Link& link) {
+  const Duration silence = is_established() ? silence_timeout_ : directory_.silence_timeout();
+  link.send(actor::frame_of(actor::Greeting{own_name_, host_,
+                                            static_cast<std::uint32_t>(poll_timeout(silence)), id_,
+                                            remote_id_, stream_.take_ack()}));
 }
 
-Peers::Peer& Peers::open_session(const net::Address& host) {
-  const auto [entry, fresh] = peers_.try_emplace(host);
-  if (fresh) entry->second.session = random_id() | 1U;
-  return entry->second;
+void Session::accept(const net::LinkPtr& link, const actor::Greeting& greeting) {
+  own_name_ = greeting.to;
+  link->send(actor::frame_of(actor::Greeting{greeting.to, greeting.from, greeting.silence_ms, id_,
+                                             greeting.session, stream_.take_ack()}));
+  use(link, greeting);
 }
 
-void Peers::later(const net::Address& host, Duration delay, std::function<void(Peer&)> task) {
-  loop_.after(delay, [this, host, session = peers_.at(host).session, task = std::move(task)] {
-    const auto peer = peers_.find(host);
-    if (peer != peers_.end() && peer->second.session == session) task(peer->second);
-  });
-}
-
-void Peers::on_frame(const net::LinkPtr& link, net::Frame frame) {
-  actor::Packet packet = actor::packet_of(frame);
-  const auto line = lines_.find(link);
-  const auto* greeting = std::get_if<actor::Greeting>(&packet);
-  if (line == lines_.end()) {
-    if (greeting == nullptr) throw Error(Fault::protocol, "a host must introduce itself first");
-    on_greeting(link, *greeting);
+void Session::on_answer(const net::LinkPtr& link, const actor::Packet& packet) {
+  const auto* answer = std::get_if<actor::Greeting>(&packet);
+  if (answer == nullptr) throw Error(Fault::protocol, "a host must introduce itself first");
+  if (answer->session == 0 || conflicts_with(*answer)) {
+    end_as_forgotten();
     return;
   }
-  auto& [host, next] = line->second;
-  Peer& peer = peers_.at(host);
-  if (greeting != nullptr && link == peer.dialling) {
-    on_answer(link, net::Address(host), *greeting);
-  } else if (const auto* rewind = std::get_if<actor::Rewind>(&packet)) {
+  dialer_.release();
+  use(link, *answer);
+}
+
+void Session::use(const net::LinkPtr& link, const actor::Greeting& greeting) {
+  dialer_.stop();
+  if (connections_.size() == max_connections) drop(connections_.front().link);
+  connections_.push_back({link});
+  stream_.confirm(greeting.received);
+  resend();
+  if (std::exchange(remote_id_, greeting.session) != 0) return;
+  silence_timeout_ = std::chrono::milliseconds(std::max(greeting.silence_ms, 100U));
+  check_silence();
+}
+
+void Session::on_frame(const net::LinkPtr& link, net::Frame frame) {
+  actor::Packet packet = actor::packet_of(frame);
+  if (dialer_.owns(link)) {
+    on_answer(link, packet);
+    return;
+  }
+  const auto connection = std::ranges::find(connections_, link, &Connection::link);
+  ROOST_ASSERT(connection != connections_.end());  // A closed link delivers nothing.
+  std::optional<std::uint64_t>& next = connection->next;
+  if (const auto* rewind = std::get_if<actor::Rewind>(&packet)) {
     next = rewind->next;
   } else if (const auto* heartbeat = std::get_if<actor::Heartbeat>(&packet)) {
-    peer.stream.confirm(heartbeat->received);
-    if (heartbeat->wants_answer) send_heartbeat(peer.stream, *link);
+    stream_.confirm(heartbeat->received);
+    if (heartbeat->wants_answer) send_heartbeat(*link);
   } else if (const auto* farewell = std::get_if<actor::Farewell>(&packet)) {
-    lose(host, text("its host {} was lost: {}", host, farewell->cause));
+    end(text("its host {} was lost: {}", host_, farewell->cause));
   } else if (!next) {
     throw Error(Fault::protocol, "a host must say where its frames begin");
-  } else if (peer.stream.receive((*next)++, frame)) {
-    if (peer.stream.owes_ack()) send_heartbeat(peer.stream, *link);
+  } else if (stream_.receive((*next)++, frame)) {
+    if (stream_.owes_ack()) send_heartbeat(*link);
     handlers_.on_packet(std::move(packet), std::move(frame.body));
   }
 }
 
-void Peers::on_greeting(const net::LinkPtr& link, const actor::Greeting& greeting) {
-  net::Address host = greeting.from;
-  const auto first = peers_.find(host);
-  const net::Address second = text("{}{}{}", host, second_name_mark, greeting.to);
-  if (peers_.contains(second) ||
-      (first != peers_.end() && first->second.their_session != 0 &&
-       first->second.their_session != greeting.session && first->second.calls_us != greeting.to)) {
-    host = second;
-  }
-  const auto known = peers_.find(host);
-  const bool is_known = known != peers_.end();
-  if (greeting.your_session != 0 && (!is_known || known->second.session != greeting.your_session)) {
-    link->send(actor::frame_of(actor::Greeting{}));  // The dialer closes the link.
+void Session::on_broken(const net::LinkPtr& link, const Error& error) {
+  if (dialer_.owns(link)) {
+    const auto silence = is_established() ? std::optional(silence_timeout_) : std::nullopt;
+    if (const auto cause = dialer_.on_failed(error, silence)) end(*cause);
     return;
   }
-  if (is_known && known->second.their_session != 0 &&
-      known->second.their_session != greeting.session) {
-    lose(host, forgotten(host));
-  }
-  own_name_ = greeting.to;
-  own_names_.insert(greeting.to);
-  silence_ = std::chrono::milliseconds(greeting.silence_ms);
-  Peer& peer = open_session(host);
-  peer.calls_us = greeting.to;
-  link->send(
-      actor::frame_of(actor::Greeting{greeting.to, greeting.from, greeting.silence_ms, peer.session,
-                                      greeting.session, peer.stream.take_ack()}));
-  lines_[link] = {host};
-  use(link, host, greeting);
-}
-
-void Peers::on_answer(const net::LinkPtr& link, const net::Address& host,
-                      const actor::Greeting& answer) {
-  Peer& peer = peers_.at(host);
-  if (answer.session == 0 || (peer.their_session != 0 && peer.their_session != answer.session)) {
-    lose(host, forgotten(host));
-    return;
-  }
-  peer.dialling = nullptr;
-  use(link, host, answer);
-}
-
-void Peers::use(const net::LinkPtr& link, const net::Address& host,
-                const actor::Greeting& greeting) {
-  Peer& peer = peers_.at(host);
-  ++peer.search;
-  peer.refused_since.reset();
-  if (peer.links.size() == max_links) drop(net::LinkPtr(peer.links.front()));
-  peer.links.push_back(link);
-  peer.stream.confirm(greeting.received);
-  resend(peer.stream, *link);
-  if (std::exchange(peer.their_session, greeting.session) != 0) return;
-  peer.silence = std::chrono::milliseconds(std::max(greeting.silence_ms, 100U));
-  check_life(host, peer);
-}
-
-void Peers::on_broken(const net::LinkPtr& link, const Error& error) {
-  const auto line = lines_.find(link);
-  if (line == lines_.end()) return;
-  const net::Address host = line->second.host;
-  Peer& peer = peers_.at(host);
-  const bool was_dialling = peer.dialling == link;
-  const bool was_in_use = !peer.links.empty() && peer.links.back() == link;
+  const bool was_in_use = link.get() == &newest_link();
   drop(link);
-  if (was_dialling) {
-    on_dial_failed(link, host, error);
-  } else if (error.kind() != Fault::disconnected) {
-    lose(host, text("its host {} was lost: {}", host, error.what()));  // It would come again.
-  } else if (peer.links.empty()) {
-    search(host, peer);
+  if (error.kind() != Fault::disconnected) {
+    // A new link would carry the same frames, and so meet the same error.
+    end(text("its host {} was lost: {}", host_, error.what()));
+  } else if (connections_.empty()) {
+    dialer_.start();
   } else if (was_in_use) {
-    resend(peer.stream, *peer.links.back());
+    resend();
   }
 }
 
-void Peers::check_life(const net::Address& host, Peer& peer) {
+void Session::send(net::Frame frame) {
+  if (!connections_.empty()) newest_link().send(frame);
+  stream_.add(std::move(frame));
+}
+
+void Session::resend() {
+  newest_link().send(actor::frame_of(actor::Rewind{stream_.confirmed()}));
+  for (const net::Frame& frame : stream_.unconfirmed()) newest_link().send(frame);
+}
+
+void Session::send_heartbeat(net::Link& link, bool wants_answer) {
+  link.send(actor::frame_of(actor::Heartbeat{stream_.take_ack(), wants_answer}));
+}
+
+bool Session::confirm_delivery() {
+  if (!is_established() || stream_.unconfirmed().empty()) return true;
+  if (!connections_.empty()) send_heartbeat(newest_link(), true);
+  return false;
+}
+
+void Session::say_farewell(const std::string& cause) {
+  if (!connections_.empty()) newest_link().send(actor::frame_of(actor::Farewell{cause}));
+}
+
+void Session::check_silence() {
+  // Any bytes count as a sign of life, since a heartbeat can be queued behind a long message.
   std::uint64_t heard = 0;
-  for (const net::LinkPtr& link : peer.links) heard += link->bytes_received();
-  // Any bytes count, since a heartbeat can be queued behind a long message.
-  const bool is_silent = std::exchange(peer.bytes_heard, heard) == heard || heard == 0;
-  peer.silent_checks = is_silent ? peer.silent_checks + 1 : 0;
-  if (peer.silent_checks >= checks_per_silence) {
-    lose(host, text("its host {} has been silent for {} s", host, in_seconds(peer.silence)));
+  for (const Connection& connection : connections_) heard += connection.link->bytes_received();
+  const bool is_silent = std::exchange(bytes_heard_, heard) == heard || heard == 0;
+  silent_checks_ = is_silent ? silent_checks_ + 1 : 0;
+  if (silent_checks_ >= checks_per_silence) {
+    end(text("its host {} has been silent for {} s", host_, in_seconds(silence_timeout_)));
     return;
   }
-  if (is_silent && peer.silent_checks % checks_per_search == 0) search(host, peer);
-  if (!peer.links.empty()) send_heartbeat(peer.stream, *peer.links.back());
-  later(host, peer.silence / checks_per_silence,
-        [this, host](Peer& same) { check_life(host, same); });
+  if (is_silent && silent_checks_ % checks_per_redial == 0) dialer_.start();
+  if (!connections_.empty()) send_heartbeat(newest_link());
+  timer_.emplace(loop_, silence_timeout_ / checks_per_silence, [this] { check_silence(); });
 }
 
-void Peers::drop(const net::LinkPtr& link) {
-  Peer& peer = peers_.at(lines_.extract(link).mapped().host);
+// NOLINTNEXTLINE(performance-unnecessary-value-param): a reference could point into `connections_`.
+void Session::drop(net::LinkPtr link) {
   link->close();
-  std::erase(peer.links, link);
-  if (peer.dialling == link) peer.dialling = nullptr;
+  std::erase_if(connections_, [&](const Connection& each) { return each.link == link; });
+  handlers_.on_link_closed(link);
 }
 
-void Peers::lose(net::Address host, const std::string& cause) {
-  Peer& peer = peers_.at(host);
-  if (peer.dialling) drop(net::LinkPtr(peer.dialling));
-  while (!peer.links.empty()) drop(net::LinkPtr(peer.links.back()));
-  peers_.erase(host);
-  lost_.insert(host, true);
-  handlers_.on_lost({std::move(host), cause});
+void Session::end_as_forgotten() {
+  end(text("its host {} was lost: it has restarted, or had given this one up", host_));
 }
 
-net::LinkHandlers Peers::link_handlers() {
-  return {std::bind_front(&Peers::on_frame, this), std::bind_front(&Peers::on_broken, this)};
+void Session::end(const std::string& cause) {
+  timer_.reset();
+  dialer_.close();
+  while (!connections_.empty()) drop(connections_.back().link);
+  handlers_.on_lost(cause);
 }
 
 }  // namespace roost::host

@@ -21,13 +21,13 @@ class Channel {
 
   const Fd& socket() const { return socket_; }
 
-  // A peer that is gone shows in receive(). Throws if the descriptors cannot be sent.
+  // Throws if the descriptors cannot be sent. If the peer is gone, only receive() shows that.
   template <typename Message>
   void send(const Message& message, const std::vector<Fd>& descriptors = {}) const {
     send_bytes(net::encode(message), descriptors);
   }
 
-  // Blocks. Null once the other end is closed.
+  // Blocks until a message arrives. Returns null once the other end is closed.
   template <typename Message>
   std::optional<Message> receive(std::vector<Fd>* descriptors = nullptr) const {
     const std::string bytes = receive_bytes(descriptors);

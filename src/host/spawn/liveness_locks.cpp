@@ -26,7 +26,8 @@ pthread_mutex_t* map_table(const Fd& memory) {
 }
 
 void make_fresh(pthread_mutex_t& mutex) {
-  mutex = {};  // Without robust futexes the rest may fail, and leave it as its last holder did.
+  // Clear it first, since without robust futexes the calls below may fail and leave it as it was.
+  mutex = {};
   pthread_mutexattr_t attributes;
   ::pthread_mutexattr_init(&attributes);
   ::pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);

@@ -9,25 +9,28 @@
 
 namespace roost::host {
 
-// Robust mutexes in memory that an agent shares with its procs. Each proc holds one for life.
+// Lets an agent notice a proc's death early. These are robust mutexes in shared memory, and each
+// proc holds one for as long as it lives.
 //
-// The kernel releases a dead holder's mutex before it frees the process's memory, whereas a wait
-// status or a closed socket comes after: hundreds of milliseconds later for a large process.
+// The kernel releases a dead holder's mutex before it frees the process's memory. A wait status or
+// a closed socket comes only afterwards, which for a large process is hundreds of milliseconds
+// later.
 class LivenessLocks {
  public:
   static constexpr std::uint32_t count = 4096;
 
-  // False on a kernel without robust futexes, such as gVisor's. Then deaths show only later.
+  // Returns false on a kernel without robust futexes, such as gVisor's. Deaths are then noticed
+  // later.
   static bool work();
 
-  // For the agent.
+  // These are for the agent.
   LivenessLocks();
   void reset(std::uint32_t index);
   // Blocks until the holder dies, and says whether it did.
   bool wait_for_death(std::uint32_t index, const std::stop_token& stop);
   const Fd& memory() const { return memory_; }
 
-  // For a proc, on a thread that lives as long as the process.
+  // A proc calls this on a thread that lives as long as the process.
   static void hold_for_life(const Fd& memory, std::uint32_t index);
 
  private:

@@ -1,6 +1,5 @@
 #include "host/spawn/process.hpp"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <linux/mempolicy.h>
 #include <sched.h>
@@ -11,9 +10,8 @@
 #include <cerrno>
 #include <charconv>
 #include <csignal>
-#include <cstring>
+#include <filesystem>
 #include <fstream>
-#include <memory>
 #include <sstream>
 #include <thread>
 
@@ -26,7 +24,7 @@ namespace {
 
 constexpr int first_inherited = 3;
 
-// Numbered as in proc_pid_stat(5).
+// The fields are numbered as in proc_pid_stat(5).
 constexpr int parent_field = 4;
 constexpr int exit_code_field = 52;
 
@@ -44,13 +42,13 @@ std::optional<int> stat_field(pid_t pid, int field) {
 
 std::vector<pid_t> ids_listed_in(const char* folder) {
   std::vector<pid_t> ids;
-  const std::unique_ptr<DIR, int (*)(DIR*)> listing(::opendir(folder), ::closedir);
-  if (!listing) return ids;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): safe on a stream that no other thread has.
-  while (const dirent* entry = ::readdir(listing.get())) {
-    const char* name = entry->d_name;
+  std::error_code failure;
+  for (std::filesystem::directory_iterator entry(folder, failure), end; !failure && entry != end;
+       entry.increment(failure)) {
+    const std::string name = entry->path().filename();
     pid_t id = 0;
-    if (std::from_chars(name, name + std::strlen(name), id).ec == std::errc()) ids.push_back(id);
+    std::from_chars(name.data(), name.data() + name.size(), id);
+    if (id > 0) ids.push_back(id);
   }
   return ids;
 }
@@ -67,7 +65,8 @@ std::vector<char*> null_terminated(const std::vector<std::string>& strings) {
 
 pid_t start_process(const actor::Recipe& recipe, const std::vector<int>& descriptors) {
   if (recipe.command.empty()) throw Error(Fault::invalid_argument, "the command is empty");
-  // Copied out of the way first, since one may have the number that another is to get.
+  // The descriptors are copied out of the way first, since one may have the number that another is
+  // to get.
   const int first_free = first_inherited + static_cast<int>(descriptors.size());
   std::vector<Fd> copies;
   copies.reserve(descriptors.size());
@@ -141,8 +140,8 @@ void kill_group(pid_t child) {
   ::kill(-child, SIGKILL);
 }
 
-void kill_all_descendants(Duration patience) {
-  const Time deadline = Clock::now() + patience;
+void kill_all_descendants(Duration timeout) {
+  const Time deadline = Clock::now() + timeout;
   while (Clock::now() < deadline) {
     for (const pid_t pid : ids_listed_in("/proc")) {
       if (stat_field(pid, parent_field) == ::getpid()) kill_group(pid);

@@ -15,22 +15,22 @@ namespace roost::host {
 // standard input, and gets `descriptors` as 3, 4, and so on.
 pid_t start_process(const actor::Recipe& recipe, const std::vector<int>& descriptors);
 
-// The pointers that exec wants. They point into `strings`.
+// Returns the array of pointers that exec takes. They point into `strings`.
 std::vector<char*> null_terminated(const std::vector<std::string>& strings);
 
-// "was killed by SIGKILL", "exited with status 1".
+// Returns a phrase such as "was killed by SIGKILL" or "exited with status 1".
 std::string describe_exit(int wait_status);
 
-// The wait status of a process that has begun to die, before it can be reaped. Null if the kernel
-// does not tell, which looks the same as an exit with status 0.
+// Returns the wait status of a process that has begun to die but cannot be reaped yet. Returns null
+// if the kernel does not tell, which looks the same as an exit with status 0.
 std::optional<int> early_exit_status(pid_t pid);
 
-// Kills a child and its process group. The child must not be reaped yet, or its id could have
-// passed to a stranger.
+// Kills a child and its process group. The child must not have been reaped yet, or its id could
+// have passed to another process.
 void kill_group(pid_t child);
 
 // For a subreaper: kills and reaps its children, and those that it inherits as they die.
-void kill_all_descendants(Duration patience);
+void kill_all_descendants(Duration timeout);
 
 std::size_t count_own_threads();
 

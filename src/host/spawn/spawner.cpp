@@ -9,23 +9,18 @@
 
 #include "base/log.hpp"
 #include "base/text.hpp"
-
 #include "host/spawn/process.hpp"
 
 namespace roost::host {
 namespace {
 
 constexpr std::size_t max_idle_templates = 8;
-// Silence is counted in checks, so that time for which the agent was stopped is not.
+// Silence is counted in checks, so that time for which the agent was stopped does not count.
 constexpr Duration check_interval = std::chrono::seconds(1);
 constexpr int max_checks_unanswered = 30;
 
 std::string cause_of_death(pid_t pid, int wait_status) {
   return text("its process (pid {}) {}", pid, describe_exit(wait_status));
-}
-
-std::string could_not_start(std::string_view why) {
-  return text("its process could not start: {}", why);
 }
 
 void add_own_environment(std::vector<std::string>& variables) {
@@ -40,6 +35,10 @@ void add_own_environment(std::vector<std::string>& variables) {
 }
 
 }  // namespace
+
+std::string could_not_start(std::string_view why) {
+  return text("its process could not start: {}", why);
+}
 
 Spawner::Spawner(net::EventLoop& loop, net::Token token, std::string program, OnEnd on_end)
     : loop_(loop),
@@ -107,7 +106,7 @@ void Spawner::order_next(Template& parent) {
   }
 }
 
-// reap() may have taken the report that caused a wake-up, so each wake-up looks again.
+// reap() may already have taken the report that caused a wake-up, so each wake-up checks again.
 void Spawner::await_report(Template& parent) {
   if (parent.queue.empty() || parent.gone || std::exchange(parent.awaited, true)) return;
   parent.watch->when_readable([this, &parent] {
@@ -121,7 +120,7 @@ void Spawner::collect_reports(Template& parent) {
   if (parent.queue.empty() || !parent.channel.socket().wait_readable({})) return;
   const auto report = parent.channel.receive<Launched>();
   if (!report) {
-    parent.gone = true;  // Reaping it tells why.
+    parent.gone = true;  // Reaping the template will tell why.
     return;
   }
   const Id id = parent.queue.front();
@@ -139,8 +138,9 @@ void Spawner::collect_reports(Template& parent) {
   start_watcher(id, child);
 }
 
-// A template that has been stopped is continued. One that is stuck otherwise is killed, which fails
-// the procs that wait for it. Imports can take any time, so the first fork has no deadline here.
+// A template that has been stopped is continued. One that is stuck for another reason is killed,
+// which fails the procs that wait for it. The first fork has no deadline, since imports can take
+// any time.
 void Spawner::check_templates() {
   check_posted_ = false;
   for (Template& parent : templates_) {
@@ -199,7 +199,8 @@ void Spawner::kill(Id id) {
     kill_group(child->second.pid);
     return;
   }
-  // Its template may be stuck, so nobody waits for that; and one that nobody needs is replaced.
+  // The template may be stuck, so the end is reported without waiting for it. A template that has
+  // only killed procs in its queue is replaced.
   report_later(child->second.proc.id, id, "its process was ended before it had started");
   const auto kill_requested = [&](Id other) { return children_.at(other).kill_requested; };
   for (Template& parent : templates_) {
@@ -246,7 +247,7 @@ void Spawner::report_later(const actor::ProcId& proc, Id id, std::string cause, 
 void Spawner::finish(Id id, const std::string& cause, bool crashed) {
   const actor::ProcId proc = children_.at(id).proc.id;
   const std::uint32_t lock_index = children_.at(id).lock_index;
-  children_.erase(id);  // Joins the watcher, which frees the liveness lock.
+  children_.erase(id);  // This joins the watcher, which releases the liveness lock.
   free_locks_.push_back(lock_index);
   on_end_(proc, id, cause, crashed);
 }

@@ -20,28 +20,32 @@
 
 namespace roost::host {
 
+// Returns the cause to give for a proc whose process never ran.
+std::string could_not_start(std::string_view why);
+
 // Starts procs from warm templates, notices their ends, and reaps them. The process must be a
 // subreaper. Everything runs on the loop's thread.
 class Spawner {
  public:
-  // Of one launch, since a proc's successor can start before the proc is reaped. Never 0.
+  // Identifies one launch, since a proc's successor can start before the proc is reaped. It is
+  // never 0.
   using Id = std::uint64_t;
-  // May be called twice for one launch: when its liveness lock tells, and when it is reaped. Never
-  // from within launch() or kill().
+  // It may be called twice for one launch: when the liveness lock shows the death, and when the
+  // proc is reaped. It is never called from within launch() or kill().
   using OnEnd =
       std::function<void(const actor::ProcId&, Id, const std::string& cause, bool crashed)>;
-  // Gives what a Launch comes with. It is called when the proc's turn has come.
+  // Returns the descriptors to send with a Launch. It is called just before the proc is forked.
   using MakeDescriptors = std::function<std::vector<Fd>()>;
 
   Spawner(net::EventLoop& loop, net::Token token, std::string program, OnEnd on_end);
 
   Id launch(const actor::ProcRef& proc, actor::Recipe recipe, MakeDescriptors make_descriptors);
-  // Call once the proc has spoken, since it holds its liveness lock by then.
+  // Call this once the proc has sent Ready, since it holds its liveness lock by then.
   void watch_liveness(Id id);
   void kill(Id id);
-  // SIGTERM, for the proc alone and not for its children.
+  // Sends SIGTERM to the proc alone, and not to its children.
   void terminate(Id id);
-  // Call at each SIGCHLD.
+  // Call this at each SIGCHLD.
   void reap();
 
  private:
@@ -50,18 +54,18 @@ class Spawner {
     pid_t pid = 0;
     Channel channel;
     std::unique_ptr<net::Watch> watch;
-    std::deque<Id> queue;  // Only the first has been ordered.
+    std::deque<Id> queue;  // The procs to fork. Only the first has been ordered.
     bool awaited = false;
     bool is_warm = false;  // It has forked before, so its imports are done.
     int checks_unanswered = 0;
-    bool gone = false;  // Dead or killed, and not yet reaped.
+    bool gone = false;  // It is dead or killed, and not yet reaped.
   };
 
   struct Child {
     actor::ProcRef proc;
     MakeDescriptors make_descriptors;
     std::uint32_t lock_index = 0;
-    pid_t pid = 0;  // 0 until the template reports it.
+    pid_t pid = 0;  // It is 0 until the template reports it.
     bool holds_lock = false;
     bool kill_requested = false;
     std::jthread watcher;
@@ -84,7 +88,7 @@ class Spawner {
   OnEnd on_end_;
   LivenessLocks liveness_locks_;
   std::vector<std::uint32_t> free_locks_;
-  std::list<Template> templates_;  // The most recently used first.
+  std::list<Template> templates_;  // The most recently used one is first.
   std::map<Id, Child> children_;
   std::map<pid_t, Id> by_pid_;
   Id last_id_ = 0;

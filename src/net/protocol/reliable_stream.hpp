@@ -7,23 +7,25 @@
 
 namespace roost::net {
 
-// One end of an ordered stream of frames that outlasts the links which carry it. Frames are
-// numbered from 0. Each new link begins again at the first that is unconfirmed, and the receiver
-// drops what it has had. No I/O.
+// One end of an ordered stream of frames that outlasts the links which carry it. It does no I/O.
+//
+// A link can break with frames in flight, and the sender cannot tell which of them arrived. So
+// frames are numbered from 0, and the sender keeps each until it is acknowledged. Each new link
+// begins again with the first unconfirmed frame, and the receiver drops those that it already has.
 class ReliableStream {
  public:
-  // The senders' credit bounds what is kept.
+  // The credit of the original senders bounds how much is kept.
   void add(Frame frame) { unconfirmed_.push_back(std::move(frame)); }
-  // The other end has had this many. Throws if they were never sent.
+  // Records that the other end has received this many frames. Throws if so many were never sent.
   void confirm(std::uint64_t count);
   std::uint64_t confirmed() const { return confirmed_; }
   const std::deque<Frame>& unconfirmed() const { return unconfirmed_; }
 
-  // False for a repeat. Throws at a gap.
+  // Returns false for a repeat, and throws at a gap.
   bool receive(std::uint64_t number, const Frame& frame);
-  // Whether the other end keeps so much that it should not have to wait for a heartbeat.
+  // Tells whether the other end is keeping so much that it should not have to wait for a heartbeat.
   bool owes_ack() const;
-  // How many have been received.
+  // Returns the number of frames received, to be sent to the other end.
   std::uint64_t take_ack();
 
  private:
