@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from collections import Counter
 
 from support import REPOSITORY
 
@@ -25,8 +26,8 @@ SOURCES = sorted(SRC.rglob("*.?pp"))
 
 # These layers are state machines apart from a folder `driver`. Others keep theirs in `protocol`.
 PROTOCOL_LAYERS = {"quorum", "recovery"}
-# The state machines that lie among the other files of their layer.
-OTHER_STATE_MACHINES = {"supervision", "flow", "handshake", "reply_merger"}
+# These lie among the other files of their layer. So does any whose header says that it has no I/O.
+OTHER_STATE_MACHINES = {"supervision", "deadlocks", "flow", "handshake", "reply_merger"}
 IO = re.compile(
     r"Clock::now|\bwarn\(|\brandom_(id|bytes)\(|getenv|\bvariable\(|std::(async|cout|cerr)"
     r"|mutex|condition_variable|thread\b|future|fstream|filesystem|<\w+/\w+\.h>|<\w+\.h>"
@@ -57,6 +58,11 @@ def test_a_layer_includes_only_those_above_it():
     for path in SOURCES:
         below = LAYERS[LAYERS.index(layer_of(path)) + 1 :]
         assert not [name for name in includes(path) if name.split("/")[0] in below], path
+
+
+def test_a_folder_holds_two_dozen_files_at_most():
+    sizes = Counter(path.parent for path in SOURCES)
+    assert not {folder: size for folder, size in sizes.items() if size > 24}
 
 
 def test_asio_and_python_stay_in_their_places():

@@ -11,12 +11,12 @@
 #include <string>
 
 #include "base/text.hpp"
-#include "world.hpp"
+#include "chaos.hpp"
 
 namespace roost::sim {
 namespace {
 
-// Ready before it is needed, since an assertion that fails ends in a signal handler.
+// It is built in advance, since a failed assertion ends in a signal handler.
 std::string replay_hint;  // NOLINT(*-avoid-non-const-global-variables)
 
 extern "C" void print_replay_hint(int /*signal*/) {
@@ -27,7 +27,7 @@ extern "C" void print_replay_hint(int /*signal*/) {
 bool passes(const char* program, std::uint64_t seed, bool trace, Coverage& coverage) {
   replay_hint = text("seed {} failed; replay it with: {} {}\n", seed, program, seed);
   try {
-    World(seed, trace, coverage).run();
+    Chaos(seed, trace, coverage).run();
     return true;
   } catch (const Violation& violation) {
     std::cerr << violation.what() << '\n' << replay_hint;

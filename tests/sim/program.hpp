@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "quorum/view.hpp"
+#include "quorum/job_config.hpp"
 #include "scheduler.hpp"
 
 namespace roost::sim {
@@ -56,7 +56,7 @@ struct Program {
   bool keeps_state = false;
   std::vector<Op> prologue;
   std::vector<Op> loop;
-  std::uint64_t end = UINT64_MAX;  // The start of a pass.
+  std::uint64_t end = UINT64_MAX;  // The line at which the program ends. It is the start of a pass.
 };
 
 }  // namespace roost::sim

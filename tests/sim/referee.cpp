@@ -41,7 +41,8 @@ void Referee::on_stored(const quorum::View& view) {
          view.base.round, newest().round);
 }
 
-// A lighthouse that was replaced may go on with members that were all given up. Hence several tips.
+// There can be several tips, since a replaced lighthouse may go on with members that were all given
+// up.
 void Referee::on_commit_id(const quorum::CommitId& state) {
   if (!histories_.insert(state.history).second) return;
   for (quorum::CommitId& tip : tips_) {
@@ -89,7 +90,7 @@ void Referee::check_shares(const quorum::Attempt& attempt) const {
   }
 }
 
-// Nobody is called diverged without cause, and a sound majority of the veterans prevails.
+// Checks that no member is called diverged without cause, and that a sound majority prevails.
 void Referee::check_verdict(const quorum::View& before, const quorum::View& view) const {
   using quorum::Reason;
   const bool gave_up = view.ending == Reason::no_majority;

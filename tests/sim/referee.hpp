@@ -17,7 +17,7 @@ struct Model {
   // training, so a split history cannot hide.
   std::uint64_t weights = 0;
   std::uint64_t flipped = 0;  // The bits of the weights that are wrong.
-  std::uint64_t line = 0;     // Of the program.
+  std::uint64_t line = 0;     // The line of the program that it has reached.
 };
 
 // What a voter brings to an all-reduce.
@@ -40,15 +40,15 @@ class Referee {
   // Returns the attempt's parts so far.
   const std::vector<Part>& on_part(const quorum::Attempt& attempt, Part part);
   void on_stored(const quorum::View& view);
-  // For a state that a member has been told of, whether or not it lives to apply it.
+  // Call this for each state that a member is told of, whether or not it lives to apply it.
   void on_commit_id(const quorum::CommitId& state);
-  // For each member's state, whenever it has changed.
+  // Call this whenever a member's state has changed.
   void check_weights(const quorum::CommitId& state, std::uint64_t weights);
 
   const std::vector<Part>& parts_of(const quorum::Attempt& attempt) const {
     return parts_.at(attempt);
   }
-  // Of the history that the job was last bootstrapped with.
+  // Returns the newest state of the history that was bootstrapped last.
   quorum::CommitId newest() const { return tips_.empty() ? quorum::CommitId{} : tips_.back(); }
 
  private:

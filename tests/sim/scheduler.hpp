@@ -74,7 +74,7 @@ class Scheduler {
 
   bool reaches(const Node& from, const Node& to) const { return !cuts_.contains({from.id, to.id}); }
 
-  // One way only.
+  // It cuts one direction only.
   void cut(const Node& from, const Node& to, Duration duration) {
     const auto entry = cuts_.insert({from.id, to.id});
     after(duration, [this, entry] { cuts_.erase(entry); });

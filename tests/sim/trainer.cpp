@@ -1,43 +1,41 @@
-// Stand-ins for the trainers. They do what a Participant and its Python do, with symbols in place
-// of tensors.
+#include "trainer.hpp"
 
 #include <algorithm>
 
 #include "base/hash.hpp"
 #include "base/overloaded.hpp"
-#include "world.hpp"
 
 namespace roost::sim {
 
 namespace task = quorum::task;
 
-void World::work(MemberNode& node) {
-  fill_receiver(node);
-  unblock(node);
-  while (node.alive && !node.busy && !node.blocked && scheduler_.now() >= node.stuck_until) {
+void Trainers::work(MemberNode& node) {
+  links_.fill_receiver(node);
+  links_.unblock(node);
+  while (node.alive && !node.busy && !node.blocked && sim_.scheduler.now() >= node.stuck_until) {
     if (!node.asks) {
       run_line(node);
-    } else if (!take_turn(node)) {
+    } else if (!take_task(node)) {
       return;
     }
   }
 }
 
-void World::run_line(MemberNode& node) {
-  if (node.model.line >= program_.end) {
+void Trainers::run_line(MemberNode& node) {
+  if (node.model.line >= sim_.program.end) {
     leave(node, quorum::Leaving::finished);
     return;
   }
-  switch (const Op op = program_.at(node.model.line)) {
+  switch (const Op op = sim_.program.at(node.model.line)) {
     case Op::entry:
       node.asks = true;
-      node.machine->enter(program_.keeps_state);
+      node.machine->enter(sim_.program.keeps_state);
       break;
     case Op::work:
       occupy(node, node.has_work ? 25ms : 1ms, [&node] { ++node.model.line; });
       break;
     case Op::average:
-      average(node);
+      links_.average(node);
       break;
     default:
       node.asks = true;
@@ -47,12 +45,13 @@ void World::run_line(MemberNode& node) {
   }
 }
 
-// False if there is nothing to do for now.
-bool World::take_turn(MemberNode& node) {
+// Returns false if there is nothing to do for now.
+bool Trainers::take_task(MemberNode& node) {
   const quorum::Task next = node.machine->take_task();
-  if (const auto* wanted = std::get_if<task::Receive>(&next)) return follow(node, wanted->transfer);
+  if (const auto* wanted = std::get_if<task::Receive>(&next))
+    return links_.receive(node, wanted->transfer);
   const auto hash_weights = [this, &node] {
-    note("hashed in full", node);
+    sim_.note("hashed in full", node);
     node.weights_hashed = true;
     node.machine->weights_hashed();
   };
@@ -66,139 +65,145 @@ bool World::take_turn(MemberNode& node) {
                  [&](const task::Leave&) { leave(node, quorum::Leaving::early); },
                  [&](const task::Compute& wanted) { compute(node, wanted.share); },
                  [&](const task::HashWeights&) { occupy(node, 3ms, hash_weights); },
-                 [&](const task::Reduce& wanted) { reduce(node, wanted.attempt); },
+                 [&](const task::Reduce& wanted) { links_.reduce(node, wanted.attempt); },
                  [&](const task::Apply& wanted) { apply(node, wanted); },
                  [&](const quorum::Dismissal& out) { dismiss(node, out.reason); }},
       next);
   return !std::holds_alternative<task::Wait>(next);
 }
 
-void World::occupy(MemberNode& node, Duration duration, Scheduler::Action then) {
+void Trainers::occupy(MemberNode& node, Duration duration, Scheduler::Action then) {
   node.busy = true;
-  scheduler_.on(node, dice_.up_to(duration), [this, &node, then = std::move(then)] {
+  sim_.scheduler.on(node, sim_.dice.up_to(duration), [this, &node, then = std::move(then)] {
     node.busy = false;
     then();
-    flush(node);
+    wake_(node);
   });
 }
 
-void World::bootstrap(MemberNode& node, bool lost) {
+void Trainers::bootstrap(MemberNode& node, bool lost) {
   if (lost && !checkpoint_) {
-    note("no checkpoint to bootstrap from", node);
+    sim_.note("no checkpoint to bootstrap from", node);
     lacks_checkpoint_ = true;
     node.busy = true;
     return;
   }
   occupy(node, 100ms, [this, &node] {
-    note(checkpoint_ ? "bootstrapped from a checkpoint" : "bootstrapped", node);
+    sim_.note(checkpoint_ ? "bootstrapped from a checkpoint" : "bootstrapped", node);
     node.model = checkpoint_.value_or(node.model);
     node.machine->bootstrapped();
     node.commit_id = node.machine->state().value();
-    referee_.check_weights(node.commit_id, node.model.weights);
+    sim_.referee.check_weights(node.commit_id, node.model.weights);
   });
 }
 
-void World::restore(MemberNode& node) {
+void Trainers::restore(MemberNode& node) {
   node.commit_id = {};
   occupy(node, node.slow ? 200ms : 10ms, [this, &node] {
     node.model = node.received.model;
     node.commit_id = node.received.state;
     node.has_work = false;
-    note(node.started ? "restored again" : "restored", node);
-    referee_.check_weights(node.commit_id, node.model.weights);
+    sim_.note(node.started ? "restored again" : "restored", node);
+    sim_.referee.check_weights(node.commit_id, node.model.weights);
     node.machine->restored();
   });
 }
 
-void World::proceed(MemberNode& node, bool replaying) {
+void Trainers::send_snapshot(MemberNode& node,
+                             const std::vector<quorum::StateTransfer>& transfers) {
+  links_.send_snapshot(node, transfers);
+  occupy(node, 2ms, [&node, transfers] { node.machine->snapshot_sent(transfers); });
+}
+
+void Trainers::proceed(MemberNode& node, bool replaying) {
   node.asks = false;
   if (!std::exchange(node.started, true)) return;
-  if (program_.at(node.model.line) != Op::entry) {
+  if (sim_.program.at(node.model.line) != Op::entry) {
     throw Violation("a learner at an entry was given the state of another line");
   }
-  if (!replaying && dice_.percent(10)) checkpoint_ = node.model;
+  if (!replaying && sim_.dice.percent(10)) checkpoint_ = node.model;
   node.entered_in = node.machine->epoch();
   ++node.model.line;
   if (!replaying || std::exchange(node.warm, true)) return;
-  const Duration longest = chaos_ ? 4s : 1s;
-  occupy(node, dice_.percent(30) ? longest : 20ms, [&node] { node.machine->warmed(); });
+  const Duration longest = sim_.chaos ? 4s : 1s;
+  occupy(node, sim_.dice.percent(30) ? longest : 20ms, [&node] { node.machine->warmed(); });
 }
 
-void World::compute(MemberNode& node, std::uint32_t share) {
-  const bool once = program_.at(node.model.line) == Op::once;
+void Trainers::compute(MemberNode& node, std::uint32_t share) {
+  const bool once = sim_.program.at(node.model.line) == Op::once;
   if (once && share > 0) {
     node.machine->computed(share, false);
     return;
   }
-  const bool is_long = once && dice_.percent(5);
-  if (is_long) note("a long once", node);
+  const bool is_long = once && sim_.dice.percent(5);
+  if (is_long) sim_.note("a long once", node);
   if (once) node.machine->suspend_deadline(true);
-  occupy(node, is_long ? 2 * settings_.hang_timeout : 30ms, [&node, share] {
+  occupy(node, is_long ? 2 * sim_.settings.hang_timeout : 30ms, [&node, share] {
     node.machine->suspend_deadline(false);
     node.computed.push_back(share);
     node.machine->computed(share, true);
   });
 }
 
-void World::apply(MemberNode& node, const task::Apply& task) {
+void Trainers::apply(MemberNode& node, const task::Apply& task) {
   if (node.result != task.attempt) {
     throw Violation(text("one history: round {} is another attempt's sum", task.state.round));
   }
-  publish(node, {task.state, node.model, task.attempt, {}});
+  links_.publish(node, {task.state, node.model, task.attempt, {}});
   update(node, task.state, task.attempt);
   ++node.applied;
   node.has_work = true;
   node.machine->applied();
-  note("applied", node);
+  sim_.note("applied", node);
   occupy(node, 5ms, [] {});
 }
 
-void World::replay(MemberNode& node) {
+void Trainers::replay(MemberNode& node) {
   if (node.received.model.line != node.model.line) {
     throw Violation("a learner was given the update of another line");
   }
-  note(program_.at(node.model.line) == Op::once ? "replayed a once" : "replayed", node);
+  sim_.note(sim_.program.at(node.model.line) == Op::once ? "replayed a once" : "replayed", node);
   update(node, node.received.state, node.received.attempt);
   node.machine->replayed();
   occupy(node, node.slow ? 80ms : 5ms, [] {});
 }
 
-void World::update(MemberNode& node, const quorum::CommitId& state,
-                   const quorum::Attempt& attempt) {
+void Trainers::update(MemberNode& node, const quorum::CommitId& state,
+                      const quorum::Attempt& attempt) {
   if (node.commit_id.next(attempt.epoch) != state) {
     throw Violation(text("one history: round {} was applied to another state", state.round));
   }
   node.commit_id = state;
   node.model.weights = hash_of({node.model.weights, attempt.epoch, attempt.round});
-  referee_.check_weights(state, node.model.weights);
+  sim_.referee.check_weights(state, node.model.weights);
   node.result.reset();
   node.asks = false;
   const auto has_shares = [](const Part& part) { return !part.shares.empty(); };
-  if (program_.at(node.model.line) == Op::sync ||
-      std::ranges::any_of(referee_.parts_of(attempt), has_shares)) {
+  if (sim_.program.at(node.model.line) == Op::sync ||
+      std::ranges::any_of(sim_.referee.parts_of(attempt), has_shares)) {
     ++node.model.line;
   } else {
-    note("a void round", node);
+    sim_.note("a void round", node);
   }
 }
 
-void World::leave(MemberNode& node, quorum::Leaving how) {
-  note(how == quorum::Leaving::early ? "left early" : "finished", node);
-  if (how == quorum::Leaving::finished && node.commit_id == referee_.newest())
+void Trainers::leave(MemberNode& node, quorum::Leaving how) {
+  sim_.note(how == quorum::Leaving::early ? "left early" : "finished", node);
+  if (how == quorum::Leaving::finished && node.commit_id == sim_.referee.newest())
     finished_at_ = node.commit_id;
   node.has_left = true;
   node.asks = true;
   node.machine->leave(how);
 }
 
-void World::dismiss(MemberNode& node, quorum::Reason reason) {
-  note("dismissed: " + quorum::describe(reason), node);
-  // One whose buffer overflows just before a round without an entry cannot take another state
-  // transfer.
-  if (calm_ && is_current(node) && node.receiver.failure != "") {
+void Trainers::dismiss(MemberNode& node, quorum::Reason reason) {
+  sim_.note("dismissed: " + quorum::describe(reason), node);
+  // A learner whose buffer overflows just before a round without an entry point cannot begin
+  // another transfer, so its dismissal is expected.
+  if (sim_.calm && sim_.is_current(node) && node.receiver.failure != "") {
     throw Violation(text("replica {} was dismissed without a fault", node.member_id.replica));
   }
-  crash(node);
+  crash_(node);
 }
 
 }  // namespace roost::sim

@@ -208,7 +208,7 @@ BOOST_AUTO_TEST_CASE(a_quantized_sum_is_close_and_the_same_everywhere_and_keeps_
   const auto args = in_place(leaves, true);
   Ranks({args}, 1).run();
   for (const ReduceArgs& each : args) BOOST_CHECK(each.result.chars() == args[0].result.chars());
-  // Half a level for each addend, none above 1e6, and for their total.
+  // The error is half a quantization level for each addend, none above 1e6, and for their total.
   constexpr float bound = (3e6F + 3.1e6F) / 127 / 2;
   const Floats exact = pairwise_sum(leaves);
   for (std::size_t i = 0; i < floats; ++i) {

@@ -1,4 +1,4 @@
-// All-reduces between exchanges whose vectors are on GPUs. With too few of those, they are staged.
+// All-reduces of vectors on GPUs. With too few GPUs, the sums are staged through the host.
 
 #include <random>
 
@@ -50,7 +50,7 @@ struct Ring {
     for (; count > 0; --count) ranks.emplace_back(loop, token, place(ranks.size()), settings);
   }
 
-  // With the first `count` ranks.
+  // Begins an epoch with the first `count` ranks.
   void enter(std::size_t count) {
     size = static_cast<std::uint32_t>(count);
     attempt = {attempt.epoch + 1};
@@ -128,7 +128,7 @@ struct Ring {
                        [&](Rank& rank) { return fails_with(kind, [&] { rank.notes.get(); }); });
   }
 
-  // A small inbox, for many turns.
+  // The inbox is small, so that a sum takes many phases.
   NcclSettings settings{.timeout = patience, .abort_timeout = patience, .inbox_size = 1 << 18};
   net::EventLoop loop{"test"};
   net::Token token = net::Token::generate();
@@ -221,7 +221,8 @@ BOOST_AUTO_TEST_CASE(an_abort_in_the_middle_loses_nothing) {
     rank.all_reducer.wake();
   }
   await([&] {
-    if (has_double()) return additions.count() > 0;  // There a look would be a race of threads.
+    // On the double, reading the result here would be a data race.
+    if (has_double()) return additions.count() > 0;
     return device::on_host(ranks[0].args.result.slice(0, 4)).floats()[0] == expected[0];
   });
   stop.request_stop();
@@ -293,7 +294,7 @@ BOOST_AUTO_TEST_CASE(nccl_is_aborted_also_while_its_thread_is_stuck_in_the_drive
     if (is_stopped) {
       BOOST_CHECK(ring.all_fail_with(Fault::aborted));
     } else {
-      ring.check();  // Over the links, and with nothing that the abort cut short.
+      ring.check();  // The sum has gone over the links, and holds nothing that the abort cut short.
       BOOST_CHECK(!ring.ranks[0].all_reducer.path().why_staged.value().empty());
     }
   }
@@ -336,20 +337,20 @@ BOOST_AUTO_TEST_CASE(where_nccl_fails_on_one_rank_all_turn_to_the_links_until_th
     sum();
     BOOST_CHECK(!sum());
   }
-  Ring patient;
-  patient.add(2);
-  patient.enter(2);
-  patient.deal_in_place(500'000);
+  Ring unhurried;
+  unhurried.add(2);
+  unhurried.enter(2);
+  unhurried.deal_in_place(500'000);
   {
     const Failing late("moves", nccl_system_error, 6, 1);
-    patient.start();
-    BOOST_CHECK(patient.all_fail_with(Fault::aborted));  // Part of the addends is overwritten.
+    unhurried.start();
+    BOOST_CHECK(unhurried.all_fail_with(Fault::aborted));  // Part of the addends is overwritten.
   }
-  patient.deal_in_place(500'000);
-  BOOST_CHECK(!patient.sum());
-  patient.enter(2);
-  patient.deal_in_place(500'000);
-  BOOST_CHECK(patient.sum());
+  unhurried.deal_in_place(500'000);
+  BOOST_CHECK(!unhurried.sum());
+  unhurried.enter(2);
+  unhurried.deal_in_place(500'000);
+  BOOST_CHECK(unhurried.sum());
 }
 
 BOOST_AUTO_TEST_CASE(a_broken_gpu_is_an_error_of_its_rank, *with_double()) {

@@ -37,7 +37,7 @@ struct Transfers {
   Transfers& operator=(const Transfers&) = delete;
   ~Transfers() { loop.stop(); }
 
-  // One donor for each snapshot.
+  // Makes one donor for each snapshot.
   void send_snapshot(const std::vector<Payload>& snapshots) {
     for (std::uint32_t replica = 0; replica < snapshots.size(); ++replica)
       transfer.donors.push_back({replica, 1});

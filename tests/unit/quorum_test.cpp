@@ -48,7 +48,8 @@ struct Scenario {
     members.emplace(replica, Member({replica, incarnation}, join_request, 1h, now));
   }
 
-  // Until nothing changes: the lighthouse hears `speakers`, and only `listeners` hear it.
+  // Delivers messages until nothing changes. The lighthouse hears `senders`, and only `receivers`
+  // hear the lighthouse.
   void exchange(Leader& leader, const Replicas& senders, const Replicas& receivers) {
     for (int round = 0; round < 8; ++round) {
       for (const std::uint32_t replica : senders) {
@@ -249,7 +250,7 @@ BOOST_AUTO_TEST_CASE(the_hang_deadline_starts_when_another_is_ready) {
   BOOST_CHECK(stored.view.voters.size() == 2);
 }
 
-BOOST_AUTO_TEST_CASE(the_last_holders_keep_their_voters_through_silence) {
+BOOST_AUTO_TEST_CASE(the_last_holders_stay_voters_through_silence) {
   wait(1min, old, {});
   exchange(old, all);
   BOOST_CHECK(stored.view.voters.size() == 3 && !stored.view.ending);
@@ -279,7 +280,8 @@ BOOST_FIXTURE_TEST_CASE(an_elastic_round_goes_on_without_the_shares_of_the_lost,
   BOOST_CHECK(compute({0, 2}) == std::vector<std::uint32_t>({0, 1, 4, 5}));
 }
 
-BOOST_AUTO_TEST_CASE(a_learner_is_admitted_once_it_is_warm_without_shares_and_is_hashed) {
+BOOST_AUTO_TEST_CASE(
+    a_learner_is_admitted_once_it_is_warm_without_shares_and_all_hash_their_weights) {
   add_learner();
   load_snapshot(3);
   exchange(old, four);
@@ -293,13 +295,12 @@ BOOST_AUTO_TEST_CASE(a_learner_is_admitted_once_it_is_warm_without_shares_and_is
   BOOST_CHECK(compute({3}).size() == 1 && wants<task::Reduce>(3) && pauses == 0);
 }
 
-BOOST_AUTO_TEST_CASE(a_learner_whose_donors_hear_of_its_voter_first_is_not_lost) {
+BOOST_AUTO_TEST_CASE(a_learner_whose_donors_hear_of_its_admission_first_is_not_lost) {
   add_learner();
   load_snapshot(3);
   members.at(3).warmed();
   members.at(3).take_task();
-  members.at(3).begin(
-      {});  // A round without an entry, from which no other state transfer can begin.
+  members.at(3).begin({});  // This round has no entry point, so no other transfer can begin.
   exchange(old, four, all);
   members.at(3).transfer_failed(task_of<task::Receive>(3).transfer.id, "a donor has hung up");
   BOOST_CHECK(wants<task::Wait>(3));
@@ -434,7 +435,7 @@ BOOST_AUTO_TEST_CASE(a_majority_that_falls_silent_one_by_one_is_not_removed_one_
   BOOST_CHECK(stored.view.voters.size() == 2 && !cautious.machine.may_be_isolated());
 }
 
-BOOST_AUTO_TEST_CASE(no_deadline_runs_for_a_patient_member_or_from_an_idle_one) {
+BOOST_AUTO_TEST_CASE(no_deadline_runs_for_a_member_that_suspends_it_or_from_an_idle_one) {
   compute(all);
   vote(all);
   exchange(old, all);

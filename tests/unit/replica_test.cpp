@@ -55,7 +55,7 @@ struct Model {
 
 // Drives a Participant as the Python loop does.
 struct Trainer {
-  // Takes turns up to a Proceed or a Commit. False if it is to vanish now.
+  // Does actions up to a Proceed or a Commit. Returns false if the trainer is to crash now.
   bool await() {
     for (bool waiting = true; waiting && !crashed;) {
       std::visit(Overloaded{[](const action::Idle&) {},
@@ -92,7 +92,7 @@ struct Trainer {
     member.restored();
   }
 
-  // In halves, of which the first may be on its way while the second is written.
+  // It writes in two halves, so that the first may be on its way while the second is written.
   void compute(std::uint32_t share) {
     const Bytes vector = member.open_vector();
     const std::size_t floats = model.weights.size();
@@ -215,7 +215,7 @@ struct Job {
     }
   }
 
-  // Sums its number outside a round, and then in one that is not dealt, with its own digest.
+  // Sums its replica number outside a round, and then again in a round that is not dealt.
   std::string average(std::uint32_t replica) const {
     Model model(0, 1);
     Participant member(std::make_shared<RankGroup>(0, 1, "", token),
