@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from roost import _core
+from roost._core import check_address, interfaces
 
 HOST_PORT = 26600
 LIGHTHOUSE_PORT = 29510
@@ -45,7 +45,7 @@ def listed_hosts(values: Iterable[str]) -> list[str]:
     for item in filter(None, re.split(r"[,\s]+", " ".join(values))):
         is_local = item.startswith("ipc://")
         addresses.append(item if is_local else join_address(*split_address(item, HOST_PORT)))
-        _core.check_address(addresses[-1])
+        check_address(addresses[-1])
     if not addresses:
         raise ValueError("no host is named")
     if len(set(addresses)) < len(addresses):
@@ -78,7 +78,7 @@ def network_host(host: str, peers: Iterable[str] = ()) -> str:
     outward = [interface for interface, target, *_ in routes if target == "00000000"]
     ranked = [
         (_is_loopback(ip), interface not in outward, ":" in ip, index, ip)
-        for index, (interface, ip) in enumerate(_core.interfaces())
+        for index, (interface, ip) in enumerate(interfaces())
     ]
     return min(ranked)[-1]
 
@@ -101,15 +101,15 @@ def lighthouse_address(address: str) -> str:
 
 
 def address_of_interface(name: str, prefer_ipv6: bool = False) -> str:
-    found = [address for interface, address in _core.interfaces() if interface == name]
+    found = [address for interface, address in interfaces() if interface == name]
     if not found:
-        names = ", ".join(dict(_core.interfaces()))
+        names = ", ".join(dict(interfaces()))
         raise ValueError(f"{socket.gethostname()} has no interface {name!r} that is up: {names}")
     return min(found, key=lambda address: (":" in address) != prefer_ipv6)
 
 
 def interface_with(host: str) -> str | None:
-    return next((name for name, address in _core.interfaces() if address == host), None)
+    return next((name for name, address in interfaces() if address == host), None)
 
 
 def is_own(host: str) -> bool:
