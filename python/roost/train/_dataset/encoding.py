@@ -91,10 +91,9 @@ def _documents(
         for file in its_files:
             number = 0
             for number, document in enumerate(read_documents(file, field, on_read), 1):
-                pieces = iter(_pieces(document, places))
-                if (first := next(pieces, None)) is not None:
+                if (pieces := _pieces(document, places)) is not None:
                     corpus.documents += 1
-                    yield itertools.chain((first,), pieces)
+                    yield pieces
                 else:
                     record = f"record {number} of " if isinstance(document, str) else ""
                     corpus.count_empty(f"{record}{file.path}")
@@ -106,12 +105,13 @@ def _documents(
             raise InputError(f"{part}--data {source} is empty; give files with text in them")
 
 
-def _pieces(document: Document, places: list[re.Pattern[str]]) -> Iterable[str]:
-    """Puts the text into NFC, since some systems save accents apart from letters, and cuts it."""
+def _pieces(document: Document, places: list[re.Pattern[str]]) -> Iterable[str] | None:
+    """Returns None if there is no text. NFC joins the accents that some systems save apart."""
     if not isinstance(document, str):
-        return _cut((unicodedata.normalize("NFC", block) for block in document), places)
+        pieces = _cut((unicodedata.normalize("NFC", block) for block in document), places)
+        return itertools.chain([first], pieces) if (first := next(pieces, "")) else None
     if not document or document.isspace():
-        return ()
+        return None
     # A record's text gets the same treatment as if it were a file of its own.
     text = unicodedata.normalize("NFC", document).removeprefix("\ufeff")
     if "\r" in text:

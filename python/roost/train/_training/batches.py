@@ -49,6 +49,7 @@ class Batches:
 
     def _rows(self, indices: Sequence[int]) -> torch.Tensor:
         """Each row has one token more than a sequence, which is the last token's target."""
+        # The key decides the order of the data, so stored runs depend on it.
         starts = (shuffled(index, self._sequences, "places") * self.seq_len for index in indices)
         rows = [self._tokens[start : start + self.seq_len + 1] for start in starts]
         return torch.from_numpy(np.stack(rows).astype(np.int64))
