@@ -15,6 +15,7 @@ void CommitTracker::advance_to(const CommitId& state) {
 std::optional<CommitId> CommitTracker::tally(const View& view, const PeerTable& peers,
                                              Liveness& liveness) {
   std::vector<std::uint64_t> digests;
+  digests.reserve(view.voters.size());
   for (const Voter& voter : view.voters) {
     const Peer* peer = peers.find(voter.member);
     if (peer != nullptr && has_voted(*peer, view)) digests.push_back(peer->report.value().digest);

@@ -114,11 +114,15 @@ void PeerTable::reset_silence_timers(Time now) {
 
 Liveness PeerTable::check_voters(const View& view, Time now) {
   Liveness liveness;
+  liveness.present.reserve(view.voters.size());
   for (const Voter& voter : view.voters) {
-    if (auto removal = absence(voter.member, now)) {
+    Peer& peer = peers_.at(voter.member.replica);
+    if (peer.id != voter.member) {  // A newer incarnation has replaced it.
+      liveness.absent.push_back({voter.member, Reason::died});
+    } else if (auto removal = absence(peer, now)) {
       liveness.absent.push_back(std::move(*removal));
     } else {
-      liveness.present.push_back(find_to_change(voter.member));
+      liveness.present.push_back(&peer);
     }
   }
   return liveness;
@@ -127,7 +131,7 @@ Liveness PeerTable::check_voters(const View& view, Time now) {
 Peers PeerTable::learners(const View& view, Time now) {
   Peers found;
   for (Peer& peer : in_order_) {
-    if (!peer.is_voter && peer.report && peer.report->join_request && !absence(peer.id, now) &&
+    if (!peer.is_voter && peer.report && peer.report->join_request && !absence(peer, now) &&
         !peer.refusal(view)) {
       found.push_back(&peer);
     }
@@ -139,7 +143,7 @@ std::vector<Removal> PeerTable::take_silent_learners(Time now) {
   std::vector<Removal> silent;
   for (Peer& peer : in_order_) {
     if (peer.is_voter || (peer.report && !peer.report->join_request)) continue;
-    auto removal = absence(peer.id, now);
+    auto removal = absence(peer, now);
     if (removal && removal->reason == Reason::silent &&
         !std::exchange(peer.silence_reported, true)) {
       silent.push_back(std::move(*removal));
@@ -148,9 +152,8 @@ std::vector<Removal> PeerTable::take_silent_learners(Time now) {
   return silent;
 }
 
-std::optional<Removal> PeerTable::absence(const MemberId& id, Time now) const {
-  const Peer& peer = peers_.at(id.replica);
-  if (peer.id != id) return Removal{id, Reason::died};
+std::optional<Removal> PeerTable::absence(const Peer& peer, Time now) const {
+  const MemberId& id = peer.id;
   if (peer.report && peer.report->leaving != Leaving::no) return Removal{id, Reason::left};
   if (peer.dead) return Removal{id, Reason::died};
   if (!peer.connected) return Removal{id, Reason::disconnected};

@@ -77,8 +77,8 @@ class PeerTable {
 
  private:
   Peer* find_to_change(const MemberId& id);
-  // Returns why the member cannot take part, or null if it can.
-  std::optional<Removal> absence(const MemberId& id, Time now) const;
+  // Returns why the peer cannot take part, or null if it can.
+  std::optional<Removal> absence(const Peer& peer, Time now) const;
 
   Duration silence_timeout_;
   // A hash map and a vector, because walking a tree of thousands would take most of a round's time.
