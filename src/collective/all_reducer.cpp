@@ -34,7 +34,7 @@ void AllReducer::enter(std::uint64_t epoch, const std::vector<Endpoint>& ranks) 
   for (const auto& [gpu, resources] : resources_) {
     if (!resources.reducer) continue;
     const Watchdog::Guard guard(*resources.watchdog);
-    resources.reducer->reset();
+    resources.reducer->on_new_ranks();
   }
 }
 

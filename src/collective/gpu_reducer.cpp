@@ -197,7 +197,7 @@ std::optional<std::vector<Bytes>> GpuReducer::all_reduce(const ReduceArgs& args,
   return std::nullopt;
 }
 
-void GpuReducer::reset() {
+void GpuReducer::on_new_ranks() {
   next_try_ = {};
   backoff_ = {};
   note_path(std::nullopt);

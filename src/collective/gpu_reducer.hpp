@@ -59,7 +59,7 @@ class GpuReducer {
   std::optional<std::vector<Bytes>> all_reduce(const ReduceArgs& args, const InputProgress& input,
                                                InputWatch& watch, const ControlChannel& control);
   // Forgets the communicator and any failure of NCCL. Call it when the ranks have changed.
-  void reset();
+  void on_new_ranks();
 
   // Begins to abort NCCL, which a running all-reduce sees as a failure of NCCL. This and path() may
   // be called from any thread.

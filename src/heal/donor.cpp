@@ -59,8 +59,7 @@ void Donor::prepare(std::size_t size, std::function<void(bool busy)> on_busy) {
     Bytes memory;
     try {
       memory = prefaulted_memory(size);
-    } catch (
-        const std::exception&) {  // NOLINT(bugprone-empty-catch): send_snapshot() will meet it too.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): sending will fail too.
     }
     on_busy(false);
     const std::scoped_lock done(mutex_);
