@@ -164,6 +164,7 @@ lint: install $(VENV)/.lint
 	ruff format --check
 	ruff check
 	mypy
+	lint-imports --no-cache
 
 format: $(VENV)/.lint
 	clang-format -i $(CXX_FILES)
