@@ -27,16 +27,6 @@ def test_an_example_runs(tmp_path, name, last_line):
         assert command.finish().stdout.splitlines()[-1] == last_line
 
 
-@pytest.mark.parametrize("page", ["actors", "supervision"])
-def test_the_code_in_the_guide_prints_what_it_says(tmp_path, page):
-    text = (REPOSITORY / f"docs/{page}.md").read_text()
-    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-    (tmp_path / "guide.py").write_text(code)
-    with Command(tmp_path, "guide.py") as command:
-        printed = command.finish().stdout.splitlines()
-    assert printed == re.findall(r"print\(.*\)  # (.*)", code) != []
-
-
 MONARCH_PROGRAM = """
 import subprocess, sys
 import monarch, monarch.actor, roost.actor

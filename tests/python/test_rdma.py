@@ -191,7 +191,8 @@ def test_buffers_pass_between_workers_and_their_controller(spawn_procs):
 
 
 def test_the_example_in_the_docs_runs_as_a_monarch_program(tmp_path):
-    example = re.search("```python\n(.*?)```", (REPOSITORY / "docs/rdma.md").read_text(), re.S)[1]
+    page = (REPOSITORY / "docs/actors/rdma.md").read_text()
+    example = re.search("```python\n(.*?)```", page, re.S)[1]
     (tmp_path / "example.py").write_text(example.replace("roost.", "monarch.") + "print('done')")
     with Command(tmp_path, "-m", "roost", "compat", "--", sys.executable, "example.py") as run:
         assert run.finish().stdout == "done\n"
