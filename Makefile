@@ -25,7 +25,7 @@ BENCHES := $(addprefix bench-,actors recovery training goodput all-reduce memory
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
   test-kubernetes test-network test-skypilot test-verbs test-vendors test-browser test-large test-lowest \
-  gpu-kit test-gpu build-tests sanitize build-sanitized fuzz lint format \
+  docs test-docs gpu-kit test-gpu build-tests sanitize build-sanitized fuzz lint format \
   experiment-dead-proc experiment-slurm experiment-kubernetes soak soak-exact soak-elastic \
   bench $(BENCHES) clean
 
@@ -51,6 +51,12 @@ test-python: build-tests $(VENV)/.test
 
 test-slow: build-tests $(VENV)/.test build/titan/.installed
 	pytest -m slow --numprocesses $(JOBS) --maxschedchunk 1
+
+docs: install $(VENV)/.docs
+	mkdocs build
+
+test-docs: install $(VENV)/.test $(VENV)/.docs
+	pytest tests/docs
 
 test-vendors: install $(VENV)/.test $(VENV)/.lint
 	tests/vendors/install.sh
@@ -227,7 +233,7 @@ $(VENV)/.pip:
 	$(PIP) --upgrade 'pip>=25.1'
 	touch $@
 
-$(VENV)/.build $(VENV)/.test $(VENV)/.lint $(VENV)/.plots: $(VENV)/.%: $(VENV)/.pip pyproject.toml \
+$(addprefix $(VENV)/.,build test lint docs plots): $(VENV)/.%: $(VENV)/.pip pyproject.toml \
   constraints.txt
 	$(PIP) --group $*
 	touch $@
