@@ -1,4 +1,4 @@
-"""The result of docs/converting.md: a DDP script with its data, evaluation, logging and saving.
+"""The result of docs/training/converting.md: a DDP script that evaluates, logs and saves.
 
 roost run --nnodes 2 --nproc-per-node 2 --inject kill:step=40 examples/classifier.py
 """

@@ -3,7 +3,7 @@
 python examples/grpo.py           # from random weights, and from the reward alone
 python examples/grpo.py --kill    # a learner and a generator are killed on the way
 
-docs/rl.md explains it.
+docs/actors/rl.md explains it.
 """
 
 import argparse

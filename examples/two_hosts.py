@@ -1,4 +1,4 @@
-"""A mesh over two hosts. Both run on this machine; for real ones, see docs/hosts.md."""
+"""A mesh over two hosts. Both run on this machine; for real ones, see docs/actors/hosts.md."""
 
 import os
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Typed actors on meshes of processes, with supervision. See docs/cpp.md.
+// Typed actors on meshes of processes, with supervision. See docs/actors/cpp.md.
 
 #include "roost/error.hpp"
 #include "roost/future.hpp"

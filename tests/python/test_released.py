@@ -1,4 +1,4 @@
-"""What was released keeps working. docs/development.md says how to add to released/."""
+"""What was released keeps working. CONTRIBUTING.md says how to add to released/."""
 
 import hashlib
 import json

@@ -4,4 +4,4 @@ from typing import NoReturn
 
 
 def unsupported(feature: str) -> NoReturn:
-    raise NotImplementedError(f"Roost does not have {feature}; see docs/monarch.md")
+    raise NotImplementedError(f"Roost does not have {feature}; see docs/actors/monarch.md")

@@ -1,8 +1,7 @@
-"""Actors on meshes of processes, with supervision. See docs/actors.md.
+"""Actors on meshes of processes, with supervision. See docs/actors/basics.md."""
 
-The package's layers, from the bottom: `_serialization`; the process's own state and waiting, in
-`_runtime` and `_waiting`; `_messaging`; `_meshes`; `_workers` and `_shutdown`; and `_serving`.
-"""
+# The package's layers, from the bottom: `_serialization`; the process's own state and waiting, in
+# `_runtime` and `_waiting`; `_messaging`; `_meshes`; `_workers` and `_shutdown`; and `_serving`.
 
 from typing import TYPE_CHECKING
 

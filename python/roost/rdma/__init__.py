@@ -1,4 +1,7 @@
-"""Memory that other processes read and write without running its owner's code. See docs/rdma.md."""
+"""Memory that other processes read and write without running its owner's code.
+
+See docs/actors/rdma.md.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,8 +1,7 @@
-"""Tensors spread over a mesh of procs, and driven from one program. See docs/tensors.md.
+"""Tensors spread over a mesh of procs, and driven from one program. See docs/actors/tensors.md."""
 
-The modules at the top describe tensors and serve both sides. `_workers` holds the values and
-runs commands, `_controller` issues those commands, and `_publishing` has `Weights`.
-"""
+# The modules at the top describe tensors and serve both sides. `_workers` holds the values and
+# runs commands, `_controller` issues those commands, and `_publishing` has `Weights`.
 
 from roost.actor._messaging.extension import register_extension
 from roost.tensor._controller.extension import TensorExtension

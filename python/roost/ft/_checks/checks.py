@@ -124,7 +124,7 @@ class Checks:
             raise RuntimeError(
                 f"the shares draw from `{label}`, so every replica would train on the same draws, "
                 "and a restart would begin with the first; give the Replica data or streams, as "
-                "docs/converting.md shows, and seed a generator from share.key.seed"
+                "docs/training/converting.md shows, and seed a generator from share.key.seed"
             )
         first_change, self._first_change = self._first_change, None
         if first_change is not None and (label := first_change()) is not None:
