@@ -121,7 +121,8 @@ void Supervision::lose(OwnedMesh& owned, const Loss& loss, Time now) {
   Failure failure{mesh.owner, mesh.id(), mesh.name, index, loss.cause, loss.proc_died};
 
   if (mesh.restart && !owned.stopping) {
-    Group& group = owned.groups[mesh.restart->whole_mesh ? 0 : index];
+    const std::uint32_t key = mesh.restart->whole_mesh ? 0 : index;
+    Group& group = owned.groups.try_emplace(key, Group{RestartBudget(*mesh.restart)}).first->second;
     group.ending.erase(index);
     if (loss.may_return && group.vacant.contains(index)) return;  // Its restart is under way.
     if (loss.may_return && !owned.stopping_ranks.contains(loss.rank)) {
@@ -129,7 +130,7 @@ void Supervision::lose(OwnedMesh& owned, const Loss& loss, Time now) {
       if (!loss.is_fault) group.due = group.due.value_or(now);
       if (!loss.is_fault || plan_restart(owned, group, failure, now)) return;
       failure.cause = text("{}\nIt had been restarted {} times within {} s, which is its budget.",
-                           loss.cause, group.restarts.size(), in_seconds(mesh.restart->window));
+                           loss.cause, group.budget.spent(), in_seconds(mesh.restart->window));
     }
     group.vacant.erase(index);
   }
@@ -144,21 +145,12 @@ void Supervision::lose(OwnedMesh& owned, const Loss& loss, Time now) {
 }
 
 bool Supervision::plan_restart(OwnedMesh& owned, Group& group, const Failure& failure, Time now) {
-  const RestartPolicy& policy = owned.mesh->restart.value();
-  std::erase_if(group.restarts, [&](Time past) { return now - past > policy.window; });
-  if (group.restarts.size() >= policy.budget) return false;
-  Duration pause = policy.backoff;
-  for (std::size_t doublings = group.restarts.size(); doublings > 0 && pause < policy.max_backoff;
-       --doublings) {
-    pause *= 2;
-  }
-  // Counted from the restart, or a long pause would carry every failure out of the window.
-  const Time due = now + std::min<Duration>(pause, policy.max_backoff);
-  group.restarts.push_back(due);
+  const std::optional<Time> due = group.budget.spend(now);
+  if (!due) return false;
   group.due = due;
-  effects_.emplace_back(Restarting{failure, group.restarts.size(), due,
+  effects_.emplace_back(Restarting{failure, group.budget.spent(), *due,
                                    owned.mesh->of_procs() || !failure.proc_died});
-  if (!policy.whole_mesh) return true;
+  if (!owned.mesh->restart.value().whole_mesh) return true;
 
   const Exit restart{
       ExitKind::restarting,

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "actor/packets.hpp"
+#include "actor/restart_budget.hpp"
 #include "base/clock.hpp"
-#include "roost/restart.hpp"
 
 namespace roost::actor {
 
@@ -91,7 +91,7 @@ class Supervision {
  private:
   // The ranks that restart together: one, or all.
   struct Group {
-    std::deque<Time> restarts;  // Within the policy's window.
+    RestartBudget budget;
     std::optional<Time> due;
     std::set<std::uint32_t> vacant;  // Indices that are to start again,
     std::set<std::uint32_t> ending;  // and those among them whose end is not yet known.

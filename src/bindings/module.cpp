@@ -4,6 +4,7 @@
 #include "base/doorbell.hpp"
 #include "base/random.hpp"
 #include "base/text.hpp"
+#include "bindings/recovery.hpp"
 #include "bindings/support.hpp"
 #include "net/handshake.hpp"
 
@@ -84,4 +85,5 @@ NB_MODULE(_core, module) {  // NOLINT
   bindings::bind_circle(module);
   bindings::bind_lighthouse(module);
   bindings::bind_training(module);
+  bindings::bind_recovery(module);
 }
