@@ -101,7 +101,7 @@ test-slurm test-kubernetes: test-%: install $(VENV)/.test
 
 test-network: install $(VENV)/.test
 	tests/cluster/install-network.sh
-	tests/cluster/network.sh pytest $(patsubst %,tests/cluster/test_%.py,partitions ladder doctor)
+	tests/cluster/network.sh pytest $(patsubst %,tests/cluster/test_%.py,partitions recovery doctor)
 
 test-skypilot: install $(VENV)/.test
 	tests/cluster/install-skypilot.sh

@@ -39,19 +39,19 @@ class _Namespaces:
     """The test's own, or new ones that an idle process keeps open."""
 
     def __init__(self, *, own=False):
-        self._keeper = None
+        self._holder = None
         if not own:
-            self._keeper = subprocess.Popen(
+            self._holder = subprocess.Popen(
                 ["unshare", "--net", "--uts", "--ipc", "--mount", "sh", "-c", "echo; exec cat"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )
-            assert self._keeper.stdout.readline()
-        self.pid = os.getpid() if own else self._keeper.pid
+            assert self._holder.stdout.readline()
+        self.pid = os.getpid() if own else self._holder.pid
 
     def enter(self):
         """Moves the calling process there: pass it as `preexec_fn` to Popen, Command or Job."""
-        if self._keeper is None:
+        if self._holder is None:
             return
         folder = Path.cwd()
         for kind in ("net", "uts", "ipc", "mnt"):
@@ -77,9 +77,9 @@ class _Namespaces:
         self.run("ip", "-batch", "-", input="\n".join(lines))
 
     def _release(self):
-        if self._keeper is not None:
-            self._keeper.kill()
-            self._keeper.communicate()
+        if self._holder is not None:
+            self._holder.kill()
+            self._holder.communicate()
 
 
 class Machine(_Namespaces):
@@ -100,7 +100,7 @@ class Machine(_Namespaces):
             f"address add {self.ipv6}/64 dev eth0 nodad",
             "link set eth0 up",
         )
-        if self._keeper is not None:
+        if self._holder is not None:
             # The /sys that it inherits shows the controller's interfaces, and cannot be mounted on.
             mounts = "umount -l /sys && mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /dev/shm"
             self.run("sh", "-c", f"hostname {name} && {mounts}")
@@ -114,7 +114,7 @@ class Machine(_Namespaces):
 
     def hide(self, folder):
         """Gives this machine an empty folder of its own in place of that one, which must exist."""
-        assert self._keeper is not None, "the controller sees the real files"
+        assert self._holder is not None, "the controller sees the real files"
         self.run("mount", "-t", "tmpfs", "tmpfs", folder)
 
     def name_itself_as_debian_does(self, folder):
@@ -138,7 +138,7 @@ class Machine(_Namespaces):
 
     def kill_processes(self):
         """Ends all that runs on this machine. After a `cut`, that is a loss of power."""
-        assert self._keeper is not None, "the test itself runs there"
+        assert self._holder is not None, "the test itself runs there"
         name = Path(f"/proc/{self.pid}/ns/uts").readlink()
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):

@@ -26,7 +26,7 @@ from websockets.sync.server import serve
 import obedience
 from roost._common.options import InputError
 from roost._common.tokens import write_token
-from roost._run.host_settings import Whereabouts
+from roost._run.host_settings import HostSettings
 from roost.job import JobError, job_load
 from roost.job._hosts import LaunchOptions
 from roost.job.kubernetes import ImageSpec, KubernetesJob, job_for
@@ -470,7 +470,7 @@ def test_a_forward_follows_no_redirect(tmp_path):
 
 
 def described(folder, **flags):
-    job = job_for(Whereabouts(on="kubernetes", **flags), 3, folder / "run")
+    job = job_for(HostSettings(on="kubernetes", **flags), 3, folder / "run")
     return list(yaml.safe_load_all(job.describe()))
 
 

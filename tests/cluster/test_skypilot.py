@@ -21,7 +21,7 @@ from machines import Network
 import obedience
 import roost.actor
 from roost._common.options import InputError
-from roost._run.host_settings import Whereabouts
+from roost._run.host_settings import HostSettings
 from roost.actor import Actor, endpoint
 from roost.job import JobError, job_load, job_loads
 from roost.job._hosts import LaunchOptions
@@ -84,7 +84,7 @@ def quick_job(meshes, **options):
 def job_from_file(tmp_path, task, hosts=1):
     (tmp_path / "task.yaml").write_text(task if isinstance(task, str) else yaml.safe_dump(task))
     return job_for(
-        Whereabouts(on="skypilot", sky_task=str(tmp_path / "task.yaml")), hosts, tmp_path / "run"
+        HostSettings(on="skypilot", sky_task=str(tmp_path / "task.yaml")), hosts, tmp_path / "run"
     )
 
 
@@ -429,7 +429,7 @@ def test_without_skypilot_a_job_is_described_but_not_launched(home, monkeypatch,
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setitem(sys.modules, "sky", None)
-    job = job_for(Whereabouts(on="skypilot"), 3, tmp_path / "run")
+    job = job_for(HostSettings(on="skypilot"), 3, tmp_path / "run")
     assert yaml.safe_load(job.describe())["num_nodes"] == 3
     with pytest.raises(JobError, match=r"SkyPilot is missing; pip install 'skypilot"):
         job.apply()

@@ -53,18 +53,18 @@ def test_the_lighthouse_and_a_supervisor_can_die_too(tmp_path):
             os.kill(run.pid(replica=1), signal.SIGKILL)
             os.kill(lighthouse, signal.SIGKILL)
 
-        def stewards():
+        def supervisors():
             """The oldest first, which is the lighthouse's."""
             announced = {run.process.pid, *(event["pid"] for event in run.events("proc_started"))}
             light = [p for p in run.processes() if p.pid not in announced and p.num_threads() > 2]
             return sorted(light, key=lambda p: (p.create_time(), p.pid))
 
-        keeper, supervisor, *_ = stewards()
+        of_lighthouse, of_replica, *_ = supervisors()
         with run.recovering(1) as faults:
-            keeper.kill()
+            of_lighthouse.kill()
         assert faults[0]["role"] == "lighthouse"
         with run.recovering(1) as faults:
-            supervisor.kill()
+            of_replica.kill()
         assert faults[0]["role"] == "supervisor"
         history = run.stop()
     assert history == alone(history)

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from roost._common.printable import printable
-from roost._launch.supervisors.restarts import BugDetector, RestartBudget
-from roost._run.drills import Drill
-from roost._run.events import Committed, Fault, Position
+from roost._core import Cause
+from roost._run.drills import DrillSchedule, parse_drill
+from roost._run.events import Committed, Fault
 from roost._run.progress import Progress
 from roost.cli import main
 from support import Command
@@ -111,7 +111,6 @@ def test_bad_input_gives_one_line_and_starts_and_changes_nothing(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["roost", *command.split()])
     monkeypatch.setattr(signal, "signal", lambda *arguments: None)
-    monkeypatch.setattr("roost._launch.launch.Controller", None)
     with pytest.raises(SystemExit) as ended:
         main()
     (line,) = capsys.readouterr().err.splitlines()
@@ -135,34 +134,12 @@ def test_escapes_stay_text_on_the_terminal():
 
 
 def test_a_drill_spares_the_last_holder_and_repeats_on_time():
-    drill = Drill.parse("kill:every=1.5m", replicas=3)
-    assert drill.strike_if_due(0, step=0, holders={0, 1}) is None
-    assert drill.strike_if_due(100, step=1, holders={0, 1}) is None
-    assert drill.strike_if_due(190, step=9, holders={1}) is None
-    assert drill.strike_if_due(191, step=9, holders={1, 2}).replica in (1, 2)
-    assert drill.strike_if_due(280, step=9, holders={1, 2}) is None
-
-
-def test_restarts_back_off_and_run_out():
-    budget = RestartBudget()
-    delays = list(iter(budget.next_delay, None))
-    assert (len(delays), delays[0], delays) == (10, 0, sorted(delays))
-    budget.reset()
-    assert budget.next_delay() == 0
-
-
-def test_an_exception_is_a_bug_at_the_same_share_or_when_it_keeps_coming():
-    def verdicts(*moments):
-        detector = BugDetector()
-        faults = [
-            (Fault("trainer", s % 4, "exception", "", "", Position(s, s), "E"), t)
-            for s, t in moments
-        ]
-        return [detector.earlier_twin(fault, time) is not None for fault, time in faults]
-
-    assert verdicts((1, 0), (2, 1), (1, 2), (2, 9999)) == [False, False, True, False]
-    assert verdicts(*((step, step) for step in range(3))) == [False, False, True]
-    assert not any(verdicts(*((step, step * 3600) for step in range(20))))
+    drill = DrillSchedule(parse_drill("kill:every=1.5m", replicas=3), ranks=1)
+    assert drill.take_if_due(0, step=0, holders={0, 1}) is None
+    assert drill.take_if_due(100, step=1, holders={0, 1}) is None
+    assert drill.take_if_due(190, step=9, holders={1}) is None
+    assert drill.take_if_due(191, step=9, holders={1, 2}).replica in (1, 2)
+    assert drill.take_if_due(280, step=9, holders={1, 2}) is None
 
 
 def test_steps_are_logged_once_and_in_order_and_lost_time_is_counted():
@@ -175,6 +152,6 @@ def test_steps_are_logged_once_and_in_order_and_lost_time_is_counted():
     assert [report(0, 2, 0), report(1, 1, 1), report(1, 2, 1)] == [[], [1, 2], []]
     for step in (3, 4, 5):
         report(0, step, step - 1)
-    progress.on_fault(Fault("lighthouse", None, "crash", "", ""))
+    progress.on_fault(Fault("lighthouse", None, Cause.CRASH, "", ""))
     report(0, 6, 7.5)
     assert progress.seconds_lost == 2.5

@@ -14,10 +14,13 @@ from pathlib import Path
 import pytest
 
 from roost._common.options import InputError, user_path
+from roost._launch.display import Display
+from roost._launch.event_writer import EventWriter
 from roost._launch.staging.folder_check import probe
 from roost._run import lease
+from roost._run.events import Checkpointed
 from roost._run.lease import Lease, LeaseTaken
-from roost._run.run_folder import RunFolder, checkpoint_path
+from roost._run.run_folder import RunFolder
 from roost.cli import main
 from support import Command, Job, wait_for
 
@@ -47,6 +50,11 @@ def folder_with(tmp_path, *names, **started):
     return folder
 
 
+def log_checkpoint(folder, step):
+    with contextlib.closing(folder.take_over()) as log:
+        EventWriter(folder, log, Display(None, None)).record(Checkpointed(step, on_leaving=False))
+
+
 def test_a_run_without_a_checkpoint_begins_again(tmp_path):
     assert not folder_with(tmp_path).earlier_run({}).has_trained
     assert folder_with(tmp_path, "step").earlier_run({}).has_trained
@@ -56,12 +64,10 @@ def test_a_run_whose_checkpoints_are_gone_is_refused_unless_they_were_elsewhere(
     with pytest.raises(InputError, match="are gone"):
         folder_with(tmp_path, "step", "checkpoint").earlier_run({})
     folder = folder_with(tmp_path, "step", script="own.py")
-    with contextlib.closing(folder.take_over()) as log:
-        log.write("checkpoint", step=1)
+    log_checkpoint(folder, 1)
     assert folder.earlier_run({}).has_trained
-    (written := checkpoint_path(folder.checkpoints, 2)).mkdir()
-    with contextlib.closing(folder.take_over()) as log:
-        log.write("checkpoint", step=2)
+    (written := folder.checkpoints / "step-00000002").mkdir()
+    log_checkpoint(folder, 2)
     written.rmdir()
     with pytest.raises(InputError, match="are gone"):
         folder.earlier_run({})

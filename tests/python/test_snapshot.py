@@ -201,21 +201,17 @@ def test_a_host_without_the_code_gets_it_and_what_is_saved_there_comes_back(
 
 
 CONCLUDING = """
-from roost._launch.staging.files import Courier
-from roost._run.run_folder import RunFolder
+from pathlib import Path
+from roost._launch.supervisors.job import collect_results
 from roost.actor import Actor, endpoint, this_proc
-from types import SimpleNamespace as Fields
 
 class Host(Actor):
     @endpoint
-    def list_saved(self):
-        return []
+    def upload_results(self):
+        return ""
 
 (host := this_proc().spawn("host", Host)).stop().get()
-settings, directions = Fields(keep_checkpoints=1), Fields(mark=None)
-plan = Fields(folder=RunFolder("run"), settings=settings, directions=directions)
-courier = this_proc().spawn("courier", Courier, plan, None)
-print(courier.conclude.call_one([(host, RunFolder("mirror"))]).get())
+print(collect_results({Path("mirror").absolute(): host}))
 """
 
 

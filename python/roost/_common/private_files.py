@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 
@@ -32,15 +31,3 @@ def check_own(path: Path, status: os.stat_result) -> None:
     """Refuses a file that another user could have written, since unpickling it would run code."""
     if status.st_uid != os.geteuid() or status.st_mode & 0o002:
         raise PermissionError(f"{path} is another user's, or others can write it; it is not read")
-
-
-def load_pickle(path: Path) -> Any:
-    with path.open("rb") as file:
-        check_own(path, os.fstat(file.fileno()))
-        try:
-            return cloudpickle.load(file)
-        except Exception as error:
-            raise ValueError(
-                f"{path} is damaged, or from another program ({error}). End the job that it "
-                "stands for, if that still runs, and remove the file"
-            ) from None

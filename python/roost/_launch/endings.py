@@ -1,11 +1,12 @@
-"""When a job is over, and how that is told. No I/O."""
+"""When a job is over, and what the user is then told. No I/O."""
 
 from __future__ import annotations
 
 import signal
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from roost._core import Cause, ReplicaOutcome
 from roost._run.events import Fault, Retired
 from roost._run.progress import Progress, State
 from roost._run.settings import JobSettings
@@ -16,12 +17,25 @@ _MAX_RESUMES_WITHOUT_GAIN = 3
 # Well before the lighthouse ends a job that stands still, which would write no checkpoint.
 _MAX_WAIT_FOR_HOSTS_SECONDS = 300
 _MAX_PAUSE_SECONDS = 570
-_LEAST_WRITING_SECONDS = 600
 
 
-def writing_seconds(settings: JobSettings) -> float:
-    """How long anything waits for a checkpoint that is being written."""
-    return max(settings.hang_timeout, _LEAST_WRITING_SECONDS)
+@dataclass(frozen=True)
+class Summary:
+    """Of a job that has finished. These are the fields of the `run_finished` event."""
+
+    steps: int
+    loss: float | None
+    seconds: float
+    faults: int
+    seconds_lost: float
+    weights_sha256: str | None = None
+
+    def __str__(self) -> str:
+        loss = "" if self.loss is None else f", final loss {self.loss:.4f}"
+        return (
+            f"Finished {self.steps} steps in {self.seconds:.1f} s{loss}.\n"
+            f"Faults survived: {self.faults}. Time lost to them: {self.seconds_lost:.1f} s."
+        )
 
 
 class JobFailed(Exception):
@@ -47,6 +61,8 @@ def _advice(checkpoint: int | None) -> str:
 
 
 class Ending:
+    """Decides from the events when the job is over, and whether it has succeeded."""
+
     def __init__(self, settings: JobSettings, progress: Progress, checkpoint: int | None) -> None:
         self._settings = settings
         self._progress = progress
@@ -61,8 +77,8 @@ class Ending:
         self._redone: list[Fault] = []
         self._awaits_checkpoint = False
         self._saved_at: float | None = None
-        self._wishes_to_wind_down = False
-        self._surrender: str | None = None
+        self._must_wind_down = False
+        self._why_given_up: str | None = None
         self._short_since: float | None = None
         self._pause: tuple[int, float] | None = None  # At which step, and since when.
 
@@ -84,23 +100,23 @@ class Ending:
         awaits = bool(
             self._settings.checkpoint_every and self._progress.may_have_trained and holders
         )
-        self._awaits_checkpoint = self._wishes_to_wind_down = awaits
+        self._awaits_checkpoint = self._must_wind_down = awaits
         self._saved_at = None
         return awaits
 
     def give_up(self, reason: str, now: float) -> None:
         """Like halt(), but after a checkpoint."""
         if self._interrupt is None:
-            self._surrender = reason
+            self._why_given_up = reason
             self.on_interrupt(signal.SIGTERM, now)
 
     def on_hosts_ended(self, reason: str, now: float) -> None:
         if self._first_finish is None:
             self.halt(reason + _advice(self.checkpoint), now)
 
-    def take_wish_to_wind_down(self) -> bool:
-        wishes, self._wishes_to_wind_down = self._wishes_to_wind_down, False
-        return wishes
+    def take_wind_down_request(self) -> bool:
+        must, self._must_wind_down = self._must_wind_down, False
+        return must
 
     def on_checkpoint(self, step: int, on_leaving: bool, now: float) -> bool:
         """Whether it is the newest. Of two that are written side by side, either may end first."""
@@ -122,7 +138,7 @@ class Ending:
             self.halt(f"every replica keeps failing before step {self._furthest + 1}", now)
 
     def on_retired(self, retired: Retired, now: float) -> None:
-        if retired.how == "finished":
+        if retired.how is ReplicaOutcome.FINISHED:
             self._first_finish = self._first_finish or now
             self._finished_at[retired.replica] = retired.completed
             self._leads_at_end.add(retired.leads)
@@ -160,13 +176,13 @@ class Ending:
         # Those with the last step may have work left. The others came too late, or are stuck.
         placed = set(progress.active()) - set(progress.replicas_in(State.WAITING))
         if any(not waited or progress.reached[r] == progress.step for r in placed):
-            if waited and self._interrupt is not None and self._surrender is None:
+            if waited and self._interrupt is not None and self._why_given_up is None:
                 return now - self._interrupt[0] > self._settings.silence_timeout
             return False
         for fault in progress.unsurvived:
             is_redone = any(fault is each for each in self._redone)
             if (
-                fault.kind in ("exception", "gpu")
+                fault.kind in (Cause.EXCEPTION, Cause.GPU)
                 and fault.came_after(progress.step)
                 and not is_redone
             ):
@@ -200,10 +216,10 @@ class Ending:
         return not self._progress.replicas_in(State.TRAINING) or now - self._saved_at > patience
 
     def _interruption(self, number: int) -> Exception:
-        if self._surrender is None:
+        if self._why_given_up is None:
             return Interrupted(number, self.checkpoint)
         first = next(iter(self._progress.unsurvived), None)
-        return failure(first, self._surrender + _advice(self.checkpoint))
+        return failure(first, self._why_given_up + _advice(self.checkpoint))
 
     def _check_pause(self, now: float) -> None:
         step, holders = self._progress.step, self._progress.replicas_in(State.TRAINING)
@@ -231,9 +247,17 @@ class Ending:
 
 def fields_of(fault: Fault) -> dict[str, Any]:
     fields = asdict(fault)
+    fields["kind"] = fault.kind.name.lower()
     if (position := fields.pop("position")) is not None:
         fields.update(step=position["step"], share=position["share"])
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def result_missing(cause: object) -> JobFailed:
+    return JobFailed(
+        f"The job took its last step, but its result is not in the run folder: {cause}.\n"
+        "The same command resumes from the last checkpoint."
+    )
 
 
 def failure(first_cause: Fault | None, consequence: str) -> JobFailed:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 
+from roost._core import Cause, Drain, ReplicaOutcome
 from roost._launch.display import Display
 from roost._launch.endings import fields_of
+from roost._run.event_log import EventLog
 from roost._run.events import (
     Called,
     Checkpointed,
@@ -15,7 +18,7 @@ from roost._run.events import (
     Event,
     Fault,
     GpuSetAside,
-    HostNews,
+    HostDraining,
     Joined,
     Joining,
     Measured,
@@ -29,15 +32,14 @@ from roost._run.events import (
     Weighed,
     remark_on,
 )
-from roost._run.run_folder import EventLog
+from roost._run.run_folder import RunFolder
 
 
-class Chronicle:
-    def __init__(self, log: EventLog, display: Display) -> None:
-        self._log = log
-        self._display = display
+class EventWriter:
+    def __init__(self, folder: RunFolder, log: EventLog, display: Display) -> None:
+        self._folder, self._log, self._display = folder, log, display
         self._last_weighed: Weighed | None = None
-        self._told_of_failure = False
+        self._has_warned_of_log = False
         self._warned_of: str | None = None
 
     def record(self, event: Event, time: float | None = None) -> None:
@@ -70,7 +72,7 @@ class Chronicle:
             case Called(step, call, results):
                 write("once", step=step, call=call, results=results)
             case Checkpointed(step):
-                write("checkpoint", step=step)
+                write("checkpoint", step=step, **self._where_checkpoints_are())
             case CheckpointTrouble(step, kind, cause):
                 write(f"checkpoint_{kind}", step=step, cause=cause)
             case Resumed(step):
@@ -85,20 +87,20 @@ class Chronicle:
             case Placed(replica, hosts):
                 write("placed", replica=replica, hosts=hosts)
                 note(f"replica {replica} starts on {', '.join(hosts)}", "yellow")
-            case HostNews(host, kind):
-                write(f"host_{kind}", host=host)
-                why = "is about to be taken away" if kind == "notice" else "keeps failing"
+            case HostDraining(host, drain):
+                write(f"host_{drain.name.lower()}", host=host)
+                why = "is about to be taken away" if drain is Drain.NOTICE else "keeps failing"
                 note(f"the host {host} {why}, and the job leaves it", "yellow")
             case GpuSetAside(host, gpu, replica):
                 write("gpu_set_aside", host=host, gpu=gpu, replica=replica)
                 note(f"the GPU {gpu} of {host} keeps failing, so replica {replica} moves", "yellow")
-            case Retired(replica, "left" | "displaced"):
+            case Retired(replica, ReplicaOutcome.LEFT | ReplicaOutcome.DISPLACED):
                 write("left", replica=replica)
                 note(f"replica {replica} has left", "yellow")
-            case Retired(replica, "abandoned"):
+            case Retired(replica, ReplicaOutcome.ABANDONED):
                 note(f"replica {replica} keeps failing, and is given up", "red")
-        if self._log.failure is not None and not self._told_of_failure:
-            self._told_of_failure = True
+        if self._log.failure is not None and not self._has_warned_of_log:
+            self._has_warned_of_log = True
             note(f"warning: events.jsonl is losing lines: {self._log.failure.strerror}", "red")
 
     def record_addition(self, replica: int) -> None:
@@ -113,6 +115,12 @@ class Chronicle:
                 "while one is down; more shares would soften that",
                 "yellow",
             )
+
+    def _where_checkpoints_are(self) -> dict[str, bool]:
+        """So that a resume can tell whether they have been removed."""
+        with contextlib.suppress(OSError):
+            return {"in_run_folder": self._folder.newest_checkpoint() is not None}
+        return {}
 
     def _record_healing(self, joined: Joined) -> None:
         replica, step, size, donors = joined.replica, joined.step, joined.bytes, joined.donors
@@ -153,7 +161,7 @@ class Chronicle:
         self._write("fault", **fields_of(fault))
         last_line = fault.cause.rstrip("\n").rpartition("\n")[2]  # A lone CR ends no line here.
         note(f"fault: {fault.victim}: {last_line}", "red")
-        if fault.kind == "exception" and fault.origin is not None:
+        if fault.kind is Cause.EXCEPTION and fault.origin is not None:
             note(f"       {fault.origin}; the traceback is in events.jsonl", "red")
         if fault.stack:
             note(fault.stack, "red")

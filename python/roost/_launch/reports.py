@@ -1,32 +1,33 @@
-"""What a job's supervisors tell each other, beside the events that are logged."""
+"""What a job's supervisors report to each other, beside the events that are logged."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from roost._launch.site import Site
+from roost._launch.site import HostInfo
 from roost._run.events import Event, Fault
 from roost.actor._workers import Host
 
 
 @dataclass(frozen=True)
-class Ready:
+class HostReady:
     """A host can take replicas."""
 
-    site: Site
+    info: HostInfo
     agent_pid: int
 
 
 @dataclass(frozen=True)
 class Unfit:
-    """A host cannot, or cannot keep the lighthouse running."""
+    """A host cannot be made ready, or cannot keep the lighthouse running."""
 
     reason: str
 
 
 @dataclass(frozen=True)
-class Noticed:
+class Notice:
     """A host is about to be taken away."""
 
 
@@ -34,8 +35,8 @@ class Noticed:
 class Listening:
     """Where a lighthouse is. The one of the highest term counts."""
 
-    term: int
-    address: str
+    term: int = 0
+    address: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,25 +49,32 @@ class Evicted:
 
 
 @dataclass(frozen=True)
+class TrainerDied:
+    """For the lighthouse: this incarnation is gone, and so are all before it."""
+
+    replica: int
+    incarnation: int
+
+
+@dataclass(frozen=True)
 class Isolated:
     """The lighthouse hears fewer than half of the replicas."""
 
 
 @dataclass(frozen=True)
 class Leaving:
-    """A replica has given up its seat, and still has its state."""
+    """A replica has left the lighthouse's view, and still has its state."""
 
-    replica: int
     step: int
     writes: bool
 
 
 @dataclass(frozen=True)
 class Writing:
-    """A trainer that is to be ended is finishing a checkpoint. It is told at each check."""
+    """A replica is still busy with a checkpoint, and must not be stopped. It comes at each tick."""
 
     replica: int
-    is_news: bool
+    is_news: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,21 +83,29 @@ class Stacks:
     by_rank: Mapping[int, str]
 
 
-ToJobActor = (
-    Event | Ready | Unfit | Noticed | Listening | Evicted | Isolated | Leaving | Writing | Stacks
+Report = (
+    Event | HostReady | Unfit | Notice | Listening | Evicted | Isolated | Leaving | Writing | Stacks
 )
+"""From a supervisor on a host to the JobSupervisor."""
+
+
+class Entry(NamedTuple):
+    stamp: float
+    """The sender's clock. It rises with each entry, and is the event's time in the log."""
+    sender: int
+    report: Report
 
 
 @dataclass(frozen=True)
-class Released:
+class ReplaceHost:
     """The job has lost this host or given it up, and wants another."""
 
     host: Host
-    avoid: bool = False
+    avoid: bool
 
 
 @dataclass(frozen=True)
-class Evacuated:
+class RenewHosts:
     """All hosts had notice, and the job has left them."""
 
     hosts: Sequence[Host]
@@ -114,25 +130,25 @@ class OutOfTouch:
 
 @dataclass(frozen=True)
 class CaughtUp:
-    """All that a detached job did without a controller has been told."""
+    """All that a detached job did without a controller has been reported."""
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """The stamp of each steward's last message. It goes back once those are safe in the log."""
+    """The stamp of each supervisor's last report. It goes back once those are safe in the log."""
 
-    stamps: Mapping[str, float]
+    stamps: Mapping[int, float]
 
 
 @dataclass(frozen=True)
 class Stopped:
-    """The trainers have ended as asked, and their last checkpoints have been told."""
+    """The trainers have ended as asked, and their last checkpoints have been reported."""
 
 
 ToController = (
     Event
-    | Released
-    | Evacuated
+    | ReplaceHost
+    | RenewHosts
     | NotRenewed
     | HostsEnded
     | OutOfTouch
@@ -142,3 +158,6 @@ ToController = (
     | Stacks
     | Stopped
 )
+
+Stamped = tuple[float | None, ToController]
+"""With the time of a report that a later controller may get again."""

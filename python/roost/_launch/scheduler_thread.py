@@ -8,17 +8,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING
 
 from roost import _core
 from roost._common.output import say
 from roost._launch.reports import HostsEnded, NotRenewed, ToController
+from roost._launch.supervisors.job import JobSupervisor
 from roost.actor import SupervisionError
 from roost.actor._workers import Host, check_editions, reach
 from roost.job._hosts import HostsJob, JobError
-
-if TYPE_CHECKING:
-    from roost._launch.supervisors.job_actor import JobActor
 
 _REACH_SECONDS = 3
 _PROBATION_SECONDS = 600
@@ -44,12 +41,14 @@ def _identity(host: Host) -> tuple[str, str]:
     return host.address, host.name
 
 
-class Scout:
+class SchedulerThread:
+    """Tells the job of hosts that come and go, and asks for new ones."""
+
     def __init__(self, job: HostsJob, on_change: Callable[[], None]) -> None:
         """`on_change` runs after a call that may have altered the job object."""
         self._job = job
         self._on_change = on_change
-        self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._in_use: dict[tuple[str, str], Host] = {}
         self._replaced: set[tuple[str, str]] = set()
@@ -59,22 +58,22 @@ class Scout:
         self._last_warning = ""
 
     def start(
-        self, hosts: Collection[Host], actor: JobActor, tell: Callable[[ToController], None]
+        self, hosts: Collection[Host], actor: JobSupervisor, send: Callable[[ToController], None]
     ) -> None:
         self._in_use = {_identity(host): host for host in hosts}
-        self._actor, self._tell = actor, tell
-        self._thread = threading.Thread(target=self._run, name="roost-scout", daemon=True)
+        self._actor, self._send = actor, send
+        self._thread = threading.Thread(target=self._run, name="roost-scheduler", daemon=True)
         self._thread.start()
 
     def replace(self, host: Host, avoid: bool) -> None:
-        self._errands.put(functools.partial(self._replace, host, avoid))
+        self._tasks.put(functools.partial(self._replace, host, avoid))
 
     def renew(self, hosts: Collection[Host]) -> None:
-        self._errands.put(functools.partial(self._renew, hosts))
+        self._tasks.put(functools.partial(self._renew, hosts))
 
     def stop(self) -> None:
         """Waits for the call that is under way."""
-        self._errands.put(None)
+        self._tasks.put(None)
         if self._thread is not None:
             self._thread.join()
 
@@ -82,13 +81,13 @@ class Scout:
         while True:
             pause = self._job._poll_seconds * (_POLLS_TO_SKIP_WHEN_WHOLE if self._is_whole else 1)
             try:
-                errand = self._errands.get(timeout=pause)
+                task = self._tasks.get(timeout=pause)
             except queue.Empty:
-                errand = self._look
-            if errand is None:
+                task = self._poll
+            if task is None:
                 return
             try:
-                errand()
+                task()
             except Exception as error:  # The job can go on with the hosts that it has.
                 self._warn(str(error))
 
@@ -97,16 +96,16 @@ class Scout:
             self._last_warning = text
             say(f"warning: {text}")
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         try:
             roll = self._job._roll()
         except JobError as error:
-            self._tell(HostsEnded(str(error)))
+            self._send(HostsEnded(str(error)))
             return
         listed = {_identity(host): host for host in roll.hosts if host is not None}
         for identity in self._in_use.keys() - listed.keys():
             cause = roll.reason or "its scheduler no longer has it"
-            self._actor.host_gone.broadcast(self._in_use.pop(identity), cause)
+            self._actor.on_host_gone.broadcast(self._in_use.pop(identity), cause)
         now = time.monotonic()
         fresh = [
             host
@@ -116,7 +115,7 @@ class Scout:
         for host, trouble in reach_all(self._job, fresh, _REACH_SECONDS).items() if fresh else ():
             if trouble is None:
                 self._in_use[_identity(host)] = host
-                self._actor.host_found.broadcast(host)
+                self._actor.add_host.broadcast(host)
             elif _identity(host) not in self._replaced:
                 self._warn(trouble)
         self._is_whole = len(self._in_use) >= len(roll.hosts)
@@ -146,4 +145,4 @@ class Scout:
         finally:
             self._on_change()
             if not is_renewed:
-                self._tell(NotRenewed())
+                self._send(NotRenewed())

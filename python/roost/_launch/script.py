@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.machinery
 import importlib.util
 import io
 import runpy
 import sys
 import types
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from roost._common.options import InputError
-from roost._common.output import say
-from roost._launch.detach.remote_control import clear_if_dead
-from roost._launch.launch import run_job
+from roost._common.errors import InputError
 from roost._launch.plan import Program
-from roost._launch.site import own_site
+from roost._launch.site import own_host
 from roost._launch.staging.import_hook import ImportHook
-from roost._launch.torchrun import torch_modules
-from roost._run.run_folder import RunFolder
-from roost._run.settings import JobSettings
 from roost._run.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
 class Script:
+    """Its fields are those of the `run_started` event."""
+
     script: str
     module: bool
     arguments: tuple[str, ...]
 
-    def program(self, settings: JobSettings, quiet: bool = False) -> Program:
+    def program(self, quiet: bool = False) -> Program:
         if self.module:
             # Only its top, since to look inside a package is to import it.
             top = self.script.partition(".")[0]
@@ -43,21 +38,22 @@ class Script:
                 f"the script {self.script} is not a file; write `roost run [flags] script.py`"
             )
         code = Snapshot.take(None if self.module else Path(self.script))
-        main = functools.partial(self._run_as_main, code)
-        return Program(main, (*torch_modules(settings), __name__), quiet, code=code)
+        return Program(f"{__name__}:run_as_main", (self, code), quiet=quiet, code=code)
 
-    def _run_as_main(self, code: Snapshot) -> None:
-        site = own_site()
-        ImportHook(code, site.folder.added_code, site.code_copy).install()
-        sys.argv = [self.script, *self.arguments]
-        home, script = (f"{site.code_copy or ''}{path}" for path in (code.home, code.main))
-        sys.path.insert(0, home)
-        if self.module:
-            runpy.run_module(self.script, run_name="__main__", alter_sys=True)
-        elif code.main.suffix in (".pyc", ".pyz", ".zip"):
-            runpy.run_path(script, run_name="__main__")
-        else:
-            _run_source(script)
+
+def run_as_main(given: Script, code: Snapshot) -> None:
+    """In a trainer."""
+    host = own_host()
+    ImportHook(code, host.folder.added_code, host.code_copy).install()
+    sys.argv = [given.script, *given.arguments]
+    home, script = (f"{host.code_copy or ''}{path}" for path in (code.home, code.main))
+    sys.path.insert(0, home)
+    if given.module:
+        runpy.run_module(given.script, run_name="__main__", alter_sys=True)
+    elif code.main.suffix in (".pyc", ".pyz", ".zip"):
+        runpy.run_path(script, run_name="__main__")
+    else:
+        _run_source(script)
 
 
 def _run_source(path: str) -> None:
@@ -71,17 +67,3 @@ def _run_source(path: str) -> None:
         exec(code, vars(main))
     finally:
         sys.modules["__main__"] = launcher
-
-
-def run_script(settings: JobSettings, script: Script) -> None:
-    program, folder = script.program(settings), RunFolder(settings.folder_name())
-    clear_if_dead(folder)
-    earlier = folder.earlier_run({**asdict(script), **settings.deciding()})
-    if earlier is not None and earlier.finished:
-        say(
-            "This run has finished already, and an edit to its script changes nothing. To train "
-            f"on, see docs/checkpoints.md.\nRun folder: {folder.path}"
-        )
-        return
-    summary, _ = run_job(settings, program, folder, earlier, recorded=asdict(script))
-    say(f"{summary}\nRun folder: {folder.path}")

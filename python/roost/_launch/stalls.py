@@ -13,7 +13,7 @@ _SLACK_SECONDS = 1
 _NO_STACK = "No stack: it has not started, is frozen, or waits in the kernel."
 
 
-class Standstill:
+class StallDetector:
     def __init__(self, hang_timeout: float) -> None:
         self._timeout = hang_timeout
         self._moved_at: dict[int, float] = {}

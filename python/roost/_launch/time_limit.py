@@ -7,15 +7,15 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from roost._common.options import InputError
+from roost._common.errors import InputError
 from roost._common.output import say
 from roost._launch.plan import Plan
-from roost.job._slurm_commands import own_allocation
-from roost.job._slurm_time_limit import TimeLimit
+from roost.job.slurm._commands import own_allocation
+from roost.job.slurm._time_limit import TimeLimit
 
 
 @contextlib.contextmanager
-def heeding_the_time_limit(plan: Plan) -> Iterator[None]:
+def stopping_before_time_limit(plan: Plan) -> Iterator[None]:
     """SLURM's own SIGTERM comes only at the limit, and may reach only a shell."""
     settings, job = plan.settings, own_allocation()
     # Under --on slurm the hosts get notice, and detached ones elsewhere outlive the allocation.

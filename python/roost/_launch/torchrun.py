@@ -10,15 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from roost._common.addresses import interface_with, is_own
+from roost._common.errors import InputError
 from roost._common.nccl import choose_nccl_interface, pin_nccl_algorithm, pose_as_own_host
-from roost._common.options import InputError
 from roost._launch.plan import Plan
-from roost._launch.site import LOOPBACK, Site
-from roost._run.settings import JobSettings
+from roost._launch.site import LOOPBACK, HostInfo
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Where the ranks of one incarnation find each other."""
 
     host: str
@@ -33,20 +32,13 @@ def replicas_for(nnodes: str) -> dict[str, int]:
     return {"replicas": int(match[2])} | ({"min_replicas": int(match[1])} if match[1] else {})
 
 
-def torch_modules(settings: JobSettings) -> tuple[str, ...]:
-    """What a trainer would otherwise spend seconds importing at each restart."""
-    sharding = ("torch.distributed.fsdp",) if settings.procs_per_replica > 1 else ()
-    # An optimizer's first step imports torch._dynamo.
-    return ("roost.ft", "roost.ft._checkpoints", "torch._dynamo", *sharding)
-
-
 def open_store(host: str = LOOPBACK) -> tuple[object, int]:
     """Where the ranks meet. Left to itself, torch would listen on every interface."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return _serve(host, socket.create_server((host if is_own(host) else "", 0), family=family))
 
 
-def promise_store() -> int:
+def reserve_store_port() -> int:
     """For a replica of one proc, which meets nobody. Returns a port at which nothing listens.
 
     `init_process_group` gets a store in memory. The port opens only if the script itself makes a
@@ -87,36 +79,38 @@ def _serve(host: str, listener: socket.socket) -> tuple[object, int]:
     ), port
 
 
-def set_variables(plan: Plan, site: Site, replica: int, rank: int, meeting: Meeting) -> None:
+def set_variables(
+    plan: Plan, host: HostInfo, replica: int, rank: int, rendezvous: Rendezvous
+) -> None:
     settings = plan.settings
-    host, local_rank = divmod(rank, settings.ranks_per_host)
+    nth_host, local_rank = divmod(rank, settings.ranks_per_host)
     variables = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), settings.procs_per_replica),
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": settings.ranks_per_host,
-        "GROUP_RANK": host,
+        "GROUP_RANK": nth_host,
         "GROUP_WORLD_SIZE": settings.hosts_per_replica,
         "ROLE_NAME": "default",
-        "MASTER_ADDR": meeting.host,
-        "MASTER_PORT": meeting.port,
+        "MASTER_ADDR": rendezvous.host,
+        "MASTER_PORT": rendezvous.port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RUN_ID": plan.run_id,
-        "TORCHELASTIC_RESTART_COUNT": meeting.restarts,
+        "TORCHELASTIC_RESTART_COUNT": rendezvous.restarts,
         "TORCHELASTIC_MAX_RESTARTS": -1 if settings.max_restarts is None else settings.max_restarts,
         "ROOST_REPLICA": replica,
-        "ROOST_VERIFYING": "" if plan.directions.rerun is None else 1,
+        "ROOST_VERIFYING": "" if plan.rerun is None else 1,
         "REPLICA_GROUP_ID": replica,
         "NUM_REPLICA_GROUPS": settings.replicas,
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
     if (
-        interface := interface_with(site.ip) if settings.hosts_per_replica > 1 else "lo"
+        interface := interface_with(host.ip) if settings.hosts_per_replica > 1 else "lo"
     ) is not None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     choose_nccl_interface("lo" if settings.is_local else settings.interface)
     pose_as_own_host()
     # Before the script makes its communicators, and so before it can say that it is elastic.
-    flags = plan.directions
-    if settings.procs_per_replica > 1 and flags.batch != "elastic" and flags.sync in (None, "step"):
+    is_exact = settings.batch != "elastic" and settings.sync in (None, "step")
+    if settings.procs_per_replica > 1 and is_exact:
         pin_nccl_algorithm()

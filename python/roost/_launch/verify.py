@@ -7,16 +7,14 @@ import dataclasses
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from roost._common.options import InputError
+from roost._common.errors import InputError
 from roost._common.output import say
 from roost._core import Reason, describe
-from roost._launch.endings import JobFailed
 from roost._launch.event_writer import as_hex
-from roost._launch.launch import run_job
-from roost._launch.plan import Program
+from roost._launch.launcher import JobFailed, Launcher, Program
 from roost._run.events import Committed, Event, Weighed
 from roost._run.membership import Rerun
 from roost._run.run_folder import FORMAT, RunFolder
@@ -38,12 +36,12 @@ class _Verified(Exception):
 @contextlib.contextmanager
 def verification_of(name: str) -> Iterator[Verification]:
     with tempfile.TemporaryDirectory(prefix="roost-verify-") as scratch:
-        yield Verification(RunFolder(name), RunFolder(scratch))
+        yield Verification(RunFolder(name), scratch)
 
 
 class Verification:
-    def __init__(self, original: RunFolder, scratch: RunFolder) -> None:
-        self.original, self.scratch = original, scratch
+    def __init__(self, original: RunFolder, scratch: str) -> None:
+        self.original = original
         self.started: dict[str, Any] = {}
         self.finished: dict[str, Any] = {}
         self._steps: list[_Logged] = []  # The surviving history.
@@ -55,7 +53,8 @@ class Verification:
                 self._read(event)
             if not self._steps:
                 raise InputError(f"{original.path} holds no run that has taken a step")
-            self.job = JobSettings(
+            settings = JobSettings(
+                out=scratch,
                 replicas=1,
                 checkpoint_every=0,
                 max_restarts=0,
@@ -68,6 +67,7 @@ class Verification:
                 os.chdir(self.started["directory"])
         except (KeyError, TypeError):
             raise InputError(f"{original.events} is not an event log of Roost's") from None
+        self.launcher = Launcher(settings, {})
 
     def recorded(self, cls: type[S]) -> S:
         try:
@@ -76,21 +76,17 @@ class Verification:
             raise InputError(f"{self.original.events} does not record {error}") from None
         return cls(**{key: tuple(v) if isinstance(v, list) else v for key, v in values.items()})
 
-    def run(self, program: Program, prepare: Callable[[], None] = lambda: None) -> None:
+    def run(self, program: Program, announcement: Sequence[str] = ()) -> None:
         last = len(self._steps)
         if self._has_diverged:
             raise JobFailed("Not reproduced: the run stopped because its replicas differed.")
-        steps = [] if self.job.batch == "exact" else self._steps
+        steps = [] if self.launcher.settings.batch == "exact" else self._steps
         shares = {number: step.shares for number, step in enumerate(steps, 1)}
         rerun = Rerun(self.started["run_id"], last, shares, self._results)
         with contextlib.suppress(_Verified):
-            run_job(
-                *(self.job, program, self.scratch, None),
-                recorded={},
-                total_steps=last,
-                prepare=prepare,
-                rerun=rerun,
-                observe=self._compare,
+            program = dataclasses.replace(program, total_steps=last, saves_model=False)
+            self.launcher.run(
+                program, {}, announcement=announcement, rerun=rerun, observe=self._compare
             )
             raise JobFailed(f"Not reproduced: the program ended before step {last}.")
         count = sum(len(step.shares) for step in self._steps)
@@ -117,6 +113,7 @@ class Verification:
                 )
             case "weights":
                 self._weights.setdefault(event["step"], set()).add(event["digest"])
+            # The log has this cause only as text.
             case "run_stopped" if describe(Reason.NO_MAJORITY) in event["cause"]:
                 self._has_diverged = True
             case "once":

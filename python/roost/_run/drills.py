@@ -1,97 +1,147 @@
-"""Fault drills: what `--inject` asks for, and when each is due."""
+"""Fault drills: what `--inject` asks for, when each is due, and what it does to its victim.
+
+To add a kind of drill, add a function to `KINDS`. To add an item, add a field to `Drill` and a
+parser to `_ITEMS`.
+"""
 
 from __future__ import annotations
 
+import os
 import random
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+import signal
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
 
-from roost._common.options import InputError
+from roost._common.errors import InputError
+from roost._run.membership import granted
 
-_KINDS = ("kill", "freeze", "collective")
 _SECONDS_IN = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
-class Strike:
-    kind: str
-    replica: int | None
-    """None for the lighthouse."""
-    rank: int = 0
-    down: float = 0
-
-
-@dataclass
 class Drill:
     kind: str
-    ranks: int
-    lighthouse: bool = False
+    role: str = "trainer"
     replica: int | None = None
+    """None for any replica, and for the lighthouse."""
     rank: int | None = None
     step: int | None = None
     every: float | None = None
     down: float = 0
-    has_struck: bool = False
-    _last: float | None = None
 
-    @classmethod
-    def parse(cls, spec: str, replicas: int, ranks: int = 1) -> Drill:
-        try:
-            return cls._parse(spec, replicas, ranks)
-        except ValueError as error:
-            raise InputError(f"--inject {spec!r}: {error}") from None
+    def strike(self) -> None:
+        """Runs inside the victim's process, so that it can hit no other."""
+        KINDS[self.kind](self)
 
-    @classmethod
-    def _parse(cls, spec: str, replicas: int, ranks: int = 1) -> Drill:
-        kind, _, rest = spec.partition(":")
-        if kind.strip() not in _KINDS:
-            raise ValueError("it must begin with kill:, freeze: or collective:")
-        drill = cls(kind.strip(), ranks)
-        for item in filter(None, rest.replace(" ", "").split(",")):
-            key, _, value = item.partition("=")
-            duration = re.fullmatch(r"(\d*\.?\d+)(ms|s|m|h|)", value)
-            if key in ("every", "down") and duration:
-                setattr(drill, key, float(duration[1]) * _SECONDS_IN[duration[2]])
-            elif key in ("step", "replica", "rank") and value.isdecimal():
-                setattr(drill, key, int(value))
-            elif key == "role" and value in ("trainer", "lighthouse"):
-                drill.lighthouse = value == "lighthouse"
-            else:
-                raise ValueError(
-                    f"{item!r} is not like every=15s, step=40, replica=0, rank=0, down=60s "
-                    "or role=lighthouse"
-                )
-        if (drill.every is None) == (drill.step is None) or 0 in (drill.every, drill.step):
-            raise ValueError("give either every= or step=, above 0")
-        if drill.lighthouse and (drill.replica, drill.rank, drill.down) != (None, None, 0):
+
+def _kill(drill: Drill) -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _freeze(drill: Drill) -> None:
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def _break_collective(drill: Drill) -> None:
+    if (membership := granted()) is not None:
+        membership.breaks_next_collective = True
+
+
+KINDS: dict[str, Callable[[Drill], None]] = {
+    "kill": _kill,
+    "freeze": _freeze,
+    "collective": _break_collective,
+}
+
+
+def _seconds(text: str) -> float | None:
+    match = re.fullmatch(r"(\d*\.?\d+)(ms|s|m|h|)", text)
+    return float(match[1]) * _SECONDS_IN[match[2]] if match else None
+
+
+def _count(text: str) -> int | None:
+    return int(text) if text.isdecimal() else None
+
+
+# For each item an example, and a parser that gives None for a bad value.
+_ITEMS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "every": ("15s", _seconds),
+    "step": ("40", _count),
+    "replica": ("0", _count),
+    "rank": ("0", _count),
+    "down": ("60s", _seconds),
+    "role": ("lighthouse", lambda text: text if text in ("trainer", "lighthouse") else None),
+}
+
+
+def parse_drill(spec: str, replicas: int, ranks: int = 1) -> Drill:
+    try:
+        drill = _parse(spec)
+        _check(drill, replicas, ranks)
+    except ValueError as error:
+        raise InputError(f"--inject {spec!r}: {error}") from None
+    return drill
+
+
+def _parse(spec: str) -> Drill:
+    kind, _, rest = spec.partition(":")
+    if kind.strip() not in KINDS:
+        raise ValueError(f"it must begin with {_one_of([f'{each}:' for each in KINDS])}")
+    items = {}
+    for item in filter(None, rest.replace(" ", "").split(",")):
+        key, _, text = item.partition("=")
+        if key not in _ITEMS or (value := _ITEMS[key][1](text)) is None:
+            examples = [f"{name}={example}" for name, (example, _) in _ITEMS.items()]
+            raise ValueError(f"{item!r} is not like {_one_of(examples)}")
+        items[key] = value
+    return Drill(kind.strip(), **items)
+
+
+def _one_of(choices: list[str]) -> str:
+    return f"{', '.join(choices[:-1])} or {choices[-1]}"
+
+
+def _check(drill: Drill, replicas: int, ranks: int) -> None:
+    if (drill.every is None) == (drill.step is None) or 0 in (drill.every, drill.step):
+        raise ValueError("give either every= or step=, above 0")
+    if drill.role == "lighthouse":
+        if (drill.replica, drill.rank, drill.down) != (None, None, 0):
             raise ValueError("role=lighthouse goes without replica=, rank= and down=")
-        if drill.lighthouse and drill.kind == "collective":
+        if drill.kind == "collective":
             raise ValueError("the lighthouse takes part in no collective")
-        if (drill.rank or 0) >= ranks:
-            raise ValueError(f"the ranks are numbered from 0 to {ranks - 1}")
-        if drill.replica is not None and drill.replica >= replicas:
-            raise ValueError(f"the replicas are numbered from 0 to {replicas - 1}")
-        if replicas == 1 and not drill.lighthouse:
-            raise ValueError("the only replica would have no peer to heal from; add --replicas")
-        return drill
+    elif (drill.rank or 0) >= ranks:
+        raise ValueError(f"the ranks are numbered from 0 to {ranks - 1}")
+    elif (drill.replica or 0) >= replicas:
+        raise ValueError(f"the replicas are numbered from 0 to {replicas - 1}")
+    elif replicas == 1:
+        raise ValueError("the only replica would have no peer to heal from; add --replicas")
 
-    def strike_if_due(self, now: float, step: int, holders: Collection[int]) -> Strike | None:
-        """Waits rather than strike the last replica that holds the state."""
-        if self.every is not None:
-            if step > 0 and self._last is None:
-                self._last = now  # The clock starts with the first step.
-            if self._last is None or now - self._last < self.every:
+
+class DrillSchedule:
+    """Says when one drill is due, and chooses its victim."""
+
+    def __init__(self, drill: Drill, ranks: int) -> None:
+        self._drill, self._ranks = drill, ranks
+        self._since: float | None = None
+        self.has_struck = False
+
+    def take_if_due(self, now: float, step: int, holders: Collection[int]) -> Drill | None:
+        """The drill with its victim filled in. It spares the last replica that holds the state."""
+        drill = self._drill
+        if drill.every is not None:
+            if step > 0 and self._since is None:
+                self._since = now  # The clock starts with the first step.
+            if self._since is None or now - self._since < drill.every:
                 return None
-        elif self._last is not None or step < (self.step or 0):
+        elif self.has_struck or step < (drill.step or 0):
             return None
-
-        victim = None
-        if not self.lighthouse:
-            victims = [replica for replica in holders if self.replica in (None, replica)]
+        if drill.role == "trainer":
+            victims = [replica for replica in holders if drill.replica in (None, replica)]
             if len(holders) < 2 or not victims:
                 return None
-            victim = random.choice(victims)
-        self._last, self.has_struck = now, True
-        rank = random.randrange(self.ranks) if self.rank is None else self.rank
-        return Strike(self.kind, victim, 0 if self.lighthouse else rank, self.down)
+            rank = random.randrange(self._ranks) if drill.rank is None else drill.rank
+            drill = replace(drill, replica=random.choice(victims), rank=rank)
+        self._since, self.has_struck = now, True
+        return drill

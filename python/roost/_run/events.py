@@ -1,10 +1,16 @@
-"""What the processes of a job tell its controller."""
+"""What the processes of a job report to its controller. Most become lines of the event log.
+
+Journals store these by the names of their classes and fields.
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from roost._core import Cause, Drain, ReplicaOutcome
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Joining:
 
 @dataclass(frozen=True)
 class Joined:
-    """The replica has its seat, and so holds the newest state."""
+    """The lighthouse has admitted the replica, which so holds the newest state."""
 
     replica: int
     step: int
@@ -60,7 +66,7 @@ class Committed:
     requeued: Sequence[int] = ()
     """Shares of earlier steps whose replica was lost before every fragment had synced them."""
     epoch: int = 0
-    """Of the reporter's view, if it has a seat."""
+    """Of the reporter's view, if it has been admitted."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class Weighed:
-    """A loop has come to its end."""
+    """The hash of the weights at the end of a loop."""
 
     step: int
     digest: int
@@ -139,7 +145,7 @@ class Stalled:
 
 
 @dataclass(frozen=True)
-class Unstored:
+class StoreUnwritable:
     """The job waits, since the lighthouse cannot write to the run folder."""
 
     cause: str
@@ -154,6 +160,8 @@ class SumPath:
     rank: int
     why_staged: str
     """Empty if NCCL carries them."""
+    is_nccl_off: bool = field(default_factory=lambda: os.environ.get("ROOST_NCCL") == "0")
+    """The user has turned it off for the process that reports this."""
 
 
 @dataclass(frozen=True)
@@ -168,13 +176,14 @@ class Position:
 
 @dataclass(frozen=True)
 class Fault:
-    role: str
+    role: Literal["trainer", "lighthouse", "supervisor", "host"]
     replica: int | None
-    kind: str
+    kind: Cause
     cause: str
+    """For people. Nothing is decided by this text."""
     host: str
     position: Position | None = None
-    """Of a trainer that has joined, and lived to tell."""
+    """Of a trainer that has joined, and could still report it."""
     origin: str | None = None
     """Of what may be a bug: an exception's type and where it was raised."""
     rank: int | None = None
@@ -201,9 +210,7 @@ class Retired:
     """The replica will not be started again, unless it is displaced and gets another host."""
 
     replica: int
-    how: Literal["finished", "late", "left", "abandoned", "displaced", "unwell"]
-    """It is late if it came after the job's end. One that is unwell keeps failing where it is, and
-    the JobActor makes that one of the others."""
+    how: ReplicaOutcome
     completed: int = 0
     """The last step of one that finished. This can overtake its report of that step."""
     leads: bool | None = None
@@ -215,13 +222,7 @@ class Halted:
     """The job cannot go on."""
 
     reason: str
-
-
-@dataclass(frozen=True)
-class Stranded:
-    """The job cannot go on, but can still write a checkpoint."""
-
-    reason: str
+    can_checkpoint: bool = False
 
 
 @dataclass(frozen=True)
@@ -233,9 +234,11 @@ class Placed:
 
 
 @dataclass(frozen=True)
-class HostNews:
+class HostDraining:
+    """Its replicas leave at the end of the step."""
+
     host: str
-    kind: Literal["notice", "set_aside"]
+    why: Drain
 
 
 @dataclass(frozen=True)
@@ -262,14 +265,13 @@ Event = (
     | Paused
     | Advanced
     | Stalled
-    | Unstored
+    | StoreUnwritable
     | SumPath
     | Fault
     | Retired
     | Halted
-    | Stranded
     | Placed
-    | HostNews
+    | HostDraining
     | GpuSetAside
 )
 
@@ -292,11 +294,11 @@ def remark_on(event: Event) -> str | None:
                 f"no progress for {event.seconds:.0f} s. It may be slow work, so nothing is "
                 f"killed; if it is, raise --hang-timeout.\n{event.stacks}"
             )
-        case Unstored(cause=""):
+        case StoreUnwritable(cause=""):
             return "the run folder can be written again, and the job goes on"
-        case Unstored():
+        case StoreUnwritable():
             return f"the job waits until its run folder can be written again: {event.cause}"
-        case SumPath(why_staged=why) if why and not why.startswith("ROOST_NCCL"):
+        case SumPath(why_staged=why, is_nccl_off=False) if why:
             return (
                 f"warning: gradients pass through the host's memory, which is slow, without NCCL: "
                 f"{why}. `roost doctor` checks it"

@@ -1,4 +1,8 @@
-"""Tells a GPU's errors from the program's own, by what the drivers and torch call them."""
+"""Tells a GPU's errors from the program's own.
+
+The drivers and torch give these only as text, so this is the one place that reads an error's text.
+It runs where the error is caught, and all else goes by the Cause that it assigns.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from roost._core import GpuError
+from roost._core import Cause, GpuError
 from roost._run.events import Fault
 
 _FROM_TORCH = re.compile(
@@ -62,5 +66,5 @@ def blame_gpu(fault: Fault, error: BaseException, gpu: str) -> Fault:
     if (trouble := gpu_trouble(error)) is None:
         return fault
     if trouble.summary is not None:
-        fault = replace(fault, kind="gpu", cause=f"{fault.cause}\n{trouble.summary}")
+        fault = replace(fault, kind=Cause.GPU, cause=f"{fault.cause}\n{trouble.summary}")
     return replace(fault, origin=fault.origin if trouble.may_be_the_programs else None, gpu=gpu)

@@ -9,35 +9,39 @@ from typing import Any
 from roost._run.events import Committed, Event
 from roost._run.progress import Progress, State
 
+ALREADY_LOGGED = 0.0
+"""The stamp of an event that is repeated only so that a new controller knows of it."""
 
-class Recollection:
+
+class History:
     """Of the last launch in the log."""
 
     def __init__(self, replicas: int, began: float) -> None:
         self.progress = Progress(replicas)
         self.began = began
+        self.started: Mapping[str, Any] = {}
         self.last_step_at: float | None = None
         self.checkpoint: int | None = None
         self.hosts: dict[int, str] = {}
         self.lighthouse_host: str | None = None
         self.ending: Mapping[str, Any] | None = None
-        self._stamps: set[float] = {0.0}  # That one marks what is told only to be known again.
+        self._stamps: set[float] = {ALREADY_LOGGED}
         self._resumed_at = -math.inf
 
     @classmethod
-    def of(cls, events: Iterable[Mapping[str, Any]]) -> Recollection | None:
-        past = None
+    def of(cls, events: Iterable[Mapping[str, Any]]) -> History | None:
+        history = None
         for event in events:
             try:
                 if event["event"] == "run_started":
-                    checkpoint = None if past is None else past.checkpoint
-                    past = cls(min(event["replicas"], 1 << 16), float(event["time"]))
-                    past.checkpoint = checkpoint
-                elif past is not None:
-                    past._recall(event)
+                    checkpoint = None if history is None else history.checkpoint
+                    history = cls(min(event["replicas"], 1 << 16), float(event["time"]))
+                    history.checkpoint, history.started = checkpoint, event
+                elif history is not None:
+                    history._read(event)
             except (KeyError, TypeError, ValueError):
                 continue
-        return past
+        return history
 
     def has_logged(self, event: Event, stamp: float | None) -> bool:
         """Steps go by their numbers, but those from before a resume belong to another history."""
@@ -45,7 +49,7 @@ class Recollection:
             return False
         return stamp < self._resumed_at if isinstance(event, Committed) else stamp in self._stamps
 
-    def _recall(self, event: Mapping[str, Any]) -> None:
+    def _read(self, event: Mapping[str, Any]) -> None:
         progress, name, replica = self.progress, event["event"], event.get("replica")
         if name == "step":
             loss = math.nan if event["loss"] is None else float(event["loss"])
@@ -53,7 +57,7 @@ class Recollection:
                 0, int(event["step"]), loss, event["weight"], event["replicas"], (), False
             )
             self.last_step_at = float(event["time"])
-            progress.recall_step(step, self.last_step_at)
+            progress.restore_step(step, self.last_step_at)
             return
         self._stamps.add(event["time"])
         if name == "fault":
@@ -70,8 +74,8 @@ class Recollection:
             self.ending = event
         state = _STATE_AFTER.get(name)
         if type(replica) is int and state is not None:
-            is_homeless = event.get("role") == "host"
-            progress.recall_state(replica, State.WAITING if is_homeless else state)
+            needs_host = event.get("role") == "host"
+            progress.set_state(replica, State.WAITING if needs_host else state)
 
 
 _STATE_AFTER = {

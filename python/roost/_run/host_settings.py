@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 import click
 
 from roost._common.addresses import listed_hosts
-from roost._common.options import InputError, Number, option
+from roost._common.errors import InputError
+from roost._common.options import Number, option
 
 _SCHEDULER_OF = {
     "sbatch": "slurm",
@@ -18,7 +20,7 @@ _OF_SEVERAL_HOSTS = ("procs_per_host", "spares", "interface")
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class HostSettings:
     on: str = option(
         "local", click.Choice(["local", "slurm", "kubernetes", "skypilot"]), "Where the job runs."
     )
@@ -61,7 +63,7 @@ class Whereabouts:
         if self.hosts and self.on != "local":
             raise InputError(f"give either --hosts or --on {self.on}")
         if self.hosts:
-            self.addresses()
+            _ = self.addresses
         for field in fields(self):
             if getattr(self, field.name) == field.default:
                 continue
@@ -75,6 +77,7 @@ class Whereabouts:
     def is_local(self) -> bool:
         return self.on == "local" and not self.hosts
 
+    @cached_property
     def addresses(self) -> list[str]:
         try:
             return listed_hosts(self.hosts)

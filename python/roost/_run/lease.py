@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,8 +15,8 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from roost import _core
-from roost._common.printable import printable
 from roost._common.procfs import status_of
+from roost._common.stderr import warn
 
 TERM_SECONDS = 30.0
 _RENEWALS_PER_TERM = 6
@@ -58,7 +57,7 @@ class Lease:
         self._looked_at = 0.0
         self._is_lost = False
         self._has_ended = threading.Event()
-        self._turn = threading.RLock()  # The collector may close it during a renewal.
+        self._mutex = threading.RLock()  # The collector may close it during a renewal.
 
     def is_held(self, wait: bool = False) -> bool:
         """By another owner. Unless it waits, one that died elsewhere counts for the term."""
@@ -87,7 +86,7 @@ class Lease:
             self._lock_file = (self._path / self._owner).open("ab+")
             fcntl.flock(self._lock_file, fcntl.LOCK_SH)
         self._looked_at = time.time()
-        threading.Thread(target=self._keep, name="roost-lease", daemon=True).start()
+        threading.Thread(target=self._keep_renewing, name="roost-lease", daemon=True).start()
 
     def check(self) -> None:
         """Before a write: raises LeaseTaken. It reads the folder only if renewals are overdue."""
@@ -100,7 +99,7 @@ class Lease:
         """Only an owner of one process may remove it, since others would think it lost."""
         if os.getpid() != self._pid:
             return  # In a fork.
-        with self._turn, contextlib.suppress(OSError, _core.RoostError):
+        with self._mutex, contextlib.suppress(OSError, _core.RoostError):
             self._has_ended.set()
             if self._lock_file is not None:
                 self._lock_file.close()
@@ -112,12 +111,12 @@ class Lease:
             elif self._last.pid == self._pid:
                 self._swap(version, has_let_go=True)
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._has_ended.wait(TERM_SECONDS / _RENEWALS_PER_TERM):
             self._renew()
 
     def _renew(self) -> None:
-        with self._turn:
+        with self._mutex:
             if self._has_ended.is_set():
                 return
             self._looked_at = time.time()
@@ -158,8 +157,7 @@ class Lease:
         left = min(record.renewed + TERM_SECONDS - time.time(), TERM_SECONDS)
         if least_seconds is None or max(left, least_seconds) <= 0:
             return left > 0
-        note = f"waiting to see whether a job on another machine still holds {self._path.parent}"
-        print(f"roost: {printable(note)}", file=sys.stderr)
+        warn(f"waiting to see whether a job on another machine still holds {self._path.parent}")
         deadline = time.monotonic() + max(left, least_seconds)
         while time.monotonic() < deadline:
             time.sleep(TERM_SECONDS / 100)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import secrets
 import shutil
@@ -10,6 +11,7 @@ import socket
 import sys
 import tempfile
 import time
+import types
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,10 +20,11 @@ from typing import Any, TextIO
 
 from roost import _core
 from roost._common.addresses import lighthouse_address, own_address_towards
-from roost._common.printable import printable
+from roost._common.stderr import warn
 from roost._common.tokens import user_token
 from roost._run.algorithms import DiLoCo
 from roost._run.events import Event, Position, remark_on
+from roost._run.store import FolderStore, Store
 
 Broadcast = Callable[[Any], Any]
 """Gives every rank of a replica the argument of rank 0."""
@@ -41,7 +44,7 @@ def cause_of(reason: _core.Reason, detail: str) -> str:
 
 
 class BrokenCollective(_core.RoostError):
-    """The work of a drill."""
+    """A drill has broken this all-reduce."""
 
 
 class JobOver(SystemExit):
@@ -88,10 +91,9 @@ class Directions:
     sync: DiLoCo | str | None = None
     checkpoints: Checkpoints | None = None
     must_resume: bool = False
+    """An earlier launch of the run has trained, so even a start from step 0 is a resume."""
     hash_every: int = 100
     rerun: Rerun | None = None
-    mark: Path | None = None
-    """A file that is in the run folder until another job takes that over."""
 
 
 @dataclass(eq=False)
@@ -109,8 +111,10 @@ class Membership:
     incarnation: int = 1
     ranks: int | None = None
     directions: Directions = field(default_factory=Directions)
+    store: Store | None = None
+    """The run's, under a launcher."""
     fetch_checkpoints: Callable[[], None] = lambda: None
-    """Brings those that other hosts have written, if this one cannot see them."""
+    """Before a resume: waits for replicas that may still be writing a checkpoint."""
     is_to_write: Callable[[int, bool], bool] = lambda step, leads: leads
     """Whether a replica that has left writes that step's checkpoint. It may wait to know."""
     stack_file: TextIO | None = None
@@ -198,13 +202,14 @@ def alone(rank: int, ranks: int, broadcast: Broadcast) -> Membership:
     if rank == 0:
         view_store = Path(tempfile.mkdtemp(prefix="roost-"))
         weakref.finalize(membership, _remove, view_store, os.getpid())
-        membership.lighthouse = start_lighthouse(view_store, membership.token)
+        membership.lighthouse = start_lighthouse(FolderStore(view_store), "", membership.token)
         membership.lighthouse_address = membership.lighthouse.address
     return membership
 
 
 def start_lighthouse(
-    view_store: Path | object,
+    store: Store,
+    key: str,
     token: _core.Token,
     *,
     address: str = "",
@@ -215,15 +220,20 @@ def start_lighthouse(
     hang_timeout: float = 300,
     isolation_timeout: float = 0,
 ) -> _core.Lighthouse:
-    """The store is a folder, or has the methods of a FolderRegister."""
+    """It keeps its views under that key."""
     timeouts = (start_timeout, silence_timeout, hang_timeout, isolation_timeout)
-    store = bytes(view_store) if isinstance(view_store, Path) else view_store
-    return _core.Lighthouse(store, address, token, replicas, min_replicas, *timeouts)
+    views: object = types.SimpleNamespace(
+        load=functools.partial(store.load, key),
+        compare_and_swap=functools.partial(store.compare_and_swap, key),
+    )
+    if isinstance(store, FolderStore):  # Its thread then needs no GIL, which a trainer may hold.
+        views = bytes(store.read(key))
+    return _core.Lighthouse(views, address, token, replicas, min_replicas, *timeouts)
 
 
 def _print_remark(event: Event) -> None:
     if (remark := remark_on(event)) is not None:
-        print(f"roost: {printable(remark)}", file=sys.stderr, flush=True)
+        warn(remark)
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from roost._run.membership import start_lighthouse
+from roost._run.store import FolderStore
 from roost.actor import Actor, endpoint
 from roost.actor._runtime import process
 from roost.rdma._station import listening_address
@@ -17,7 +18,8 @@ class PrivateLighthouse(Actor):
     ) -> None:
         self._views = tempfile.TemporaryDirectory(prefix="roost-")
         self._lighthouse = start_lighthouse(
-            Path(self._views.name),
+            FolderStore(Path(self._views.name)),
+            "",
             process().core.token,
             address=listening_address(),
             replicas=replicas,
@@ -27,8 +29,7 @@ class PrivateLighthouse(Actor):
         )
 
     @endpoint
-    def whereabouts(self) -> tuple[str, str]:
-        """Its host, and its address."""
+    def host_and_address(self) -> tuple[str, str]:
         return process().core.host, self._lighthouse.address
 
     def __cleanup__(self, exception: BaseException | None) -> None:

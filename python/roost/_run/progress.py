@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import math
 import statistics
 from collections import deque
 
+from roost._core import ReplicaOutcome
 from roost._run.events import Committed, Fault, Joined, Resumed, Retired
 
 
@@ -54,6 +56,10 @@ class Progress:
         return self.step > 0 or self._reports_late
 
     @property
+    def loss(self) -> float | None:
+        return None if self.last is None or math.isnan(self.last.loss) else self.last.loss
+
+    @property
     def weight_per_second(self) -> float | None:
         seconds = sum(seconds for seconds, _ in self._recent)
         return sum(weight for _, weight in self._recent) / seconds if seconds else None
@@ -79,17 +85,17 @@ class Progress:
         self.states[replica], self.reached[replica] = State.WAITING, -1
         return replica
 
-    def recall_state(self, replica: int, state: State) -> None:
+    def set_state(self, replica: int, state: State) -> None:
         self.states[replica], self.reached[replica] = state, -1
 
-    def recall_step(self, step: Committed, then: float) -> None:
+    def restore_step(self, step: Committed, then: float) -> None:
         self.step, self.last, self._last_time = step.step, step, then
         for replica in step.replicas:
             if self.states.get(replica) is State.HEALING:
                 self.states[replica] = State.TRAINING
 
     def on_placed(self, replica: int) -> None:
-        self.recall_state(replica, State.HEALING)
+        self.set_state(replica, State.HEALING)
 
     def on_resumed(self, resumed: Resumed) -> None:
         self.step, self._resumed_at = resumed.reported, resumed.step
@@ -98,7 +104,7 @@ class Progress:
 
     def on_trainer_started(self, replica: int) -> None:
         if self.states.get(replica, State.DOWN) is State.DOWN:
-            self.recall_state(replica, State.HEALING)
+            self.set_state(replica, State.HEALING)
 
     def on_joined(self, joined: Joined) -> bool:
         """Whether it was a recovery, rather than the first weights being handed round."""
@@ -119,10 +125,10 @@ class Progress:
             self._recovering.add(fault.replica)
 
     def on_retired(self, retired: Retired) -> None:
-        if retired.how == "displaced":
-            self.recall_state(retired.replica, State.WAITING)
+        if retired.how is ReplicaOutcome.DISPLACED:
+            self.set_state(retired.replica, State.WAITING)
         else:
-            self.states[retired.replica] = State(retired.how)
+            self.states[retired.replica] = State[retired.how.name]
         self._recovering.discard(retired.replica)
 
     def on_committed(self, report: Committed, now: float) -> list[Committed]:

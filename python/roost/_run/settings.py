@@ -1,4 +1,9 @@
-"""The settings that are about the job rather than the model."""
+"""The settings that are about the job rather than the model.
+
+To add a flag, add a field here. It becomes a flag of `roost run` and `roost train`, a key of config
+files and a field of the `run_started` event. Every process of the job has it in `plan.settings`.
+If it decides the bits, name it in `_DECIDING` too.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +11,24 @@ import math
 import os
 import sys
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import click
 
-from roost._common.options import InputError, Number, option
+from roost._common.errors import InputError
+from roost._common.options import Number, option
 from roost._run.algorithms import DiLoCo, LocalSGD
-from roost._run.drills import Drill
-from roost._run.host_settings import Whereabouts
+from roost._run.drills import Drill, parse_drill
+from roost._run.host_settings import HostSettings
 
+# The beginnings of the names of those that alter the run, and so cannot change at a resume.
+_DECIDING = ("procs_per_replica", "threads", "batch", "sync")
 _OF_LOCAL_SGD = ("every", "quantize")
 
 
 @dataclass(frozen=True)
-class JobSettings(Whereabouts):
+class JobSettings(HostSettings):
     out: str | None = option(None, str, "The run folder.  [default: runs/DATE-TIME]", "DIR")
     replicas: int = option(4, Number(int, 1, 1024), "Whole copies of the model.")
     min_replicas: int = option(1, Number(int, 1), "Training pauses with fewer than this.")
@@ -77,8 +86,8 @@ class JobSettings(Whereabouts):
             raise InputError(
                 f"--min-replicas {self.min_replicas} is more than --replicas {self.replicas}"
             )
-        self.drills()
-        if isinstance(self.method(), DiLoCo) and self.batch == "exact":
+        _ = self.drills
+        if isinstance(self.method, DiLoCo) and self.batch == "exact":
             raise InputError("--batch exact needs --sync step")
 
     @property
@@ -101,7 +110,7 @@ class JobSettings(Whereabouts):
     def working_hosts(self) -> int:
         """All but the spares."""
         if self.hosts and self.procs_per_host is None:
-            return min(len(self.addresses()) - self.spares, self.replicas)
+            return min(len(self.addresses) - self.spares, self.replicas)
         return math.ceil(self.replicas / self.replicas_per_host) * self.hosts_per_replica
 
     def folder_name(self) -> str | None:
@@ -117,17 +126,19 @@ class JobSettings(Whereabouts):
                 f"--procs-per-host {per_host} must divide --procs-per-replica {per_replica}, "
                 "or be a multiple of it"
             )
-        if self.hosts and len(self.addresses()) < (
+        if self.hosts and len(self.addresses) < (
             needed := max(self.working_hosts, 1) + self.spares
         ):
             raise InputError(
-                f"--hosts names {len(self.addresses())}, and the job needs {needed} hosts: "
+                f"--hosts names {len(self.addresses)}, and the job needs {needed} hosts: "
                 f"{needed - self.spares} for the replicas and {self.spares} as spares"
             )
 
+    @cached_property
     def drills(self) -> list[Drill]:
-        return [Drill.parse(spec, self.replicas, self.procs_per_replica) for spec in self.inject]
+        return [parse_drill(spec, self.replicas, self.procs_per_replica) for spec in self.inject]
 
+    @cached_property
     def method(self) -> DiLoCo | str | None:
         given = {
             field.name.removeprefix("sync_"): getattr(self, field.name)
@@ -146,6 +157,4 @@ class JobSettings(Whereabouts):
         return self.sync
 
     def deciding(self) -> dict[str, Any]:
-        """Those that alter the run, and so cannot change at a resume."""
-        names = ("procs_per_replica", "threads", "batch", "sync")
-        return {name: value for name, value in asdict(self).items() if name.startswith(names)}
+        return {name: value for name, value in asdict(self).items() if name.startswith(_DECIDING)}

@@ -25,7 +25,7 @@ _COST_OF_OPENING = 20
 _ENTRIES_OF_A_DATA_FOLDER = 2000
 
 _NOT_SEARCHED = {"__pycache__", "node_modules"}
-_MARKS_OF_OTHER_TREES = {"pyvenv.cfg", "conda-meta", "events.jsonl"}
+_SIGNS_OF_OTHER_TREES = {"pyvenv.cfg", "conda-meta", "events.jsonl"}
 _LIBRARIES = (
     *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "platstdlib", "scripts")),
     f"{Path(__file__).parents[1]}/",
@@ -46,8 +46,8 @@ class Snapshot:
     @classmethod
     def take(cls, script: Path | None) -> Snapshot:
         home, taken = Path.cwd() if script is None else script.resolve().parent, time.time()
-        marks = (".git", "pyproject.toml", "setup.py")
-        projects = [p for p in home.parents if any(os.path.lexists(p / mark) for mark in marks)]
+        signs = (".git", "pyproject.toml", "setup.py")
+        projects = [p for p in home.parents if any(os.path.lexists(p / sign) for sign in signs)]
         roots: list[str | Path]
         roots = [home, Path.cwd(), *sys.path, *_editable_projects(), *projects[:1]]
         sources = sources_under(map(normal, roots))
@@ -137,7 +137,7 @@ def _list(folder: str, is_root: bool) -> tuple[list[os.DirEntry[str]], list[os.D
         with os.scandir(folder) as entries:
             for count, entry in enumerate(entries, 1):
                 is_data = count > _ENTRIES_OF_A_DATA_FOLDER and not files
-                if not is_root and (is_data or entry.name in _MARKS_OF_OTHER_TREES):
+                if not is_root and (is_data or entry.name in _SIGNS_OF_OTHER_TREES):
                     return [], [], count
                 if entry.name.endswith(".py"):
                     files.append(entry)

@@ -10,6 +10,7 @@ from roost import _core
 from roost._common.addresses import EVERYWHERE, join_address, lighthouse_address, split_address
 from roost._common.tokens import user_token
 from roost._run.membership import start_lighthouse
+from roost._run.store import FolderStore
 
 
 class StandaloneLighthouse:
@@ -31,7 +32,8 @@ class StandaloneLighthouse:
         folder = Path(state or getattr(self._scratch, "name", ""))
         folder.mkdir(parents=True, exist_ok=True)
         self.core: _core.Lighthouse = start_lighthouse(
-            folder,
+            FolderStore(folder),
+            "",
             _core.Token(user_token()),
             address=address,
             replicas=max(replicas, min_replicas),

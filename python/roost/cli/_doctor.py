@@ -9,7 +9,8 @@ import click
 
 import roost.actor
 from roost._common.addresses import listed_hosts
-from roost._common.options import InputError, Number, user_path
+from roost._common.errors import InputError
+from roost._common.options import Number, user_path
 from roost._doctor.findings import Finding, Report
 from roost._doctor.hosts import check_hosts, check_own_proc
 from roost._doctor.machine import check_machine, check_schedulers, check_token

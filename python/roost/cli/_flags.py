@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import click
 
-from roost._common.options import InputError, user_path
+from roost._common.errors import InputError
+from roost._common.options import user_path
 from roost._common.text_files import read_blocks
 
 if sys.version_info >= (3, 11):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import socket
 
 import click
@@ -16,10 +15,12 @@ from roost._common.addresses import (
     join_address,
     split_address,
 )
-from roost._common.options import InputError, Number, user_path
+from roost._common.errors import InputError
+from roost._common.options import Number, user_path
 from roost._common.output import say
 from roost._common.private_files import save_private
 from roost._common.tokens import read_token, user_token_file
+from roost._launch.signals import on_hangup
 from roost.actor._workers import GRACE_SECONDS, listen, serve
 
 
@@ -68,8 +69,7 @@ def host(
         raise InputError(str(error)) from None
     agent = listen(address, token, grace, once)
     reached_at = _for_others(agent.address)
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
-        signal.signal(signal.SIGHUP, lambda *_: agent.give_notice())
+    on_hangup(lambda *_: agent.give_notice())
 
     def announce() -> None:
         if address_file is not None:

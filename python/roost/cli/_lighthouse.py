@@ -8,7 +8,8 @@ import click
 
 from roost import _core
 from roost._common.addresses import LIGHTHOUSE_PORT
-from roost._common.options import InputError, Number, user_path
+from roost._common.errors import InputError
+from roost._common.options import Number, user_path
 from roost._common.output import say
 from roost._run.events import Paused, remark_on
 from roost._run.membership import cause_of

@@ -5,19 +5,23 @@ from __future__ import annotations
 import io
 import signal
 import sys
+from dataclasses import asdict
 from typing import Any, NoReturn
 
 import click
 
 from roost import RoostError
-from roost._common.options import InputError, Number, require, user_path
+from roost._common.errors import InputError, require
+from roost._common.options import Number, user_path
 from roost._common.output import ignore_failed_writes, say
 from roost._common.printable import printable
 from roost._compat import execute
-from roost._launch.allocation import show_dry_run
-from roost._launch.detach import remote_control
+from roost._launch.detach import attach as steering
+from roost._launch.detach.status import show_status
 from roost._launch.endings import Detached, Interrupted, JobFailed
-from roost._launch.script import Script, run_script
+from roost._launch.launcher import Launcher, show_dry_run
+from roost._launch.script import Script
+from roost._launch.signals import take_hangup_for_sigterm
 from roost._launch.staging.code_log import CodeLog
 from roost._launch.torchrun import replicas_for
 from roost._launch.verify import verification_of
@@ -73,7 +77,19 @@ def run(
     if job.dry_run:
         return show_dry_run(job)
     require("torch")
-    return run_script(job, Script(script if module else str(user_path(script)), module, arguments))
+    return _run_script(job, Script(script if module else str(user_path(script)), module, arguments))
+
+
+def _run_script(settings: JobSettings, script: Script) -> None:
+    program, launcher = script.program(), Launcher(settings, asdict(script))
+    if launcher.has_finished:
+        outcome = (
+            "This run has finished already, and an edit to its script changes nothing. To train "
+            "on, see docs/training/checkpoints.md."
+        )
+    else:
+        outcome = str(launcher.run(program, asdict(script)))
+    say(f"{outcome}\nRun folder: {launcher.folder.path}")
 
 
 @commands.command()
@@ -81,14 +97,14 @@ def run(
 @click.option("--replicas", type=Number(int, 1, 1024), default=1, help="How many.  [default: 1]")
 def add(folder: str, replicas: int) -> None:
     """Add replicas to the job that is running in a run folder."""
-    remote_control.add_replicas(RunFolder(folder), replicas)
+    steering.add_replicas(RunFolder(folder), replicas)
 
 
 @commands.command()
 @click.argument("folder", metavar="RUN")
 def status(folder: str) -> None:
     """Show how the job in a run folder is doing."""
-    remote_control.show_status(RunFolder(folder))
+    show_status(RunFolder(folder))
 
 
 @commands.command()
@@ -97,14 +113,14 @@ def status(folder: str) -> None:
 def attach(folder: str, if_needed: bool) -> None:
     """Become the controller of a detached job, and complete its event log."""
     if not (if_needed and RunFolder(folder).is_running(wait=True)):
-        remote_control.attach(RunFolder(folder))
+        steering.attach(RunFolder(folder))
 
 
 @commands.command()
 @click.argument("folder", metavar="RUN")
 def stop(folder: str) -> None:
     """End a job at the end of a step, with a checkpoint, and give its hosts back."""
-    remote_control.stop(RunFolder(folder))
+    steering.stop(RunFolder(folder))
 
 
 @commands.command()
@@ -114,7 +130,7 @@ def verify(folder: str) -> None:
     require("torch")
     with verification_of(folder) as verification:
         if "script" in verification.started:
-            program = verification.recorded(Script).program(verification.job, quiet=True)
+            program = verification.recorded(Script).program(quiet=True)
             if program.code and (code := CodeLog(verification.original, program.code)).changed:
                 say(
                     f"verifying with code that has changed since the run: {code.describe_changes()}"
@@ -156,8 +172,7 @@ def main() -> NoReturn:
     # Also where a shell has started this in the background, with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
-        signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
+    take_hangup_for_sigterm()
     try:
         sys.exit(commands.main(sys.argv[1:] or ["--help"], "roost", standalone_mode=False) or 0)
     except click.ClickException as error:

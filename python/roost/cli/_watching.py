@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from roost._common.options import InputError, user_path
+from roost._common.errors import InputError
+from roost._common.options import user_path
 from roost._common.output import say
 from roost.dashboard._extra import require_extra
 

@@ -63,7 +63,7 @@ class Run:
         if self.history.ending is None:
             if self.folder.is_running():
                 return "running"
-            if self.folder.launch_file.exists():
+            if self.folder.has_detached_job():
                 return "detached"
             self.advance()  # It may have ended since the last read.
         if self.history.ending is None:

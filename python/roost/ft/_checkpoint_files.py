@@ -1,15 +1,11 @@
-"""Checkpoints on disk. docs/checkpoints.md has the format."""
+"""The files of one checkpoint. docs/reference/run-folder.md has the format."""
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import hashlib
 import json
-import re
-import shutil
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +13,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from roost import _core
-from roost._run.run_folder import checkpoint_path, checkpoint_steps, flush
+from roost._run.run_folder import file_sha256
+from roost._run.store import fsync
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -49,43 +46,17 @@ def write_rank(
         while not isinstance(cause, OSError | MemoryError) and cause.__context__ is not None:
             cause = cause.__context__
         raise cause if isinstance(cause, OSError | MemoryError) else first from None
-    files = {path.name: _sha256(path) for path in sorted(partial.iterdir())}
+    files = {path.name: file_sha256(path) for path in sorted(partial.iterdir())}
     manifest = {"format": FORMAT, **facts, "tensors": list(tensors), "files": files}
-    (partial / _MANIFEST).write_text(json.dumps({**manifest, "sha256": _seal(manifest)}, indent=1))
-    flush(partial / _MANIFEST, partial)
+    (partial / _MANIFEST).write_text(
+        json.dumps({**manifest, "sha256": _checksum(manifest)}, indent=1)
+    )
+    fsync(partial / _MANIFEST, partial)
     partial.rename(draft / f"rank-{rank}")
 
 
-def publish_if_whole(draft: Path, step: int, ranks: int) -> bool:
-    """The last rank to finish makes the checkpoint visible."""
-    if not all((draft / f"rank-{rank}").is_dir() for rank in range(ranks)):
-        return False
-    try:
-        flush(draft)
-        draft.rename(checkpoint_path(draft.parent, step))
-    except FileNotFoundError:  # Another rank was as late.
-        return False
-    except OSError as error:
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # Another replica wrote it too.
-            raise
-        shutil.rmtree(draft, ignore_errors=True)
-    flush(draft.parent)
-    return True
-
-
-def draft_path(folder: Path, step: int, writer: int) -> Path:
-    return folder / f"draft-{step}-{writer:016x}"
-
-
-def prune(folder: Path, keep: int, before_step: int, is_ours: Callable[[Path], bool]) -> None:
-    steps = [step for step in checkpoint_steps(folder) if is_ours(checkpoint_path(folder, step))]
-    for step in steps[keep:]:
-        with contextlib.suppress(OSError):  # Out of sight first, so that none is seen in part.
-            checkpoint_path(folder, step).rename(draft_path(folder, 0, _core.random_id()))
-    for path in folder.iterdir():
-        match = re.fullmatch(r"draft-(\d+)-[0-9a-f]{16}", path.name)
-        if match and int(match[1]) < before_step:
-            shutil.rmtree(path, ignore_errors=True)
+def is_whole(draft: Path, ranks: int) -> bool:
+    return all((draft / f"rank-{rank}").is_dir() for rank in range(ranks))
 
 
 def checked_manifest(checkpoint: Path, rank: int) -> dict[str, Any]:
@@ -94,7 +65,7 @@ def checked_manifest(checkpoint: Path, rank: int) -> dict[str, Any]:
         if path.stat().st_size > _MAX_MANIFEST_BYTES:
             raise ValueError
         manifest: dict[str, Any] = json.loads(path.read_bytes())
-        if manifest.pop("sha256") != _seal(manifest):
+        if manifest.pop("sha256") != _checksum(manifest):
             raise ValueError
     except FileNotFoundError:
         raise Damaged(f"{path} is missing") from None
@@ -110,7 +81,7 @@ def check_files(checkpoint: Path, rank: int, manifest: Mapping[str, Any]) -> Non
         path = checkpoint / f"rank-{rank}" / name
         if not path.is_file():
             raise Damaged(f"{path} is missing")
-        if _sha256(path) != digest:
+        if file_sha256(path) != digest:
             raise Damaged(f"{path} does not match its checksum")
 
 
@@ -124,13 +95,5 @@ def read_rank(checkpoint: Path, rank: int, names: Sequence[str]) -> tuple[bytes,
     return bytes(head), [stored.get(name, torch.empty(0)) for name in names]
 
 
-def _seal(manifest: Mapping[str, Any]) -> str:
+def _checksum(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(4 << 20):
-            digest.update(block)
-    return digest.hexdigest()

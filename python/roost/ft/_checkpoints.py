@@ -18,10 +18,12 @@ from torch.utils.dlpack import from_dlpack
 
 from roost import _core
 from roost._common.options import user_path
+from roost._run.checkpoints import CheckpointFolder
 from roost._run.events import Checkpointed, CheckpointTrouble
 from roost._run.lease import Lease, LeaseTaken
 from roost._run.membership import Checkpoints, Membership
-from roost._run.run_folder import check_mark, checkpoint_path, checkpoint_steps, is_run_folder
+from roost._run.run_folder import is_run_folder
+from roost._run.store import FolderStore
 from roost.ft import _checkpoint_files as files
 from roost.ft._devices import synchronized
 from roost.ft._errors import MismatchError, state_lost
@@ -48,23 +50,11 @@ class Checkpointer:
         settings: RequiredSettings,
     ) -> None:
         self.every = options.every
-        self._folder = user_path(options.folder).absolute()
         self._run = membership.run_id if membership.supervised else None
-        self._source: Path | None = None  # Another run's folder, which is only read.
+        self._run_store = membership.store
         self._claim: Lease | None = None
-        launchers = membership.directions.checkpoints
-        own = None if launchers is None else Path(launchers.folder).resolve()
-        mark = membership.directions.mark  # A host with a mirror does not see it.
-        self._mark = mark if mark and own == (mark.parents[1] / "checkpoints").resolve() else None
         self._check_claims()
-        if (named := self._folder.resolve()) != own and is_run_folder(named.parent):
-            if own is None and self.every:
-                raise ValueError(
-                    f"{self._folder} belongs to a run, whose checkpoints would be replaced; start "
-                    "the script with `roost run`, or copy that folder first"
-                )
-            self._source, self._folder = self._folder, own or self._folder
-        self.is_in_run_folder = self._folder.resolve() == own or self._source is not None
+        self._folder, self._source, self.is_in_run_folder = _folders_for(options, membership)
         self._since = time.monotonic()
         self._bug: Exception | None = None
         self._keep = options.keep
@@ -77,21 +67,21 @@ class Checkpointer:
         self._spare = _NO_SPARE
         self._reserved = 0
         if not self.is_in_run_folder:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.local_path.mkdir(parents=True, exist_ok=True)
 
     def attach(self, session: Session) -> None:
         self.session = session
-        # Agreed now, since ranks that have left the job can no longer confer.
+        # Agreed now, since ranks that have left the job can no longer reach each other.
         self._draft_ids = itertools.count(session.all_gather(_core.random_id() >> 1)[0])
 
     def claim(self, job: str) -> None:
         """The processes of a job share a lease on the folder, each for as long as it lives."""
-        self._claim = Lease(self._folder, job)
+        self._claim = Lease(path := self._folder.local_path, job)
         try:
             self._claim.acquire()
         except LeaseTaken:
             raise _core.RoostError(
-                f"another job keeps its checkpoints in {self._folder}; give each its own"
+                f"another job keeps its checkpoints in {path}; give each its own"
             ) from None
         weakref.finalize(self, self._claim.close)
 
@@ -127,7 +117,7 @@ class Checkpointer:
         """Waits for the one before. The state must stay as it is until settle() has returned."""
         self.finish()
         self._check_claims()
-        draft = files.draft_path(self._folder, step, next(self._draft_ids))
+        draft = self._folder.draft(step, next(self._draft_ids))
         names, parts = self._state.names_in(snapshot), synchronized(snapshot.parts())
         self._copied.clear()
         arguments = (step, draft, snapshot, parts, names, is_urgent, on_leaving)
@@ -148,18 +138,19 @@ class Checkpointer:
         """That is whole. None if there is no checkpoint at all."""
         session = self.session
         for folder in filter(None, (self._folder, self._source)):
-            steps = session.all_gather(checkpoint_steps(folder))[0]
-            for step in steps:
-                path = checkpoint_path(folder, step)
+            steps = session.all_gather(folder.steps())[0]
+            for index, step in enumerate(steps):
+                path = folder.read(step)
                 if (
                     problem := next(filter(None, session.all_gather(self._check(path))), None)
                 ) is None:
-                    if session.rank == 0 and folder != self._source:
-                        self._set_aside(steps[: steps.index(step)])
+                    if session.rank == 0 and folder is not self._source:
+                        for damaged in steps[:index]:
+                            folder.set_aside(damaged)
                     return path
                 session.report(CheckpointTrouble(step, "damaged", problem))
             if steps:
-                raise state_lost(f"every checkpoint in {folder} is damaged")
+                raise state_lost(f"every checkpoint in {folder.local_path} is damaged")
         return None
 
     def read(self, path: Path) -> tuple[bytes, list[Any]]:
@@ -168,12 +159,13 @@ class Checkpointer:
         return files.read_rank(path, rank, files.checked_manifest(path, rank)["tensors"])
 
     def is_of_another_run(self, path: Path) -> bool:
-        return path.parent == self._source or not self._is_ours(path)
+        is_source = self._source is not None and path.parent == self._source.local_path
+        return is_source or not self._is_ours(path)
 
     def _check_claims(self) -> None:
         """Trainers go on while their controller is suspended, and its lease runs out."""
-        if self._mark is not None:
-            check_mark(self._mark)
+        if self._run_store is not None:
+            self._run_store.check_owner()
         if self._claim is not None:
             self._claim.check()
 
@@ -211,12 +203,6 @@ class Checkpointer:
             "or Checkpoints(any_platform=True)"
         )
 
-    def _set_aside(self, damaged: list[int]) -> None:
-        """Their steps will be written again, and they must not count among those that are kept."""
-        for step in damaged:
-            path = checkpoint_path(self._folder, step)
-            path.rename(path.with_name(f"damaged-{step}-{_core.random_id():016x}"))
-
     def _write(
         self,
         step: int,
@@ -245,14 +231,37 @@ class Checkpointer:
             }
             files.write_rank(draft, session.rank, facts, snapshot.head, tensors)
             self._check_claims()
-            if files.publish_if_whole(draft, step, session.ranks):
-                files.prune(self._folder, self._keep, step, self._is_ours)
+            # The last rank to finish makes the checkpoint visible.
+            folder = self._folder
+            if files.is_whole(draft, session.ranks) and folder.publish(draft, step):
+                folder.prune(self._keep, step, lambda old: self._is_ours(folder.read(old)))
                 report(Checkpointed(step, on_leaving))
         except Exception as error:
             if not isinstance(error, OSError | MemoryError | _core.RoostError):
                 self._bug = error  # No later write would fare better.
             shutil.rmtree(draft, ignore_errors=True)
             report(CheckpointTrouble(step, "unwritten", str(error)))
+
+
+def _folders_for(
+    options: Checkpoints, membership: Membership
+) -> tuple[CheckpointFolder, CheckpointFolder | None, bool]:
+    """The folder to write to, another run's to begin from, and whether the first is the run's."""
+    named = CheckpointFolder(FolderStore(user_path(options.folder).absolute()), "")
+    own = None if membership.store is None else CheckpointFolder(membership.store)
+    path = named.local_path.resolve()
+    if own is not None and own.local_path.resolve() == path:
+        return own, None, True
+    if not is_run_folder(path.parent):
+        return named, None, False
+    if own is not None:
+        return own, named, True
+    if options.every:
+        raise ValueError(
+            f"{named.local_path} belongs to a run, whose checkpoints would be replaced; start "
+            "the script with `roost run`, or copy that folder first"
+        )
+    return named, named, True
 
 
 def _take_only_idle_time() -> None:

@@ -60,7 +60,7 @@ class Lighthouse:
         proc = this_proc() if host is None else host.spawn_procs(name="lighthouse")
         arguments = (replicas, min_replicas, silence_timeout, hang_timeout)
         actor = proc.with_restart(None).spawn("lighthouse", PrivateLighthouse, *arguments)
-        self._host, self._address = actor.whereabouts.call_one().get(_START_SECONDS)
+        self._host, self._address = actor.host_and_address.call_one().get(_START_SECONDS)
 
     @contextlib.contextmanager
     def join(self, replica: int) -> Iterator[None]:

@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from roost._common.errors import InputError
 from roost._common.gpus import platform_of_torch, take_inventory
-from roost._common.options import InputError
 from roost._common.output import say
 from roost._common.printable import printable
 from roost._common.procfs import physical_memory
-from roost._launch.allocation import show_dry_run
-from roost._launch.detach.remote_control import clear_if_dead
-from roost._launch.endings import JobFailed
-from roost._launch.launch import run_job
-from roost._launch.plan import Program
-from roost._launch.torchrun import torch_modules
+from roost._launch.launcher import JobFailed, Launcher, Program, show_dry_run
 from roost._launch.verify import Verification
 from roost._run.run_folder import RunFolder
 from roost._run.settings import JobSettings
-from roost.train._data import describe_splits, tokenize
-from roost.train._files import find_data, find_unsplit_data
-from roost.train._recipe import Recipe
-from roost.train._settings import TrainSettings
-from roost.train._sources import (
+from roost.train._dataset.files import describe_splits
+from roost.train._dataset.legacy import DataRules
+from roost.train._dataset.prepare import tokenize
+from roost.train._dataset.tokenizers import Tokenizer, load_tokenizer
+from roost.train._models.sources import (
     ModelSource,
     commit_of,
     folder_source,
@@ -36,13 +29,18 @@ from roost.train._sources import (
     preset_source,
     tokenizer_folder,
 )
-from roost.train._tokenizers import Tokenizer, load_tokenizer
+from roost.train._settings import TrainSettings
+from roost.train._training.config import TrainerConfig
 
 # In fp32: the weights, AdamW's two moments, a gradient, a partial sum and the agreed sum.
 _LEAST_BYTES_PER_PARAMETER = 24
-# A run keeps the rules that it began under. Those of a run that records none are 1, under which
-# every file is trained on and special tokens are spelled out.
-_DATA_RULES = 2
+
+
+class _Prepared(NamedTuple):
+    program: Program
+    facts: dict[str, Any]
+    """For the `run_started` event."""
+    announcement: list[str]
 
 
 def _resolved(settings: TrainSettings, job: JobSettings) -> tuple[TrainSettings, JobSettings]:
@@ -51,7 +49,7 @@ def _resolved(settings: TrainSettings, job: JobSettings) -> tuple[TrainSettings,
             f"--replicas {job.replicas} is more than --shares {settings.shares}; "
             "each replica needs a share"
         )
-    if any((drill.step or 0) > settings.steps for drill in job.drills()):
+    if any((drill.step or 0) > settings.steps for drill in job.drills):
         raise InputError(f"--inject names a step after the last one, {settings.steps}")
     warmup = settings.steps // 10 if settings.warmup is None else settings.warmup
     if warmup > settings.steps:
@@ -80,38 +78,27 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
     settings, job = _resolved(settings, job)
     if settings.device != "cpu" and job.is_local:
         _check_gpus(settings.device)
-    folder = RunFolder(job.folder_name())
-    clear_if_dead(folder)
-    earlier = folder.earlier_run({**settings.deciding(), **job.deciding()})
-    started = None if earlier is None else earlier.started
-    program, facts, announce = _prepared(settings, job, folder, started)
-    if earlier is not None:
-        _check_same_inputs(folder, earlier.started, facts)
-    if earlier is not None and earlier.finished:
-        say(f"This run has finished already.\n{_describe(folder, _hash_weights(folder))}")
+    launcher = Launcher(job, settings.deciding())
+    folder, started = launcher.folder, launcher.earlier.started if launcher.earlier else None
+    program, facts, announcement = _prepare(settings, launcher, started)
+    if started is not None:
+        _check_same_inputs(folder, started, facts)
+    if launcher.has_finished:
+        say(f"This run has finished already.\n{_describe(folder, folder.weights_sha256())}")
         return
-    summary, results = run_job(
-        job,
-        program,
-        folder,
-        earlier,
-        recorded={**asdict(settings), **facts},
-        total_steps=settings.steps,
-        prepare=announce,
-        results=functools.partial(_hash_weights, folder),
-    )
-    say(f"{summary}\n{_describe(folder, results)}")
+    summary = launcher.run(program, {**asdict(settings), **facts}, announcement=announcement)
+    say(f"{summary}\n{_describe(folder, summary.weights_sha256)}")
 
 
 def verify_training(verification: Verification, settings: TrainSettings) -> None:
     saved = verification.finished.get("weights_sha256")
-    if saved and _hash_weights(verification.original)["weights_sha256"] != saved:
+    if saved and verification.original.weights_sha256() != saved:
         raise JobFailed(f"{verification.original.model} is not the model that the run saved.")
     started = verification.started
-    program, facts, announce = _prepared(settings, verification.job, verification.scratch, started)
+    program, facts, announcement = _prepare(settings, verification.launcher, started)
     if any(facts[key] != started.get(key) for key in ("data_sha256", "validation_sha256")):
         raise InputError("the data or the tokenizer has changed since the run")
-    verification.run(program, announce)
+    verification.run(program, announcement)
 
 
 def _check_same_inputs(
@@ -126,26 +113,17 @@ def _check_same_inputs(
     folder.compare(started, {k: v for k, v in facts.items() if k in started and k != "parameters"})
 
 
-def _rules_of(started: Mapping[str, Any] | None) -> int:
-    return _DATA_RULES if started is None else int(started.get("data_rules", 1))
-
-
-def _prepared(
-    settings: TrainSettings, job: JobSettings, folder: RunFolder, started: Mapping[str, Any] | None
-) -> tuple[Program, dict[str, Any], Callable[[], None]]:
-    """Gives the program, facts to record, and what to say once the folder is claimed.
-
-    `started` is the first event of the run that is resumed or verified.
-    """
+def _prepare(
+    settings: TrainSettings, launcher: Launcher, started: Mapping[str, Any] | None
+) -> _Prepared:
+    """`started` is the first event of the run that is resumed or verified."""
+    job, folder, rules = launcher.settings, launcher.folder, DataRules(started)
     model, tokenizer, tokenizer_origin = _model_and_tokenizer(settings, started, with_weights=True)
     _check_memory(settings, job, model)
-    if _rules_of(started) == 1:
-        data = find_unsplit_data(settings.data)
-    else:
-        data = find_data(settings.data, settings.text_field)
+    data = rules.find_data(settings.data, settings.text_field)
     tokens = tokenize(data, settings, tokenizer)
     corpus = tokens.train.corpus
-    recipe = Recipe(
+    config = TrainerConfig(
         settings=settings,
         procs=job.procs_per_replica,
         syncs_every_step=job.sync in (None, "step"),
@@ -159,36 +137,37 @@ def _prepared(
         scratch=folder.work,
         output=folder.model,
     )
-
-    def announce() -> None:
-        for line in describe_splits(data):
-            say(line)
-        if corpus.empty and settings.data:
-            say(f"Empty files and records left out: {corpus.empty:,}, such as {corpus.first_empty}")
-        say(
-            f"Training {settings.model} ({model.parameters:,} parameters, from "
-            f"{'its own' if model.pretrained else 'random'} weights) on {corpus.tokens:,} tokens "
-            f"of {corpus.documents:,} document{'s' * (corpus.documents > 1)}, in {folder.path}"
-        )
-
     program = Program(
-        recipe.train,
-        (*torch_modules(job), "roost.train._trainer", model.module),
+        "roost.train._training.loop:train",
+        (config,),
+        preload=(model.module,),
         quiet=True,
-        meets=job.procs_per_replica > 1,
-        inputs=recipe.inputs(),
+        total_steps=settings.steps,
+        saves_model=True,
+        uses_process_group=job.procs_per_replica > 1,
+        inputs=config.inputs(),
         may_use_gpus=settings.device != "cpu",
+    )
+    lines = list(describe_splits(data))
+    if corpus.empty and settings.data:
+        lines += [
+            f"Empty files and records left out: {corpus.empty:,}, such as {corpus.first_empty}"
+        ]
+    lines.append(
+        f"Training {settings.model} ({model.parameters:,} parameters, from "
+        f"{'its own' if model.pretrained else 'random'} weights) on {corpus.tokens:,} tokens "
+        f"of {corpus.documents:,} document{'s' * (corpus.documents > 1)}, in {folder.path}"
     )
     model_origin = model.origin if isinstance(model.origin, Path) else None
     facts = {
         "parameters": model.parameters,
         "model_commit": commit_of(settings.model, model_origin),
         "tokenizer_commit": commit_of(settings.tokenizer, tokenizer_origin),
-        "data_rules": _rules_of(started),
+        "data_rules": rules.version,
         "data_sha256": corpus.sha256,
         "validation_sha256": tokens.validation and tokens.validation.corpus.sha256,
     }
-    return program, facts, announce
+    return _Prepared(program, facts, lines)
 
 
 def _model_and_tokenizer(
@@ -199,7 +178,7 @@ def _model_and_tokenizer(
     tokenizer_origin = tokenizer_folder(
         settings.tokenizer, origin, recorded.get("tokenizer_commit")
     )
-    tokenizer = load_tokenizer(tokenizer_origin, reads_special=_rules_of(started) > 1)
+    tokenizer = load_tokenizer(tokenizer_origin, DataRules(started).reads_special)
     if origin is None:
         model = preset_source(settings.model, tokenizer.size, tokenizer.bos, tokenizer.eos)
     else:
@@ -241,15 +220,7 @@ def _has_gpus(settings: TrainSettings) -> bool:
     return settings.device != "cpu" and bool(take_inventory().gpus)
 
 
-def _hash_weights(folder: RunFolder) -> dict[str, str]:
-    digest = hashlib.sha256()
-    with (folder.model / "model.safetensors").open("rb") as weights:
-        while block := weights.read(1 << 20):
-            digest.update(block)
-    return {"weights_sha256": digest.hexdigest()}
-
-
-def _describe(folder: RunFolder, results: Mapping[str, Any]) -> str:
+def _describe(folder: RunFolder, weights_sha256: str | None) -> str:
     losses: dict[str, float] = {}
     for event in folder.read_events():
         if event.get("event") == "metrics" and isinstance(values := event.get("values"), dict):
@@ -257,4 +228,4 @@ def _describe(folder: RunFolder, results: Mapping[str, Any]) -> str:
     first, last = losses.get("first_eval_loss"), losses.get("eval_loss")
     before = "" if first is None else f", from {first:.4f} before training"
     held_out = "" if last is None else f"Held-out loss: {last:.4f}{before}.\n"
-    return f"{held_out}Weights: sha256 {results['weights_sha256']}\nModel: {folder.path / 'model'}"
+    return f"{held_out}Weights: sha256 {weights_sha256}\nModel: {folder.path / 'model'}"

@@ -9,13 +9,12 @@ import torch
 from roost._common.gpus import take_inventory
 from roost._common.procfs import physical_memory
 from roost._run.settings import JobSettings
-from roost.train._cache import TokenCache
-from roost.train._data import describe_splits
-from roost.train._estimate import estimate
-from roost.train._files import find_data
+from roost.train._dataset.cache import TokenCache
+from roost.train._dataset.files import describe_splits, find_data
+from roost.train._dataset.tokenizers import Tokenizer
+from roost.train._models.memory import estimate_memory
+from roost.train._models.sources import ModelSource
 from roost.train._settings import TrainSettings
-from roost.train._sources import ModelSource
-from roost.train._tokenizers import Tokenizer
 
 _GIB = 2**30
 _TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -52,7 +51,7 @@ def describe_plan(
         f"job:    --replicas {job.replicas} --procs-per-replica {job.procs_per_replica} --sync "
         f"{job.sync} --batch {job.batch}, in {dtype} on {'GPUs' if has_gpus else 'the CPU'}"
     )
-    uses = estimate(model, settings, job, _TYPES[dtype])
+    uses = estimate_memory(model, settings, job, _TYPES[dtype])
     needed = sum(size or 0 for size in uses.values())
     is_known = None not in uses.values()
     yield f"memory of each proc: {'about' if is_known else 'more than'} {needed / _GIB:,.2f} GiB"

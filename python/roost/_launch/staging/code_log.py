@@ -10,7 +10,8 @@ from pathlib import Path
 
 from roost._common.output import say
 from roost._launch.staging.import_hook import load_additions
-from roost._run.run_folder import EventLog, RunFolder
+from roost._run.event_log import EventLog
+from roost._run.run_folder import RunFolder
 from roost._run.snapshot import Snapshot, digest_of, normal
 
 _FILES_NAMED = 5

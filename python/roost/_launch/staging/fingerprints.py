@@ -6,8 +6,18 @@ import hashlib
 import os
 from pathlib import Path
 
+from roost._run.remote_store import files_in
+
 _SAMPLES = 256
 _SAMPLE_BYTES = 64 << 10
+
+
+def fingerprint(path: Path) -> dict[str, str] | None:
+    """Of a file or a flat folder. None if it cannot be read."""
+    try:
+        return {name: sampled_digest(file) for name, file in files_in(path, deep=False).items()}
+    except OSError:
+        return None
 
 
 def sampled_digest(path: Path) -> str:

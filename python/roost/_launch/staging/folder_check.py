@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from roost import _core
-from roost._common.options import InputError
-from roost._run.run_folder import RunFolder, flush
+from roost._common.errors import InputError
+from roost._run.run_folder import RunFolder
+from roost._run.store import FolderStore, fsync
 
 
 def probe(folder: RunFolder) -> None:
@@ -55,7 +56,7 @@ def _appends(folder: Path, file: Path) -> bool:
 
 
 def _flushes(folder: Path, file: Path) -> bool:
-    flush(file, folder)
+    fsync(file, folder)
     return True
 
 
@@ -64,8 +65,8 @@ def _renames_folders(folder: Path, file: Path) -> bool:
 
 
 def _swaps(folder: Path, file: Path) -> bool:
-    register = _core.FolderRegister(bytes(folder))
-    return register.compare_and_swap(0, b"a") and not register.compare_and_swap(0, b"b")
+    store = FolderStore(folder)
+    return store.compare_and_swap("", 0, b"a") and not store.compare_and_swap("", 0, b"b")
 
 
 _FEATURES: dict[str, Callable[[Path, Path], bool]] = {

@@ -21,7 +21,7 @@ from types import ModuleType
 from typing import Any
 
 from roost import _core
-from roost._common.printable import printable
+from roost._common.stderr import warn
 from roost._launch.staging.generators import is_named_in, says_it_is_generated, watch_programs
 from roost._run.snapshot import Snapshot, is_library, normal, sources_under
 
@@ -123,7 +123,7 @@ class ImportHook:
                     "script runs. After an edit, run the same command again. Generate a module "
                     "before the job, or wait for a command that writes `# Generated` as its header"
                 )
-            _tell(f"{path} is not as it was when the job began, which runs it as it was")
+            warn(f"{path} is not as it was when the job began, which runs it as it was")
         return None if source == present else source
 
     def has_file(self, path: str) -> bool:
@@ -132,7 +132,7 @@ class ImportHook:
     def has_folder(self, path: str) -> bool:
         return self._name_of(path) in self._folders
 
-    def is_newcomer(self, path: str, module: str) -> bool:
+    def is_added_since(self, path: str, module: str) -> bool:
         """Whether the file came after the job began, and would alter what an import of it did."""
         name = self._name_of(path)
         if name in self._sources or str(Path(name).parent) not in self._folders:
@@ -144,7 +144,7 @@ class ImportHook:
         imports = re.compile(rb"(?m)^\s*(from|import) .*\b%b\b" % re.escape(module.encode()))
         sources = map(zlib.decompress, self._snapshot.sources.values())
         if is_new := name not in self._sources and any(map(imports.search, sources)):
-            _tell(f"{path} was not there when the job began, which runs without it")
+            warn(f"{path} was not there when the job began, which runs without it")
         return is_new
 
     def search_new_entries(self) -> None:
@@ -249,7 +249,7 @@ class _Finder(machinery.FileFinder):
         for file in (f"{base}/__init__.py", f"{base}.py"):
             if hook.has_file(file):
                 return importlib.util.spec_from_file_location(name, file)
-        if found is not None and not (found.origin and hook.is_newcomer(found.origin, tail)):
+        if found is not None and not (found.origin and hook.is_added_since(found.origin, tail)):
             return found
         if not hook.has_folder(base):
             return None
@@ -260,7 +260,3 @@ class _Finder(machinery.FileFinder):
 
 def _install(snapshot: Snapshot, additions: Path, copy: Path | None) -> None:
     ImportHook(snapshot, additions, copy).install()
-
-
-def _tell(text: str) -> None:
-    print(f"roost: {printable(text)}", file=sys.stderr)

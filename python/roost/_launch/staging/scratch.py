@@ -7,10 +7,10 @@ import fcntl
 import os
 import shutil
 import socket
-import sys
 import tempfile
 from pathlib import Path
 
+from roost._common.stderr import warn
 from roost._run.lease import boot_id
 from roost._run.run_folder import RunFolder
 from roost._run.snapshot import remove_copies
@@ -69,7 +69,7 @@ def _remove(folder: Path) -> None:
         kept = folder.with_name(folder.name.replace(_PREFIX, _PREFIX_OF_SAVED))
         kept.mkdir(0o700, exist_ok=True)
         part.rename(kept / part.name)
-        print(f"roost: what a job saved on this host is in {kept / part.name}", file=sys.stderr)
+        warn(f"what a job saved on this host is in {kept / part.name}")
     for part in set(folder.iterdir()) - {folder / _CLAIM}:
         shutil.rmtree(part, ignore_errors=True)
     if not any(part.is_dir() for part in folder.iterdir()):

@@ -1,4 +1,4 @@
-"""Stewards: the actors that a job's controller puts on its hosts, and that can do without it."""
+"""What the supervisors on a job's hosts have in common. They can do without their controller."""
 
 from __future__ import annotations
 
@@ -7,39 +7,21 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any
 
-from roost import _core
-from roost._launch.detach.journal import Entry, Journal
+from roost._core import Cause
 from roost._launch.plan import Plan
-from roost._launch.reports import ToJobActor
-from roost._launch.site import Site
-from roost._run.events import Fault
-from roost.actor import (
-    Actor,
-    Future,
-    HostMesh,
-    MeshFailure,
-    SupervisionError,
-    UndeliverableMessage,
-    endpoint,
-)
+from roost._launch.reports import Entry, Report
+from roost._launch.signals import take_hangup_for_sigterm
+from roost._launch.site import HostInfo
+from roost._launch.supervisors.journal import Journal
+from roost._run.remote_store import StoreServer
+from roost.actor import Actor, Future, MeshFailure, UndeliverableMessage, endpoint
 from roost.actor._main_thread import exit_now, on_main_thread
-from roost.actor._runtime import process
 
-if TYPE_CHECKING:
-    from roost._launch.staging.files import Depot
-    from roost._launch.supervisors.job_actor import JobActor
-
-A = TypeVar("A", bound=Actor)
-
-# All that supervises comes from one warm template.
-SUPERVISORS = ("roost._launch.supervisors.job_actor",)
-
-# An actor that lived this long did not fail for lack of a start.
-_STABLE_SECONDS = 1.0
+_START_SECONDS = 600
 
 
 class JobMember(Actor):
@@ -49,72 +31,141 @@ class JobMember(Actor):
         return True
 
 
-class Child(Generic[A]):
-    """An actor in procs of its own. A copy can watch and stop it, from any process."""
+class ReportTaker(JobMember):
+    """What the hosts can call of the JobSupervisor."""
 
-    def __init__(
-        self, hosts: HostMesh, name: str, cls: type[A], *args: Any, **options: Any
-    ) -> None:
-        self.name = name
-        self._born = time.time()
-        self._visitors = 0
-        self._procs = hosts.spawn_procs(name=name, **options)
-        self.actor = self._procs.spawn(name, cls, *args)
-        self._answer: Future[Any] | None = None
-        self.has_answered = False
-        self.unanswered = 0
-        """Checks in a row."""
+    @endpoint
+    def take_report(self, entry: Entry) -> None:
+        raise NotImplementedError
 
-    def suffered(self, failure: MeshFailure) -> bool:
-        return failure.mesh_name == self.name
-
-    def was_stable(self) -> bool:
-        return time.time() - self._born > _STABLE_SECONDS
-
-    def check(self, ask: Callable[[A], Future[Any]]) -> SupervisionError | None:
-        """Asks again if the last question has been answered. Gives the error if it never will."""
-        try:
-            if self._answer is not None:
-                self._answer.get(timeout=0)
-                self.has_answered = True
-        except SupervisionError as error:
-            return error
-        except TimeoutError:
-            self.unanswered += 1
-        else:
-            self._answer, self.unanswered = ask(self.actor), 0
-        return None
-
-    def visit(self, cls: type[Actor], *args: Any) -> None:
-        """Runs an actor's constructor beside the child, which may be busy."""
-        self._visitors += 1
-        self._procs.spawn(f"{self.name}-visitor-{self._visitors}", cls, *args)
-
-    def stop(self, timeout: float = 0) -> Future[None]:
-        return self._procs.stop(timeout=timeout)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_answer": None, "unanswered": 0}
+    @endpoint
+    def is_another_leaving(self, replica: int) -> bool:
+        raise NotImplementedError
 
 
-def job_mesh(
-    plan: Plan, addresses: Sequence[str], detached: bool = False, despite_notice: bool = False
-) -> HostMesh:
-    """Whoever spawns on it, like procs come from one template."""
-    mesh = HostMesh(addresses, _core.Region.whole(["hosts"], [len(addresses)]))
-    mesh._as_worker = plan.settings.detach or not plan.settings.is_local
-    mesh._detached, mesh._despite_notice = detached, despite_notice
-    return mesh
+@dataclass(frozen=True)
+class ControllerActors:
+    job: ReportTaker
+    files: StoreServer
+    views: StoreServer
+    """The same store, so that no copy of a checkpoint holds the lighthouse up."""
 
 
-def own_host(plan: Plan, despite_notice: bool = False) -> HostMesh:
-    return job_mesh(plan, [process().core.host], despite_notice=despite_notice)
+class Supervisor(JobMember):
+    """It does nothing until `start`, which a detached job sends once it has recorded this one."""
+
+    def __init__(self, supervisor_id: int, plan: Plan, controller: ControllerActors) -> None:
+        self._id, self._plan, self._controller = supervisor_id, plan, controller
+        self._own_mesh: Any = None
+        self._journal: Journal | None = None
+        self._stamp = 0.0
+        self._ticks_alone = 0  # Since the controller was last heard from.
+        self._may_end = False
+        self._has_notice = False
+        # If its controller dies before that, no other will know of it.
+        self._expiry = call_later(_START_SECONDS, lambda: exit_now(0))
+        on_notice(self._on_notice)
+
+    @endpoint
+    def start(self, own_mesh: Supervisor) -> None:
+        self._start(own_mesh)
+
+    @endpoint
+    def attach(self, own_mesh: Supervisor, controller: ControllerActors) -> None:
+        """From a new controller."""
+        self._controller, self._ticks_alone = controller, 0
+        if self._journal is not None:
+            self._journal.seal()
+        self._on_attached()
+        self._start(own_mesh)
+
+    @endpoint
+    def controller(self) -> ControllerActors:
+        return self._controller
+
+    @endpoint
+    def ping(self) -> None:
+        self._ticks_alone = 0
+
+    @endpoint
+    def receive(self, message: object) -> None:
+        """From its children, and from the other supervisors."""
+        self._receive(message)
+        self._act()
+
+    @endpoint
+    def tick(self) -> None:
+        self._ticks_alone += 1
+        # Its host ends with its last proc, and so goes back to the scheduler.
+        if self._may_end and self._is_alone_for(self._plan.settings.host_timeout):
+            exit_now(0)
+        self._tick()
+        self._act()
+
+    @endpoint
+    def wake(self) -> None:
+        self._act()
+
+    @endpoint
+    def forget_until(self, stamp: float) -> None:
+        if self._journal is not None:
+            self._journal.forget_until(stamp)
+
+    @endpoint
+    def allow_end(self) -> None:
+        """Training is over, and all that a later controller needs is in the run folder."""
+        self._may_end, self._ticks_alone = True, 0
+
+    def _receive(self, message: object) -> None:
+        raise NotImplementedError
+
+    def _tick(self) -> None:
+        raise NotImplementedError
+
+    def _carry_out_actions(self) -> None:
+        """All that its policy has decided since the last call."""
+        raise NotImplementedError
+
+    def _on_attached(self) -> None:
+        pass
+
+    def _on_notice(self) -> None:
+        """On the main thread."""
+        self._has_notice = True
+
+    def _start(self, own_mesh: Supervisor) -> None:
+        if self._own_mesh is None:
+            self._own_mesh = own_mesh
+            self._expiry.cancel()
+            repeat(own_mesh.tick.call_one, self._plan.tick_seconds)
+        self._act()
+
+    def _act(self) -> None:
+        if self._own_mesh is not None:
+            self._carry_out_actions()
+
+    def _is_alone_for(self, seconds: float) -> bool:
+        return self._ticks_alone > self._plan.ticks_in(seconds)
+
+    def _knows_of_notice(self) -> bool:
+        """A signal that has come to another thread does not wake the main one, and this does."""
+        on_main_thread(lambda: None)
+        return self._has_notice
+
+    def _keep_journal_on(self, host: HostInfo) -> None:
+        if self._plan.settings.detach:
+            self._journal = Journal(host.root / host.journals, self._id)
+
+    def _report(self, report: Report) -> None:
+        self._stamp = max(time.time(), math.nextafter(self._stamp, math.inf))
+        entry = Entry(self._stamp, self._id, report)
+        if self._journal is not None:
+            self._journal.append(entry)
+        self._controller.job.take_report.broadcast(entry)
 
 
-def fault_from(failure: MeshFailure, role: str, replica: int | None, host: str) -> Fault:
-    kind = "crash" if failure.proc_died else "exception"
-    rank = failure.rank if role == "trainer" else None
-    return Fault(role, replica, kind, failure.cause, host, rank=rank)
+def cause_of_failure(failure: MeshFailure) -> Cause:
+    return Cause.CRASH if failure.proc_died else Cause.EXCEPTION
 
 
 def repeat(call: Callable[[], Future[None]], seconds: float) -> None:
@@ -129,100 +180,14 @@ def repeat(call: Callable[[], Future[None]], seconds: float) -> None:
     threading.Thread(target=run, name="roost-clock", daemon=True).start()
 
 
+def call_later(seconds: float, call: Callable[[], object]) -> threading.Timer:
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), call)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
 def on_notice(action: Callable[[], None]) -> None:
     """The host agent passes its notice on as SIGTERM."""
     on_main_thread(lambda: signal.signal(signal.SIGTERM, lambda number, frame: action()))
-    on_main_thread(take_sighup_for_sigterm)
-
-
-def take_sighup_for_sigterm() -> None:
-    """On the main thread. Under nohup it stays ignored."""
-    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, lambda number, frame: signal.raise_signal(signal.SIGTERM))
-
-
-@dataclass(frozen=True)
-class Headquarters:
-    """The actors in the controller."""
-
-    job: JobActor
-    depot: Depot
-
-
-class Steward(JobMember):
-    def __init__(self, name: str, plan: Plan, headquarters: Headquarters) -> None:
-        self._name = name
-        self._plan = plan
-        self._headquarters = headquarters
-        self._journal: Journal | None = None
-        self._stamp = 0.0
-        self._checks_alone = 0
-        self._may_end = False
-        self._has_notice = False
-        on_notice(self._on_notice)
-
-    @endpoint
-    def start(self, own_mesh: Any) -> None:
-        self._own_mesh = own_mesh
-        repeat(own_mesh.tick.call_one, self._plan.check_seconds)
-        self._begin()
-
-    @endpoint
-    def tick(self) -> None:
-        self._checks_alone += 1
-        # Its host ends with its last proc, and so goes back to the scheduler.
-        if self._may_end and self._checks_alone > self._plan.checks_in(
-            self._plan.settings.host_timeout
-        ):
-            exit_now(0)
-        self._tick()
-
-    @endpoint
-    def answer(self) -> None:
-        self._checks_alone = 0
-
-    @endpoint
-    def adopt(self, headquarters: Headquarters) -> None:
-        self._headquarters, self._checks_alone = headquarters, 0
-        if self._journal is not None:
-            self._journal.seal()
-        self._on_adopted()
-
-    @endpoint
-    def forget_until(self, stamp: float) -> None:
-        if self._journal is not None:
-            self._journal.forget_until(stamp)
-
-    @endpoint
-    def job_ended(self) -> None:
-        """All that a later controller needs is in the run folder."""
-        self._may_end, self._checks_alone = True, 0
-
-    def _begin(self) -> None:
-        pass
-
-    def _tick(self) -> None:
-        pass
-
-    def _on_adopted(self) -> None:
-        pass
-
-    def _on_notice(self) -> None:
-        """On the main thread."""
-        self._has_notice = True
-
-    def _knows_of_notice(self) -> bool:
-        """A signal that has come to another thread does not wake the main one, and this does."""
-        on_main_thread(lambda: None)
-        return self._has_notice
-
-    def _keep_journal_at(self, site: Site) -> None:
-        if self._plan.settings.detach:
-            self._journal = Journal(site.folder.journals, self._name)
-
-    def _tell(self, message: ToJobActor) -> None:
-        self._stamp = max(time.time(), math.nextafter(self._stamp, math.inf))
-        entry = Entry(self._stamp, self._name, message)
-        if self._journal is not None:
-            self._journal.append(entry)
-        self._headquarters.job.hear.broadcast(entry)
+    on_main_thread(take_hangup_for_sigterm)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from roost._launch.supervisors.base import SUPERVISORS, Child
+from roost._launch.supervisors.child import SUPERVISOR_MODULES, Child
 from roost._launch.supervisors.memory_files import MemoryFile
 from roost.actor import Actor, ActorError, HostMesh, SupervisionError, current_rank, endpoint
 
@@ -30,7 +30,7 @@ def offer_stack() -> MemoryFile:
 
 def read_stacks(hosts: HostMesh, files: Mapping[int, MemoryFile], per_host: int) -> dict[int, str]:
     """By rank, of those that answer."""
-    readers = Child(hosts, "stacks", _StackReader, preload=SUPERVISORS)
+    readers = Child.spawn(hosts, "stacks", _StackReader, preload=SUPERVISOR_MODULES)
     try:
         answers = readers.actor.read.call(files, per_host).get(_ANSWER_SECONDS)
     except (TimeoutError, ActorError, SupervisionError):
@@ -71,6 +71,6 @@ def _without_launcher(stack: str) -> str:
     """The newest call comes first, so the launcher's own are at the end."""
     lines = stack.splitlines()
     lines = list(itertools.takewhile(lambda line: not line.endswith(" in _run_program"), lines))
-    while len(lines) > 2 and any(mark in lines[-1] for mark in _LAUNCHER):
+    while len(lines) > 2 and any(part in lines[-1] for part in _LAUNCHER):
         lines.pop()
     return "\n".join(lines)

@@ -18,14 +18,14 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NoReturn
 
+from roost._run.snapshot import is_library
+
 _ADVICE = (
     "the script trains without roost.ft, so each replica would train alone and all would save over "
-    "each other. Convert its loop to a roost.ft.Replica, as docs/converting.md shows, or run it "
+    "each other. Convert its loop to a roost.ft.Replica, as docs/training/converting.md shows, or run it "
     "with torchrun. If a library makes its Replica later, import that before any training"
 )
 _ROOST = Path(__file__).parents[2]
-_LIBRARIES = {"site-packages", "dist-packages"}
-_STANDARD_LIBRARY = Path(traceback.__file__).parent
 _NAME = re.compile(r"\w{1,80}(\.\w{1,80}){0,8}")
 
 
@@ -93,13 +93,13 @@ def _names_in_program(preloaded: set[str]) -> Iterator[set[str]]:
         if (file := files.popleft()) in seen or file.suffix == ".so":
             continue
         seen.add(file)
-        is_library = bool(_LIBRARIES & {*file.parts}) or file.is_relative_to(_STANDARD_LIBRARY)
+        is_own = not is_library(str(file))
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             with io.open_code(str(file.absolute())) as kept:  # As the job's snapshot has it.
                 source = kept.read()
-            if clue in source or not is_library:
+            if clue in source or is_own:
                 yield _names_in(compile(source, file, "exec", dont_inherit=True))
-                files += () if is_library else _local_modules(ast.parse(source), file.parent)
+                files += _local_modules(ast.parse(source), file.parent) if is_own else ()
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from roost._common.addresses import HOST_PORT
 from roost._common.options import InputError
-from roost._run.host_settings import Whereabouts
+from roost._run.host_settings import HostSettings
 from roost.job._hosts import HostsJob
 from roost.job._yaml import as_yaml
 from roost.job.kubernetes._allocation import KubernetesAllocation, Mesh
@@ -142,7 +142,7 @@ def _texts(given: Mapping[str, str] | None) -> dict[str, str]:
     return dict(given or {})
 
 
-def job_for(where: Whereabouts, hosts: int, folder: Path) -> HostsJob:
+def job_for(where: HostSettings, hosts: int, folder: Path) -> HostsJob:
     """Makes the job for `--on kubernetes`."""
     try:
         template = template_from_flags(where.pod_template, where.image, where.resource)

@@ -15,7 +15,7 @@ from typing import Any
 from roost._common.options import user_path
 from roost._common.private_files import save_private
 from roost._common.tokens import write_token
-from roost._run.host_settings import Whereabouts
+from roost._run.host_settings import HostSettings
 from roost.job._errors import JobError
 from roost.job._hosts import HostsJob
 from roost.job._yaml import as_yaml
@@ -176,7 +176,7 @@ def _may_use_spot(resources: Mapping[str, Any]) -> bool:
     return any(choice.get("use_spot") for choice in choices)
 
 
-def job_for(where: Whereabouts, hosts: int, folder: Path) -> HostsJob:
+def job_for(where: HostSettings, hosts: int, folder: Path) -> HostsJob:
     """Makes the job for `--on skypilot`."""
     job = SkyPilotJob({"hosts": hosts}, start_timeout=where.start_timeout)
     if where.sky_task is not None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from roost import _core
 from roost._common.options import InputError
 from roost._common.tokens import write_token
-from roost._run.host_settings import Whereabouts
+from roost._run.host_settings import HostSettings
 from roost.job._base import DEFAULT_CACHE, JobState
 from roost.job._errors import JobError, polling
 from roost.job._hosts import HostsJob, LaunchOptions
@@ -231,7 +231,7 @@ def _forward_notices(supervisor: subprocess.Popen[bytes]) -> None:
         signal.signal(number, lambda *_: supervisor.send_signal(signal.SIGURG))
 
 
-def job_for(where: Whereabouts, hosts: int, folder: Path) -> HostsJob:
+def job_for(where: HostSettings, hosts: int, folder: Path) -> HostsJob:
     """Makes the job for `--on slurm`."""
     try:
         job = SlurmJob(

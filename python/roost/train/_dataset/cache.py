@@ -20,7 +20,7 @@ from roost._common.errors import InputError
 from roost._common.options import user_path
 from roost._common.output import say
 from roost._launch.staging.fingerprints import sampled_digest
-from roost._run.run_folder import flush
+from roost._run.store import fsync
 from roost.train._dataset.encoding import Corpus, write_tokens
 from roost.train._dataset.files import DataFile
 from roost.train._dataset.tokenizers import Tokenizer
@@ -100,7 +100,7 @@ class TokenCache:
             for file, version in zip(self._files, self._versions, strict=True):
                 if _version_of(file) != version:
                     raise InputError(f"{file.path} changed while it was being read; start again")
-            flush(draft)
+            fsync(draft)
             made = self._token_file(corpus, sampled_digest(draft))
             draft.replace(made.path)
             draft.write_text(json.dumps({"corpus": asdict(corpus), "sample": made.sampled_digest}))

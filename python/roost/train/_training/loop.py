@@ -18,7 +18,7 @@ import transformers
 import roost.ft
 from roost._launch.site import on_this_host
 from roost._run.events import Measured
-from roost._run.run_folder import flush
+from roost._run.store import fsync
 from roost.train._dataset.cache import TokenFile
 from roost.train._dataset.tokenizers import load_tokenizer
 from roost.train._models.build import blocks_of, flops_per_token, materialize, meta_model, shard
@@ -190,7 +190,7 @@ def _save(model: Any, source: ModelSource, config: TrainerConfig) -> None:
     plain.save_pretrained(draft, max_shard_size="1000GB")
     shutil.copymode(draft / "config.json", draft / "model.safetensors")  # Its mode was 0600.
     load_tokenizer(config.tokenizer and on_this_host(config.tokenizer)).save(draft)
-    flush(*draft.iterdir(), draft)
+    fsync(*draft.iterdir(), draft)
     draft.rename(output)
 
 
