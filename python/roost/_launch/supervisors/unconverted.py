@@ -22,8 +22,8 @@ from roost._run.snapshot import is_library
 
 _ADVICE = (
     "the script trains without roost.ft, so each replica would train alone and all would save over "
-    "each other. Convert its loop to a roost.ft.Replica, as docs/training/converting.md shows, or run it "
-    "with torchrun. If a library makes its Replica later, import that before any training"
+    "each other. Convert its loop to a roost.ft.Replica, as docs/training/converting.md shows, "
+    "or run it with torchrun. If a library makes its Replica later, import that before any training"
 )
 _ROOST = Path(__file__).parents[2]
 _NAME = re.compile(r"\w{1,80}(\.\w{1,80}){0,8}")
