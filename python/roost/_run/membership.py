@@ -60,8 +60,11 @@ class Checkpoints:
     """Where and how often a job writes checkpoints. It resumes from the newest whole one there."""
 
     folder: str | os.PathLike[str]
+    """A folder that all replicas see."""
     every: int = 100
+    """The steps between checkpoints; 0 is none."""
     keep: int = 3
+    """How many of the newest are kept."""
     any_platform: bool = False
     """Resumes also from another torch, GPU or instruction set, which changes the bits."""
 

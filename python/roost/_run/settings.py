@@ -61,7 +61,7 @@ class JobSettings(HostSettings):
     checkpoint_every: int = option(100, Number(int, 0), "Steps between checkpoints; 0 is none.")
     keep_checkpoints: int = option(3, Number(int, 1), "How many of the newest are kept.")
     any_platform: bool = option(False, bool, "Resume on another torch, GPU or instruction set.")
-    hash_every: int = option(100, Number(int, 0), "Steps between full comparisons of the weights.")
+    hash_every: int = option(100, Number(int, 0), "Steps between comparisons of the whole state.")
     max_restarts: int | None = option(
         None,
         Number(int, 0),

@@ -40,12 +40,14 @@ class TrainSettings:
     )
     eval_every: int = option(100, Number(int, 0), "Steps between evaluations; 0 has none.")
     device: str = option(
-        "auto", click.Choice(["auto", "cpu", "cuda"]), "cuda is AMD's GPUs too.  [auto: if any]"
+        "auto",
+        click.Choice(["auto", "cpu", "cuda"]),
+        "auto takes the GPUs if there are any; cuda means AMD's too.",
     )
     dtype: str = option(
         "auto",
         click.Choice(["auto", "fp32", "bf16", "fp16"]),
-        "Of the arithmetic; the weights are fp32.  [auto: bf16 on a GPU, else fp32]",
+        "Of the arithmetic; the weights stay fp32. auto is bf16 on a GPU that has it, else fp32.",
     )
     steps: int = option(500, Number(int, 1, 2**40), "Updates to make.")
     seed: int = option(0, Number(int, 0, 2**32 - 1), "For the first weights and the data's order.")
