@@ -74,3 +74,15 @@ def test_the_files_and_make_targets_that_a_page_names_exist(page):
     calls = r"^(?:\w+=\S+ )*make (?:-\w+ )*([a-z][\w-]+)"
     if targets := re.findall(calls, "\n".join([*spans, *scripts]), re.MULTILINE):
         subprocess.run(["make", "--dry-run", *targets], cwd=REPOSITORY, check=True)
+
+
+def test_each_page_that_the_source_names_exists():
+    files = [path for name in SOURCE_FOLDERS for path in (REPOSITORY / name).rglob("*.*")]
+    named = {
+        page: path
+        for path in files
+        if path.is_file() and path.suffix != ".pyc"
+        for page in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text(errors="replace"))
+    }
+    assert named
+    assert {page: path for page, path in named.items() if not (REPOSITORY / page).exists()} == {}
