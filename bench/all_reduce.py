@@ -34,7 +34,7 @@ def measure(folder: Path, path: str) -> None:
 
     rank, ranks = int(os.environ["ROOST_REPLICA"]), int(os.environ["NUM_REPLICA_GROUPS"])
     participant = roost.ft.Replica(torch.nn.Linear(1, 1), shares=ranks)._session.participant
-    epoch = participant.seats()[0]
+    epoch = participant.voters()[0]
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
 
     def with_roost(vector: torch.Tensor) -> Callable[[], object]:

@@ -45,8 +45,8 @@ add_executable(roost-fuzz EXCLUDE_FROM_ALL fuzz/wire.cpp)
 target_include_directories(roost-fuzz PRIVATE ../include)
 target_link_libraries(roost-fuzz PRIVATE roost_internals)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
-  foreach(source actor/packets net/frame net/handshake net/shared_memory net/event_loop base/bytes
-                 base/error base/fd base/hash base/log base/random base/recycler base/text)
+  foreach(source actor/packets net/frame net/protocol/handshake net/shared_memory net/event_loop base/bytes
+                 base/error base/fd base/hash base/log base/random base/buffer_pool base/text)
     target_sources(roost-fuzz PRIVATE ../src/${source}.cpp)
   endforeach()
   target_compile_options(roost-fuzz PRIVATE -fsanitize=fuzzer)

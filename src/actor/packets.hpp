@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "actor/messages.hpp"
-#include "net/flow.hpp"
 #include "net/frame.hpp"
-#include "net/handshake.hpp"
+#include "net/protocol/flow.hpp"
+#include "net/token.hpp"
 
 namespace roost::actor {
 

@@ -11,7 +11,7 @@
 #include "base/log.hpp"
 #include "host/local_agent.hpp"
 #include "host/serve.hpp"
-#include "host/template.hpp"
+#include "host/spawn/template.hpp"
 #include "net/codec.hpp"
 
 namespace roost {

@@ -32,7 +32,7 @@ void bind_device(nb::module_& module) {
   module.def("survey_gpus", &device::survey, nb::rv_policy::reference, ReleaseGil());
   module.def("describe_nccl", [] { return collective::Nccl::get().describe(); }, ReleaseGil());
   module.def("try_gpu", &device::try_gpu, ReleaseGil());
-  module.def("invite_to_nccl", [](int gpu) {
+  module.def("make_nccl_id", [](int gpu) {
     std::string communicator_id;
     {
       const WithoutGil released;

@@ -7,7 +7,7 @@
 #include "host/local_agent.hpp"
 #include "host/spawn/liveness_locks.hpp"
 #include "host/spawn/process.hpp"
-#include "host/template.hpp"
+#include "host/spawn/template.hpp"
 #include "net/codec.hpp"
 
 namespace roost::bindings {

@@ -49,7 +49,7 @@ quorum::ViewStore store_from(nb::object store) {
 
 void bind_folder_store(nb::module_& module) {
   using quorum::FolderStore;
-  nb::class_<FolderStore>(module, "FolderRegister")
+  nb::class_<FolderStore>(module, "FolderStore")
       .def("__init__", [](FolderStore* self,
                           const nb::bytes& folder) { new (self) FolderStore(chars_of(folder)); })
       .def("load",
@@ -71,7 +71,7 @@ void bind_lighthouse(nb::module_& module) {
   using quorum::LighthouseServer;
   using quorum::Reason;
   bind_folder_store(module);
-  const nb::exception<quorum::StoreUnwritable> refusal(module, "StoreRefuses",
+  const nb::exception<quorum::StoreUnwritable> refusal(module, "StoreUnwritable",
                                                        module.attr("RoostError"));
   module.attr("MAX_SHARES") = quorum::max_shares;
   nb::enum_<Reason>(module, "Reason")
@@ -129,7 +129,7 @@ void bind_lighthouse(nb::module_& module) {
       .def_prop_ro("address", &LighthouseServer::address)
       .def_prop_ro("term", &LighthouseServer::term)
       .def_prop_ro("is_deposed", &LighthouseServer::is_deposed)
-      .def_prop_ro("hears_few", &LighthouseServer::may_be_isolated)
+      .def_prop_ro("may_be_isolated", &LighthouseServer::may_be_isolated)
       .def("report_death",
            [](LighthouseServer& self, std::uint32_t replica, std::uint64_t incarnation) {
              self.report_death({replica, incarnation});

@@ -6,7 +6,7 @@
 #include "base/text.hpp"
 #include "bindings/recovery.hpp"
 #include "bindings/support.hpp"
-#include "net/handshake.hpp"
+#include "net/token.hpp"
 
 namespace roost::bindings {
 namespace {
@@ -82,7 +82,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bindings::bind_host(module);
   bindings::bind_device(module);
   bindings::bind_rdma(module);
-  bindings::bind_circle(module);
+  bindings::bind_all_reduce_group(module);
   bindings::bind_lighthouse(module);
   bindings::bind_training(module);
   bindings::bind_recovery(module);

@@ -23,7 +23,7 @@ void bind_actor(nb::module_& module);
 void bind_host(nb::module_& module);
 void bind_device(nb::module_& module);
 void bind_rdma(nb::module_& module);
-void bind_circle(nb::module_& module);
+void bind_all_reduce_group(nb::module_& module);
 void bind_lighthouse(nb::module_& module);
 void bind_training(nb::module_& module);
 

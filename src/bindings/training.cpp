@@ -59,7 +59,7 @@ void bind_vectors(nb::module_& module) {
       },
       nb::sig("def copy_parts(arrays: collections.abc.Sequence[object], spare: object, /) "
               "-> list[object]"));
-  module.def("touched_memory", [](std::size_t size) {
+  module.def("prefaulted_memory", [](std::size_t size) {
     Bytes memory;
     {
       const WithoutGil released;
@@ -70,10 +70,10 @@ void bind_vectors(nb::module_& module) {
 }
 
 void bind_actions(nb::module_& module) {
-  nb::class_<action::Idle>(module, "Idle");           // NOLINT(bugprone-unused-raii)
-  nb::class_<action::SendSnapshot>(module, "Offer");  // NOLINT(bugprone-unused-raii)
-  nb::class_<task::HashWeights>(module, "Audit");     // NOLINT(bugprone-unused-raii)
-  nb::class_<task::Bootstrap>(module, "Found").def_ro("lost", &task::Bootstrap::lost);
+  nb::class_<action::Idle>(module, "Idle");                  // NOLINT(bugprone-unused-raii)
+  nb::class_<action::SendSnapshot>(module, "SendSnapshot");  // NOLINT(bugprone-unused-raii)
+  nb::class_<task::HashWeights>(module, "HashWeights");      // NOLINT(bugprone-unused-raii)
+  nb::class_<task::Bootstrap>(module, "Bootstrap").def_ro("lost", &task::Bootstrap::lost);
   nb::class_<task::Proceed>(module, "Proceed").def_ro("replaying", &task::Proceed::replaying);
   nb::class_<task::Leave>(module, "Leave").def_ro("last", &task::Leave::last);
   nb::class_<task::Compute>(module, "Compute")
@@ -87,7 +87,7 @@ void bind_actions(nb::module_& module) {
       .def_prop_ro("head", [](const action::Restore& self) { return bytes_to_python(self.head); })
       .def_prop_ro("parts",
                    [](const action::Restore& self) { return convert_each(self.parts, lend); });
-  nb::class_<replica::VoterNotes>(module, "SeatNotes")
+  nb::class_<replica::VoterNotes>(module, "VoterNotes")
       .def_ro("replica", &replica::VoterNotes::replica)
       .def_prop_ro("note", [](const replica::VoterNotes& self) { return to_python(self.note); })
       .def_prop_ro("shares", [](const replica::VoterNotes& self) {
@@ -98,7 +98,7 @@ void bind_actions(nb::module_& module) {
   nb::class_<action::Commit>(module, "Commit")
       .def_ro("kind", &action::Commit::kind)
       .def_ro("notes", &action::Commit::notes)
-      .def_ro("leader", &action::Commit::is_first_voter)
+      .def_ro("is_first_voter", &action::Commit::is_first_voter)
       .def_prop_ro("sum", [](const action::Commit& self) { return lend(self.sum); });
   nb::class_<quorum::Dismissal>(module, "Dismissal")
       .def_ro("reason", &quorum::Dismissal::reason)
@@ -106,13 +106,13 @@ void bind_actions(nb::module_& module) {
 }
 
 void bind_settings(nb::module_& module) {
-  nb::class_<RankGroup>(module, "Crew")
+  nb::class_<RankGroup>(module, "RankGroup")
       .def(nb::new_([](std::uint32_t rank, std::uint32_t size, const net::Address& address,
                        const net::Token& token) {
         return std::make_shared<RankGroup>(rank, size, address, token);
       }))
       .def_prop_ro("address", &RankGroup::address);
-  nb::class_<quorum::JobConfig>(module, "Charter")
+  nb::class_<quorum::JobConfig>(module, "JobConfig")
       .def(
           "__init__",
           [](quorum::JobConfig* self, std::uint32_t shares, bool elastic, bool replays,
@@ -125,7 +125,7 @@ void bind_settings(nb::module_& module) {
   nb::class_<collective::SumPath>(module, "SumPath")
       .def_ro("why_staged", &collective::SumPath::why_staged)
       .def_ro("nccl_bytes", &collective::SumPath::nccl_bytes);
-  nb::class_<quorum::Voter>(module, "Seat")
+  nb::class_<quorum::Voter>(module, "Voter")
       .def_prop_ro("replica", [](const quorum::Voter& self) { return self.member.replica; })
       .def_ro("name", &quorum::Voter::name)
       .def_ro("joined", &quorum::Voter::joined);
@@ -158,11 +158,11 @@ void construct_participant(Participant* self, std::shared_ptr<RankGroup> group,
 
 void bind_participant(nb::module_& module) {
   nb::class_<Participant>(module, "Participant")
-      .def("__init__", &construct_participant, nb::arg("crew"), nb::arg("token"),
+      .def("__init__", &construct_participant, nb::arg("group"), nb::arg("token"),
            nb::arg("lighthouse"), nb::arg("lighthouse_file"), nb::arg("listen"),
            nb::arg("shares_memory"), nb::arg("replica"), nb::arg("incarnation"), nb::arg("name"),
-           nb::arg("charter"), nb::arg("progress"), nb::arg("floats"), nb::arg("gpu").none(),
-           nb::arg("patience"), nb::arg("link_timeout"), nb::arg("hang_signal"))
+           nb::arg("config"), nb::arg("progress"), nb::arg("floats"), nb::arg("gpu").none(),
+           nb::arg("timeout"), nb::arg("link_timeout"), nb::arg("hang_signal"))
       .def("enter", &Participant::enter, nb::arg("keeps_state"))
       .def(
           "begin",
@@ -176,25 +176,25 @@ void bind_participant(nb::module_& module) {
           nb::arg("idle"), nb::arg("digest"), nb::arg("note"), nb::arg("stream") = 0,
           nb::arg("doubles") = 0)
       .def(
-          "next_turn",
+          "next_action",
           [](Participant& self, double seconds) { return self.next_action(to_duration(seconds)); },
           ReleaseGil())
-      .def("founded", &Participant::bootstrapped, ReleaseGil())
+      .def("bootstrapped", &Participant::bootstrapped, ReleaseGil())
       .def("restored", &Participant::restored, ReleaseGil())
       .def(
-          "offer",
+          "send_snapshot",
           [](Participant& self, const nb::bytes& head, const std::vector<ByteArray>& parts) {
             const Bytes copy = Bytes::copy_of(chars_of(head));
             const WithoutGil released;
             self.send_snapshot(copy, convert_each(parts, view_of));
           },
-          nb::sig(
-              "def offer(self, head: bytes, parts: collections.abc.Sequence[object], /) -> None"))
-      .def("settle", &Participant::wait_for_snapshot, ReleaseGil())
+          nb::sig("def send_snapshot(self, head: bytes, parts: collections.abc.Sequence[object], "
+                  "/) -> None"))
+      .def("wait_for_snapshot", &Participant::wait_for_snapshot, ReleaseGil())
       .def("expect_snapshots_of", &Participant::expect_snapshots_of)
-      .def("audited", &Participant::weights_hashed)
+      .def("weights_hashed", &Participant::weights_hashed)
       .def("warmed", &Participant::warmed, ReleaseGil())
-      .def("set_patient", &Participant::suspend_deadline)
+      .def("suspend_deadline", &Participant::suspend_deadline)
       .def("open_vector",
            [](Participant& self) {
              Bytes vector;
@@ -215,7 +215,7 @@ void bind_participant(nb::module_& module) {
           },
           nb::arg("note").none())
       .def("overlap", &Participant::overlap, ReleaseGil())
-      .def("seats",
+      .def("voters",
            [](Participant& self) {
              const auto view = self.view();
              return view ? std::pair(view->epoch, view->voters)
@@ -254,7 +254,7 @@ void bind_participant(nb::module_& module) {
              }
              return convert_each(notes, bytes_to_python);
            })
-      .def("confer",
+      .def("all_gather_ranks",
            [](Participant& self, const nb::bytes& message) {
              std::vector<std::string> messages{std::string(chars_of(message))};
              {

@@ -82,10 +82,10 @@ void Donor::publish(const Payload& update) {
   std::unique_lock lock(mutex_);
   const std::vector<std::uint64_t> transfers = current_;
   if (outgoing_.empty()) return;
-  if (!recycler_) {
-    recycler_.emplace(1, [](std::size_t size) { return device::cpu().allocate(size); });
+  if (!buffer_pool_) {
+    buffer_pool_.emplace(1, [](std::size_t size) { return device::cpu().allocate(size); });
   }
-  const Memory recycled = std::bind_front(&Recycler::allocate, *recycler_);
+  const Memory recycled = std::bind_front(&BufferPool::allocate, *buffer_pool_);
   lock.unlock();
   send_stripes(transfers, update, recycled);
 }
@@ -172,7 +172,7 @@ void Donor::withdraw(std::uint64_t key) {
 void Donor::end_locked(std::uint64_t transfer) {
   const auto outgoing = outgoing_.extract(transfer);
   if (!outgoing) return;
-  if (outgoing_.empty()) recycler_.reset();
+  if (outgoing_.empty()) buffer_pool_.reset();
   outgoing.mapped().link->close();
   for (const auto& [key, handle] : outgoing.mapped().unread) withdraw(key);
 }

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <vector>
 
-#include "base/recycler.hpp"
+#include "base/buffer_pool.hpp"
 #include "heal/payload.hpp"
 #include "quorum/messages.hpp"
 #include "rdma/exporter.hpp"
@@ -72,7 +72,7 @@ class Donor {
   std::map<std::uint64_t, Outgoing> outgoing_;  // By the transfer's id.
   std::vector<std::uint64_t> current_;
   // The memory of updates is reused, since fresh pages would delay each step.
-  std::optional<Recycler> recycler_;
+  std::optional<BufferPool> buffer_pool_;
 
   Bytes spare_;
   bool wants_spare_ = false;

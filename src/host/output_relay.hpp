@@ -34,7 +34,7 @@ class OutputRelay {
     // The rank in `agent_mesh` under which this agent sends to the controller.
     std::uint32_t sender = 0;
     net::Position next;
-    net::Spending spending;
+    net::SendCredit spending;
   };
 
   struct Pipe {

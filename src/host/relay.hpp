@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "host/proc_table.hpp"
+#include "host/protocol/reply_merger.hpp"
 #include "host/remote/remote_hosts.hpp"
-#include "host/reply_merger.hpp"
 #include "net/shared_memory.hpp"
 
 namespace roost::host {

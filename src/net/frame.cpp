@@ -95,14 +95,14 @@ Frame FrameDecoder::attach(Frame frame, const FramePrefix& prefix) {
   return frame;
 }
 
-void FrameDecoder::recycle_bodies() { recycler_.emplace(max_spares); }
+void FrameDecoder::recycle_bodies() { buffer_pool_.emplace(max_spares); }
 
 // Returns empty memory if the body is to go into a buffer that grows as it arrives.
 Bytes FrameDecoder::place_body(std::size_t size) {
   Bytes place = placer_ ? placer_(head_, size) : Bytes();
   ROOST_ASSERT(place.empty() || place.size() == size);
-  if (place.empty() && recycler_ && size >= least_recycled_size && size <= first_body_capacity) {
-    place = recycler_->allocate(first_body_capacity).slice(0, size);
+  if (place.empty() && buffer_pool_ && size >= least_recycled_size && size <= first_body_capacity) {
+    place = buffer_pool_->allocate(first_body_capacity).slice(0, size);
   }
   return place;
 }

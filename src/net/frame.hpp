@@ -10,8 +10,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/buffer_pool.hpp"
 #include "base/bytes.hpp"
-#include "base/recycler.hpp"
 
 namespace roost::net {
 
@@ -77,7 +77,7 @@ class FrameDecoder {
   Bytes take_body();
   Frame attach(Frame frame, const FramePrefix& prefix);
 
-  std::optional<Recycler> recycler_;
+  std::optional<BufferPool> buffer_pool_;
   std::deque<Fd> descriptors_;
   std::uint32_t expected_sequence_ = 0;
   std::string prefix_bytes_;

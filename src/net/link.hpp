@@ -11,7 +11,7 @@
 #include "base/error.hpp"
 #include "net/event_loop.hpp"
 #include "net/frame.hpp"
-#include "net/handshake.hpp"
+#include "net/protocol/handshake.hpp"
 #include "net/socket.hpp"
 
 namespace roost::net {

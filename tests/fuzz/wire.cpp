@@ -6,7 +6,7 @@
 
 #include "actor/packets.hpp"
 #include "net/frame.hpp"
-#include "net/handshake.hpp"
+#include "net/protocol/handshake.hpp"
 
 namespace {
 

@@ -27,7 +27,7 @@ SOURCES = sorted(SRC.rglob("*.?pp"))
 # These layers are state machines apart from a folder `driver`. Others keep theirs in `protocol`.
 PROTOCOL_LAYERS = {"quorum", "recovery"}
 # These lie among the other files of their layer. So does any whose header says that it has no I/O.
-OTHER_STATE_MACHINES = {"supervision", "deadlocks", "flow", "handshake", "reply_merger"}
+OTHER_STATE_MACHINES = {"supervision", "deadlocks"}
 IO = re.compile(
     r"Clock::now|\bwarn\(|\brandom_(id|bytes)\(|getenv|\bvariable\(|std::(async|cout|cerr)"
     r"|mutex|condition_variable|thread\b|future|fstream|filesystem|<\w+/\w+\.h>|<\w+\.h>"

@@ -134,7 +134,7 @@ def test_a_death_between_steps_costs_none_and_one_within_costs_that_step(cluster
 
     each(assemble, managers)
     die(c)
-    wait_for(lambda: all(len(m._group._member.participant.seats()[1]) == 2 for m in (a, b)))
+    wait_for(lambda: all(len(m._group._member.participant.voters()[1]) == 2 for m in (a, b)))
     assert each(step, [a, b], [1, 2]) == [1.5, 1.5]
 
     a.start_quorum()

@@ -7,7 +7,7 @@
 #include "actor/output/line_merger.hpp"
 #include "base/overloaded.hpp"
 #include "base/text.hpp"
-#include "host/reply_merger.hpp"
+#include "host/protocol/reply_merger.hpp"
 #include "support.hpp"
 
 namespace roost::test::of_supervision {

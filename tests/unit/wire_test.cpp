@@ -3,9 +3,9 @@
 #include <boost/test/unit_test.hpp>
 
 #include "net/codec.hpp"
-#include "net/flow.hpp"
 #include "net/frame.hpp"
-#include "net/handshake.hpp"
+#include "net/protocol/flow.hpp"
+#include "net/protocol/handshake.hpp"
 #include "net/protocol/reliable_stream.hpp"
 #include "net/shared_memory.hpp"
 #include "quorum/messages.hpp"
@@ -158,7 +158,7 @@ BOOST_AUTO_TEST_CASE(another_protocol_is_refused_at_its_first_bytes) {
 }
 
 BOOST_AUTO_TEST_CASE(an_inflow_restores_order_and_drops_repeats_and_abandoned_flows) {
-  Inflow<char> inflow;
+  ReorderBuffer<char> inflow;
   std::string delivered;
   const auto receive = [&](std::uint64_t flow, std::uint64_t sequence, char message) {
     inflow.receive({flow, sequence}, message, [&](char next) { delivered += next; });
@@ -170,14 +170,14 @@ BOOST_AUTO_TEST_CASE(an_inflow_restores_order_and_drops_repeats_and_abandoned_fl
   receive(1, 5, 'x');
   BOOST_CHECK(delivered == "abcde");
   BOOST_CHECK(fails_with(Fault::protocol, [&] {
-    for (std::uint64_t ahead = 0; ahead <= Inflow<char>::max_held_back; ++ahead)
+    for (std::uint64_t ahead = 0; ahead <= ReorderBuffer<char>::max_held_back; ++ahead)
       receive(2, 6 + ahead, 'z');
   }));
 }
 
 BOOST_AUTO_TEST_CASE(credit_runs_out_and_comes_back) {
-  Spending spending;
-  Debt debt;
+  SendCredit spending;
+  ReceiveCredit debt;
   for (const std::uint64_t cost : {credit_cost(0), credit_cost(100'000), 10 * credit_window}) {
     std::uint64_t sent = 0;
     for (; spending.has_credit(); ++sent) spending.spend(cost);

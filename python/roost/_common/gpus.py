@@ -171,7 +171,7 @@ def look_in_this_process(thorough: bool = False) -> Inventory:
         nccl = _core.describe_nccl()
         if os.environ.get("ROOST_NCCL") == "0":
             return inventory
-        _core.try_nccl(0, _core.invite_to_nccl(0), 0, 1, _NCCL_SECONDS)
+        _core.try_nccl(0, _core.make_nccl_id(0), 0, 1, _NCCL_SECONDS)
         return replace(inventory, nccl=nccl)
     except _core.RoostError as error:
         return replace(inventory, why_no_nccl=str(error))

@@ -52,10 +52,10 @@ class Checker(Actor):
         return check_machine(interface)
 
     @endpoint
-    def invite_to_nccl(self) -> bytes | str:
+    def make_nccl_id(self) -> bytes | str:
         """Returns NCCL's id, or an error. `check` must come first, since it sets the interface."""
         try:
-            return _core.invite_to_nccl(0)
+            return _core.make_nccl_id(0)
         except _core.RoostError as error:
             return str(error)
 

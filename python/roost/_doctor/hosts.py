@@ -119,7 +119,7 @@ def _check_nccl(hosts: Sequence[CheckedHost], timeout: float) -> Iterator[Findin
     if len(hosts) < 2:
         return
     first, seconds = hosts[0].address, _NCCL_TIMEOUTS * timeout
-    invitation = _ask_all(hosts[:1], "invite_to_nccl", {first: ()}, _START_SECONDS).get(first)
+    invitation = _ask_all(hosts[:1], "make_nccl_id", {first: ()}, _START_SECONDS).get(first)
     errors = {first: invitation or "a proc does not answer"}
     if isinstance(invitation, bytes):
         arguments = {

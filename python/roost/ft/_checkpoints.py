@@ -100,7 +100,7 @@ class Checkpointer:
 
         def touch() -> None:
             with contextlib.suppress(MemoryError, _core.RoostError):  # A write will report it.
-                self._spare = from_dlpack(_core.touched_memory(self._reserved))
+                self._spare = from_dlpack(_core.prefaulted_memory(self._reserved))
 
         if self._writer is not None and self._writer.is_alive():
             return

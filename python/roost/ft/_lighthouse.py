@@ -81,7 +81,7 @@ class Lighthouse:
         finally:
             revoke()
             if (participant := membership.participant) is not None:
-                participant.leave(finished, _LEAVE_SECONDS if participant.seats()[0] else 1)
+                participant.leave(finished, _LEAVE_SECONDS if participant.voters()[0] else 1)
 
     def _membership(self, replica: int) -> Membership:
         if not 0 <= operator.index(replica) <= MAX_REPLICA:

@@ -89,10 +89,10 @@ class Loader:
             completed = internal["completed"]
             session.report(Resumed(completed, internal.get("logged", completed)))
 
-    def heal(self, turn: _core.Restore) -> None:
-        head, parts = turn.head, [from_dlpack(part) for part in turn.parts]
+    def heal(self, action: _core.Restore) -> None:
+        head, parts = action.head, [from_dlpack(part) for part in action.parts]
         size = len(head) + sum(part.nbytes for part in parts)
-        self._healed_bytes, self._donors = sum(self._session.all_gather(size)), turn.donors
+        self._healed_bytes, self._donors = sum(self._session.all_gather(size)), action.donors
         self._load(lambda: restore(self._state, head, parts, from_peers=True))
 
     def report_join(self) -> None:

@@ -87,15 +87,17 @@ class Once:
             participant.begin(
                 RoundKind.ONCE, 0, dealt=True, quantized=False, idle=False, digest=digest, note=b""
             )
-            while isinstance(turn := session.next_turn(), _core.Compute):
+            while isinstance(action := session.next_action(), _core.Compute):
                 note = None
-                if turn.share == 0:
+                if action.share == 0:
                     note = pickle.dumps(tuple(self._call(function, call, is_in_loop)))
                     has_called = True
                 participant.computed(note)
-            assert isinstance(turn, _core.Commit)
+            assert isinstance(action, _core.Commit)
             notes = [
-                note for voter in check_kind(turn, RoundKind.ONCE).notes for _, note in voter.shares
+                note
+                for voter in check_kind(action, RoundKind.ONCE).notes
+                for _, note in voter.shares
             ]
         outcome = _Outcome(*pickle.loads(notes[0]))
         self._state.buffers.apply(outcome.buffers, self._worker.gradients.device)
@@ -130,7 +132,7 @@ class Once:
         position, membership.position = membership.position, Position(step, in_once=True)
         if not self._made_that_call:
             self.check_weights()
-        session.participant.set_patient(True)
+        session.participant.suspend_deadline(True)
         self._is_under_way = True
         # Between two syncs each replica's state is its own.
         watch = _Watch(state) if self._sync.is_every_step or not is_in_loop else None
@@ -146,7 +148,7 @@ class Once:
         gathered = session.all_gather([value] * is_plain)  # The other ranks may still be at it.
         if all(gathered) and self._sync.is_every_step:
             session.report(Called(*call, [value for (value,) in gathered]))
-        session.participant.set_patient(False)
+        session.participant.suspend_deadline(False)
         membership.position = position
         return outcome
 

@@ -141,7 +141,7 @@ class Replica:
                 method.full_digest,
                 saver.before_exit,
             ),
-            _core.Charter(shares, batch == "elastic", True, diloco is None, by_name(settings)),
+            _core.JobConfig(shares, batch == "elastic", True, diloco is None, by_name(settings)),
             ranks.broadcast,
             floats=method.floats,
             device=gradients.device,

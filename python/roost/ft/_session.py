@@ -1,7 +1,7 @@
 """One process's part in a job. It drives the native participant, for ft and torchft alike.
 
 The participant speaks the commit protocol, sums and heals. Whenever it needs something of Python,
-`next_turn` returns a *turn*. Those that concern the state are answered here, through callbacks. The
+`next_action` returns an *action*. Those that concern the state are answered here, through callbacks. The
 others go to the caller: `Proceed` (a step may begin), `Compute` (a share) and `Commit`.
 """
 
@@ -46,7 +46,7 @@ class StateCallbacks:
     """A peer is to heal from this replica."""
     initialize: Callable[[bool], None] = lambda is_state_lost: None
     """The job is to start from this replica's state, or from a checkpoint that it loads."""
-    restore: Callable[[_core.Restore], None] = lambda turn: None
+    restore: Callable[[_core.Restore], None] = lambda action: None
     """This replica has received its peers' snapshot."""
     digest: Callable[[], int] = lambda: 0
     """This replica has healed, and its weights are to be compared with its peers'."""
@@ -76,7 +76,7 @@ class Session:
     def connect(
         self,
         callbacks: StateCallbacks,
-        charter: _core.Charter,
+        config: _core.JobConfig,
         broadcast: Broadcast,
         *,
         floats: int = 0,
@@ -88,14 +88,14 @@ class Session:
         """Links this replica's ranks, and asks the lighthouse to let it join."""
         membership, self._callbacks = self.membership, callbacks
         if self.rank == 0:
-            crew = _core.Crew(0, self.ranks, membership.listen, membership.token)
-            broadcast(crew.address)
+            group = _core.RankGroup(0, self.ranks, membership.listen, membership.token)
+            broadcast(group.address)
         else:
-            crew = _core.Crew(self.rank, self.ranks, broadcast(None), membership.token)
+            group = _core.RankGroup(self.rank, self.ranks, broadcast(None), membership.token)
         if membership.stack_file is not None:
             faulthandler.register(_HANG_SIGNAL, membership.stack_file, all_threads=False)
         self.participant = membership.participant = _core.Participant(
-            crew=crew,
+            group=group,
             token=membership.token,
             lighthouse=membership.lighthouse_address,
             lighthouse_file=os.fsencode(membership.lighthouse_file or ""),
@@ -104,11 +104,11 @@ class Session:
             replica=membership.replica,
             incarnation=membership.incarnation,
             name=name,
-            charter=charter,
+            config=config,
             progress=progress,
             floats=floats,
             gpu=gpu_of(device),
-            patience=patience,
+            timeout=patience,
             link_timeout=membership.link_timeout,
             hang_signal=0 if membership.stack_file is None else _HANG_SIGNAL,
         )
@@ -146,37 +146,37 @@ class Session:
             event = dataclasses.replace(event, epoch=self.participant.epoch)
         self.membership.report(event)
 
-    def next_turn(self, while_idle: Callable[[], None] = lambda: None) -> object:
+    def next_action(self, while_idle: Callable[[], None] = lambda: None) -> object:
         """Returns the next Proceed, Compute or Commit, and answers all other turns on the way."""
         while True:
-            match turn := self.participant.next_turn(_SIGNAL_CHECK_SECONDS):
+            match action := self.participant.next_action(_SIGNAL_CHECK_SECONDS):
                 case _core.Idle():
                     if self.membership.asked_to_leave and self.participant.is_paused:
                         self.participant.ask_to_leave()
                     while_idle()
-                case _core.Offer():
+                case _core.SendSnapshot():
                     snapshot = self._callbacks.snapshot()
                     self._offered += (parts := snapshot.parts())
-                    self.participant.offer(snapshot.head, synchronized(parts))
-                case _core.Found():
-                    self._callbacks.initialize(turn.lost)
-                    self.participant.founded()
+                    self.participant.send_snapshot(snapshot.head, synchronized(parts))
+                case _core.Bootstrap():
+                    self._callbacks.initialize(action.lost)
+                    self.participant.bootstrapped()
                 case _core.Restore():
-                    self._callbacks.restore(turn)
+                    self._callbacks.restore(action)
                     self.participant.restored()
-                case _core.Audit():
-                    self.participant.audited(self._callbacks.digest())
+                case _core.HashWeights():
+                    self.participant.weights_hashed(self._callbacks.digest())
                 case _core.Leave():
                     self.leave(finished=False)
-                    self._callbacks.before_exit(turn.last)
+                    self._callbacks.before_exit(action.last)
                     raise Left(128 + self._signal)
                 case _core.Dismissal():
-                    raise self._dismissed(turn)
+                    raise self._dismissed(action)
                 case _core.Commit():
                     self._report_sum_path()
-                    return turn
+                    return action
                 case _:
-                    return turn
+                    return action
 
     def _report_sum_path(self) -> None:
         """Waits for a commit, since NCCL also fails at a peer's death, which is not its fault."""
@@ -187,9 +187,9 @@ class Session:
 
     def await_proceed(self, while_idle: Callable[[], None] = lambda: None) -> bool:
         """Returns whether the coming step is only replayed, by a replica that is catching up."""
-        turn = self.next_turn(while_idle)
-        assert isinstance(turn, _core.Proceed)
-        return turn.replaying
+        action = self.next_action(while_idle)
+        assert isinstance(action, _core.Proceed)
+        return action.replaying
 
     def join(self) -> bool:
         """The first await_proceed(). It tells of a long wait, if there is no launcher to do so."""
@@ -207,9 +207,9 @@ class Session:
 
     def await_commit(self, kind: int) -> _core.Commit:
         """Computes none of the shares that it may be dealt meanwhile."""
-        while not isinstance(turn := self.next_turn(), _core.Commit):
+        while not isinstance(action := self.next_action(), _core.Commit):
             self.participant.computed(None)
-        return check_kind(turn, kind)
+        return check_kind(action, kind)
 
     def exchange(self, kind: int, note: object, digest: int = 0) -> _core.Commit:
         """Takes a round without a sum, after which all replicas have each other's notes.
@@ -223,7 +223,7 @@ class Session:
         return self.await_commit(kind)
 
     def count_voters(self) -> int:
-        return len(self.participant.seats()[1])
+        return len(self.participant.voters()[1])
 
     def open_vector(self) -> torch.Tensor:
         """Returns the memory for this replica's next addend of the round's sum."""
@@ -248,23 +248,23 @@ class Session:
     def wait_for_donation(self) -> None:
         """Waits until any snapshot for a healing peer is copied, so that the state may change."""
         if self._offered:
-            self.participant.settle()
+            self.participant.wait_for_snapshot()
             self._offered = []
 
     def all_gather(self, value: T) -> list[T]:
         """Returns the value of each of this replica's ranks. A fault ends the wait for them."""
         if self.ranks == 1:
             return [value]
-        gathered = self.participant.confer(pickle.dumps(value))
+        gathered = self.participant.all_gather_ranks(pickle.dumps(value))
         while not gathered:  # The replica is dismissed, and this raises why.
-            self.next_turn()
+            self.next_action()
         return [pickle.loads(each) for each in gathered]
 
     def leave(self, finished: bool) -> None:
         if self._in_job and os.getpid() == self._pid:
             self._in_job = False
             atexit.unregister(self._finish_unless_failed)
-            is_admitted = self.participant.seats()[0] > 0
+            is_admitted = self.participant.voters()[0] > 0
             self.participant.leave(finished, _LEAVE_TIMEOUT_SECONDS if is_admitted else 1)
 
     def _dismissed(self, dismissal: _core.Dismissal) -> BaseException:

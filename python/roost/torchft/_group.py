@@ -133,7 +133,7 @@ class Group:
     def _look(self) -> Quorum:
         participant = self._joined(needs_quorum=False).participant
         healing_in = None if self._state.joiners_count else participant.round
-        return quorum_of(*participant.seats(), healing_in, self._most)
+        return quorum_of(*participant.voters(), healing_in, self._most)
 
     def _vote(self, is_fine: bool) -> bool:
         member, step, quorum = self._joined(), self.step, self.quorum()

@@ -108,10 +108,10 @@ class GroupState:
             )
         self._arrival = (0, [])
 
-    def _restore(self, turn: _core.Restore) -> None:
+    def _restore(self, action: _core.Restore) -> None:
         # Optimizers keep the tensors that they load, and one would keep the whole transfer alive.
-        parts = [from_dlpack(part).clone() for part in turn.parts]
-        step, self.batches, contents = load_snapshot(turn.head, parts, self._capture)
+        parts = [from_dlpack(part).clone() for part in action.parts]
+        step, self.batches, contents = load_snapshot(action.head, parts, self._capture)
         if step < self.step and self.session.rank == 0:
             print(
                 f"roost: the job is at step {step}, so this group gives up its own state of step "
@@ -123,8 +123,8 @@ class GroupState:
         self._pending = contents if self._init_sync or self.step > 0 else None
         if self.joiners_count:
             self.load_pending()
-        size = sum(self.session.all_gather(len(turn.head) + sum(part.nbytes for part in parts)))
-        self._arrival = (size, turn.donors)
+        size = sum(self.session.all_gather(len(action.head) + sum(part.nbytes for part in parts)))
+        self._arrival = (size, action.donors)
 
     def _capture(self) -> Snapshot:
         contents = {key: save() for key, (_, save) in self.callbacks.items()}

@@ -41,7 +41,7 @@ class Member:
         self.session = Session(membership, ranks.rank, ranks.size)
         self.session.connect(
             callbacks,
-            _core.Charter(shares=1, elastic=True, replays=False, striped=striped, settings=pairs),
+            _core.JobConfig(shares=1, elastic=True, replays=False, striped=striped, settings=pairs),
             ranks.broadcast,
             name=name,
             progress=progress,

@@ -27,7 +27,7 @@ class Quorum(NamedTuple):
 
 
 def quorum_of(
-    epoch: int, voters: Sequence[_core.Seat], healing_in: int | None, limit: int | None
+    epoch: int, voters: Sequence[_core.Voter], healing_in: int | None, limit: int | None
 ) -> Quorum:
     """Those who joined in the round `healing_in` have yet to load their state."""
     fit = sorted((voter.name, voter.replica) for voter in voters if voter.joined != healing_in)

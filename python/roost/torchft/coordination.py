@@ -109,7 +109,7 @@ class LighthouseClient:
         member = self._member(replica_id)
         while True:
             member.enter(timeout)
-            epoch, voters = member.participant.seats()
+            epoch, voters = member.participant.voters()
             notes = member.agree((epoch, note))
             if [each for each, _ in notes] == [epoch] * len(voters):
                 members = [QuorumMember(**json.loads(text)) for _, text in notes]

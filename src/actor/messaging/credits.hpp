@@ -5,7 +5,7 @@
 
 #include "actor/messages.hpp"
 #include "base/doorbell.hpp"
-#include "net/flow.hpp"
+#include "net/protocol/flow.hpp"
 
 namespace roost::actor {
 
@@ -45,7 +45,7 @@ class Credits {
   Subscribers& subscribers() { return subscribers_; }
 
  private:
-  std::map<ProcId, std::map<MailboxId, net::Spending>> spent_;
+  std::map<ProcId, std::map<MailboxId, net::SendCredit>> spent_;
   Subscribers subscribers_;
 };
 

@@ -8,7 +8,7 @@
 #include "actor/messages.hpp"
 #include "base/bytes.hpp"
 #include "base/doorbell.hpp"
-#include "net/flow.hpp"
+#include "net/protocol/flow.hpp"
 
 namespace roost::actor {
 
@@ -48,7 +48,7 @@ class Mailbox {
  private:
   struct Sender {
     ProcRef proc;
-    net::Debt debt;
+    net::ReceiveCredit debt;
   };
 
   std::map<ProcId, Sender> senders_;

@@ -58,7 +58,7 @@ class Router {
   struct Route {
     net::Address host;
     net::Position next;
-    net::Inflow<Arrival> inflow;
+    net::ReorderBuffer<Arrival> inflow;
     net::LinkPtr direct;
     bool confirmed = false;
     bool asked_for_direct = false;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "actor/refs.hpp"
-#include "net/handshake.hpp"
+#include "net/token.hpp"
 
 namespace roost::host {
 

@@ -16,7 +16,7 @@
 #include "host/spawn/liveness_locks.hpp"
 #include "host/spawn/messages.hpp"
 #include "net/event_loop.hpp"
-#include "net/handshake.hpp"
+#include "net/token.hpp"
 
 namespace roost::host {
 

@@ -1,7 +1,7 @@
 #include "net/protocol/reliable_stream.hpp"
 
 #include "base/error.hpp"
-#include "net/flow.hpp"
+#include "net/protocol/flow.hpp"
 
 namespace roost::net {
 namespace {

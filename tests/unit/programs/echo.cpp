@@ -7,7 +7,7 @@
 
 #include "actor/runtime.hpp"
 #include "base/log.hpp"
-#include "host/template.hpp"
+#include "host/spawn/template.hpp"
 
 namespace {
 

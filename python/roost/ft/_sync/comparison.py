@@ -25,7 +25,7 @@ def compare(session: Session, sync: SyncMethod, state: RegisteredState) -> None:
 
     def exchange(note: object, digest: int = 0) -> list[Any]:
         commit = session.exchange(RoundKind.COMPARISON, note, digest)
-        sync.on_compared(commit.leader)
+        sync.on_compared(commit.is_first_voter)
         return [note for note in notes_of(commit) if note is not None]
 
     sync.finish_round()

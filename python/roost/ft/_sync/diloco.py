@@ -132,7 +132,7 @@ class DiLoCoSync(SyncMethod):
     def _find_leader(self) -> None:
         """The leader is the first replica that was dealt shares and is still there."""
         session = self._session
-        voters = session.participant.seats()[1]
+        voters = session.participant.voters()[1]
         first = next(
             (voter.replica for voter in voters if voter.joined < self._internal["dealt_in"]), None
         )

@@ -93,11 +93,11 @@ class StepSync(SyncMethod):
         while True:
             self._begin_round(digest, _CHECKPOINT if self.wants_checkpoint() else b"")
             # After its last share the participant sums, votes, and waits for the lighthouse.
-            while isinstance(turn := self._session.next_turn(), _core.Compute):
-                yield from self._compute(step, turn, numbers)
-            assert isinstance(turn, _core.Commit)
-            if not self._is_void(check_kind(turn, RoundKind.STEP), step):
-                return self._apply_commit(step, turn, numbers, digest)
+            while isinstance(action := self._session.next_action(), _core.Compute):
+                yield from self._compute(step, action, numbers)
+            assert isinstance(action, _core.Commit)
+            if not self._is_void(check_kind(action, RoundKind.STEP), step):
+                return self._apply_commit(step, action, numbers, digest)
 
     def _apply_commit(
         self, step: Step, commit: _core.Commit, numbers: Mapping[int, int], digest: int
@@ -119,7 +119,7 @@ class StepSync(SyncMethod):
         if not skipped:  # Or one bad batch would spoil batch norm's statistics for good.
             changes = worker.agree_on_buffers(next(iter(notes.values())).buffers or BufferChanges())
             self._state.buffers.apply(changes, worker.gradients.device)
-        self.leads = commit.leader
+        self.leads = commit.is_first_voter
         self.is_checkpoint_wanted = any(voter.note == _CHECKPOINT for voter in voters) or any(
             note.wants_checkpoint for note in notes.values()
         )
@@ -164,9 +164,9 @@ class StepSync(SyncMethod):
         )
 
     def _compute(
-        self, step: Step, turn: _core.Compute, numbers: Mapping[int, int]
+        self, step: Step, action: _core.Compute, numbers: Mapping[int, int]
     ) -> Generator[Share, None, None]:
-        worker, session, state, slot = self._worker, self._session, self._state, turn.share
+        worker, session, state, slot = self._worker, self._session, self._state, action.share
         if slot not in numbers:
             session.participant.computed(None)
             return
@@ -174,7 +174,7 @@ class StepSync(SyncMethod):
         def collect() -> GradientCollector:
             return GradientCollector(worker.gradients, session.open_vector(), session.filled)
 
-        worker.source.expect(self._likely_next(turn, numbers))
+        worker.source.expect(self._likely_next(action, numbers))
         in_full = state.is_early(step.number)
         before, modes = state.buffers.read(in_full), state.attributes.modes()
         stats, cursor = yield from worker.compute(step.number, slot, numbers[slot], collect)
@@ -189,13 +189,13 @@ class StepSync(SyncMethod):
         )
         session.participant.computed(pickle.dumps(tuple(note)))
 
-    def _likely_next(self, turn: _core.Compute, numbers: Mapping[int, int]) -> Iterator[ShareKey]:
+    def _likely_next(self, action: _core.Compute, numbers: Mapping[int, int]) -> Iterator[ShareKey]:
         """Yields the rest of this replica's slots, and then the same slots of the steps after."""
         positions = {slot: position for position, slot in enumerate(numbers)}
-        slots = [slot for ends in turn.plan for slot in range(*ends) if slot in numbers]
+        slots = [slot for ends in action.plan for slot in range(*ends) if slot in numbers]
         for steps in itertools.count():
             for slot in sorted(slots):
-                if steps > 0 or slot >= turn.share:
+                if steps > 0 or slot >= action.share:
                     yield self._worker.key(self._queue.peek(steps * len(numbers) + positions[slot]))
 
     def _is_void(self, commit: _core.Commit, step: Step) -> bool:

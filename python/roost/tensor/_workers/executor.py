@@ -84,7 +84,7 @@ class Executor:
     def __init__(self, store: Store, is_main: bool) -> None:
         self.store = store
         self.is_main = is_main
-        self.communicators: dict[tuple[Peer, ...], _core.Circle] = {}  # The latest last.
+        self.communicators: dict[tuple[Peer, ...], _core.AllReduceGroup] = {}  # The latest last.
         self.values = store.values
         self.transport = store.transport
         self.rendezvous = store.rendezvous

@@ -198,12 +198,14 @@ def _sum_floats(
     return result  # type: ignore[no-any-return]
 
 
-def _communicator_for(executor: Executor, peers: tuple[Peer, ...]) -> _core.Circle:
+def _communicator_for(executor: Executor, peers: tuple[Peer, ...]) -> _core.AllReduceGroup:
     communicators = executor.communicators
     if (communicator := communicators.pop(peers, None)) is None:
         if len(communicators) == _MAX_COMMUNICATORS:
             del communicators[next(iter(communicators))]
         # Communicators that run at the same time can deadlock, so only one stream has any.
-        communicator = _core.Circle(listening_address(), process().core.token, executor.is_main)
+        communicator = _core.AllReduceGroup(
+            listening_address(), process().core.token, executor.is_main
+        )
     communicators[peers] = communicator
     return communicator

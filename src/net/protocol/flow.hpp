@@ -24,7 +24,7 @@ constexpr std::uint64_t credit_window = std::uint64_t{16} << 20;
 constexpr std::uint64_t credit_cost(std::size_t body_size) { return body_size + 512; }
 
 // The sender's side of flow control.
-class Spending {
+class SendCredit {
  public:
   // Any credit at all admits a message of any size, so that a large message cannot starve.
   bool has_credit() const { return unreturned_ < credit_window; }
@@ -37,7 +37,7 @@ class Spending {
 };
 
 // The receiver's side of flow control.
-class Debt {
+class ReceiveCredit {
  public:
   // Returns the credit to send back now. Credit is returned in batches, so this is mostly 0.
   std::uint64_t consumed(std::uint64_t cost) {
@@ -58,7 +58,7 @@ struct Position {
 
 // The receiver's reorder buffer.
 template <typename Message>
-class Inflow {
+class ReorderBuffer {
  public:
   static constexpr std::size_t max_held_back = std::size_t{1} << 20;
 

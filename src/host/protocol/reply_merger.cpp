@@ -1,4 +1,4 @@
-#include "host/reply_merger.hpp"
+#include "host/protocol/reply_merger.hpp"
 
 namespace roost::host {
 namespace {

@@ -8,9 +8,9 @@
 
 namespace roost::bindings {
 
-void bind_circle(nb::module_& module) {
+void bind_all_reduce_group(nb::module_& module) {
   using collective::AllReduceGroup;
-  nb::class_<AllReduceGroup>(module, "Circle")
+  nb::class_<AllReduceGroup>(module, "AllReduceGroup")
       .def(nb::init<const net::Address&, net::Token, bool>())
       .def_prop_ro(
           "endpoint",

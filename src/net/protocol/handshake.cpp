@@ -1,4 +1,4 @@
-#include "net/handshake.hpp"
+#include "net/protocol/handshake.hpp"
 
 #include <algorithm>
 #include <utility>

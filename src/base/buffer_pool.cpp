@@ -1,4 +1,4 @@
-#include "base/recycler.hpp"
+#include "base/buffer_pool.hpp"
 
 #include <mutex>
 #include <utility>
@@ -6,18 +6,18 @@
 
 namespace roost {
 
-struct Recycler::Spares {
+struct BufferPool::Spares {
   std::size_t most = 0;
   std::mutex mutex;
   std::vector<Bytes> blocks;
 };
 
-Recycler::Recycler(std::size_t max_spares, Source source)
+BufferPool::BufferPool(std::size_t max_spares, Source source)
     : spares_(std::make_shared<Spares>()), source_(source) {
   spares_->most = max_spares;
 }
 
-Bytes Recycler::allocate(std::size_t size) const {
+Bytes BufferPool::allocate(std::size_t size) const {
   Bytes block;
   if (const std::scoped_lock lock(spares_->mutex); !spares_->blocks.empty()) {
     block = std::move(spares_->blocks.back());

@@ -9,11 +9,11 @@ namespace roost {
 
 // A pool of buffers, since fresh pages are slow. A buffer returns to the pool when its last user
 // lets go of it. It is thread-safe, and copies of it share the pool.
-class Recycler {
+class BufferPool {
  public:
   using Source = Bytes (*)(std::size_t size);
 
-  explicit Recycler(std::size_t max_spares, Source source = Bytes::allocate);
+  explicit BufferPool(std::size_t max_spares, Source source = Bytes::allocate);
 
   Bytes allocate(std::size_t size) const;
 

@@ -1,4 +1,4 @@
-#include "host/template.hpp"
+#include "host/spawn/template.hpp"
 
 #include <fcntl.h>
 #include <sys/wait.h>
