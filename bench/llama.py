@@ -19,9 +19,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import roost.ft
 from roost._common.nccl import choose_nccl_interface, pose_as_own_host, shares_gpus
-from roost.train._costs import flops_per_token, peak_flops
-from roost.train._device import choose_device, half_type
-from roost.train._presets import PRESETS
+from roost.train._models.build import flops_per_token
+from roost.train._models.presets import PRESETS
+from roost.train._training.device import autocast_type, choose_device, peak_flops
 
 Loss = Callable[[Any], torch.Tensor]
 
@@ -62,7 +62,7 @@ def main() -> None:
     rank = int(os.environ.get("ROOST_REPLICA", os.environ["RANK"]))
     procs_on_gpu = given.procs if shares_gpus() else 1
     device, _ = choose_device("auto", given.kernels == "deterministic")
-    half, on_gpu = half_type("auto", device), device.type == "cuda"
+    half, on_gpu = autocast_type("auto", device), device.type == "cuda"
     values = dict(PRESETS[given.model])
     values["vocab_size"] = max(values["vocab_size"], 256)
     config = LlamaConfig(**values)

@@ -161,7 +161,7 @@ def _parse_duration(text: str) -> float | None:
     return seconds if position == len(text) else None
 
 
-def _seconds(key: str) -> float:
+def duration_of(key: str) -> float:
     seconds = _parse_duration(_overrides.get(key, _DEFAULTS[key]))
     assert seconds is not None
     return seconds

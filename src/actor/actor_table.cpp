@@ -29,7 +29,7 @@ ActorTable::CallKey key_of(const ReplyAddress& address) {
 }
 
 std::string reason_for_callers(const Exit& exit) {
-  return exit.fate == ExitKind::stopped ? "it was stopped: " + exit.cause : exit.cause;
+  return exit.kind == ExitKind::stopped ? "it was stopped: " + exit.cause : exit.cause;
 }
 
 }  // namespace
@@ -78,14 +78,14 @@ void ActorTable::admit(Delivery& order) {
 }
 
 void ActorTable::receive(const EndActor& order) {
-  const bool is_final = order.ending.fate != ExitKind::restarting;
+  const bool is_final = order.exit.kind != ExitKind::restarting;
   const auto slot = slots_.find(order.actor);
   if (slot != slots_.end() && slot->second.actor != 0) {
     if (is_final) slot->second.restartable = false;
-    request_exit(slot->second.actor, order.ending, notice_timeout);
+    request_exit(slot->second.actor, order.exit, notice_timeout);
   } else if (is_final) {
     slots_.erase(order.actor);
-    mailboxes_.close_for_good(order.actor, reason_for_callers(order.ending));
+    mailboxes_.close_for_good(order.actor, reason_for_callers(order.exit));
   }
 }
 
@@ -115,7 +115,7 @@ NextPhase ActorTable::advance(ActorId actor, const std::optional<std::string>& e
   Lifecycle& lifecycle = driven->lifecycle;
   lifecycle.advance(error, timeouts, Clock::now());
   NextPhase next{lifecycle.phase(), lifecycle.exit().value_or(Exit())};
-  if (next.phase == Phase::running && next.exit.fate != ExitKind::failed) {
+  if (next.phase == Phase::running && next.exit.kind != ExitKind::failed) {
     reply(driven->spawner, Outcome::returned, {});
   }
   if (next.phase == Phase::ended) {
@@ -220,11 +220,11 @@ void ActorTable::end(ActorId actor, Exit exit) {
   slot.actor = 0;
   mailboxes_.wake(mailbox);
   shorten(exit.cause);
-  const bool is_final = !slot.restartable || exit.fate == ExitKind::stopped;
+  const bool is_final = !slot.restartable || exit.kind == ExitKind::stopped;
   if (slot.owner) router_.send(*slot.owner, ActorEnded{mailbox, exit, is_final});
   const std::string reason = reason_for_callers(exit);
   for (const auto& [key, call] : ended.mapped().unanswered) {
-    if (call.is_lent && exit.fate == ExitKind::stopped) continue;
+    if (call.is_lent && exit.kind == ExitKind::stopped) continue;
     router_.reply(call.address, Outcome::failed, Bytes::copy_of(reason));
   }
   if (is_final) {

@@ -65,13 +65,13 @@ void Lifecycle::release(const ExitTimeouts& timeouts, Time now) {
 
 Exit Lifecycle::further_failure(const std::string& cause) const {
   const Exit& earlier = exit_.value();
-  if (earlier.fate != ExitKind::failed) return {ExitKind::failed, cause};
+  if (earlier.kind != ExitKind::failed) return {ExitKind::failed, cause};
   return {ExitKind::failed, text("{}\nAfter that, {}", earlier.cause, cause)};
 }
 
 void Lifecycle::request_exit(const Exit& exit, std::optional<Time> deadline) {
-  if (exit_ && exit.fate != ExitKind::failed) return;
-  if (!exit_ || (!has_seen_exit_ && exit_->fate != ExitKind::failed)) exit_ = exit;
+  if (exit_ && exit.kind != ExitKind::failed) return;
+  if (!exit_ || (!has_seen_exit_ && exit_->kind != ExitKind::failed)) exit_ = exit;
   if (deadline) deadline_ = {*deadline, exit};
 }
 

@@ -19,7 +19,6 @@ enum class MessageKind : std::uint8_t {
   spawn,     // For a proc: start an actor on the mailbox `subject`, owned by the sender.
   task,      // For a proc: something to run outside any actor.
   stop,
-  post = port,  // FORMER NAME
 };
 constexpr MessageKind last_value(MessageKind /*unused*/) { return MessageKind::stop; }
 
@@ -56,14 +55,13 @@ struct Credit {
 enum class ExitKind : std::uint8_t {
   stopped,
   failed,
-  restarting,             // It is to start again with the rest of its mesh.
-  recalled = restarting,  // FORMER NAME
+  restarting,  // It is to start again with the rest of its mesh.
 };
 constexpr ExitKind last_value(ExitKind /*unused*/) { return ExitKind::restarting; }
 
 // Why an actor or a proc ends.
 struct Exit {
-  ExitKind fate = ExitKind::stopped;
+  ExitKind kind = ExitKind::stopped;
   std::string cause;
 };
 
@@ -71,13 +69,13 @@ struct Exit {
 // restarting, the mailbox closes.
 struct EndActor {
   MailboxId actor = 0;
-  Exit ending;
+  Exit exit;
 };
 
 // To an actor's owner, once for each time that it was spawned.
 struct ActorEnded {
   MailboxId actor = 0;
-  Exit ending;
+  Exit exit;
   bool is_final = false;  // Its mailbox has closed.
 };
 

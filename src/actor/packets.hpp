@@ -73,7 +73,7 @@ struct Undeliverable {
 // For one proc, outside the order of its mail.
 struct Notification {
   ProcRef to;
-  std::variant<Replies, ProcDown, Undeliverable> news;
+  std::variant<Replies, ProcDown, Undeliverable> event;
 };
 
 // How to start the template that forks a proc. Procs with equal specs share a template.
@@ -89,7 +89,7 @@ struct TemplateSpec {
 struct SpawnProcs {
   std::uint64_t mesh = 0;
   std::vector<std::uint32_t> ranks;
-  TemplateSpec recipe;
+  TemplateSpec spec;
   std::string name;
   bool restartable = false;
   std::optional<ProcRef> output;  // Who gets what they print. Otherwise they share the agent's.
@@ -106,7 +106,7 @@ struct StopProcs {
 // Kills a restartable proc, or gives up on it. Only one that is restarting may return.
 struct EndProc {
   ProcId proc;
-  Exit ending;
+  Exit exit;
 };
 
 // Asks for a direct link to another proc of the sender's host.
@@ -124,7 +124,7 @@ struct Ping {
 struct Attach {
   net::Address host;
   net::Token token;
-  std::uint32_t patience_ms = 0;
+  std::uint32_t timeout_ms = 0;
   std::uint32_t silence_ms = 0;
   net::Address via;  // A tunnel to the host, if it takes one.
 };
@@ -198,15 +198,5 @@ Output output_of(const Bytes& body);
 
 // The bodies of the parts. Throws if they do not fit.
 std::vector<Bytes> split_body(const Replies& replies, const Bytes& body);
-
-using Letter = Envelope;         // FORMER NAME
-using LetterKind = MessageKind;  // FORMER NAME
-using Ending = Exit;             // FORMER NAME
-using Fate = ExitKind;           // FORMER NAME
-using Recipe = TemplateSpec;     // FORMER NAME
-using Farewell = Goodbye;        // FORMER NAME
-using Order = AgentRequest;      // FORMER NAME
-using Bounce = Undeliverable;    // FORMER NAME
-using Notice = Notification;     // FORMER NAME
 
 }  // namespace roost::actor

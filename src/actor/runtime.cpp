@@ -111,7 +111,7 @@ NextPhase Runtime::advance(ActorId actor, const std::optional<std::string>& erro
   const Lock lock(*this);
   NextPhase next = actors_.advance(actor, error, timeouts);
   if (next.phase == Phase::stopping_children) {
-    next.children = supervisor_.stop_children(actor, next.exit.fate, timeouts.children);
+    next.children = supervisor_.stop_children(actor, next.exit.kind, timeouts.children);
     next.timeout = timeouts.children + std::chrono::seconds(1);  // Killing procs takes a moment.
   }
   return next;
@@ -255,7 +255,7 @@ void Runtime::on_frame(const ProcId* peer, const net::Frame& frame) {
   }
   const auto* notification = std::get_if<Notification>(&packet);
   if (const auto* down =
-          notification != nullptr ? std::get_if<ProcDown>(&notification->news) : nullptr) {
+          notification != nullptr ? std::get_if<ProcDown>(&notification->event) : nullptr) {
     std::unique_lock held(mutex_);
     const net::LinkPtr link = router_.direct_link(down->proc);
     held.unlock();
@@ -370,7 +370,7 @@ void Runtime::on_notification(const Notification& notification, const Bytes& bod
                         },
                         [&](const ProcDown& down) { on_down(down); },
                         [&](const Undeliverable& lost) { actors_.alert(lost.sender, lost); }},
-             notification.news);
+             notification.event);
 }
 
 void Runtime::on_down(const ProcDown& down) {

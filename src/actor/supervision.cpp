@@ -107,9 +107,9 @@ void Supervision::proc_down(const ProcDown& down, Time now) {
 void Supervision::actor_ended(const ProcId& proc, const ActorEnded& ended, Time now) {
   const auto owned = meshes_.find(ended.actor);
   if (owned == meshes_.end() || owned->second.mesh->members.procs.id != proc.mesh) return;
-  const auto [fate, cause] = ended.ending;
+  const auto [kind, cause] = ended.exit;
 
-  lose(owned->second, {proc.rank, cause, false, fate == ExitKind::failed, !ended.is_final}, now);
+  lose(owned->second, {proc.rank, cause, false, kind == ExitKind::failed, !ended.is_final}, now);
   tick(now);
 }
 
@@ -123,7 +123,7 @@ void Supervision::lose(OwnedMesh& owned, const Loss& loss, Time now) {
   if (mesh.restart && !owned.stopping) {
     const std::uint32_t key = mesh.restart->whole_mesh ? 0 : index;
     Group& group = owned.groups.try_emplace(key, Group{RestartBudget(*mesh.restart)}).first->second;
-    group.ending.erase(index);
+    group.exiting.erase(index);
     if (loss.may_return && group.vacant.contains(index)) return;  // Its restart is under way.
     if (loss.may_return && !owned.stopping_ranks.contains(loss.rank)) {
       group.vacant.insert(index);
@@ -157,15 +157,14 @@ bool Supervision::plan_restart(OwnedMesh& owned, Group& group, const Failure& fa
       text("it is restarting with its mesh, whose rank {} has failed", failure.index)};
   for (const auto& [rank, index] : owned.live) {
     if (!group.vacant.insert(index).second) continue;
-    group.ending.insert(index);
+    group.exiting.insert(index);
     effects_.emplace_back(end_of(*owned.mesh, index, restart));
   }
   return true;
 }
 
-Supervision::End Supervision::end_of(const MeshSpec& mesh, std::uint32_t index, Exit ending) {
-  return {mesh.members.procs.at(mesh.members.ranks[index]), mesh.members.mailbox,
-          std::move(ending)};
+Supervision::End Supervision::end_of(const MeshSpec& mesh, std::uint32_t index, Exit exit) {
+  return {mesh.members.procs.at(mesh.members.ranks[index]), mesh.members.mailbox, std::move(exit)};
 }
 
 void Supervision::remember_end(End end) {
@@ -179,14 +178,14 @@ bool Supervision::is_restarting(std::uint64_t proc_mesh) const {
   const auto owned = meshes_.find(proc_mesh);
   if (owned == meshes_.end()) return false;
   const auto whole = owned->second.groups.find(0);
-  return whole != owned->second.groups.end() && !whole->second.ending.empty();
+  return whole != owned->second.groups.end() && !whole->second.exiting.empty();
 }
 
 void Supervision::tick(Time now) {
   std::erase_if(meshes_, [](const auto& entry) { return entry.second.live.empty(); });
   for (auto& [id, owned] : meshes_) {
     for (auto& [key, group] : owned.groups) {
-      if (!group.due || now < *group.due || !group.ending.empty()) continue;
+      if (!group.due || now < *group.due || !group.exiting.empty()) continue;
       group.due.reset();
       for (const std::uint32_t index : std::exchange(group.vacant, {})) {
         effects_.emplace_back(Start{owned.mesh, index});

@@ -55,7 +55,7 @@ class Supervision {
   struct End {
     ProcRef proc;
     MailboxId mailbox = proc_mailbox;
-    Exit ending;
+    Exit exit;
   };
   // A failure that a restart will mend. Call tick() when it is due.
   struct Restarting {
@@ -93,8 +93,8 @@ class Supervision {
   struct Group {
     RestartBudget budget;
     std::optional<Time> due;
-    std::set<std::uint32_t> vacant;  // Indices that are to start again,
-    std::set<std::uint32_t> ending;  // and those among them whose end is not yet known.
+    std::set<std::uint32_t> vacant;   // Indices that are to start again,
+    std::set<std::uint32_t> exiting;  // and those among them whose end is not yet known.
   };
 
   struct OwnedMesh {
@@ -117,7 +117,7 @@ class Supervision {
   // False if the budget is spent.
   bool plan_restart(OwnedMesh& owned, Group& group, const Failure& failure, Time now);
   void expect_end(OwnedMesh& owned);
-  static End end_of(const MeshSpec& mesh, std::uint32_t index, Exit ending);
+  static End end_of(const MeshSpec& mesh, std::uint32_t index, Exit exit);
   void remember_end(End end);
 
   std::map<std::uint64_t, OwnedMesh> meshes_;

@@ -129,9 +129,9 @@ bool Supervisor::apply_effects() {
 void Supervisor::apply(const Supervision::Effect& effect) {
   const auto end = [&](const Supervision::End& order) {
     if (order.mailbox == proc_mailbox) {
-      router_.request(order.proc.host, EndProc{order.proc.id, order.ending});
+      router_.request(order.proc.host, EndProc{order.proc.id, order.exit});
     } else {
-      router_.send(order.proc, EndActor{order.mailbox, order.ending});
+      router_.send(order.proc, EndActor{order.mailbox, order.exit});
     }
   };
   const auto schedule = [&](const Supervision::Restarting& restart) {

@@ -46,11 +46,12 @@ void bind_host(nb::module_& module) {
           nb::arg("once").none());
   module.def(
       "start_agent",
-      [](const actor::Recipe& recipe, const net::Token& token, std::optional<host::Worker> worker) {
+      [](const actor::TemplateSpec& spec, const net::Token& token,
+         std::optional<host::Worker> worker) {
         const WithoutGil released;
-        return new host::LocalAgent(recipe, token, std::move(worker));
+        return new host::LocalAgent(spec, token, std::move(worker));
       },
-      nb::rv_policy::reference, nb::arg("recipe"), nb::arg("token"), nb::arg("worker").none());
+      nb::rv_policy::reference, nb::arg("spec"), nb::arg("token"), nb::arg("worker").none());
 
   module.def(
       "start_controller",

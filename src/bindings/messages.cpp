@@ -116,7 +116,7 @@ void bind_incoming(nb::module_& module) {
           nb::sig("def take_body(self) -> bytes | memoryview"));
   nb::class_<actor::Exit>(module, "Exit")
       .def(nb::init<ExitKind, std::string>())
-      .def_ro("kind", &actor::Exit::fate)
+      .def_ro("kind", &actor::Exit::kind)
       .def_ro("cause", &actor::Exit::cause);
   nb::class_<actor::Undeliverable>(module, "Undeliverable")
       .def_ro("name", &actor::Undeliverable::name)

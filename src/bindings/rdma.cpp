@@ -155,7 +155,6 @@ void bind_rdma(nb::module_& module) {
             self.drop(handle, to_duration(timeout));
           },
           ReleaseGil());
-  module.attr("Station") = module.attr("TransferEngine");  // FORMER NAME
 }
 
 }  // namespace roost::bindings

@@ -10,8 +10,8 @@
 namespace roost::host {
 namespace {
 
-using actor::Ending;
-using actor::Fate;
+using actor::Exit;
+using actor::ExitKind;
 using actor::ProcId;
 using actor::ProcRef;
 
@@ -72,7 +72,7 @@ Relay::Handlers Agent::relay_handlers() {
           }};
 }
 
-void Agent::on_order(const actor::Order& order) {
+void Agent::on_order(const actor::AgentRequest& order) {
   const auto answer_ping = [&](const actor::Ping& ping) {
     const Bytes edition = Bytes::copy_of(worker_ ? worker_->edition : "");
     const actor::Replies reply{ping.call, {{.index = ping.index, .size = edition.size()}}};
@@ -81,14 +81,14 @@ void Agent::on_order(const actor::Order& order) {
   std::visit(
       Overloaded{[&](const actor::SpawnProcs& request) { spawn(order, request); },
                  [&](const actor::StopProcs& request) { stop(request); },
-                 [&](const actor::EndProc& request) { end(request.proc, request.ending); },
+                 [&](const actor::EndProc& request) { end(request.proc, request.exit); },
                  [&](const actor::Connect& request) { procs_.connect(order.from, request.peer); },
                  [&](const actor::Attach& request) { hosts_.attach(request); },
                  [&](const actor::ShutDown&) { on_shut_down_(); }, answer_ping},
       order.request);
 }
 
-void Agent::spawn(const actor::Order& order, const actor::SpawnProcs& request) {
+void Agent::spawn(const actor::AgentRequest& order, const actor::SpawnProcs& request) {
   for (const std::uint32_t rank : request.ranks) {
     const ProcId id{request.mesh, rank};
     Proc* proc = procs_.find_or_add(id);
@@ -98,11 +98,11 @@ void Agent::spawn(const actor::Order& order, const actor::SpawnProcs& request) {
     proc->detached = request.detached;
     proc->watchers.insert(order.from);
     if (worker_ && has_notice_ && !request.despite_notice) {
-      end(id, {Fate::failed, could_not_start("its host is shutting down")});
+      end(id, {ExitKind::failed, could_not_start("its host is shutting down")});
       continue;
     }
     ends_when_idle_ = worker_ && (worker_->once_ms || has_notice_);
-    proc->child = spawner_.launch({id, order.host}, request.recipe,
+    proc->child = spawner_.launch({id, order.host}, request.spec,
                                   std::bind_front(&Agent::descriptors_for, this, id, request));
   }
 }
@@ -121,27 +121,27 @@ std::vector<Fd> Agent::descriptors_for(const ProcId& id, const actor::SpawnProcs
 }
 
 void Agent::stop(const actor::StopProcs& request) {
-  const Ending stopped{Fate::stopped, "its process was stopped"};
+  const Exit stopped{ExitKind::stopped, "its process was stopped"};
   for (auto entry = procs_.all().lower_bound({request.mesh, 0});
        entry != procs_.all().end() && entry->first.mesh == request.mesh; ++entry) {
-    entry->second.ending = stopped;
+    entry->second.exit = stopped;
     const auto grace = std::chrono::milliseconds(entry->second.child == 0 ? 0 : request.grace_ms);
-    const Ending late{Fate::stopped,
-                      text("its process was stopped, and killed after {} s", in_seconds(grace))};
-    loop_.after(grace, [this, id = entry->first, ending = grace > Duration() ? late : stopped] {
-      end(id, ending);
+    const Exit late{ExitKind::stopped,
+                    text("its process was stopped, and killed after {} s", in_seconds(grace))};
+    loop_.after(grace, [this, id = entry->first, exit = grace > Duration() ? late : stopped] {
+      end(id, exit);
     });
   }
 }
 
-void Agent::end(const ProcId& id, const Ending& ending) {
+void Agent::end(const ProcId& id, const Exit& exit) {
   Proc* proc = procs_.find(id);
-  if (proc == nullptr || (ending.fate == Fate::recalled && (proc->child == 0 || proc->ending))) {
+  if (proc == nullptr || (exit.kind == ExitKind::restarting && (proc->child == 0 || proc->exit))) {
     return;
   }
-  proc->ending = ending;
+  proc->exit = exit;
   if (proc->child == 0) {
-    announce_end(id, ending.cause);
+    announce_end(id, exit.cause);
   } else {
     proc->killed = true;
     spawner_.kill(proc->child);
@@ -152,7 +152,7 @@ void Agent::on_exit(const ProcId& id, Spawner::Id child, const std::string& caus
   Proc* proc = procs_.find(id);
   if (proc == nullptr || proc->child != child) return;
   // A crash is a failure even if the proc had been asked to stop.
-  if (crashed && proc->ending && !proc->killed) proc->ending = {Fate::failed, cause};
+  if (crashed && proc->exit && !proc->killed) proc->exit = {ExitKind::failed, cause};
   announce_end(id, cause);
 }
 
@@ -163,9 +163,9 @@ void Agent::announce_end(const ProcId& id, const std::string& cause) {
   output_.flush(id);
   relay_.flush_replies(id.mesh);
 
-  const auto& ending = proc->ending;
-  actor::ProcDown down{id, ending ? ending->cause : cause, ending && ending->fate != Fate::failed,
-                       proc->restartable && (!ending || ending->fate == Fate::recalled)};
+  const auto& exit = proc->exit;
+  actor::ProcDown down{id, exit ? exit->cause : cause, exit && exit->kind != ExitKind::failed,
+                       proc->restartable && (!exit || exit->kind == ExitKind::restarting)};
   if (!down.may_return) {
     procs_.record_final_end(down);
   } else if (Proc* successor = procs_.find_or_add(id)) {
@@ -194,7 +194,7 @@ void Agent::end_leases(const IsGone& is_gone) {
     if (!proc.owner || proc.detached || !is_gone(*proc.owner)) continue;
     // This is posted, so that a long chain of owners does not become a deep recursion.
     loop_.post([this, orphan = id] {
-      end(orphan, {Fate::failed, "its process was killed, because its owner's has ended"});
+      end(orphan, {ExitKind::failed, "its process was killed, because its owner's has ended"});
     });
   }
 }

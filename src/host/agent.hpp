@@ -40,11 +40,11 @@ class Agent {
 
   ProcTable::Handlers proc_handlers();
   Relay::Handlers relay_handlers();
-  void on_order(const actor::Order& order);
-  void spawn(const actor::Order& order, const actor::SpawnProcs& request);
+  void on_order(const actor::AgentRequest& order);
+  void spawn(const actor::AgentRequest& order, const actor::SpawnProcs& request);
   std::vector<Fd> descriptors_for(const actor::ProcId& id, const actor::SpawnProcs& request);
   void stop(const actor::StopProcs& request);
-  void end(const actor::ProcId& id, const actor::Ending& ending);
+  void end(const actor::ProcId& id, const actor::Exit& exit);
 
   void on_exit(const actor::ProcId& id, Spawner::Id child, const std::string& cause, bool crashed);
   void announce_end(const actor::ProcId& id, const std::string& cause);

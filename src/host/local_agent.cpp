@@ -26,12 +26,12 @@ bool wait_until_readable(const Channel& channel) {
 
 }  // namespace
 
-LocalAgent::LocalAgent(const actor::Recipe& recipe, const net::Token& token,
+LocalAgent::LocalAgent(const actor::TemplateSpec& spec, const net::Token& token,
                        std::optional<Worker> worker)
     : setup_{token, local_name(), {random_id(), 0}, std::move(worker)} {
   {
     auto [ours, theirs] = Channel::pair();
-    pid_ = start_process(recipe, {theirs.socket().get()});
+    pid_ = start_process(spec, {theirs.socket().get()});
     channel_ = std::move(ours);
   }
   std::vector<Fd> descriptors;
@@ -41,9 +41,9 @@ LocalAgent::LocalAgent(const actor::Recipe& recipe, const net::Token& token,
       wait_until_readable(*channel_) ? channel_->receive<AgentStarted>() : std::nullopt;
   if (!started || started->error) {
     stop();
-    throw Error(Fault::system,
-                started ? started->error.value()
-                        : text("the host agent {} did not start", recipe.command.front()));
+    throw Error(Fault::system, started
+                                   ? started->error.value()
+                                   : text("the host agent {} did not start", spec.command.front()));
   }
   setup_.name = started->name;
 }

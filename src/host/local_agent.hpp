@@ -13,8 +13,8 @@ namespace roost::host {
 // A host agent that this process starts, and that ends with it.
 class LocalAgent {
  public:
-  // `recipe` must run serve_as_agent(). The constructor returns once the agent is serving.
-  LocalAgent(const actor::Recipe& recipe, const net::Token& token,
+  // `spec` must run serve_as_agent(). The constructor returns once the agent is serving.
+  LocalAgent(const actor::TemplateSpec& spec, const net::Token& token,
              std::optional<Worker> worker = {});
   LocalAgent(const LocalAgent&) = delete;
   LocalAgent& operator=(const LocalAgent&) = delete;

@@ -104,7 +104,7 @@ void OutputRelay::send_lines(Pipe& pipe, bool also_unfinished) {
   send_({{{actor::agent_mesh, sink.sender}, {}},
          sink.controller.id.mesh,
          {{sink.controller.host, {target}}},
-         actor::Letter{.kind = actor::LetterKind::post, .mailbox = actor::output_mailbox}},
+         actor::Envelope{.kind = actor::MessageKind::port, .mailbox = actor::output_mailbox}},
         body);
 }
 

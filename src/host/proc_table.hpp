@@ -25,7 +25,7 @@ struct Proc {
   bool restartable = false;
   bool detached = false;
   bool killed = false;
-  std::optional<actor::Ending> ending;  // Set if its end was asked for.
+  std::optional<actor::Exit> exit;  // Set if its end was asked for.
 };
 
 // The procs of one host with their links, and the causes of those that have ended for good. Only

@@ -7,7 +7,7 @@ namespace roost::host {
 namespace {
 
 using actor::Mail;
-using actor::Notice;
+using actor::Notification;
 using actor::ProcId;
 
 // A larger body is not copied into shared memory, since the agent does nothing else while it
@@ -25,7 +25,7 @@ void add_watchers(Proc& sender, const actor::Packet& packet) {
       }
     }
   }
-  const auto* order = std::get_if<actor::Order>(&packet);
+  const auto* order = std::get_if<actor::AgentRequest>(&packet);
   if (order != nullptr && std::holds_alternative<actor::SpawnProcs>(order->request)) {
     sender.watchers.insert({{actor::agent_mesh, 0}, order->host});
   }
@@ -37,8 +37,8 @@ Relay::Relay(net::EventLoop& loop, ProcTable& procs, RemoteHosts& hosts, Handler
     : procs_(procs), hosts_(hosts), handlers_(std::move(handlers)), segments_(loop) {}
 
 void Relay::receive_from_proc(const ProcId& from, actor::Packet packet, Bytes body) {
-  auto* notice = std::get_if<Notice>(&packet);
-  if (auto* replies = notice != nullptr ? std::get_if<actor::Replies>(&notice->news) : nullptr) {
+  auto* notice = std::get_if<Notification>(&packet);
+  if (auto* replies = notice != nullptr ? std::get_if<actor::Replies>(&notice->event) : nullptr) {
     route(replies_.add(notice->to, std::move(*replies), std::move(body)));
     return;
   }
@@ -49,9 +49,9 @@ void Relay::receive_from_proc(const ProcId& from, actor::Packet packet, Bytes bo
 void Relay::route_any(actor::Packet packet, Bytes body) {
   if (auto* mail = std::get_if<Mail>(&packet)) {
     route(std::move(*mail), std::move(body));
-  } else if (auto* notice = std::get_if<Notice>(&packet)) {
+  } else if (auto* notice = std::get_if<Notification>(&packet)) {
     route(std::move(*notice), std::move(body));
-  } else if (auto* order = std::get_if<actor::Order>(&packet)) {
+  } else if (auto* order = std::get_if<actor::AgentRequest>(&packet)) {
     route(std::move(*order));
   } else {
     throw Error(Fault::protocol, "a host agent received a message that is not meant for one");
@@ -81,7 +81,7 @@ void Relay::deliver(const Mail& mail, const Mail::Leg& leg, const Bytes& body) {
     }
     return;
   }
-  const auto* letter = std::get_if<actor::Letter>(&mail.message);
+  const auto* envelope = std::get_if<actor::Envelope>(&mail.message);
   bool all_live = true;
   actor::Packet packet = Mail{mail.from, mail.mesh, {{{}, {{}}}}, mail.message};
   for (const actor::Target& target : leg.targets) {
@@ -96,22 +96,22 @@ void Relay::deliver(const Mail& mail, const Mail::Leg& leg, const Bytes& body) {
     all_live = false;
     const actor::ProcDown down = procs_.final_end_of(id);
     if (is_first) route({mail.from, down});
-    if (letter != nullptr && letter->call == 0 && letter->sender != 0) {
-      route({mail.from, actor::Bounce{letter->sender, letter->name, down.cause}});
+    if (envelope != nullptr && envelope->call == 0 && envelope->sender != 0) {
+      route({mail.from, actor::Undeliverable{envelope->sender, envelope->name, down.cause}});
     }
   }
-  if (letter != nullptr && letter->merge && all_live && leg.targets.size() > 1) {
-    replies_.expect(mail.from, letter->call, mail.mesh, leg.targets.size());
+  if (envelope != nullptr && envelope->merge && all_live && leg.targets.size() > 1) {
+    replies_.expect(mail.from, envelope->call, mail.mesh, leg.targets.size());
   }
 }
 
-void Relay::route(Notice notice, Bytes body) {
+void Relay::route(Notification notice, Bytes body) {
   if (!hosts_.is_own(notice.to.host)) {
     const net::Address host = notice.to.host;
     hosts_.send(host, actor::frame_of(std::move(notice), std::move(body)));
     return;
   }
-  const auto* down = std::get_if<actor::ProcDown>(&notice.news);
+  const auto* down = std::get_if<actor::ProcDown>(&notice.event);
   if (down != nullptr && notice.to.id.mesh == actor::agent_mesh) handlers_.on_proc_down(down->proc);
   Proc* proc = procs_.find(notice.to.id);
   if (proc == nullptr) return;
@@ -126,7 +126,7 @@ void Relay::route(std::vector<ReplyMerger::Merged> merged) {
   for (ReplyMerger::Merged& each : merged) route(std::move(each.notice), std::move(each.body));
 }
 
-void Relay::route(actor::Order order) {
+void Relay::route(actor::AgentRequest order) {
   if (hosts_.is_own(order.host)) {
     handlers_.on_order(order);
     return;

@@ -17,7 +17,7 @@ class Relay {
  public:
   // These receive the packets that are addressed to this agent.
   struct Handlers {
-    std::function<void(const actor::Order&)> on_order;
+    std::function<void(const actor::AgentRequest&)> on_order;
     std::function<void(const actor::ProcId& from, const actor::Credit&)> on_credit;
     // A proc that this agent watches has ended: the owner of procs here, or a reader of their
     // output.
@@ -32,14 +32,14 @@ class Relay {
   }
 
   void route(actor::Mail mail, Bytes body);
-  void route(actor::Notice notice, Bytes body = {});
+  void route(actor::Notification notice, Bytes body = {});
   // Sends the replies that are held back for calls to that mesh, because one of its procs has
   // ended.
   void flush_replies(std::uint64_t mesh) { route(replies_.release(mesh)); }
 
  private:
   void route_any(actor::Packet packet, Bytes body);
-  void route(actor::Order order);
+  void route(actor::AgentRequest order);
   void route(std::vector<ReplyMerger::Merged> merged);
   void deliver(const actor::Mail& mail, const actor::Mail::Leg& leg, const Bytes& body);
 

@@ -27,8 +27,8 @@ void greet(net::Role role, std::string_view stream, std::size_t piece_size) {
 void read_head(const net::Frame& frame) {
   const actor::Packet packet = actor::packet_of(frame);
   ROOST_ASSERT(actor::frame_of(packet).head == frame.head);
-  if (const auto* notice = std::get_if<actor::Notice>(&packet)) {
-    if (const auto* replies = std::get_if<actor::Replies>(&notice->news)) {
+  if (const auto* notice = std::get_if<actor::Notification>(&packet)) {
+    if (const auto* replies = std::get_if<actor::Replies>(&notice->event)) {
       actor::split_body(*replies, frame.body);
     }
   }

@@ -19,7 +19,7 @@ struct Driver {
     return life.phase();
   }
   bool ends_with(ExitKind kind, const std::string& cause) const {
-    return life.exit() && life.exit()->fate == kind && life.exit()->cause == cause;
+    return life.exit() && life.exit()->kind == kind && life.exit()->cause == cause;
   }
 
   Lifecycle life;
@@ -88,9 +88,9 @@ BOOST_AUTO_TEST_CASE(each_phase_of_an_exit_has_a_deadline) {
   advance();
   BOOST_CHECK(!life.overdue(now + 24h));
   life.request_exit(stop, now + 1s);
-  BOOST_CHECK(!life.overdue(now) && life.overdue(now + 1s).value().fate == ExitKind::stopped);
+  BOOST_CHECK(!life.overdue(now) && life.overdue(now + 1s).value().kind == ExitKind::stopped);
   advance();
-  BOOST_CHECK(!life.overdue(now + 10s) && life.overdue(now + 15s).value().fate == ExitKind::failed);
+  BOOST_CHECK(!life.overdue(now + 10s) && life.overdue(now + 15s).value().kind == ExitKind::failed);
   advance();
   BOOST_CHECK(contains(life.overdue(now + 3s).value().cause, "longer than the limit of 3 s"));
   advance();

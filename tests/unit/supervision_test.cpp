@@ -41,10 +41,9 @@ struct Tree {
                        return text("start {} {}", it.mesh->name, it.index);
                      },
                      [](const Supervision::End& it) {
-                       return text("{} {} {}",
-                                   it.ending.fate == ExitKind::restarting ? "restart" : "give up",
-                                   it.mailbox == proc_mailbox ? "procs" : "actors",
-                                   it.proc.id.rank);
+                       return text(
+                           "{} {} {}", it.exit.kind == ExitKind::restarting ? "restart" : "give up",
+                           it.mailbox == proc_mailbox ? "procs" : "actors", it.proc.id.rank);
                      },
                      [this](const Supervision::Restarting& it) {
                        return text("wait {} ms", (it.due - now) / 1ms);

@@ -17,31 +17,31 @@ from roost._doctor.machine import MachineReport, check_machine
 from roost._doctor.probes import Outcome, Probe, Target, open_port, probe_all
 from roost.actor import Actor, SupervisionError, endpoint
 from roost.actor._runtime import process
-from roost.actor._workers import Host, reach
+from roost.actor._workers import Host, connect
 
 
 def probe_agents(
     addresses: Sequence[str], token: _core.Token, timeout: float
 ) -> list[tuple[Probe, str]]:
-    """Probes each agent, and tries the handshake where Roost answers. Also returns its edition."""
+    """Probes each agent, and tries the handshake where Roost answers. Also returns its version."""
     probes = probe_all([Target(address) for address in addresses], timeout)
     reaching = {
-        address: reach([Host(address, address)], token, address, timeout)
+        address: connect([Host(address, address)], token, address, timeout)
         for address, probe in zip(addresses, probes, strict=True)
         if probe.outcome is Outcome.OPEN
     }
     deadline, results = time.monotonic() + 2 * timeout, []
     for address, probe in zip(addresses, probes, strict=True):
-        edition = ""
+        version = ""
         try:
             if address in reaching:
-                (edition,) = reaching[address].get(max(0, deadline - time.monotonic()))
+                (version,) = reaching[address].get(max(0, deadline - time.monotonic()))
         except SupervisionError as error:
             is_refusal = "token" in str(error)
             probe = Probe(Outcome.BAD_TOKEN if is_refusal else Outcome.NO_ROUTE, str(error))
         except TimeoutError:
             probe = Probe(Outcome.MUTE)
-        results.append((probe, edition))
+        results.append((probe, version))
     return results
 
 

@@ -18,7 +18,7 @@ from roost._doctor.machine import MachineReport
 from roost._doctor.probes import PARALLEL_PROBES, Outcome, Target
 from roost._doctor.remedies import label
 from roost.actor import ActorError, Future, HostMesh, SupervisionError, this_host
-from roost.actor._workers import EDITION, Host, mesh_of, reach
+from roost.actor._workers import VERSIONS, Host, connect, mesh_of
 
 _START_SECONDS = 60  # Python can be that slow from a shared file system.
 _CLOCK_SAMPLES = 3
@@ -82,16 +82,16 @@ def check_hosts(
     report: Report, addresses: list[str], secret: bytes, interface: str | None, timeout: float
 ) -> None:
     token, hosts = _core.Token(secret), [CheckedHost(address) for address in addresses]
-    for host, (probe, edition) in zip(hosts, probe_agents(addresses, token, timeout), strict=True):
+    for host, (probe, version) in zip(hosts, probe_agents(addresses, token, timeout), strict=True):
         if probe.outcome is not Outcome.OPEN:
             host.findings.append(remedies.from_here(host.address, probe))
-        elif edition != EDITION:
-            text = f"it has {edition or 'no Python'}, and this machine {EDITION}"
+        elif version != VERSIONS:
+            text = f"it has {version or 'no Python'}, and this machine {VERSIONS}"
             host.findings.append(failure("versions", text, remedies.SAME_VERSIONS))
         else:
             host.findings.append(ok("agent", "it answers, and has the same token"))
             only = [Host(host.address, label(host.address))]
-            host.start(mesh_of(only, reach(only, token, only[0].name, timeout)))
+            host.start(mesh_of(only, connect(only, token, only[0].name, timeout)))
 
     arguments = dict.fromkeys(addresses, (interface,))
     machines: dict[str, MachineReport] = _ask_all(

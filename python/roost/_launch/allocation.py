@@ -19,7 +19,7 @@ from roost._launch.scheduler_thread import SchedulerThread, reach_all
 from roost._run.run_folder import SCHEDULER_JOB, RunFolder
 from roost._run.settings import JobSettings
 from roost.actor._workers import Host
-from roost.config import _seconds
+from roost.config import duration_of
 from roost.job import JobError, ProcessJob
 from roost.job._allocation import HostList
 from roost.job._hosts import HostsJob, LaunchOptions
@@ -89,7 +89,7 @@ class Allocation:
         """The hosts that were reached. Raises if there are fewer than the replicas need."""
         self.job.apply()
         self._save_job()
-        patience = min(self._settings.start_timeout, _seconds("mesh_attach_config_timeout"))
+        patience = min(self._settings.start_timeout, duration_of("mesh_attach_config_timeout"))
         listed = self.job._await_hosts(self._check_for_stop)
         note = f"waiting up to {patience:g} s for hosts that do not answer; `roost doctor` says why"
         reminder = threading.Timer(_QUIET_SECONDS, say, [note])

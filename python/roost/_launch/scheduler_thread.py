@@ -14,7 +14,7 @@ from roost._common.output import say
 from roost._launch.reports import HostsEnded, NotRenewed, ToController
 from roost._launch.supervisors.job import JobSupervisor
 from roost.actor import SupervisionError
-from roost.actor._workers import Host, check_editions, reach
+from roost.actor._workers import Host, check_versions, connect
 from roost.job._hosts import HostsJob, JobError
 
 _REACH_SECONDS = 3
@@ -26,11 +26,11 @@ _POLLS_TO_SKIP_WHEN_WHOLE = 10
 def reach_all(job: HostsJob, hosts: Iterable[Host], patience: float) -> dict[Host, str | None]:
     """For each host, why it cannot be used."""
     token = _core.Token(job._token())
-    reaching = {host: reach([host], token, host.name, patience) for host in hosts}
+    reaching = {host: connect([host], token, host.name, patience) for host in hosts}
     troubles: dict[Host, str | None] = dict.fromkeys(reaching)
-    for host, editions in reaching.items():
+    for host, versions in reaching.items():
         try:
-            check_editions([host], editions.get())
+            check_versions([host], versions.get())
         except (SupervisionError, ValueError) as error:
             troubles[host] = str(error).removeprefix(f"Rank 0 of {host.name}: ")
     return troubles

@@ -9,7 +9,7 @@ from roost._run.membership import start_lighthouse
 from roost._run.store import FolderStore
 from roost.actor import Actor, endpoint
 from roost.actor._runtime import process
-from roost.rdma._station import listening_address
+from roost.rdma._engines import listening_address
 
 
 class PrivateLighthouse(Actor):

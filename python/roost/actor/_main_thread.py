@@ -47,7 +47,7 @@ def serve_until_released() -> None:
             outcome.put(None)
 
 
-def wind_down() -> None:
+def finalize_process() -> None:
     """Awaits threads, and runs `atexit` functions and finalizers. It may be called again."""
     flush_files()  # One of those may be stuck, and the process then be killed.
     threading._shutdown()  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from roost.actor._meshes.procs import on_controller
 from roost.actor._messaging.future import AllDone, Future, in_background
 from roost.actor._runtime import Process, process, started_process
 from roost.actor._waiting import block
-from roost.config import _seconds
+from roost.config import duration_of
 
 _lock = threading.Lock()
 
@@ -44,7 +44,7 @@ def shut_down(gracefully: bool = False) -> None:
 
 
 def _stop_meshes(here: Process) -> None:
-    grace = _seconds("process_exit_timeout")
+    grace = duration_of("process_exit_timeout")
     # After an uncaught exception or Ctrl-C, nobody wants the queued messages handled.
     kind = _core.ExitKind.FAILED if has_crashed() else _core.ExitKind.STOPPED
     calls = here.core.stop_root_children(kind, grace)
@@ -79,7 +79,7 @@ def exit_after_failure(here: Process, status: int) -> NoReturn:
     _core.fail_at_exit()  # The main thread may end meanwhile. It then waits for this one.
     try:
         (thread := threading.Thread(target=finalize_all, daemon=False)).start()
-        thread.join(_seconds("process_exit_timeout") + _seconds("stop_actor_timeout"))
+        thread.join(duration_of("process_exit_timeout") + duration_of("stop_actor_timeout"))
         shut_down()
     finally:
         exit_now(status)

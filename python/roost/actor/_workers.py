@@ -21,11 +21,11 @@ from roost.actor._meshes.bootstrap import start_agent
 from roost.actor._meshes.procs import Attachment, HostMesh
 from roost.actor._messaging.future import CallFuture, Future, in_background
 from roost.actor._runtime import process, started_process
-from roost.config import _seconds, configure
+from roost.config import configure, duration_of
 
 TokenFile = str | os.PathLike[str] | None
 
-EDITION = f"Roost {_core.VERSION} on Python {sys.version_info[0]}.{sys.version_info[1]}"
+VERSIONS = f"Roost {_core.VERSION} on Python {sys.version_info[0]}.{sys.version_info[1]}"
 GRACE_SECONDS = 120.0
 NOTICES = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -74,7 +74,7 @@ def listen(
         if is_own_name_on_loopback(host):  # The others know this machine by that name.
             address += f"@tcp://*:{port}"
     program = os.fsencode(sys.executable)
-    return start_agent(token, _core.Worker(address, program, EDITION, grace, once))
+    return start_agent(token, _core.Worker(address, program, VERSIONS, grace, once))
 
 
 def serve(agent: _core.LocalAgent, announce: Callable[[], None] = lambda: None) -> None:
@@ -148,10 +148,10 @@ def attach_to_workers(
 
 def _attach(addresses: list[str], token: _core.Token, name: str | None) -> HostMesh:
     hosts = [Host(address, address) for address in addresses]
-    return mesh_of(hosts, reach(hosts, token, name or "the hosts"))
+    return mesh_of(hosts, connect(hosts, token, name or "the hosts"))
 
 
-def reach(
+def connect(
     hosts: Sequence[Host], token: _core.Token, name: str, timeout: float | None = None
 ) -> CallFuture[list[str]]:
     """Tells this host's agent how to reach the hosts. Gives the versions that each of them runs."""
@@ -160,8 +160,8 @@ def reach(
     reaching = here.core.attach(
         [host.address for host in hosts],
         token,
-        _seconds("mesh_attach_config_timeout") if timeout is None else timeout,
-        _seconds("host_silence_timeout"),
+        duration_of("mesh_attach_config_timeout") if timeout is None else timeout,
+        duration_of("host_silence_timeout"),
         [host.via or "" for host in hosts],
     )
     return CallFuture(here, reaching, None, (name, ""), _texts)
@@ -177,11 +177,11 @@ def mesh_of(hosts: Sequence[Host], reached: CallFuture[list[str]]) -> HostMesh:
     return HostMesh([host.address for host in hosts], region, attachment)
 
 
-def check_editions(hosts: Sequence[Host], editions: Sequence[str]) -> None:
-    for host, edition in zip(hosts, editions, strict=True):
-        if edition != EDITION:
+def check_versions(hosts: Sequence[Host], versions: Sequence[str]) -> None:
+    for host, version in zip(hosts, versions, strict=True):
+        if version != VERSIONS:
             raise ValueError(
-                f"the host {host.name} has {edition or 'no Python'}, and this machine {EDITION}; "
+                f"the host {host.name} has {version or 'no Python'}, and this machine {VERSIONS}; "
                 "install the same versions everywhere"
             )
 

@@ -21,7 +21,7 @@ from roost._run.private_lighthouse import PrivateLighthouse
 from roost.actor import HostMesh, this_proc
 from roost.actor._runtime import process
 from roost.ft._joining import MAX_REPLICA
-from roost.rdma._station import listening_address
+from roost.rdma._engines import listening_address
 
 _START_SECONDS = 120
 _LEAVE_SECONDS = 10

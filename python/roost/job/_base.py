@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from roost._common.private_files import check_own, save_pickle
+from roost._common.unsupported import unsupported
 from roost.actor import HostMesh
-from roost.actor._left_out import left_out
 from roost.job._errors import JobError, warn
 from roost.job._format_1 import unpickle
 
@@ -149,11 +149,11 @@ class JobTrait(abc.ABC):
 
     def enable_telemetry(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Raises NotImplementedError: Roost leaves out Monarch's SQL telemetry."""
-        left_out("SQL telemetry")
+        unsupported("SQL telemetry")
 
     def remote_mount(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Raises NotImplementedError: Roost leaves out Monarch's mounts."""
-        left_out("mounts")
+        unsupported("mounts")
 
     gather_mount = remote_mount
 

@@ -14,7 +14,7 @@ from roost import _core
 from roost.actor import HostMesh, SupervisionError
 from roost.actor._runtime import started_process
 from roost.actor._waiting import block
-from roost.actor._workers import Host, check_editions, mesh_of, reach
+from roost.actor._workers import Host, check_versions, connect, mesh_of
 from roost.job._allocation import Allocation, HostList
 from roost.job._base import JobState, JobTrait
 from roost.job._errors import JobError as JobError
@@ -191,18 +191,18 @@ class HostsJob(JobTrait):
     def _state(self) -> JobState:
         hosts, token = iter(self._await_hosts()), _core.Token(self._patiently(self._token))
         groups = {name: list(itertools.islice(hosts, n)) for name, n in self._meshes.items()}
-        reaching = {name: reach(group, token, name) for name, group in groups.items()}
+        reaching = {name: connect(group, token, name) for name, group in groups.items()}
         try:
             for name, group in groups.items():
                 try:
-                    editions = reaching[name].get()
+                    versions = reaching[name].get()
                 except SupervisionError as error:
                     # The question went to an earlier job's host at that address, which has ended.
                     if " was lost: " not in str(error):
                         raise
-                    reaching[name] = reach(group, token, name)
-                    editions = reaching[name].get()
-                check_editions(group, editions)
+                    reaching[name] = connect(group, token, name)
+                    versions = reaching[name].get()
+                check_versions(group, versions)
         except (SupervisionError, ValueError) as error:
             raise JobError(str(error)) from None
         meshes = {name: mesh_of(groups[name], reaching[name]) for name in groups}

@@ -14,7 +14,7 @@ namespace roost::host {
 class ReplyMerger {
  public:
   struct Merged {
-    actor::Notice notice;
+    actor::Notification notice;
     Bytes body;
   };
 

@@ -37,7 +37,7 @@ void RemoteHosts::attach(const actor::Attach& order) {
   directory_.set_silence_timeout(std::chrono::milliseconds(order.silence_ms));
   if (is_own(order.host)) return;
   directory_.set_route(order.host, {order.token, order.via});
-  const std::chrono::milliseconds timeout(order.patience_ms);
+  const std::chrono::milliseconds timeout(order.timeout_ms);
   if (Session* session = find(order.host)) {
     session->extend_connect_timeout(timeout);
   } else {

@@ -108,8 +108,8 @@ void Session::on_frame(const net::LinkPtr& link, net::Frame frame) {
   } else if (const auto* heartbeat = std::get_if<actor::Heartbeat>(&packet)) {
     stream_.confirm(heartbeat->received);
     if (heartbeat->wants_answer) send_heartbeat(*link);
-  } else if (const auto* farewell = std::get_if<actor::Farewell>(&packet)) {
-    end(text("its host {} was lost: {}", host_, farewell->cause));
+  } else if (const auto* goodbye = std::get_if<actor::Goodbye>(&packet)) {
+    end(text("its host {} was lost: {}", host_, goodbye->cause));
   } else if (!next) {
     throw Error(Fault::protocol, "a host must say where its frames begin");
   } else if (stream_.receive((*next)++, frame)) {
@@ -157,7 +157,7 @@ bool Session::confirm_delivery() {
 }
 
 void Session::say_farewell(const std::string& cause) {
-  if (!connections_.empty()) newest_link().send(actor::frame_of(actor::Farewell{cause}));
+  if (!connections_.empty()) newest_link().send(actor::frame_of(actor::Goodbye{cause}));
 }
 
 void Session::check_silence() {

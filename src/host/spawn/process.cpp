@@ -63,8 +63,8 @@ std::vector<char*> null_terminated(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-pid_t start_process(const actor::Recipe& recipe, const std::vector<int>& descriptors) {
-  if (recipe.command.empty()) throw Error(Fault::invalid_argument, "the command is empty");
+pid_t start_process(const actor::TemplateSpec& spec, const std::vector<int>& descriptors) {
+  if (spec.command.empty()) throw Error(Fault::invalid_argument, "the command is empty");
   // The descriptors are copied out of the way first, since one may have the number that another is
   // to get.
   const int first_free = first_inherited + static_cast<int>(descriptors.size());
@@ -80,8 +80,8 @@ pid_t start_process(const actor::Recipe& recipe, const std::vector<int>& descrip
   int target = first_inherited;
   for (const Fd& copy : copies) ::posix_spawn_file_actions_adddup2(&actions, copy.get(), target++);
   ::posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  if (!recipe.directory.empty()) {
-    ::posix_spawn_file_actions_addchdir_np(&actions, recipe.directory.c_str());
+  if (!spec.directory.empty()) {
+    ::posix_spawn_file_actions_addchdir_np(&actions, spec.directory.c_str());
   }
 
   posix_spawnattr_t attributes;
@@ -96,13 +96,13 @@ pid_t start_process(const actor::Recipe& recipe, const std::vector<int>& descrip
                              POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
   pid_t pid = 0;
-  const int failure = ::posix_spawnp(&pid, recipe.command.front().c_str(), &actions, &attributes,
-                                     null_terminated(recipe.command).data(),
-                                     null_terminated(recipe.environment).data());
+  const int failure = ::posix_spawnp(&pid, spec.command.front().c_str(), &actions, &attributes,
+                                     null_terminated(spec.command).data(),
+                                     null_terminated(spec.environment).data());
   ::posix_spawnattr_destroy(&attributes);
   ::posix_spawn_file_actions_destroy(&actions);
   errno = failure;
-  if (failure != 0) throw system_error(text("start {}", recipe.command.front()));
+  if (failure != 0) throw system_error(text("start {}", spec.command.front()));
   return pid;
 }
 

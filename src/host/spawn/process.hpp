@@ -13,7 +13,7 @@ namespace roost::host {
 
 // Starts a child that leads a process group, out of reach of a terminal's Ctrl-C. It has no
 // standard input, and gets `descriptors` as 3, 4, and so on.
-pid_t start_process(const actor::Recipe& recipe, const std::vector<int>& descriptors);
+pid_t start_process(const actor::TemplateSpec& spec, const std::vector<int>& descriptors);
 
 // Returns the array of pointers that exec takes. They point into `strings`.
 std::vector<char*> null_terminated(const std::vector<std::string>& strings);

@@ -49,16 +49,16 @@ Spawner::Spawner(net::EventLoop& loop, net::Token token, std::string program, On
   std::iota(free_locks_.rbegin(), free_locks_.rend(), 0);
 }
 
-Spawner::Id Spawner::launch(const actor::ProcRef& proc, actor::Recipe recipe,
+Spawner::Id Spawner::launch(const actor::ProcRef& proc, actor::TemplateSpec spec,
                             MakeDescriptors make_descriptors) {
   const Id id = ++last_id_;
-  if (!recipe.command.empty() && recipe.command.front().empty()) recipe.command.front() = program_;
-  if (recipe.adds_to_host_environment) add_own_environment(recipe.environment);
+  if (!spec.command.empty() && spec.command.front().empty()) spec.command.front() = program_;
+  if (spec.adds_to_host_environment) add_own_environment(spec.environment);
   try {
     if (free_locks_.empty()) {
       throw Error(Fault::limit, text("a host runs at most {} procs", LivenessLocks::count));
     }
-    Template& parent = template_for(recipe);
+    Template& parent = template_for(spec);
     children_[id] = {proc, std::move(make_descriptors), free_locks_.back()};
     liveness_locks_.reset(free_locks_.back());
     free_locks_.pop_back();
@@ -70,9 +70,9 @@ Spawner::Id Spawner::launch(const actor::ProcRef& proc, actor::Recipe recipe,
   return id;
 }
 
-Spawner::Template& Spawner::template_for(const actor::Recipe& recipe) {
+Spawner::Template& Spawner::template_for(const actor::TemplateSpec& spec) {
   const auto known = std::ranges::find_if(
-      templates_, [&](const Template& each) { return !each.gone && each.recipe == recipe; });
+      templates_, [&](const Template& each) { return !each.gone && each.spec == spec; });
   if (known != templates_.end()) {
     templates_.splice(templates_.begin(), templates_, known);
     return templates_.front();
@@ -82,9 +82,9 @@ Spawner::Template& Spawner::template_for(const actor::Recipe& recipe) {
     templates_.pop_back();
   }
   auto [ours, theirs] = Channel::pair();
-  const pid_t pid = start_process(recipe, {theirs.socket().get(), liveness_locks_.memory().get()});
+  const pid_t pid = start_process(spec, {theirs.socket().get(), liveness_locks_.memory().get()});
   auto watch = std::make_unique<net::Watch>(loop_, ours.socket());
-  templates_.push_front({recipe, pid, std::move(ours), std::move(watch), {}});
+  templates_.push_front({spec, pid, std::move(ours), std::move(watch), {}});
   return templates_.front();
 }
 
@@ -94,7 +94,7 @@ void Spawner::order_next(Template& parent) {
     const Child& child = children_.at(id);
     try {
       if (child.kill_requested) throw Error(Fault::aborted, "it was ended first");
-      parent.channel.send(Launch{token_, child.proc, child.lock_index, parent.recipe.command},
+      parent.channel.send(Launch{token_, child.proc, child.lock_index, parent.spec.command},
                           child.make_descriptors());
       parent.checks_unanswered = 0;
       await_report(parent);
@@ -234,7 +234,7 @@ void Spawner::on_reaped(pid_t pid, int wait_status) {
   const std::string cause = could_not_start(
       parent->checks_unanswered > max_checks_unanswered
           ? text("its template has not answered for {} s", max_checks_unanswered)
-          : text("{} {}", parent->recipe.command.front(), describe_exit(wait_status)));
+          : text("{} {}", parent->spec.command.front(), describe_exit(wait_status)));
   templates_.erase(parent);
   for (const Id id : waiting) finish(id, cause);
 }

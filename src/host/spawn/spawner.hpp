@@ -39,7 +39,7 @@ class Spawner {
 
   Spawner(net::EventLoop& loop, net::Token token, std::string program, OnEnd on_end);
 
-  Id launch(const actor::ProcRef& proc, actor::Recipe recipe, MakeDescriptors make_descriptors);
+  Id launch(const actor::ProcRef& proc, actor::TemplateSpec spec, MakeDescriptors make_descriptors);
   // Call this once the proc has sent Ready, since it holds its liveness lock by then.
   void watch_liveness(Id id);
   void kill(Id id);
@@ -50,7 +50,7 @@ class Spawner {
 
  private:
   struct Template {
-    actor::Recipe recipe;
+    actor::TemplateSpec spec;
     pid_t pid = 0;
     Channel channel;
     std::unique_ptr<net::Watch> watch;
@@ -71,7 +71,7 @@ class Spawner {
     std::jthread watcher;
   };
 
-  Template& template_for(const actor::Recipe& recipe);
+  Template& template_for(const actor::TemplateSpec& spec);
   void order_next(Template& parent);
   void await_report(Template& parent);
   void collect_reports(Template& parent);

@@ -20,8 +20,8 @@ class Owner(Actor):
 
 
 if __name__ == "__main__":
-    paths, run = [], _core.Station.run
-    _core.Station.run = lambda *arguments: paths.append(run(*arguments).name)
+    paths, run = [], _core.TransferEngine.run
+    _core.TransferEngine.run = lambda *arguments: paths.append(run(*arguments).name)
     owner = this_host().spawn_procs({"gpus": 2}).spawn("owner", Owner).slice(gpus=1)
     buffer = owner.offer.call_one().get()
     on_host = torch.zeros(4, dtype=torch.int32)

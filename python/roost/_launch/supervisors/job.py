@@ -126,9 +126,9 @@ class JobSupervisor(ReportTaker):
         self._act()
 
     @endpoint
-    def wind_down(self) -> None:
+    def finalize_process(self) -> None:
         """The replicas leave at the end of a step, with a checkpoint."""
-        self._policy.wind_down()
+        self._policy.finalize_process()
         self._act()
 
     @endpoint

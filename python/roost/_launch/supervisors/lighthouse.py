@@ -75,7 +75,7 @@ class LighthouseActor(JobMember):
                 hang_timeout=settings.hang_timeout,
                 isolation_timeout=0 if settings.is_local else patience,
             )
-        except _core.StoreRefuses as refusal:
+        except _core.StoreUnwritable as refusal:
             self._on_unwritable(str(refusal))
             call_later(_CLAIM_AGAIN_SECONDS, lambda: own_mesh.serve.broadcast(own_mesh))
             return
@@ -88,10 +88,10 @@ class LighthouseActor(JobMember):
     @endpoint
     def ping(self) -> None:
         self._remind_of_store()
-        hears_few = self._lighthouse is not None and self._lighthouse.hears_few
-        if hears_few and not self._heard_few:
+        may_be_isolated = self._lighthouse is not None and self._lighthouse.may_be_isolated
+        if may_be_isolated and not self._heard_few:
             self._report(Isolated())
-        self._heard_few = hears_few
+        self._heard_few = may_be_isolated
 
     @endpoint
     def fail(self, error: RoostError) -> None:

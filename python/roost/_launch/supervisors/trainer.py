@@ -48,7 +48,7 @@ from roost._run.membership import (
 )
 from roost.actor import Actor, Channel, Port, SupervisionError, current_rank, endpoint
 from roost.actor._errors import format_traceback
-from roost.actor._main_thread import on_main_thread, wind_down
+from roost.actor._main_thread import finalize_process, on_main_thread
 from roost.actor._runtime import process
 
 _LEAVE_TIMEOUT_SECONDS = 10
@@ -261,7 +261,7 @@ class TrainerActor(JobMember):
         self._membership.before_finishing()
         if not _await_writer(seconds := self._plan.write_seconds):
             raise TimeoutError(f"the last checkpoint has not been written within {seconds:g} s")
-        wind_down()  # While it is a member, so that a freeze is still noticed.
+        finalize_process()  # While it is a member, so that a freeze is still noticed.
 
     def _fault_for(self, error: BaseException) -> Fault:
         member = self._membership

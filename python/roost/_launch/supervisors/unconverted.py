@@ -18,6 +18,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NoReturn
 
+from roost._common.objects import module_globals
 from roost._run.snapshot import is_library
 
 _ADVICE = (
@@ -86,7 +87,7 @@ def _names_in_program(preloaded: set[str]) -> Iterator[set[str]]:
         if name not in preloaded and name.partition(".")[0] not in ("roost", "torchft"):
             # A lazy module would take any getattr for a wish to import.
             with contextlib.suppress(AttributeError, KeyError, TypeError):
-                files.append(Path(object.__getattribute__(module, "__dict__")["__file__"]))
+                files.append(Path(module_globals(module)["__file__"]))
     clue = b"torchft" if "roost.torchft" in sys.modules else b"roost"
     seen = set()
     while files:

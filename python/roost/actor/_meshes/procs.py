@@ -29,7 +29,7 @@ from roost.actor._runtime import Proc, Procs, process, running, running_actor_id
 from roost.actor._serialization.bodies import dumps, pack, unpack
 from roost.actor._shape import NO_DIMENSIONS, Mesh, Point
 from roost.actor._waiting import block
-from roost.config import _seconds
+from roost.config import duration_of
 
 A = TypeVar("A", bound=Actor)
 R = TypeVar("R")
@@ -168,7 +168,7 @@ class HostMesh(Mesh):
                 "mesh can, in the process that attached its workers"
             )
         self._attachment.released = True
-        core, grace = process().core, _seconds("stop_actor_timeout")
+        core, grace = process().core, duration_of("stop_actor_timeout")
         meshes, self._attachment.procs = self._attachment.procs, []
         return [core.stop_procs(mesh._destination(), "its hosts stop", grace) for mesh in meshes]
 
@@ -281,7 +281,7 @@ class ProcMesh(RemoteMesh):
             timeout: The seconds after which the procs are killed; by default `stop_actor_timeout`.
         """
         here = process()
-        timeout = _seconds("stop_actor_timeout") if timeout is None else check_seconds(timeout)
+        timeout = duration_of("stop_actor_timeout") if timeout is None else check_seconds(timeout)
         if self._procs.id == here.core.mesh and len(self) == 1:
             raise ValueError("a proc cannot stop itself; its owner can")
         if self._procs.id == here.controller.mesh:

@@ -10,7 +10,7 @@ from roost.actor._runtime import Process, Procs
 from roost.actor._serialization.bodies import Packed
 from roost.actor._shape import Mesh
 from roost.actor._waiting import Pending, block
-from roost.config import _seconds
+from roost.config import duration_of
 
 
 class _Credit(Pending[bool]):
@@ -29,7 +29,7 @@ class _Credit(Pending[bool]):
 
 
 def wait_for_credit(here: Process, to: _core.Recipient, name: str) -> None:
-    timeout = _seconds("mailbox_timeout")
+    timeout = duration_of("mailbox_timeout")
     if block(_Credit(here, to), timeout) is None:
         raise TimeoutError(
             f"{name} has had a full mailbox for {timeout:g} s, the setting mailbox_timeout; "

@@ -28,7 +28,7 @@ from roost.actor._messaging.port import DroppingPort, ResponsePort
 from roost.actor._runtime import Process, running
 from roost.actor._serialization.bodies import pack, unpack
 from roost.actor._waiting import Pending, block, new_event_loop, suspend, this_thread
-from roost.config import _seconds
+from roost.config import duration_of
 
 
 class _ExitRequested(BaseException):
@@ -108,7 +108,7 @@ class _Driver:
         this_thread.while_waiting = None  # The actor's finalizers may still wait for futures.
 
     async def _advance_after(self, work: Awaitable[None], heading: str = "") -> NextPhase:
-        timeouts = map(_seconds, ("stop_actor_timeout", "cleanup_timeout"))
+        timeouts = map(duration_of, ("stop_actor_timeout", "cleanup_timeout"))
         try:
             await work
         except BaseException as error:
@@ -340,4 +340,4 @@ async def _cancel(tasks: set[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()
     if tasks:
-        await asyncio.wait(tasks, timeout=_seconds("cleanup_timeout"))
+        await asyncio.wait(tasks, timeout=duration_of("cleanup_timeout"))

@@ -32,7 +32,7 @@ from roost.actor._serialization.multiprocessing import install_reducer
 from roost.actor._serving.actor_thread import complete, start_actor
 from roost.actor._shutdown import exit_after_failure, shut_down
 from roost.actor._waiting import block
-from roost.config import _seconds
+from roost.config import duration_of
 
 # The main thread gets one interrupt, however many ranks fail at about the same time.
 _QUIET_SECONDS = 5
@@ -131,7 +131,7 @@ class _ProcServer:
         self._core.reply(order.reply_address, Outcome.RAISED, pack_exception(error, name))
 
     def _stop(self, reason: str) -> None:
-        here, grace = self._here, _seconds("stop_actor_timeout")
+        here, grace = self._here, duration_of("stop_actor_timeout")
         # The host agent kills this process when its time is up.
         block(AllDone(here, self._core.stop_local_actors(reason)))
         block(AllDone(here, self._core.stop_root_children(ExitKind.STOPPED, grace)), grace)

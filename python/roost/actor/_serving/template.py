@@ -11,7 +11,12 @@ import signal
 import sys
 
 from roost import _core
-from roost.actor._main_thread import exit_now, exit_status_for, serve_until_released, wind_down
+from roost.actor._main_thread import (
+    exit_now,
+    exit_status_for,
+    finalize_process,
+    serve_until_released,
+)
 from roost.actor._output import remember_host_streams
 from roost.actor._runtime import Process, set_process
 from roost.actor._serialization.by_value import script_attribute
@@ -44,7 +49,7 @@ def main() -> None:
     serve_in_background(here)
     try:
         serve_until_released()
-        wind_down()
+        finalize_process()
         core.flush(_FLUSH_SECONDS)
     except BaseException as error:
         status = exit_status_for(error)

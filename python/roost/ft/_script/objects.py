@@ -13,6 +13,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from roost._common.objects import instances
 from roost._run.snapshot import is_library
 
 
@@ -32,9 +33,7 @@ def alive(
     kinds = set(map(id, subclasses(base)))
 
     def search() -> list[Any]:
-        everything = gc.get_objects()
-        are_of_kind = map(kinds.__contains__, map(id, map(type, everything)))
-        return list(filter(is_wanted, itertools.compress(everything, are_of_kind)))
+        return list(filter(is_wanted, instances(lambda kind: id(kind) in kinds)))
 
     if any(map(is_new, found := search())):  # It may be garbage, on this replica alone.
         del found

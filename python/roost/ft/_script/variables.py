@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from roost._common.objects import module_globals
 from roost._run.snapshot import is_library
 
 _MAX_OBJECTS = 20_000
@@ -68,7 +69,7 @@ def reach(roots: Iterable[tuple[str, Any]], beside: Iterable[Any] = ()) -> Found
 def attributes_of(value: object) -> Mapping[str, Any]:
     """It runs no `__getattr__`, which in a lazy object may do anything."""
     with contextlib.suppress(AttributeError):
-        return dict(object.__getattribute__(value, "__dict__"))
+        return dict(module_globals(value))
     return {}
 
 

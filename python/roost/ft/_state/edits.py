@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from roost._common.objects import module_globals
 from roost._common.printable import printable
 from roost._core import Reason
 from roost.ft._errors import MismatchError
@@ -46,7 +47,7 @@ def program_text() -> str:
     folder, texts = f"{Path(script).absolute().parent}/", []
     for module in list(sys.modules.values()) if script else ():
         with contextlib.suppress(AttributeError, KeyError):  # A lazy one would import at a getattr.
-            file = object.__getattribute__(module, "__dict__")["__file__"] or ""
+            file = module_globals(module)["__file__"] or ""
             if file.startswith(folder) and file.endswith(".py") and "-packages/" not in file:
                 texts.append("".join(linecache.getlines(file)))  # A job's snapshot is in there.
     return repr(sys.argv[1:]) + "".join(sorted({*texts, "".join(linecache.getlines(script))}))

@@ -24,7 +24,7 @@ from roost.actor._messaging.sending import wait_for_credit
 from roost.actor._runtime import process, started_process
 from roost.actor._shutdown import has_crashed
 from roost.actor._waiting import block
-from roost.config import _seconds
+from roost.config import duration_of
 from roost.tensor._groups import POOL_NAME, WorkerGroup, WorkerPool, pack_cast
 
 BATCH_COMMANDS = 512
@@ -99,7 +99,7 @@ class Outbox:
                 if not self.is_far_ahead:
                     return
                 barriers = self._closed_windows.popleft()
-            deadline = time.monotonic() + (timeout := _seconds("mailbox_timeout"))
+            deadline = time.monotonic() + (timeout := duration_of("mailbox_timeout"))
             if not all(barrier.wait_until(deadline) for barrier in barriers):
                 raise TimeoutError(
                     f"a tensor worker has not caught up in {timeout:g} s, the setting "
@@ -173,7 +173,7 @@ class Outbox:
         here = started_process()
         if here is not None and not here.ended and not has_crashed():
             with contextlib.suppress(KeyboardInterrupt):
-                self.finish(None, _seconds("process_exit_timeout"))
+                self.finish(None, duration_of("process_exit_timeout"))
 
 
 class Barrier:
