@@ -10,7 +10,7 @@
 namespace roost::bindings {
 namespace {
 
-// Calls a Python object that has the two methods of a FolderStore, from any thread.
+// Calls a Python object that has the two methods of a VersionedFolder, from any thread.
 class PythonStore : public quorum::VersionedStore {
  public:
   explicit PythonStore(nb::object object) : object_(std::move(object)) {}
@@ -48,17 +48,17 @@ quorum::ViewStore store_from(nb::object store) {
 }
 
 void bind_folder_store(nb::module_& module) {
-  using quorum::FolderStore;
-  nb::class_<FolderStore>(module, "FolderStore")
-      .def("__init__", [](FolderStore* self,
-                          const nb::bytes& folder) { new (self) FolderStore(chars_of(folder)); })
+  using quorum::VersionedFolder;
+  nb::class_<VersionedFolder>(module, "VersionedFolder")
+      .def("__init__", [](VersionedFolder* self,
+                          const nb::bytes& folder) { new (self) VersionedFolder(chars_of(folder)); })
       .def("load",
-           [](const FolderStore& self) {
+           [](const VersionedFolder& self) {
              const auto [version, bytes] = self.load();
              return std::pair(version, to_python(bytes));
            })
       .def("compare_and_swap",
-           [](const FolderStore& self, std::uint64_t expected, const nb::bytes& bytes) {
+           [](const VersionedFolder& self, std::uint64_t expected, const nb::bytes& bytes) {
              const std::string copy(chars_of(bytes));
              const WithoutGil released;
              return self.compare_and_swap(expected, copy);

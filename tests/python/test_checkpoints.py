@@ -169,7 +169,7 @@ def test_a_job_survives_the_loss_of_all_replicas_a_full_disk_and_ctrl_c(tmp_path
             assert "another job is running" in intruder.finish(2).stderr
 
         # The writer stops with its files written and not yet visible, and dies there.
-        hook = "from roost.ft import _checkpoint_files as f; "
+        hook = "from roost.ft._checkpoints import files as f; "
         run.order("any", "saving", hook + "f.is_whole = lambda *_: wait_at('writing')")
         run.wait_for((tmp_path / "writing").exists, "it was writing")
         # On a busy machine it gets that far only when the next checkpoint holds training up.

@@ -138,7 +138,7 @@ class Controller:
         if not self._ending.has_begun:
             self._run_drills()
         if self._ending.take_wind_down_request():
-            self._job.finalize_process.broadcast()
+            self._job.wind_down.broadcast()
         self._tracker.display.refresh()
 
     def _receive(self, message: ToController, stamp: float | None) -> None:

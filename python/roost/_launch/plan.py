@@ -120,7 +120,7 @@ class Plan:
         preload = [
             "roost._launch.supervisors.trainer",
             "roost.ft",
-            "roost.ft._checkpoints",
+            "roost.ft._checkpoints.checkpointer",
             "torch._dynamo",  # An optimizer's first step imports it.
             *(["torch.distributed.fsdp"] if settings.procs_per_replica > 1 else []),
             program.entry.partition(":")[0],

@@ -49,7 +49,7 @@ class Lease:
 
     def __init__(self, folder: Path, owner: str = "") -> None:
         self._path = folder / _NAME
-        self._register = _core.FolderStore(bytes(self._path))
+        self._register = _core.VersionedFolder(bytes(self._path))
         self._owner = hashlib.sha256((owner or str(_core.random_id())).encode()).hexdigest()[:16]
         self._pid = os.getpid()
         self._lock_file: BinaryIO | None = None

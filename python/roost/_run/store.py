@@ -107,10 +107,10 @@ class FolderStore(Store):
                 path.unlink()
 
     def load(self, key: str) -> tuple[int, bytes]:
-        return _core.FolderStore(bytes(self.root / key)).load()
+        return _core.VersionedFolder(bytes(self.root / key)).load()
 
     def compare_and_swap(self, key: str, expected: int, content: bytes) -> bool:
-        return _core.FolderStore(bytes(self.root / key)).compare_and_swap(expected, content)
+        return _core.VersionedFolder(bytes(self.root / key)).compare_and_swap(expected, content)
 
     def check_owner(self) -> None:
         if self._owner_file is None:

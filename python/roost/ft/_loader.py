@@ -21,7 +21,7 @@ from roost.ft._state.restore import restore
 from roost.ft._sync.method import SyncMethod
 
 if TYPE_CHECKING:
-    from roost.ft._checkpoints import Checkpointer
+    from roost.ft._checkpoints.checkpointer import Checkpointer
 
 
 class _Reload(NamedTuple):

@@ -38,7 +38,7 @@ from roost.ft._sync.warm_up import run_warm_up
 from roost.ft._sync.worker import Worker
 
 if TYPE_CHECKING:
-    from roost.ft._checkpoints import Checkpointer
+    from roost.ft._checkpoints.checkpointer import Checkpointer
 
 T = TypeVar("T")
 
@@ -230,7 +230,7 @@ def _checkpointer(
     options = given or membership.directions.checkpoints
     if options is None or membership.directions.rerun is not None:
         return None
-    from roost.ft._checkpoints import Checkpointer  # Its import takes a second.
+    from roost.ft._checkpoints.checkpointer import Checkpointer  # Its import takes a second.
 
     if (flags := membership.directions.checkpoints) is not None and flags.any_platform:
         options = dataclasses.replace(options, any_platform=True)

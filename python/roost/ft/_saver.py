@@ -12,7 +12,7 @@ from roost.ft._sync.comparison import compare
 from roost.ft._sync.method import SyncMethod
 
 if TYPE_CHECKING:
-    from roost.ft._checkpoints import Checkpointer
+    from roost.ft._checkpoints.checkpointer import Checkpointer
 
 # A script may call once at every step, and then mostly does not save.
 _STEPS_BETWEEN_COMPARISONS_FOR_ONCE = 10

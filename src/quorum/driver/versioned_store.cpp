@@ -98,7 +98,7 @@ bool publish(const std::filesystem::path& draft, const std::filesystem::path& na
 
 }  // namespace
 
-VersionedStore::Value FolderStore::load() const {
+VersionedStore::Value VersionedFolder::load() const {
   for (int attempt = 0; attempt < 8; ++attempt) {
     const std::uint64_t version = newest_version();
     if (version == 0) return {};
@@ -109,7 +109,7 @@ VersionedStore::Value FolderStore::load() const {
   throw system_error(text("read the newest view in {}", folder_.string()));
 }
 
-bool FolderStore::compare_and_swap(std::uint64_t expected, const std::string& bytes) const {
+bool VersionedFolder::compare_and_swap(std::uint64_t expected, const std::string& bytes) const {
   const std::uint64_t version = expected + 1;
   const auto draft = folder_ / text("draft-{:016x}", random_id());
   bool published = false;
@@ -131,11 +131,11 @@ bool FolderStore::compare_and_swap(std::uint64_t expected, const std::string& by
   return true;
 }
 
-std::filesystem::path FolderStore::path_of(std::uint64_t version) const {
+std::filesystem::path VersionedFolder::path_of(std::uint64_t version) const {
   return folder_ / text("{}.view", version);
 }
 
-std::uint64_t FolderStore::newest_version() const {
+std::uint64_t VersionedFolder::newest_version() const {
   std::uint64_t newest = 0;
   std::error_code failure;
   for (std::filesystem::directory_iterator entry(folder_, failure);

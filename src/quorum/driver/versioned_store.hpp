@@ -29,9 +29,9 @@ class VersionedStore {
 // Stores each version as a numbered file in a folder. It takes no lock, so a lighthouse that
 // freezes while writing cannot block its successor. It keeps spare files to write into when the
 // disk is full.
-class FolderStore : public VersionedStore {
+class VersionedFolder : public VersionedStore {
  public:
-  explicit FolderStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  explicit VersionedFolder(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   Value load() const override;
   bool compare_and_swap(std::uint64_t expected, const std::string& bytes) const override;

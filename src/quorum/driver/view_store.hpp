@@ -17,7 +17,7 @@ class ViewStore {
 
   explicit ViewStore(std::shared_ptr<const VersionedStore> where) : store_(std::move(where)) {}
   explicit ViewStore(const std::filesystem::path& folder)
-      : store_(std::make_shared<FolderStore>(folder)) {}
+      : store_(std::make_shared<VersionedFolder>(folder)) {}
 
   Stored load() const;
   bool compare_and_swap(std::uint64_t expected, const ViewRecord& record) const;

@@ -126,9 +126,9 @@ class JobSupervisor(ReportTaker):
         self._act()
 
     @endpoint
-    def finalize_process(self) -> None:
+    def wind_down(self) -> None:
         """The replicas leave at the end of a step, with a checkpoint."""
-        self._policy.finalize_process()
+        self._policy.wind_down()
         self._act()
 
     @endpoint

@@ -54,7 +54,7 @@ class LighthouseActor(JobMember):
         self._store = store.local if plan.settings.detach else store
         self._lighthouse: _core.Lighthouse | None = None  # Until it has stored its claim.
         self._dead: dict[int, int] = {}
-        self._heard_few = False
+        self._was_isolated = False
         self._why_unwritable = ""
         self._ticks_unwritable = 0
         self._report(Started("lighthouse", host.name, os.getpid()))
@@ -89,9 +89,9 @@ class LighthouseActor(JobMember):
     def ping(self) -> None:
         self._remind_of_store()
         may_be_isolated = self._lighthouse is not None and self._lighthouse.may_be_isolated
-        if may_be_isolated and not self._heard_few:
+        if may_be_isolated and not self._was_isolated:
             self._report(Isolated())
-        self._heard_few = may_be_isolated
+        self._was_isolated = may_be_isolated
 
     @endpoint
     def fail(self, error: RoostError) -> None:

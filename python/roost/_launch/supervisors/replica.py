@@ -111,7 +111,7 @@ class ReplicaSupervisor(Supervisor):
         self._pass_notice_on()
         match order:
             case ReplicaOrder.LEAVE | ReplicaOrder.LEAVE_HOST:
-                self._policy.finalize_process(order is ReplicaOrder.LEAVE_HOST)
+                self._policy.wind_down(order is ReplicaOrder.LEAVE_HOST)
             case ReplicaOrder.LEAVE_GPUS:
                 self._policy.leave_gpus()
             case ReplicaOrder.HALT:

@@ -24,7 +24,7 @@ from roost._run.lease import Lease, LeaseTaken
 from roost._run.membership import Checkpoints, Membership
 from roost._run.run_folder import is_run_folder
 from roost._run.store import FolderStore
-from roost.ft import _checkpoint_files as files
+from roost.ft._checkpoints import files
 from roost.ft._devices import synchronized
 from roost.ft._errors import MismatchError, state_lost
 from roost.ft._required_settings import RequiredSettings, by_name, known_to, without_platform

@@ -1,0 +1,1 @@
+"""Checkpoints: their files, and writing and reading them. Importing these takes a second."""
