@@ -88,9 +88,10 @@ test-packaging: install $(VENV)/.test .gpu-kit/headers.tar.xz
 
 test-lowest:
 	tests/lowest.sh
-	build/lowest/bin/python -m pytest $(patsubst %,tests/python/test_%.py,ft ft_state ft_variables data \
-	  splits dashboard released unconverted) -k 'not pinned' \
-	  tests/python/test_sharding.py::test_the_gradient_is_the_mean_over_all_ranks_sharded_or_not
+	build/lowest/bin/python -m pytest $(patsubst %,tests/python/%.py,ft/test_ft ft/test_ft_state \
+	  ft/test_ft_variables train/test_data train/test_splits dashboard/test_dashboard test_released \
+	  launch/test_unconverted) -k 'not pinned' \
+	  tests/python/ft/test_sharding.py::test_the_gradient_is_the_mean_over_all_ranks_sharded_or_not
 
 # These need root and Debian. Each runs its daemons in namespaces of its own.
 test-cluster: test-slurm test-kubernetes test-network test-skypilot test-verbs

@@ -50,8 +50,10 @@ quorum::ViewStore store_from(nb::object store) {
 void bind_folder_store(nb::module_& module) {
   using quorum::VersionedFolder;
   nb::class_<VersionedFolder>(module, "VersionedFolder")
-      .def("__init__", [](VersionedFolder* self,
-                          const nb::bytes& folder) { new (self) VersionedFolder(chars_of(folder)); })
+      .def("__init__",
+           [](VersionedFolder* self, const nb::bytes& folder) {
+             new (self) VersionedFolder(chars_of(folder));
+           })
       .def("load",
            [](const VersionedFolder& self) {
              const auto [version, bytes] = self.load();

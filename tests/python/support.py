@@ -21,6 +21,11 @@ BUILD = Path(os.environ.get("ROOST_TEST_BUILD", REPOSITORY / "build/dev"))
 PATIENCE = 120  # Only a failing test waits this long.
 
 
+def python_path_for(test_file):
+    """Lets a process that starts afresh import the actors of that file."""
+    return f"{Path(test_file).parent}:{Path(__file__).parent}"
+
+
 def wait_for(condition, what="the condition", patience=PATIENCE):
     deadline = time.monotonic() + patience
     while True:

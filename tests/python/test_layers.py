@@ -61,7 +61,9 @@ def test_a_layer_includes_only_those_above_it():
 
 
 def test_a_folder_holds_two_dozen_files_at_most():
-    sizes = Counter(path.parent for path in SOURCES)
+    folders = ["bench", "docs", "examples", "include", "python", "src", "tests"]
+    files = [path for name in folders for path in (REPOSITORY / name).rglob("*.*")]
+    sizes = Counter(path.parent for path in files if path.suffix != ".pyc" and path.is_file())
     assert not {folder: size for folder, size in sizes.items() if size > 24}
 
 

@@ -13,7 +13,9 @@ KIT = REPOSITORY / ".gpu-kit"
 FOLDER = REPOSITORY / "build" / f"gpu-{hashlib.sha256(sys.executable.encode()).hexdigest()[:8]}"
 UNPACKED, SITE = FOLDER / "kit", FOLDER / "site"
 TARGETS = ("all", "roost-unit", "roost-echo", "roost-owner", "roost-gpu-double", "roost-add-bench")
-WHAT_TRAINERS_IMPORT = "torch.distributed.fsdp, roost.train._training.loop, roost.ft._checkpoints.checkpointer"
+WHAT_TRAINERS_IMPORT = (
+    "torch.distributed.fsdp, roost.train._training.loop, roost.ft._checkpoints.checkpointer"
+)
 
 WHERE_PROCS_FIND_IT = """
 import roost.actor

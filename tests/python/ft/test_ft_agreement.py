@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import Command, Job
+from support import REPOSITORY, Command, Job
 
 SCRIPT = """
 import os, pathlib, signal, sys, time
@@ -63,7 +63,7 @@ def verify(folder, status):
 
 
 EVERYTHING = f"""
-sys.path.insert(0, {str(Path(__file__).parent)!r})
+sys.path.insert(0, {str(REPOSITORY / "tests/python")!r})
 from assortment import Assortment
 
 model.parts = Assortment(seed=SEED, parts=18)

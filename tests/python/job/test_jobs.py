@@ -13,9 +13,9 @@ import pytest
 from obedience import Run, alone, history_in
 from roost.actor import Actor, Channel, SupervisionError, attach_to_workers, this_host
 from roost.job import JobState, JobTrait, LocalJob, ProcessJob, job_loads
-from support import PATIENCE, Command, is_running, wait_for
+from support import PATIENCE, REPOSITORY, Command, is_running, wait_for
 
-STORED_JOBS = Path(__file__).with_name("released") / "jobs"
+STORED_JOBS = REPOSITORY / "tests/python/released/jobs"
 
 pytestmark = pytest.mark.usefixtures("unowned")
 

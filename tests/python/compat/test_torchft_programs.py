@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from roost import _compat
-from support import Command, Job, wait_for
+from support import REPOSITORY, Command, Job, wait_for
 from torchft_support import Hashes, under_compat
 
-SCRIPT = Path(__file__).parent / "scripts/torchft_ddp.py"
+SCRIPT = REPOSITORY / "tests/python/scripts/torchft_ddp.py"
 COMPAT_PATH = Path(_compat.__file__).with_name("path")
 
 pytestmark = pytest.mark.usefixtures("torchft_settings")

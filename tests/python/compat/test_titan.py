@@ -1,7 +1,6 @@
 """TorchTitan's own fault-tolerant trainer, on Roost under `roost compat`."""
 
 import contextlib
-from pathlib import Path
 
 import pytest
 
@@ -10,7 +9,7 @@ from roost.torchft.coordination import LighthouseServer
 from support import REPOSITORY
 from torchft_support import Hashes, under_compat
 
-SCRIPT = Path(__file__).parent / "scripts/titan.py"
+SCRIPT = REPOSITORY / "tests/python/scripts/titan.py"
 PACKAGES = REPOSITORY / "build/titan"
 
 pytestmark = pytest.mark.slow

@@ -30,7 +30,15 @@ from roost.actor import (
 )
 from roost.config import configured
 from roost.spmd import SPMDActor
-from support import PATIENCE, REPOSITORY, Command, free_port, is_running, printing, wait_for
+from support import (
+    PATIENCE,
+    Command,
+    free_port,
+    is_running,
+    printing,
+    python_path_for,
+    wait_for,
+)
 
 pytestmark = pytest.mark.usefixtures("unowned")
 
@@ -55,7 +63,7 @@ def start_worker(tmp_path):
     with contextlib.ExitStack() as stack:
 
         def start(address, **options):
-            env = {"PYTHONPATH": str(REPOSITORY / "tests/python"), "WORKER": address}
+            env = {"PYTHONPATH": python_path_for(__file__), "WORKER": address}
             command = Command(tmp_path, "-c", SERVE.format(options), address, env=env)
             return stack.enter_context(command)
 

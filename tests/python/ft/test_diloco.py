@@ -5,15 +5,14 @@ import copy
 import importlib
 import os
 import signal
-from pathlib import Path
 
 import pytest
 import torch
 
 from roost.ft import DiLoCo, LocalSGD, Replica
-from support import Job, kill_at_once
+from support import REPOSITORY, Job, kill_at_once
 
-SCRIPT = Path(__file__).parent / "scripts/diloco.py"
+SCRIPT = REPOSITORY / "tests/python/scripts/diloco.py"
 REFERENCE = {
     0: [(-11, -5), (-17, -23), (-35, -29), (-41, -47), (-59, -53)],
     1: [(-7, -5), (-13, -19), (-27, -25), (-33, -39), (-47, -45)],

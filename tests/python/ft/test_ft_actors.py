@@ -20,7 +20,7 @@ from roost.actor import (
     this_host,
 )
 from roost.spmd import setup_torch_elastic_env
-from support import PATIENCE, REPOSITORY, Command, wait_for
+from support import PATIENCE, Command, python_path_for, wait_for
 
 pytestmark = pytest.mark.usefixtures("unowned")
 
@@ -78,7 +78,7 @@ def attached(tmp_path):
     token = tmp_path / "token"
     token.touch(0o600)
     token.write_text("a secret of some length\n")
-    env = {"PYTHONPATH": str(REPOSITORY / "tests/python"), "ROOST_TOKEN_FILE": str(token)}
+    env = {"PYTHONPATH": python_path_for(__file__), "ROOST_TOKEN_FILE": str(token)}
     with contextlib.ExitStack() as stack:
         files = {ip: tmp_path / ip for ip in ("127.0.0.2", "127.0.0.3")}
         for ip, file in files.items():

@@ -5,17 +5,16 @@ import math
 import shutil
 import signal
 import socket
-from pathlib import Path
 
 import pytest
 
 from roost._core import Cause
 from roost._run import records
 from roost._run.events import Called, Committed, Fault, Position
-from support import PATIENCE, Command, Job, wait_for
+from support import PATIENCE, REPOSITORY, Command, Job, wait_for
 
 # Each lost its controller after step 2, and then replica 1. One was killed in step 11.
-RELEASED = Path(__file__).with_name("released") / "detached-1"
+RELEASED = REPOSITORY / "tests/python/released/detached-1"
 
 
 def roost(folder, *arguments, status=0):

@@ -24,7 +24,7 @@ from roost.rdma import (
     get_rdma_backend,
     is_ibverbs_available,
 )
-from support import PATIENCE, REPOSITORY, Command, wait_for
+from support import PATIENCE, REPOSITORY, Command, python_path_for, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::roost.rdma.RDMATcpFallbackWarning")
 
@@ -177,7 +177,7 @@ def test_buffers_pass_between_workers_and_their_controller(spawn_procs):
         buffer.read_into(copy := bytearray(buffer.size())).get()
         return bytes(copy)
 
-    job = ProcessJob({"hosts": 2}, env={"PYTHONPATH": str(REPOSITORY / "tests/python")})
+    job = ProcessJob({"hosts": 2}, env={"PYTHONPATH": python_path_for(__file__)})
     try:
         far = job.state(cached_path=None).hosts.spawn_procs().spawn("far", Worker)
         near = spawn_procs().spawn("near", Worker)
