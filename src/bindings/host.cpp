@@ -32,17 +32,17 @@ void bind_host(nb::module_& module) {
   nb::class_<host::Worker>(module, "Worker")
       .def(
           "__init__",
-          [](host::Worker* self, std::string listen, const nb::bytes& program, std::string edition,
+          [](host::Worker* self, std::string listen, const nb::bytes& program, std::string versions,
              double grace, std::optional<double> once) {
             const auto in_ms = [](double seconds) {
               return static_cast<std::uint64_t>(to_duration(seconds) /
                                                 std::chrono::milliseconds(1));
             };
             new (self)
-                host::Worker{std::move(listen), std::string(chars_of(program)), std::move(edition),
+                host::Worker{std::move(listen), std::string(chars_of(program)), std::move(versions),
                              in_ms(grace), once ? std::optional(in_ms(*once)) : std::nullopt};
           },
-          nb::arg("listen"), nb::arg("program"), nb::arg("edition"), nb::arg("grace"),
+          nb::arg("listen"), nb::arg("program"), nb::arg("versions"), nb::arg("grace"),
           nb::arg("once").none());
   module.def(
       "start_agent",

@@ -137,7 +137,7 @@ void construct_participant(Participant* self, std::shared_ptr<RankGroup> group,
                            bool shares_memory, std::uint32_t replica, std::uint64_t incarnation,
                            const std::string& name, const quorum::JobConfig& config,
                            std::uint64_t progress, std::size_t floats, std::optional<int> gpu,
-                           double patience, double link_timeout, int hang_signal) {
+                           double timeout, double link_timeout, int hang_signal) {
   const replica::ParticipantSettings settings{{replica, incarnation},
                                               lighthouse,
                                               std::string(chars_of(lighthouse_file)),
@@ -149,7 +149,7 @@ void construct_participant(Participant* self, std::shared_ptr<RankGroup> group,
                                               floats,
                                               gpu,
                                               collective::NcclSettings::from_environment(),
-                                              to_duration(patience),
+                                              to_duration(timeout),
                                               to_duration(link_timeout),
                                               hang_signal};
   const WithoutGil released;

@@ -74,9 +74,9 @@ Relay::Handlers Agent::relay_handlers() {
 
 void Agent::on_order(const actor::AgentRequest& order) {
   const auto answer_ping = [&](const actor::Ping& ping) {
-    const Bytes edition = Bytes::copy_of(worker_ ? worker_->edition : "");
-    const actor::Replies reply{ping.call, {{.index = ping.index, .size = edition.size()}}};
-    relay_.route({order.from, reply}, edition);
+    const Bytes versions = Bytes::copy_of(worker_ ? worker_->versions : "");
+    const actor::Replies reply{ping.call, {{.index = ping.index, .size = versions.size()}}};
+    relay_.route({order.from, reply}, versions);
   };
   std::visit(
       Overloaded{[&](const actor::SpawnProcs& request) { spawn(order, request); },

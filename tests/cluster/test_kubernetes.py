@@ -177,7 +177,7 @@ def test_the_users_own_pods_are_found_by_label_and_left_alone(tmp_path, space):
 
 def test_a_launch_waits_for_a_quota_an_image_and_a_secret(space):
     def wait_for_reason(text):
-        poll(lambda: re.search(text, job._roll().reason), text)
+        poll(lambda: re.search(text, job._list_hosts().reason), text)
 
     over_quota(space)
     image = f"localhost/{space.name}:1"
@@ -224,13 +224,13 @@ def test_a_launch_outlasts_a_busy_server_and_lost_answers(tmp_path, space, monke
 def test_hosts_are_replaced_and_the_job_goes_away_with_the_last(space, monkeypatch):
     monkeypatch.setattr("roost.job.kubernetes._manifests.LINGER_SECONDS", 1)
     job = space.job(3)
-    job._terms = LaunchOptions(once=True)
+    job._launch_options = LaunchOptions(once=True)
     job.apply()
     deleted, ended, failing = job._await_hosts()
 
     def successor(rank, old):
         def find():
-            host = job._roll().hosts[rank]
+            host = job._list_hosts().hosts[rank]
             return host is not None and host.address != old.address and host
 
         return poll(find, f"rank {rank} had a new pod")
@@ -242,9 +242,12 @@ def test_hosts_are_replaced_and_the_job_goes_away_with_the_last(space, monkeypat
     second = successor(1, ended)
 
     job._replace(failing, avoid=True)
-    poll(lambda: "didn't match Pod's node affinity" in job._roll().reason, "it avoided the node")
+    poll(
+        lambda: "didn't match Pod's node affinity" in job._list_hosts().reason,
+        "it avoided the node",
+    )
     first = successor(0, deleted)
-    poll(lambda: job._roll().hosts == [first, second, None], "the old pod had ended")
+    poll(lambda: job._list_hosts().hosts == [first, second, None], "the old pod had ended")
     poll(lambda: space.get("jobs")[0]["status"].get("failedIndexes") == "2", "it was given up")
 
     space.kubectl("delete", "jobs", "-l", "roost/rank=2")
@@ -252,7 +255,7 @@ def test_hosts_are_replaced_and_the_job_goes_away_with_the_last(space, monkeypat
         space.signal_host(host.name, "TERM")
     poll(lambda: not space.leftovers(), "all was gone")
     with pytest.raises(JobError, match="has ended"):
-        job._roll()
+        job._list_hosts()
     assert not job._renew()
 
 
@@ -263,11 +266,11 @@ def test_a_leaving_pod_is_listed_until_it_ends_and_pods_come_back(space):
     job.apply()
     [old] = job._await_hosts()
     space.kubectl("delete", "pod", old.name, "--wait=false")
-    assert job._roll().hosts == [old]
+    assert job._list_hosts().hosts == [old]
     assert job._renew()
     assert job._renew()
-    poll(lambda: job._roll().hosts != [old], "its successor was up")
-    [new] = job._roll().hosts
+    poll(lambda: job._list_hosts().hosts != [old], "its successor was up")
+    [new] = job._list_hosts().hosts
     assert new.address != old.address
     assert sorted(p["metadata"]["name"] for p in space.get("pods")) == sorted([old.name, new.name])
     with contextlib.suppress(AssertionError):
@@ -278,7 +281,7 @@ def test_a_leaving_pod_is_listed_until_it_ends_and_pods_come_back(space):
     for text, problem in ((config.replace('"token": "', '"token": "x'), "refused"), ("", "log in")):
         space.kubeconfig.write_text(text)
         with pytest.raises(ConnectionError, match=problem):
-            pickle.loads(job.dumps())._roll()
+            pickle.loads(job.dumps())._list_hosts()
     space.kubeconfig.write_text(config)
     pickle.loads(job.dumps()).kill()
     assert space.leftovers() == []

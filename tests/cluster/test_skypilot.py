@@ -190,7 +190,7 @@ def test_a_task_file_is_used_and_its_text_stays_text(cloud, tmp_path, monkeypatc
         "run": "touch hacked",
     }
     job = job_from_file(tmp_path, task)
-    job._terms = LaunchOptions(once=True)
+    job._launch_options = LaunchOptions(once=True)
     assert "hunter2" not in job.describe()
     hosts = job.state(None).hosts
     assert b"hunter2" not in job.dumps()
@@ -204,7 +204,7 @@ def test_a_task_file_is_used_and_its_text_stays_text(cloud, tmp_path, monkeypatc
     # Its last proc has ended, so SkyPilot's clock for autostop runs.
     wait_for(lambda: cloud.cluster.status == "SUCCEEDED")
     with pytest.raises(JobError, match="has ended as SUCCEEDED"):
-        wait_for(lambda: not job._roll())
+        wait_for(lambda: not job._list_hosts())
     job.kill()
     assert_nothing_is_left(cloud, job)
 
@@ -216,7 +216,7 @@ def test_hosts_outlive_a_broken_tunnel_a_crash_and_each_other(cloud, tmp_path):
     job = quick_job({"hosts": 2}, python_exe=python, monarch_port=(port := next(ports)))
     hosts = job.state(None).hosts
     first, second = cloud.cluster.nodes
-    listed = job._roll().hosts
+    listed = job._list_hosts().hosts
     assert [host.name for host in listed] == [job.cluster_name, f"{job.cluster_name}-worker1"]
 
     class Counter(Actor):
@@ -231,7 +231,7 @@ def test_hosts_outlive_a_broken_tunnel_a_crash_and_each_other(cloud, tmp_path):
     counters = procs.spawn("counters", Counter)
     assert list(counters.add.call().get(PATIENCE).values()) == [1, 1]
     assert cloud.network.controller.reset_connections() == 2
-    assert job._roll().hosts == listed
+    assert job._list_hosts().hosts == listed
     assert list(counters.add.call().get(PATIENCE).values()) == [2, 2]
     procs.stop().get(PATIENCE)
 
@@ -244,7 +244,7 @@ def test_hosts_outlive_a_broken_tunnel_a_crash_and_each_other(cloud, tmp_path):
     wait_for(lambda: agent_of(first) not in (None, crashed) and first.listens(port))
 
     cloud.cluster.signal(second, signal.SIGTERM)
-    wait_for(lambda: job._roll().hosts == [listed[0], None])
+    wait_for(lambda: job._list_hosts().hosts == [listed[0], None])
     assert cloud.cluster.scripts[second].wait(PATIENCE) == 0
     assert cloud.cluster.status == "RUNNING"
     assert not job._renew()
@@ -357,8 +357,8 @@ def test_ssh_that_fails_is_the_reason_for_waiting(cloud):
     cloud.prepare = lambda node: node.path(cloud.home / ".ssh/authorized_keys").unlink()
     job = quick_job({"hosts": 1})
     job.apply()
-    wait_for(lambda: "Permission denied" in job._roll().reason)
-    assert job._roll().hosts == [None]
+    wait_for(lambda: "Permission denied" in job._list_hosts().reason)
+    assert job._list_hosts().hosts == [None]
     job.kill()
     assert_nothing_is_left(cloud, job)
 

@@ -98,7 +98,7 @@ def nodes_in(answer):
 
 
 def listed(job):
-    return [host and host.name for host in job._roll().hosts]
+    return [host and host.name for host in job._list_hosts().hosts]
 
 
 def host_process(node):
@@ -148,7 +148,7 @@ def cluster(tmp_path, monkeypatch):
 def launched(hosts, launch_options, **options):
     """Launches a job as `roost run` does."""
     job = SlurmJob({"hosts": hosts}, job_start_timeout=PATIENCE, **options)
-    job._terms = launch_options
+    job._launch_options = launch_options
     job.apply()
     try:
         job._await_hosts()
@@ -291,7 +291,7 @@ def test_a_command_that_cannot_be_run_is_not_the_end_of_the_job(tmp_path, monkey
     with monkeypatch.context() as patch:
         patch.setenv("PATH", str(tmp_path))
         with pytest.raises(ConnectionError, match="cannot run squeue"):
-            job._roll()
+            job._list_hosts()
     assert listed(job) == [None]
     job.kill()
 
@@ -398,7 +398,7 @@ def test_a_lost_host_comes_back_on_its_node_or_in_an_extra_job():
         kept, crashed = job._await_hosts()
         host_process("n2").kill()
         poll(lambda: listed(job) == ["n1", None], "the host was dropped")
-        assert job._roll().reason == "the host on n2 has ended"
+        assert job._list_hosts().reason == "the host on n2 has ended"
         job._replace(crashed, avoid=False)
         job._replace(crashed, avoid=False)
         _, restarted = job._await_hosts()
@@ -461,7 +461,7 @@ def test_a_job_without_a_controller_is_requeued_and_runs_its_command(tmp_path):
         run("scancel", number)
         assert not job._renew()
         with pytest.raises(JobError, match="CANCELLED"):
-            job._roll()
+            job._list_hosts()
 
 
 def test_a_dry_run_prints_the_submission_and_touches_nothing(tmp_path):

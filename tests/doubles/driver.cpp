@@ -235,18 +235,18 @@ int double_share(IpcName* name, void* start) {
   return call("share", [&] {
     const auto allocation = allocation_of(start);
     if (!allocation || allocation->start != start || allocation->offset < 0) return invalid_value;
-    const Whereabouts whereabouts{::getpid(), memory_file(), allocation->offset, allocation->size};
-    std::memcpy(name->bytes.data(), &whereabouts, sizeof whereabouts);
+    const SharedRange range{::getpid(), memory_file(), allocation->offset, allocation->size};
+    std::memcpy(name->bytes.data(), &range, sizeof range);
     return success;
   });
 }
 
 int double_map(void** start, IpcName name, unsigned /*flags*/) {
   return call("map", [&] {
-    Whereabouts whereabouts;
-    std::memcpy(static_cast<void*>(&whereabouts), name.bytes.data(), sizeof whereabouts);
-    if (whereabouts.pid == ::getpid()) return invalid_context;
-    *start = map_from(whereabouts);
+    SharedRange range;
+    std::memcpy(static_cast<void*>(&range), name.bytes.data(), sizeof range);
+    if (range.pid == ::getpid()) return invalid_context;
+    *start = map_from(range);
     return unless(*start != nullptr);
   });
 }

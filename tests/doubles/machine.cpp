@@ -192,12 +192,12 @@ std::byte* allocate_pinned(std::size_t size) {
   return enter({static_cast<std::byte*>(start), size});
 }
 
-std::byte* map_from(const Whereabouts& whereabouts) {
+std::byte* map_from(const SharedRange& range) {
   const std::string path =
-      "/proc/" + std::to_string(whereabouts.pid) + "/fd/" + std::to_string(whereabouts.file);
+      "/proc/" + std::to_string(range.pid) + "/fd/" + std::to_string(range.file);
   const int file = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0) return nullptr;
-  std::byte* start = map_twice(file, whereabouts.offset, whereabouts.size, false);
+  std::byte* start = map_twice(file, range.offset, range.size, false);
   ::close(file);
   return start;
 }

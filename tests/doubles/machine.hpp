@@ -67,7 +67,7 @@ struct Allocation {
 };
 
 // Where another process finds an allocation.
-struct Whereabouts {
+struct SharedRange {
   int pid = 0;
   int file = 0;
   std::int64_t offset = 0;
@@ -77,7 +77,7 @@ struct Whereabouts {
 int memory_file();
 std::byte* allocate_on_gpu(std::size_t size);
 std::byte* allocate_pinned(std::size_t size);
-std::byte* map_from(const Whereabouts& whereabouts);
+std::byte* map_from(const SharedRange& range);
 bool release(void* start);
 // The one that holds all of that range.
 std::optional<Allocation> allocation_of(const void* start, std::size_t size = 1);

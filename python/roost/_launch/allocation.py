@@ -49,7 +49,7 @@ class ListedHosts(HostsJob):
     def _token(self) -> bytes:
         return read_token(self._token_file)
 
-    def _roll(self) -> HostList:
+    def _list_hosts(self) -> HostList:
         return HostList(self._hosts)
 
     def _create(self, client_script: str | None) -> None:
@@ -72,7 +72,7 @@ def job_for(settings: JobSettings, folder: RunFolder) -> HostsJob | None:
     else:
         return None
     attach = (sys.executable, "-m", "roost", "attach", "--if-needed", str(folder.root))
-    job._terms = LaunchOptions(once=True, on_requeue=attach if settings.detach else ())
+    job._launch_options = LaunchOptions(once=True, on_requeue=attach if settings.detach else ())
     return job
 
 
@@ -95,7 +95,7 @@ class Allocation:
         reminder = threading.Timer(_QUIET_SECONDS, say, [note])
         reminder.start()
         try:
-            troubles = self.job._patiently(lambda: reach_all(self.job, listed, patience))
+            troubles = self.job._retry_while_busy(lambda: reach_all(self.job, listed, patience))
         finally:
             reminder.cancel()
         self._save_job()

@@ -23,10 +23,10 @@ _PROBATION_SECONDS = 600
 _POLLS_TO_SKIP_WHEN_WHOLE = 10
 
 
-def reach_all(job: HostsJob, hosts: Iterable[Host], patience: float) -> dict[Host, str | None]:
+def reach_all(job: HostsJob, hosts: Iterable[Host], timeout: float) -> dict[Host, str | None]:
     """For each host, why it cannot be used."""
     token = _core.Token(job._token())
-    reaching = {host: connect([host], token, host.name, patience) for host in hosts}
+    reaching = {host: connect([host], token, host.name, timeout) for host in hosts}
     troubles: dict[Host, str | None] = dict.fromkeys(reaching)
     for host, versions in reaching.items():
         try:
@@ -98,13 +98,13 @@ class SchedulerThread:
 
     def _poll(self) -> None:
         try:
-            roll = self._job._roll()
+            listed = self._job._list_hosts()
         except JobError as error:
             self._send(HostsEnded(str(error)))
             return
-        listed = {_identity(host): host for host in roll.hosts if host is not None}
+        listed = {_identity(host): host for host in listed.hosts if host is not None}
         for identity in self._in_use.keys() - listed.keys():
-            cause = roll.reason or "its scheduler no longer has it"
+            cause = listed.reason or "its scheduler no longer has it"
             self._actor.on_host_gone.broadcast(self._in_use.pop(identity), cause)
         now = time.monotonic()
         fresh = [
@@ -118,7 +118,7 @@ class SchedulerThread:
                 self._actor.add_host.broadcast(host)
             elif _identity(host) not in self._replaced:
                 self._warn(trouble)
-        self._is_whole = len(self._in_use) >= len(roll.hosts)
+        self._is_whole = len(self._in_use) >= len(listed.hosts)
 
     def _forget(self, host: Host) -> None:
         self._in_use.pop(_identity(host), None)

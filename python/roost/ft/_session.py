@@ -1,8 +1,8 @@
 """One process's part in a job. It drives the native participant, for ft and torchft alike.
 
 The participant speaks the commit protocol, sums and heals. Whenever it needs something of Python,
-`next_action` returns an *action*. Those that concern the state are answered here, through callbacks. The
-others go to the caller: `Proceed` (a step may begin), `Compute` (a share) and `Commit`.
+`next_action` returns an action. Those that concern the state are answered here, through callbacks.
+The others go to the caller: `Proceed` (a step may begin), `Compute` (a share) and `Commit`.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ class Session:
         device: torch.device = CPU,
         name: str = "",
         progress: int = 0,
-        patience: float = 600,
+        timeout: float = 600,
     ) -> None:
         """Links this replica's ranks, and asks the lighthouse to let it join."""
         membership, self._callbacks = self.membership, callbacks
@@ -108,7 +108,7 @@ class Session:
             progress=progress,
             floats=floats,
             gpu=gpu_of(device),
-            timeout=patience,
+            timeout=timeout,
             link_timeout=membership.link_timeout,
             hang_signal=0 if membership.stack_file is None else _HANG_SIGNAL,
         )

@@ -42,13 +42,10 @@ class LaunchOptions:
     """A command to run beside the hosts each time the scheduler starts the job again."""
 
 
-Roll, Terms = HostList, LaunchOptions  # The launcher's names for them.
-
-
 class HostsJob(JobTrait):
     """The description of a job. A subclass's `_create` launches it, and sets `_allocation`."""
 
-    _terms = LaunchOptions()
+    _launch_options = LaunchOptions()
     _poll_seconds = 1.0
     """The longest pause between two polls while hosts are awaited."""
     _has_batch_mode = False
@@ -96,7 +93,7 @@ class HostsJob(JobTrait):
         if (list(spec._meshes.items()), spec._spec()) != (list(self._meshes.items()), self._spec()):
             return False
         try:
-            spec._patiently(self._roll)
+            spec._retry_while_busy(self._list_hosts)
         except JobError:
             return False
         return True
@@ -135,7 +132,7 @@ class HostsJob(JobTrait):
         self._meshes[name] = count
 
     def _host_command(self, python: str, *flags: str) -> list[str]:
-        once = ["--once", str(_FIRST_CONTACT_SECONDS)] if self._terms.once else []
+        once = ["--once", str(_FIRST_CONTACT_SECONDS)] if self._launch_options.once else []
         return [python, "-m", "roost", "host", *flags, *once]
 
     @property
@@ -149,10 +146,10 @@ class HostsJob(JobTrait):
     def _token(self) -> bytes:
         return self._launched.token()
 
-    def _roll(self) -> HostList:
+    def _list_hosts(self) -> HostList:
         self._launched.was_complete |= self._has_connected  # The cache was written before that.
         # Under `once`, an early host may give up on the controller while others are still queued.
-        refill = self._is_waiting and self._terms.once
+        refill = self._is_waiting and self._launch_options.once
         return self._launched.poll(is_starting=self._is_waiting, refill=refill)
 
     def _replace(self, host: Host, *, avoid: bool) -> None:
@@ -162,7 +159,7 @@ class HostsJob(JobTrait):
     def _renew(self) -> bool:
         return self._allocation is not None and self._allocation.renew()
 
-    def _patiently(self, call: Callable[[], _T]) -> _T:
+    def _retry_while_busy(self, call: Callable[[], _T]) -> _T:
         return retry_while_busy(call, self._start_timeout)
 
     def _await_hosts(self, meanwhile: Callable[[], None] = lambda: None) -> list[Host]:
@@ -172,7 +169,7 @@ class HostsJob(JobTrait):
             meanwhile()
             self._is_waiting = True
             try:
-                listed = self._roll()
+                listed = self._list_hosts()
             except ConnectionError as error:
                 listed = HostList([], str(error))
             finally:
@@ -189,7 +186,7 @@ class HostsJob(JobTrait):
         )
 
     def _state(self) -> JobState:
-        hosts, token = iter(self._await_hosts()), _core.Token(self._patiently(self._token))
+        hosts, token = iter(self._await_hosts()), _core.Token(self._retry_while_busy(self._token))
         groups = {name: list(itertools.islice(hosts, n)) for name, n in self._meshes.items()}
         reaching = {name: connect(group, token, name) for name, group in groups.items()}
         try:

@@ -122,7 +122,7 @@ class ProcessJob(HostsJob):
         )
 
     def _create(self, client_script: str | None) -> None:
-        self._allocation = processes = _Processes(hosts_end_alone=self._terms.once)
+        self._allocation = processes = _Processes(hosts_end_alone=self._launch_options.once)
         try:
             write_token(processes.folder / "token")
             for slot in range(self._size):

@@ -16,7 +16,7 @@ from roost.torchft._store import Ranks
 
 _KIND = 1
 # The lighthouse speaks a few times a second, so a shorter wait could end a healthy group.
-_LEAST_PATIENCE_SECONDS = 5
+_LEAST_TIMEOUT_SECONDS = 5
 
 
 def join_at(address: str, ranks: Ranks) -> Membership:
@@ -33,7 +33,7 @@ class Member:
         settings: Mapping[str, object],
         *,
         name: str,
-        patience: timedelta,
+        timeout: timedelta,
         striped: bool = False,
         progress: int = 0,
     ) -> None:
@@ -45,7 +45,7 @@ class Member:
             ranks.broadcast,
             name=name,
             progress=progress,
-            patience=max(patience.total_seconds(), _LEAST_PATIENCE_SECONDS),
+            timeout=max(timeout.total_seconds(), _LEAST_TIMEOUT_SECONDS),
         )
         self.participant = self.session.participant
         self._is_admitted = False

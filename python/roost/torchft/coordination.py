@@ -89,7 +89,7 @@ class LighthouseClient:
     def __init__(self, addr: str, connect_timeout: timedelta) -> None:
         split_address(addr)
         self._address = addr
-        self._patience = connect_timeout
+        self._timeout = connect_timeout
         self._members: dict[str, Member] = {}
 
     def quorum(
@@ -120,13 +120,13 @@ class LighthouseClient:
 
     def _member(self, name: str) -> Member:
         if name not in self._members:
-            ranks = Ranks(timeout=self._patience)
+            ranks = Ranks(timeout=self._timeout)
             self._members[name] = Member(
                 join_at(self._address, ranks),
                 StateCallbacks(),
                 ranks,
                 {"the interface": "torchft.LighthouseClient"},
                 name=name,
-                patience=self._patience,
+                timeout=self._timeout,
             )
         return self._members[name]

@@ -77,7 +77,7 @@ class Manager:
         # TorchTitan reads this attribute.
         self._timeout = _environment.duration("TORCHFT_TIMEOUT_SEC", timeout)
         self._quorum_timeout = _environment.duration("TORCHFT_QUORUM_TIMEOUT_SEC", quorum_timeout)
-        patience = _environment.duration("TORCHFT_CONNECT_TIMEOUT_SEC", connect_timeout)
+        connect_timeout = _environment.duration("TORCHFT_CONNECT_TIMEOUT_SEC", connect_timeout)
         self._quorum_tries = 1 + _environment.number("TORCHFT_QUORUM_RETRIES", quorum_retries)
         self._use_async_quorum = use_async_quorum
         self._max_retries = max_retries
@@ -89,7 +89,7 @@ class Manager:
                 raise ValueError("give lighthouse_addr, set TORCHFT_LIGHTHOUSE, or use `roost run`")
             split_address(address)
         name = replica_id or "unnamed"
-        ranks = Ranks(rank, world_size, store_addr, store_port, timeout=patience)
+        ranks = Ranks(rank, world_size, store_addr, store_port, timeout=connect_timeout)
         mode = WorldSizeMode(world_size_mode)
         state = GroupState(defers=use_async_quorum, init_sync=init_sync, timeout=self._timeout)
 
@@ -108,7 +108,7 @@ class Manager:
                 ranks,
                 settings,
                 name=name,
-                patience=patience,
+                timeout=connect_timeout,
                 striped=state.is_alike,
                 progress=state.step,
             )

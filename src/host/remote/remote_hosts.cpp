@@ -30,7 +30,7 @@ net::Address RemoteHosts::listen(const std::string& address) {
 
 void RemoteHosts::close(const std::string& cause) {
   if (listener_) net::remove_file_of(listener_->bound());
-  for (const auto& [host, session] : sessions_) session->say_farewell(cause);
+  for (const auto& [host, session] : sessions_) session->say_goodbye(cause);
 }
 
 void RemoteHosts::attach(const actor::Attach& order) {

@@ -29,7 +29,7 @@ class RemoteHosts {
   // Listens at `address`, which has the form that a Listener takes, and returns the address to give
   // to others. It may block, so call it before the loop has other work.
   net::Address listen(const std::string& address);
-  // Says farewell to all hosts. Call it once the loop has stopped.
+  // Says goodbye to all hosts. Call it once the loop has stopped.
   void close(const std::string& cause);
 
   const net::Address& own_name() const { return directory_.own_name(); }

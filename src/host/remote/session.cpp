@@ -156,7 +156,7 @@ bool Session::confirm_delivery() {
   return false;
 }
 
-void Session::say_farewell(const std::string& cause) {
+void Session::say_goodbye(const std::string& cause) {
   if (!connections_.empty()) newest_link().send(actor::frame_of(actor::Goodbye{cause}));
 }
 

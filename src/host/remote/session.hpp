@@ -15,7 +15,7 @@ namespace roost::host {
 //
 // Each link begins with a Greeting in both directions, which names the two sides' session ids and
 // how many packets each has received. Each side then sends again what is not yet confirmed. The
-// session ends when the other host says farewell, is silent for too long, or turns out to have
+// session ends when the other host says goodbye, is silent for too long, or turns out to have
 // another session id because it has restarted or given this one up.
 class Session {
  public:
@@ -40,7 +40,7 @@ class Session {
   void send(net::Frame frame);
   // Tells whether all that was sent has arrived. If not, it asks for an acknowledgement.
   bool confirm_delivery();
-  void say_farewell(const std::string& cause);
+  void say_goodbye(const std::string& cause);
 
   std::uint64_t id() const { return id_; }
   // The name by which the other host knows this one.

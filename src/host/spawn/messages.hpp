@@ -21,7 +21,7 @@ constexpr int liveness_descriptor = 4;
 struct Worker {
   std::string listen;                // `BIND` or `ADVERTISED@BIND`.
   std::string program;               // It is run for the specs that name no program.
-  std::string edition;               // The versions that a controller should have too.
+  std::string versions;              // The versions that a controller should have too.
   std::uint64_t grace_ms = 120'000;  // How long its procs have to end after a notice.
   // If this is set, the worker ends with its last proc, or after this long without a first one.
   std::optional<std::uint64_t> once_ms;

@@ -131,7 +131,7 @@ class KubernetesJob(HostsJob):
         for mesh, pods in self._pods.items():
             source = self._manifest(mesh, pods) if isinstance(pods, OwnPods) else pods
             meshes[mesh] = Mesh(self._meshes[mesh], pods.port, source)
-        self._allocation = KubernetesAllocation(api, self._name, meshes, self._terms.once)
+        self._allocation = KubernetesAllocation(api, self._name, meshes, self._launch_options.once)
         self._allocation.create(self._start_timeout)
 
 

@@ -162,13 +162,13 @@ class SlurmJob(HostsJob):
             margin_seconds=self._options.margin_seconds,
             is_users_job=own_allocation() is not None,
             has_launcher=self._has_launcher,
-            on_requeue=list(self._terms.on_requeue),
+            on_requeue=list(self._launch_options.on_requeue),
             client=[] if script is None else [self._python, str(script)],
         )
 
     @property
     def _has_launcher(self) -> bool:
-        return self._terms != LaunchOptions()
+        return self._launch_options != LaunchOptions()
 
     def _sbatch(self, folder: JobFolder) -> Sbatch:
         return Sbatch(folder, self._size, self._options, self._python, self._directory, self._logs)
@@ -180,7 +180,7 @@ class SlurmJob(HostsJob):
 
     def _start_inside(self, job: int, folder: JobFolder) -> None:
         try:
-            status = self._patiently(lambda: Slurm().status(job))
+            status = self._retry_while_busy(lambda: Slurm().status(job))
         except ConnectionError as error:
             raise JobError(str(error)) from None
         if status.state != "RUNNING":
