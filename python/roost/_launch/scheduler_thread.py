@@ -98,13 +98,13 @@ class SchedulerThread:
 
     def _poll(self) -> None:
         try:
-            listed = self._job._list_hosts()
+            polled = self._job._list_hosts()
         except JobError as error:
             self._send(HostsEnded(str(error)))
             return
-        listed = {_identity(host): host for host in listed.hosts if host is not None}
+        listed = {_identity(host): host for host in polled.hosts if host is not None}
         for identity in self._in_use.keys() - listed.keys():
-            cause = listed.reason or "its scheduler no longer has it"
+            cause = polled.reason or "its scheduler no longer has it"
             self._actor.on_host_gone.broadcast(self._in_use.pop(identity), cause)
         now = time.monotonic()
         fresh = [
@@ -118,7 +118,7 @@ class SchedulerThread:
                 self._actor.add_host.broadcast(host)
             elif _identity(host) not in self._replaced:
                 self._warn(trouble)
-        self._is_whole = len(self._in_use) >= len(listed.hosts)
+        self._is_whole = len(self._in_use) >= len(polled.hosts)
 
     def _forget(self, host: Host) -> None:
         self._in_use.pop(_identity(host), None)

@@ -62,8 +62,8 @@ def find_hosts(job: HostsJob, fleet: Fleet, must_answer: bool) -> tuple[list[Hos
     known = {each.host: fleet.hosts[each.host] for each in fleet.policy.supervisors().values()}
     reason, listed = "", known
     try:
-        listed = job._list_hosts()
-        reason, listed = listed.reason, {host.address: host for host in listed.hosts if host}
+        polled = job._list_hosts()
+        reason, listed = polled.reason, {host.address: host for host in polled.hosts if host}
     except JobError as error:
         reason, listed = str(error), {}
     except ConnectionError:

@@ -1,1 +1,1 @@
-"""What runs in each trainer. Of these modules, the controller imports only `config` and `main`."""
+"""What runs in each trainer. Of these modules, the controller imports only `config`."""
