@@ -41,11 +41,15 @@ def write_token(path: Path) -> None:
     save_private(path, new_token() + b"\n")
 
 
+def default_token_file() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "roost", "token")
+
+
 def user_token_file() -> Path:
     """Returns the file that ROOST_TOKEN_FILE names, or else the user's own, made at first use."""
     if named := os.environ.get("ROOST_TOKEN_FILE"):
         return Path(named)
-    path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "roost", "token")
+    path = default_token_file()
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:

@@ -21,7 +21,7 @@ from roost import _core
 from roost._common.addresses import address_of_interface, is_own, numeric_host
 from roost._common.gpus import platform_of_torch, take_inventory
 from roost._common.nccl import choose_nccl_interface
-from roost._common.tokens import read_token
+from roost._common.tokens import default_token_file, read_token
 from roost._doctor.findings import Finding, failure, ok, warning
 from roost._doctor.gpus import check_gpus
 
@@ -211,9 +211,7 @@ def check_schedulers() -> Finding:
 def check_token(named: Path | None, is_needed: bool) -> tuple[Finding, bytes | None]:
     """Unlike the other commands, this makes no token where there is none."""
     named = named or (Path(name) if (name := os.environ.get("ROOST_TOKEN_FILE")) else None)
-    path = named or Path(
-        os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "roost/token"
-    )
+    path = named or default_token_file()
     remedy = "copy the hosts' token file there, or name it with --token-file"
     try:
         if named is None and not is_needed and not path.exists():

@@ -8,6 +8,7 @@ import time
 from typing import NoReturn
 
 from roost import _core
+from roost._common.stderr import warn
 from roost.actor._finalizers import finalize, flush_files
 from roost.actor._main_thread import exit_now
 from roost.actor._meshes.procs import on_controller
@@ -51,8 +52,7 @@ def _stop_meshes(here: Process) -> None:
     started = time.monotonic()
     block(AllDone(here, calls), grace + 0.5)
     if time.monotonic() - started >= grace > 0:
-        message = f"roost: killed actors that were busy past process_exit_timeout ({grace:g} s)"
-        print(message, file=sys.stderr)
+        warn(f"killed actors that were busy past process_exit_timeout ({grace:g} s)")
     here.join_exiting_threads(started + grace - time.monotonic())
     # The thread that reports failures takes this only once it has none left.
     block(on_controller(int), 1)

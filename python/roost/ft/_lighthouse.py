@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from roost import _core
 from roost._common.addresses import lighthouse_address
-from roost._common.printable import printable
+from roost._common.stderr import warn
 from roost._run.events import Event, Joined, remark_on
 from roost._run.membership import JobOver, Membership, grant, granted, new_run_id, revoke
 from roost._run.private_lighthouse import PrivateLighthouse
@@ -117,4 +117,4 @@ def _print_remark(event: Event) -> None:
     if isinstance(event, Joined) and event.donors and event.step > 0:
         remark = f"replica {event.replica} has healed, and takes part after step {event.step}"
     if remark is not None:
-        print(f"roost: {printable(remark)}", file=sys.stderr, flush=True)
+        warn(remark)

@@ -23,6 +23,7 @@ from typing import Any, TypeVar
 import torch
 
 from roost import _core
+from roost._common.stderr import warn
 from roost._run.events import Committed, Event, Joining, Measured, Resumed, SumPath
 from roost._run.membership import Broadcast, BrokenCollective, JobOver, Left, Membership
 from roost.ft._devices import CPU, gpu_of, synchronized
@@ -200,7 +201,7 @@ class Session:
             if self.membership.standalone and self.rank == 0 and time.monotonic() > due:
                 due = math.inf
                 address = self.membership.lighthouse_address
-                print(f"roost: still waiting to join the job at {address}", file=sys.stderr)
+                warn(f"still waiting to join the job at {address}")
 
         self.report(Joining(self.membership.replica))
         return self.await_proceed(remark)
@@ -272,9 +273,7 @@ class Session:
         atexit.unregister(self._finish_unless_failed)
         error = error_for(dismissal)
         if isinstance(error, JobOver) and not self.membership.supervised:
-            print(
-                "roost: the job has finished; start a new lighthouse for another", file=sys.stderr
-            )
+            warn("the job has finished; start a new lighthouse for another")
         return error
 
     def _finish_unless_failed(self) -> None:

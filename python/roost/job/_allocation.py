@@ -9,8 +9,9 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from roost._common.stderr import warn
 from roost.actor._workers import Host
-from roost.job._errors import JobError, warn
+from roost.job._errors import JobError
 from roost.job._replacement import EndHost, Instance, Replacements, StartHost, State, Warn
 
 

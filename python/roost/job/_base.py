@@ -13,9 +13,10 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from roost._common.private_files import check_own, save_pickle
+from roost._common.stderr import warn
 from roost._common.unsupported import unsupported
 from roost.actor import HostMesh
-from roost.job._errors import JobError, warn
+from roost.job._errors import JobError
 from roost.job._format_1 import unpickle
 
 DEFAULT_CACHE = ".roost/job_state.pkl"

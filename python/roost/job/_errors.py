@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import importlib
 import math
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from roost import _core
+from roost._common.stderr import warn
 
 _T = TypeVar("_T")
 
@@ -25,10 +25,6 @@ class JobError(_core.RoostError):
 
 class SchedulerBusy(ConnectionError):
     """The scheduler exists, but cannot answer at the moment."""
-
-
-def warn(message: str) -> None:
-    print(f"roost: {message}", file=sys.stderr, flush=True)
 
 
 def import_optional(module: str, package: str) -> Any:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from roost import _core
+from roost._common.stderr import warn
 from roost.actor import HostMesh, SupervisionError
 from roost.actor._runtime import started_process
 from roost.actor._waiting import block
@@ -18,7 +19,7 @@ from roost.actor._workers import Host, check_versions, connect, mesh_of
 from roost.job._allocation import Allocation, HostList
 from roost.job._base import JobState, JobTrait
 from roost.job._errors import JobError as JobError
-from roost.job._errors import polling, retry_while_busy, warn
+from roost.job._errors import polling, retry_while_busy
 from roost.job._format_1 import upgrade
 
 MAX_HOSTS = 1 << 16

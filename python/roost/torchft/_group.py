@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 
+from roost._common.stderr import warn
 from roost._core import GpuError, Reason
 from roost._run.events import Committed, Position
 from roost._run.gpu_faults import gpu_trouble
@@ -157,7 +157,7 @@ class Group:
         if session.membership.supervised or session.ranks > 1 or error._reason not in _CURABLE:
             raise error
         if not self._is_evicted:
-            print(f"roost: {error}; joining again", file=sys.stderr, flush=True)
+            warn(f"{error}; joining again")
         self._joined(needs_quorum=False).leave(finished=False)
         self.step.abort(error)
         self._is_evicted = True

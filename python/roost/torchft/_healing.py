@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,6 +10,7 @@ from typing import Any
 from torch.utils.dlpack import from_dlpack
 
 from roost import _core
+from roost._common.stderr import warn
 from roost._run.events import Joined, Resumed
 from roost.ft._errors import state_lost
 from roost.ft._session import Session, StateCallbacks
@@ -113,11 +113,9 @@ class GroupState:
         parts = [from_dlpack(part).clone() for part in action.parts]
         step, self.batches, contents = load_snapshot(action.head, parts, self._capture)
         if step < self.step and self.session.rank == 0:
-            print(
-                f"roost: the job is at step {step}, so this group gives up its own state of step "
-                f"{self.step}",
-                file=sys.stderr,
-                flush=True,
+            warn(
+                f"the job is at step {step}, so this group gives up its own state of step "
+                f"{self.step}"
             )
         self.step = step
         self._pending = contents if self._init_sync or self.step > 0 else None

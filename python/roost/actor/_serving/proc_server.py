@@ -15,6 +15,7 @@ from typing import Any, cast
 
 from roost import _core, config
 from roost._common.printable import printable
+from roost._common.stderr import warn
 from roost._core import PROC_MAILBOX, ROOT_ACTOR, Delivery, Exit, ExitKind, MessageKind, Outcome
 from roost.actor._errors import MeshFailure, UndeliverableMessage, format_traceback, pack_exception
 from roost.actor._finalizers import flush_files
@@ -150,7 +151,7 @@ class _ProcServer:
             failure = MeshFailure("root", 0, str(lost), False)
             if self._here.agent is None and not self._core.is_shutting_down:
                 # It came from some thread of a proc, which its actors should not pay for.
-                print(f"roost: {lost}", file=sys.stderr)
+                warn(str(lost))
                 return
         if self._core.is_shutting_down:
             if not _follows_from_a_stop(failure) and not self._here.ended:

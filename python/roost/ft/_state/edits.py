@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from roost._common.objects import module_globals
-from roost._common.printable import printable
+from roost._common.stderr import warn
 from roost._core import Reason
 from roost.ft._errors import MismatchError
 from roost.ft._state.internal import InternalState
@@ -99,7 +99,7 @@ def merge(saved: Any, then: Any, now: Any, name: str, trust: Trust) -> Any:
     is_edit = trust is Trust.ALL or ("seed" not in name.lower() and _is_typed(then, now, trust))
     if not is_edit or (trust is Trust.ROUND and not is_constant):
         if is_edit or trust is Trust.TYPED:
-            _say(f"{name} keeps the checkpoint's value, though it begins as {now!r:.60} here")
+            warn(f"{name} keeps the checkpoint's value, though it begins as {now!r:.60} here")
         return saved
     if not is_constant:
         raise MismatchError(
@@ -107,14 +107,10 @@ def merge(saved: Any, then: Any, now: Any, name: str, trust: Trust) -> Any:
             f"cannot resume: {name} is {now!r} here and was {then!r} when the run began, which has "
             "changed it since. Set it back, and change it inside the loop if you wish",
         )
-    _say(f"{name} is {now!r} from here on, and was {then!r}")
+    warn(f"{name} is {now!r} from here on, and was {then!r}")
     if isinstance(saved, torch.Tensor):
         return saved.new_tensor(now)
     return type(saved)(now) if is_list else now
-
-
-def _say(remark: str) -> None:
-    print(f"roost: {printable(remark)}", file=sys.stderr, flush=True)
 
 
 def _is_whole(summary: Any) -> bool:

@@ -12,9 +12,10 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
+from roost._common.stderr import warn
 from roost._common.tokens import read_token
 from roost.job._allocation import Allocation, Listing, Started
-from roost.job._errors import JobError, polling, warn
+from roost.job._errors import JobError, polling
 from roost.job._replacement import Instance, State
 from roost.job.slurm._commands import Slurm, own_allocation
 from roost.job.slurm._folder import JobFolder, Record

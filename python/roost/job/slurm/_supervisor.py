@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from roost.job._errors import warn
+from roost._common.stderr import warn
 from roost.job.slurm._commands import Slurm, environment
 from roost.job.slurm._folder import JobFolder, Record, is_under_notice, without_notice
 from roost.job.slurm._step import STEP_VARIABLES, srun, wrapper

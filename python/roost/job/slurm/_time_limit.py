@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 
-from roost.job._errors import warn
+from roost._common.stderr import warn
 from roost.job.slurm._commands import Slurm
 
 MAX_MARGIN_SECONDS = 300

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import importlib
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from roost._common.stderr import warn
 from roost.actor import Future, Port
 from roost.actor._serialization.bodies import unpack
 from roost.tensor._errors import CallSite, Failure, InputFailed
@@ -123,7 +123,7 @@ class Call(UserCall):
         except BaseException as error:
             poisoned = self._poison(executor, error)
             if not self.is_observed:
-                print(f"roost: {poisoned.failure.describe()}", file=sys.stderr, flush=True)
+                warn(poisoned.failure.describe())
             raise poisoned from None
         self._keep(executor, result)
         return result
