@@ -26,7 +26,7 @@ class Script:
     module: bool
     arguments: tuple[str, ...]
 
-    def program(self, quiet: bool = False) -> Program:
+    def check_exists(self) -> None:
         if self.module:
             # Only its top, since to look inside a package is to import it.
             top = self.script.partition(".")[0]
@@ -37,6 +37,9 @@ class Script:
             raise InputError(
                 f"the script {self.script} is not a file; write `roost run [flags] script.py`"
             )
+
+    def program(self, quiet: bool = False) -> Program:
+        self.check_exists()
         code = Snapshot.take(None if self.module else Path(self.script))
         return Program(f"{__name__}:run_as_main", (self, code), quiet=quiet, code=code)
 

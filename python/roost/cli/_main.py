@@ -74,10 +74,12 @@ def run(
                 raise InputError(f"--nnodes {nnodes} contradicts --{name.replace('_', '-')}")
             values[name] = count
     job = settings_from(JobSettings, values)
+    given = Script(script if module else str(user_path(script)), module, arguments)
     if job.dry_run:
+        given.check_exists()
         return show_dry_run(job)
     require("torch")
-    return _run_script(job, Script(script if module else str(user_path(script)), module, arguments))
+    return _run_script(job, given)
 
 
 def _run_script(settings: JobSettings, script: Script) -> None:

@@ -83,6 +83,7 @@ def contents(folder):
         ("train --out mine", "has a 'model' already"),
         ("train --out short.txt/run", "is a file"),
         ("run missing.py", "missing.py is not a file"),
+        ("run --dry-run missing.py", "missing.py is not a file"),
         ("run --out other short.txt", "holds another run"),
         ("train --hosts a,b,a", "tcp://a:26600 is named twice"),
         ("train --hosts a:port", "is not an address"),
