@@ -12,8 +12,6 @@ PAGES = sorted(
     str(path.relative_to(REPOSITORY))
     for path in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")]
 )
-# Their blocks have no comments that set a treatment, and so are only parsed.
-UNMARKED = {"docs/gpus.md"}
 
 
 @dataclass(frozen=True)
@@ -38,8 +36,7 @@ def blocks_of(page):
     blocks, comment = [], ""
     for token in tokens_of(page):
         if token.type == "fence":
-            treatment = ("not run",) if page in UNMARKED else _read_comment(comment)
-            blocks.append(Block(token.info or "text", token.content, *treatment))
+            blocks.append(Block(token.info or "text", token.content, *_read_comment(comment)))
         comment = token.content.strip() if token.type == "html_block" else ""
     return blocks
 
