@@ -53,15 +53,10 @@ class Verification:
                 self._read(event)
             if not self._steps:
                 raise InputError(f"{original.path} holds no run that has taken a step")
+            names = self.started.keys() & {*JobSettings().deciding(), "hash_every"}
+            same = {name: self.started[name] for name in names}
             settings = JobSettings(
-                out=scratch,
-                replicas=1,
-                checkpoint_every=0,
-                max_restarts=0,
-                **{
-                    name: self.started[name]
-                    for name in ("procs_per_replica", "threads", "batch", "hash_every")
-                },
+                out=scratch, replicas=1, checkpoint_every=0, max_restarts=0, **same
             )
             with contextlib.suppress(OSError):  # A run that was moved may still find its files.
                 os.chdir(self.started["directory"])

@@ -21,6 +21,7 @@ from roost._common.options import user_path
 from roost._run.checkpoints import CheckpointFolder
 from roost._run.event_log import EventLog, read_events
 from roost._run.lease import Lease, LeaseTaken
+from roost._run.settings import JobSettings
 from roost._run.snapshot import remove_copies
 from roost._run.store import FolderStore
 
@@ -135,7 +136,8 @@ class RunFolder:
         return EarlierRun(started, finished, has_checkpoint or bool(names & {"step", "checkpoint"}))
 
     def compare(self, started: Mapping[str, Any], deciding: Mapping[str, Any]) -> None:
-        """Refuses a run that began with other values."""
+        """Refuses a run that began with other values. One older than a flag had its default."""
+        started = {**json.loads(json.dumps(JobSettings().deciding())), **started}
         for key, value in json.loads(json.dumps(deciding)).items():
             if key not in started:
                 raise self._taken(", of another command")

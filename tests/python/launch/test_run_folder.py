@@ -60,6 +60,12 @@ def test_a_run_without_a_checkpoint_begins_again(tmp_path):
     assert folder_with(tmp_path, "step").earlier_run({}).has_trained
 
 
+def test_a_run_that_is_older_than_a_flag_had_its_default(tmp_path):
+    assert folder_with(tmp_path).earlier_run({"threads": 1})
+    with pytest.raises(InputError, match="with --threads 1, not 2"):
+        folder_with(tmp_path).earlier_run({"threads": 2})
+
+
 def test_a_run_whose_checkpoints_are_gone_is_refused_unless_they_were_elsewhere(tmp_path):
     with pytest.raises(InputError, match="are gone"):
         folder_with(tmp_path, "step", "checkpoint").earlier_run({})
