@@ -56,14 +56,17 @@ void FailureDetector::tick() {
 FailureDetector::Verdict FailureDetector::take_verdict() {
   const auto is_gone = [&](SupervisorId id) { return !job_.supervisors.contains(id); };
   std::erase_if(suspected_, [&](const auto& entry) { return is_gone(entry.first); });
-  std::erase_if(confirmed_, [&](const Loss& loss) { return is_gone(loss.supervisor); });
-  std::ranges::stable_partition(confirmed_, [&](const Loss& loss) {
-    return job_.supervisors.at(loss.supervisor).role == Role::host;
-  });
+  std::vector<Loss> losses;
+  std::ptrdiff_t hosts = 0;
+  for (Loss& loss : std::exchange(confirmed_, {})) {
+    if (is_gone(loss.supervisor)) continue;
+    const bool is_host = job_.supervisors.at(loss.supervisor).role == Role::host;
+    losses.insert(is_host ? losses.begin() + hosts++ : losses.end(), std::move(loss));
+  }
   const bool is_out_of_touch =
       !suspected_.empty() &&
       (ticks_since_ping_ > settings_.ticks_in(ping_timeout) || !can_any_host_answer());
-  return {std::exchange(confirmed_, {}), std::exchange(needs_ping_, false), is_out_of_touch};
+  return {std::move(losses), std::exchange(needs_ping_, false), is_out_of_touch};
 }
 
 std::uint64_t FailureDetector::silence_of(SupervisorId id) const {

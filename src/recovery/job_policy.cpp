@@ -423,12 +423,13 @@ bool JobPolicy::begin(Time now) {
   }
   commit(change::Begin{});
   hosts.resize(settings_.working_hosts);  // The last ones are the spares.
+  std::vector<Action>& actions = effects_.actions;
+  const auto first_replica = std::ssize(actions);
   place_replicas(hosts, /*is_news=*/false);
+  const auto lighthouse = std::ssize(actions);
   place_lighthouse(now);
   // It was placed last, to get the emptiest host, and starts first, since all others wait for it.
-  std::ranges::stable_partition(effects_.actions, [](const Action& action) {
-    return !std::holds_alternative<change::StartReplica>(action);
-  });
+  std::rotate(actions.begin() + first_replica, actions.begin() + lighthouse, actions.end());
   return true;
 }
 

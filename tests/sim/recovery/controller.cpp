@@ -38,7 +38,8 @@ void Controller::attach() {
     if (!where.sees_run_folder && !Cluster::reaches(*machine, where)) continue;
     entries.insert(entries.end(), supervisor->journal.begin(), supervisor->journal.end());
   }
-  std::ranges::stable_sort(entries, {}, &Entry::stamp);
+  std::ranges::sort(entries, {},
+                    [](const Entry& entry) { return std::pair(entry.stamp, entry.sender); });
   for (const Entry& entry : entries) take_report(entry);
   policy.on_attached(gone);
   act();

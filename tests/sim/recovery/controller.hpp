@@ -64,7 +64,7 @@ class Controller : public Process {
   LighthouseSupervisor* lighthouse() const;
 
   template <typename T>
-  void call(SupervisorId number, std::function<void(T&)> action) {
+  void call(SupervisorId number, const std::function<void(T&)>& action) {
     T& supervisor = dynamic_cast<T&>(*job_.supervisors.at(number));
     cluster_.send(*this, supervisor, [&supervisor, action] { action(supervisor); });
   }

@@ -69,9 +69,11 @@ class LighthouseSupervisor : public Supervisor {
 
   LighthouseProcess* lighthouse = nullptr;
 
- private:
+ protected:
   void tick() override;
   void act() override;
+
+ private:
   void start_lighthouse();
   void announce();
 
@@ -100,9 +102,11 @@ class ReplicaSupervisor : public Supervisor {
   LighthouseSupervisor* lighthouse_supervisor = nullptr;
   Trainer* trainer = nullptr;
 
- private:
+ protected:
   void tick() override;
   void act() override;
+
+ private:
   void carry_out(const recovery::ReplicaPolicy::Action& action);
   void start_trainer(std::uint64_t incarnation);
   void on_leaving(std::uint64_t step, bool writes);
