@@ -17,7 +17,8 @@ from torch.optim import lr_scheduler
 from tqdm import tqdm
 
 from assortment import Assortment, Packed
-from roost.ft import Checkpoints, LocalSGD, MismatchError, Replica, _checkpoints
+from roost.ft import Checkpoints, LocalSGD, MismatchError, Replica
+from roost.ft._checkpoints import checkpointer
 from support import end_process_of
 
 pytestmark = pytest.mark.usefixtures("signals_as_they_were")
@@ -469,7 +470,7 @@ def test_the_same_code_before_the_loop_is_no_change(tmp_path):
 
 
 def test_a_checkpoint_is_also_written_when_the_last_is_too_old(tmp_path, monkeypatch):
-    monkeypatch.setattr(_checkpoints, "MAX_SECONDS_BETWEEN", 0)
+    monkeypatch.setattr(checkpointer, "MAX_SECONDS_BETWEEN", 0)
     Program().train(tmp_path, until=100)
     assert sorted(path.name[-1] for path in tmp_path.glob("step-*")) == ["4", "5", "6"]
 
