@@ -6,6 +6,7 @@ import collections
 import contextlib
 import errno
 import json
+import logging
 import os
 import pickle
 import re
@@ -457,6 +458,20 @@ def test_a_forward_goes_through_the_clients_proxy(tmp_path, monkeypatch):
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
         with forwarding_to(tmp_path, print, url) as dial, dial(), proxy.accept()[0] as connection:
             assert connection.makefile("rb").readline().startswith(b"CONNECT 127.0.0.1:")
+
+
+def test_a_forward_keeps_the_credentials_out_of_the_programs_log(tmp_path, caplog):
+    def look(connection, request):
+        credentials.append(request.headers["authorization"])
+
+    credentials, quiet = [], logging.Logger("server", logging.WARNING)
+    caplog.set_level(logging.DEBUG)
+    with (
+        forwarding_to(tmp_path, print, process_request=look, logger=quiet) as dial,
+        dial() as caller,
+    ):
+        assert caller.recv(1) == b""
+    assert credentials[0] not in caplog.text
 
 
 def test_a_forward_follows_no_redirect(tmp_path):

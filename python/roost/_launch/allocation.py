@@ -49,7 +49,7 @@ class ListedHosts(HostsJob):
     def _token(self) -> bytes:
         return read_token(self._token_file)
 
-    def _list_hosts(self) -> HostList:
+    def _list_hosts(self, read_only: bool = False) -> HostList:
         return HostList(self._hosts)
 
     def _create(self, client_script: str | None) -> None:
@@ -89,13 +89,13 @@ class Allocation:
         """The hosts that were reached. Raises if there are fewer than the replicas need."""
         self.job.apply()
         self._save_job()
-        patience = min(self._settings.start_timeout, duration_of("mesh_attach_config_timeout"))
+        timeout = min(self._settings.start_timeout, duration_of("mesh_attach_config_timeout"))
         listed = self.job._await_hosts(self._check_for_stop)
-        note = f"waiting up to {patience:g} s for hosts that do not answer; `roost doctor` says why"
+        note = f"waiting up to {timeout:g} s for hosts that do not answer; `roost doctor` says why"
         reminder = threading.Timer(_QUIET_SECONDS, say, [note])
         reminder.start()
         try:
-            troubles = self.job._retry_while_busy(lambda: reach_all(self.job, listed, patience))
+            troubles = self.job._retry_while_busy(lambda: reach_all(self.job, listed, timeout))
         finally:
             reminder.cancel()
         self._save_job()

@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Set
 
 from roost import _core
 from roost._common.output import say
@@ -31,8 +31,10 @@ def reach_all(job: HostsJob, hosts: Iterable[Host], timeout: float) -> dict[Host
     for host, versions in reaching.items():
         try:
             check_versions([host], versions.get())
-        except (SupervisionError, ValueError) as error:
-            troubles[host] = str(error).removeprefix(f"Rank 0 of {host.name}: ")
+        except SupervisionError as error:
+            troubles[host] = error._cause
+        except ValueError as error:
+            troubles[host] = str(error)
     return troubles
 
 
@@ -55,6 +57,7 @@ class SchedulerThread:
         self._not_before: dict[tuple[str, str], float] = {}
         self._probations: Counter[tuple[str, str]] = Counter()
         self._is_whole = False
+        self._replacing: Set[int] | None = None  # As the job was last saved, if that is known.
         self._last_warning = ""
 
     def start(
@@ -119,10 +122,13 @@ class SchedulerThread:
             elif _identity(host) not in self._replaced:
                 self._warn(trouble)
         self._is_whole = len(self._in_use) >= len(polled.hosts)
+        if polled.replacing != self._replacing:  # Or the next controller would ask again.
+            self._on_change()
+            self._replacing = polled.replacing
 
     def _forget(self, host: Host) -> None:
         self._in_use.pop(_identity(host), None)
-        self._is_whole = False
+        self._is_whole, self._replacing = False, None
 
     def _replace(self, host: Host, avoid: bool) -> None:
         self._forget(host)

@@ -29,6 +29,7 @@ class SupervisionError(_core.RoostError):
 
     def __init__(self, message: str, endpoint: str | None = None) -> None:
         super().__init__(message)
+        self._cause = message  # Without the words on the call, where there are any.
         self.endpoint = endpoint
         """The endpoint that was called, as `mesh.method()`, or None if there was none."""
 
@@ -136,10 +137,13 @@ def error_from(
     if outcome is _core.Outcome.RAISED:
         return unpack_exception(body)
     cause = bytes(body).decode(errors="replace")
-    if not method:  # No actor was called.
-        return SupervisionError(f"Rank {rank} of {mesh_name}: {cause}")
-    return SupervisionError(
-        f"The actor {mesh_name} and all its descendants have failed. "
-        f"Rank {rank} of the call: {cause}",
-        endpoint=f"{mesh_name}.{method}()",
-    )
+    if method:
+        error = SupervisionError(
+            f"The actor {mesh_name} and all its descendants have failed. "
+            f"Rank {rank} of the call: {cause}",
+            endpoint=f"{mesh_name}.{method}()",
+        )
+    else:  # No actor was called.
+        error = SupervisionError(f"Rank {rank} of {mesh_name}: {cause}")
+    error._cause = cause
+    return error

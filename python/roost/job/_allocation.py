@@ -6,7 +6,7 @@ import abc
 import contextlib
 import enum
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass
 
 from roost._common.stderr import warn
@@ -35,6 +35,8 @@ class HostList:
     """One for each slot. It is None while no host is up there."""
     reason: str = ""
     """Why some are not up, in the scheduler's words."""
+    replacing: Set[int] = frozenset()
+    """The slots for which a new host is wanted."""
 
 
 class Started(enum.Enum):
@@ -82,12 +84,15 @@ class Allocation(abc.ABC):
     def release(self) -> None:
         """Ends all hosts, gives their machines back, and waits for that. It may be repeated."""
 
-    def poll(self, *, is_starting: bool = False, refill: bool = False) -> HostList:
+    def poll(
+        self, *, is_starting: bool = False, refill: bool = False, read_only: bool = False
+    ) -> HostList:
         """Lists the hosts, and takes each replacement one step on.
 
         Args:
             is_starting: leaves out hosts that are leaving, which are not worth beginning with.
             refill: replaces every host that has ended, without being asked to.
+            read_only: starts and ends no host, as befits anybody but the job's controller.
 
         Raises:
             JobError: the job has ended, or can never start.
@@ -100,12 +105,13 @@ class Allocation(abc.ABC):
                     self._seen[_key(each.host)] = each
             if refill and not listing.ending and instances and instances[0].state is State.ENDED:
                 self._replacements.request(instances[0])
-        if not self._replace_hosts(listing) and listing.ending:
+        has_started = not read_only and self._replace_hosts(listing)
+        if listing.ending and not has_started:
             raise JobError(listing.ending)
         usable = (State.UP,) if is_starting else (State.UP, State.LEAVING)
         hosts = [next((i.host for i in slot if i.state in usable), None) for slot in listing.slots]
         self.was_complete |= None not in hosts
-        return HostList(hosts, listing.reason)
+        return HostList(hosts, listing.reason, self._replacements.wanted)
 
     def replace(self, host: Host, *, avoid: bool) -> None:
         """Asks for a host in place of one that is lost or leaving, and does not wait for it.
@@ -114,6 +120,7 @@ class Allocation(abc.ABC):
         """
         if (instance := self._seen.get(_key(host))) is None:
             return
+        avoid = avoid or instance.machine in self._replacements.avoided
         self._replacements.request(instance, avoid=avoid)
         # If the scheduler cannot be told, this process may be the one that is cut off. The host is
         # then kept for as long as the scheduler says that it is up. The next poll reports errors.

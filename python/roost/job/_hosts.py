@@ -147,11 +147,11 @@ class HostsJob(JobTrait):
     def _token(self) -> bytes:
         return self._launched.token()
 
-    def _list_hosts(self) -> HostList:
+    def _list_hosts(self, read_only: bool = False) -> HostList:
         self._launched.was_complete |= self._has_connected  # The cache was written before that.
         # Under `once`, an early host may give up on the controller while others are still queued.
         refill = self._is_waiting and self._launch_options.once
-        return self._launched.poll(is_starting=self._is_waiting, refill=refill)
+        return self._launched.poll(is_starting=self._is_waiting, refill=refill, read_only=read_only)
 
     def _replace(self, host: Host, *, avoid: bool) -> None:
         if self._allocation is not None:

@@ -79,6 +79,11 @@ class Replacements:
         """The machines on which no host is to start."""
         self._requests: dict[int, _Request] = {}
 
+    @property
+    def wanted(self) -> frozenset[int]:
+        """The slots that have an open request."""
+        return frozenset(self._requests)
+
     def request(self, old: Instance, *, avoid: bool = False) -> None:
         """Asks for a successor once `old` is not up, or at once if its machine is avoided."""
         is_newly_avoided = avoid and old.machine is not None and old.machine not in self.avoided

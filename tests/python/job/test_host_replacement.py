@@ -187,3 +187,29 @@ def test_a_host_that_ends_during_the_launch_is_replaced_unasked():
     assert not scheduler.starts
     scheduler.poll(refill=True)
     assert scheduler.starts == [(0, set())]
+
+
+def test_a_saved_copy_that_is_only_read_brings_no_ended_job_back(let_a_minute_pass):
+    scheduler = Scheduler(1)
+    scheduler.replace(*scheduler.poll().hosts, avoid=False)
+    saved = pickle.loads(pickle.dumps(scheduler))
+    assert scheduler.poll().replacing == {0}
+    scheduler.change(0, State.UP, "m0")
+    assert not scheduler.poll().replacing  # At which the controller saves it again.
+
+    scheduler.change(0, State.ENDED)
+    saved.slots, saved.ending = scheduler.slots, "it has ended"
+    let_a_minute_pass()
+    with pytest.raises(JobError, match="it has ended"):
+        saved.poll(read_only=True)
+    assert len(saved.starts) == 1
+
+
+def test_a_successor_does_not_stay_on_a_machine_that_another_slot_has_shown_to_be_bad():
+    scheduler = Scheduler()
+    scheduler.change(1, State.UP, "m0")
+    bad, lost = scheduler.poll().hosts
+    scheduler.replace(bad, avoid=True)
+    scheduler.slots[1].insert(0, Instance(1, 0, "successor", State.STARTING, "m0"))
+    scheduler.replace(lost, avoid=False)
+    assert scheduler.starts == [(0, {"m0"}), (1, {"m0"})]

@@ -94,7 +94,7 @@ def clear_if_ended(folder: RunFolder) -> None:
     if (job := load_job(folder)) is not None:
         with contextlib.suppress(JobError):  # That says that it has ended.
             with contextlib.suppress(ConnectionError):
-                job._list_hosts()
+                job._list_hosts(read_only=True)
             return
     # In another process, since one has a runtime only once.
     subprocess.run([sys.executable, "-m", "roost", "stop", str(folder.root)], check=False)

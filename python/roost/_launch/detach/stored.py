@@ -62,7 +62,7 @@ def find_hosts(job: HostsJob, fleet: Fleet, must_answer: bool) -> tuple[list[Hos
     known = {each.host: fleet.hosts[each.host] for each in fleet.policy.supervisors().values()}
     reason, listed = "", known
     try:
-        polled = job._list_hosts()
+        polled = job._list_hosts(read_only=True)
         reason, listed = polled.reason, {host.address: host for host in polled.hosts if host}
     except JobError as error:
         reason, listed = str(error), {}

@@ -8,12 +8,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import logging
 import os
 import socket
 import ssl
 import struct
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from roost import _core
@@ -104,6 +106,8 @@ async def _open_tunnel(api: Api, pod: str, port: int) -> Any:
             proxy=api.proxy,
             open_timeout=REQUEST_SECONDS,
             compression=None,
+            # Apart from the program's loggers, since the library logs the credentials at DEBUG.
+            logger=logging.Logger("roost.port_forward", logging.WARNING),
             ping_interval=None,  # The controller hangs up on a host whose heartbeats stop.
             **(_tls_options(api.configuration) if url.startswith("wss") else {}),
         )
@@ -131,9 +135,27 @@ def _run(call: Coroutine[Any, Any, _T]) -> _T:
     return asyncio.run_coroutine_threadsafe(call, _event_loop()).result()
 
 
+class _DaemonThreads(ThreadPoolExecutor):
+    """Python's own pools refuse work once the main thread has returned."""
+
+    def submit(self, call: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
+        future: Future[_T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call(*args, **kwargs))
+                except Exception as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One thread serves all tunnels of the process."""
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(_DaemonThreads())
     threading.Thread(target=loop.run_forever, name="roost-port-forward", daemon=True).start()
     return loop
