@@ -179,6 +179,23 @@ def test_cleanup_gets_the_exception_and_can_fail_itself(spawn_procs, unowned, cl
         assert cause in unowned.get(timeout=PATIENCE).cause
 
 
+@pytest.mark.parametrize("cls", [Tidy, AsyncTidy])
+def test_a_cleanup_that_is_late_may_still_finish(spawn_procs, unowned, cls):
+    def wait_for_a_word():
+        answer, answers = Channel.open()
+        port.send(answer)
+        port.send(answers.recv().get())
+
+    port, inbox = Channel.open()
+    with configured(cleanup_timeout="100ms"):
+        procs = spawn_procs()
+    procs.spawn("late", cls, port, "late", wait_for_a_word).stop().get()
+    assert "longer than the limit" in unowned.get(timeout=PATIENCE).cause
+    assert inbox.recv().get(PATIENCE) == ("late", None)
+    inbox.recv().get(PATIENCE).send("done")
+    assert inbox.recv().get(PATIENCE) == "done"
+
+
 def test_cleanup_is_skipped_if_the_constructor_fails(spawn_procs, unowned):
     class Broken(Tidy):
         def __init__(self, port):

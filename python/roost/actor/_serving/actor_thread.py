@@ -130,6 +130,7 @@ class _Driver:
             await self._serve()
         elif step.phase is Phase.STOPPING_CHILDREN:
             self._instance._exclusive_message = None
+            this_thread.while_waiting = None  # A cleanup that is late may still finish.
             await self._cancel_tasks()
             await self._wait_for(AllDone(self._here, step.children), step.timeout)
         elif step.phase is Phase.CLEANING_UP:
