@@ -10,7 +10,7 @@ from workers import Workers, wait_for_step
 
 from obedience import Run, history_in
 from roost._common.tokens import write_token
-from support import Command, Job
+from support import Command, Job, wait_for
 
 TINY = ("--steps", 260, "--seq-len", 8, "--shares", 2, "--share-size", 1)
 SLOW_DISK = """
@@ -106,6 +106,37 @@ def test_the_last_host_to_leave_on_notice_has_time_to_remove_its_mirror(tmp_path
             workers.commands[machine.name].process.terminate()
             run.finish(143)
             assert not mirror.exists()
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_checkpoint_from_a_detached_host_is_logged_only_if_it_arrives(tmp_path, has_room):
+    def steps_in(folder):
+        return [int(path.name.removeprefix("step-")) for path in folder.glob("checkpoints/step-*")]
+
+    (runs := tmp_path / "runs").mkdir()
+    with Network(1) as network:
+        network.machines[0].hide(runs)
+        flags = ("--detach", "--checkpoint-every", 5)
+        with (
+            Workers(network, tmp_path) as workers,
+            Run(tmp_path, 1, *flags, *workers.flag(), out="runs/run", env=workers.env) as run,
+        ):
+            run.wait_for(lambda: run.events("checkpoint"), "a checkpoint")
+            (mirror,) = (tmp_path / "tmp").glob("roost-mirror-*/run")
+            run.kill()
+            sent = max(steps_in(run.out))
+            wait_for(lambda: max(steps_in(mirror), default=0) > sent + 10, "it went on alone")
+            if not has_room:
+                (run.out / "checkpoints").rename(run.out / "kept")
+                (run.out / "checkpoints").touch()
+            with Command(tmp_path, "-m", "roost", "stop", run.out, env=workers.env) as stop:
+                stop.finish()
+            logged = run.events("checkpoint")[-1]["step"]
+            if has_room:
+                assert logged == max(steps_in(run.out)) == run.history()[-1]["step"]
+            else:
+                assert logged <= sent
+                assert "could not be copied" in run.events("checkpoint_unwritten")[0]["cause"]
 
 
 def test_replicas_leave_with_a_checkpoint_if_the_lighthouse_dies_when_all_have_notice(tmp_path):

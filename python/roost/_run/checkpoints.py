@@ -19,6 +19,11 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def step_in(key: str) -> int | None:
+    """None unless that is the key of one of the run's checkpoints."""
+    return step_of(key.removeprefix("checkpoints/"))
+
+
 @dataclass(frozen=True)
 class CheckpointFolder:
     store: Store
@@ -67,7 +72,9 @@ class CheckpointFolder:
     def set_aside(self, step: int) -> None:
         """For a damaged one. Its step will be written again, and it must not count as kept."""
         name = f"damaged-{step}-{_core.random_id():016x}"
-        self.store.local.write(self._key(name), self.read(step))
+        self.store.write(self._key(name), self.read(step))
+        with contextlib.suppress(ConnectionError):  # The next resume then finds it again.
+            self.store.remove(self.key(step))
 
     def _key(self, name: str) -> str:
         return str(PurePosixPath(self.prefix, name))

@@ -101,6 +101,8 @@ class Called:
 class Checkpointed:
     step: int
     on_leaving: bool
+    needs_upload: bool = False
+    """It was written on a host that does not see the run folder, and counts once it is there."""
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import tempfile
+import shutil
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
-from roost._run.checkpoints import CheckpointFolder, step_of
+from roost._run.checkpoints import CheckpointFolder, step_in
 from roost._run.store import FolderStore, Store, draft_name, fsync
 from roost.actor import Actor, ActorError, Future, SupervisionError, endpoint
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _BLOCK_BYTES = 4 << 20
 _BLOCKS_IN_FLIGHT = 3
 _ANSWER_SECONDS = 300
+_ABANDONED_SECONDS = 2 * _ANSWER_SECONDS
 _DRAFTS = "work/drafts"
 _UNSENT = "work/unsent"  # Has an empty file for each key that `flush` has yet to send.
 
@@ -33,60 +35,85 @@ def files_in(path: Path, deep: bool = True) -> dict[str, Path]:
     return {str(each.relative_to(path)): each for each in found if each.is_file()}
 
 
+def _sizes_of(files: Mapping[str, Path]) -> dict[str, int]:
+    return {name: file.stat().st_size for name, file in files.items()}
+
+
+def _checked(key: str) -> str:
+    if Path(key).is_absolute() or ".." in Path(key).parts:
+        raise PermissionError(f"{key} is not in the run folder")
+    return key
+
+
 class StoreServer(Actor):
     """In the controller: serves the run folder, and under further keys a program's inputs."""
 
     def __init__(self, store: FolderStore, inputs: Mapping[str, Path], keep: int) -> None:
         self._store, self._inputs, self._keep = store, inputs, keep
+        self._last_written: dict[str, float] = {}  # For each draft.
 
     @endpoint
     def file_sizes(self, key: str) -> dict[str, int]:
-        files = files_in(self._path(key), deep=key not in self._inputs)
-        return {name: file.stat().st_size for name, file in files.items()}
+        return _sizes_of(files_in(self._path(key), deep=key not in self._inputs))
 
     @endpoint
     def read_block(self, key: str, name: str, offset: int) -> bytes:
-        with (self._path(key) / name).open("rb") as file:
+        with (self._path(key) / _checked(name)).open("rb") as file:
             return os.pread(file.fileno(), _BLOCK_BYTES, offset)
 
     @endpoint
     def write_block(self, draft: str, name: str, offset: int, block: bytes) -> None:
         self._store.check_owner()
-        path = self._store.read(draft) / name
+        if draft not in self._last_written:
+            self._remove_abandoned_drafts()
+        self._last_written[draft] = time.monotonic()
+        path = self._path(draft) / _checked(name)
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("r+b" if offset else "wb") as file:
             file.seek(offset)
             file.write(block)
 
     @endpoint
-    def publish(self, draft: str, key: str) -> None:
+    def publish(self, draft: str, key: str, sizes: Mapping[str, int]) -> None:
         """It replaces what the key had, which is the same, or older, or damaged."""
-        path = self._store.read(draft)
+        path, old, aside = self._path(draft), self._path(key), f"{_DRAFTS}/{draft_name()}"
+        if _sizes_of(files_in(path)) != sizes:
+            raise OSError(f"the upload of {key} stood still for so long that it was given up")
         fsync(*path.rglob("*"))
-        self._store.remove(key)
+        if old.is_dir():  # Removing it takes long, and must not come before the new one is there.
+            self._store.write(aside, old)
         self._store.write(key, path)
+        self._store.remove(aside)
         # Only here is it known which checkpoints have arrived, and so which may go.
-        if (step := step_of(key.removeprefix("checkpoints/"))) is not None:
+        if (step := step_in(key)) is not None:
             CheckpointFolder(self._store).prune(self._keep, step, lambda each: each <= step)
 
     @endpoint
     def names(self, key: str) -> list[str]:
-        return self._store.list(key)
+        return self._store.list(_checked(key))
 
     @endpoint
     def remove(self, key: str) -> None:
-        self._store.remove(key)
+        self._store.remove(_checked(key))
 
     @endpoint
     def load(self, key: str) -> tuple[int, bytes]:
-        return self._store.load(key)
+        return self._store.load(_checked(key))
 
     @endpoint
     def compare_and_swap(self, key: str, expected: int, content: bytes) -> bool:
-        return self._store.compare_and_swap(key, expected, content)
+        return self._store.compare_and_swap(_checked(key), expected, content)
 
     def _path(self, key: str) -> Path:
-        return self._inputs.get(key) or self._store.read(key)
+        return self._inputs.get(key) or self._store.read(_checked(key))
+
+    def _remove_abandoned_drafts(self) -> None:
+        """A host or a controller that dies in the middle of an upload leaves one."""
+        since = time.monotonic() - _ABANDONED_SECONDS
+        self._last_written = {key: at for key, at in self._last_written.items() if at > since}
+        for name in self._store.list(_DRAFTS):
+            if (key := f"{_DRAFTS}/{name}") not in self._last_written:
+                self._store.remove(key)
 
 
 class RemoteStore(Store):
@@ -103,14 +130,16 @@ class RemoteStore(Store):
     def read(self, key: str) -> Path:
         path = self.local.read(key)
         if not path.exists():
-            with self._locked("download"), self._draft() as draft:
+            with self._only_draft("download") as draft:
                 if not path.exists() and self._download(key, draft):
                     self.local.write(key, draft)
         return path
 
     def write(self, key: str, content: Path | bytes) -> None:
-        self.local.write(key, content)
-        self.local.write(f"{_UNSENT}/{quote(key, safe='')}", b"")
+        try:
+            self.local.write(key, content)
+        finally:  # If the key exists, its first writer may have died before it got here.
+            self.local.write(f"{_UNSENT}/{quote(key, safe='')}", b"")
 
     def list(self, key: str) -> list[str]:
         names = set(self.local.list(key))
@@ -133,15 +162,17 @@ class RemoteStore(Store):
 
     def flush(self) -> dict[str, OSError]:
         failures = {}
-        with self._locked("upload"):
-            for name in self.local.list(_UNSENT):
-                if name.startswith("."):  # The draft of such a file.
-                    continue
-                try:
-                    self._upload(unquote(name))
-                    self.local.remove(f"{_UNSENT}/{name}")
-                except OSError as error:
-                    failures[unquote(name)] = error
+        # A name with a dot is the draft of such a file. Checkpoints are slow, and so go last.
+        keys = [unquote(name) for name in self.local.list(_UNSENT) if not name.startswith(".")]
+        for key in sorted(keys, key=lambda key: step_in(key) is not None):
+            unsent = f"{_UNSENT}/{quote(key, safe='')}"
+            try:
+                with self._only_draft("upload") as links:
+                    if self.local.read(unsent).exists():  # Or another process has sent it.
+                        self._upload(key, links)
+                        self.local.remove(unsent)
+            except OSError as error:
+                failures[key] = error
         return failures
 
     def _download(self, key: str, draft: Path) -> bool:
@@ -157,7 +188,7 @@ class RemoteStore(Store):
                     raise OSError(f"{Path(key, name)} changed while it was being copied")
         return bool(sizes)
 
-    def _upload(self, key: str) -> None:
+    def _upload(self, key: str, links: Path) -> None:
         server, draft = self._find_server(), f"{_DRAFTS}/{draft_name()}"
 
         def send(files: Mapping[str, Path]) -> Iterator[Future[None]]:
@@ -167,15 +198,14 @@ class RemoteStore(Store):
                         block = file.read(_BLOCK_BYTES)
                         yield server.write_block.call_one(draft, name, offset, block)
 
-        with self._draft() as links:
-            if not (files := self._link(key, links)):
-                return  # A newer checkpoint has taken its place.
-            try:
-                deque(_answers(send(files)), maxlen=0)
-                _answer(server.publish.call_one(draft, key))
-            except OSError:
-                server.remove.call_one(draft)
-                raise
+        if not (files := self._link(key, links)):
+            return  # A newer checkpoint has taken its place.
+        try:
+            deque(_answers(send(files)), maxlen=0)
+            _answer(server.publish.call_one(draft, key, _sizes_of(files)))
+        except OSError:
+            server.remove.call_one(draft)
+            raise
 
     def _link(self, key: str, links: Path) -> dict[str, Path]:
         """Hard links to the key's files, which outlast its removal. Empty if that came first."""
@@ -188,18 +218,17 @@ class RemoteStore(Store):
         return files_in(links) if source.exists() else {}
 
     @contextlib.contextmanager
-    def _draft(self) -> Iterator[Path]:
+    def _only_draft(self, name: str) -> Iterator[Path]:
+        """Under a lock, since the processes of a host share the cache, and one copy will do."""
         (drafts := self.local.read(_DRAFTS)).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=drafts) as folder:
-            yield Path(folder, "draft")
-
-    @contextlib.contextmanager
-    def _locked(self, name: str) -> Iterator[None]:
-        """The processes of a host share the cache, and one copy is enough for all."""
-        self.local.root.mkdir(parents=True, exist_ok=True)
-        with self.local.read(f".{name}.lock").open("ab") as lock:
+        with (drafts / f"{name}.lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+            shutil.rmtree(drafts / name, ignore_errors=True)  # A process that died has left it.
+            (drafts / name).mkdir()
+            try:
+                yield drafts / name / "draft"
+            finally:
+                shutil.rmtree(drafts / name, ignore_errors=True)
 
 
 def _answer(call: Future[T]) -> T:

@@ -8,6 +8,7 @@ from roost._run.checkpoints import CheckpointFolder
 from roost._run.lease import LeaseTaken
 from roost._run.remote_store import RemoteStore, StoreServer
 from roost._run.store import FolderStore
+from roost.actor import ActorError
 
 pytestmark = pytest.mark.usefixtures("unowned")
 
@@ -121,3 +122,57 @@ def test_an_input_is_served_without_the_folders_in_it(tmp_path, remote):
     for name in ("weights", ".git/history"):
         (tmp_path / "data" / name).touch()
     assert [path.name for path in remote.read("inputs/0").iterdir()] == ["weights"]
+
+
+def test_what_an_interrupted_upload_has_left_goes_with_the_next(run, server, remote):
+    for drafts in (
+        run.read("work/drafts/draft-0-of-a-dead-host"),
+        remote.local.read("work/drafts/upload"),
+    ):
+        drafts.mkdir(parents=True)
+        (drafts / "weights").write_bytes(b"half")
+    server.write_block.call_one("work/drafts/under-way", "weights", 0, b"half").get()
+    remote.write("file", b"whole")
+    assert remote.flush() == {}
+    assert run.list("work/drafts") == ["under-way"]
+    assert not list(remote.local.root.rglob("weights"))
+
+
+def test_an_upload_that_lacks_a_file_is_not_published(run, server):
+    server.write_block.call_one("work/drafts/slow", "second", 0, b"2").get()
+    with pytest.raises(ActorError, match="given up"):
+        server.publish.call_one("work/drafts/slow", "folder", {"first": 1, "second": 1}).get()
+    assert not run.read("folder").exists()
+
+
+def test_a_host_that_cannot_send_says_so(remote):
+    remote.write("file", b"kept")
+    remote.local.write("work/drafts", b"in the way")
+    assert list(remote.flush()) == ["file"]
+    assert not remote.is_flushed()
+
+
+def test_a_checkpoint_whose_writer_died_before_sending_it_is_sent_by_the_next(run, remote):
+    CheckpointFolder(remote.local).publish(draft_in(remote, weights=b"1"), 1)
+    assert CheckpointFolder(remote).publish(draft_in(remote, weights=b"1"), 1)
+    assert remote.flush() == {}
+    assert CheckpointFolder(run).steps() == [1]
+
+
+def test_a_damaged_checkpoint_is_set_aside_for_all_machines(stores, run):
+    first, second = map(CheckpointFolder, stores)
+    for step in (1, 2):
+        first.publish(draft_in(stores[0], weights=b"%d" % step), step)
+    stores[0].flush()
+    second.set_aside(2)
+    stores[1].flush()
+    assert CheckpointFolder(run).steps() == [1]
+    assert [path.read_bytes() for path in run.root.glob("checkpoints/damaged-2-*/*")] == [b"2"]
+
+
+def test_no_key_leads_out_of_the_run_folder(tmp_path, server):
+    (outside := tmp_path / "outside").mkdir()
+    elsewhere = RemoteStore(tmp_path / "deeper/mirror", lambda: server)
+    with pytest.raises(OSError, match="not in the run folder"):
+        elsewhere.remove("../outside")
+    assert outside.exists()

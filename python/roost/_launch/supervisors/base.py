@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec
 
 from roost._core import Cause
 from roost._launch.plan import Plan
@@ -17,11 +19,27 @@ from roost._launch.reports import Entry, Report
 from roost._launch.signals import take_hangup_for_sigterm
 from roost._launch.site import HostInfo
 from roost._launch.supervisors.journal import Journal
+from roost._run.events import CheckpointTrouble
 from roost._run.remote_store import StoreServer
-from roost.actor import Actor, Future, MeshFailure, UndeliverableMessage, endpoint
+from roost.actor import Actor, Future, MeshFailure, UndeliverableMessage, context, endpoint
 from roost.actor._main_thread import exit_now, on_main_thread
 
+_P = ParamSpec("_P")
+
 _START_SECONDS = 600
+
+
+def fails_the_actor(method: Callable[_P, None]) -> Callable[_P, None]:
+    """For an endpoint that the actor's own threads call, since nobody reads their replies."""
+
+    @functools.wraps(method)
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        try:
+            method(*args, **kwargs)
+        except Exception:
+            context().actor_instance.abort(traceback.format_exc())
+
+    return guarded
 
 
 class JobMember(Actor):
@@ -88,12 +106,14 @@ class Supervisor(JobMember):
         self._ticks_alone = 0
 
     @endpoint
+    @fails_the_actor
     def receive(self, message: object) -> None:
         """From its children, and from the other supervisors."""
         self._receive(message)
         self._act()
 
     @endpoint
+    @fails_the_actor
     def tick(self) -> None:
         self._ticks_alone += 1
         # Its host ends with its last proc, and so goes back to the scheduler.
@@ -103,6 +123,7 @@ class Supervisor(JobMember):
         self._act()
 
     @endpoint
+    @fails_the_actor
     def wake(self) -> None:
         self._act()
 
@@ -166,6 +187,11 @@ class Supervisor(JobMember):
 
 def cause_of_failure(failure: MeshFailure) -> Cause:
     return Cause.CRASH if failure.proc_died else Cause.EXCEPTION
+
+
+def not_uploaded(step: int, error: OSError) -> CheckpointTrouble:
+    cause = f"it could not be copied to the run folder: {error}"
+    return CheckpointTrouble(step, "unwritten", cause)
 
 
 def repeat(call: Callable[[], Future[None]], seconds: float) -> None:

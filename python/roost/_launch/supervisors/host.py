@@ -16,11 +16,13 @@ from roost._launch.reports import HostReady, Notice, Unfit
 from roost._launch.site import HostInfo
 from roost._launch.staging.fingerprints import fingerprint
 from roost._launch.staging.scratch import Scratch, mirror_in, saved_in
-from roost._launch.supervisors.base import ControllerActors, Supervisor
+from roost._launch.supervisors.base import ControllerActors, Supervisor, not_uploaded
 from roost._launch.supervisors.child import host_mesh
+from roost._run.checkpoints import step_in
+from roost._run.events import CheckpointTrouble
 from roost._run.remote_store import RemoteStore
 from roost._run.run_folder import JOURNALS, RunFolder
-from roost.actor import MeshFailure, endpoint
+from roost.actor import MeshFailure, Port, endpoint
 from roost.actor._runtime import process
 from roost.config import configure
 
@@ -57,10 +59,17 @@ class HostSupervisor(Supervisor):
         hosts = host_mesh(self._plan, [process().core.host])
         hosts.spawn_procs(name="warm-up", **template).stop(timeout=_WARM_UP_SECONDS)
 
-    @endpoint
-    def upload_journals(self) -> str:
-        """With them goes all that was written without a controller. Says what has failed."""
-        return self._upload([self._info.root / self._info.journals])
+    @endpoint(explicit_response_port=True)
+    def upload_journals(self, answer: Port[str]) -> None:
+        """After them goes all that was written without a controller, which can take long."""
+
+        def upload() -> None:
+            try:
+                answer.send(self._upload([self._info.root / self._info.journals]))
+            except OSError as error:
+                answer.send(str(error))
+
+        threading.Thread(target=upload, daemon=True).start()
 
     @endpoint
     def upload_results(self) -> str:
@@ -87,10 +96,15 @@ class HostSupervisor(Supervisor):
         failures = store.flush()
         for key in keys.keys() - failures.keys() if then_remove else ():
             store.local.remove(key)
-        # A checkpoint that cannot be sent has been reported as that.
+        for key, error in failures.items():
+            if (step := step_in(key)) is not None:
+                self._own_mesh.receive.call_one(not_uploaded(step, error))
         return "; ".join(f"{key}: {failures[key]}" for key in keys if key in failures)
 
     def _receive(self, message: object) -> None:
+        if isinstance(message, CheckpointTrouble):
+            self._report(message)
+            return
         assert isinstance(message, _Prepared)
         if isinstance(message.result, Unfit) and message.is_outdated:
             self._must_prepare = True

@@ -18,7 +18,13 @@ from roost._launch import reports
 from roost._launch.plan import Plan
 from roost._launch.reports import Entry, Stamped, ToController
 from roost._launch.site import HostInfo
-from roost._launch.supervisors.base import ControllerActors, ReportTaker, cause_of_failure, repeat
+from roost._launch.supervisors.base import (
+    ControllerActors,
+    ReportTaker,
+    cause_of_failure,
+    fails_the_actor,
+    repeat,
+)
 from roost._launch.supervisors.fleet import Fleet, Prepared
 from roost._launch.supervisors.host import CLEANUP_SECONDS
 from roost._launch.supervisors.journal import read_journals
@@ -159,6 +165,7 @@ class JobSupervisor(ReportTaker):
                 self._fleet.child(supervisor).actor.forget_until.broadcast(stamp)
 
     @endpoint
+    @fails_the_actor
     def tick(self) -> None:
         if self._is_finished:
             return
@@ -231,6 +238,8 @@ class JobSupervisor(ReportTaker):
         if stamp <= self._stamps.get(sender, 0):
             return  # It was in a journal too.
         self._stamps[sender] = stamp
+        if isinstance(report, events.Checkpointed) and not self._has_arrived(report):
+            return  # Its host reports a failed upload, and skips one that has been overtaken.
         is_wanted = self._policy.is_current(sender) and not self._policy.is_over
         if isinstance(report, _FACTS) or (isinstance(report, reports.Writing) and report.is_news):
             self._send(report, self._stamp_of(entry))
@@ -240,6 +249,14 @@ class JobSupervisor(ReportTaker):
             self._send(report, self._stamp_of(entry))
         self._tell_policy(entry, is_wanted)
         self._act(entry)
+
+    def _has_arrived(self, checkpoint: events.Checkpointed) -> bool:
+        """A newer one will do, since that may have taken its place."""
+        if not checkpoint.needs_upload:
+            return True
+        with contextlib.suppress(OSError):
+            return checkpoint.step <= (self._plan.folder.newest_checkpoint() or 0)
+        return False
 
     def _tell_policy(self, entry: Entry, is_wanted: bool) -> None:
         policy, (stamp, sender, report) = self._policy, entry
@@ -282,10 +299,12 @@ class JobSupervisor(ReportTaker):
     def _act(self, cause: Entry | None = None) -> None:
         """`cause` is the report that the policy has just been told of."""
         changes, actions = self._policy.take_effects()
-        for action in actions:
-            if not self._fleet.carry_out(action):
-                self._carry_out(action, cause)
-        self._fleet.commit(changes)
+        try:
+            for action in actions:
+                if not self._fleet.carry_out(action):
+                    self._carry_out(action, cause)
+        finally:  # The policy has applied them, and the next controller must see the same.
+            self._fleet.commit(changes)
 
     def _carry_out(self, action: object, cause: Entry | None) -> None:
         """The actions that concern the controller. The Fleet takes those for the supervisors."""
@@ -361,4 +380,4 @@ def _troubles(calls: Mapping[Any, Future[Any]], seconds: float) -> dict[Any, str
 
 def _in_short(error: BaseException) -> str:
     """For the user, who did not make the call and need not hear of it."""
-    return str(error).partition("of the call: ")[2] or str(error)
+    return error._cause if isinstance(error, SupervisionError) else str(error)

@@ -18,6 +18,7 @@ from roost._launch.supervisors.base import (
     Supervisor,
     call_later,
     cause_of_failure,
+    not_uploaded,
 )
 from roost._launch.supervisors.child import Child, host_mesh
 from roost._launch.supervisors.memory_files import MemoryFile
@@ -37,7 +38,6 @@ from roost._run.checkpoints import CheckpointFolder
 from roost._run.drills import Drill
 from roost._run.events import (
     Checkpointed,
-    CheckpointTrouble,
     Committed,
     Event,
     Fault,
@@ -281,8 +281,7 @@ class ReplicaSupervisor(Supervisor):
                 error = failures.get(CheckpointFolder(self._store).key(report.step))
                 # Without a controller it stays here, and the next one has it sent.
                 if error is not None and not isinstance(error, ConnectionError):
-                    cause = f"it could not be copied to the run folder: {error}"
-                    report = CheckpointTrouble(report.step, "unwritten", cause)
+                    report = not_uploaded(report.step, error)
         finally:
             self._own_mesh.receive.call_one(_Flushed(report))
 

@@ -235,7 +235,7 @@ class Checkpointer:
             folder = self._folder
             if files.is_whole(draft, session.ranks) and folder.publish(draft, step):
                 folder.prune(self._keep, step, lambda old: self._is_ours(folder.read(old)))
-                report(Checkpointed(step, on_leaving))
+                report(Checkpointed(step, on_leaving, folder.store is not folder.store.local))
         except Exception as error:
             if not isinstance(error, OSError | MemoryError | _core.RoostError):
                 self._bug = error  # No later write would fare better.
