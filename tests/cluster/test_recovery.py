@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 
+import pytest
 from machines import Network
 from workers import Workers, wait_for_step
 

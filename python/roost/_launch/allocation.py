@@ -121,7 +121,7 @@ class Allocation:
 
     def _check_for_stop(self) -> None:
         if self._folder.take_requests("stop"):
-            raise Interrupted(signal.SIGTERM, None)
+            raise Interrupted(signal.SIGTERM)
 
     def _save_job(self) -> None:
         if self._cleanup is not None:

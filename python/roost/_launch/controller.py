@@ -96,7 +96,7 @@ class Controller:
         finally:
             self._tracker.display.close()
         if missing := self._end_supervisors():
-            raise result_missing(missing)
+            raise result_missing(missing, self._plan.root)
         for spec, drill in self._drills:
             if not drill.has_struck:
                 say(f"warning: the job ended before the drill {spec} could strike")
@@ -114,7 +114,7 @@ class Controller:
             self._halt()
             self._end_supervisors()
             if isinstance(ending, Interrupted):  # There may be a newer checkpoint by now.
-                raise Interrupted(ending.signal, self._ending.checkpoint) from None
+                raise Interrupted(ending.signal, self._ending.advice) from None
             raise
         self._halt()
 
@@ -159,6 +159,7 @@ class Controller:
                 raise Detached(None)
             case reports.CaughtUp():
                 self._log.write("attached")
+                self._note(f"attached at step {self._progress.step}")
                 self._tracker.is_catching_up = False
             case reports.Receipt():
                 if self._log.sync():

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from roost._common.output import say
 from roost._common.printable import printable
+from roost._launch.plan import Program
 from roost._run.progress import Progress, State
 
 _STYLES = {
@@ -28,9 +29,9 @@ _SECONDS_BETWEEN_FRAMES = 0.1
 class Display:
     """Plain lines. Steps are shown only if their total is known, as it is not for a script."""
 
-    def __init__(self, progress: Progress, total: int | None) -> None:
+    def __init__(self, progress: Progress, total: int | None, unit: str | None = None) -> None:
         self._progress = progress
-        self._total = total
+        self._total, self._unit = total, unit
         self._shown_step = 0
         self._shown_at = -_SECONDS_BETWEEN_LINES
 
@@ -52,13 +53,13 @@ class Display:
         last, rate = self._progress.last, self._progress.weight_per_second
         if last is None:
             return "starting the replicas"
-        speed = "" if rate is None else f"  {rate:,.0f} tokens/s"
+        speed = "" if rate is None or self._unit is None else f"  {rate:,.0f} {self._unit}/s"
         return f"step {last.step}/{self._total}  loss {last.loss:.4f}{speed}"
 
 
 class LiveDisplay(Display):
-    def __init__(self, progress: Progress, total: int) -> None:
-        super().__init__(progress, total)
+    def __init__(self, progress: Progress, total: int, unit: str | None) -> None:
+        super().__init__(progress, total, unit)
         self._live = Live(console=Console(highlight=False), auto_refresh=False)
         self._live.start()
 
@@ -86,7 +87,8 @@ class LiveDisplay(Display):
         )
 
 
-def open_display(progress: Progress, total: int | None) -> Display:
+def open_display(progress: Progress, program: Program | None) -> Display:
+    total, unit = (None, None) if program is None else (program.total_steps, program.weight_unit)
     if total is not None and sys.stdout.isatty() and not Console().is_dumb_terminal:
-        return LiveDisplay(progress, total)
-    return Display(progress, total)
+        return LiveDisplay(progress, total, unit)
+    return Display(progress, total, unit)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 import signal
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from roost._core import Cause, ReplicaOutcome
@@ -43,8 +45,8 @@ class JobFailed(Exception):
 
 
 class Interrupted(Exception):
-    def __init__(self, number: int, checkpoint: int | None) -> None:
-        super().__init__(f"interrupted{_advice(checkpoint)}")
+    def __init__(self, number: int, advice: str = "") -> None:
+        super().__init__(f"interrupted{advice}")
         self.signal = number
 
 
@@ -56,15 +58,13 @@ class Detached(Exception):
         self.signal = number
 
 
-def _advice(checkpoint: int | None) -> str:
-    return f"; the same command resumes from step {checkpoint}" if checkpoint else ""
-
-
 class Ending:
     """Decides from the events when the job is over, and whether it has succeeded."""
 
-    def __init__(self, settings: JobSettings, progress: Progress, checkpoint: int | None) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: JobSettings, progress: Progress, checkpoint: int | None, folder: Path
+    ) -> None:
+        self._settings, self._folder = settings, folder
         self._progress = progress
         self._halt: tuple[float, str] | None = None
         self._first_finish: float | None = None
@@ -85,6 +85,13 @@ class Ending:
     @property
     def has_begun(self) -> bool:
         return (self._first_finish, self._interrupt) != (None, None)
+
+    @property
+    def advice(self) -> str:
+        """How to resume, for the end of a message. Without --out a command begins a new run."""
+        out = "" if self._settings.out else f" with --out {shlex.quote(str(self._folder))}"
+        step = self.checkpoint
+        return f"; the same command{out} resumes from step {step}" if step else ""
 
     @property
     def is_interrupted(self) -> bool:
@@ -112,7 +119,7 @@ class Ending:
 
     def on_hosts_ended(self, reason: str, now: float) -> None:
         if self._first_finish is None:
-            self.halt(reason + _advice(self.checkpoint), now)
+            self.halt(reason + self.advice, now)
 
     def take_wind_down_request(self) -> bool:
         must, self._must_wind_down = self._must_wind_down, False
@@ -191,7 +198,7 @@ class Ending:
             raise failure(
                 next(iter(progress.unsurvived), None),
                 "its leader was lost after the last step, so the code under step.leader may not "
-                f"have run; replica.once would have run it elsewhere{_advice(self.checkpoint)}",
+                f"have run; replica.once would have run it elsewhere{self.advice}",
             )
         return True
 
@@ -217,9 +224,9 @@ class Ending:
 
     def _interruption(self, number: int) -> Exception:
         if self._why_given_up is None:
-            return Interrupted(number, self.checkpoint)
+            return Interrupted(number, self.advice)
         first = next(iter(self._progress.unsurvived), None)
-        return failure(first, self._why_given_up + _advice(self.checkpoint))
+        return failure(first, self._why_given_up + self.advice)
 
     def _check_pause(self, now: float) -> None:
         step, holders = self._progress.step, self._progress.replicas_in(State.TRAINING)
@@ -253,10 +260,10 @@ def fields_of(fault: Fault) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def result_missing(cause: object) -> JobFailed:
+def result_missing(cause: object, folder: Path) -> JobFailed:
     return JobFailed(
         f"The job took its last step, but its result is not in the run folder: {cause}.\n"
-        "The same command resumes from the last checkpoint."
+        f"The same command with --out {shlex.quote(str(folder))} resumes from the last checkpoint."
     )
 
 

@@ -134,7 +134,8 @@ class EventWriter:
         )
         self._display.note(
             f"healed: replica {replica} is back at step {step} ({size / 1e6:.1f} MB from "
-            f"{', '.join(map(str, donors))}; steps replayed: {joined.replayed})",
+            f"replica{'s' * (len(donors) > 1)} {', '.join(map(str, donors))}; "
+            f"steps replayed: {joined.replayed})",
             "green",
         )
 

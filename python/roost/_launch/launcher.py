@@ -87,7 +87,7 @@ class Launcher:
                 folder.store.write(PLAN, records.dumps(plan))
             configure_runtime(plan)
             hosts = None if allocation is None else allocation.acquire()
-            tracker = Tracker(settings, folder, log, None, program.total_steps, observe)
+            tracker = Tracker(settings, folder, log, None, program, observe)
             scheduler = None if allocation is None else allocation.scheduler
             controller = Controller(plan, log, tracker, scheduler)
             return conclude(plan, log, controller.start(hosts))
@@ -107,5 +107,8 @@ class Launcher:
 
 def show_dry_run(settings: JobSettings) -> None:
     job = job_for(settings, RunFolder(settings.folder_name()))
-    text = "Nothing is submitted. The job runs here." if job is None else job.describe()
-    print(text.rstrip("\n"))
+    here = (
+        f"Nothing is submitted. The job runs here, with --replicas {settings.replicas} and "
+        f"--procs-per-replica {settings.procs_per_replica}."
+    )
+    print(here if job is None else job.describe().rstrip("\n"))

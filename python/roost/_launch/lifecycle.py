@@ -77,7 +77,7 @@ def log_finish(folder: RunFolder, log: EventLog, summary: Summary, saves_model: 
     try:
         summary = replace(summary, weights_sha256=folder.weights_sha256() if saves_model else None)
     except OSError as error:
-        raise result_missing(error) from None
+        raise result_missing(error, folder.path) from None
     remove_copies(folder.from_hosts)
     if folder.from_hosts.exists():
         say(f"What the script saved beside itself on other hosts is in {folder.from_hosts}")

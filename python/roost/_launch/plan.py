@@ -37,6 +37,8 @@ class Program:
     quiet: bool = False
     """Its output goes to the run folder's logs, and the terminal shows the progress."""
     total_steps: int | None = None
+    weight_unit: str | None = None
+    """What a share's weight counts, if that is known."""
     saves_model: bool = False
     """The job has not finished unless the run folder then has its model."""
     uses_process_group: bool = True

@@ -11,6 +11,7 @@ from roost._core import BugDetector, Cause, ReplicaOutcome
 from roost._launch.display import open_display
 from roost._launch.endings import Ending, Summary, failure
 from roost._launch.event_writer import EventWriter
+from roost._launch.plan import Program
 from roost._run.event_log import EventLog
 from roost._run.events import (
     Checkpointed,
@@ -43,15 +44,15 @@ class Tracker:
         folder: RunFolder,
         log: EventLog,
         history: History | None = None,
-        total_steps: int | None = None,
+        program: Program | None = None,
         observe: Callable[[Event], None] = lambda event: None,
     ) -> None:
         self._settings, self._observe = settings, observe
         self._history = history or History(settings.replicas, time.time())
         self.progress = self._history.progress
-        self.display = open_display(self.progress, total_steps)
+        self.display = open_display(self.progress, program)
         self.writer = EventWriter(folder, log, self.display)
-        self.ending = Ending(settings, self.progress, self._history.checkpoint)
+        self.ending = Ending(settings, self.progress, self._history.checkpoint, folder.path)
         self.has_lighthouse = self._history.lighthouse_host is not None
         self.is_catching_up = False
         """The events are old ones, and what went wrong in them may have been cured since."""

@@ -1,7 +1,6 @@
 """Fault drills: what `--inject` asks for, when each is due, and what it does to its victim.
 
-To add a kind of drill, add a function to `KINDS`. To add an item, add a field to `Drill` and a
-parser to `_ITEMS`.
+CONTRIBUTING.md says how to add one.
 """
 
 from __future__ import annotations

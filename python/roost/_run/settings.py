@@ -35,10 +35,14 @@ class JobSettings(HostSettings):
     procs_per_replica: int = option(
         1,
         Number(int, 1, 1024),
-        "Processes in a replica. Decides the bits.",
+        "Processes in a replica. Another number gives other final weights.",
         aliases=("--nproc-per-node", "--nproc_per_node"),
     )
-    threads: int = option(1, Number(int, 1, 1024), "Math threads in a proc. Decides the bits.")
+    threads: int = option(
+        1,
+        Number(int, 1, 1024),
+        "Math threads in a process. Another number gives other final weights.",
+    )
     batch: str | None = option(
         None,
         click.Choice(["exact", "elastic"]),
@@ -51,11 +55,13 @@ class JobSettings(HostSettings):
     sync_fragments: int = option(1, Number(int, 1), "DiLoCo: parts of the model that sync in turn.")
     sync_delay: int = option(0, Number(int, 0), "DiLoCo: steps that a transfer may overlap.")
     sync_alpha: float = option(
-        0.0, Number(float, 0, 1), "DiLoCo: how much a replica keeps its own."
+        0.0,
+        Number(float, 0, 1),
+        "DiLoCo: the part of its own weights that a replica keeps at a sync.",
     )
-    sync_lr: float = option(DiLoCo.lr, Number(float, 0), "DiLoCo: of the outer step.")
+    sync_lr: float = option(DiLoCo.lr, Number(float, 0), "DiLoCo: the outer step's learning rate.")
     sync_momentum: float = option(
-        DiLoCo.momentum, Number(float, 0, 1), "DiLoCo: of the outer step."
+        DiLoCo.momentum, Number(float, 0, 1), "DiLoCo: the outer step's momentum."
     )
     sync_quantize: bool = option(False, bool, "Transfer 8 bits for each weight at a sync.")
     checkpoint_every: int = option(100, Number(int, 0), "Steps between checkpoints; 0 is none.")
@@ -72,7 +78,10 @@ class JobSettings(HostSettings):
         5.0, Number(float, 0.1), "Evict a replica after this long without a heartbeat.", "SECONDS"
     )
     hang_timeout: float = option(
-        300.0, Number(float, 0.1), "Evict a replica this long after another is done.", "SECONDS"
+        300.0,
+        Number(float, 0.1),
+        "Evict a replica that is still busy this long after another has finished the step.",
+        "SECONDS",
     )
     tensorboard: bool = option(False, bool, "Write TensorBoard's files into the run folder.")
     inject: tuple[str, ...] = option(

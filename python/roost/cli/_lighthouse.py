@@ -33,8 +33,18 @@ _SIGNAL_CHECK_SECONDS = 0.25
     help="Training pauses with fewer than this.",
 )
 @click.option("--start-timeout", type=_SECONDS, default=60.0, help="Begin with fewer after this.")
-@click.option("--silence-timeout", type=_SECONDS, default=5.0, help="Seconds without a heartbeat.")
-@click.option("--hang-timeout", type=_SECONDS, default=300.0, help="Seconds after another is done.")
+@click.option(
+    "--silence-timeout",
+    type=_SECONDS,
+    default=5.0,
+    help="Evict a replica after this many seconds without a heartbeat.",
+)
+@click.option(
+    "--hang-timeout",
+    type=_SECONDS,
+    default=300.0,
+    help="Evict a replica that is still busy this many seconds after another has finished a step.",
+)
 @click.option("--join_timeout_ms", type=Number(int, 0), hidden=True, expose_value=False)
 @click.option("--heartbeat_timeout_ms", type=Number(int, 100), hidden=True)
 @click.option("--quorum_tick_ms", type=Number(int, 0), hidden=True, expose_value=False)

@@ -15,6 +15,7 @@ from roost._common.errors import InputError, require
 from roost._common.options import Number, user_path
 from roost._common.output import ignore_failed_writes, say
 from roost._common.printable import printable
+from roost._common.stderr import warn
 from roost._compat import execute
 from roost._launch.detach import attach as steering
 from roost._launch.detach.status import show_status
@@ -33,6 +34,9 @@ from roost.cli._host import host
 from roost.cli._lighthouse import lighthouse
 from roost.cli._watching import dashboard, report
 from roost.train._settings import TrainSettings
+
+# Unlike --out or --threads, these are unlikely to be a script's own.
+_NOT_FOR_SCRIPTS = {"--replicas", "--procs-per-replica", "--nproc-per-node", "--nnodes", "--inject"}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -66,7 +70,12 @@ def train(**values: Any) -> None:
 def run(
     script: str, arguments: tuple[str, ...], module: bool, nnodes: str | None, **values: Any
 ) -> None:
-    """Run a roost.ft or TorchFT script on several replicas, and restart those that fail."""
+    """Run a roost.ft or TorchFT script on several replicas, and restart those that fail.
+
+    Roost's flags go before SCRIPT. All that follows it goes to the script.
+    """
+    for flag in _NOT_FOR_SCRIPTS.intersection(each.partition("=")[0] for each in arguments):
+        warn(f"{flag} goes to the script, since it comes after that; Roost's own flags go before")
     if nnodes is not None:
         for name, count in replicas_for(nnodes).items():
             source = click.get_current_context().get_parameter_source(name)
@@ -181,6 +190,10 @@ def main() -> NoReturn:
         flag = getattr(error, "option_name", "").replace("_", "-")
         if flag.startswith(("--rdzv-", "--master-", "--node-rank")):
             _exit(f"roost: drop {flag}; one `roost run` starts all replicas and makes them meet", 2)
+        if flag in ("--partition", "--account", "--time", "--gres", "--qos", "--constraint"):
+            _exit(f"roost: give SLURM's flags as --sbatch={flag}=VALUE", 2)
+        if sys.argv[1:2] == ["resume"]:
+            _exit("roost: to resume a run, repeat its command with the same --out", 2)
         if flag == "--token-file" and isinstance(error, click.NoSuchOption):
             _exit("roost: name the token's file with the variable ROOST_TOKEN_FILE", 2)
         _exit("roost: " + " ".join(error.format_message().split()), 2)

@@ -143,6 +143,7 @@ def _prepare(
         preload=(model.module,),
         quiet=True,
         total_steps=settings.steps,
+        weight_unit="tokens",
         saves_model=True,
         uses_process_group=job.procs_per_replica > 1,
         inputs=config.inputs(),

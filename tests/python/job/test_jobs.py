@@ -248,6 +248,16 @@ def test_a_detached_job_on_this_machine_is_stopped_from_another_shell_and_resume
     assert history_in(tmp_path) == alone(history_in(tmp_path))
 
 
+def test_the_status_of_a_detached_job_says_that_it_waits_for_its_lighthouse(tmp_path):
+    with Run(tmp_path, 1, "--detach") as run:
+        run.wait_until_whole(1)
+        run.process.terminate()
+        run.process.wait(PATIENCE)
+        os.kill(run.pid("host"), signal.SIGKILL)
+        with Command(tmp_path, "-m", "roost", "status", "run") as status:
+            assert "standing still until `roost attach`" in status.finish().stdout
+
+
 def test_an_interrupt_leaves_a_detached_job_only_once_that_can_go_on_alone(tmp_path):
     with Run(tmp_path, 1, "--detach") as run:
         run.wait_for(lambda: run.events("proc_started"), "it had a host")

@@ -1,6 +1,7 @@
 """The controller's decisions in orders of events that are hard to bring about."""
 
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -24,7 +25,7 @@ def test_reports_from_before_a_resume_stay_out_of_the_new_history():
 
 def test_a_stop_ends_the_wait_for_a_replica_that_hangs_after_the_last_step():
     progress = Progress(2)
-    ending = Ending(JobSettings(replicas=2), progress, checkpoint=None)
+    ending = Ending(JobSettings(replicas=2), progress, checkpoint=None, folder=Path("runs/a"))
     for replica in (0, 1):
         progress.on_joined(Joined(replica, 0, 0, []))
         progress.on_committed(report(replica, 1, 1), 1)
@@ -37,7 +38,12 @@ def test_a_stop_ends_the_wait_for_a_replica_that_hangs_after_the_last_step():
 
 def interrupted_with_one_replica_behind():
     progress = Progress(2)
-    ending = Ending(JobSettings(replicas=2, checkpoint_every=10), progress, checkpoint=None)
+    ending = Ending(
+        JobSettings(replicas=2, checkpoint_every=10),
+        progress,
+        checkpoint=None,
+        folder=Path("runs/a"),
+    )
     for replica in (0, 1):
         progress.on_joined(Joined(replica, 0, 0, []))
     progress.on_committed(report(0, 1, 1), 1)
@@ -66,20 +72,24 @@ def test_an_interrupt_with_its_checkpoint_does_not_wait_out_a_replica_that_is_st
 
 def test_a_long_pause_below_the_minimum_ends_with_a_checkpoint():
     progress = Progress(2)
-    ending = Ending(JobSettings(replicas=2, min_replicas=2), progress, checkpoint=None)
+    ending = Ending(
+        JobSettings(replicas=2, min_replicas=2), progress, checkpoint=None, folder=Path("runs/a")
+    )
     progress.on_joined(Joined(0, 0, 0, []))
     progress.on_committed(report(0, 1, 1), 1)
     assert not any(ending.is_over(now) for now in (1, 590))
     assert ending.take_wind_down_request()
     ending.on_checkpoint(1, on_leaving=True, now=591)
     progress.on_retired(Retired(0, ReplicaOutcome.LEFT))
-    with pytest.raises(JobFailed, match="min-replicas; the same command resumes from step 1"):
+    with pytest.raises(
+        JobFailed, match="min-replicas; the same command with --out runs/a resumes from step 1"
+    ):
         ending.is_over(592)
 
 
 def test_an_exception_after_the_last_step_is_survived_if_a_resume_has_redone_that_code():
     progress = Progress(1)
-    ending = Ending(JobSettings(replicas=1), progress, checkpoint=1)
+    ending = Ending(JobSettings(replicas=1), progress, checkpoint=1, folder=Path("runs/a"))
     progress.on_committed(report(0, 1, 1), 1)
     progress.on_fault(Fault("trainer", 0, Cause.EXCEPTION, "", "", Position(1, committed=True)))
     ending.on_resumed(1, now=2, is_past=False)

@@ -136,3 +136,33 @@ def test_torchruns_flags_are_checked(tmp_path):
         with Job(tmp_path, "run", *flags) as job:
             assert message in job.finish(2).stderr
     assert not job.out.exists()
+
+
+def test_a_run_without_out_says_which_folder_resumes_it(tmp_path):
+    (tmp_path / "orders").mkdir()
+    with Command(tmp_path, "-m", "roost", "run", "--replicas", 1, SCRIPT) as command:
+        wait_for(lambda: (tmp_path / "hashes").exists(), "a step")
+        command.process.terminate()
+        said = command.finish(143).stderr
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert f"the same command with --out runs/{folder.name} resumes from step" in said
+
+
+def test_roosts_flags_after_the_script_get_a_warning(tmp_path):
+    (tmp_path / "script.py").touch()
+    flags = ("--dry-run", "script.py", "--replicas=2", "--out", "mine")
+    with Command(tmp_path, "-m", "roost", "run", *flags) as command:
+        (warning,) = command.finish().stderr.splitlines()
+    assert "--replicas goes to the script" in warning
+    assert "with --replicas 4" in command.stdout
+
+
+def test_a_drill_that_raises_is_a_fault_of_its_victim(tmp_path):
+    spoil = "__import__('roost._run.drills')._run.drills.KINDS.update(kill=lambda drill: 1 / 0)"
+    drill = ("--inject", "kill:step=3,replica=1")
+    with Run(tmp_path, 2, *drill, orders=[(1, "forward", spoil)]) as run:
+        run.wait_for(lambda: run.events("healed"), "it healed")
+        run.stop()
+    (fault,) = run.events("fault")
+    assert (fault["replica"], fault["kind"]) == (1, "exception")
+    assert "ZeroDivisionError" in fault["cause"]

@@ -77,7 +77,7 @@ def _control(folder: RunFolder, to_stop: bool) -> Summary:
         if allocation is None:
             raise JobFailed("The job stopped: its controller died before it had asked for hosts.")
         hosts = allocation.acquire() if found is None else None  # It was still in the queue.
-        tracker = Tracker(plan.settings, folder, log, history, plan.program.total_steps)
+        tracker = Tracker(plan.settings, folder, log, history, plan.program)
         controller = Controller(plan, log, tracker, allocation.scheduler)
         summary = controller.start(hosts) if found is None else controller.attach(*found)
         return conclude(plan, log, summary)

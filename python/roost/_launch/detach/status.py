@@ -56,7 +56,13 @@ def _of_detached(folder: RunFolder, history: History, states: dict[int, str]) ->
         entries = first_release.read_journals(folder)
     else:
         entries = read_journals(folder.store.read(JOURNALS))
-        states |= _ask_replicas(folder) or dict.fromkeys(states, "not started")
+        answers, lighthouse_trouble = _ask_hosts(folder)
+        states |= answers or dict.fromkeys(states, "not started")
+        if lighthouse_trouble is not None:
+            heading = (
+                "Detached, and standing still until `roost attach`, since the lighthouse's host "
+                f"does not answer: {lighthouse_trouble}."
+            )
     faults = 0
     for stamp, _, report in entries:
         faults += isinstance(report, Fault) and not history.has_logged(report, stamp)
@@ -71,9 +77,10 @@ def _of_detached(folder: RunFolder, history: History, states: dict[int, str]) ->
     return heading, faults
 
 
-def _ask_replicas(folder: RunFolder) -> dict[int, str]:
+def _ask_hosts(folder: RunFolder) -> tuple[dict[int, str], str | None]:
+    """The replicas' states, and why the lighthouse's host cannot be reached."""
     if not folder.store.list(DEPLOYMENT) or (job := load_job(folder)) is None:
-        return {}
+        return {}, None
     configure_runtime(plan := load_plan(folder))
     _, absent = find_hosts(job, fleet := Fleet.from_records(plan), must_answer=False)
     states = {replica: retired.how.name.lower() for replica, retired in fleet.retired.items()}
@@ -91,4 +98,5 @@ def _ask_replicas(folder: RunFolder) -> dict[int, str]:
             states[replica] = answer.get(max(deadline - time.monotonic(), 0))
         except (TimeoutError, SupervisionError) as error:
             states[replica] = "no answer" if isinstance(error, TimeoutError) else "ended"
-    return states
+    lighthouses = fleet.with_role(SupervisorRole.LIGHTHOUSE)
+    return states, next((absent.get(each.host) for _, each in lighthouses), None)

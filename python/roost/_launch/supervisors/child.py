@@ -67,7 +67,9 @@ class Child(Generic[A]):
         return Address(self.name, mesh._procs.hosts[0], mesh._procs.id, mesh._mailbox)
 
     def has_failed_in(self, failure: MeshFailure) -> bool:
-        return failure.mesh_name == self.name
+        """A helper's exception counts too. Its process's death is told for the child itself."""
+        is_of_helper = failure.mesh_name.startswith(f"{self.name}-helper-")
+        return failure.mesh_name == self.name or (is_of_helper and not failure.proc_died)
 
     def poll(self, ping: Callable[[A], Future[Any]], afresh: bool = False) -> bool:
         """Whether the last ping has been answered. If so, or `afresh`, another is sent.
