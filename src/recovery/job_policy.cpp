@@ -214,7 +214,11 @@ void JobPolicy::on_retired(SupervisorId from, Outcome outcome) {
   const std::optional<ReplicaId> id = replica_of(from);
   if (!id) return;
   writing_.erase(*id);
-  if (!is_over_) retire(*id, outcome);
+  if (outcome == Outcome::failing) {
+    failing_.insert(from);
+  } else if (!is_over_) {
+    retire(*id, outcome);
+  }
 }
 
 void JobPolicy::on_committed(ReplicaId id, std::uint64_t step, bool is_voter,
@@ -240,6 +244,7 @@ bool JobPolicy::is_another_leaving(ReplicaId id) const {
 Effects JobPolicy::take_effects(Time now) {
   const FailureDetector::Verdict verdict = failures_.take_verdict();
   for (const Loss& loss : verdict.losses) on_loss(loss, now);
+  if (!is_catching_up_ && !is_over_) retire_failing_replicas();
   if (verdict.needs_ping) effects_.actions.emplace_back(action::PingHosts{});
   if (verdict.is_out_of_touch && !std::exchange(is_over_, true)) {
     effects_.actions.emplace_back(action::LoseTouch{});
@@ -352,6 +357,21 @@ void JobPolicy::retire(ReplicaId id, Outcome outcome) {
     for (const HostId& host : hosts) drain(host, Drain::set_aside);
   }
   effects_.actions.emplace_back(action::LogRetirement{id, outcome});
+}
+
+// A replica on several hosts also uses up its restarts if one of them is gone, which is not its
+// fault. So it is judged only while they all answer.
+void JobPolicy::retire_failing_replicas() {
+  const auto is_silent = [&](const HostId& host) { return silence_of(host) > 1; };
+  for (const SupervisorId supervisor : std::exchange(failing_, {})) {
+    const std::optional<ReplicaId> id = replica_of(supervisor);
+    if (!id) continue;
+    if (std::ranges::any_of(job_.replicas.at(*id).hosts, is_silent)) {
+      failing_.insert(supervisor);
+    } else {
+      retire(*id, Outcome::failing);
+    }
+  }
 }
 
 bool JobPolicy::may_blame_hosts_of(ReplicaId id) {

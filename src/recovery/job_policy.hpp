@@ -102,6 +102,7 @@ class JobPolicy {
   void lose_host(HostId id, Cause cause, const std::string& detail);
   void on_gpu_fault(ReplicaId id, const HostId& host, const std::string& gpu);
   void retire(ReplicaId id, Outcome outcome);
+  void retire_failing_replicas();
   bool may_blame_hosts_of(ReplicaId id);
   void drain(const HostId& id, Drain why);
   void move_lighthouse(const char* why);
@@ -149,6 +150,7 @@ class JobPolicy {
   std::set<HostId> warm_;
   std::set<HostId> isolated_;  // A lighthouse there did not hear the other hosts.
   std::set<ReplicaId> drilled_;
+  std::set<SupervisorId> failing_;  // Their replicas have used up their restarts.
 
   bool must_decide_ = false;
   bool is_catching_up_ = false;

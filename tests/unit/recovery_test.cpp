@@ -215,6 +215,29 @@ BOOST_AUTO_TEST_CASE(a_new_controller_goes_on_from_the_records) {
   BOOST_TEST(only<change::StartReplica>(actions).at(0).restarts == 1U);
 }
 
+BOOST_AUTO_TEST_CASE(a_replica_is_not_blamed_for_a_host_that_it_lost_without_a_controller) {
+  const Settings settings{.working_hosts = 2, .hosts_per_replica = 2, .is_detached = true};
+  const Job job(settings, {"a", "b"});
+  for (const bool is_lost : {true, false}) {
+    JobPolicy successor(settings, 0);
+    for (const Change& record : job.records) successor.restore(record);
+    successor.on_retired(job.replica(0), Outcome::failing);
+    successor.take_effects(job.now);
+    successor.on_attached(std::vector<Loss>(is_lost ? 1 : 0, {job.host("b")}));
+    successor.take_effects(job.now);
+    const Deployment& after = successor.deployment();
+    BOOST_TEST(after.queue.size() == (is_lost ? 1U : 0U));
+    BOOST_TEST((after.replicas.at(0).outcome == Outcome::abandoned) == !is_lost);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_replica_is_not_blamed_while_one_of_its_hosts_is_silent) {
+  Job job({.working_hosts = 2, .hosts_per_replica = 2}, {"a", "b"});
+  job.tick(2, "b");
+  BOOST_TEST(job.retire(0, Outcome::failing).empty());
+  BOOST_TEST(only<action::LogRetirement>(job.tick()).size() == 1U);
+}
+
 BOOST_AUTO_TEST_CASE(a_halt_waits_for_a_replica_that_writes_and_not_for_a_silent_one) {
   Job job(one_per_host(2), {"a", "b"});
   job.policy.halt();
