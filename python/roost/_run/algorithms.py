@@ -20,8 +20,8 @@ class DiLoCo:
         fragments: into how many parts the model is cut, or those parts. They sync in turn.
         delay: steps for which a fragment's transfer overlaps with training.
         alpha: how much of its own weights a replica keeps at a sync.
-        lr: of the outer step.
-        momentum: of the outer step.
+        lr: the learning rate of the outer step.
+        momentum: the momentum of the outer step.
         quantize: transfer 8 bits for each weight.
     """
 
