@@ -7,11 +7,14 @@
 #include <mutex>
 
 #include "device/device.hpp"
+#include "device/parallel.hpp"
 
 namespace roost::device {
 namespace {
 
 constexpr std::size_t staged_piece = std::size_t{2} << 20;
+// One core copies at a fraction of the bus's speed, so each of these may have a thread.
+constexpr std::size_t staged_block = 4 * staged_piece;
 
 // While the GPU fills or empties one lane's pinned memory, the CPU does so for the other's.
 class Stage {
@@ -91,9 +94,13 @@ void copy(const Bytes& to, const Bytes& from) {
     return;
   }
   static Stages& stages = *new Stages;  // The driver may be gone before a static's end.
-  auto stage = stages.take(*ordinal);
-  stage->copy(to, from);
-  stages.give_back(*ordinal, std::move(stage));
+  const std::size_t block = to.gpu() && from.gpu() ? to.size() : staged_block;
+  parallel_for((to.size() + block - 1) / block, [&](std::size_t index) {
+    const std::size_t size = std::min(block, to.size() - index * block);
+    auto stage = stages.take(*ordinal);
+    stage->copy(to.slice(index * block, size), from.slice(index * block, size));
+    stages.give_back(*ordinal, std::move(stage));
+  });
 }
 
 Bytes on_host(const Bytes& bytes) {

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/text.hpp"
-#include "device/device.hpp"
 #include "net/codec.hpp"
 
 namespace roost::heal {
@@ -82,9 +81,7 @@ void Donor::publish(const Payload& update) {
   std::unique_lock lock(mutex_);
   const std::vector<std::uint64_t> transfers = current_;
   if (outgoing_.empty()) return;
-  if (!buffer_pool_) {
-    buffer_pool_.emplace(1, [](std::size_t size) { return device::cpu().allocate(size); });
-  }
+  if (!buffer_pool_) buffer_pool_ = host_memory(1);
   const Memory recycled = std::bind_front(&BufferPool::allocate, *buffer_pool_);
   lock.unlock();
   send_stripes(transfers, update, recycled);

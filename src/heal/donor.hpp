@@ -71,7 +71,6 @@ class Donor {
   std::mutex mutex_;
   std::map<std::uint64_t, Outgoing> outgoing_;  // By the transfer's id.
   std::vector<std::uint64_t> current_;
-  // The memory of updates is reused, since fresh pages would delay each step.
   std::optional<BufferPool> buffer_pool_;
 
   Bytes spare_;

@@ -8,6 +8,7 @@
 
 #include "base/hash.hpp"
 #include "device/device.hpp"
+#include "device/parallel.hpp"
 
 namespace roost::heal {
 namespace {
@@ -76,6 +77,10 @@ Bytes prefaulted_memory(std::size_t size) {
   return memory;
 }
 
+BufferPool host_memory(std::size_t max_spares) {
+  return BufferPool(max_spares, [](std::size_t size) { return device::cpu().allocate(size); });
+}
+
 std::vector<std::uint64_t> sizes_of(const std::vector<Bytes>& parts) {
   std::vector<std::uint64_t> sizes;
   sizes.reserve(parts.size());
@@ -84,7 +89,14 @@ std::vector<std::uint64_t> sizes_of(const std::vector<Bytes>& parts) {
 }
 
 std::uint64_t checksum_of(const Bytes& head, const Bytes& stripe) {
-  return hash_of({checksum(head.chars()), checksum(stripe.chars())});
+  constexpr std::size_t block = std::size_t{16} << 20;
+  std::vector<std::uint64_t> sums((stripe.size() + block - 1) / block);
+  device::parallel_for(sums.size(), [&](std::size_t index) {
+    sums[index] = checksum(stripe.chars().substr(index * block, block));
+  });
+  std::uint64_t all = checksum(head.chars());
+  for (const std::uint64_t sum : sums) all = hash_of({all, sum});
+  return all;
 }
 
 bool Backlog::is_over(std::size_t divisor) const {

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "base/buffer_pool.hpp"
 #include "base/bytes.hpp"
 #include "quorum/view.hpp"
 #include "rdma/handle.hpp"
@@ -59,6 +60,8 @@ void lower_thread_priority();
 // Returns memory whose pages are already mapped, since copying into fresh pages can take twenty
 // times as long. It lowers the calling thread's priority.
 Bytes prefaulted_memory(std::size_t size);
+// Both sides reuse the memory of updates, for the same reason.
+BufferPool host_memory(std::size_t max_spares);
 
 std::vector<std::uint64_t> sizes_of(const std::vector<Bytes>& parts);
 std::uint64_t checksum_of(const Bytes& head, const Bytes& stripe);

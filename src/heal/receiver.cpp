@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <deque>
 #include <exception>
-#include <future>
 #include <thread>
 #include <utility>
 
 #include "base/text.hpp"
-#include "device/device.hpp"
+#include "device/parallel.hpp"
 #include "net/codec.hpp"
 #include "rdma/channel.hpp"
 
@@ -17,13 +16,6 @@ namespace {
 
 constexpr Duration idle_timeout = std::chrono::minutes(1);
 constexpr std::size_t worth_a_thread = std::size_t{4} << 20;
-constexpr std::size_t max_readers_at_once = 8;
-
-// Half of the cores stay free, because no priority lets a trainer interrupt the kernel while it
-// clears a page.
-std::size_t readers_at_once() {
-  return std::clamp<std::size_t>(std::thread::hardware_concurrency() / 2, 1, max_readers_at_once);
-}
 
 }  // namespace
 
@@ -40,13 +32,30 @@ struct Receiver::Session {
   std::optional<Payload> snapshot;
   bool snapshot_taken = false;
   std::deque<Payload> updates;
+  // The updates that are announced and not yet taken. Unread ones count, so that a learner on a
+  // slow link knows of an overflow before its donors hang up.
   Backlog backlog;
+  bool has_overflowed = false;
   std::exception_ptr snapshot_failure;
   std::exception_ptr update_failure;
 
   std::stop_source stop;
   std::jthread snapshot_thread;
   std::jthread update_thread;
+
+  // Returns whether this update has made the buffer half full.
+  bool count(std::size_t bytes) {
+    const bool was_backlogged = backlog.is_over(2);
+    backlog = {backlog.count + 1, backlog.bytes + bytes};
+    has_overflowed = has_overflowed || backlog.is_over();
+    return !was_backlogged && backlog.is_over(2);
+  }
+
+  // After an overflow the donors drop their stripes, which is no failure of the link.
+  [[noreturn]] void fail(const std::exception_ptr& failure) const {
+    if (has_overflowed) throw FellBehind();
+    std::rethrow_exception(failure);
+  }
 };
 
 Receiver::Receiver(net::EventLoop& loop, const net::Address& address, net::Token token,
@@ -80,11 +89,11 @@ std::optional<Payload> Receiver::next(std::uint64_t transfer, Duration timeout) 
 
   Session& session = *session_;
   if (!session.snapshot_taken) {
-    if (session.snapshot_failure) std::rethrow_exception(session.snapshot_failure);
+    if (session.snapshot_failure) session.fail(session.snapshot_failure);
     session.snapshot_taken = true;
     return std::exchange(session.snapshot, std::nullopt);
   }
-  if (session.updates.empty()) std::rethrow_exception(session.update_failure);
+  if (session.updates.empty()) session.fail(session.update_failure);
   Payload update = std::move(session.updates.front());
   session.updates.pop_front();
   --session.backlog.count;
@@ -133,7 +142,7 @@ void Receiver::reap() {
 void Receiver::on_frame(const net::LinkPtr& link, net::Frame frame) {
   Announcement announcement{net::decode<StripeReady>(frame.head), std::move(frame.body), link};
   const StripeReady& ready = announcement.ready;
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!open_locked(ready.transfer)) {
     link->close();
     return;
@@ -144,12 +153,18 @@ void Receiver::on_frame(const net::LinkPtr& link, net::Frame frame) {
     throw Error(Fault::protocol, "a donor sent a stripe that is not part of the state transfer");
   }
   Session::Source& source = sources[ready.stripe];
+  bool is_newly_backlogged = false;
   if (std::exchange(source.link, link)) {
+    if (ready.stripe == 0) {
+      is_newly_backlogged = session_->count(announcement.head.size() + Layout(ready.sizes).size());
+    }
     source.updates.push_back(std::move(announcement));
   } else {
     source.snapshot = std::move(announcement);
   }
   changed_.notify_all();
+  lock.unlock();
+  if (is_newly_backlogged) on_backlogged_();
 }
 
 void Receiver::on_broken(const net::LinkPtr& link, const Error& error) {
@@ -167,7 +182,8 @@ void Receiver::read_snapshot(Session& session) {
   std::exception_ptr failure;
   try {
     Readers readers;
-    snapshot = fetch(await_stripes(session, true), readers, session.stop.get_token());
+    snapshot =
+        fetch(await_stripes(session, true), readers, host_memory(0), session.stop.get_token());
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
@@ -179,22 +195,18 @@ void Receiver::read_snapshot(Session& session) {
 
 void Receiver::read_updates(Session& session) {
   try {
+    const BufferPool memory = host_memory(1);
     for (Readers readers;;) {
-      Payload update = fetch(await_stripes(session, false), readers, session.stop.get_token());
-      std::unique_lock lock(mutex_);
-      const bool was_backlogged = session.backlog.is_over(2);
-      ++session.backlog.count;
-      session.backlog.bytes += update.head.size() + Layout(sizes_of(update.parts)).size();
+      Payload update =
+          fetch(await_stripes(session, false), readers, memory, session.stop.get_token());
+      const std::scoped_lock lock(mutex_);
       session.updates.push_back(std::move(update));
-      changed_.notify_all();
-      if (session.backlog.is_over()) {
+      if (session.has_overflowed) {
         // Keep the first update, with which the trainer can still warm up.
         session.updates.resize(1);
         throw FellBehind();
       }
-      if (was_backlogged || !session.backlog.is_over(2)) continue;
-      lock.unlock();
-      on_backlogged_();
+      changed_.notify_all();
     }
   } catch (const std::exception&) {
     const std::scoped_lock lock(mutex_);
@@ -231,10 +243,10 @@ std::vector<Receiver::Announcement> Receiver::await_stripes(Session& session, bo
 }
 
 Payload Receiver::fetch(const std::vector<Announcement>& stripes, Readers& readers,
-                        const std::stop_token& stop) {
+                        const BufferPool& memory, const std::stop_token& stop) {
   const StripeReady& first = stripes.front().ready;
   const Layout layout(first.sizes);
-  const Bytes whole = device::cpu().allocate(layout.size());
+  const Bytes whole = memory.allocate(layout.size());
   readers.resize(stripes.size());
   const auto read_stripe = [&](std::size_t index) {
     const auto& [ready, head, link] = stripes[index];
@@ -254,17 +266,11 @@ Payload Receiver::fetch(const std::vector<Announcement>& stripes, Readers& reade
     }
     link->send({net::encode(StripeAck{ready.handle.key}), {}});
   };
-  const std::size_t threads =
-      layout.size() < worth_a_thread ? 1 : std::min(stripes.size(), readers_at_once());
-  const auto read_every_nth = [&](std::size_t thread) {
-    for (std::size_t index = thread; index < stripes.size(); index += threads) read_stripe(index);
-  };
-  std::vector<std::future<void>> others;
-  for (std::size_t thread = 1; thread < threads; ++thread) {
-    others.push_back(std::async(std::launch::async, read_every_nth, thread));
+  if (layout.size() < worth_a_thread) {
+    for (std::size_t index = 0; index < stripes.size(); ++index) read_stripe(index);
+  } else {
+    device::parallel_for(stripes.size(), read_stripe);
   }
-  read_every_nth(0);
-  for (auto& other : others) other.get();
   return {first.state, stripes.front().head, layout.parts_of(whole)};
 }
 

@@ -65,7 +65,7 @@ class Receiver {
   void read_updates(Session& session);
   std::vector<Announcement> await_stripes(Session& session, bool snapshot);
   Payload fetch(const std::vector<Announcement>& stripes, Readers& readers,
-                const std::stop_token& stop);
+                const BufferPool& memory, const std::stop_token& stop);
 
   net::EventLoop& loop_;
   net::Token token_;

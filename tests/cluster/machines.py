@@ -136,6 +136,11 @@ class Machine(_Namespaces):
         others = f"( dst {ipv4} or dst {ipv6} ) and not dst {self.ipv4} and not dst [{self.ipv6}]"
         return len(self.run("ss", "-HKtn", "state", "established", others).splitlines())
 
+    def throttle(self, megabits):
+        """Limits what it sends in a second."""
+        limit = ("rate", f"{megabits}mbit", "burst", "1mb", "latency", "50ms")
+        self.run("tc", "qdisc", "add", "dev", "eth0", "root", "tbf", *limit)
+
     def kill_processes(self):
         """Ends all that runs on this machine. After a `cut`, that is a loss of power."""
         assert self._holder is not None, "the test itself runs there"

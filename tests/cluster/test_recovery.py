@@ -200,6 +200,20 @@ def test_a_failing_host_is_set_aside_and_too_few_hosts_end_in_a_checkpoint(tmp_p
             workers.assert_idle()
 
 
+def test_a_replica_heals_over_a_link_that_is_slower_than_the_updates(tmp_path):
+    with Network(2) as network:
+        workers = Workers(network, tmp_path)
+        workers.env |= {"WIDTH": "350000", "PAUSE": "0"}  # An update has 70 MB.
+        flags = ("--checkpoint-every", 0, *workers.flag())
+        with workers, Run(tmp_path, 2, *flags, env=workers.env) as run:
+            run.wait_until_whole(2)
+            workers.of(run, replica=0).throttle(megabits=400)
+            os.kill(run.pid(replica=1), signal.SIGKILL)
+            run.wait_for(lambda: run.events("healed") or run.events("fault")[1:], "it healed")
+            assert len(run.events("fault")) == 1
+            run.stop()
+
+
 def test_a_replica_spans_hosts_and_all_dies_with_the_controller(tmp_path):
     with (
         Network(4) as network,

@@ -25,7 +25,7 @@ std::string message_of(const std::function<void()>& action) {
 BOOST_AUTO_TEST_SUITE(device_test)
 
 BOOST_AUTO_TEST_CASE(bytes_of_any_size_and_alignment_go_there_across_and_back) {
-  for (const std::size_t size : {0UL, 1UL, 2UL << 20, 7'000'001UL}) {
+  for (const std::size_t size : {0UL, 1UL, 2UL << 20, 7'000'001UL, 20'000'001UL}) {
     const Bytes original = pattern_of(size + 2);
     const Bytes across = placed(original, place(1));
     device::copy(across.slice(1, size), placed(original).slice(2, size));

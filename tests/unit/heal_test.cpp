@@ -123,6 +123,20 @@ BOOST_AUTO_TEST_CASE(a_full_buffer_ends_the_transfer_but_for_its_first_update) {
   BOOST_CHECK_THROW(next(), FellBehind);
 }
 
+BOOST_AUTO_TEST_CASE(a_snapshot_that_is_dropped_for_unread_updates_counts_as_an_overflow) {
+  const auto link = dial_receiver();
+  const rdma::Handle dropped = exporter.expose(pattern_of(64));
+  exporter.withdraw(dropped.key);
+  // Nothing can be read until the second donor has announced its stripe.
+  for (std::uint64_t round = 0; round < 6; ++round) {
+    const std::uint64_t size = round == 0 ? 128 : 1U << 30U;
+    link->send({net::encode(StripeReady{transfer.id, 0, 2, {round, 0}, {size}, dropped}), {}});
+  }
+  link->send({net::encode(StripeReady{transfer.id, 1, 2, {}, {128}, dropped}), {}});
+  BOOST_CHECK(backlogged.pop());
+  BOOST_CHECK_THROW(next(), FellBehind);
+}
+
 BOOST_AUTO_TEST_CASE(a_donor_hangs_up_on_a_learner_that_does_not_read) {
   transfer.heal_addresses = {bystander.address()};
   send_snapshot({payload_of(0, {1})});

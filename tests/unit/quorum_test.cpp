@@ -358,6 +358,17 @@ BOOST_AUTO_TEST_CASE(a_learner_that_overflows_whenever_it_loads_is_waited_for_th
   BOOST_CHECK(stored.view.voters.size() == 4 && pauses == 1);
 }
 
+BOOST_AUTO_TEST_CASE(a_learner_that_overflows_before_it_can_warm_up_is_waited_for_the_next_time) {
+  add_learner();
+  members.at(3).transfer_failed(task_of<task::Receive>(3).transfer.id, "");
+  exchange(old, four);
+  train(all, {3});
+  BOOST_CHECK(wants<task::Wait>(0));
+  load_snapshot(3);
+  exchange(old, four);
+  BOOST_CHECK(stored.view.voters.size() == 4 && pauses == 1);
+}
+
 BOOST_FIXTURE_TEST_CASE(a_learner_that_cannot_replay_is_waited_for_at_once, NoReplay) {
   add_learner();
   BOOST_CHECK(wants<task::Wait>(0));

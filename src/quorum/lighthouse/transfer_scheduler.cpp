@@ -55,7 +55,9 @@ void TransferScheduler::review(const Peers& learners, const View& view, Time now
 // An empty error means that the learner's buffer has overflowed.
 void TransferScheduler::count_failure(Peer& learner, Progress& progress, const std::string& error) {
   if (error.empty()) {
-    if (learner.report.value().learner_status.warm) ++progress.overflows;
+    // One that is still cold could not even read the snapshot and one update in time.
+    const bool is_warm = learner.report.value().learner_status.warm;
+    progress.overflows = is_warm ? progress.overflows + 1 : max_overflows;
   } else if (++progress.failures > max_failed_transfers) {
     expel(learner, Reason::cut_off, error);
   }
@@ -143,8 +145,9 @@ Peers TransferScheduler::caught_up(const Peers& learners, const CommitId& state,
                                    bool job_waits) const {
   Peers found;
   for (Peer* learner : learners) {
-    if (is_following(*learner) && learner->holds(state) &&
-        (job_waits || learner->report.value().learner_status.warm)) {
+    if (!is_following(*learner) || !learner->holds(state)) continue;
+    if (job_waits || progress_.at(learner->id).held_since ||
+        learner->report.value().learner_status.warm) {
       found.push_back(learner);
     }
   }

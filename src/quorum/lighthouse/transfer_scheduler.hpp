@@ -47,8 +47,8 @@ class TransferScheduler {
   void start_while_idle(const Peers& learners, const Peers& voters, const View& view,
                         const CommitId& state);
 
-  // Returns the learners that can be admitted at `state`. Unless the job is waiting anyway, a
-  // learner must also be warm, or it would delay its first step.
+  // Returns the learners that can be admitted at `state`. Unless the job is waiting anyway, or is
+  // held for it, a learner must also be warm, or it would delay its first step.
   Peers caught_up(const Peers& learners, const CommitId& state, bool job_waits) const;
   std::vector<StateTransfer> involving(const MemberId& member) const;
   bool holding() const { return holds_ > 0; }
