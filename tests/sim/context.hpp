@@ -7,11 +7,10 @@
 
 #include "base/text.hpp"
 #include "nodes.hpp"
+#include "seeds.hpp"
 
 namespace roost::sim {
 
-// How often each thing happened, to show that the seeds reach the cases that they are meant to.
-using Coverage = std::map<std::string, std::uint64_t, std::less<>>;
 using MemberCallback = std::function<void(MemberNode&)>;
 
 // What all parts of one simulated job share. The seed decides the job's shape.

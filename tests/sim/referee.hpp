@@ -3,11 +3,11 @@
 #include <cstdint>
 #include <map>
 #include <set>
-#include <stdexcept>
 #include <vector>
 
 #include "program.hpp"
 #include "quorum/member.hpp"
+#include "seeds.hpp"
 
 namespace roost::sim {
 
@@ -26,10 +26,6 @@ struct Part {
   Model model;
   std::vector<std::uint32_t> shares;
   std::uint64_t digest = 0;
-};
-
-struct Violation : std::runtime_error {
-  using std::runtime_error::runtime_error;
 };
 
 // Sees all that happens, and throws a Violation when a promise is broken.

@@ -4,10 +4,10 @@
 #include <functional>
 #include <iostream>
 #include <map>
-#include <stdexcept>
 #include <string>
 
 #include "../scheduler.hpp"
+#include "../seeds.hpp"
 #include "base/text.hpp"
 #include "recovery/types.hpp"
 
@@ -17,13 +17,6 @@ using recovery::Cause;
 using recovery::Outcome;
 using recovery::ReplicaId;
 using recovery::SupervisorId;
-
-struct Violation : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-// How often each thing happened, to show that the seeds reach what they are meant to.
-using Coverage = std::map<std::string, std::uint64_t, std::less<>>;
 
 struct Machine {
   std::string name;
