@@ -96,9 +96,10 @@ void copy(const Bytes& to, const Bytes& from) {
   static Stages& stages = *new Stages;  // The driver may be gone before a static's end.
   const std::size_t block = to.gpu() && from.gpu() ? to.size() : staged_block;
   parallel_for((to.size() + block - 1) / block, [&](std::size_t index) {
-    const std::size_t size = std::min(block, to.size() - index * block);
+    const std::size_t offset = index * block;
+    const std::size_t size = std::min(block, to.size() - offset);
     auto stage = stages.take(*ordinal);
-    stage->copy(to.slice(index * block, size), from.slice(index * block, size));
+    stage->copy(to.slice(offset, size), from.slice(offset, size));
     stages.give_back(*ordinal, std::move(stage));
   });
 }
