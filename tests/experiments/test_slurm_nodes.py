@@ -41,9 +41,9 @@ def without_faults(folder, seed, replicas, steps):
 def test_faults_raise_the_loss_of_diloco_by_less_than_two_percent(folder):
     """A test of non-inferiority, on pairs of runs that share a seed.
 
-    One pair cannot decide this, since repeats of the run with faults differ by 1.4%. Nor is there a
-    lower limit to test: the run with faults has its largest batches first, as its replicas go from
-    16 to about 9, and no run without faults has that schedule.
+    One pair cannot decide this, since pairs scatter by about 1%. Nor is there a lower limit to
+    test: the run with faults has its largest batches first, as its replicas go from 16 to about 9,
+    and no run without faults has that schedule.
     """
     pairs = []
     for seed in SEEDS:
