@@ -40,8 +40,11 @@ enum class Outcome : std::uint8_t {
   returned,
   raised,  // The actor lives on.
   failed,  // The actor is gone, and the body says why.
+  // Two kinds of failure that only a request to a host's agent has.
+  host_lost,  // The agent that had been reached there is gone. Another may have its address by now.
+  unauthorized,  // It has refused the job's token.
 };
-constexpr Outcome last_value(Outcome /*unused*/) { return Outcome::failed; }
+constexpr Outcome last_value(Outcome /*unused*/) { return Outcome::unauthorized; }
 
 // The frame's body is the parts' bodies, end to end.
 struct Replies {
@@ -151,6 +154,7 @@ struct Connected {
 struct HostDown {
   net::Address host;
   std::string cause;
+  Outcome outcome = Outcome::failed;  // Of the requests to that host.
 };
 
 // Between agents: first from the dialer, and then back. An answer without a session refuses it.

@@ -291,7 +291,7 @@ void Runtime::on_agent_lost(const Error& error) {
   const std::string cause = text("its host agent was lost: {}", error.what());
   const Lock lock(*this);
   router_.lose_agent(cause);
-  calls_.host_down(std::nullopt, cause);
+  calls_.host_down(std::nullopt, Outcome::failed, cause);
   for (const ProcId& proc : router_.procs_on(std::nullopt)) on_down({proc, cause});
 }
 
@@ -330,7 +330,7 @@ void Runtime::receive(Packet packet, Bytes body) {
     on_notification(*notification, body);
   } else if (const auto* lost = std::get_if<HostDown>(&packet)) {
     for (const ProcId& proc : router_.procs_on(lost->host)) on_down({proc, lost->cause});
-    calls_.host_down(lost->host, lost->cause);
+    calls_.host_down(lost->host, lost->outcome, lost->cause);
   } else {
     throw Error(Fault::protocol, "a proc received a message that is meant for a host agent");
   }

@@ -85,7 +85,7 @@ std::vector<std::string_view> detail::results_of(const Pending& pending,
                   text("Actor call {} of {} failed at rank {}: {}", api::readable(pending.method),
                        pending.mesh_name, rank, answer->body.chars()));
     }
-    if (answer->outcome == actor::Outcome::failed) {
+    if (answer->outcome != actor::Outcome::returned) {
       throw Error(Fault::failed,
                   text("The actor {} and all its descendants have failed. Rank {} of the call: {}",
                        pending.mesh_name, rank, answer->body.chars()));

@@ -42,7 +42,9 @@ void bind_enums(nb::module_& module) {
   nb::enum_<Outcome>(module, "Outcome")
       .value("RETURNED", Outcome::returned)
       .value("RAISED", Outcome::raised)
-      .value("FAILED", Outcome::failed);
+      .value("FAILED", Outcome::failed)
+      .value("HOST_LOST", Outcome::host_lost)
+      .value("UNAUTHORIZED", Outcome::unauthorized);
   nb::enum_<Gather>(module, "Gather")
       .value("MERGED", Gather::merged)
       .value("UNMERGED", Gather::unmerged)

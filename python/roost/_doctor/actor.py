@@ -37,7 +37,7 @@ def probe_agents(
             if address in reaching:
                 (version,) = reaching[address].get(max(0, deadline - time.monotonic()))
         except SupervisionError as error:
-            is_refusal = "token" in str(error)
+            is_refusal = error._outcome is _core.Outcome.UNAUTHORIZED
             probe = Probe(Outcome.BAD_TOKEN if is_refusal else Outcome.NO_ROUTE, str(error))
         except TimeoutError:
             probe = Probe(Outcome.MUTE)

@@ -30,6 +30,7 @@ class SupervisionError(_core.RoostError):
     def __init__(self, message: str, endpoint: str | None = None) -> None:
         super().__init__(message)
         self._cause = message  # Without the words on the call, where there are any.
+        self._outcome = _core.Outcome.FAILED
         self.endpoint = endpoint
         """The endpoint that was called, as `mesh.method()`, or None if there was none."""
 
@@ -145,5 +146,5 @@ def error_from(
         )
     else:  # No actor was called.
         error = SupervisionError(f"Rank {rank} of {mesh_name}: {cause}")
-    error._cause = cause
+    error._cause, error._outcome = cause, outcome
     return error

@@ -196,7 +196,7 @@ class HostsJob(JobTrait):
                     versions = reaching[name].get()
                 except SupervisionError as error:
                     # The question went to an earlier job's host at that address, which has ended.
-                    if " was lost: " not in str(error):
+                    if error._outcome is not _core.Outcome.HOST_LOST:
                         raise
                     reaching[name] = connect(group, token, name)
                     versions = reaching[name].get()

@@ -73,8 +73,9 @@ void PendingCalls::proc_down(const ProcDown& down) {
   });
 }
 
-void PendingCalls::host_down(const std::optional<net::Address>& host, const std::string& cause) {
-  const Answer answer{Outcome::failed, Bytes::copy_of(cause)};
+void PendingCalls::host_down(const std::optional<net::Address>& host, Outcome outcome,
+                             const std::string& cause) {
+  const Answer answer{outcome, Bytes::copy_of(cause)};
   std::erase_if(calls_, [&](const auto& entry) {
     const Pending& pending = entry.second;
     for (std::size_t index = 0; index < pending.hosts.size(); ++index) {

@@ -72,7 +72,8 @@ class PendingCalls {
   void delegate(std::uint64_t call, std::uint32_t index, const ProcId& to);
   void proc_down(const ProcDown& down);
   // Without a host, this applies to all hosts.
-  void host_down(const std::optional<net::Address>& host, const std::string& cause);
+  void host_down(const std::optional<net::Address>& host, Outcome outcome,
+                 const std::string& cause);
 
  private:
   struct Pending {

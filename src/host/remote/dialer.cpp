@@ -21,6 +21,10 @@ constexpr int max_rejections = 2;
 
 }  // namespace
 
+actor::HostDown lost_host(const net::Address& host, const std::string& reason) {
+  return {host, text("its host {} was lost: {}", host, reason), actor::Outcome::host_lost};
+}
+
 Dialer::Dialer(net::EventLoop& loop, const Directory& directory, net::Address host,
                Handlers handlers)
     : loop_(loop), directory_(directory), host_(std::move(host)), handlers_(std::move(handlers)) {}
@@ -94,18 +98,19 @@ void Dialer::dial(const Resolution& resolution) {
   });
 }
 
-std::optional<std::string> Dialer::on_failed(const Error& error,
-                                             std::optional<Duration> silence_timeout) {
+std::optional<actor::HostDown> Dialer::on_failed(const Error& error,
+                                                 std::optional<Duration> silence_timeout) {
   const net::LinkPtr link = std::exchange(link_, nullptr);
   ++next_address_;
   if (error.kind() == Fault::protocol) {
-    return text("the host {} cannot be used: {}", host_, error.what());
+    return actor::HostDown{host_, text("the host {} cannot be used: {}", host_, error.what())};
   }
   if (!silence_timeout && link->greeted() && !link->trusted() && ++rejections_ == max_rejections) {
-    return text(
+    const std::string cause = text(
         "the host {} has refused this job's token. Give both the same token, and use the address "
         "that the host advertises",
         host_);
+    return actor::HostDown{host_, cause, actor::Outcome::unauthorized};
   }
   // A tunnel can take long to restart, so its refusals count for no more than silence.
   if (silence_timeout && error.kind() == Fault::refused && !handlers_.has_link() &&
@@ -113,7 +118,7 @@ std::optional<std::string> Dialer::on_failed(const Error& error,
     const Time now = Clock::now();
     refused_since_ = refused_since_.value_or(now);
     if (now - *refused_since_ > *silence_timeout / refusals_are_quicker_by) {
-      return text("its host {} was lost: its agent has ended", host_);
+      return lost_host(host_, "its agent has ended");
     }
   } else {
     refused_since_.reset();

@@ -10,6 +10,9 @@
 
 namespace roost::host {
 
+// The news that an agent which had been reached is gone.
+actor::HostDown lost_host(const net::Address& host, const std::string& reason);
+
 // Gets a link to one other host. It resolves the host's name, tries its addresses in rotation, and
 // retries with a growing pause. It has at most one link under way. Only the loop's thread may use
 // it.
@@ -42,7 +45,8 @@ class Dialer {
   void release() { link_ = nullptr; }
   // Handles the failure of the link that was under way. Returns the cause if the host has to be
   // given up. `silence_timeout` is the session's, or null if that has never had a link.
-  std::optional<std::string> on_failed(const Error& error, std::optional<Duration> silence_timeout);
+  std::optional<actor::HostDown> on_failed(const Error& error,
+                                           std::optional<Duration> silence_timeout);
   const std::string& last_error() const { return last_error_; }
 
  private:

@@ -73,7 +73,7 @@ Session& RemoteHosts::open(const net::Address& host) {
       loop_, directory_, host,
       Session::Handlers{handlers_.on_packet,
                         [this](const net::LinkPtr& link) { accepted_.erase(link); },
-                        std::bind_front(&RemoteHosts::on_lost, this, host)});
+                        std::bind_front(&RemoteHosts::on_lost, this)});
   return *session;
 }
 
@@ -119,11 +119,11 @@ net::Address RemoteHosts::session_name(const actor::Greeting& greeting) const {
   return is_second ? second : greeting.from;
 }
 
-void RemoteHosts::on_lost(const net::Address& host, const std::string& cause) {
+void RemoteHosts::on_lost(const actor::HostDown& down) {
   // The session is the caller, so it is destroyed later.
-  loop_.post([ended = std::move(sessions_.extract(host).mapped())] {});
-  lost_.insert(host, true);
-  handlers_.on_lost({host, cause});
+  loop_.post([ended = std::move(sessions_.extract(down.host).mapped())] {});
+  lost_.insert(down.host, true);
+  handlers_.on_lost(down);
 }
 
 }  // namespace roost::host

@@ -47,7 +47,7 @@ class RemoteHosts {
   void on_broken(const net::LinkPtr& link, const Error& error);
   void on_greeting(const net::LinkPtr& link, const actor::Greeting& greeting);
   net::Address session_name(const actor::Greeting& greeting) const;
-  void on_lost(const net::Address& host, const std::string& cause);
+  void on_lost(const actor::HostDown& down);
 
   net::EventLoop& loop_;
   Directory directory_;

@@ -47,14 +47,15 @@ void Session::extend_connect_timeout(Duration timeout) {
 
 void Session::check_connected() {
   if (!dialer_.can_dial()) {
-    end(text("the host {} listens nowhere, and has no link to this one", host_));
+    end({host_, text("the host {} listens nowhere, and has no link to this one", host_)});
   } else if (const Duration left = connect_deadline_ - Clock::now(); left > Duration()) {
     timer_.emplace(loop_, left, [this] { check_connected(); });
   } else {
-    end(
-        text("the host {} cannot be reached ({}). Check that its worker runs, and that this is the "
+    end({host_,
+         text(
+             "the host {} cannot be reached ({}). Check that its worker runs, and that this is the "
              "address that it advertises",
-             host_, dialer_.last_error()));
+             host_, dialer_.last_error())});
   }
 }
 
@@ -109,7 +110,7 @@ void Session::on_frame(const net::LinkPtr& link, net::Frame frame) {
     stream_.confirm(heartbeat->received);
     if (heartbeat->wants_answer) send_heartbeat(*link);
   } else if (const auto* goodbye = std::get_if<actor::Goodbye>(&packet)) {
-    end(text("its host {} was lost: {}", host_, goodbye->cause));
+    end(lost_host(host_, goodbye->cause));
   } else if (!next) {
     throw Error(Fault::protocol, "a host must say where its frames begin");
   } else if (stream_.receive((*next)++, frame)) {
@@ -121,14 +122,14 @@ void Session::on_frame(const net::LinkPtr& link, net::Frame frame) {
 void Session::on_broken(const net::LinkPtr& link, const Error& error) {
   if (dialer_.owns(link)) {
     const auto silence = is_established() ? std::optional(silence_timeout_) : std::nullopt;
-    if (const auto cause = dialer_.on_failed(error, silence)) end(*cause);
+    if (const auto down = dialer_.on_failed(error, silence)) end(*down);
     return;
   }
   const bool was_in_use = link.get() == &newest_link();
   drop(link);
   if (error.kind() != Fault::disconnected) {
     // A new link would carry the same frames, and so meet the same error.
-    end(text("its host {} was lost: {}", host_, error.what()));
+    end(lost_host(host_, error.what()));
   } else if (connections_.empty()) {
     dialer_.start();
   } else if (was_in_use) {
@@ -167,7 +168,7 @@ void Session::check_silence() {
   const bool is_silent = std::exchange(bytes_heard_, heard) == heard || heard == 0;
   silent_checks_ = is_silent ? silent_checks_ + 1 : 0;
   if (silent_checks_ >= checks_per_silence) {
-    end(text("its host {} has been silent for {} s", host_, in_seconds(silence_timeout_)));
+    end({host_, text("its host {} has been silent for {} s", host_, in_seconds(silence_timeout_))});
     return;
   }
   if (is_silent && silent_checks_ % checks_per_redial == 0) dialer_.start();
@@ -183,14 +184,14 @@ void Session::drop(net::LinkPtr link) {
 }
 
 void Session::end_as_forgotten() {
-  end(text("its host {} was lost: it has restarted, or had given this one up", host_));
+  end(lost_host(host_, "it has restarted, or had given this one up"));
 }
 
-void Session::end(const std::string& cause) {
+void Session::end(const actor::HostDown& down) {
   timer_.reset();
   dialer_.close();
   while (!connections_.empty()) drop(connections_.back().link);
-  handlers_.on_lost(cause);
+  handlers_.on_lost(down);
 }
 
 }  // namespace roost::host

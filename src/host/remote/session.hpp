@@ -23,7 +23,7 @@ class Session {
     std::function<void(actor::Packet, Bytes)> on_packet;
     std::function<void(const net::LinkPtr&)> on_link_closed;
     // The session has ended and does nothing more. It must not be destroyed during this call.
-    std::function<void(const std::string& cause)> on_lost;
+    std::function<void(const actor::HostDown&)> on_lost;
   };
 
   Session(net::EventLoop& loop, const Directory& directory, net::Address host, Handlers handlers);
@@ -69,7 +69,7 @@ class Session {
   void check_connected();
   void check_silence();
   void drop(net::LinkPtr link);
-  void end(const std::string& cause);
+  void end(const actor::HostDown& down);
 
   net::EventLoop& loop_;
   const Directory& directory_;
