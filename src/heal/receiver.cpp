@@ -51,10 +51,15 @@ struct Receiver::Session {
     return !was_backlogged && backlog.is_over(2);
   }
 
-  // After an overflow the donors drop their stripes, which is no failure of the link.
+  // After an overflow the donors drop their stripes and hang up, which is no failure of the link.
   [[noreturn]] void fail(const std::exception_ptr& failure) const {
-    if (has_overflowed) throw FellBehind();
-    std::rethrow_exception(failure);
+    try {
+      std::rethrow_exception(failure);
+    } catch (const Error& error) {
+      const bool is_broken = error.kind() == Fault::timeout || error.kind() == Fault::protocol;
+      if (has_overflowed && !is_broken) throw FellBehind();
+      throw;
+    }
   }
 };
 

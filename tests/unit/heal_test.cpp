@@ -137,6 +137,17 @@ BOOST_AUTO_TEST_CASE(a_snapshot_that_is_dropped_for_unread_updates_counts_as_an_
   BOOST_CHECK_THROW(next(), FellBehind);
 }
 
+BOOST_AUTO_TEST_CASE(an_overflow_does_not_hide_a_wrong_checksum) {
+  const auto link = dial_receiver();
+  const rdma::Handle stripe = exporter.expose(pattern_of(64));
+  for (std::uint64_t round = 0; round < 6; ++round) {
+    const std::uint64_t size = round == 0 ? 128 : 1U << 30U;
+    link->send({net::encode(StripeReady{transfer.id, 0, 2, {round, 0}, {size}, stripe}), {}});
+  }
+  link->send({net::encode(StripeReady{transfer.id, 1, 2, {}, {128}, stripe}), {}});
+  BOOST_CHECK(fails_with(Fault::protocol, [&] { next(); }));
+}
+
 BOOST_AUTO_TEST_CASE(a_donor_hangs_up_on_a_learner_that_does_not_read) {
   transfer.heal_addresses = {bystander.address()};
   send_snapshot({payload_of(0, {1})});

@@ -369,6 +369,38 @@ BOOST_AUTO_TEST_CASE(a_learner_that_overflows_before_it_can_warm_up_is_waited_fo
   BOOST_CHECK(stored.view.voters.size() == 4 && pauses == 1);
 }
 
+BOOST_AUTO_TEST_CASE(a_learner_that_was_restarted_for_an_overflow_is_waited_for_until_admitted) {
+  const auto restart = [&](std::uint64_t incarnation) {
+    old.machine.on_death({3, incarnation - 1}, now);
+    exchange(old, all);
+    add_member(3, incarnation);
+    exchange(old, four);
+    train(all, {3});
+  };
+  add_learner();
+  members.at(3).transfer_failed(task_of<task::Receive>(3).transfer.id, "");
+  exchange(old, four);
+  restart(2);
+  BOOST_REQUIRE(wants<task::Wait>(0));
+  load_snapshot(3);
+  exchange(old, four);
+  BOOST_REQUIRE(stored.view.voters.size() == 4);
+  advance(all);
+  restart(3);
+  BOOST_CHECK(wants<task::Compute>(0) && pauses == 1);
+}
+
+BOOST_AUTO_TEST_CASE(a_learner_whose_link_fails_after_an_overflow_is_not_waited_for_again) {
+  add_learner();
+  for (const char* error : {"", "no bytes for 60 s"}) {
+    members.at(3).transfer_failed(task_of<task::Receive>(3).transfer.id, error);
+    exchange(old, four);
+    advance(all);
+    train(all, {3});
+  }
+  BOOST_CHECK(wants<task::Compute>(0) && pauses == 1);
+}
+
 BOOST_FIXTURE_TEST_CASE(a_learner_that_cannot_replay_is_waited_for_at_once, NoReplay) {
   add_learner();
   BOOST_CHECK(wants<task::Wait>(0));

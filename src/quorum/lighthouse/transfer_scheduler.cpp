@@ -24,6 +24,7 @@ void TransferScheduler::review(const Peers& learners, const View& view, Time now
   for (auto entry = progress_.begin(); entry != progress_.end();) {
     const bool gone = !std::ranges::binary_search(learners, entry->first, {}, &Peer::id);
     if (gone) end_transfer(entry->first, entry->second, now);
+    if (gone && view.index_of(entry->first)) overflows_.erase(entry->first.replica);
     entry = gone ? progress_.erase(entry) : std::next(entry);
   }
   for (Peer* learner : learners) {
@@ -42,7 +43,9 @@ void TransferScheduler::review(const Peers& learners, const View& view, Time now
     } else if (progress.held_since &&
                now - std::max(*progress.held_since, excused_until_) > hold_timeout_) {
       end_transfer(learner->id, progress, now);
-      expel(*learner, Reason::hung, "the others were waiting for it to catch up");
+      expel(
+          *learner, Reason::hung,
+          "the others were waiting for it to catch up; if its link is slow, raise --hang-timeout");
     }
   }
   const bool waiting = std::ranges::any_of(learners, [&](const Peer* learner) {
@@ -57,10 +60,12 @@ void TransferScheduler::count_failure(Peer& learner, Progress& progress, const s
   if (error.empty()) {
     // One that is still cold could not even read the snapshot and one update in time.
     const bool is_warm = learner.report.value().learner_status.warm;
-    progress.overflows = is_warm ? progress.overflows + 1 : max_overflows;
-  } else if (++progress.failures > max_failed_transfers) {
-    expel(learner, Reason::cut_off, error);
+    std::uint32_t& overflows = overflows_[learner.id.replica];
+    overflows = is_warm ? overflows + 1 : max_overflows;
+    return;
   }
+  overflows_.erase(learner.id.replica);  // Nobody should wait for a link that is broken.
+  if (++progress.failures > max_failed_transfers) expel(learner, Reason::cut_off, error);
 }
 
 void TransferScheduler::start(const Peers& learners, const std::vector<MemberId>& donors,
@@ -112,7 +117,7 @@ void TransferScheduler::on_commit(const Peers& learners, const PeerTable& peers,
     if (!progress.transfer || progress.held_since) continue;
     if (!view.config.replays && progress.first_round != state.round) {
       end_transfer(learner->id, progress, now);  // Its snapshot is out of date.
-    } else if (!view.config.replays || progress.overflows >= max_overflows ||
+    } else if (!view.config.replays || overflows_[learner->id.replica] >= max_overflows ||
                is_falling_behind(*learner, progress, state)) {
       progress.held_since = now;
       ++holds_;
@@ -175,10 +180,11 @@ void TransferScheduler::end_transfer(const MemberId& learner, Progress& progress
     --holds_;
   }
   outcome_.changed = outcome_.changed || progress.transfer.has_value();
-  progress = {.failures = progress.failures, .overflows = progress.overflows};
+  progress = {.failures = progress.failures};
 }
 
 void TransferScheduler::expel(Peer& learner, Reason reason, const std::string& detail) {
+  overflows_.erase(learner.id.replica);
   learner.expelled = Dismissal{reason, detail};
   outcome_.expelled.push_back({learner.id, reason, detail});
 }

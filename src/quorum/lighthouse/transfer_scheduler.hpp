@@ -56,12 +56,11 @@ class TransferScheduler {
   Outcome take_outcome() { return std::exchange(outcome_, {}); }
 
  private:
-  // What is known about one learner. Only the two counts outlast a transfer.
+  // What is known about one learner. Only the count of failures outlasts a transfer.
   struct Progress {
     std::optional<StateTransfer> transfer;
     std::uint64_t first_round = 0;
     std::uint32_t failures = 0;
-    std::uint32_t overflows = 0;
     std::uint64_t least_lag = UINT64_MAX;  // The fewest rounds that it has been behind.
     std::optional<std::uint64_t> reached;  // Its round at the last commit.
     std::uint32_t moves_without_gain = 0;
@@ -83,6 +82,9 @@ class TransferScheduler {
   Time excused_until_;
   bool is_any_waiting_ = false;
   std::map<MemberId, Progress> progress_;
+  // By replica, until it is admitted. An overflow restarts a learner whose next round has no entry
+  // point, and its successor would do no better.
+  std::map<std::uint32_t, std::uint32_t> overflows_;
   std::size_t holds_ = 0;  // The number of entries that have `held_since`.
   Outcome outcome_;
 };
