@@ -32,7 +32,8 @@ def word():
 def look():
     spec = importlib.util.spec_from_file_location("loose", os.environ["LOOSE"])
     spec.loader.exec_module(loose := importlib.util.module_from_spec(spec))
-    (HERE / "generated.py").write_text(f"PID = {os.getpid()}")
+    (HERE / "generated.py").write_text(f"PID = {os.getpid():9}")
+    os.utime(HERE / "generated.py", (1e9, 1e9))  # As if each restart came within the same second.
     import generated
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         words = [WORD, added.WORD, loose.WORD, pool.apply(word), inspect.getsource(package.part)]

@@ -73,6 +73,9 @@ class ImportHook:
         def get_kept_code(self_: Any, name: str) -> Any:
             self.search_new_entries()
             source = self.changed_source(path := self_.get_filename(name))
+            if source is None and self._is_generated(path):
+                # Cached bytecode passes for any source of the same size from the same second.
+                source = self_.get_data(path)
             return get_code(self_, name) if source is None else self_.source_to_code(source, path)
 
         def open_kept_code(path: str) -> Any:  # For runpy.
@@ -99,9 +102,9 @@ class ImportHook:
 
     def changed_source(self, path: str) -> bytes | None:
         """What the job runs in place of the file. None if the file itself will do."""
-        if is_library(path) or self._sources.get(name := self._name_of(path), b"") is None:
+        if is_library(path) or self._is_generated(path):
             return None
-        present = None
+        name, present = self._name_of(path), None
         with contextlib.suppress(OSError):
             present = Path(path).read_bytes()
         if name not in self._sources and present is not None and name.endswith(".py"):
@@ -152,6 +155,9 @@ class ImportHook:
             self._entries.add(entry)
             if not is_library(folder := self._name_of(entry)) and folder not in self._sources:
                 self._add({**sources_under([folder], self._sources), folder: None})
+
+    def _is_generated(self, path: str) -> bool:
+        return not is_library(path) and self._sources.get(self._name_of(path), b"") is None
 
     def _finder_for(self, entry: str) -> _Finder:
         if is_library(entry) or not (self.has_folder(entry) or os.path.isdir(entry)):  # noqa: PTH112
