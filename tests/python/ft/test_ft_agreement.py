@@ -287,7 +287,9 @@ def test_a_stop_before_the_first_sync_keeps_the_work(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_resume_takes_no_more_memory_than_the_training_before_it(tmp_path):
+def test_a_resume_takes_no_more_memory_than_the_training_before_it(tmp_path, monkeypatch):
+    # Or glibc keeps some freed tensors, by chance, and the peaks vary by several percent.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
     before = """
         model.net = nn.Sequential(nn.Linear(4, 1024), *(nn.Linear(1024, 1024) for _ in range(16)))
         optimizer = state["optimizer"] = torch.optim.Adam(model.parameters())
