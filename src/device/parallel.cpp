@@ -27,6 +27,7 @@ void parallel_for(std::size_t count, const std::function<void(std::size_t index)
     for (std::size_t index = thread; index < count; index += threads) work(index);
   };
   std::vector<std::future<void>> workers;
+  workers.reserve(threads);
   for (std::size_t thread = 0; thread < threads; ++thread) {
     workers.push_back(std::async(std::launch::async, do_every_nth, thread));
   }
