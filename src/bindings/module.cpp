@@ -84,6 +84,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bindings::bind_rdma(module);
   bindings::bind_all_reduce_group(module);
   bindings::bind_lighthouse(module);
+  bindings::bind_vectors(module);
   bindings::bind_training(module);
   bindings::bind_recovery(module);
 }

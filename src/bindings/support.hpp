@@ -25,6 +25,7 @@ void bind_device(nb::module_& module);
 void bind_rdma(nb::module_& module);
 void bind_all_reduce_group(nb::module_& module);
 void bind_lighthouse(nb::module_& module);
+void bind_vectors(nb::module_& module);
 void bind_training(nb::module_& module);
 
 using SettingPairs = std::vector<std::pair<std::string, std::string>>;

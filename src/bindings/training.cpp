@@ -5,10 +5,8 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/hash.hpp"
 #include "bindings/tensors.hpp"
-#include "device/arithmetic.hpp"
-#include "net/codec.hpp"
+#include "bindings/vectors.hpp"
 #include "replica/participant.hpp"
 
 namespace roost::bindings {
@@ -21,58 +19,11 @@ namespace task = quorum::task;
 
 nb::bytes bytes_to_python(const Bytes& bytes) { return to_python(bytes.chars()); }
 
-std::optional<std::string> to_string(const std::optional<nb::bytes>& bytes) {
-  return bytes ? std::optional(std::string(chars_of(*bytes))) : std::nullopt;
-}
-
-void bind_vectors(nb::module_& module) {
-  module.def(
-      "checksum",
-      [](const std::vector<ByteArray>& arrays) {
-        const WithoutGil released;
-        std::uint64_t sum = 0;
-        for (const ByteArray& array : arrays)
-          sum = hash_of({sum, checksum(device::on_host(view_of(array)).chars())});
-        return sum;
-      },
-      nb::sig("def checksum(arrays: collections.abc.Sequence[object], /) -> int"));
-  module.def("hash_of", [](const std::vector<std::uint64_t>& messages) {
-    return checksum(net::encode(messages));
-  });
-  module.def(
-      "divide",
-      [](const ByteArray& vector, float divisor) {
-        const WithoutGil released;
-        return device::divide(view_of(vector), divisor);
-      },
-      nb::sig("def divide(vector: object, divisor: float, /) -> bool"));
-  module.def(
-      "copy_parts",
-      [](const std::vector<ByteArray>& arrays, const ByteArray& spare) {
-        std::vector<Bytes> parts = convert_each(arrays, view_of);
-        {
-          const WithoutGil released;
-          const heal::Layout layout(heal::sizes_of(parts));
-          parts = layout.parts_of(layout.cut(parts, {0, layout.size()}, view_of(spare)));
-        }
-        return convert_each(parts, lend);
-      },
-      nb::sig("def copy_parts(arrays: collections.abc.Sequence[object], spare: object, /) "
-              "-> list[object]"));
-  module.def("prefaulted_memory", [](std::size_t size) {
-    Bytes memory;
-    {
-      const WithoutGil released;
-      memory = heal::prefaulted_memory(size);
-    }
-    return lend(memory);
-  });
-}
-
 void bind_actions(nb::module_& module) {
   nb::class_<action::Idle>(module, "Idle");                  // NOLINT(bugprone-unused-raii)
   nb::class_<action::SendSnapshot>(module, "SendSnapshot");  // NOLINT(bugprone-unused-raii)
   nb::class_<task::HashWeights>(module, "HashWeights");      // NOLINT(bugprone-unused-raii)
+  nb::class_<action::Reduce>(module, "Reduce");              // NOLINT(bugprone-unused-raii)
   nb::class_<task::Bootstrap>(module, "Bootstrap").def_ro("lost", &task::Bootstrap::lost);
   nb::class_<task::Proceed>(module, "Proceed").def_ro("replaying", &task::Proceed::replaying);
   nb::class_<task::Leave>(module, "Leave").def_ro("last", &task::Leave::last);
@@ -87,17 +38,21 @@ void bind_actions(nb::module_& module) {
       .def_prop_ro("head", [](const action::Restore& self) { return bytes_to_python(self.head); })
       .def_prop_ro("parts",
                    [](const action::Restore& self) { return convert_each(self.parts, lend); });
-  nb::class_<replica::VoterNotes>(module, "VoterNotes")
-      .def_ro("replica", &replica::VoterNotes::replica)
-      .def_prop_ro("note", [](const replica::VoterNotes& self) { return to_python(self.note); })
-      .def_prop_ro("shares", [](const replica::VoterNotes& self) {
-        return convert_each(self.shares, [](const auto& share) {
-          return std::pair(share.first, to_python(share.second));
-        });
-      });
+  nb::class_<replica::Addend>(module, "Addend")
+      .def_prop_ro("vector", [](const replica::Addend& self) { return lend(self.vector); })
+      .def_ro("adds", &replica::Addend::adds)
+      .def_ro("is_lent", &replica::Addend::is_lent);
   nb::class_<action::Commit>(module, "Commit")
       .def_ro("kind", &action::Commit::kind)
-      .def_ro("notes", &action::Commit::notes)
+      .def_prop_ro("replicas",
+                   [](const action::Commit& self) {
+                     return convert_each(self.ballots, &replica::Ballot::replica);
+                   })
+      .def_prop_ro("notes",
+                   [](const action::Commit& self) {
+                     return convert_each(self.ballots,
+                                         [](const auto& each) { return to_python(each.note); });
+                   })
       .def_ro("is_first_voter", &action::Commit::is_first_voter)
       .def_prop_ro("sum", [](const action::Commit& self) { return lend(self.sum); });
   nb::class_<quorum::Dismissal>(module, "Dismissal")
@@ -163,18 +118,15 @@ void bind_participant(nb::module_& module) {
            nb::arg("shares_memory"), nb::arg("replica"), nb::arg("incarnation"), nb::arg("name"),
            nb::arg("config"), nb::arg("progress"), nb::arg("floats"), nb::arg("gpu").none(),
            nb::arg("timeout"), nb::arg("link_timeout"), nb::arg("hang_signal"))
-      .def("enter", &Participant::enter, nb::arg("keeps_state"))
+      .def("enter", &Participant::enter)
       .def(
           "begin",
           [](Participant& self, std::uint64_t kind, std::size_t floats, bool dealt, bool quantized,
-             bool idle, std::uint64_t digest, const nb::bytes& note, device::StreamId stream,
-             std::size_t doubles) {
-            self.begin({kind, floats, doubles, dealt, quantized, idle, digest,
-                        std::string(chars_of(note)), stream});
+             bool idle, device::StreamId stream, std::size_t doubles) {
+            self.begin({kind, floats, doubles, dealt, quantized, idle, stream});
           },
           nb::arg("kind"), nb::arg("floats"), nb::arg("dealt"), nb::arg("quantized"),
-          nb::arg("idle"), nb::arg("digest"), nb::arg("note"), nb::arg("stream") = 0,
-          nb::arg("doubles") = 0)
+          nb::arg("idle"), nb::arg("stream"), nb::arg("doubles"))
       .def(
           "next_action",
           [](Participant& self, double seconds) { return self.next_action(to_duration(seconds)); },
@@ -195,32 +147,37 @@ void bind_participant(nb::module_& module) {
       .def("weights_hashed", &Participant::weights_hashed)
       .def("warmed", &Participant::warmed, ReleaseGil())
       .def("suspend_deadline", &Participant::suspend_deadline)
-      .def("open_vector",
-           [](Participant& self) {
-             Bytes vector;
-             {
-               const WithoutGil released;
-               vector = self.open_vector();
-             }
-             return lend(vector);
-           })
-      .def("follow", &Participant::follow)
-      .def("filled", &Participant::filled, ReleaseGil())
+      .def("open_addend", &Participant::open_addend, nb::arg("can_lend"), ReleaseGil())
+      .def("lend", [](Participant& self, const Numbers& offsets, const Numbers& addresses,
+                      const Numbers& sizes) { self.lend(pieces_at(offsets, addresses, sizes)); })
       .def(
-          "computed",
-          [](Participant& self, const std::optional<nb::bytes>& note) {
-            auto copy = to_string(note);
-            const WithoutGil released;
-            self.computed(std::move(copy));
-          },
-          nb::arg("note").none())
-      .def("overlap", &Participant::overlap, ReleaseGil())
+          "keep_alive", [](Participant&, nb::handle) {}, nb::keep_alive<1, 2>())
+      .def("filled", &Participant::filled, nb::arg("floats"), nb::arg("writer"), ReleaseGil())
+      .def("computed", &Participant::computed, nb::arg("took_work"), nb::arg("stream"),
+           ReleaseGil())
+      .def("reduce",
+           [](Participant& self, std::uint64_t digest, const nb::bytes& note) {
+             const std::string_view chars = chars_of(note);
+             const WithoutGil released;
+             self.reduce(digest, std::string(chars));
+           })
+      .def("overlap",
+           [](Participant& self, std::uint64_t digest, const nb::bytes& note) {
+             const std::string_view chars = chars_of(note);
+             const WithoutGil released;
+             self.overlap(digest, std::string(chars));
+           })
       .def("voters",
            [](Participant& self) {
              const auto view = self.view();
              return view ? std::pair(view->epoch, view->voters)
                          : std::pair(std::uint64_t{0}, std::vector<quorum::Voter>());
            })
+      .def_prop_ro("voter_count",
+                   [](Participant& self) {
+                     const auto view = self.view();
+                     return view ? view->voters.size() : 0;
+                   })
       .def_prop_ro("epoch",
                    [](Participant& self) {
                      const auto view = self.view();
@@ -246,7 +203,7 @@ void bind_participant(nb::module_& module) {
                   "/) -> None"))
       .def("all_gather",
            [](Participant& self, std::uint64_t epoch, const nb::bytes& note) {
-             const auto copy = to_string(note);
+             const std::string copy(chars_of(note));
              std::vector<Bytes> notes;
              {
                const WithoutGil released;
@@ -275,7 +232,6 @@ void bind_participant(nb::module_& module) {
 }  // namespace
 
 void bind_training(nb::module_& module) {
-  bind_vectors(module);
   bind_actions(module);
   bind_settings(module);
   bind_participant(module);

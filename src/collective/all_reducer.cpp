@@ -123,7 +123,9 @@ std::optional<std::vector<Bytes>> AllReducer::sum_on_gpus(const ReduceArgs& args
 std::vector<Bytes> AllReducer::sum_over_links(ReduceArgs args, Operation& operation) {
   using enum TreeReduce::Addends;
   auto addends = sent;
-  if (transport_.has_peer_on_this_host() && !args.nodes.empty()) {
+  if (args.scattered != nullptr) {
+    addends = staged;
+  } else if (transport_.has_peer_on_this_host() && !args.nodes.empty()) {
     addends = transport_.is_shared(args.nodes.begin()->second) ? shared : staged;
   }
   Transport::Header header = operation.header;

@@ -119,6 +119,20 @@ bool divide(const Bytes& vector, float divisor) {
   return divide_floats(vector.floats().data(), vector.floats().size(), divisor);
 }
 
+std::string sample(std::span<const std::span<std::byte>> arrays, std::size_t element_size,
+                   std::size_t most) {
+  std::string samples(arrays.size() * most * element_size, 0);
+  std::size_t size = 0;
+  for (const std::span<std::byte> array : arrays) {
+    const std::size_t stride = ((array.size() / element_size / most) + 1) * element_size;
+    for (std::size_t at = 0; at < array.size(); at += stride, size += element_size) {
+      std::memcpy(&samples[size], &array[at], element_size);
+    }
+  }
+  samples.resize(size);
+  return samples;
+}
+
 Bytes quantize(const Bytes& vector) {
   Bytes quantized = Bytes::allocate(quantized_size(vector.floats().size()));
   for_each_block(vector, quantized,

@@ -10,6 +10,7 @@ class CpuStream final : public Stream {
  public:
   StreamId id() const override { return 0; }
   void follow(StreamId /*other*/) override {}
+  void precede(StreamId /*other*/) override {}
   void copy(const Bytes& to, const Bytes& from) override { device::copy(to, from); }
   void add(const Bytes& sum, const Bytes& left, const Bytes& right, std::size_t doubles) override {
     device::add(sum, left, right, doubles);

@@ -28,6 +28,8 @@ class Stream {
   virtual StreamId id() const = 0;
   // What comes next waits for all that the other stream has been given by now.
   virtual void follow(StreamId other) = 0;
+  // What the other stream is given next waits for all that this one has been given by now.
+  virtual void precede(StreamId other) = 0;
 
   // One side may be the host's memory, if that is pinned.
   virtual void copy(const Bytes& to, const Bytes& from) = 0;

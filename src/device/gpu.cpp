@@ -127,13 +127,8 @@ class GpuStream final : public Stream {
 
   StreamId id() const override { return reinterpret_cast<StreamId>(stream_.get()); }
 
-  // A wait is for the event as it is now, so one event serves for all.
-  void follow(StreamId other) override {
-    const OnGpu here(gpu_.ordinal());
-    auto* const followed = reinterpret_cast<Handle>(other);  // NOLINT(performance-no-int-to-ptr)
-    gpu_.check(driver_.record_event(event_.get(), followed), "follow a stream");
-    gpu_.check(driver_.await_event(stream_.get(), event_.get(), 0), "follow a stream");
-  }
+  void follow(StreamId other) override { order(other, id()); }
+  void precede(StreamId other) override { order(id(), other); }
 
   void copy(const Bytes& to, const Bytes& from) override {
     ROOST_ASSERT(to.size() == from.size() && (to.gpu() || from.gpu()));
@@ -173,6 +168,15 @@ class GpuStream final : public Stream {
   }
 
  private:
+  // A wait is for the event as it is now, so one event serves for all.
+  void order(StreamId first, StreamId second) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const auto handle_of = [](StreamId stream) { return reinterpret_cast<Handle>(stream); };
+    const OnGpu here(gpu_.ordinal());
+    gpu_.check(driver_.record_event(event_.get(), handle_of(first)), "follow a stream");
+    gpu_.check(driver_.await_event(handle_of(second), event_.get(), 0), "follow a stream");
+  }
+
   void launch(Handle kernel, std::array<void*, 3> vectors, std::uint64_t count) {
     if (count == 0) return;
     std::array<void*, 4> arguments{static_cast<void*>(vectors.data()),

@@ -44,7 +44,6 @@ void Member::commit(const CommitId& state) {
   to_apply_ = {state, {epoch(), state.round}, index_ == 0};
   report_.state = state;
   report_.holds_result = false;
-  report_.can_snapshot = false;
   report_.ready = false;
   point_ = Point::between;
 }
@@ -146,10 +145,9 @@ std::optional<Report> Member::take_report(Time now) {
   return report_;
 }
 
-void Member::enter(bool keeps_state) {
+void Member::enter() {
   ROOST_ASSERT(point_ == Point::between && !to_apply_);
   point_ = Point::entry;
-  keeps_state_ = keeps_state;
   report_.can_snapshot = true;
   report_due_ = report_due_ || (view_ && view_->paused);
   ask_if_free();
@@ -171,7 +169,7 @@ Task Member::next_task() const {
   if (report_.leaving != Leaving::no) return task::Wait{};
   if (to_apply_) return *to_apply_;
   const bool paused = view_ && view_->paused && report_.can_snapshot;
-  if (wants_to_leave_ && (point_ == Point::start || point_ == Point::entry || paused)) {
+  if (wants_to_leave_ && (point_ == Point::start || point_ == Point::entry)) {
     return task::Leave{paused && index_ == 0};
   }
   if (!view_) return next_as_learner();
@@ -210,15 +208,13 @@ Task Member::next_as_learner() const {
 Task Member::next_in_round() const {
   const std::uint64_t round = report_.state.value().round + 1;
   std::optional<task::Reduce> reduce;
-  // During a pause, a round goes on if its entry state is gone, since nobody could join before the
-  // round ends.
-  if (!(view_->paused && report_.can_snapshot) && !report_.holds_result &&
-      report_.unreachable.empty()) {
+  // A round goes on during a pause, since nobody could join before it ends.
+  if (!report_.holds_result && report_.unreachable.empty()) {
     reduce = {{epoch(), round}, static_cast<std::uint32_t>(index_)};
   }
   if (!to_compute_.empty()) {
     return task::Compute{*to_compute_.begin(), view_->shares_of(index_, round),
-                         to_compute_.size() == 1 ? reduce : std::nullopt};
+                         to_compute_.size() == 1, to_compute_.size() == 1 ? reduce : std::nullopt};
   }
   if (!reduce) return task::Wait{};
   return view_->needs_full_hash(round) && !weights_hashed_ ? Task(task::HashWeights{}) : *reduce;
@@ -228,7 +224,7 @@ Task Member::take_task() {
   Task task = next_task();
   if (const auto* dismissal = std::get_if<Dismissal>(&task)) give_up(*dismissal);
   if (std::holds_alternative<task::Proceed>(task)) {
-    report_.can_snapshot = point_ == Point::entry && keeps_state_;
+    report_.can_snapshot = false;
     report_.learner_status.can_bootstrap = false;
     point_ = Point::between;
   }
@@ -262,7 +258,6 @@ void Member::restored() {
 
 void Member::replayed() {
   report_.state = std::exchange(received_, std::nullopt).value();
-  report_.can_snapshot = false;
   point_ = Point::between;
   report_due_ = true;
 }

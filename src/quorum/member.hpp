@@ -60,7 +60,8 @@ struct Reduce {
 // Compute one share, and then call computed().
 struct Compute {
   std::uint32_t share = 0;
-  ShareList plan;  // All of this member's shares in the round.
+  ShareList plan;        // All of this member's shares in the round.
+  bool is_last = false;  // No other follows, unless a voter fails.
   // It is set for the last share, so that the all-reduce can overlap with it.
   std::optional<Reduce> then;
 };
@@ -110,9 +111,8 @@ class Member {
   std::optional<Report> take_report(Time now);
 
   // The trainer is at an *entry point*, such as the top of a step, from which a learner could
-  // start. With `keeps_state` it can give a snapshot of that state until the next commit, and
-  // otherwise only until the Proceed.
-  void enter(bool keeps_state);
+  // start. It can give a snapshot of that state until the Proceed.
+  void enter();
   void begin(Round round);
 
   // The task stays the same until it is reported as done, or a directive changes it.
@@ -193,7 +193,6 @@ class Member {
   std::optional<Dismissal> dismissal_;
 
   Point point_ = Point::start;
-  bool keeps_state_ = false;
   bool wants_to_leave_ = false;
   Round round_;
 

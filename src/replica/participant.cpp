@@ -32,7 +32,7 @@ constexpr std::size_t worth_preparing = std::size_t{8} << 20;
 
 struct UpdateHead {
   std::uint64_t kind = 0;
-  std::vector<VoterNotes> notes;
+  std::vector<Ballot> ballots;
 };
 
 std::uint32_t checked_shares(std::uint32_t shares) {
@@ -93,12 +93,12 @@ void Participant::stop() {
   data_loop_.stop();
 }
 
-void Participant::enter(bool keeps_state) {
-  leader_.update([&](Member& member) { member.enter(keeps_state); });
+void Participant::enter() {
+  leader_.update([](Member& member) { member.enter(); });
 }
 
 void Participant::begin(const RoundSpec& spec) {
-  reducer_.begin(spec, id_.replica);
+  reducer_.begin(spec);
   spec_ = spec;
   full_hash_ = 0;
   leader_.update([&](Member& member) { member.begin({spec.dealt, spec.idle}); });
@@ -123,12 +123,13 @@ Action Participant::next_action(Duration timeout) {
                                  return wanted;
                                },
                                [&](const task::Compute& wanted) -> Action {
+                                 reducer_.take_lent();
                                  computing_ = wanted;
                                  return wanted;
                                },
                                [&](const task::Reduce& wanted) -> Action {
-                                 reduce(wanted);
-                                 return action::Idle{};
+                                 to_reduce_ = wanted;
+                                 return action::Reduce{};
                                },
                                [&](const task::Apply& wanted) { return apply(wanted); },
                                [&](const quorum::Dismissal& dismissal) -> Action {
@@ -180,9 +181,10 @@ Action Participant::replay() {
   const heal::Payload update = std::exchange(received_, std::nullopt).value();
   ROOST_ASSERT(update.state.round == state_.round + 1);
   state_ = update.state;
-  auto [kind, notes] = net::decode<UpdateHead>(update.head.chars());
+  auto [kind, ballots] = net::decode<UpdateHead>(update.head.chars());
   leader_.update([](Member& member) { member.replayed(); });
-  return action::Commit{kind, std::move(notes), false, reducer_.place_replayed(update.parts.at(0))};
+  return action::Commit{kind, std::move(ballots), false,
+                        reducer_.place_replayed(update.parts.at(0))};
 }
 
 void Participant::send_snapshot(Bytes head, std::vector<Bytes> parts) {
@@ -203,44 +205,46 @@ void Participant::suspend_deadline(bool deadline_suspended) {
   leader_.update([&](Member& member) { member.suspend_deadline(deadline_suspended); });
 }
 
-Bytes Participant::open_vector() {
-  Bytes vector = reducer_.open(computing_ ? computing_->share : 0);
-  if (computing_ && computing_->then) reducer_.launch(*computing_->then, std::nullopt);
-  return vector;
+Addend Participant::open_addend(bool can_lend) {
+  if (!computing_) return reducer_.open(0, false);
+  Addend addend = reducer_.open(computing_->share, can_lend && computing_->is_last);
+  if (computing_->then) reducer_.launch(*computing_->then, std::nullopt);
+  return addend;
 }
 
-void Participant::computed(std::optional<std::string> note) {
-  const std::uint32_t share = std::exchange(computing_, std::nullopt).value().share;
-  // Wait for the GPU here, so that one that hangs makes only this replica late.
-  reducer_.finish_share();
-  const bool took_work = note.has_value();
-  if (note) reducer_.add_note(share, std::move(*note));
-  leader_.finish({},
-                 [&](Member& member, const TaskResults&) { member.computed(share, took_work); });
+void Participant::computed(bool took_work, device::StreamId stream) {
+  const task::Compute task = std::exchange(computing_, std::nullopt).value();
+  // A GPU that hangs makes only this replica late if it waits here, before it counts as ready.
+  task.is_last ? reducer_.wait_for_gpu() : reducer_.precede(stream);
+  leader_.finish(
+      {}, [&](Member& member, const TaskResults&) { member.computed(task.share, took_work); });
 }
 
-void Participant::overlap() {
-  if (const auto task = leader_.peek_reduce()) reducer_.launch(*task, digest_for(*task));
+void Participant::overlap(std::uint64_t digest, std::string note) {
+  if (const auto task = leader_.peek_reduce()) {
+    reducer_.launch(*task, ballot_for(*task, digest, std::move(note)));
+  }
 }
 
-std::uint64_t Participant::digest_for(const task::Reduce& task) {
+Ballot Participant::ballot_for(const task::Reduce& task, std::uint64_t digest, std::string note) {
   // The full hash counts only if the current view asks for it. An earlier view may have asked for
   // it because of a newcomer that has since been removed.
   const auto current = view();
   const bool needs_full_hash = current && current->needs_full_hash(task.attempt.round);
-  return hash_of({spec_.digest, needs_full_hash ? full_hash_ : 0});
+  return {id_.replica, hash_of({digest, needs_full_hash ? full_hash_ : 0}), std::move(note)};
 }
 
-void Participant::reduce(const task::Reduce& task) {
-  TaskResult result{.digest = digest_for(task)};
-  result.done = reducer_.reduce(task, result.digest);
+void Participant::reduce(std::uint64_t digest, std::string note) {
+  const task::Reduce task = std::exchange(to_reduce_, std::nullopt).value();
+  const Ballot ballot = ballot_for(task, digest, std::move(note));
+  TaskResult result{.done = reducer_.reduce(task, ballot), .digest = ballot.digest};
   result.digest_mismatch = std::ranges::any_of(
-      reducer_.notes(), [&](const VoterNotes& voter) { return voter.digest != result.digest; });
+      reducer_.ballots(), [&](const Ballot& voter) { return voter.digest != ballot.digest; });
   leader_.finish(result, [&](Member& member, const TaskResults& results) {
-    std::uint64_t digest = 0;
-    for (const TaskResult& each : results) digest = hash_of({digest, each.digest});
+    std::uint64_t of_ranks = 0;
+    for (const TaskResult& each : results) of_ranks = hash_of({of_ranks, each.digest});
     if (!std::ranges::all_of(results, &TaskResult::done)) return;
-    member.reduced(task.attempt, digest,
+    member.reduced(task.attempt, of_ranks,
                    std::ranges::any_of(results, &TaskResult::digest_mismatch));
   });
 }
@@ -250,11 +254,11 @@ Action Participant::apply(const task::Apply& task) {
   operations_ = 0;
   donor_.wait_for_snapshot();
   if (donor_.is_donating()) {
-    const std::string head = net::encode(UpdateHead{spec_.kind, reducer_.notes()});
+    const std::string head = net::encode(UpdateHead{spec_.kind, reducer_.ballots()});
     donor_.publish({state_, Bytes::copy_of(head), {reducer_.result()}});
   }
   leader_.update([](Member& member) { member.applied(); });
-  return action::Commit{spec_.kind, reducer_.notes(), task.is_first_voter, reducer_.result()};
+  return action::Commit{spec_.kind, reducer_.ballots(), task.is_first_voter, reducer_.result()};
 }
 
 std::vector<Bytes> Participant::all_reduce(std::uint64_t epoch, const Bytes& vector,

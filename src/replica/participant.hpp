@@ -26,10 +26,12 @@ struct Restore {
 
 struct SendSnapshot {};  // Pass the current state to send_snapshot().
 
+struct Reduce {};  // All of this replica's shares are computed, so call reduce().
+
 // The round is committed, so apply its sum to the weights.
 struct Commit {
   std::uint64_t kind = 0;
-  std::vector<VoterNotes> notes;  // They are in the order of the voters.
+  std::vector<Ballot> ballots;  // They are in the order of the voters.
   bool is_first_voter = false;
   Bytes sum;  // The trainer may use this memory until it begins the next round.
 };
@@ -39,7 +41,7 @@ struct Commit {
 using Action =
     std::variant<action::Idle, quorum::task::Bootstrap, action::Restore, action::SendSnapshot,
                  quorum::task::Proceed, quorum::task::Leave, quorum::task::Compute,
-                 quorum::task::HashWeights, action::Commit, quorum::Dismissal>;
+                 quorum::task::HashWeights, action::Reduce, action::Commit, quorum::Dismissal>;
 
 struct ParticipantSettings {
   quorum::MemberId id;
@@ -65,7 +67,7 @@ struct ParticipantSettings {
 // One rank's part in a training job, and the interface between the Python trainer and the runtime.
 //
 // The trainer calls next_action() in a loop. The participant itself does the tasks that need no
-// model, such as the all-reduce and fetching a snapshot, with all their retries. It returns the
+// model, such as fetching a snapshot, with all their retries. It returns the
 // others to the trainer as actions. Unless a method says otherwise, it is for the trainer's thread
 // only, and all ranks of a replica must make the same calls.
 class Participant {
@@ -77,9 +79,8 @@ class Participant {
   ~Participant();
 
   // These two are explained in quorum::Member.
-  void enter(bool keeps_state);
+  void enter();
   void begin(const RoundSpec& spec);
-  // The timeout does not interrupt an all-reduce. Only a decision of the lighthouse does that.
   Action next_action(Duration timeout);
 
   void bootstrapped();
@@ -94,17 +95,19 @@ class Participant {
   void warmed();
   void suspend_deadline(bool deadline_suspended);
 
-  // Returns the vector for the share that is being computed or, in a round that is not dealt, for
-  // this voter. The trainer fills it from the front, and the filled part may be sent at once.
-  Bytes open_vector();
-  // On a GPU, call this for each stream that has written to the vector since the last filled().
-  void follow(device::StreamId writer) { reducer_.follow(writer); }
-  void filled(std::size_t floats) { reducer_.filled(floats); }
-  // Reports that the share is done. Every replica gets the note with the Commit. A share without a
-  // note is left out.
-  void computed(std::optional<std::string> note);
-  // Starts the all-reduce of a round that is not dealt, so that it runs until the next action.
-  void overlap();
+  // Opens the addend for the share that is being computed or, in a round that is not dealt, for
+  // this voter. The filled part may be sent at once. These three are explained in Reducer.
+  Addend open_addend(bool can_lend);
+  void lend(std::span<const device::Scattered::Piece> pieces) { reducer_.lend(pieces); }
+  void filled(std::size_t floats, device::StreamId writer) { reducer_.filled(floats, writer); }
+  // Reports that the share is done. The next one will be computed in `stream`.
+  void computed(bool took_work, device::StreamId stream);
+  // Runs the all-reduce, which only a decision of the lighthouse interrupts, and then votes with
+  // that digest of the weights. Every replica gets the note with the Commit.
+  void reduce(std::uint64_t digest, std::string note);
+  // Starts the all-reduce of a round that is not dealt, so that it runs until the Reduce. That must
+  // get the same arguments.
+  void overlap(std::uint64_t digest, std::string note);
 
   // These are for a trainer that runs its own all-reduces between rounds. They may be called from
   // any one thread at a time.
@@ -130,8 +133,7 @@ class Participant {
   void receive(const quorum::StateTransfer& transfer, Duration timeout);
   Action restore(const quorum::task::Restore& task);
   Action replay();
-  std::uint64_t digest_for(const quorum::task::Reduce& task);
-  void reduce(const quorum::task::Reduce& task);
+  Ballot ballot_for(const quorum::task::Reduce& task, std::uint64_t digest, std::string note);
   Action apply(const quorum::task::Apply& task);
   void stop();
   void prepare_to_donate(const quorum::MemberStatus& status);
@@ -153,6 +155,7 @@ class Participant {
   RoundSpec spec_;
   std::uint64_t full_hash_ = 0;
   std::optional<quorum::task::Compute> computing_;
+  std::optional<quorum::task::Reduce> to_reduce_;
   std::vector<quorum::StateTransfer> to_donate_;
   std::uint64_t received_in_ = 0;  // The id of the state transfer that `received_` came from.
   std::optional<heal::Payload> received_;

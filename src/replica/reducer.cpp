@@ -45,7 +45,7 @@ RankLeader::CurrentView Reducer::sync_with_view() {
   return current_view;
 }
 
-void Reducer::begin(const RoundSpec& spec, std::uint32_t replica) {
+void Reducer::begin(const RoundSpec& spec) {
   if (spec.floats > result_.size() / sizeof(float)) {
     stream_->finish();
     for (const Bytes& vector : sums_.take_vectors()) all_reducer_.free(vector);
@@ -53,19 +53,29 @@ void Reducer::begin(const RoundSpec& spec, std::uint32_t replica) {
     result_ = device.allocate(spec.floats * sizeof(float));
   }
   spec_ = spec;
-  follow(spec.stream);
-  own_notes_ = {replica, 0, spec.note, {}};
+  stream_->follow(spec.stream);
+  lent_.reset();
   filled_ = spec.floats;
   sums_.begin_round(spec.floats * sizeof(float), spec.doubles);
 }
 
-Bytes Reducer::open(std::uint32_t share) {
+Addend Reducer::open(std::uint32_t share, bool can_lend) {
   sync_with_view();
+  if (can_lend && sums_.nodes().empty()) lent_.emplace();
+  const auto [vector, adds] = sums_.open(share);
   filled_ = 0;
-  return sums_.open(share);
+  return {vector, adds, lent_.has_value()};
 }
 
-void Reducer::filled(std::size_t floats) {
+void Reducer::take_lent() {
+  if (!lent_) return;
+  sync_with_view();
+  lent_->copy_to(sums_.nodes().begin()->second, 0);
+  lent_.reset();
+}
+
+void Reducer::filled(std::size_t floats, device::StreamId writer) {
+  stream_->follow(writer);
   sums_.filled(floats * sizeof(float));
   filled_ = floats;
   if (!run_) return;
@@ -73,26 +83,27 @@ void Reducer::filled(std::size_t floats) {
   all_reducer_.wake();
 }
 
-void Reducer::add_note(std::uint32_t share, std::string note) {
-  own_notes_.shares.emplace_back(share, std::move(note));
-}
-
-void Reducer::launch(const quorum::task::Reduce& task, std::optional<std::uint64_t> digest) {
-  if (!digest && result().size() < worth_overlapping) return;
+void Reducer::launch(const quorum::task::Reduce& task, const std::optional<Ballot>& ballot) {
+  if (!ballot && result().size() < worth_overlapping) return;
   // Torch uses NCCL between the ranks of a replica, and two communicators that are driven by two
   // threads can deadlock.
   const bool uses_nccl =
       all_reducer_.may_use_nccl({.result = result(), .quantized = spec_.quantized});
   if (uses_nccl && leader_.group().size() > 1) return;
   prepare(task, std::launch::async);
-  if (run_ && run_->attempt == task.attempt && digest) complete_input(*digest);
+  if (run_ && run_->attempt == task.attempt && ballot) complete_input(*ballot);
 }
 
 void Reducer::prepare(const quorum::task::Reduce& task, std::launch where) {
   const auto [view, stop] = sync_with_view();
   if (run_ || !view || view->epoch != task.attempt.epoch) return;
-  collective::ReduceArgs args{shares_,         sums_.nodes(), result(),
-                              spec_.quantized, true,          spec_.doubles};
+  collective::ReduceArgs args{shares_,
+                              sums_.nodes(),
+                              result(),
+                              spec_.quantized,
+                              true,
+                              spec_.doubles,
+                              lent_ ? &*lent_ : nullptr};
   if (!spec_.dealt) {
     args.leaves = static_cast<std::uint32_t>(view->voters.size());
     if (auto own = args.nodes.extract({0, 1})) {
@@ -109,25 +120,24 @@ void Reducer::prepare(const quorum::task::Reduce& task, std::launch where) {
                  std::cref(run_->input), stop);
 }
 
-void Reducer::complete_input(std::uint64_t digest) {
+void Reducer::complete_input(const Ballot& ballot) {
   if (run_->input.has_note) return;
   ROOST_ASSERT(filled_ == spec_.floats);
-  own_notes_.digest = digest;
   run_->input.size = result().size();
-  run_->input.note = Bytes::copy_of(net::encode(own_notes_));
+  run_->input.note = Bytes::copy_of(net::encode(ballot));
   run_->input.has_note = true;
   all_reducer_.wake();
 }
 
-bool Reducer::reduce(const quorum::task::Reduce& task, std::uint64_t digest) {
+bool Reducer::reduce(const quorum::task::Reduce& task, const Ballot& ballot) {
   prepare(task, std::launch::deferred);
   if (!run_ || run_->attempt != task.attempt) return false;
-  complete_input(digest);
+  complete_input(ballot);
   const auto run = std::move(run_);
   try {
-    notes_.clear();
+    ballots_.clear();
     for (const Bytes& note : run->notes.get())
-      notes_.push_back(net::decode<VoterNotes>(note.chars()));
+      ballots_.push_back(net::decode<Ballot>(note.chars()));
   } catch (const Error& error) {
     if (error.kind() == Fault::aborted) return false;
     throw;

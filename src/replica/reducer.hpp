@@ -19,8 +19,6 @@ struct RoundSpec {
   bool dealt = true;  // This and `idle` are explained in quorum::Round.
   bool quantized = false;
   bool idle = false;
-  std::uint64_t digest = 0;  // A digest of the weights.
-  std::string note;
   // The work in this stream may still be reading the last round's sum.
   device::StreamId stream = 0;
 };
@@ -35,11 +33,17 @@ struct ReducerSettings {
 };
 
 // The metadata of one voter's part in a round, which every replica receives with the sum.
-struct VoterNotes {
+struct Ballot {
   std::uint32_t replica = 0;
   std::uint64_t digest = 0;  // A digest of the weights that it computed with.
   std::string note;
-  std::vector<std::pair<std::uint32_t, std::string>> shares;
+};
+
+// Where the trainer is to put a share's gradient, from the front.
+struct Addend {
+  Bytes vector;
+  bool adds = false;     // It is added to what the vector holds.
+  bool is_lent = false;  // It stays where it is, and the vector is unused. See Reducer::lend().
 };
 
 // Owns one rank's gradient vectors and runs its all-reduces with the same rank of the other
@@ -59,20 +63,25 @@ class Reducer {
   // before any partial sum is changed.
   RankLeader::CurrentView sync_with_view();
 
-  void begin(const RoundSpec& spec, std::uint32_t replica);
-  Bytes open(std::uint32_t share);
-  void follow(device::StreamId writer) { stream_->follow(writer); }
-  void filled(std::size_t floats);
-  // Waits until the GPU has added up the share.
-  void finish_share() { stream_->finish(); }
-  void add_note(std::uint32_t share, std::string note);
+  void begin(const RoundSpec& spec);
+  Addend open(std::uint32_t share, bool can_lend);
+  // Gives the next pieces of the open addend, which saves a copy and a vector's memory. They must
+  // not change until the round is committed, or take_lent() has returned.
+  void lend(std::span<const device::Scattered::Piece> pieces) { lent_.value().append(pieces); }
+  // Copies what was lent into its vector, before the trainer computes a further share.
+  void take_lent();
+  // Declares that the open addend is final up to there, once `writer` has done its work.
+  void filled(std::size_t floats, device::StreamId writer);
+  // Makes the later work of a stream wait until the GPU has added up the shares so far.
+  void precede(device::StreamId next) { stream_->precede(next); }
+  void wait_for_gpu() { stream_->finish(); }
 
   // Starts the all-reduce in the background, on as much of the open vector as is filled. Passing a
-  // digest declares that all of it is.
-  void launch(const quorum::task::Reduce& task, std::optional<std::uint64_t> digest);
+  // ballot declares that all of it is.
+  void launch(const quorum::task::Reduce& task, const std::optional<Ballot>& ballot);
   // Runs the all-reduce to its end. Returns false if the attempt was aborted.
-  bool reduce(const quorum::task::Reduce& task, std::uint64_t digest);
-  const std::vector<VoterNotes>& notes() const { return notes_; }
+  bool reduce(const quorum::task::Reduce& task, const Ballot& ballot);
+  const std::vector<Ballot>& ballots() const { return ballots_; }
   Bytes result() const { return result_.slice(0, spec_.floats * sizeof(float)); }
 
   // On a GPU, copies a replayed sum into the result vector, since there may be no room for a
@@ -93,7 +102,7 @@ class Reducer {
   };
 
   void prepare(const quorum::task::Reduce& task, std::launch where);
-  void complete_input(std::uint64_t digest);
+  void complete_input(const Ballot& ballot);
 
   RankLeader& leader_;
   collective::AllReducer all_reducer_;
@@ -104,8 +113,8 @@ class Reducer {
 
   RoundSpec spec_;
   std::size_t filled_ = 0;
-  VoterNotes own_notes_;
-  std::vector<VoterNotes> notes_;
+  std::optional<device::Scattered> lent_;
+  std::vector<Ballot> ballots_;
   std::unique_ptr<Run> run_;
 };
 

@@ -35,7 +35,6 @@ struct Program {
       config.striped = dice.percent(50);
     }
     config.elastic = style > 0;
-    keeps_state = style < 2;
     if (config.replays && dice.percent(50)) loop.push_back(Op::once);
     if (config.replays && dice.percent(30)) prologue.push_back(Op::once);
   }
@@ -53,7 +52,6 @@ struct Program {
 
   const char* name = "";
   quorum::JobConfig config;
-  bool keeps_state = false;
   std::vector<Op> prologue;
   std::vector<Op> loop;
   std::uint64_t end = UINT64_MAX;  // The line at which the program ends. It is the start of a pass.

@@ -29,7 +29,7 @@ void Trainers::run_line(MemberNode& node) {
   switch (const Op op = sim_.program.at(node.model.line)) {
     case Op::entry:
       node.asks = true;
-      node.machine->enter(sim_.program.keeps_state);
+      node.machine->enter();
       break;
     case Op::work:
       occupy(node, node.has_work ? 25ms : 1ms, [&node] { ++node.model.line; });

@@ -27,7 +27,9 @@ PartialSums sums_for(std::uint32_t shares, std::size_t floats) {
 }
 
 void add_share(PartialSums& sums, std::uint32_t share, const Floats& values) {
-  std::ranges::copy(values, sums.open(share).floats().begin());
+  const auto [vector, adds] = sums.open(share);
+  const Bytes gradient = vector_of(values);
+  adds ? device::add(vector, vector, gradient, 0) : device::copy(vector, gradient);
   sums.filled(values.size() / 2 * sizeof(float));
   sums.filled(values.size() * sizeof(float));
 }

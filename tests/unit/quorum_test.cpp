@@ -87,10 +87,10 @@ struct Scenario {
           member.snapshot_sent(task_of<task::SendSnapshot>(replica).transfers);
         } else if (wants<task::Apply>(replica)) {
           member.applied();
-          member.enter(config.striped);
+          member.enter();
         } else if (wants<task::Proceed>(replica)) {
           member.take_task();
-          started.insert(replica).second ? member.enter(config.striped) : member.begin({});
+          started.insert(replica).second ? member.enter() : member.begin({});
         } else {
           break;
         }

@@ -65,6 +65,7 @@ struct Trainer {
                             [&](const action::SendSnapshot&) { send_snapshot(); },
                             [&](const task::Proceed&) { waiting = false; },
                             [&](const task::Compute& action) { compute(action.share); },
+                            [&](const action::Reduce&) { member.reduce(model.step, note); },
                             [&](const task::HashWeights&) {
                               member.weights_hashed(checksum(weights().chars()));
                             },
@@ -94,9 +95,10 @@ struct Trainer {
 
   // It writes in two halves, so that the first may be on its way while the second is written.
   void compute(std::uint32_t share) {
-    const Bytes vector = member.open_vector();
+    const auto [vector, adds, is_lent] = member.open_addend(!gpu);
     const std::size_t floats = model.weights.size();
     if (pinned.empty()) pinned = device::at(gpu).allocate_pinned(vector.size());
+    if (gradient.empty()) gradient = device::at(gpu).allocate(vector.size());
     for (const auto& [begin, end] : {std::pair(0UL, floats / 2), std::pair(floats / 2, floats)}) {
       crashed = begin > 0 && model.step + 1 == crash_step;
       if (crashed) {
@@ -106,20 +108,30 @@ struct Trainer {
       model.write_gradient(share, pinned.floats(), begin, end);
       const std::size_t offset = begin * sizeof(float);
       const std::size_t size = (end - begin) * sizeof(float);
-      stream->copy(vector.slice(offset, size), pinned.slice(offset, size));
-      member.follow(stream->id());
-      member.filled(end);
+      const Bytes target = vector.slice(offset, size);
+      if (is_lent) {
+        member.lend({{{offset, {pinned.data() + offset, size}}}});
+      } else if (adds) {
+        stream->copy(gradient.slice(offset, size), pinned.slice(offset, size));
+        stream->add(target, target, gradient.slice(offset, size), 0);
+      } else {
+        stream->copy(target, pinned.slice(offset, size));
+      }
+      member.filled(end, stream->id());
     }
-    member.computed(std::to_string(share));
+    stream->finish();
+    note += '+';
+    member.computed(true, stream->id());
   }
 
   void commit(const action::Commit& action) {
     std::size_t notes = 0;
-    for (const VoterNotes& voter : action.notes) notes += voter.shares.size();
+    for (const Ballot& voter : action.ballots) notes += voter.note.size();
+    note.clear();
     if (notes != shares) throw std::runtime_error("a share's note is missing");
     member.wait_for_snapshot();
     model.update(device::on_host(action.sum).floats());
-    voters = action.notes.size();
+    voters = action.ballots.size();
   }
 
   Participant& member;
@@ -128,6 +140,8 @@ struct Trainer {
   std::optional<int> gpu;
   std::unique_ptr<device::Stream> stream = device::at(gpu).make_stream();
   Bytes pinned;
+  Bytes gradient;
+  std::string note;  // A character for each share of the round.
   Bytes snapshot_sent;
   bool crashed = false;
   std::size_t voters = 0;
@@ -163,9 +177,9 @@ struct Job {
     trainer.await();
     member.warmed();
     for (int full_steps = 0; full_steps < 2;) {
-      member.enter(true);
+      member.enter();
       trainer.await();
-      member.begin({.floats = floats, .digest = model.step});
+      member.begin({.floats = floats});
       if (!trainer.await()) return model;
       if (trainer.voters == 3 && model.step >= first_crash) ++full_steps;
     }
@@ -228,18 +242,19 @@ struct Job {
                        token);
     Trainer trainer{member, model};
     trainer.await();
-    member.enter(true);
+    member.enter();
     trainer.await();
     const Bytes outside =
         placed(vector_of(Floats(floats, static_cast<float>(replica))), place(replica));
     member.all_reduce(member.view()->epoch, outside, 0, false, std::nullopt);
-    member.begin({.floats = floats, .dealt = false, .digest = replica / 2});
-    device::copy(member.open_vector(), outside);
-    member.filled(floats);
+    member.begin({.floats = floats, .dealt = false});
+    device::copy(member.open_addend(false).vector, outside);
+    member.filled(floats, 0);
     for (;;) {
-      member.overlap();
+      member.overlap(replica / 2, {});
       const Action action = member.next_action(patience);
       if (std::holds_alternative<task::HashWeights>(action)) member.weights_hashed(0);
+      if (std::holds_alternative<action::Reduce>(action)) member.reduce(replica / 2, {});
       if (const auto* out = std::get_if<quorum::Dismissal>(&action)) return out->detail;
       if (const auto* commit = std::get_if<action::Commit>(&action))
         return text("{}", device::on_host(commit->sum).floats().back());

@@ -27,6 +27,7 @@ from roost._launch.scheduler_thread import SchedulerThread
 from roost._launch.signals import Interrupts
 from roost._launch.stalls import StallDetector
 from roost._launch.supervisors.job import COPY_SECONDS, JobSupervisor
+from roost._launch.supervisors.step_reports import Logged
 from roost._launch.tracker import Tracker
 from roost._run.drills import DrillSchedule
 from roost._run.event_log import EventLog
@@ -135,6 +136,8 @@ class Controller:
             self._continue_agent()
             self._take_requests()
             self._watch_for_stalls()
+            if (last := self._progress.last) is not None:
+                self._job.note_logged.broadcast(Logged(last.epoch, last.step))
         if not self._ending.has_begun:
             self._run_drills()
         if self._ending.take_wind_down_request():
@@ -144,6 +147,9 @@ class Controller:
     def _receive(self, message: ToController, stamp: float | None) -> None:
         scheduler, now = None if self._ending.has_begun else self._scheduler, time.monotonic()
         match message:
+            case reports.Steps(steps):
+                for when, step in steps:
+                    self._receive(step, when)
             case reports.ReplaceHost(host, avoid):
                 if scheduler is not None:
                     scheduler.replace(host, avoid)
@@ -193,9 +199,11 @@ class Controller:
                 continue
             if isinstance(message, reports.Stopped):
                 return
-            if isinstance(message, Committed):  # The log must have the steps of that checkpoint.
-                for step in self._progress.on_committed(message, stamp or time.time()):
-                    self._tracker.writer.record(step, stamp)
+            if isinstance(message, reports.Steps):  # The log must have those of that checkpoint.
+                for when, report in message.reports:
+                    if isinstance(report, Committed):
+                        for step in self._progress.on_committed(report, when):
+                            self._tracker.writer.record(step, when)
             elif isinstance(message, Checkpointed | CheckpointTrouble | Resumed | reports.Writing):
                 self._receive(message, stamp)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from roost._launch.site import HostInfo
 from roost._run.events import Event, Fault
@@ -145,8 +145,16 @@ class Stopped:
     """The trainers have ended as asked, and their last checkpoints have been reported."""
 
 
+@dataclass(frozen=True)
+class Steps:
+    """Several reports of steps and their metrics, each with its time."""
+
+    reports: Sequence[tuple[float, Any]]
+
+
 ToController = (
     Event
+    | Steps
     | ReplaceHost
     | RenewHosts
     | NotRenewed

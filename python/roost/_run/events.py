@@ -52,7 +52,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class Committed:
-    """Every replica reports every step, so that the log has no gap whichever of them dies."""
+    """Every replica tells its supervisor of every step, and the leader's passes that on."""
 
     reporter: int
     step: int
@@ -67,6 +67,7 @@ class Committed:
     """Shares of earlier steps whose replica was lost before every fragment had synced them."""
     epoch: int = 0
     """Of the reporter's view, if it has been admitted."""
+    leads: bool = True
 
 
 @dataclass(frozen=True)

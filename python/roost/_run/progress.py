@@ -37,7 +37,7 @@ class Progress:
         self.unsurvived: list[Fault] = []
         """The faults after which no step has been committed, the first cause first."""
         self.reached = dict.fromkeys(range(replicas), -1)
-        """The last step that each replica's current trainer has reported."""
+        """The last step that each replica's current trainer is known to have."""
         self._seconds_lost = 0.0
         self._reports_late = False
 
@@ -155,6 +155,8 @@ class Progress:
             self._seconds_lost += sum(seconds - usual for seconds in self._disturbed)
             self._disturbed.clear()
         self.step, self.last, self._last_time = step.step, step, now
+        # Only the leader reports it, but each voter has it.
+        self.reached.update(dict.fromkeys(self.replicas_in(State.TRAINING), step.step))
         self._fault_in_step = False
         self._recovering -= {r for r in step.replicas if self.states[r] is State.TRAINING}
         # A report can trail an exception that was raised after its step.

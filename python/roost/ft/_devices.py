@@ -26,11 +26,13 @@ def stream_of(device: torch.device) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
 
 
-def keep_for_stream(tensor: torch.Tensor) -> None:
-    """Once it is freed, torch would give its memory at once to the stream that made it."""
-    if tensor.is_cuda:
-        for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
-            part.record_stream(torch.cuda.current_stream(tensor.device))
+def keep_for_stream(tensors: Sequence[torch.Tensor]) -> None:
+    """Once they are freed, torch would give their memory at once to the stream that made them."""
+    if tensors[0].is_cuda:
+        stream = torch.cuda.current_stream(tensors[0].device)
+        for tensor in tensors:
+            for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+                part.record_stream(stream)
 
 
 def for_core(tensor: torch.Tensor) -> object:
@@ -51,4 +53,7 @@ def divide(vector: torch.Tensor, divisor: float) -> bool:
         return _core.divide(vector.view(torch.uint8), divisor)
     if vector.numel() == 0:
         return True
-    return bool(torch.stack(torch.aminmax(vector.div_(divisor))).isfinite().all())
+    # In this order the host goes on while the GPU divides.
+    is_finite = bool(torch.stack(torch.aminmax(vector)).div_(divisor).isfinite().all())
+    vector.div_(divisor)
+    return is_finite

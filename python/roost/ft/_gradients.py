@@ -1,67 +1,17 @@
-"""Moves gradients between a replica's parameters and one flat vector."""
+"""Which of a replica's parameters are trained, and how they get their agreed gradients."""
 
 from __future__ import annotations
 
-import functools
-import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import torch
 
-from roost.ft._devices import is_usable, keep_for_stream, stream_of
+from roost.ft._collector import Collector
+from roost.ft._devices import is_usable
+from roost.ft._layout import FlatLayout
 from roost.ft._state.internal import InternalState
 from roost.ft._state.parameters import Parameters
-from roost.ft._tensors import as_real, dense_strides, is_distributed, local_part, shaped_like
-
-_BUCKET_FLOATS = 1 << 18
-
-
-class FlatLayout:
-    """Where this rank's part of each parameter lies in a vector of fp32.
-
-    Those of fp64 come last, and take two floats for each element. A complex one is two real ones.
-    """
-
-    def __init__(self, parameters: Sequence[torch.Tensor], keeps_doubles: bool = True) -> None:
-        self.parameters = list(parameters)
-        parts = [as_real(local_part(parameter)) for parameter in parameters]
-        self.device = parts[0].device
-        self._is_double = [keeps_doubles and part.dtype == torch.float64 for part in parts]
-        self.order = sorted(range(len(parts)), key=self._is_double.__getitem__)
-        self.ranges = [(0, 0)] * len(parts)
-        self.floats = self.singles = self.doubles = 0
-        for index in self.order:
-            count, is_double = parts[index].numel(), self._is_double[index]
-            start = self.floats + (self.floats % 2 if is_double else 0)
-            self.floats = start + count * (1 + is_double)
-            self.ranges[index] = (start, self.floats)
-            self.singles += count * (not is_double)
-            self.doubles += count * is_double
-        # Fused optimizers assume that a gradient lies in memory as its parameter does.
-        self._forms = [(part.shape, dense_strides(part)) for part in parts]
-
-    def slot(self, vector: torch.Tensor, index: int) -> torch.Tensor:
-        if self._is_double[index]:
-            return self.flat_slot(vector, index).as_strided(*self._forms[index])
-        return vector.as_strided(*self._forms[index], self.ranges[index][0])
-
-    def flat_slot(self, vector: torch.Tensor, index: int) -> torch.Tensor:
-        floats = vector[slice(*self.ranges[index])]
-        return floats.view(torch.float64) if self._is_double[index] else floats
-
-    def typed(self, vector: torch.Tensor) -> list[torch.Tensor]:
-        """Splits a vector into its part of fp32 and, if there is one, its part of fp64."""
-        if not self.doubles:
-            return [vector]
-        return [
-            vector[: self.singles],
-            vector[self.floats - 2 * self.doubles :].view(torch.float64),
-        ]
-
-    def clear_padding(self, vector: torch.Tensor) -> None:
-        if self.doubles:
-            vector[self.singles : self.floats - 2 * self.doubles] = 0
+from roost.ft._tensors import local_parts, shaped_like
 
 
 class Gradients(FlatLayout):
@@ -69,9 +19,8 @@ class Gradients(FlatLayout):
 
     def __init__(self, parameters: Parameters, internal: InternalState) -> None:
         self.all = parameters
-        self.collector: GradientCollector | None = None
+        self.collector = Collector()
         self._internal = internal
-        self._hooked: set[str] = set()
         self._signature: object = None
         self.names: list[str] = []
         for name, parameter in parameters.by_name.items():
@@ -104,13 +53,11 @@ class Gradients(FlatLayout):
         super().__init__(list(reversed(trained.values())))
         self.names = list(reversed(trained))
         self.indices = {name: index for index, name in enumerate(self.names)}
-        self.sparse = {self.indices.get(name) for name in self.all.with_sparse_gradients()}
         names = self.all.names
         self._frozen = {names[id(p)]: p for p in self.all.of_model() if names[id(p)] not in wanted}
         self.with_frozen = [*self.parameters, *self._frozen.values()]
-        if self.floats > _BUCKET_FLOATS:
-            for name in trained.keys() - self._hooked:
-                self._add_hook(name, trained[name])
+        self.collector.plan(self, self.names, self.all.with_sparse_gradients())
+        self._views: _Views | None = None
 
     def clear(self) -> None:
         for parameter in self.with_frozen:
@@ -127,27 +74,50 @@ class Gradients(FlatLayout):
     def install(
         self, mean: torch.Tensor, absent: Collection[int], rows: Mapping[int, list[int]]
     ) -> None:
-        for index, parameter in enumerate(self.parameters):
-            # An optimizer treats a zero gradient differently from none.
-            if index in absent:
-                continue
-            gradient = self.slot(mean, index)
-            if parameter.is_complex():
-                pairs, gradient = gradient, torch.empty_like(local_part(parameter))
-                torch.view_as_real(gradient).copy_(pairs)
-            gradient = gradient.to(getattr(parameter, "grad_dtype", None) or parameter.dtype)
+        types = [getattr(each, "grad_dtype", None) or each.dtype for each in self.parameters]
+        if self._views is None or not self._views.are_of(mean, types):
+            self._views = _Views(self, mean, types)
+        for index, gradient in enumerate(self._views.gradients()):
             if index in rows:
                 chosen = torch.tensor(rows[index], dtype=torch.int64, device=self.device)
                 gradient = torch.sparse_coo_tensor(
                     chosen[None], gradient[chosen], gradient.shape, check_invariants=False
                 )
-            parameter.grad = shaped_like(parameter, gradient)
+            # An optimizer treats a zero gradient differently from none.
+            if index not in absent:
+                self.parameters[index].grad = gradient
 
-    def _add_hook(self, name: str, parameter: Any) -> None:
-        if parameter.requires_grad:
-            hook = functools.partial(_on_gradient, weakref.ref(self), name)
-            parameter.register_post_accumulate_grad_hook(hook)
-            self._hooked.add(name)
+
+class _Views:
+    """A vector's slots as gradients. Making them would cost more than the rest of a step."""
+
+    def __init__(self, layout: FlatLayout, vector: torch.Tensor, types: list[torch.dtype]) -> None:
+        self._parameters, self._types, self._address = layout.parameters, types, vector.data_ptr()
+        self._slots = layout.slots(vector)
+        self._to_convert = [i for i, slot in enumerate(self._slots) if slot.dtype != types[i]]
+        self._gradients = list(map(shaped_like, self._parameters, self._slots))
+        self._places = self._look()
+
+    def are_of(self, vector: torch.Tensor, types: list[torch.dtype]) -> bool:
+        """A script may have given one of them other memory, through `.grad.data`."""
+        is_same = vector.data_ptr() == self._address and types == self._types
+        return is_same and self._look() == self._places
+
+    def gradients(self) -> list[torch.Tensor]:
+        if not self._to_convert:
+            return self._gradients
+        gradients, targets = self._gradients.copy(), []
+        parts = local_parts([self._parameters[index] for index in self._to_convert])
+        for index, part in zip(self._to_convert, parts, strict=True):
+            local = torch.empty_like(part, dtype=self._types[index])
+            targets.append(torch.view_as_real(local) if local.is_complex() else local)
+            gradients[index] = shaped_like(self._parameters[index], local)
+        torch._foreach_copy_(targets, [self._slots[index] for index in self._to_convert])
+        return gradients
+
+    def _look(self) -> tuple[list[int], list[tuple[int, ...]]]:
+        parts = local_parts(self._gradients)
+        return list(map(torch.Tensor.data_ptr, parts)), list(map(torch.Tensor.stride, parts))
 
 
 def _check(name: str, parameter: torch.Tensor) -> None:
@@ -156,74 +126,3 @@ def _check(name: str, parameter: torch.Tensor) -> None:
     mesh = getattr(parameter, "device_mesh", None)
     if mesh is not None and mesh.device_type != parameter.device.type:
         raise ValueError(f"{name} is offloaded from its mesh; do without CPUOffloadPolicy")
-
-
-def _on_gradient(owner: weakref.ref[Gradients], name: str, parameter: object) -> None:
-    if (gradients := owner()) is not None and gradients.collector is not None:
-        gradients.collector.take(gradients.indices[name])
-
-
-class GradientCollector:
-    """Moves one share's gradients from the model into a vector, each as soon as it is final."""
-
-    def __init__(
-        self,
-        gradients: Gradients,
-        vector: torch.Tensor,
-        on_filled: Callable[[int, Collection[int]], None] = lambda floats, streams: None,
-        adds: bool = False,
-    ) -> None:
-        self._gradients = gradients
-        self._vector = vector
-        self._on_filled = on_filled
-        self._adds = adds
-        self._taken = [False] * len(gradients.parameters)
-        self._missing = list(reversed(gradients.order))
-        self._filled = self._announced = 0
-        self._streams: set[int] = set()  # That have been given work on the vector.
-        self._absent: list[int] = []
-        self._rows: dict[int, list[int]] = {}
-        if gradients.doubles:
-            gradients.clear_padding(vector)
-            self._streams.add(stream_of(gradients.device))
-
-    def take(self, index: int) -> None:
-        gradients = self._gradients
-        if self._taken[index]:
-            raise RuntimeError(
-                f"{gradients.names[index]} got a second gradient after its share's last; pass "
-                "use_reentrant=False to activation checkpointing, or last=False to share.backward"
-            )
-        parameter, slot = gradients.parameters[index], gradients.slot(self._vector, index)
-        if (given := parameter.grad) is None:
-            self._absent.append(index)
-            if not self._adds:
-                slot.zero_()
-        else:
-            if index in gradients.sparse and given.is_sparse and given.sparse_dim() == 1:
-                self._rows[index] = given._indices()[0].tolist()
-            gradient = _local_gradient(parameter)
-            slot.add_(gradient.to(slot.dtype)) if self._adds else slot.copy_(gradient)
-            parameter.grad = None
-        self._streams.add(stream_of(gradients.device))
-        self._taken[index] = True
-        while self._missing and self._taken[self._missing[-1]]:
-            self._filled = gradients.ranges[self._missing.pop()][1]
-        if self._filled - self._announced >= _BUCKET_FLOATS or not self._missing:
-            self._announced = self._filled
-            self._on_filled(self._filled, self._streams)
-
-    def finish(self) -> tuple[list[int], dict[int, list[int]]]:
-        """Returns which parameters had no gradient, and the rows of those that stay sparse."""
-        for index, parameter in enumerate(self._gradients.parameters):
-            if not self._taken[index] or parameter.grad is not None:
-                self.take(index)
-        return self._absent, self._rows
-
-
-def _local_gradient(parameter: Any) -> torch.Tensor:
-    gradient = parameter.grad
-    keep_for_stream(local_part(gradient))
-    if is_distributed(gradient) and gradient.placements != parameter.placements:
-        gradient = gradient.redistribute(placements=parameter.placements)
-    return as_real(local_part(gradient).to_dense())

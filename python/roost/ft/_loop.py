@@ -149,8 +149,7 @@ class Loop:
     def _wait_for_step(self) -> bool:
         """Waits until the job lets the next step begin. Returns whether it is only replayed."""
         self._saver.before_entry()
-        self._session.participant.enter(self._sync.is_every_step)
-        is_replay = self._session.await_proceed()
+        is_replay = self._session.rounds.enter()
         self._saver.after_entry()
         if not is_replay:
             self._loader.report_join()

@@ -1,7 +1,7 @@
 """Calls a function on one replica, and gives all replicas its result and its side effects.
 
-The call is the first share of a round without a sum, and the result is that share's note. So the
-lighthouse gives it to another replica if the first one dies, as it does with any share.
+The call is the first share of a round without a sum, and the result is in its replica's note. So
+the lighthouse gives it to another replica if the first one dies, as it does with any share.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from roost import _core
 from roost._run.events import Called, Position
 from roost.ft._checks.checks import Checks
 from roost.ft._devices import CPU
-from roost.ft._session import Session, check_kind
+from roost.ft._rounds import Commit, Round
+from roost.ft._session import Session
 from roost.ft._state.buffers import BufferChanges
 from roost.ft._state.changes import fingerprints_of_plain_objects
 from roost.ft._state.optimizers import Options
@@ -75,31 +75,22 @@ class Once:
 
     def agree_on(self, function: Callable[[], Any], is_in_loop: bool) -> bytes:
         """Returns the function's result, pickled."""
-        session, participant = self._session, self._session.participant
+        session, rounds = self._session, self._session.rounds
         self._sync.finish_round()
         internal = self._state.internal
         step, count = internal.get("last_call", (internal["completed"], 0))
         call = internal["last_call"] = (step, count + 1)
-        notes: list[bytes] = []
-        has_called = False
-        while not notes:
-            digest = self._sync.sampled_digest() if self._changed_weight is None else 0
-            participant.begin(
-                RoundKind.ONCE, 0, dealt=True, quantized=False, idle=False, digest=digest, note=b""
-            )
-            while isinstance(action := session.next_action(), _core.Compute):
-                note = None
-                if action.share == 0:
-                    note = pickle.dumps(tuple(self._call(function, call, is_in_loop)))
-                    has_called = True
-                participant.computed(note)
-            assert isinstance(action, _core.Commit)
-            notes = [
-                note
-                for voter in check_kind(action, RoundKind.ONCE).notes
-                for _, note in voter.shares
-            ]
-        outcome = _Outcome(*pickle.loads(notes[0]))
+        own: list[bytes] = []
+        outcomes: list[bytes] = []
+        while not outcomes:
+            digest = self._sync.sampled_digest() if self._changed_weight is None else lambda: 0
+            rounds.begin(Round(RoundKind.ONCE, digest, own.copy, dealt=True))
+            while not isinstance(task := rounds.next_task(), Commit):
+                if task.share == 0:
+                    own.append(pickle.dumps(tuple(self._call(function, call, is_in_loop))))
+                rounds.computed(took_work=task.share == 0)
+            outcomes = [outcome for note in task.notes for outcome in note]
+        outcome, has_called = _Outcome(*pickle.loads(outcomes[0])), bool(own)
         self._state.buffers.apply(outcome.buffers, self._worker.gradients.device)
         if outcome.objects is not None and not has_called:
             head, parts = outcome.objects

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING
+
+import torch
 
 from roost.ft._checks.checks import CHANGED_IN_SHARES
 from roost.ft._session import Session
 from roost.ft._state.registered import RegisteredState
-from roost.ft._state.snapshot import Snapshot
+from roost.ft._state.snapshot import Snapshot, Versions
 from roost.ft._sync.comparison import compare
 from roost.ft._sync.method import SyncMethod
 
@@ -16,13 +19,17 @@ if TYPE_CHECKING:
 
 # A script may call once at every step, and then mostly does not save.
 _STEPS_BETWEEN_COMPARISONS_FOR_ONCE = 10
+# Without a reader, a snapshot shows only whether the state has grown, and can still be pickled.
+_STEPS_BETWEEN_SNAPSHOTS = 100
+_FIRST_SNAPSHOTS = 3
 
 
 class Saver:
     """Nothing is saved before the replicas have compared it.
 
-    A step has one snapshot, which serves healing peers and the checkpoint. It aliases the state
-    and is copied in the background, so the state must not change until `wait_for_copies` returns.
+    A step has at most one snapshot, from its top, which serves healing peers and the checkpoint.
+    It aliases the state and is copied in the background, so the state must not change until
+    `wait_for_copies` returns. That is checked in the steps without a snapshot too.
     """
 
     def __init__(
@@ -39,6 +46,8 @@ class Saver:
         self._writer = checkpointer if checkpointer is not None and checkpointer.every else None
         self._snapshot: Snapshot | None = None
         self._snapshot_size = 0
+        self._watched: list[weakref.ref[torch.Tensor]] = []  # What the last snapshot aliased.
+        self._versions = Versions([])
         self._steps_entered = 0
         self._is_checkpoint_due = False
         self._is_comparison_due = False
@@ -56,23 +65,22 @@ class Saver:
         return self._snapshot
 
     def drop_snapshot(self) -> None:
-        self._snapshot = None
+        self._snapshot, self._versions = None, Versions([])
 
     def wait_for_copies(self) -> None:
         self._session.wait_for_donation()
         if self._writer is not None:
             self._writer.settle()
-        self._snapshot = None
+        self.drop_snapshot()
 
     def check_unchanged(self) -> None:
         """Called before the step commits, so that a mistake shows at once and not at a fault."""
-        if self._snapshot is not None and (tensor := self._snapshot.changed()) is not None:
+        if (tensor := self._versions.first_changed()) is not None:
             raise RuntimeError(CHANGED_IN_SHARES.format(self._state.label_of(tensor)))
 
     def ignore_changes(self) -> None:
         """Reading the state can raise a tensor's version, by an optimizer's dummy step."""
-        if self._snapshot is not None:
-            self._snapshot.note_versions()
+        self._versions.ignore_changes()
 
     def compare_if_due(self) -> None:
         """Called before a step is entered, and before any round that only some replicas begin."""
@@ -92,7 +100,7 @@ class Saver:
     def before_entry(self) -> None:
         """Writes a checkpoint that is due, or leaves the job, which writes one too."""
         session, membership = self._session, self._session.membership
-        self._snapshot = None
+        self.drop_snapshot()
         may_leave, self._may_leave = membership.defers_leaving and self._may_leave, False
         if may_leave and any(session.all_gather(membership.asked_to_leave)):
             session.participant.ask_to_leave()
@@ -103,11 +111,15 @@ class Saver:
         session, sync, writer = self._session, self._sync, self._writer
         self._steps_entered += 1
         session.membership.defers_leaving = writer is not None and sync.is_every_step
-        # A peer heals from the state as it is here, before the loop's body changes anything. DiLoCo
-        # needs only the snapshot's size, once the optimizer has made its state.
-        if sync.is_every_step or self._steps_entered == 2:
-            self._snapshot_size = self.snapshot().size
-            session.participant.expect_snapshots_of(self._snapshot_size)
+        count = self._steps_entered
+        is_due = count <= _FIRST_SNAPSHOTS or count % _STEPS_BETWEEN_SNAPSHOTS == 0
+        if is_due or self._snapshot is not None:
+            snapshot = self.snapshot()
+            self._snapshot_size = snapshot.size
+            session.participant.expect_snapshots_of(snapshot.size)
+            self._watched = list(map(weakref.ref, self._state.aliased_by(snapshot)))
+        if sync.is_every_step or self._snapshot is not None:
+            self._versions = Versions([t for each in self._watched if (t := each()) is not None])
         if writer is not None:
             writer.reserve(self._snapshot_size if sync.leads and self._steps_entered > 1 else 0)
 
@@ -134,7 +146,7 @@ class Saver:
         After a loop that has ended early that takes a launcher. Without one, nothing would tell
         whether the script is run again to save the result, or to go on.
         """
-        self._snapshot = None
+        self.drop_snapshot()
         self._compare()
         is_new = self._internal["completed"] > self._checkpointed_at
         self._is_checkpoint_due = is_new and (self._session.membership.supervised or not is_early)
@@ -148,7 +160,8 @@ class Saver:
             self._writer.finish()
 
     def on_loaded(self, is_resumed: bool) -> None:
-        self._snapshot = None
+        self.drop_snapshot()
+        self._steps_entered = 0
         self._is_checkpoint_due = self._is_comparison_due = False
         self._sync.is_checkpoint_wanted = False
         self._checkpointed_at = self._internal["completed"] if is_resumed else 0

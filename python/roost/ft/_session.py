@@ -1,8 +1,8 @@
 """One process's part in a job. It drives the native participant, for ft and torchft alike.
 
 The participant speaks the commit protocol, sums and heals. Whenever it needs something of Python,
-`next_action` returns an action. Those that concern the state are answered here, through callbacks.
-The others go to the caller: `Proceed` (a step may begin), `Compute` (a share) and `Commit`.
+it returns an action. Those that concern the state are answered here, through callbacks.
+The others go to `Rounds`.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -28,8 +29,8 @@ from roost._run.events import Committed, Event, Joining, Measured, Resumed, SumP
 from roost._run.membership import Broadcast, BrokenCollective, JobOver, Left, Membership
 from roost.ft._devices import CPU, gpu_of, synchronized
 from roost.ft._errors import error_for
+from roost.ft._rounds import Rounds, WhileIdle
 from roost.ft._state.snapshot import Snapshot
-from roost.ft._tensors import as_floats
 
 T = TypeVar("T")
 
@@ -113,6 +114,7 @@ class Session:
             link_timeout=membership.link_timeout,
             hang_signal=0 if membership.stack_file is None else _HANG_SIGNAL,
         )
+        self.rounds = Rounds(self.participant, weakref.proxy(self), device)
         if membership.asked_to_leave:
             self.participant.ask_to_leave()
         if membership.standalone:
@@ -143,12 +145,16 @@ class Session:
     def report(self, event: Event) -> None:
         if self.rank != 0:
             return
-        if isinstance(event, Committed | Measured | Resumed):
+        if isinstance(event, Committed):
+            event = dataclasses.replace(
+                event, epoch=self.participant.epoch, leads=self.rounds.leads
+            )
+        elif isinstance(event, Measured | Resumed):
             event = dataclasses.replace(event, epoch=self.participant.epoch)
         self.membership.report(event)
 
-    def next_action(self, while_idle: Callable[[], None] = lambda: None) -> object:
-        """Returns the next Proceed, Compute or Commit, and answers all other turns on the way."""
+    def next_action(self, while_idle: WhileIdle) -> object:
+        """Returns the next action for `Rounds`, and answers all others on the way."""
         while True:
             match action := self.participant.next_action(_SIGNAL_CHECK_SECONDS):
                 case _core.Idle():
@@ -186,14 +192,8 @@ class Session:
             self._why_staged = why
             self.membership.report(SumPath(self.membership.replica, self.rank, why))
 
-    def await_proceed(self, while_idle: Callable[[], None] = lambda: None) -> bool:
-        """Returns whether the coming step is only replayed, by a replica that is catching up."""
-        action = self.next_action(while_idle)
-        assert isinstance(action, _core.Proceed)
-        return action.replaying
-
     def join(self) -> bool:
-        """The first await_proceed(). It tells of a long wait, if there is no launcher to do so."""
+        """Is `rounds.join`, and tells of a long wait, if there is no launcher to do so."""
         due = time.monotonic() + _QUIET_SECONDS
 
         def remark() -> None:
@@ -204,47 +204,14 @@ class Session:
                 warn(f"still waiting to join the job at {address}")
 
         self.report(Joining(self.membership.replica))
-        return self.await_proceed(remark)
-
-    def await_commit(self, kind: int) -> _core.Commit:
-        """Computes none of the shares that it may be dealt meanwhile."""
-        while not isinstance(action := self.next_action(), _core.Commit):
-            self.participant.computed(None)
-        return check_kind(action, kind)
-
-    def exchange(self, kind: int, note: object, digest: int = 0) -> _core.Commit:
-        """Takes a round without a sum, after which all replicas have each other's notes.
-
-        A replica whose digest differs from the majority's is evicted.
-        """
-        pickled = pickle.dumps(note)
-        self.participant.begin(
-            kind, 0, dealt=False, quantized=False, idle=False, digest=digest, note=pickled
-        )
-        return self.await_commit(kind)
+        return self.rounds.join(remark)
 
     def count_voters(self) -> int:
-        return len(self.participant.voters()[1])
-
-    def open_vector(self) -> torch.Tensor:
-        """Returns the memory for this replica's next addend of the round's sum."""
-        try:
-            return as_floats(self.participant.open_vector())
-        except _core.GpuError:
-            # After a fault a replica may need one vector more, and torch keeps all it has had.
-            torch.cuda.empty_cache()
-            return as_floats(self.participant.open_vector())
+        return self.participant.voter_count
 
     def break_collective_if_drilled(self) -> None:
         if self.membership.breaks_next_collective:
             raise BrokenCollective("a drill has made its all-reduce fail")
-
-    def filled(self, floats: int, streams: Collection[int]) -> None:
-        """The start of the open vector may be sent, once those streams have done their work."""
-        self.break_collective_if_drilled()
-        for stream in streams:
-            self.participant.follow(stream)
-        self.participant.filled(floats)
 
     def wait_for_donation(self) -> None:
         """Waits until any snapshot for a healing peer is copied, so that the state may change."""
@@ -258,7 +225,7 @@ class Session:
             return [value]
         gathered = self.participant.all_gather_ranks(pickle.dumps(value))
         while not gathered:  # The replica is dismissed, and this raises why.
-            self.next_action()
+            self.next_action(lambda: None)
         return [pickle.loads(each) for each in gathered]
 
     def leave(self, finished: bool) -> None:
@@ -279,16 +246,3 @@ class Session:
     def _finish_unless_failed(self) -> None:
         if not hasattr(sys, "last_value"):
             self.leave(finished=self.is_at_end)
-
-
-def check_kind(commit: _core.Commit, kind: int) -> _core.Commit:
-    if commit.kind != kind:
-        raise _core.RoostError(
-            "this replica is at another point of the program than the job; all must take the same "
-            "steps, and make the same calls of once in the same order"
-        )
-    return commit
-
-
-def notes_of(commit: _core.Commit) -> list[Any]:
-    return [pickle.loads(voter.note) for voter in commit.notes]

@@ -13,6 +13,9 @@ import torch
 from roost._run.events import Measured
 from roost.ft._data.keys import ShareKey
 
+Pass = tuple[float, dict[str, float | torch.Tensor]]
+"""The weight of one backward pass, and its loss and metrics."""
+
 
 class ShareStats(NamedTuple):
     """What one share or several have given, beside the gradient."""
@@ -64,7 +67,7 @@ class Share:
         self._has_read_key = False
         self.batch = batch
         self._backward = backward
-        self._stats: list[ShareStats] = []
+        self._passes: list[Pass] = []
         self._open = True
         self._used = False
 
@@ -103,18 +106,32 @@ class Share:
             raise ValueError(f"the weight must be finite and not negative, not {weight}")
         self._open, self._used = not last, True
         if weight > 0:  # A mean over nothing is NaN, and must not fail the step.
-            sums = {k: (_number(v) * weight, weight) for k, v in {"loss": loss, **metrics}.items()}
-            self._stats.append(ShareStats(weight, sums, None))
+            values = {name: _kept(value) for name, value in {"loss": loss, **metrics}.items()}
+            self._passes.append((weight, values))
         self._backward(loss, weight, last)
 
-    def _close(self) -> ShareStats:
+    def _close(self) -> list[Pass]:
         if not self._used:
             raise RuntimeError(
                 f"share {self.number} ended without share.backward(loss); call that in place of "
                 "loss.backward(), with weight=0 to leave a share out"
             )
         self._open = False
-        return merge(self._stats)
+        return self._passes
+
+
+def stats_of(passes: Iterable[Pass]) -> ShareStats:
+    return merge(
+        ShareStats(weight, {k: (_number(v) * weight, weight) for k, v in values.items()}, None)
+        for weight, values in passes
+    )
+
+
+def _kept(value: float | torch.Tensor) -> float | torch.Tensor:
+    """A number on a GPU is read only after the step's last share, so that the host runs ahead."""
+    if type(value) is torch.Tensor and not value.is_cpu and value.numel() == 1:
+        return value.detach().clone()
+    return _number(value)
 
 
 def _number(value: float | torch.Tensor) -> float:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from roost.ft._devices import synchronized
 
 _SAMPLES = 16
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_kind_of = operator.attrgetter("dtype", "layout", "is_cpu")
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
@@ -22,6 +25,13 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def local_parts(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Unlike `local_part`, it does not detach them, which would take most of the time."""
+    if set(map(type, tensors)).issubset(_PLAIN_TYPES):
+        return tensors
+    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -129,10 +139,23 @@ def full_digest(tensors: Iterable[torch.Tensor]) -> int:
     return _core.checksum(synchronized(parts))
 
 
-def sampled_digest(tensors: Iterable[torch.Tensor]) -> int:
-    """Hashes a few elements of each. A wrong update changes nearly all, so this finds it."""
-    samples = [sample_of(part) for tensor in tensors for part in plain_parts(tensor)]
-    return full_digest([torch.cat(samples)])
+def sampled_digest(tensors: Sequence[torch.Tensor]) -> Callable[[], int]:
+    """Hashes a few elements of each. A wrong update changes nearly all, so this finds it.
+
+    They are taken now. On a GPU only a call of the result waits for them.
+    """
+    parts = local_parts(tensors)
+    if set(map(type, parts)).issubset(_PLAIN_TYPES) and len(set(map(_kind_of, parts))) == 1:
+        if parts[0].is_cpu and parts[0].layout == torch.strided:
+            dense = [part if part.is_contiguous() else flat(part.detach()) for part in parts]
+            addresses, sizes = [each.data_ptr() for each in dense], [each.nbytes for each in dense]
+            digest = _core.checksum_of_samples(addresses, sizes, parts[0].itemsize, _SAMPLES)
+            return lambda: digest
+    else:
+        parts = [part for tensor in tensors for part in plain_parts(tensor)]
+    with torch.no_grad():
+        samples = torch.cat([sample_of(part) for part in parts])
+    return functools.cache(lambda: full_digest([samples]))
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:

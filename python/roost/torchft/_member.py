@@ -11,7 +11,8 @@ from typing import Any
 
 from roost import _core
 from roost._run.membership import Membership, at_lighthouse
-from roost.ft._session import Session, StateCallbacks, notes_of
+from roost.ft._rounds import Phase
+from roost.ft._session import Session, StateCallbacks
 from roost.torchft._store import Ranks
 
 _KIND = 1
@@ -48,9 +49,7 @@ class Member:
             timeout=max(timeout.total_seconds(), _LEAST_TIMEOUT_SECONDS),
         )
         self.participant = self.session.participant
-        self._is_admitted = False
-        self._is_entering = False
-        self._is_in_round = False
+        self._rounds = self.session.rounds
         if membership.supervised:
             self.session.leave_at(signal.SIGTERM)
 
@@ -67,30 +66,21 @@ class Member:
 
         self._end_round_left_open()
         try:
-            if not self._is_admitted:
-                self.session.await_proceed(check_deadline)
-                self._is_admitted = True
-            if not self._is_entering:
-                self._is_entering = True
-                self.participant.enter(keeps_state=False)
-            self.session.await_proceed(check_deadline)
-            self._is_entering = False
+            if self._rounds.phase is Phase.JOIN:
+                self._rounds.join(check_deadline)
+            self._rounds.enter(check_deadline)
         finally:
             self.session.wait_for_donation()
 
     def agree(self, note: object, digest: int = 0) -> list[Any]:
         """Returns the note of every voter. One whose digest differs is evicted."""
         self._end_round_left_open()
-        self._is_in_round = True
-        commit = self.session.exchange(_KIND, note, digest)
-        self._is_in_round = False
-        return notes_of(commit)
+        return self._rounds.exchange(_KIND, note, digest).notes
 
     def leave(self, finished: bool) -> None:
         self.session.leave(finished)
 
     def _end_round_left_open(self) -> None:
         """An exception that the program has caught may have left one. A dismissal comes again."""
-        if self._is_in_round:
-            self.session.await_commit(_KIND)
-            self._is_in_round = False
+        if self._rounds.phase is Phase.ROUND:
+            self._rounds.finish()

@@ -95,7 +95,7 @@ void GpuSchedule::sum(std::size_t phase, device::Stream& stream) const {
   for (const Merge& merge : merges_) {
     const Bytes target = &merge == &merges_.back() ? total : slot(merge.left, total.size());
     stream.add(target, sums[merge.left], sums[merge.right],
-               doubles_in(total, args_.result, args_.doubles));
+               device::doubles_in(total, args_.result, args_.doubles));
     sums[merge.left] = target;
   }
   if (sums.empty()) {

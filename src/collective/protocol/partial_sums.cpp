@@ -17,37 +17,46 @@ std::vector<Bytes> PartialSums::take_vectors() {
   return std::exchange(vectors_, {});
 }
 
-Bytes PartialSums::open(std::uint32_t share) {
-  ROOST_ASSERT(share < shares_ && merged_ == size_);
-  for (const auto& [held, sum] : nodes_) ROOST_ASSERT(!held.contains(share));
+Bytes PartialSums::spare_vector() {
   auto spare = std::ranges::find_if(vectors_, [&](const Bytes& vector) {
     return std::ranges::none_of(
         nodes_, [&](const auto& node) { return node.second.data() == vector.data(); });
   });
   if (spare == vectors_.end()) spare = vectors_.insert(spare, allocate_());
-  Bytes leaf = spare->slice(0, size_);
+  return spare->slice(0, size_);
+}
 
+PartialSums::Leaf PartialSums::open(std::uint32_t share) {
+  ROOST_ASSERT(share < shares_ && merged_ == size_);
+  for (const auto& [held, sum] : nodes_) ROOST_ASSERT(!held.contains(share));
   merges_.clear();
-  merged_ = 0;
-  Bytes sum = leaf;
+  std::optional<Leaf> leaf;
+  Bytes sum;
   ShareRange node{share, share + 1};
   while (const auto sibling = sibling_of(node, shares_)) {
     auto other = nodes_.extract(*sibling);
     if (!other) break;
     Bytes right = std::move(other.mapped());
-    if (sibling->begin < node.begin) std::swap(sum, right);
-    merges_.push_back({sum, std::move(right)});
+    if (leaf) {
+      if (sibling->begin < node.begin) std::swap(sum, right);
+      merges_.push_back({sum, std::move(right)});
+    } else {
+      leaf = {sum = right, true};
+    }
     node = {std::min(node.begin, sibling->begin), std::max(node.end, sibling->end)};
   }
+  if (!leaf) leaf = {sum = spare_vector()};
+  merged_ = 0;
   nodes_.emplace(node, std::move(sum));
-  return leaf;
+  return *leaf;
 }
 
 void PartialSums::filled(std::size_t size) {
   ROOST_ASSERT(merged_ <= size && size <= size_);
   for (const auto& [left, right] : merges_) {
     const Bytes sum = left.slice(merged_, size - merged_);
-    stream_.add(sum, sum, right.slice(merged_, size - merged_), doubles_in(sum, left, doubles_));
+    stream_.add(sum, sum, right.slice(merged_, size - merged_),
+                device::doubles_in(sum, left, doubles_));
   }
   merged_ = size;
 }

@@ -1,25 +1,16 @@
 #pragma once
 
-#include <algorithm>
 #include <functional>
 #include <map>
 #include <vector>
 
 #include "collective/protocol/share_tree.hpp"
+#include "device/arithmetic.hpp"
 #include "device/device.hpp"
 
 namespace roost::collective {
 
 using Nodes = std::map<ShareRange, Bytes>;
-
-// A vector of fp32 may end in `doubles` aligned elements of fp64. Returns how many of those lie in
-// the given slice of it.
-inline std::size_t doubles_in(const Bytes& slice, const Bytes& vector, std::size_t doubles) {
-  const auto after =
-      static_cast<std::size_t>(vector.data() + vector.size() - slice.data()) - slice.size();
-  const std::size_t size = doubles * sizeof(double);
-  return std::min(size - std::min(size, after), slice.size()) / sizeof(double);
-}
 
 // Holds the sums of the shares that one replica has computed in this round, as nodes of the share
 // tree. Two siblings are added as soon as both exist, so a contiguous range of shares needs at most
@@ -35,9 +26,15 @@ class PartialSums {
   // Gives up all vectors. Call it between rounds, when they have become too small.
   std::vector<Bytes> take_vectors();
 
-  // Returns the share's vector, which the caller fills from the front. nodes() includes the share
-  // at once, but its sums are valid only up to the size last passed to filled().
-  Bytes open(std::uint32_t share);
+  // Where a share's gradient goes.
+  struct Leaf {
+    Bytes vector;
+    bool adds = false;  // The vector holds the share's sibling, so the gradient is added to it.
+  };
+
+  // The caller fills the leaf from the front. nodes() includes the share at once, but its sums are
+  // valid only up to the size last passed to filled().
+  Leaf open(std::uint32_t share);
   void filled(std::size_t size);
 
   const Nodes& nodes() const { return nodes_; }
@@ -47,6 +44,8 @@ class PartialSums {
     Bytes left;  // This one receives the sum.
     Bytes right;
   };
+
+  Bytes spare_vector();
 
   device::Stream& stream_;
   std::uint32_t shares_;

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "collective/protocol/partial_sums.hpp"
+#include "device/scattered.hpp"
 
 namespace roost::collective {
 
@@ -15,7 +16,9 @@ struct ReduceArgs {
   Bytes result;  // If there is only one node, the result may be the same memory.
   bool quantized = false;
   bool with_notes = false;
-  std::size_t doubles = 0;  // See doubles_in(). It must be 0 for a quantized sum.
+  std::size_t doubles = 0;  // See device::doubles_in(). It must be 0 for a quantized sum.
+  // If it is set, there is one node, and this has its contents in place of the node's own memory.
+  const device::Scattered* scattered = nullptr;
 };
 
 // Tells how many bytes of the input are final. Another thread may advance it during the all-reduce,

@@ -60,7 +60,7 @@ TreeReduce::TreeReduce(std::uint32_t rank, std::uint32_t ranks, ReduceArgs args,
       owned_by_all_(args_.result.size() * ranks <= max_owned_by_all && !args_.quantized),
       window_(window_for(ranks, addends)),
       stages_addends_(addends == Addends::staged && args_.nodes.size() == 1 &&
-                      window_ <= addend_slots),
+                      window_ <= addend_slots && !owned_by_all_ && !args_.quantized),
       chunk_size_(owned_by_all_ ? max_owned_by_all : chunk_size_for(args_, ranks)),
       finished_(divide_up(args_.result.size(), chunk_size_)) {
   ROOST_ASSERT(rank < ranks && stage_.size() == stage_size());
@@ -136,10 +136,29 @@ void TreeReduce::fill_window() {
     const std::uint64_t chunk = next_to_send_++;
     if (count == 0) contribute({chunk, {}, 0}, {});
     for (const auto& [node, vector] : args_.nodes) {
-      const Bytes body = device::on_host(chunk_of(vector, chunk));
+      const Bytes body = read_addend(vector, chunk);
       contribute({chunk, node, count}, args_.quantized ? device::quantize(body) : body);
     }
   }
+}
+
+// A scattered vector's memory may be gone once the attempt has ended, so no link may refer to it.
+Bytes TreeReduce::read_addend(const Bytes& vector, std::uint64_t chunk) const {
+  const Bytes plain = chunk_of(vector, chunk);
+  const bool is_own = owner_of(chunk) == rank_;
+  if (args_.scattered == nullptr && (is_own || !stages_addends_)) return device::on_host(plain);
+  if (args_.scattered != nullptr && is_own) {
+    Bytes piece = args_.scattered->find(chunk * chunk_size_, plain.size());
+    if (!piece.empty()) return piece;
+  }
+  Bytes copy = stages_addends_ ? slot(total_slots + (chunk % window_), chunk)
+                               : Bytes::allocate(plain.size());
+  if (args_.scattered != nullptr) {
+    args_.scattered->copy_to(copy, chunk * chunk_size_);
+  } else {
+    device::copy(copy, plain);
+  }
+  return copy;
 }
 
 void TreeReduce::contribute(const Addend& addend, const Bytes& body) {
@@ -148,10 +167,6 @@ void TreeReduce::contribute(const Addend& addend, const Bytes& body) {
   if (owned_by_all_ && ranks_ > 1) send_to_others(addend, Bytes::copy_of(body.chars()));
   if (owner == rank_) {
     gather(rank_, addend, body);
-  } else if (stages_addends_ && !args_.quantized) {
-    const Bytes copy = slot(total_slots + (addend.chunk % window_), addend.chunk);
-    device::copy(copy, body);
-    send_(owner, addend, copy);
   } else {
     send_(owner, addend, body);
   }
@@ -175,7 +190,7 @@ void TreeReduce::total_up(std::uint64_t chunk, Nodes addends) {
     }
   }
   const std::size_t doubles =
-      doubles_in(chunk_of(args_.result, chunk), args_.result, args_.doubles);
+      device::doubles_in(chunk_of(args_.result, chunk), args_.result, args_.doubles);
   const auto root = sum_node(addends, {0, args_.leaves}, total, doubles, 0);
   // An addend that is left over overlaps another, or is not a node of the tree.
   require(addends.empty());

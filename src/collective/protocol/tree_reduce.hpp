@@ -77,6 +77,7 @@ class TreeReduce {
   std::uint32_t owner_of(std::uint64_t chunk) const;
   void send_to_others(const Piece& piece, const Bytes& body) const;
   void fill_window();
+  Bytes read_addend(const Bytes& vector, std::uint64_t chunk) const;
   void contribute(const Addend& addend, const Bytes& body);
   void gather(std::uint32_t from, const Addend& addend, Bytes body);
   void total_up(std::uint64_t chunk, Nodes addends);

@@ -22,8 +22,8 @@ bool HangDetector::needs_retry(const View& view, const CommitId& base, bool is_h
   const auto lost_a_link = [&](const Peer* peer) {
     return peer->report && peer->report->epoch == view.epoch && !peer->report->unreachable.empty();
   };
-  // A pause stops only the voters that can give a snapshot. A round that is past that point must
-  // still end in time.
+  // A pause stops only the voters at an entry point. A round that all have begun must still end in
+  // time.
   const bool is_paused = view.paused && std::ranges::any_of(present, &Peer::can_snapshot);
   const bool deadline_runs =
       !is_paused && !is_held && std::ranges::none_of(present, &Peer::suspends_deadline) &&

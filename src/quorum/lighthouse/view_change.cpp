@@ -22,6 +22,14 @@ void deal_leftovers(View& view) {
   }
 }
 
+// Such voters cannot begin the next round before they hear of another view.
+bool stand_still(const View& view, const ViewChange& change) {
+  return view.paused && std::ranges::all_of(change.voters.present, [&](const Peer* peer) {
+           return peer->can_snapshot() && peer->report->epoch == view.epoch &&
+                  peer->holds(change.base);
+         });
+}
+
 }  // namespace
 
 bool is_finished(const View& view, const ViewChange& change, const PeerTable& peers) {
@@ -54,7 +62,7 @@ View next_view(const View& view, const CommitId& committed, const ViewChange& ch
   }
   std::ranges::sort(next.voters, {}, &Voter::member);
   next.paused = next.voters.size() < settings.min_replicas;
-  if (change.base != committed || view.bootstrapping) {
+  if (change.base != committed || view.bootstrapping || stand_still(view, change)) {
     deal_evenly(next);
   } else if (!next.config.elastic) {
     deal_leftovers(next);

@@ -3,7 +3,8 @@
 import torch
 
 import roost
-from roost.ft._gradients import GradientCollector, Gradients
+from roost.ft._collector import Target
+from roost.ft._gradients import Gradients
 from roost.ft._state.parameters import Parameters
 
 FLOATS = 1 << 20
@@ -12,7 +13,8 @@ device = roost.local_device()
 model = torch.nn.ParameterList([torch.zeros(FLOATS).to(device)])
 vector, maker = torch.zeros(FLOATS).to(device), torch.cuda.Stream()
 ones, twos = torch.ones(FLOATS).to(device), torch.full([FLOATS], 2.0).to(device)
-collector = GradientCollector(Gradients(Parameters({"": model}), {}), vector)
+collector = Gradients(Parameters({"": model}), {}).collector
+collector.begin(Target(vector))
 torch.cuda.synchronize()
 with torch.cuda.stream(maker):
     model[0].grad = torch.empty_like(ones).copy_(ones)

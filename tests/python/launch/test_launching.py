@@ -29,8 +29,8 @@ def test_replicas_are_added_and_leave_and_the_job_pauses_below_its_minimum(tmp_p
         history = run.stop()
     assert history == alone(history)  # Over TCP.
     assert [fault["replica"] for fault in run.events("fault")] == [1, 1]
-    # The survivor's step waited for the joiner, who had no share in it.
-    assert sum(len(step["replicas"]) < 2 for step in run.history()) == 1
+    # The survivor ends a step that it has begun, and then waits.
+    assert sum(len(step["replicas"]) < 2 for step in run.history()) <= 1
     seen = json.loads((tmp_path / "variables").read_text())
     expected = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
     assert seen.items() >= {**expected, "TORCHELASTIC_RESTART_COUNT": "1"}.items()

@@ -137,7 +137,7 @@ bool Trainer::take_task() {
   };
   const auto proceed = [&](const task::Proceed& /*task*/) {
     if (!std::exchange(has_begun_, true)) {
-      member_.enter(/*keeps_state=*/false);
+      member_.enter();
     } else {
       occupy(400ms, [this] { member_.begin({.dealt = false}); });
     }
@@ -213,7 +213,7 @@ void Trainer::apply(const quorum::task::Apply& task) {
   leads_ = task.is_first_voter;
   member_.applied();
   hooks_.on_committed(step_);
-  member_.enter(/*keeps_state=*/false);
+  member_.enter();
 }
 
 bool Trainer::receive(const quorum::StateTransfer& transfer) {

@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec
 
@@ -19,7 +19,8 @@ from roost._launch.reports import Entry, Report
 from roost._launch.signals import take_hangup_for_sigterm
 from roost._launch.site import HostInfo
 from roost._launch.supervisors.journal import Journal
-from roost._run.events import CheckpointTrouble
+from roost._launch.supervisors.step_reports import Backlog, Logged
+from roost._run.events import Advanced, CheckpointTrouble, Committed
 from roost._run.remote_store import StoreServer
 from roost.actor import Actor, Future, MeshFailure, UndeliverableMessage, context, endpoint
 from roost.actor._main_thread import exit_now, on_main_thread
@@ -53,7 +54,7 @@ class ReportTaker(JobMember):
     """What the hosts can call of the JobSupervisor."""
 
     @endpoint
-    def take_report(self, entry: Entry) -> None:
+    def take_reports(self, entries: Sequence[Entry]) -> None:
         raise NotImplementedError
 
     @endpoint
@@ -77,6 +78,7 @@ class Supervisor(JobMember):
         self._own_mesh: Any = None
         self._journal: Journal | None = None
         self._stamp = 0.0
+        self._backlog = Backlog()
         self._ticks_alone = 0  # Since the controller was last heard from.
         self._may_end = False
         self._has_notice = False
@@ -102,8 +104,10 @@ class Supervisor(JobMember):
         return self._controller
 
     @endpoint
-    def ping(self) -> None:
+    def ping(self, logged: Logged | None = None) -> None:
         self._ticks_alone = 0
+        if logged is not None:
+            self._backlog.forget(logged)
 
     @endpoint
     @fails_the_actor
@@ -178,11 +182,26 @@ class Supervisor(JobMember):
             self._journal = Journal(host.root / host.journals, self._id)
 
     def _report(self, report: Report) -> None:
-        self._stamp = max(time.time(), math.nextafter(self._stamp, math.inf))
-        entry = Entry(self._stamp, self._id, report)
-        if self._journal is not None:
-            self._journal.append(entry)
-        self._controller.job.take_report.broadcast(entry)
+        self._report_all([(time.time(), report)])
+
+    def _report_all(self, reports: Iterable[tuple[float, Report]]) -> None:
+        """Each comes with its time. No report overtakes a step that is kept back."""
+        entries: list[Entry] = []
+        for when, report in reports:
+            is_kept = isinstance(report, Committed) and self._backlog.keeps(report)
+            if not (is_kept or isinstance(report, Advanced)):
+                entries += [self._stamped(when, step) for step in self._backlog.take()]
+            entry = self._stamped(when, report)
+            if self._journal is not None:
+                self._journal.append(entry)
+            if not is_kept:
+                entries.append(entry)
+        if entries:
+            self._controller.job.take_reports.broadcast(entries)
+
+    def _stamped(self, when: float, report: Report) -> Entry:
+        self._stamp = max(when, math.nextafter(self._stamp, math.inf))
+        return Entry(self._stamp, self._id, report)
 
 
 def cause_of_failure(failure: MeshFailure) -> Cause:

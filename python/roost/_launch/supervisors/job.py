@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import itertools
 import socket
 import time
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,7 @@ from roost._launch.supervisors.base import (
 from roost._launch.supervisors.fleet import Fleet, Prepared
 from roost._launch.supervisors.host import CLEANUP_SECONDS
 from roost._launch.supervisors.journal import read_journals
+from roost._launch.supervisors.step_reports import Logged
 from roost._run import events
 from roost._run.drills import Drill
 from roost._run.history import ALREADY_LOGGED
@@ -47,15 +49,9 @@ _ROLES: dict[SupervisorRole, Literal["host", "lighthouse", "supervisor"]] = {
     SupervisorRole.LIGHTHOUSE: "lighthouse",
     SupervisorRole.REPLICA: "supervisor",
 }
-# These are true whoever reports them, also a supervisor that has been replaced.
-_FACTS = (
-    events.Committed
-    | events.Measured
-    | events.Weighed
-    | events.Checkpointed
-    | events.CheckpointTrouble
-    | events.Resumed
-)
+_STEPS = events.Committed | events.Measured
+# These are true, as are steps, whoever reports them, also a supervisor that has been replaced.
+_FACTS = events.Weighed | events.Checkpointed | events.CheckpointTrouble | events.Resumed
 
 
 class JobSupervisor(ReportTaker):
@@ -64,6 +60,7 @@ class JobSupervisor(ReportTaker):
         self._fleet = Fleet.from_records(plan) if is_attaching else Fleet(plan)
         self._policy = self._fleet.policy
         self._stamps: dict[int, float] = {}  # Of each supervisor's last report.
+        self._logged = Logged()
         self._ticks = 0
         self._is_finished = False
 
@@ -100,7 +97,7 @@ class JobSupervisor(ReportTaker):
         mirrors = fleet.mirrors().keys() - gone
         _troubles({id_: actors[id_].upload_journals.call_one() for id_ in mirrors}, COPY_SECONDS)
         for entry in read_journals(self._plan.root / JOURNALS):
-            self._take_report(entry)
+            self._take_reports([entry])
         self._send(reports.CaughtUp())
         self._policy.on_attached(
             [JobPolicy.Loss(id_, Cause.CRASH, why) for id_, why in gone.items()]
@@ -109,8 +106,12 @@ class JobSupervisor(ReportTaker):
         fleet.introduce_all()
 
     @endpoint
-    def take_report(self, entry: Entry) -> None:
-        self._take_report(entry)
+    def take_reports(self, entries: Sequence[Entry]) -> None:
+        self._take_reports(entries)
+
+    @endpoint
+    def note_logged(self, logged: Logged) -> None:
+        self._logged = logged
 
     @endpoint
     def is_another_leaving(self, replica: int) -> bool:
@@ -217,7 +218,9 @@ class JobSupervisor(ReportTaker):
 
     def _ping(self, supervisor: int, afresh: bool = False) -> None:
         try:
-            if self._fleet.child(supervisor).poll(lambda actor: actor.ping.call_one(), afresh):
+            if self._fleet.child(supervisor).poll(
+                lambda actor: actor.ping.call_one(self._logged), afresh
+            ):
                 self._policy.on_answer(supervisor)
         except SupervisionError as error:  # Of an attached supervisor's end, this is the only word.
             self._on_failure(supervisor, Cause.CRASH, _in_short(error))
@@ -233,11 +236,27 @@ class JobSupervisor(ReportTaker):
     def _send(self, message: ToController, stamp: float | None = None) -> None:
         self._controller.send((stamp, message))
 
+    def _take_reports(self, entries: Sequence[Entry]) -> None:
+        """They are of one supervisor. Steps come in runs, and go to the controller as such."""
+        sender, newest = entries[-1].sender, entries[-1].stamp
+        # The others were in a journal too.
+        fresh = [entry for entry in entries if entry.stamp > self._stamps.get(sender, 0)]
+        self._stamps[sender] = max(newest, self._stamps.get(sender, 0))
+        # Unless the job is detached, the log keeps to this machine's clock.
+        skew = 0 if self._plan.settings.detach else time.time() - newest
+        for are_steps, group in itertools.groupby(fresh, lambda e: isinstance(e.report, _STEPS)):
+            run = list(group)
+            if are_steps:
+                self._send(reports.Steps([(entry.stamp + skew, entry.report) for entry in run]))
+                for entry in run:
+                    self._tell_policy(entry, is_wanted=False)
+                self._act()
+            else:
+                for entry in run:
+                    self._take_report(entry)
+
     def _take_report(self, entry: Entry) -> None:
-        stamp, sender, report = entry
-        if stamp <= self._stamps.get(sender, 0):
-            return  # It was in a journal too.
-        self._stamps[sender] = stamp
+        _, sender, report = entry
         if isinstance(report, events.Checkpointed) and not self._has_arrived(report):
             return  # Its host reports a failed upload, and skips one that has been overtaken.
         is_wanted = self._policy.is_current(sender) and not self._policy.is_over

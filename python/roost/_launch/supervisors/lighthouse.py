@@ -86,7 +86,7 @@ class LighthouseActor(JobMember):
         threading.Thread(target=self._relay, args=(lighthouse, own_mesh), daemon=True).start()
 
     @endpoint
-    def ping(self) -> None:
+    def ping(self, logged: object = None) -> None:
         self._remind_of_store()
         may_be_isolated = self._lighthouse is not None and self._lighthouse.may_be_isolated
         if may_be_isolated and not self._was_isolated:

@@ -23,6 +23,7 @@ from roost._launch.supervisors.base import (
 from roost._launch.supervisors.child import Child, host_mesh
 from roost._launch.supervisors.memory_files import MemoryFile
 from roost._launch.supervisors.stacks import read_stacks
+from roost._launch.supervisors.step_reports import Batch
 from roost._launch.supervisors.trainer import (
     Assignment,
     DrillRunner,
@@ -134,7 +135,9 @@ class ReplicaSupervisor(Supervisor):
     def _receive(self, message: object) -> None:
         match message:
             case FromTrainer(incarnation, rank, news):
-                if isinstance(news, Checkpointed):
+                if isinstance(news, Batch):
+                    self._report_all(news.events)
+                elif isinstance(news, Checkpointed):
                     self._report_once_flushed(news)
                 elif isinstance(news, Event) and not isinstance(news, Fault | Retired):
                     self._report(news)  # It is true of an earlier incarnation too.
@@ -154,9 +157,10 @@ class ReplicaSupervisor(Supervisor):
     def _on_trainer_news(self, rank: int, news: object) -> None:
         policy = self._policy
         match news:
-            case Committed():
-                policy.on_committed(self._replica in news.replicas)
-                self._status = f"at step {news.step}, loss {news.loss:.4f}"
+            case Batch(events):
+                if steps := [event for _, event in events if isinstance(event, Committed)]:
+                    policy.on_committed(any(self._replica in step.replicas for step in steps))
+                    self._status = f"at step {steps[-1].step}, loss {steps[-1].loss:.4f}"
             case RankStarted(stack_file):
                 self._stack_files[rank] = stack_file
                 policy.on_rank_started()

@@ -31,10 +31,21 @@ from roost._launch.supervisors.base import JobMember, Supervisor
 from roost._launch.supervisors.memory_files import MemoryFile
 from roost._launch.supervisors.predecessor import take_over_gpu
 from roost._launch.supervisors.stacks import offer_stack
+from roost._launch.supervisors.step_reports import Batch, Batcher
 from roost._launch.supervisors.unconverted import watch_for_lone_training
 from roost._launch.torchrun import Rendezvous, open_store, reserve_store_port, set_variables
 from roost._run.drills import Drill
-from roost._run.events import Advanced, Committed, Event, Fault, Halted, Joined, Retired, Started
+from roost._run.events import (
+    Advanced,
+    Committed,
+    Event,
+    Fault,
+    Halted,
+    Joined,
+    Measured,
+    Retired,
+    Started,
+)
 from roost._run.gpu_faults import blame_gpu
 from roost._run.membership import (
     BrokenCollective,
@@ -107,7 +118,7 @@ class FromTrainer(NamedTuple):
 
     incarnation: int
     rank: int
-    news: Event | RankStarted | RankLeaves | WriterStatus
+    news: Event | Batch | RankStarted | RankLeaves | WriterStatus
 
 
 class TrainerActor(JobMember):
@@ -125,6 +136,7 @@ class TrainerActor(JobMember):
         self._rank = rank = current_rank().rank
         self._host = host = assignment.host_of(rank)
         self._completed = 0
+        self._steps = Batcher(self._send_now)
         self._torch_store: object = None
         settings = plan.settings
         set_own_host(host)
@@ -282,11 +294,15 @@ class TrainerActor(JobMember):
         return blame_gpu(fault, error, self._assignment.gpu_of(self._rank))
 
     def _report(self, event: Event) -> None:
-        self._send(event)
+        self._steps.add(event) if isinstance(event, Committed | Measured) else self._send(event)
         if isinstance(event, Joined | Committed):
             self._completed = event.step
 
     def _send(self, news: Event | RankStarted | RankLeaves) -> None:
+        self._steps.flush()
+        self._send_now(news)
+
+    def _send_now(self, news: Event | Batch | RankStarted | RankLeaves) -> None:
         self._owner.receive.broadcast(FromTrainer(self._membership.incarnation, self._rank, news))
 
 

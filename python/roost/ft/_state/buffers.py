@@ -6,6 +6,7 @@ them is undone, and after the commit all replicas apply what the step's first sh
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -157,32 +158,37 @@ class Buffers:
 
     def changed_in_place(self, before: BufferCopy) -> BufferChanges:
         """Returns the changes, and does not undo them."""
-        changed = self._changed(before)
-        return BufferChanges({place: raw for place, raw in changed.items() if raw is not None})
+        changed = self._changed(before)().items()
+        return BufferChanges({p: raw for p, raw in changed if before.held[p].is_still(self._at(p))})
 
     def undo_changes(
         self, before: BufferCopy, report: bool, in_full: bool = False
-    ) -> tuple[BufferChanges, bool]:
-        """Returns the changes, if it is to `report` them, and whether a module's mode changed."""
+    ) -> tuple[Callable[[], BufferChanges], bool]:
+        """Returns the changes, if it is to `report` them, and whether a module's mode changed.
+
+        On a GPU, asking for the changes waits for the share.
+        """
         numbers = self._attributes.changes_of_forward(in_full)
         beside = {name for name, key in numbers if key != "training"}
         touched = self._touched(before, bool(beside), in_full)
-        changed = dict.fromkeys(touched) | self._changed(before) if report or beside else {}
-        owners = {name for name, _ in changed}
+        changed = self._changed(before) if report or beside else dict
+        moved = {p: each for p, each in before.held.items() if not each.is_still(self._at(p))}
+        owners = {name for name, _ in [*touched, *moved, *changed()]} if beside else set()
         undone = {p: old for p, old in numbers.items() if p[0] in owners and p[1] != "training"}
-        changes = BufferChanges()
-        if report:
-            changes.attributes = self._attributes.values_of(undone)
-            for place, raw in changed.items():
-                now = self._at(place)
-                changes.buffers[place] = raw or (None if now is None else to_builtins(now))
+        replaced: dict[AttributeKey, Any] = {}
+        for place in [*touched, *moved] if report else ():
+            replaced[place] = None if (now := self._at(place)) is None else to_builtins(now)
+        attributes = self._attributes.values_of(undone)
+
+        def changes() -> BufferChanges:
+            return BufferChanges(changed() | replaced, attributes) if report else BufferChanges()
 
         self._attributes.assign(undone, as_state=False)
         for place, each in touched.items():
             self._put_back(place, each.held)
             if each.held is not None and each.backup is not None:
                 each.held.view.copy_(each.backup)
-        for place, held in before.held.items():
+        for place, held in moved.items():
             self._put_back(place, held)
         if before.held:
             views = [each.view for each in before.held.values()]
@@ -192,20 +198,22 @@ class Buffers:
     def apply(self, changes: BufferChanges, gpu: torch.device) -> None:
         if changes:
             self._find()
+        views, raws = [], []
         for place, new in changes.buffers.items():
-            if isinstance(new, bytearray):
-                self._overwrite(place, new)
-            else:
+            if not isinstance(new, bytearray):
                 self._assign(place, new and from_builtins(new, gpu))
+                continue
+            held = self._held.get(place) or self._watched[place].held
+            if held is not None and held.view.nbytes == len(new):
+                views.append(held.view)
+                raws.append(new)
+                self._changing.add(place)
+                if not self._is_persistent(place):
+                    self._in_state.add(place)
+        if views:
+            joined = torch.frombuffer(bytearray().join(raws), dtype=torch.uint8)
+            torch._foreach_copy_(views, joined.to(views[0].device).split(list(map(len, raws))))
         self._attributes.assign(changes.attributes)
-
-    def _overwrite(self, place: AttributeKey, raw: bytearray) -> None:
-        held = self._held.get(place) or self._watched[place].held
-        if held is not None and held.view.nbytes == len(raw):
-            held.view.copy_(torch.frombuffer(raw, dtype=torch.uint8))
-            self._changing.add(place)
-            if not self._is_persistent(place):
-                self._in_state.add(place)
 
     def _at(self, place: AttributeKey) -> torch.Tensor | None:
         buffers = self._modules[place[0]]._buffers
@@ -281,19 +289,22 @@ class Buffers:
         self._changing.update(touched)
         return touched
 
-    def _changed(self, before: BufferCopy) -> dict[AttributeKey, bytearray | None]:
-        """Finds the copied buffers that have changed, with their bytes if that was in place."""
+    def _changed(self, before: BufferCopy) -> Callable[[], dict[AttributeKey, Any]]:
+        """Finds the copied buffers that have changed in place by now, with their new bytes."""
         if not before.held:
-            return {}
+            return dict
         now = _joined([each.view for each in before.held.values()])
-        parts = before.split(before.contents.cpu()), before.split(now.cpu())
-        changed: dict[AttributeKey, bytearray | None] = {}
-        for (place, each), old, new in zip(before.held.items(), *parts, strict=True):
-            if not each.is_still(self._at(place)):
-                changed[place] = None
-            elif not torch.equal(old, new):
-                changed[place] = to_bytearray(new)
-        return changed
+
+        @functools.cache
+        def compare() -> dict[AttributeKey, Any]:
+            old, new, changed, end = to_bytearray(before.contents), to_bytearray(now), {}, 0
+            for place, each in before.held.items():
+                start, end = end, end + each.view.nbytes
+                if (raw := new[start:end]) != old[start:end]:
+                    changed[place] = raw
+            return changed
+
+        return compare
 
     def _put_back(self, place: AttributeKey, held: BufferView | None) -> None:
         """Memory that has taken a buffer's place must not be written: it may be the batch's."""

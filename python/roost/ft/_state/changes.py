@@ -9,6 +9,7 @@ import torch
 from roost.ft._seeds import seed_generators
 from roost.ft._state.fingerprints import Fingerprints, fingerprint
 from roost.ft._state.registered import RegisteredState, is_module
+from roost.ft._state.snapshot import Versions
 from roost.ft._tensors import is_plain
 
 
@@ -53,8 +54,8 @@ def watch_all(state: RegisteredState, in_full: bool) -> Callable[[], bool]:
         extras = fingerprint(state.extras(), state.references, in_full)
         return fingerprints(state, in_full), extras
 
-    before, snapshot = look(), state.snapshot()
-    return lambda: snapshot.changed() is not None or look() != before
+    before, versions = look(), Versions(state.snapshot().aliased)
+    return lambda: versions.first_changed() is not None or look() != before
 
 
 def watch_except_buffers(state: RegisteredState) -> Callable[[], str | None]:

@@ -62,9 +62,7 @@ class RegisteredState:
         self.references.takes_functions = True
         self.check_picklable()
         self.references.takes_functions = False
-        self.weights: Mapping[str, Any] = model.state_dict()
-        """The model's state_dict as of the newest snapshot."""
-        self._entry_names = self.weights.keys() - self.buffers.names()
+        self._entry_names = model.state_dict().keys() - self.buffers.names()
         self.initial = self._summarize()
         self.internal["initial"] = pickle.dumps(self.initial)  # Once, and not for each snapshot.
 
@@ -116,13 +114,18 @@ class RegisteredState:
     def snapshot(self) -> Snapshot:
         copied, recoverable = self.buffers.addresses()
         contents = self.contents()
-        self.weights = self.model.state_dict()
-        whole = (self.weights, contents, {**self.internal, "beside": self.extras()})
+        whole = (self.model.state_dict(), contents, {**self.internal, "beside": self.extras()})
         try:
             return Snapshot(whole, self.references, copied, recoverable)
         except TypeError:
             self.check_picklable()  # Its error names the object.
             raise
+
+    def aliased_by(self, snapshot: Snapshot) -> list[torch.Tensor]:
+        """Has the modules' own tensors, which last, in place of those of their state_dicts."""
+        own = [*self.parameters.by_name.values(), *self.buffers.by_name().values()]
+        by_index = {snapshot.index_of(tensor): tensor for tensor in own}
+        return [by_index.get(snapshot.index_of(each), each) for each in snapshot.aliased]
 
     def snapshot_of(self, names: Collection[str]) -> Snapshot:
         return Snapshot((self.contents(names), self.entries.replaced()), self.references)
@@ -166,15 +169,15 @@ class RegisteredState:
         return index is not None or self.has_copy_of(tensor)
 
     def names_in(self, snapshot: Snapshot) -> list[str]:
-        """Names the tensors of the newest snapshot, for a checkpoint."""
+        """Names the tensors of a snapshot of the whole state, for a checkpoint."""
         names = [f"state.{index}" for index in range(len(snapshot.tensors))]
-        for name, value in reversed(list(self.weights.items())):
+        for name, value in reversed(list(snapshot.contents[0].items())):
             if isinstance(value, torch.Tensor) and (index := snapshot.index_of(value)) is not None:
                 names[index] = f"model.{name}"
         return names
 
     def label_of(self, tensor: torch.Tensor) -> str:
-        entries = {**self.weights, **self.labelled_contents(), **self.loose_parameters()}
+        entries = {**self.model.state_dict(), **self.labelled_contents(), **self.loose_parameters()}
         for label, contents in entries.items():
             if Snapshot(contents, self.references).index_of(tensor) is not None:
                 return label
@@ -205,11 +208,12 @@ class RegisteredState:
 
     def _summarize(self) -> dict[str, Any]:
         """A resume compares this with the checkpoint's, to find what the user has edited."""
-        buffers = sorted(self.buffers.names() & self.weights.keys())
+        weights = self.model.state_dict()
+        buffers = sorted(self.buffers.names() & weights.keys())
         objects = self.contents(self.plain_objects())
         return {
             "program": derive_seed(program_text()),
-            "buffers": {name: summarize(self.weights[name]) for name in buffers},
+            "buffers": {name: summarize(weights[name]) for name in buffers},
             "objects": {name: summarize(contents) for name, contents in objects.items()},
         }
 

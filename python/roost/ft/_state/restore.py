@@ -46,7 +46,7 @@ def restore(
         state.model.state_dict(), weights, referenced, state.entries, extras.get("replaced")
     )
     loader.fill(state.internal, internal)
-    changes_device = _has_gpu_tensor(weights) != _has_gpu_tensor(state.weights)
+    changes_device = _has_gpu_tensor(weights) != _has_gpu_tensor(state.model.state_dict())
     _load_objects(state, contents, loader, changes_device)
     if not from_peers:
         _warn_of_missing(state, contents, extras)

@@ -175,12 +175,13 @@ class Snapshot:
             pickler.dump(contents)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(f"the state must be picklable to heal a peer: {error}") from error
+        self.contents = contents
         self.head = file.getvalue()
         self.meshes = pickler.meshes
         self.tensors: list[torch.Tensor] = []
         self.size = 0
         self._indices = pickler.indices
-        self._aliased: list[torch.Tensor] = []
+        self.aliased: list[torch.Tensor] = []
         self._recoverable: dict[int, Callable[[], torch.Tensor]] = {}
         for tensor, local in pickler.tensors:
             self.size += local.nbytes
@@ -189,9 +190,8 @@ class Snapshot:
             elif address in recoverable:
                 self._recoverable[len(self.tensors)] = recoverable[address]
             elif not tensor.is_inference():  # Such a one has no version, and cannot change here.
-                self._aliased.append(tensor)
+                self.aliased.append(tensor)
             self.tensors.append(local)
-        self.note_versions()
 
     @functools.cached_property
     def gpu(self) -> torch.device:
@@ -207,14 +207,21 @@ class Snapshot:
         local = getattr(tensor, "_local_tensor", tensor)
         return self._indices.get(_identity(local)) if is_plain(local) else None
 
-    def note_versions(self) -> None:
-        self._versions = [tensor._version for tensor in self._aliased]
 
-    def changed(self) -> torch.Tensor | None:
-        """Returns one of the aliased tensors that torch has changed, if there is any."""
-        if (versions := [tensor._version for tensor in self._aliased]) == self._versions:
+class Versions:
+    """Tells whether torch has changed any of some tensors in place."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = tensors
+        self.ignore_changes()
+
+    def ignore_changes(self) -> None:
+        self._versions = [tensor._version for tensor in self._tensors]
+
+    def first_changed(self) -> torch.Tensor | None:
+        if (versions := [tensor._version for tensor in self._tensors]) == self._versions:
             return None
-        triples = zip(self._aliased, versions, self._versions, strict=True)
+        triples = zip(self._tensors, versions, self._versions, strict=True)
         return next(tensor for tensor, now, then in triples if now != then)
 
 

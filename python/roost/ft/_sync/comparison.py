@@ -9,7 +9,7 @@ from roost._core import Reason
 from roost._run.events import Halted
 from roost.ft._errors import DivergedError, diverged
 from roost.ft._seeds import derive_seed
-from roost.ft._session import Session, notes_of
+from roost.ft._session import Session
 from roost.ft._state.changes import volatile_labels
 from roost.ft._state.fingerprints import Fingerprints
 from roost.ft._state.registered import RegisteredState
@@ -24,9 +24,9 @@ def compare(session: Session, sync: SyncMethod, state: RegisteredState) -> None:
     """
 
     def exchange(note: object, digest: int = 0) -> list[Any]:
-        commit = session.exchange(RoundKind.COMPARISON, note, digest)
-        sync.on_compared(commit.is_first_voter)
-        return [note for note in notes_of(commit) if note is not None]
+        commit = session.rounds.exchange(RoundKind.COMPARISON, note, digest)
+        sync.on_compared(session.rounds.leads)
+        return [note for note in commit.notes if note is not None]
 
     sync.finish_round()
     # A replica that is alone skips the hashing. One that joins has just been compared with it.

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-import pickle
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +13,9 @@ import torch
 from roost import _core
 from roost._run.algorithms import DiLoCo
 from roost._run.events import Committed
-from roost.ft._devices import divide, stream_of
-from roost.ft._gradients import GradientCollector
-from roost.ft._session import notes_of
+from roost.ft._collector import Target
+from roost.ft._devices import divide
+from roost.ft._rounds import Commit, Round
 from roost.ft._state.fingerprints import Fingerprint, Fingerprints
 from roost.ft._state.registered import RegisteredState
 from roost.ft._step import Share, ShareStats, Step, StepOutcome, merge
@@ -40,7 +39,7 @@ class _Sync:
     fragment: Fragment | None
     """None for a round that only finds out who is there."""
     step: int
-    commit: _core.Commit | None = None
+    commit: Commit | None = None
 
 
 class DiLoCoSync(SyncMethod):
@@ -76,8 +75,8 @@ class DiLoCoSync(SyncMethod):
             }
         )
         internal.update({"dealt_in": 0, "writer": None})
-        self._device = worker.gradients.device
-        self._total = torch.empty(worker.gradients.floats, dtype=torch.float32, device=self._device)
+        device = worker.gradients.device
+        self._total = torch.empty(worker.gradients.floats, dtype=torch.float32, device=device)
         self._member: int | None = None
         self._stats: dict[int, tuple[Any, ...]] = {}  # Plain ones, as checkpoints hold them.
         self._contributes = False
@@ -91,8 +90,8 @@ class DiLoCoSync(SyncMethod):
     def can_admit(self) -> bool:
         return self._sync is None
 
-    def sampled_digest(self) -> int:
-        return sampled_digest(fragment.shared for fragment in self._fragments)
+    def sampled_digest(self) -> Callable[[], int]:
+        return sampled_digest([fragment.shared for fragment in self._fragments])
 
     def full_digest(self) -> int:
         return full_digest(fragment.shared for fragment in self._fragments)
@@ -153,16 +152,16 @@ class DiLoCoSync(SyncMethod):
             worker.gradients.clear()
             return StepOutcome(collections.defaultdict(lambda: math.nan), [], False, False)
 
-        of_shares: list[ShareStats] = []
+        of_shares: list[Callable[[], ShareStats]] = []
 
-        def collect() -> GradientCollector:
-            return GradientCollector(worker.gradients, self._total, adds=bool(of_shares))
+        def target() -> Target:
+            return Target(self._total, adds=bool(of_shares))
 
         for index, number in enumerate(numbers):
             following = self._ledger.shares_of(self._member_id(), step.number + 1)
             worker.source.expect(map(worker.key, numbers[index:] + following))
-            of_shares.append((yield from worker.compute(step.number, index, number, collect))[0])
-        stats, skipped = worker.set_gradients(self._total, merge(of_shares))
+            of_shares.append((yield from worker.compute(step.number, index, number, target))[0])
+        stats, skipped = worker.set_gradients(self._total, merge(read() for read in of_shares))
         self._stats[step.number] = (stats.weight, stats.metrics, None)
         self._contributes = True
         return StepOutcome(stats.means(), numbers, self.leads and self._session.rank == 0, skipped)
@@ -173,7 +172,7 @@ class DiLoCoSync(SyncMethod):
         if internal["completed"] == internal["period_ends"] - self._settings.delay:
             self._begin_sync(self._fragments[internal["syncs"] % len(self._fragments)])
             if self._settings.delay > 0:
-                self._session.participant.overlap()
+                self._session.rounds.overlap()
         if internal["completed"] == internal["period_ends"]:
             self._deal(self._finish_sync(self._settings.alpha))
             self._contributes = False
@@ -182,7 +181,7 @@ class DiLoCoSync(SyncMethod):
 
     def finish_round(self) -> None:
         if self._sync is not None and self._sync.commit is None:
-            self._sync.commit = self._session.await_commit(RoundKind.SYNC)
+            self._sync.commit = self._session.rounds.finish()
 
     def end_loop(self) -> None:
         internal = self._internal
@@ -223,20 +222,19 @@ class DiLoCoSync(SyncMethod):
         note = _Note(
             self._member_id(), contributes, any(session.all_gather(self.wants_stop)), self._stats
         )
-        session.participant.begin(
-            RoundKind.SYNC,
-            0 if fragment is None else fragment.floats,
-            dealt=False,
-            quantized=self._settings.quantize,
-            idle=not contributes and fragment is not None,
-            digest=self.sampled_digest() if fragment is None else full_digest([fragment.shared]),
-            note=pickle.dumps(note),
-            stream=stream_of(self._device),
-            doubles=0 if fragment is None else fragment.doubles,
+        digest = self.sampled_digest()() if fragment is None else full_digest([fragment.shared])
+        round_ = Round(
+            RoundKind.SYNC, lambda: digest, lambda: note, quantized=self._settings.quantize
         )
+        if fragment is not None:
+            round_ = round_._replace(
+                idle=not contributes, floats=fragment.floats, doubles=fragment.doubles
+            )
+        session.rounds.begin(round_)
         if fragment is not None and contributes:
-            fragment.write_progress(session.open_vector())
-            session.filled(fragment.floats, [stream_of(self._device)])
+            target = session.rounds.open_target()
+            fragment.write_progress(target.vector)
+            target.on_filled(fragment.floats)
         self._stats = {}
         self._sync = _Sync(fragment, self._internal["completed"])
 
@@ -245,7 +243,7 @@ class DiLoCoSync(SyncMethod):
         sync, self._sync, internal = self._sync, None, self._internal
         assert sync is not None
         assert sync.commit is not None
-        notes: list[_Note] = notes_of(sync.commit)
+        notes: list[_Note] = sync.commit.notes
         internal["requeued"] += self._ledger.drop_absent(
             {note.member for note in notes}, internal["logged"]
         )
@@ -260,7 +258,7 @@ class DiLoCoSync(SyncMethod):
             sync.fragment.update_local(0 if skipped else alpha)
             internal["synced_at"][self._fragments.index(sync.fragment)] = internal["completed"]
             internal["syncs"] += 1
-        self._log(sync, [voter.replica for voter in sync.commit.notes], notes, skipped)
+        self._log(sync, sync.commit.replicas, notes, skipped)
         if sync.fragment is not None:
             self._ledger.count_sync(sync.step, len(self._fragments))
         if internal["last_step"] is None and any(note.wants_stop for note in notes):

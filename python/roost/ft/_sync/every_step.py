@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-import pickle
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from roost import _core
 from roost._run.events import Committed
 from roost._run.membership import JobOver
 from roost.ft._data.keys import ShareKey
-from roost.ft._devices import stream_of
-from roost.ft._gradients import GradientCollector
-from roost.ft._session import check_kind
+from roost.ft._rounds import Commit, Round
 from roost.ft._state.buffers import BufferChanges
 from roost.ft._state.changes import fingerprints
 from roost.ft._state.fingerprints import Fingerprints
@@ -24,20 +22,22 @@ from roost.ft._sync.method import RoundKind, SyncMethod
 from roost.ft._sync.worker import Worker
 from roost.ft._tensors import as_floats, full_digest, sampled_digest
 
-# What a replica's own note may say.
-_STOP = b"stop"
-_CHECKPOINT = b"checkpoint"
-
 
 class _ShareNote(NamedTuple):
-    """All that a share gives beside its gradient. It travels as a plain tuple, which is faster."""
+    """All that a share gives beside its gradient. Notes travel as plain tuples, which is faster."""
 
+    slot: int
     stats: tuple[Any, ...]
     cursor: Any
     buffers: BufferChanges | None
     modes: int | None
     """A digest of which modules were in eval mode, unless the share has set that itself."""
+
+
+class _Note(NamedTuple):
+    wants_stop: bool
     wants_checkpoint: bool
+    shares: list[tuple[Any, ...]]
 
 
 class StepSync(SyncMethod):
@@ -57,7 +57,7 @@ class StepSync(SyncMethod):
     def floats(self) -> int:
         return self._worker.gradients.floats
 
-    def sampled_digest(self) -> int:
+    def sampled_digest(self) -> Callable[[], int]:
         return sampled_digest(self._worker.gradients.parameters)
 
     def full_digest(self) -> int:
@@ -76,9 +76,8 @@ class StepSync(SyncMethod):
         """Replicas that want to stop say so in place of the next step, whose round is then void."""
         if self._internal["last_step"] is None and any(self._session.all_gather(self.wants_stop)):
             self._worker.gradients.update()
-            self._begin_round(self._digest_of_step(), _STOP)
-            voters = self._session.await_commit(RoundKind.STEP).notes
-            is_unanimous = all(voter.note == _STOP for voter in voters)
+            self._begin_round(self._digest_of_step(), lambda: _Note(True, False, []))
+            is_unanimous = all(_Note(*n).wants_stop for n in self._session.rounds.finish().notes)
             self._internal["last_step"] = self._internal["completed"] + (0 if is_unanimous else 1)
 
     def run(self, step: Step, count: int | None) -> Generator[Share, None, StepOutcome]:
@@ -89,22 +88,34 @@ class StepSync(SyncMethod):
             before = buffers.read(in_full=True)
             yield from worker.warm_up(step.number, self._queue.peek(0))
             buffers.undo_changes(before, report=False, in_full=True)
-        digest = self._digest_of_step()
-        while True:
-            self._begin_round(digest, _CHECKPOINT if self.wants_checkpoint() else b"")
-            # After its last share the participant sums, votes, and waits for the lighthouse.
-            while isinstance(action := self._session.next_action(), _core.Compute):
-                yield from self._compute(step, action, numbers)
-            assert isinstance(action, _core.Commit)
-            if not self._is_void(check_kind(action, RoundKind.STEP), step):
-                return self._apply_commit(step, action, numbers, digest)
+        rounds, digest = self._session.rounds, self._digest_of_step()
+        computed: list[Callable[[], _ShareNote]] = []
 
-    def _apply_commit(
-        self, step: Step, commit: _core.Commit, numbers: Mapping[int, int], digest: int
+        def note() -> _Note:
+            return _Note(False, self.wants_checkpoint(), [tuple(read()) for read in computed])
+
+        while True:
+            self._begin_round(digest, note)
+            while not isinstance(task := rounds.next_task(), Commit):
+                if task.share in numbers:
+                    computed.append((yield from self._compute(step, task, numbers)))
+                rounds.computed(took_work=task.share in numbers)
+            voters = [_Note(*each) for each in task.notes]
+            if not self._is_void(voters, step):
+                return self._install(step, task, voters, numbers, digest())
+            computed.clear()
+
+    def _install(
+        self,
+        step: Step,
+        commit: Commit,
+        voters: list[_Note],
+        numbers: Mapping[int, int],
+        digest: int,
     ) -> StepOutcome:
-        worker, session, voters = self._worker, self._session, commit.notes
-        pickled = sorted(pair for voter in voters for pair in voter.shares)
-        notes = {slot: _ShareNote(*pickle.loads(note)) for slot, note in pickled}
+        worker, session = self._worker, self._session
+        shares = sorted((each for voter in voters for each in voter.shares), key=lambda s: s[0])
+        notes = {each[0]: _ShareNote(*each) for each in shares}
         if len({note.modes for note in notes.values()} - {None}) > 1:
             raise RuntimeError(
                 "the replicas differ in which modules are in eval mode; call model.train() after "
@@ -119,12 +130,10 @@ class StepSync(SyncMethod):
         if not skipped:  # Or one bad batch would spoil batch norm's statistics for good.
             changes = worker.agree_on_buffers(next(iter(notes.values())).buffers or BufferChanges())
             self._state.buffers.apply(changes, worker.gradients.device)
-        self.leads = commit.is_first_voter
-        self.is_checkpoint_wanted = any(voter.note == _CHECKPOINT for voter in voters) or any(
-            note.wants_checkpoint for note in notes.values()
-        )
+        self.leads = session.rounds.leads
+        self.is_checkpoint_wanted = any(voter.wants_checkpoint for voter in voters)
         metrics = stats.means()
-        replicas = [voter.replica for voter in voters if voter.shares]
+        replicas = [r for r, voter in zip(commit.replicas, voters, strict=True) if voter.shares]
         session.report(
             Committed(
                 session.membership.replica,
@@ -143,51 +152,35 @@ class StepSync(SyncMethod):
             return {s: n for s, n in numbers.items() if n in self._rerun.shares[step]}
         return numbers
 
-    def _digest_of_step(self) -> int:
+    def _digest_of_step(self) -> Callable[[], int]:
         """A vote carries it, and votes that differ commit nothing."""
         every = self._internal["hash_every"]
         if every and (self._internal["completed"] + 1) % every == 0:
-            return full_digest(self._worker.gradients.with_frozen)
+            digest = full_digest(self._worker.gradients.with_frozen)
+            return lambda: digest
         return self.sampled_digest()
 
-    def _begin_round(self, digest: int, note: bytes) -> None:
-        self._session.participant.begin(
-            RoundKind.STEP,
-            self.floats,
-            dealt=True,
-            quantized=False,
-            idle=True,
-            digest=digest,
-            note=note,
-            stream=stream_of(self._worker.gradients.device),
-            doubles=self._worker.gradients.doubles,
-        )
+    def _begin_round(self, digest: Callable[[], int], note: Callable[[], _Note]) -> None:
+        sizes = self.floats, self._worker.gradients.doubles
+        round_ = Round(RoundKind.STEP, digest, lambda: tuple(note()), True, True, *sizes)
+        self._session.rounds.begin(round_)
 
     def _compute(
-        self, step: Step, action: _core.Compute, numbers: Mapping[int, int]
-    ) -> Generator[Share, None, None]:
-        worker, session, state, slot = self._worker, self._session, self._state, action.share
-        if slot not in numbers:
-            session.participant.computed(None)
-            return
-
-        def collect() -> GradientCollector:
-            return GradientCollector(worker.gradients, session.open_vector(), session.filled)
-
-        worker.source.expect(self._likely_next(action, numbers))
+        self, step: Step, task: _core.Compute, numbers: Mapping[int, int]
+    ) -> Generator[Share, None, Callable[[], _ShareNote]]:
+        """Reading the note waits for a GPU, and so is put off until the vote."""
+        worker, state, slot = self._worker, self._state, task.share
+        can_lend = worker.gradients.collector.is_native
+        target = functools.partial(self._session.rounds.open_target, can_lend)
+        worker.source.expect(self._likely_next(task, numbers))
         in_full = state.is_early(step.number)
         before, modes = state.buffers.read(in_full), state.attributes.modes()
-        stats, cursor = yield from worker.compute(step.number, slot, numbers[slot], collect)
+        stats, cursor = yield from worker.compute(step.number, slot, numbers[slot], target)
         # As DDP keeps the buffers of its first rank, all replicas keep those of the first slot.
         changes, has_set_modes = state.buffers.undo_changes(before, slot == 0, in_full)
-        note = _ShareNote(
-            tuple(stats),
-            cursor,
-            changes or None,
-            None if has_set_modes else modes,
-            self.wants_checkpoint(),
+        return lambda: _ShareNote(
+            slot, tuple(stats()), cursor, changes() or None, None if has_set_modes else modes
         )
-        session.participant.computed(pickle.dumps(tuple(note)))
 
     def _likely_next(self, action: _core.Compute, numbers: Mapping[int, int]) -> Iterator[ShareKey]:
         """Yields the rest of this replica's slots, and then the same slots of the steps after."""
@@ -198,10 +191,9 @@ class StepSync(SyncMethod):
                 if steps > 0 or slot >= action.share:
                     yield self._worker.key(self._queue.peek(steps * len(numbers) + positions[slot]))
 
-    def _is_void(self, commit: _core.Commit, step: Step) -> bool:
+    def _is_void(self, voters: list[_Note], step: Step) -> bool:
         """Whether the round was no step, since some replica asked to stop or none had a share."""
-        voters = commit.notes
-        stops = [voter.note == _STOP for voter in voters]
+        stops = [voter.wants_stop for voter in voters]
         if all(stops):  # Only a replica that is catching up can have missed that.
             raise JobOver
         if any(stops):

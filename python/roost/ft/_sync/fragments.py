@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from roost._run.algorithms import DiLoCo
-from roost.ft._gradients import FlatLayout, Gradients
+from roost.ft._gradients import Gradients
+from roost.ft._layout import FlatLayout
 from roost.ft._tensors import as_real, local_part
 
 

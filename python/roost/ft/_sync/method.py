@@ -14,8 +14,6 @@ from roost.ft._sync.worker import Worker
 
 
 class RoundKind(enum.IntEnum):
-    """Replicas that begin rounds of different kinds are at different points of the script."""
-
     STEP = 1
     ONCE = 2
     SYNC = 3
@@ -23,11 +21,7 @@ class RoundKind(enum.IntEnum):
 
 
 class SyncMethod(abc.ABC):
-    """Decides which rounds of the commit protocol a loop's steps take.
-
-    A *round* is what one commit decides. Each replica brings a *note* to it, and may bring vectors
-    to be summed. After the commit all have the sum and everybody's notes.
-    """
+    """Decides which rounds of the commit protocol a loop's steps take."""
 
     is_every_step: bool
     """Each step is a round. Then the replicas' states are the same, and change only at commits."""
@@ -57,7 +51,7 @@ class SyncMethod(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def sampled_digest(self) -> int:
+    def sampled_digest(self) -> Callable[[], int]:
         """A cheap digest of the weights that all replicas share."""
 
     @abc.abstractmethod

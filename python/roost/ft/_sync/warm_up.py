@@ -9,6 +9,7 @@ import torch
 
 from roost.ft._state.changes import watch_except_buffers
 from roost.ft._state.registered import RegisteredState
+from roost.ft._state.snapshot import Versions
 from roost.ft._sync.worker import Worker
 
 
@@ -19,7 +20,7 @@ def run_warm_up(loss_of: Callable[[Any], Any], worker: Worker, state: Registered
     gradients.clear()
     first_change = watch_except_buffers(state)
     state.attributes.ignore_changes()
-    snapshot, buffers = state.snapshot(), state.buffers.read()
+    versions, buffers = Versions(state.snapshot().aliased), state.buffers.read()
     with state.keeping_modes():
         loss = loss_of(batch)
         if any(parameter.grad is not None for parameter in gradients.parameters):
@@ -29,7 +30,7 @@ def run_warm_up(loss_of: Callable[[Any], Any], worker: Worker, state: Registered
         torch.autograd.backward(loss)
     gradients.clear()
     state.buffers.undo_changes(buffers, report=False, in_full=True)
-    changed = snapshot.changed()  # It also sees a change of too few elements for a sample.
+    changed = versions.first_changed()  # It also sees a change of too few elements for a sample.
     if (label := first_change() if changed is None else state.label_of(changed)) is not None:
         raise RuntimeError(f"warm_up has changed {label}; let it only give the loss")
     worker.seed("after warm-up")

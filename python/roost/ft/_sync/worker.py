@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from roost._run.events import Position
+from roost.ft._collector import Target
 from roost.ft._data.keys import ShareKey
 from roost.ft._data.sources import Source
 from roost.ft._devices import divide
-from roost.ft._gradients import GradientCollector, Gradients
+from roost.ft._gradients import Gradients
 from roost.ft._ranks.ranks import Ranks
 from roost.ft._seeds import derive_seed, seed_generators
 from roost.ft._session import Session
 from roost.ft._state.buffers import BufferChanges
 from roost.ft._state.internal import InternalState
-from roost.ft._step import Share, ShareStats, merge
+from roost.ft._step import Share, ShareStats, merge, stats_of
 
 _MAX_SKIPPED_IN_A_ROW = 20
 
@@ -62,23 +63,28 @@ class Worker:
         return ShareKey(number, rank, derive_seed(self._seed, number, rank), ranks)
 
     def compute(
-        self, step: int, slot: int, number: int, collect: Callable[[], GradientCollector] | None
-    ) -> Generator[Share, None, tuple[ShareStats, Any]]:
-        """Yields the share to the script. Returns its statistics and its stream's cursor."""
-        gradients, key = self.gradients, self.key(number)
-        collector = None
+        self, step: int, slot: int, number: int, open_target: Callable[[], Target] | None
+    ) -> Generator[Share, None, tuple[Callable[[], ShareStats], Any]]:
+        """Yields the share to the script. Returns its statistics and its stream's cursor.
+
+        On a GPU, asking for the statistics waits for the share.
+        """
+        gradients, collector, key = self.gradients, self.gradients.collector, self.key(number)
+        is_collecting = False
 
         def backward(loss: torch.Tensor, weight: float, last: bool) -> None:
-            nonlocal collector
+            nonlocal is_collecting
             if weight == 0 and self._ranks.size == 1:  # Other ranks would wait in a collective.
                 return
             self.inspect(loss)
-            if last and collect is not None:
-                gradients.collector = collector = collect()
+            if last and open_target is not None:
+                collector.begin(open_target())
+                is_collecting = True
+            factor = weight * self._state["scale"]
             try:
-                (loss * (weight * self._state["scale"])).backward()
+                (loss if factor == 1 else loss * factor).backward()
             finally:
-                gradients.collector = None
+                collector.stop_taking()
 
         self.session.membership.position = Position(step, number)
         gradients.clear()
@@ -88,12 +94,14 @@ class Worker:
         yield share
         self.has_read_key |= share._has_read_key
         gradients.check_frozen()
-        stats = share._close()
-        if collect is not None:
-            absent, rows = (collector or collect()).finish()
-            stats = stats._replace(absent=absent, rows=rows)
+        passes = share._close()
+        absent = rows = None
+        if open_target is not None:
+            if not is_collecting:
+                collector.begin(open_target())
+            absent, rows = collector.finish()
         self.session.membership.position = Position(step)
-        return stats, cursor
+        return lambda: stats_of(passes)._replace(absent=absent, rows=rows), cursor
 
     @property
     def has_warmed_up(self) -> bool:

@@ -1,0 +1,101 @@
+"""How steps get from the trainers to the controller's log.
+
+A trainer sends quick steps to its supervisor in batches. Only the leader's supervisor passes them
+on. The others keep theirs until the controller has logged them, and pass them on when the members
+change, so that the log has no gap whichever replica dies.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from roost._run.events import Committed, Measured
+
+_BATCH_SECONDS = 0.02
+_LATEST_BATCH_SECONDS = 0.05
+_MOST_KEPT = 100_000
+
+
+class Batch(NamedTuple):
+    events: list[tuple[float, Committed | Measured]]
+    """Each with its time."""
+
+
+class Logged(NamedTuple):
+    """The controller's newest step."""
+
+    epoch: int = 0
+    step: int = 0
+
+
+def _role_in(step: Committed) -> tuple[int, bool]:
+    """The recovery policies have to hear of each change in this."""
+    return step.epoch, step.reporter in step.replicas
+
+
+class Batcher:
+    """Runs in a trainer, and is thread-safe."""
+
+    def __init__(self, send: Callable[[Batch], None]) -> None:
+        self._send = send
+        self._changed = threading.Condition()
+        self._events: list[tuple[float, Committed | Measured]] = []
+        self._sent_at = 0.0
+        self._role: tuple[int, bool] | None = None
+        self._is_timer_idle = False
+        threading.Thread(target=self._flush_when_late, name="roost-steps", daemon=True).start()
+
+    def add(self, event: Committed | Measured) -> None:
+        with self._changed:
+            self._events.append((time.time(), event))
+            role = _role_in(event) if isinstance(event, Committed) else self._role
+            if role != self._role or time.monotonic() - self._sent_at >= _BATCH_SECONDS:
+                self._role = role
+                self.flush()
+            elif self._is_timer_idle:
+                self._changed.notify()
+
+    def flush(self) -> None:
+        with self._changed:
+            if self._events:
+                batch, self._events, self._sent_at = Batch(self._events), [], time.monotonic()
+                self._send(batch)
+
+    def _flush_when_late(self) -> None:
+        with self._changed, contextlib.suppress(RuntimeError):  # The runtime has ended.
+            while True:
+                self._is_timer_idle = not self._events
+                self._changed.wait(None if self._is_timer_idle else _LATEST_BATCH_SECONDS)
+                if time.monotonic() - self._sent_at >= _LATEST_BATCH_SECONDS:
+                    self.flush()
+
+
+class Backlog:
+    """The steps that a supervisor has not passed on, and that the log may lack. No I/O."""
+
+    def __init__(self) -> None:
+        self._steps: collections.deque[Committed] = collections.deque(maxlen=_MOST_KEPT)
+        self._role: tuple[int, bool] | None = None
+
+    def keeps(self, step: Committed) -> bool:
+        """False if the step is to be passed on, after those that are kept."""
+        earlier, self._role = self._role, _role_in(step)
+        if step.leads or earlier != self._role:
+            return False
+        self._steps.append(step)
+        return True
+
+    def forget(self, logged: Logged) -> None:
+        """The newest stays, since it also tells how far this replica has got."""
+        while len(self._steps) > 1 and (self._steps[0].epoch, self._steps[0].step) <= logged:
+            self._steps.popleft()
+
+    def take(self) -> list[Committed]:
+        steps = list(self._steps)
+        self._steps.clear()
+        return steps
