@@ -21,7 +21,7 @@ from jobs import running
 PROGRAM = Path(__file__).with_name("stepper.py")
 REPLICAS = 2
 WARM_UP_STEPS = 5
-TURNS = 9
+TURNS = 15
 TURN_SECONDS = 0.5
 LEAST_STEPS_IN_A_TURN = 2
 

@@ -29,6 +29,7 @@ void bind_actions(nb::module_& module) {
   nb::class_<task::Leave>(module, "Leave").def_ro("last", &task::Leave::last);
   nb::class_<task::Compute>(module, "Compute")
       .def_ro("share", &task::Compute::share)
+      .def_ro("is_last", &task::Compute::is_last)
       .def_prop_ro("plan", [](const task::Compute& self) {
         return convert_each(self.plan,
                             [](auto range) { return std::pair(range.begin, range.end); });

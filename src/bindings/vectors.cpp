@@ -22,6 +22,13 @@ std::vector<std::span<std::byte>> memory_at(const Numbers& addresses, const Numb
   return arrays;
 }
 
+std::uint64_t checksum_of(const std::vector<Bytes>& arrays) {
+  const WithoutGil released;
+  std::uint64_t sum = 0;
+  for (const Bytes& array : arrays) sum = hash_of({sum, checksum(device::on_host(array).chars())});
+  return sum;
+}
+
 }  // namespace
 
 std::vector<device::Scattered::Piece> pieces_at(const Numbers& offsets, const Numbers& addresses,
@@ -38,20 +45,18 @@ std::vector<device::Scattered::Piece> pieces_at(const Numbers& offsets, const Nu
 void bind_vectors(nb::module_& module) {
   module.def(
       "checksum",
-      [](const std::vector<ByteArray>& arrays) {
-        const WithoutGil released;
-        std::uint64_t sum = 0;
-        for (const ByteArray& array : arrays)
-          sum = hash_of({sum, checksum(device::on_host(view_of(array)).chars())});
-        return sum;
-      },
+      [](const std::vector<ByteArray>& arrays) { return checksum_of(convert_each(arrays, view_of)); },
       nb::sig("def checksum(arrays: collections.abc.Sequence[object], /) -> int"));
+  module.def("checksum_at", [](const Numbers& addresses, const Numbers& sizes) {
+    const auto as_bytes = [](std::span<std::byte> memory) { return Bytes(nullptr, memory); };
+    return checksum_of(convert_each(memory_at(addresses, sizes), as_bytes));
+  });
   module.def(
-      "checksum_of_samples",
+      "sample",
       [](const Numbers& addresses, const Numbers& sizes, std::size_t element_size,
          std::size_t most) {
         const std::string samples = device::sample(memory_at(addresses, sizes), element_size, most);
-        return hash_of({0, checksum(samples)});
+        return nb::bytearray(samples.data(), samples.size());
       },
       nb::arg("addresses"), nb::arg("sizes"), nb::arg("element_size"), nb::arg("most"));
   module.def(

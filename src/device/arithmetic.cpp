@@ -126,7 +126,9 @@ std::string sample(std::span<const std::span<std::byte>> arrays, std::size_t ele
   for (const std::span<std::byte> array : arrays) {
     const std::size_t stride = ((array.size() / element_size / most) + 1) * element_size;
     for (std::size_t at = 0; at < array.size(); at += stride, size += element_size) {
-      std::memcpy(&samples[size], &array[at], element_size);
+      // With a constant size it is one instruction, so that many misses of the cache overlap.
+      element_size == sizeof(float) ? std::memcpy(&samples[size], &array[at], sizeof(float))
+                                    : std::memcpy(&samples[size], &array[at], element_size);
     }
   }
   samples.resize(size);

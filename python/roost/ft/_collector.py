@@ -20,9 +20,10 @@ from roost.ft._tensors import as_real, is_distributed, local_part
 
 _LEAST_BUCKET_FLOATS = 1 << 18
 _MOST_BUCKETS = 32
+# Up to this size, a second copy of the gradient is cheaper than taking it bucket by bucket.
+_SMALL_FLOATS = 1 << 24
 
 _gradient_of = operator.attrgetter("grad")
-_form_of = operator.attrgetter("layout", "dtype", "is_cpu", "shape")
 _is_there = functools.partial(operator.is_not, None)
 
 Lend = Callable[[Sequence[object], list[int], list[int], list[int]], None]
@@ -34,6 +35,8 @@ class Target(NamedTuple):
 
     vector: torch.Tensor
     adds: bool = False
+    is_sent: bool = False
+    """The all-reduce sends what is filled."""
     on_filled: Callable[[int], None] = lambda floats: None
     """The vector is final up to there, once this thread's stream has done its work."""
     lend: Lend | None = None
@@ -71,7 +74,7 @@ class Collector:
         self._offsets = [4 * start for start, _ in ranges]
         self._sizes = [4 * (end - start) for start, end in ranges]
         self._ends = [0, *(end for _, end in ranges)]
-        self._forms = [_form_of(each) if _is_usual(each) else None for each in self._parameters]
+        self._usual_sizes = [each.nbytes if _is_usual(each) else None for each in self._parameters]
         self._slots: dict[int, list[torch.Tensor]] = {}  # By their vector's address.
         types = {each.dtype for each in self._parameters}
         self.is_native = layout.device.type == "cpu" and types <= {torch.float32, torch.float64}
@@ -81,8 +84,9 @@ class Collector:
     def begin(self, target: Target) -> None:
         """Called before the share's last backward pass."""
         self._share = share = _Share(target)
-        # Otherwise a gradient that is there need not be final.
-        share.takes_early = bool(self._hooks) and not self._first_with_gradient(self._parameters)
+        if self._hooks and (target.is_sent or self._layout.floats > _SMALL_FLOATS):
+            # Otherwise a gradient that is there need not be final.
+            share.takes_early = not self._first_with_gradient(self._parameters)
         if not (self.is_native or target.adds):
             self._layout.clear_padding(target.vector)
 
@@ -111,7 +115,7 @@ class Collector:
         # Only the end of the pass makes one stream wait for the others.
         share.takes_early, share.stream = share.stream in (None, stream), stream
         if ends_bucket and share.takes_early:
-            rest = map(_gradient_of, self._parameters[share.taken :])
+            rest = map(_gradient_of, itertools.islice(self._parameters, share.taken, None))
             if given := list(itertools.takewhile(_is_there, rest)):
                 self._take(share, given)
 
@@ -135,11 +139,15 @@ class Collector:
 
     def _take(self, share: _Share, given: list[Any]) -> None:
         start, end = share.taken, share.taken + len(given)
+        on_cpu, sizes = self._layout.device.type == "cpu", self._usual_sizes[start:end]
+        # Torch has made sure that each has its parameter's shape.
         parts = [
             each
-            if type(each) is torch.Tensor and _form_of(each) == form and each.is_contiguous()
+            if type(each) is torch.Tensor
+            and each.layout is torch.strided
+            and (each.nbytes, each.is_cpu, each.is_contiguous()) == (size, on_cpu, True)
             else self._conform(share, place, each)
-            for place, each, form in zip(itertools.count(start), given, self._forms[start:end])
+            for place, each, size in zip(itertools.count(start), given, sizes)
         ]
         write = self._write_natively if self.is_native else self._write_with_torch
         write(share.target, start, end, parts)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 
@@ -12,6 +14,11 @@ from roost.ft._layout import FlatLayout
 from roost.ft._state.internal import InternalState
 from roost.ft._state.parameters import Parameters
 from roost.ft._tensors import local_parts, shaped_like
+
+# Older versions of torch give a gradient its parameter's type.
+_type_of_gradient = operator.attrgetter(
+    "grad_dtype" if hasattr(torch.Tensor, "grad_dtype") else "dtype"
+)
 
 
 class Gradients(FlatLayout):
@@ -74,18 +81,22 @@ class Gradients(FlatLayout):
     def install(
         self, mean: torch.Tensor, absent: Collection[int], rows: Mapping[int, list[int]]
     ) -> None:
-        types = [getattr(each, "grad_dtype", None) or each.dtype for each in self.parameters]
+        types = list(map(_type_of_gradient, self.parameters))
         if self._views is None or not self._views.are_of(mean, types):
             self._views = _Views(self, mean, types)
-        for index, gradient in enumerate(self._views.gradients()):
-            if index in rows:
-                chosen = torch.tensor(rows[index], dtype=torch.int64, device=self.device)
-                gradient = torch.sparse_coo_tensor(
-                    chosen[None], gradient[chosen], gradient.shape, check_invariants=False
-                )
-            # An optimizer treats a zero gradient differently from none.
-            if index not in absent:
-                self.parameters[index].grad = gradient
+        gradients: list[Any] = self._views.gradients()
+        for index, numbers in rows.items():
+            chosen, dense = (
+                torch.tensor(numbers, dtype=torch.int64, device=self.device),
+                gradients[index],
+            )
+            gradients[index] = torch.sparse_coo_tensor(
+                chosen[None], dense[chosen], dense.shape, check_invariants=False
+            )
+        for index in absent:  # An optimizer treats a zero gradient differently from none.
+            gradients[index] = None
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
 
 
 class _Views:
@@ -94,8 +105,16 @@ class _Views:
     def __init__(self, layout: FlatLayout, vector: torch.Tensor, types: list[torch.dtype]) -> None:
         self._parameters, self._types, self._address = layout.parameters, types, vector.data_ptr()
         self._slots = layout.slots(vector)
-        self._to_convert = [i for i, slot in enumerate(self._slots) if slot.dtype != types[i]]
-        self._gradients = list(map(shaped_like, self._parameters, self._slots))
+        self._wanted = [
+            kind or each.dtype for kind, each in zip(types, self._parameters, strict=True)
+        ]
+        self._to_convert = [
+            i for i, slot in enumerate(self._slots) if slot.dtype != self._wanted[i]
+        ]
+        self._gradients = [
+            slot if each.is_complex() else shaped_like(each, slot)
+            for each, slot in zip(self._parameters, self._slots, strict=True)
+        ]
         self._places = self._look()
 
     def are_of(self, vector: torch.Tensor, types: list[torch.dtype]) -> bool:
@@ -105,11 +124,11 @@ class _Views:
 
     def gradients(self) -> list[torch.Tensor]:
         if not self._to_convert:
-            return self._gradients
+            return self._gradients.copy()
         gradients, targets = self._gradients.copy(), []
         parts = local_parts([self._parameters[index] for index in self._to_convert])
         for index, part in zip(self._to_convert, parts, strict=True):
-            local = torch.empty_like(part, dtype=self._types[index])
+            local = torch.empty_like(part, dtype=self._wanted[index])
             targets.append(torch.view_as_real(local) if local.is_complex() else local)
             gradients[index] = shaped_like(self._parameters[index], local)
         torch._foreach_copy_(targets, [self._slots[index] for index in self._to_convert])

@@ -157,18 +157,13 @@ class Loop:
 
     def _run_shares(self, step: Step, count: int | None) -> Iterator[Share]:
         """Is `step.shares()`. The step is committed when the sync method runs out of shares."""
-        saver, shares = self._saver, self._sync.run(step, count)
+        saver = self._saver
         self._once.check_weights()
         saver.check_unchanged()
         self._state.attributes.keep_changes()
         if self._checks.before_shares():
             saver.ignore_changes()
-        try:
-            while True:
-                yield next(shares)
-                saver.check_unchanged()
-        except StopIteration as end:
-            outcome = end.value
+        outcome = yield from self._sync.run(step, count)
         saver.wait_for_copies()
         self._state.attributes.changes_of_forward()
         self._checks.after_shares(self._worker.has_read_key)

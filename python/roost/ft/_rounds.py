@@ -110,7 +110,7 @@ class Rounds:
 
     def begin(self, round_: Round) -> None:
         self._move(Phase.SCRIPT, Phase.ROUND)
-        self._round = round_
+        self._round, self._is_last_share = round_, False
         self._participant.begin(
             *(round_.kind, round_.floats, round_.dealt, round_.quantized, round_.idle),
             *(stream_of(self._device), round_.doubles),
@@ -123,6 +123,7 @@ class Rounds:
             if isinstance(action, _core.Compute):
                 self._move(Phase.ROUND, Phase.COMPUTE)
                 self._lent.clear()
+                self._is_last_share = action.is_last
                 return action
             if isinstance(action, _core.Commit):
                 self._move(Phase.ROUND, Phase.SCRIPT)
@@ -144,7 +145,9 @@ class Rounds:
             torch.cuda.empty_cache()
             addend = self._participant.open_addend(can_lend)
         lend = self._lend if addend.is_lent else None
-        return Target(as_floats(addend.vector), addend.adds, self._filled, lend)
+        return Target(
+            as_floats(addend.vector), addend.adds, self._is_last_share, self._filled, lend
+        )
 
     def computed(self, took_work: bool) -> None:
         self._move(Phase.COMPUTE, Phase.ROUND)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # A script may call once at every step, and then mostly does not save.
 _STEPS_BETWEEN_COMPARISONS_FOR_ONCE = 10
 # Without a reader, a snapshot shows only whether the state has grown, and can still be pickled.
-_STEPS_BETWEEN_SNAPSHOTS = 100
+_STEPS_BETWEEN_SNAPSHOTS = 1000
 _FIRST_SNAPSHOTS = 3
 
 
@@ -49,11 +49,13 @@ class Saver:
         self._watched: list[weakref.ref[torch.Tensor]] = []  # What the last snapshot aliased.
         self._versions = Versions([])
         self._steps_entered = 0
+        self._floats = sync.floats
         self._is_checkpoint_due = False
         self._is_comparison_due = False
         self._may_leave = False
         self._checkpointed_at = 0
         sync.wants_checkpoint = self._wants_checkpoint
+        sync.check_unchanged = self.check_unchanged
 
     @property
     def checkpoint_every(self) -> int:
@@ -113,7 +115,9 @@ class Saver:
         session.membership.defers_leaving = writer is not None and sync.is_every_step
         count = self._steps_entered
         is_due = count <= _FIRST_SNAPSHOTS or count % _STEPS_BETWEEN_SNAPSHOTS == 0
-        if is_due or self._snapshot is not None:
+        # After a parameter has been unfrozen, the optimizer has more state.
+        if is_due or self._snapshot is not None or self._floats != sync.floats:
+            self._floats = sync.floats
             snapshot = self.snapshot()
             self._snapshot_size = snapshot.size
             session.participant.expect_snapshots_of(snapshot.size)

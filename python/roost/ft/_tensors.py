@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -15,7 +14,15 @@ from roost.ft._devices import synchronized
 
 _SAMPLES = 16
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_kind_of = operator.attrgetter("dtype", "layout", "is_cpu")
+_REAL_TYPES = {
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.float64,
+    torch.int64,
+    torch.uint8,
+}
+_kind_of = operator.attrgetter("__class__", "layout", "dtype", "is_cpu")
 
 
 def is_distributed(tensor: torch.Tensor) -> bool:
@@ -134,7 +141,22 @@ def as_floats(vector: Any) -> torch.Tensor:
     return raw.view(torch.float32) if raw.numel() else raw.new_empty(0, dtype=torch.float32)
 
 
+def _places_of(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int]] | None:
+    """Their addresses and sizes, if each is nothing but contiguous memory of the host."""
+    if not all(type(each) in _PLAIN_TYPES and each.is_cpu and _is_simple(each) for each in tensors):
+        return None
+    return [each.data_ptr() for each in tensors], [each.nbytes for each in tensors]
+
+
+def _is_simple(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested and tensor.is_contiguous()
+    return is_dense and tensor.dtype in _REAL_TYPES and not tensor.is_neg()
+
+
 def full_digest(tensors: Iterable[torch.Tensor]) -> int:
+    tensors = list(tensors)
+    if (places := _places_of(local_parts(tensors))) is not None:
+        return _core.checksum_at(*places)
     parts = [as_bytes(part) for tensor in tensors for part in plain_parts(tensor)]
     return _core.checksum(synchronized(parts))
 
@@ -144,18 +166,23 @@ def sampled_digest(tensors: Sequence[torch.Tensor]) -> Callable[[], int]:
 
     They are taken now. On a GPU only a call of the result waits for them.
     """
+    samples = joined_samples(tensors)
+    return lambda: full_digest([samples])
+
+
+def joined_samples(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The `sample_of` each of their parts, in one new tensor."""
     parts = local_parts(tensors)
-    if set(map(type, parts)).issubset(_PLAIN_TYPES) and len(set(map(_kind_of, parts))) == 1:
-        if parts[0].is_cpu and parts[0].layout == torch.strided:
-            dense = [part if part.is_contiguous() else flat(part.detach()) for part in parts]
-            addresses, sizes = [each.data_ptr() for each in dense], [each.nbytes for each in dense]
-            digest = _core.checksum_of_samples(addresses, sizes, parts[0].itemsize, _SAMPLES)
-            return lambda: digest
-    else:
+    kinds = set(map(_kind_of, parts))
+    if not all(kind in _PLAIN_TYPES and layout is torch.strided for kind, layout, _, _ in kinds):
         parts = [part for tensor in tensors for part in plain_parts(tensor)]
+    elif {kind[2:] for kind in kinds} == {(dtype := parts[0].dtype, True)}:
+        dense = [part if part.is_contiguous() else flat(part.detach()) for part in parts]
+        addresses, sizes = [each.data_ptr() for each in dense], [each.nbytes for each in dense]
+        if samples := _core.sample(addresses, sizes, dtype.itemsize, _SAMPLES):
+            return torch.frombuffer(samples, dtype=dtype)
     with torch.no_grad():
-        samples = torch.cat([sample_of(part) for part in parts])
-    return functools.cache(lambda: full_digest([samples]))
+        return torch.cat([sample_of(part) for part in parts])
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:

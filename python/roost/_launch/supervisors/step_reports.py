@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from roost._run.events import Committed, Measured
 
-_BATCH_SECONDS = 0.02
-_LATEST_BATCH_SECONDS = 0.05
+_LEADERS_SECONDS = 0.1
+_FOLLOWERS_SECONDS = 1.0
 _MOST_KEPT = 100_000
 
 
@@ -39,10 +39,12 @@ def _role_in(step: Committed) -> tuple[int, bool]:
 
 
 class Batcher:
-    """Runs in a trainer, and is thread-safe."""
+    """Runs in a trainer, and is thread-safe. With `is_prompt` the leader does not batch."""
 
-    def __init__(self, send: Callable[[Batch], None]) -> None:
+    def __init__(self, send: Callable[[Batch], None], is_prompt: bool) -> None:
         self._send = send
+        self._leaders_seconds = 0 if is_prompt else _LEADERS_SECONDS
+        self._seconds = self._leaders_seconds  # Between two batches.
         self._changed = threading.Condition()
         self._events: list[tuple[float, Committed | Measured]] = []
         self._sent_at = 0.0
@@ -53,9 +55,11 @@ class Batcher:
     def add(self, event: Committed | Measured) -> None:
         with self._changed:
             self._events.append((time.time(), event))
-            role = _role_in(event) if isinstance(event, Committed) else self._role
-            if role != self._role or time.monotonic() - self._sent_at >= _BATCH_SECONDS:
-                self._role = role
+            earlier = self._role
+            if isinstance(event, Committed):
+                self._role = _role_in(event)
+                self._seconds = self._leaders_seconds if event.leads else _FOLLOWERS_SECONDS
+            if earlier != self._role or time.monotonic() - self._sent_at >= self._seconds:
                 self.flush()
             elif self._is_timer_idle:
                 self._changed.notify()
@@ -67,11 +71,12 @@ class Batcher:
                 self._send(batch)
 
     def _flush_when_late(self) -> None:
+        """It sleeps for twice the interval, so that it seldom wakes while steps keep coming."""
         with self._changed, contextlib.suppress(RuntimeError):  # The runtime has ended.
             while True:
                 self._is_timer_idle = not self._events
-                self._changed.wait(None if self._is_timer_idle else _LATEST_BATCH_SECONDS)
-                if time.monotonic() - self._sent_at >= _LATEST_BATCH_SECONDS:
+                self._changed.wait(None if self._is_timer_idle else 2 * _LEADERS_SECONDS)
+                if time.monotonic() - self._sent_at >= 2 * self._seconds:
                     self.flush()
 
 

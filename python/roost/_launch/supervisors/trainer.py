@@ -136,7 +136,7 @@ class TrainerActor(JobMember):
         self._rank = rank = current_rank().rank
         self._host = host = assignment.host_of(rank)
         self._completed = 0
-        self._steps = Batcher(self._send_now)
+        self._steps = Batcher(self._send_now, is_prompt=bool(plan.settings.inject))
         self._torch_store: object = None
         settings = plan.settings
         set_own_host(host)

@@ -26,7 +26,7 @@ from roost.ft._script.variables import (
     script_variables,
 )
 from roost.ft._state.registered import RegisteredState
-from roost.ft._tensors import as_bytes, plain_parts, sample_of
+from roost.ft._tensors import as_bytes, joined_samples, plain_parts, sample_of
 
 _SECONDS_BETWEEN_SEARCHES = 60
 
@@ -99,13 +99,15 @@ class _Copy:
         # These are as of note().
         self._noted: tuple[weakref.ref[torch.Tensor], torch.Tensor] | None = None  # With a sample.
         self._sources: list[torch.Tensor] = []
-        self._old_samples: list[torch.Tensor] = []
+        self._old_samples = torch.empty(0)
 
     def note(self) -> None:
         tensor = self._entry()
         self._noted = None if tensor is None else (weakref.ref(tensor), _sample(tensor))
-        self._sources = self._parameters + [p.grad for p in self._parameters if p.grad is not None]
-        self._old_samples = list(map(_sample, self._sources))
+        self._sources = self._parameters + [
+            g for p in self._parameters if (g := p.grad) is not None and not g.is_sparse
+        ]
+        self._old_samples = joined_samples(self._sources)
 
     def has_changed(self) -> bool:
         tensor = self._entry()
@@ -119,7 +121,11 @@ class _Copy:
         name = re.findall(r"\w+", self.label)[-1]
         if is_replaced and not any(is_updated_from_itself(name, file) for file in files):
             return False
-        sample, others = _sample(tensor), [*self._old_samples, *map(_sample, self._sources)]
+        sample, both = (
+            _sample(tensor),
+            torch.cat([self._old_samples, joined_samples(self._sources)]),
+        )
+        others = both.split(max(len(sample), 1))
         is_plain_copy = any(_same(sample, other) for other in others)
         return not (is_plain_copy or state.holds(tensor))
 

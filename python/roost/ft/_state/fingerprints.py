@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from roost.ft._state.snapshot import References
-from roost.ft._tensors import full_digest, plain_parts, sample_of
+from roost.ft._tensors import full_digest, is_plain, plain_parts, sample_of
 
 _ALWAYS_IN_FULL_BYTES = 64 << 10
 
@@ -34,6 +34,9 @@ def fingerprint(value: Any, references: References, in_full: bool) -> Fingerprin
     def text(value: Any) -> str:
         if value is None or isinstance(value, str):
             return repr(value)
+        if type(value) is torch.Tensor and is_plain(value) and id(value) not in references.names:
+            tensors.append(value)  # Most are such, and the tests below are slow.
+            return str(value.dtype)
         if isinstance(value, bytes | bytearray):
             return hashlib.sha256(value).hexdigest()
         if isinstance(value, numbers.Integral):
@@ -71,5 +74,7 @@ def fingerprint(value: Any, references: References, in_full: bool) -> Fingerprin
 
     values = hashlib.blake2b(text(value).encode(errors="surrogatepass"), digest_size=8).digest()
     if not in_full:
-        tensors = [t if t.nbytes <= _ALWAYS_IN_FULL_BYTES else sample_of(t) for t in tensors]
+        tensors = [
+            t if t.nbytes <= _ALWAYS_IN_FULL_BYTES else sample_of(t.detach()) for t in tensors
+        ]
     return Fingerprint(full_digest(tensors), values)

@@ -235,6 +235,12 @@ class _Preview(pickles.Unpickler):
         self._parts = parts
         self._references = references
 
+    def load(self) -> Any:
+        try:
+            return super().load()
+        finally:
+            self.memo.clear()  # It has this object's methods, and so would keep the parts alive.
+
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("roost.ft."):  # Each release may have these in another module.
             if name in ("_tensor", "_reference", "_gpu"):

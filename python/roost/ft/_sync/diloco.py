@@ -147,9 +147,9 @@ class DiLoCoSync(SyncMethod):
                 "the Replica while it requires a gradient, and freeze it afterwards"
             )
         numbers = self._ledger.shares_of(self._member_id(), step.number)
+        worker.gradients.clear()
         if not numbers:
             yield from worker.warm_up(step.number, self._queue.peek(0))
-            worker.gradients.clear()
             return StepOutcome(collections.defaultdict(lambda: math.nan), [], False, False)
 
         of_shares: list[Callable[[], ShareStats]] = []
@@ -161,6 +161,7 @@ class DiLoCoSync(SyncMethod):
             following = self._ledger.shares_of(self._member_id(), step.number + 1)
             worker.source.expect(map(worker.key, numbers[index:] + following))
             of_shares.append((yield from worker.compute(step.number, index, number, target))[0])
+        self.check_unchanged()
         stats, skipped = worker.set_gradients(self._total, merge(read() for read in of_shares))
         self._stats[step.number] = (stats.weight, stats.metrics, None)
         self._contributes = True

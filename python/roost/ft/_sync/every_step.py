@@ -88,10 +88,12 @@ class StepSync(SyncMethod):
             before = buffers.read(in_full=True)
             yield from worker.warm_up(step.number, self._queue.peek(0))
             buffers.undo_changes(before, report=False, in_full=True)
+        worker.gradients.clear()
         rounds, digest = self._session.rounds, self._digest_of_step()
         computed: list[Callable[[], _ShareNote]] = []
 
         def note() -> _Note:
+            self.check_unchanged()
             return _Note(False, self.wants_checkpoint(), [tuple(read()) for read in computed])
 
         while True:

@@ -36,6 +36,8 @@ class SyncMethod(abc.ABC):
         self.leads = False
         """This replica writes the checkpoints."""
         self.wants_stop = False
+        self.check_unchanged: Callable[[], None] = lambda: None
+        """Raises if the shares have changed the state. It is called before they count."""
         self.wants_checkpoint: Callable[[], bool] = lambda: False
         self.is_checkpoint_wanted = False
         """Some replica wants one. All learn of that in the same step."""

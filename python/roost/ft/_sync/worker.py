@@ -67,7 +67,8 @@ class Worker:
     ) -> Generator[Share, None, tuple[Callable[[], ShareStats], Any]]:
         """Yields the share to the script. Returns its statistics and its stream's cursor.
 
-        On a GPU, asking for the statistics waits for the share.
+        No parameter may have a gradient before, and with a target none has one afterwards. On a
+        GPU, asking for the statistics waits for the share.
         """
         gradients, collector, key = self.gradients, self.gradients.collector, self.key(number)
         is_collecting = False
@@ -87,7 +88,6 @@ class Worker:
                 collector.stop_taking()
 
         self.session.membership.position = Position(step, number)
-        gradients.clear()
         batch, cursor = self.source.load(slot, key)
         seed_generators(derive_seed(key.seed, "compute"))
         share = Share(key, batch, backward)
@@ -111,7 +111,9 @@ class Worker:
         """Yields one share that counts for nothing, so that a joiner compiles while none waits."""
         if self._warmed_up_in is None:
             self._warmed_up_in = step
+            self.gradients.clear()
             yield from self.compute(step, 0, number, None)
+            self.gradients.clear()
 
     def end_step(self, step: int) -> None:
         if step == self._warmed_up_in:  # The rest of the loop's body may have compiled too.
@@ -131,7 +133,6 @@ class Worker:
     def set_gradients(self, total: torch.Tensor, stats: ShareStats) -> tuple[ShareStats, bool]:
         """Sets `.grad` from the sum. Returns the stats of all ranks, and whether it is skipped."""
         gradients = self.gradients
-        gradients.clear()
         if self._ranks.size > 1:
             stats = self._over_data_ranks(stats)
         self._ranks.average(total)
