@@ -20,7 +20,7 @@ export CXXFLAGS += $(if $(CI),-Werror)
 DOUBLES := $(CURDIR)/build/dev/tests/doubles
 CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -name '*.hpp')
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
-BENCHES := $(addprefix bench-,actors recovery training goodput all-reduce memory cluster buffers \
+BENCHES := $(addprefix bench-,actors recovery steps training goodput all-reduce memory cluster buffers \
   tensors data dashboard)
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
@@ -191,14 +191,17 @@ bench-actors: install build/peers/.installed
 bench-recovery: install $(VENV)/.test
 	$(ISOLATED) python bench/recovery.py
 
+bench-steps: install
+	$(ISOLATED) python bench/steps.py
+
 bench-training: install $(VENV)/.test build/peers/.installed
 	$(ISOLATED) python bench/training.py build/peers/bin/python
 
 bench-goodput: install $(VENV)/.test build/peers/.installed
 	$(ISOLATED) python bench/goodput.py build/peers/bin/python
 
-bench-all-reduce: install
-	$(ISOLATED) python bench/all_reduce.py
+bench-all-reduce: install build/peers/.installed
+	$(ISOLATED) python bench/all_reduce.py build/peers/bin/python
 
 bench-memory: install $(VENV)/.test
 	$(ISOLATED) python bench/memory.py

@@ -44,6 +44,7 @@ class Runtime {
   void wait(Doorbell& doorbell, Duration timeout, int also = -1) {
     pump_.wait(doorbell, timeout, also);
   }
+  void spin(Doorbell& doorbell) { pump_.spin(doorbell); }
   void add_waiters_elsewhere(int change) { pump_.add_followers(change); }
   void subscribe(MailboxId mailbox, const std::shared_ptr<Doorbell>& doorbell);
   // See Deadlocks. Call it every second or so while an actor's message is held up.

@@ -1,20 +1,21 @@
 #include "base/bytes.hpp"
 
-#include <algorithm>
-#include <new>
-
 namespace roost {
 
 Bytes Bytes::allocate(std::size_t size) {
-  static constexpr std::align_val_t alignment{64};
-  void* memory = ::operator new(size, alignment);
-  std::shared_ptr<void> owner(memory, [](void* block) { ::operator delete(block, alignment); });
-  return {std::move(owner), {static_cast<std::byte*>(memory), size}};
+  // An aligned `new` and a separate count of owners would take several times as long.
+  constexpr std::size_t alignment = 64;
+  std::size_t room = size + alignment - 1;
+  if (room < size) throw std::bad_alloc();
+  auto owner = std::make_shared_for_overwrite<std::byte[]>(room);  // NOLINT(*-avoid-c-arrays)
+  void* start = owner.get();
+  std::align(alignment, size, start, room);
+  return {std::move(owner), {static_cast<std::byte*>(start), size}};
 }
 
 Bytes Bytes::copy_of(std::string_view data) {
   Bytes bytes = allocate(data.size());
-  std::ranges::copy(data, reinterpret_cast<char*>(bytes.data()));
+  data.copy(reinterpret_cast<char*>(bytes.data()), data.size());
   return bytes;
 }
 

@@ -42,6 +42,14 @@ void bind_traffic(nb::class_<Runtime>& runtime) {
              if (!self.has_alert(actor)) self.wait(doorbell, std::chrono::hours(24));
              return self.take_message(actor);
            })
+      .def("spin_for_call",
+           [](Runtime& self, actor::Call& call, Doorbell& doorbell) {
+             if (call.done()) return;
+             const WithoutGil released;
+             doorbell.take_ring();
+             call.subscribe(doorbell.shared_from_this());
+             if (!call.done()) self.spin(doorbell);
+           })
       .def("add_waiters_elsewhere", &Runtime::add_waiters_elsewhere)
       .def("subscribe", &Runtime::subscribe)
       .def("note_wait", [](Runtime& self, ActorId actor, const Recipient& on,

@@ -77,6 +77,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bindings::bind_base(module);
   bindings::bind_mesh(module);
   bindings::bind_bodies(module);
+  bindings::bind_packing(module);
   bindings::bind_messages(module);
   bindings::bind_actor(module);
   bindings::bind_host(module);

@@ -18,6 +18,7 @@ namespace nb = nanobind;
 
 void bind_mesh(nb::module_& module);
 void bind_bodies(nb::module_& module);
+void bind_packing(nb::module_& module);
 void bind_messages(nb::module_& module);
 void bind_actor(nb::module_& module);
 void bind_host(nb::module_& module);

@@ -88,7 +88,7 @@ class Transport {
   net::Token token_;
   OnBroken on_broken_;
   Duration link_timeout_;
-  net::Pump pump_{loop_};
+  net::Pump pump_{loop_, std::chrono::milliseconds(1)};
   Doorbell doorbell_;
   net::Listener listener_;
   net::Listener local_listener_;

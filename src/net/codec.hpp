@@ -22,7 +22,7 @@ struct Fields<T> {
 
 namespace roost::net {
 
-constexpr std::uint32_t protocol_version = 7;
+constexpr std::uint32_t protocol_version = 8;
 
 using codec::decode;
 using codec::encode;

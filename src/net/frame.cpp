@@ -49,6 +49,7 @@ std::optional<Frame> FrameDecoder::feed(std::string_view& input) {
   if (!prefix_) {
     if (!fill(prefix_bytes_, prefix_size, input)) return std::nullopt;
     const auto prefix = decode<FramePrefix>(std::exchange(prefix_bytes_, {}));
+    if (prefix.sequence != expected_sequence_ && fetch_missing_) fetch_missing_();
     if (prefix.sequence != expected_sequence_) {
       throw Error(Fault::protocol, text("received frame {} where frame {} was due", prefix.sequence,
                                         expected_sequence_));
@@ -76,7 +77,9 @@ void FrameDecoder::add_descriptor(Fd descriptor) {
 }
 
 Frame FrameDecoder::attach(Frame frame, const FramePrefix& prefix) {
-  if (prefix.attachment == Attachment::none) return frame;
+  last_attachment_ = prefix.attachment;
+  if (prefix.attachment == Attachment::none || prefix.attachment == Attachment::wake_up)
+    return frame;
   if (descriptors_.empty()) throw Error(Fault::protocol, "a message lacks its descriptor");
   auto descriptor = std::make_shared<Fd>(std::move(descriptors_.front()));
   descriptors_.pop_front();

@@ -25,9 +25,16 @@ struct Frame {
   SharedFd descriptor;
 };
 
-// Tells what the descriptor that travels beside a frame stands for.
-enum class Attachment : std::uint8_t { none, descriptor, body };
-constexpr Attachment last_value(Attachment /*unused*/) { return Attachment::body; }
+// Tells what the descriptor that travels beside a frame stands for. The last two kinds of frame are
+// the link's own, and are not delivered.
+enum class Attachment : std::uint8_t {
+  none,
+  descriptor,
+  body,
+  ring,     // The sender polls this ring, and small frames for it may go there.
+  wake_up,  // There is no descriptor. A frame waits in the ring.
+};
+constexpr Attachment last_value(Attachment /*unused*/) { return Attachment::wake_up; }
 
 // This precedes each frame on the wire.
 struct FramePrefix {
@@ -61,6 +68,13 @@ class FrameDecoder {
   void place_bodies(Placer placer) { placer_ = std::move(placer); }
 
   bool is_within_frame() const { return prefix_.has_value(); }
+  Attachment last_attachment() const { return last_attachment_; }
+
+  // Frames may also come by another way, and are numbered together with these. `fetch` is called
+  // when some are missing, and calls skip() for each that it finds.
+  void on_gap(std::function<void()> fetch) { fetch_missing_ = std::move(fetch); }
+  std::uint32_t expected_sequence() const { return expected_sequence_; }
+  void skip() { ++expected_sequence_; }
 
   // These let a large body be read without a copy: read into the window, and then report how many
   // bytes came. The window is empty while no body is being read.
@@ -80,6 +94,8 @@ class FrameDecoder {
   std::optional<BufferPool> buffer_pool_;
   std::deque<Fd> descriptors_;
   std::uint32_t expected_sequence_ = 0;
+  std::function<void()> fetch_missing_;
+  Attachment last_attachment_ = Attachment::none;
   std::string prefix_bytes_;
   std::optional<FramePrefix> prefix_;
   std::string head_;

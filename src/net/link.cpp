@@ -9,7 +9,6 @@
 
 #include "base/random.hpp"
 #include "base/text.hpp"
-#include "net/pump.hpp"
 
 namespace roost::net {
 namespace {
@@ -75,6 +74,7 @@ Link::Link(EventLoop& loop, std::optional<Handshake> handshake, LinkHandlers han
     : loop_(loop), handlers_(std::move(handlers)), handshake_(std::move(handshake)) {
   if (handlers_.bulk) decoder_.recycle_bodies();
   decoder_.place_bodies(handlers_.place);
+  decoder_.on_gap([this] { read_ring(); });
 }
 
 void Link::open(Fd socket, Duration handshake_timeout) {
@@ -111,12 +111,21 @@ void Link::greet_when_connected() {
 void Link::send(Frame frame) {
   const std::scoped_lock lock(mutex_);
   if (closed_) return;
+  Attachment attachment = frame.descriptor ? Attachment::descriptor : Attachment::none;
+  if (!handshake_ && !frame.descriptor && frame.body.file()) attachment = Attachment::body;
+  const Ring::Written written = outbound_ && attachment == Attachment::none && queue_.empty()
+                                    ? outbound_->write(next_sequence_, frame)
+                                    : Ring::Written::no;
+  if (written == Ring::Written::no) return queue_locked(std::move(frame), attachment);
+  ++next_sequence_;
+  if (written == Ring::Written::unnoticed) queue_locked({}, Attachment::wake_up);
+}
+
+void Link::queue_locked(Frame frame, Attachment attachment) {
   if (queue_.size() >= max_queued_frames) {
     ::shutdown(socket_.get(), SHUT_RDWR);  // The reading side reports it.
     return;
   }
-  Attachment attachment = frame.descriptor ? Attachment::descriptor : Attachment::none;
-  if (!handshake_ && !frame.descriptor && frame.body.file()) attachment = Attachment::body;
   std::string opening = frame_opening(next_sequence_, frame, attachment);
   if (attachment == Attachment::body) frame.descriptor = std::exchange(frame.body, {}).file();
   queue_.push_back({std::move(opening), std::move(frame.body), std::move(frame.descriptor)});
@@ -146,6 +155,7 @@ void Link::close() {
     self->watch_.reset();
     self->handshake_timer_.reset();
     self->socket_ = Fd();
+    self->outbound_.reset();
   });
 }
 
@@ -157,6 +167,7 @@ void Link::close_and_wait() {
 void Link::drain() {
   for (int turn = 0; turn < reads_per_drain && read_some(); ++turn) {
   }
+  poll();
 }
 
 void Link::read_turn() {
@@ -166,10 +177,56 @@ void Link::read_turn() {
 
 void Link::read_through(Pump& pump) {
   pump_ = &pump;
-  pump.add(socket_, [self = shared_from_this()] {
-    self->read_turn();
-    return self->decoder_.is_within_frame();
-  });
+  pump.add(socket_, shared_from_this());
+}
+
+bool Link::read_socket() {
+  read_turn();
+  poll();  // The ring's next frame may have been waiting for one of those.
+  return decoder_.is_within_frame();
+}
+
+bool Link::start_polling() {
+  if (reads_before_ring_ > 0 && --reads_before_ring_ == 0 && is_unix(socket_)) {
+    try {
+      auto [ring, file] = Ring::create();
+      inbound_ = std::move(ring);
+      const std::scoped_lock lock(mutex_);
+      if (!closed_) queue_locked({.descriptor = std::move(file)}, Attachment::ring);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the socket alone will do.
+    }
+  }
+  if (inbound_) inbound_->set_polling(true);
+  return inbound_.has_value();
+}
+
+bool Link::poll() {
+  if (!inbound_ || inbound_->is_empty()) return false;
+  try {
+    return read_ring();
+  } catch (const Error& error) {
+    break_with(error);
+  } catch (const std::bad_alloc&) {
+    break_with({Fault::limit, "this process is out of memory"});
+  }
+  return true;
+}
+
+bool Link::stop_polling() {
+  inbound_.value().set_polling(false);
+  return poll();
+}
+
+// It reads no more than the ring can hold, so that a busy writer starves no other link.
+bool Link::read_ring() {
+  int count = 0;
+  for (; inbound_ && !closed_ && !decoder_.is_within_frame() && count < Ring::max_frames; ++count) {
+    std::optional<Frame> frame = inbound_->read(decoder_.expected_sequence());
+    if (!frame) break;
+    decoder_.skip();
+    handlers_.on_frame(shared_from_this(), std::move(*frame));
+  }
+  return count > 0;
 }
 
 void Link::read_and_wait() {
@@ -196,8 +253,12 @@ bool Link::read_some() {
 
     std::vector<Fd> descriptors;
     const ssize_t result = receive_with(socket_, target, descriptors);
-    if (result == 0) throw Error(Fault::disconnected, "the peer closed the connection");
     if (result < 0 && errno == EAGAIN) return false;
+    if (const int cause = errno; result <= 0) {
+      read_ring();  // What the peer has sent before its end still counts.
+      errno = cause;
+    }
+    if (result == 0) throw Error(Fault::disconnected, "the peer closed the connection");
     if (result < 0) throw connection_error("read from the peer");
     const auto count = static_cast<std::size_t>(result);
     bytes_received_ += count;
@@ -234,7 +295,14 @@ void Link::consume(std::string_view input) {
 }
 
 void Link::deliver(std::optional<Frame> frame) {
-  if (frame) handlers_.on_frame(shared_from_this(), std::move(*frame));
+  if (!frame || closed_ || decoder_.last_attachment() == Attachment::wake_up) return;
+  if (decoder_.last_attachment() != Attachment::ring) {
+    handlers_.on_frame(shared_from_this(), std::move(*frame));
+  } else if (frame->descriptor) {
+    Ring ring = Ring::open(*frame->descriptor);
+    const std::scoped_lock lock(mutex_);
+    outbound_ = std::move(ring);
+  }
 }
 
 void Link::break_with(const Error& error) {

@@ -12,12 +12,13 @@
 #include "net/event_loop.hpp"
 #include "net/frame.hpp"
 #include "net/protocol/handshake.hpp"
+#include "net/pump.hpp"
+#include "net/ring.hpp"
 #include "net/socket.hpp"
 
 namespace roost::net {
 
 class Link;
-class Pump;
 using LinkPtr = std::shared_ptr<Link>;
 
 // The callbacks run on the reading thread, with none of the link's locks held. That is the loop's
@@ -39,7 +40,10 @@ struct LinkHandlers {
 
 // An authenticated connection that carries frames in order. No frame is sent or decoded before the
 // peer has proved the token. It stays open, whoever holds it, until it breaks or is closed.
-class Link : public std::enable_shared_from_this<Link> {
+//
+// A link over a unix socket that has a pump and is busy gets a Ring. Small frames for it then skip
+// the socket while a thread polls for them. Their numbers restore the order of the two ways.
+class Link final : public Pump::Source, public std::enable_shared_from_this<Link> {
  public:
   // Returns at once, and a failure to connect breaks the link later. If `via` is given, the link
   // connects there, as to a tunnel to `address`.
@@ -80,6 +84,12 @@ class Link : public std::enable_shared_from_this<Link> {
     SharedFd descriptor;
   };
 
+  bool read_socket() override;
+  bool start_polling() override;
+  bool poll() override;
+  bool stop_polling() override;
+  bool read_ring();
+
   void open(Fd socket, Duration handshake_timeout);
   void greet_when_connected();
   void read_through(Pump& pump);
@@ -91,6 +101,7 @@ class Link : public std::enable_shared_from_this<Link> {
   void deliver(std::optional<Frame> frame);
   void break_with(const Error& error);
 
+  void queue_locked(Frame frame, Attachment attachment);
   void flush_locked();
   ssize_t write_some_locked();
   void consume_sent_locked(std::size_t count);
@@ -105,6 +116,8 @@ class Link : public std::enable_shared_from_this<Link> {
   std::optional<Handshake> handshake_;
   FrameDecoder decoder_;
   std::uint64_t bytes_received_ = 0;
+  std::optional<Ring> inbound_;
+  int reads_before_ring_ = 8;
   std::mutex placing_;  // It is held during each read, if bodies are placed.
 
   std::mutex mutex_;
@@ -114,6 +127,7 @@ class Link : public std::enable_shared_from_this<Link> {
   // full.
   std::optional<Watch> watch_;
   std::optional<Timer> handshake_timer_;
+  std::optional<Ring> outbound_;
   std::deque<Outgoing> queue_;
   std::size_t front_sent_ = 0;
   std::uint32_t next_sequence_ = 0;

@@ -18,9 +18,11 @@ constexpr Duration wait_for_leader = std::chrono::milliseconds(5);
 // While nobody waits, the loop's thread pauses between reads, so that replies come in batches.
 constexpr Duration batching_pause = std::chrono::microseconds(500);
 
-// Waking a sleeping core costs more than a whole small call. So a leader whose last wait was about
-// this short spins for this long before it sleeps, yielding to any thread that wants the core.
-constexpr Duration max_spin = std::chrono::microseconds(100);
+// A look at the sockets and a yield take as long as a message through a ring, so a leader that has
+// rings does both only now and then.
+constexpr Duration between_yields = std::chrono::microseconds(4);
+constexpr Duration longest_without_sockets = std::chrono::microseconds(200);
+constexpr std::size_t max_polled = 32;
 
 Fd create_set() { return Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll set"); }
 
@@ -33,8 +35,9 @@ void control(const Fd& set, int operation, const Fd& member, std::uint32_t event
 
 }  // namespace
 
-Pump::Pump(EventLoop& loop)
+Pump::Pump(EventLoop& loop, Duration max_spin)
     : loop_(loop),
+      max_spin_(max_spin),
       sockets_(create_set()),
       gate_(create_set()),
       gate_watch_(loop, gate_),
@@ -45,16 +48,17 @@ Pump::Pump(EventLoop& loop)
   loop_.post([this] { read_in_background(); });
 }
 
-void Pump::add(const Fd& socket, std::function<bool()> read) {
+void Pump::add(const Fd& socket, std::shared_ptr<Source> source) {
   const std::scoped_lock lock(mutex_);
   control(sockets_, EPOLL_CTL_ADD, socket, EPOLLIN);
-  readers_[socket.get()] = std::move(read);
+  sources_[socket.get()] = std::move(source);
 }
 
 void Pump::remove(const Fd& socket) {
   const std::scoped_lock both(reading_, mutex_);
   ::epoll_ctl(sockets_.get(), EPOLL_CTL_DEL, socket.get(), nullptr);
-  readers_.erase(socket.get());
+  if (const auto source = sources_.extract(socket.get()))
+    std::erase(polled_, source.mapped().get());
 }
 
 void Pump::wait(Doorbell& doorbell, Duration timeout, int also) {
@@ -68,6 +72,13 @@ void Pump::wait(Doorbell& doorbell, Duration timeout, int also) {
   add_followers(1);
   doorbell.wait(deadline - Clock::now(), also);
   add_followers(-1);
+}
+
+void Pump::spin(Doorbell& doorbell) {
+  if (doorbell.take_ring() || !try_to_lead()) return;
+  answers_come_quickly_ = true;
+  lead(doorbell, Clock::now() + (max_spin_ / 2), -1);
+  resign();
 }
 
 void Pump::add_followers(int change) {
@@ -85,12 +96,21 @@ bool Pump::try_to_lead() {
 
 bool Pump::lead(Doorbell& doorbell, Time deadline, int also) {
   const Time start = Clock::now();
-  const Time spin_ends = answers_come_quickly_ ? std::min(deadline, start + max_spin) : start;
+  const Time spin_ends = answers_come_quickly_ ? std::min(deadline, start + max_spin_) : start;
+  Time yielded = start;
   for (Time now = start;;) {
     bool has_read = false;
     if (now < spin_ends) {
-      has_read = read_ready(true);
-      if (!has_read) ::sched_yield();
+      const std::optional<bool> from_rings = poll_rings();
+      has_read = from_rings.value_or(false);
+      const bool is_due = !has_read && (!from_rings || now - yielded >= between_yields);
+      if (is_due || now - sockets_read_ >= longest_without_sockets) {
+        has_read = read_ready(true) || has_read;
+        if (!has_read) ::sched_yield();
+        yielded = sockets_read_ = Clock::now();
+      }
+    } else if (stop_polling()) {
+      has_read = true;
     } else if (also < 0) {
       has_read = sleep_and_read(doorbell, deadline - now);
     } else if (doorbell.wait(deadline - now, sockets_.get(), also)) {
@@ -99,11 +119,28 @@ bool Pump::lead(Doorbell& doorbell, Time deadline, int also) {
     }
     const bool was_woken = now >= spin_ends && !has_read;
     now = Clock::now();
-    answers_come_quickly_ = now - start < 2 * max_spin;
+    answers_come_quickly_ = now - start < 2 * max_spin_;
     if (doorbell.take_ring() || was_woken || now >= deadline) return true;
+    if (!has_read) continue;
     const std::scoped_lock lock(mutex_);
-    if (has_read && followers_ > 0) return false;
+    if (followers_ > 0) return false;
   }
+}
+
+std::optional<bool> Pump::poll_rings() {
+  const std::scoped_lock reading(reading_);
+  if (polled_.empty()) return std::nullopt;
+  bool has_read = false;
+  for (Source* source : polled_) has_read = source->poll() || has_read;
+  return has_read;
+}
+
+bool Pump::stop_polling() {
+  const std::scoped_lock reading(reading_);
+  bool has_read = false;
+  for (Source* source : polled_) has_read = source->stop_polling() || has_read;
+  polled_.clear();
+  return has_read;
 }
 
 // Returns false if something other than a socket woke it.
@@ -145,10 +182,18 @@ bool Pump::read(const Events& events, int count, bool as_leader) {
     // The loop's thread may get here late, and must not consume a wake-up that is meant for a new
     // leader.
     if (event.data.fd == wake_.get() && (as_leader || !led_)) clear_event(wake_);
-    const auto reader = readers_.find(event.data.fd);
-    if (reader == readers_.end()) continue;
+    const auto found = sources_.find(event.data.fd);
+    if (found == sources_.end()) continue;
+    Source* const source = found->second.get();
+    const bool is_to_poll = as_leader && answers_come_quickly_ && followers_ == 0;
+    may_be_polling_ = may_be_polling_ || is_to_poll;
     lock.unlock();
-    if (!reader->second()) continue;
+    // First, so that the ring is ready for what the peer sends in answer to this.
+    if (is_to_poll && polled_.size() < max_polled && std::ranges::count(polled_, source) == 0 &&
+        source->start_polling()) {
+      polled_.push_back(source);
+    }
+    if (!source->read_socket()) continue;
     lock.lock();
     in_the_middle_ = true;
   }
@@ -170,6 +215,7 @@ void Pump::read_in_background() {
 void Pump::set_background_locked(bool on) {
   if (std::exchange(background_, on) == on) return;
   control(gate_, EPOLL_CTL_MOD, sockets_, on ? std::uint32_t{EPOLLIN} : 0);
+  if (on && std::exchange(may_be_polling_, false)) loop_.post([this] { stop_polling(); });
 }
 
 }  // namespace roost::net

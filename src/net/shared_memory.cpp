@@ -107,10 +107,11 @@ Bytes allocate_shared(std::size_t size) {
   return map(*file, size, MAP_SHARED, file);
 }
 
-Bytes view_shared(const Fd& file) {
+Bytes view_shared(const Fd& file, Access access) {
   struct stat status{};
   if (::fstat(file.get(), &status) != 0) throw system_error("map a peer's memory");
-  return map(file, static_cast<std::size_t>(status.st_size), MAP_SHARED, nullptr, PROT_READ);
+  return map(file, static_cast<std::size_t>(status.st_size), MAP_SHARED, nullptr,
+             access == Access::write ? PROT_READ | PROT_WRITE : PROT_READ);
 }
 
 std::string local_domain() {

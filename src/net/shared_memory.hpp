@@ -21,8 +21,9 @@ Bytes map_shared(SharedFd file, std::size_t size);
 
 // Returns zeroed memory whose later contents are seen by all who map its file with view_shared().
 Bytes allocate_shared(std::size_t size);
-// Maps the whole file for reading.
-Bytes view_shared(const Fd& file);
+enum class Access : std::uint8_t { read, write };
+// Maps the whole file.
+Bytes view_shared(const Fd& file, Access access = Access::read);
 // Returns a string that is equal for processes that can reach each other's unix sockets. It is
 // empty if that cannot be determined.
 std::string local_domain();

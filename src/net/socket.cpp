@@ -80,6 +80,13 @@ Address bound_address(const Fd& socket) {
   return name_of(endpoint);
 }
 
+bool is_unix(const Fd& socket) {
+  int family = 0;
+  socklen_t size = sizeof family;
+  return ::getsockopt(socket.get(), SOL_SOCKET, SO_DOMAIN, &family, &size) == 0 &&
+         family == AF_UNIX;
+}
+
 Fd accept_from(const Fd& listener) {
   Fd socket(::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (!socket && errno != EAGAIN && errno != ECONNABORTED) {

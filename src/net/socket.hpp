@@ -17,6 +17,7 @@ namespace roost::net {
 // All of these sockets are non-blocking and closed on exec.
 Fd listen_on(const Address& address);
 Address bound_address(const Fd& socket);
+bool is_unix(const Fd& socket);
 // Returns an empty descriptor if no connection is waiting.
 Fd accept_from(const Fd& listener);
 // The socket turns writable once the attempt has ended, and a failure shows in its first read.

@@ -11,6 +11,8 @@ namespace {
 
 // Silence is counted in heartbeats, so that time for which this process was stopped does not count.
 constexpr Duration heartbeat_interval = std::chrono::milliseconds(50);
+// A rank's death and the replica's dismissal both abort the group.
+constexpr std::chrono::years until_aborted(100);
 
 }  // namespace
 
@@ -29,7 +31,8 @@ RankGroup::RankGroup(std::uint32_t rank, std::uint32_t size, const net::Address&
 
 net::LinkHandlers RankGroup::link_handlers() {
   return {.on_frame = std::bind_front(&RankGroup::on_frame, this),
-          .on_broken = std::bind_front(&RankGroup::on_broken, this)};
+          .on_broken = std::bind_front(&RankGroup::on_broken, this),
+          .pump = &pump_};
 }
 
 void RankGroup::start(Handlers handlers) {
@@ -56,9 +59,18 @@ void RankGroup::broadcast(const std::string& message) { send(Kind::message, mess
 void RankGroup::notify(const std::string& notification) { send(Kind::notification, notification); }
 
 std::optional<std::string> RankGroup::receive_broadcast(Duration timeout) {
+  return receive(0, timeout);
+}
+
+std::optional<std::string> RankGroup::receive(std::size_t from, Duration timeout) {
+  const Time deadline = Clock::now() + timeout;
   std::unique_lock lock(mutex_);
-  auto& messages = peers_[0].messages;
-  changed_.wait_for(lock, timeout, [&] { return !messages.empty() || aborted_; });
+  auto& messages = peers_[from].messages;
+  while (messages.empty() && !aborted_ && Clock::now() < deadline) {
+    lock.unlock();
+    pump_.wait(changed_, deadline - Clock::now());
+    lock.lock();
+  }
   if (messages.empty()) return std::nullopt;
   std::string message = std::move(messages.front());
   messages.pop_front();
@@ -71,13 +83,10 @@ std::vector<std::string> RankGroup::gather(std::string message) {
     return {};
   }
   std::vector<std::string> messages{std::move(message)};
-  std::unique_lock lock(mutex_);
   for (std::size_t rank = 1; rank < peers_.size(); ++rank) {
-    auto& waiting = peers_[rank].messages;
-    changed_.wait(lock, [&] { return !waiting.empty() || aborted_; });
-    if (waiting.empty()) return {};
-    messages.push_back(std::move(waiting.front()));
-    waiting.pop_front();
+    auto next = receive(rank, until_aborted);
+    if (!next) return {};
+    messages.push_back(std::move(*next));
   }
   return messages;
 }
@@ -88,16 +97,14 @@ std::vector<std::string> RankGroup::all_gather(std::string message) {
     if (messages.size() > 1) broadcast(net::encode(messages));
     return messages;
   }
-  // This wait ends early only if the leader dies or the replica is dismissed.
-  constexpr std::chrono::years unbounded(100);
-  const auto all = receive_broadcast(unbounded);
+  const auto all = receive_broadcast(until_aborted);
   return all ? net::decode<std::vector<std::string>>(*all) : messages;
 }
 
 void RankGroup::abort() {
   const std::scoped_lock lock(mutex_);
   aborted_ = true;
-  changed_.notify_all();
+  changed_.ring();
 }
 
 void RankGroup::on_frame(const net::LinkPtr& link, const net::Frame& frame) {
@@ -112,7 +119,7 @@ void RankGroup::on_frame(const net::LinkPtr& link, const net::Frame& frame) {
   peer.missed_heartbeats = 0;
   if (head.kind == Kind::message) {
     peer.messages.emplace_back(frame.body.chars());
-    changed_.notify_all();
+    changed_.ring();
   }
   lock.unlock();
   if (head.kind == Kind::notification) handlers_.on_notification(std::string(frame.body.chars()));

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -70,12 +69,16 @@ class RankGroup {
   };
 
   net::LinkHandlers link_handlers();
+  // Returns null at the timeout, or once the group is aborted.
+  std::optional<std::string> receive(std::size_t from, Duration timeout);
   void send(Kind kind, const std::string& body);
   void on_frame(const net::LinkPtr& link, const net::Frame& frame);
   void on_broken(const net::LinkPtr& link, const Error& error);
   void heartbeat();
 
   net::EventLoop loop_{"roost-ranks"};
+  net::Pump pump_{loop_, std::chrono::milliseconds(1)};
+  Doorbell changed_;
   std::uint32_t rank_;
   std::uint32_t size_;
   net::Address leader_address_;
@@ -84,7 +87,6 @@ class RankGroup {
   Handlers handlers_;
 
   std::mutex mutex_;
-  std::condition_variable changed_;
   std::vector<Peer> peers_;  // By rank. On the other ranks it holds only the leader.
   bool aborted_ = false;
 };

@@ -4,6 +4,7 @@
 #include <limits>
 #include <random>
 
+#include "device/scattered.hpp"
 #include "gpus.hpp"
 #include "support.hpp"
 #include "tools/tree_sum.hpp"
@@ -23,6 +24,29 @@ std::string message_of(const std::function<void()>& action) {
 }  // namespace
 
 BOOST_AUTO_TEST_SUITE(device_test)
+
+BOOST_AUTO_TEST_CASE(a_scattered_vector_reads_and_adds_like_a_whole_one) {
+  for (std::uint32_t seed = 0; seed < 200; ++seed) {
+    std::mt19937 random(seed);
+    Floats memory = noisy_floats(8000, seed);
+    Floats whole(memory.size());
+    device::Scattered scattered;
+    for (std::size_t at = random() % 50; at < memory.size(); at += random() % 3 * 700) {
+      const std::size_t count = std::min<std::size_t>(random() % 900, memory.size() - at);
+      std::copy_n(&memory[at], count, &whole[at]);
+      scattered.append({{{at * 4, std::as_writable_bytes(std::span(memory).subspan(at, count))}}});
+      at += count;
+    }
+    const std::size_t start = random() % whole.size();
+    const Floats wanted(whole.begin() + static_cast<std::ptrdiff_t>(start), whole.end());
+    const Bytes copy = vector_of(Floats(wanted.size(), 1));
+    scattered.copy_to(copy, start * 4);
+    BOOST_REQUIRE(same_bits(copy, wanted));
+    const Bytes sum = vector_of(Floats(wanted.size(), -0.0F));
+    scattered.add_to(sum, start * 4, 0);
+    BOOST_REQUIRE(same_bits(sum, pairwise_sum({Floats(wanted.size(), -0.0F), wanted})));
+  }
+}
 
 BOOST_AUTO_TEST_CASE(bytes_of_any_size_and_alignment_go_there_across_and_back) {
   for (const std::size_t size : {0UL, 1UL, 2UL << 20, 7'000'001UL, 20'000'001UL}) {

@@ -66,7 +66,8 @@ def _run_finalizers(closes_archives: bool) -> None:
 
 
 def _flush(file: Any) -> None:
-    with contextlib.suppress(OSError, ValueError):
+    # It may wrap any object, which another thread may be closing just now.
+    with contextlib.suppress(Exception):
         file.flush()
 
 

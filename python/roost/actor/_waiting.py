@@ -97,6 +97,9 @@ class Waker:
         self.doorbell.take_tags()
         self.sleepers: dict[int, dict[asyncio.Future[None], Pending[Any]]] = {}  # By tag.
         self.reads_sockets = False
+        self.answers_come_quickly = False
+        """Whether the last call that a task of this loop has awaited took next to no time."""
+        self.spinning_doorbell = _core.Doorbell()
 
     def wake(self) -> None:
         for tag in (0, *self.doorbell.take_tags()):
@@ -137,7 +140,7 @@ def new_event_loop(core: _core.Runtime) -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _waker_of(loop: asyncio.AbstractEventLoop) -> Waker:
+def waker_of(loop: asyncio.AbstractEventLoop) -> Waker:
     if (waker := _wakers.get(loop)) is None:
         waker = _wakers[loop] = Waker()
         waker.doorbell.listen()
@@ -148,7 +151,7 @@ def _waker_of(loop: asyncio.AbstractEventLoop) -> Waker:
 async def suspend(pending: Pending[T], may_deadlock: bool = True) -> T:
     """Like `block`, but lets the running event loop go on."""
     loop = asyncio.get_running_loop()
-    waker = _waker_of(loop)
+    waker = waker_of(loop)
     core, tag = pending._here.core, pending._tag()
     pending._subscribe(waker.doorbell)
     while (result := pending._poll()) is None:

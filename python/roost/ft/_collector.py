@@ -20,8 +20,8 @@ from roost.ft._tensors import as_real, is_distributed, local_part
 
 _LEAST_BUCKET_FLOATS = 1 << 18
 _MOST_BUCKETS = 32
-# Up to this size, a second copy of the gradient is cheaper than taking it bucket by bucket.
-_SMALL_FLOATS = 1 << 24
+# Taking gradients early frees their memory. That is not worth its time if their mean size is less.
+_SMALL_PARAMETER_FLOATS = 1 << 13
 
 _gradient_of = operator.attrgetter("grad")
 _is_there = functools.partial(operator.is_not, None)
@@ -84,7 +84,8 @@ class Collector:
     def begin(self, target: Target) -> None:
         """Called before the share's last backward pass."""
         self._share = share = _Share(target)
-        if self._hooks and (target.is_sent or self._layout.floats > _SMALL_FLOATS):
+        are_small = self._layout.floats < _SMALL_PARAMETER_FLOATS * len(self._parameters)
+        if self._hooks and (target.is_sent or not are_small):
             # Otherwise a gradient that is there need not be final.
             share.takes_early = not self._first_with_gradient(self._parameters)
         if not (self.is_native or target.adds):

@@ -157,13 +157,19 @@ class Loop:
 
     def _run_shares(self, step: Step, count: int | None) -> Iterator[Share]:
         """Is `step.shares()`. The step is committed when the sync method runs out of shares."""
-        saver = self._saver
+        saver, shares = self._saver, self._sync.run(step, count)
         self._once.check_weights()
         saver.check_unchanged()
         self._state.attributes.keep_changes()
         if self._checks.before_shares():
             saver.ignore_changes()
-        outcome = yield from self._sync.run(step, count)
+        try:
+            while True:
+                yield next(shares)
+                if self._state.is_early(step.number):  # Later, once before the vote will do.
+                    saver.check_unchanged()
+        except StopIteration as end:
+            outcome = end.value
         saver.wait_for_copies()
         self._state.attributes.changes_of_forward()
         self._checks.after_shares(self._worker.has_read_key)

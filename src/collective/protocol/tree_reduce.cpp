@@ -112,6 +112,11 @@ void TreeReduce::receive(std::uint32_t from, const Piece& piece, Bytes body) {
   fill_window();
 }
 
+// Each chunk of such a result has just been read, and so is in the cache.
+bool TreeReduce::is_in_place() const {
+  return args_.nodes.size() == 1 && args_.nodes.begin()->second.data() == args_.result.data();
+}
+
 Bytes TreeReduce::chunk_of(const Bytes& vector, std::uint64_t chunk) const {
   const std::size_t offset = chunk * chunk_size_;
   return vector.slice(offset, std::min(chunk_size_, vector.size() - offset));
@@ -233,7 +238,7 @@ void TreeReduce::finish(std::uint64_t chunk, const Bytes& total) {
     const Bytes plain = target.gpu() ? Bytes::allocate(target.size()) : target;
     device::dequantize(plain, total);
     if (target.gpu()) device::copy(target, plain);
-  } else if (args_.result.size() >= beyond_cache && !target.gpu()) {
+  } else if (args_.result.size() >= beyond_cache && !target.gpu() && !is_in_place()) {
     device::copy_past_cache(target, total);
   } else {
     device::copy(target, total);

@@ -72,6 +72,7 @@ class TreeReduce {
     std::uint32_t complete_ranks = 0;
   };
 
+  bool is_in_place() const;
   Bytes chunk_of(const Bytes& vector, std::uint64_t chunk) const;
   Bytes slot(std::size_t index, std::uint64_t chunk) const;
   std::uint32_t owner_of(std::uint64_t chunk) const;

@@ -30,8 +30,12 @@ void MemberClient::start() {
 
 Task MemberClient::await_task(Duration timeout) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, timeout,
-                    [&] { return !std::holds_alternative<task::Wait>(member_.next_task()); });
+  const Time deadline = Clock::now() + timeout;
+  while (std::holds_alternative<task::Wait>(member_.next_task()) && Clock::now() < deadline) {
+    lock.unlock();
+    pump_.wait(changed_, deadline - Clock::now());
+    lock.lock();
+  }
   Task task = member_.take_task();
   publish_locked();
   return task;
@@ -59,20 +63,22 @@ void MemberClient::publish_locked() {
     // If the member gave up by itself, closing the link tells the lighthouse at once.
     if (status_.dismissal && link_) link_->close();
   }
-  changed_.notify_all();
+  changed_.ring();
 }
 
 void MemberClient::tick() {
   Duration heartbeat{};
   bool dismissed = false;
+  bool is_silent = false;
   update([&](Member& member) {
     member.tick(Clock::now());
     heartbeat = member.heartbeat();
     dismissed = member.dismissal().has_value();
+    is_silent = Clock::now() - heard_ > missed_heartbeats_before_search * heartbeat;
   });
   if (dismissed) return;
   // A frozen lighthouse keeps its connections open, although it may have a successor.
-  if (Clock::now() - heard_ > missed_heartbeats_before_search * heartbeat) find_lighthouse();
+  if (is_silent) find_lighthouse();
   loop_.after(heartbeat / 2, [this] { tick(); });
 }
 
@@ -92,19 +98,23 @@ void MemberClient::find_lighthouse() {
       {.on_frame =
            [this](const net::LinkPtr&, const net::Frame& frame) {
              const auto directive = net::decode<Directive>(frame.head);
-             heard_ = Clock::now();
-             redial_delay_ = {};
-             update([&](Member& member) { member.on_directive(directive, heard_); });
+             update([&](Member& member) {
+               heard_ = Clock::now();
+               redial_delay_ = {};
+               member.on_directive(directive, heard_);
+             });
            },
        .on_broken =
-           [this](const net::LinkPtr&, const Error&) {
+           [this](const net::LinkPtr& link, const Error&) {
              update([&](Member& member) {
+               if (link != link_) return;
                link_.reset();
                redial_delay_ =
                    std::min(first_redial_delay + (redial_delay_ * 5 / 4), member.heartbeat());
+               loop_.after(redial_delay_, [this] { find_lighthouse(); });
              });
-             loop_.after(redial_delay_, [this] { find_lighthouse(); });
            },
+       .pump = &pump_,
        // Without this, TCP might not retransmit for minutes after a partition.
        .delivery_timeout = std::clamp<Duration>(2 * member_.silence_timeout(), 10s, 30s)});
   member_.report_soon();

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <mutex>
 
@@ -30,7 +29,7 @@ class MemberClient {
                OnChange on_change);
 
   void start();
-  // Returns task::Wait only at the timeout.
+  // Returns task::Wait only at the timeout. It is for one thread at a time.
   Task await_task(Duration timeout);
   // Runs `change` under the lock, and sends the report that follows from it.
   void update(const std::function<void(Member&)>& change);
@@ -45,13 +44,13 @@ class MemberClient {
   net::Token token_;
   OnChange on_change_;
 
-  // Only the loop's thread uses these.
+  net::Pump pump_{loop_, std::chrono::milliseconds(1)};
+  Doorbell changed_;
+
+  std::mutex mutex_;
   net::Address lighthouse_;
   Time heard_;
   Duration redial_delay_{};
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
   Member member_;
   net::LinkPtr link_;
   MemberStatus status_;

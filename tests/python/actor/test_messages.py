@@ -1,5 +1,6 @@
 """What can be in a message, how large it may be, and how it travels."""
 
+import collections
 import contextlib
 import errno
 import gc
@@ -115,6 +116,37 @@ def test_tensors_keep_their_type_layout_and_values(spawn_procs):
         lambda m: m(torch.ones(300)).sum().backward() or m.bias.grad, model
     )
     assert trained.get().tolist() == [1] * 300
+
+
+@pytest.mark.parametrize("wrap", [list, collections.deque], ids=["plain", "in another class"])
+def test_small_tensors_and_arrays_arrive_whole_and_apart(spawn_procs, wrap):
+    import torch
+
+    numbers = np.arange(-6, 6).reshape(3, 4)
+    tensors = [torch.tensor(numbers).to(kind) for kind in (torch.bfloat16, torch.int8, torch.bool)]
+    tensors += [torch.tensor(2.5), torch.ones(16_383), torch.arange(9.0)[3:], tensors[0].T]
+    tensors += [torch.ones(2, requires_grad=True), torch.tensor([1 + 2j]).conj().imag]
+    arrays = [numbers.astype(kind) for kind in ("f2", ">i4", "?", "c8", "M8[s]", "U2", "O")]
+    arrays += [np.asarray(3), np.empty((0, 2)), numbers.T, np.frombuffer(b"ab", np.uint8)]
+    worker = spawn_procs(preload=["torch"]).spawn("worker", Worker)
+
+    def echo(value):
+        return worker.run.call_one(same, wrap([value])).get()[0]
+
+    for sent in tensors:
+        got = echo({"a": (1, sent), "b": [sent.clone(), "text"]})["a"][1]
+        assert (got.dtype, got.requires_grad) == (sent.dtype, sent.requires_grad)
+        assert torch.equal(got, sent)
+    for sent in arrays:
+        got = echo(sent)
+        assert (got.dtype, got.flags.writeable) == (sent.dtype, sent.flags.writeable)
+        assert np.array_equal(got, sent)
+    assert echo(tensors[0]).resize_(100).numel() == 100
+    shared = [tensors[0]]
+    first, second, third, large = echo([shared, shared, tensors[0], torch.ones(1 << 16)])
+    assert first is second
+    assert first[0] is third
+    assert large.sum() == 1 << 16
 
 
 def test_actors_of_one_proc_unpickle_their_first_tensors_at_once(spawn_procs):

@@ -279,3 +279,14 @@ def test_the_example_gives_the_same_checksum_alone_and_through_a_kill(tmp_path):
         assert last in job.finish().stdout.splitlines()
     assert last.startswith("step 500")
     assert len(job.events("fault")) == 1
+
+
+def test_the_log_has_every_step_although_its_leaders_die_with_steps_unsent(tmp_path):
+    with Run(tmp_path, 3) as run:
+        for victims in ([0], [0, 1], [0]):
+            with run.recovering(len(victims)):
+                for victim in victims:
+                    run.order(victim, "forward", "die()")
+        run.stop()
+    steps = [event["step"] for event in run.events("step")]
+    assert steps == list(range(1, len(steps) + 1))

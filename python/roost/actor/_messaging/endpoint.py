@@ -202,7 +202,9 @@ class _NthReply(CallFuture[R]):
             raise error_from(index, outcome, body, *self._name)
         return self._convert([body])
 
-    _wait = Future._wait  # It need not wait for the whole call.
+    # It need not wait for the whole call.
+    _wait = Future._wait
+    _wait_async = Future._wait_async
 
 
 class NotAnEndpoint:

@@ -7,6 +7,7 @@ import contextvars
 import functools
 import math
 import threading
+import time
 import warnings
 from asyncio import _get_running_loop
 from collections.abc import Callable, Coroutine, Generator, Sequence
@@ -17,10 +18,12 @@ from roost._common.timeouts import check_seconds
 from roost.actor._errors import error_from
 from roost.actor._runtime import Process, process
 from roost.actor._serialization.bodies import Body
-from roost.actor._waiting import Pending, block, suspend, this_thread
+from roost.actor._waiting import Pending, block, suspend, this_thread, waker_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_QUICK_SECONDS = 100e-6
 
 ValueOrError = tuple[Any, BaseException | None]
 
@@ -136,6 +139,24 @@ class CallFuture(Future[R]):
             if (outcome := self._poll()) is not None:
                 return outcome
         return super()._wait(timeout)
+
+    async def _wait_async(self) -> R:
+        """To be woken through another program's loop takes several times as long as a call.
+
+        So if calls have been quick, it gives the other tasks a turn and then spins for a moment.
+        """
+        waker, start = waker_of(asyncio.get_running_loop()), time.monotonic()
+        if not (self._call.done() or waker.reads_sockets):
+            if waker.answers_come_quickly and not waker.sleepers:
+                await asyncio.sleep(0)
+                self._here.core.spin_for_call(self._call, waker.spinning_doorbell)
+                if self._poll() is not None:
+                    return self.get()
+            try:
+                return await super()._wait_async()
+            finally:
+                waker.answers_come_quickly = time.monotonic() - start < _QUICK_SECONDS
+        return await super()._wait_async()
 
     def _without_result(self) -> Future[bool]:
         return CallFuture(self._here, self._call, self._to, self._name, lambda bodies: True)

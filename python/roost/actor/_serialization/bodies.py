@@ -1,8 +1,4 @@
-"""Turns values into the bodies of messages, and back.
-
-A body is a bare pickle, or else `_MARK`, a count, the sizes of a pickle and of the large buffers
-that it refers to, and then each of those at an aligned offset.
-"""
+"""Turns values into the bodies of messages, and back. src/bindings/packing.cpp has their layout."""
 
 from __future__ import annotations
 
@@ -12,9 +8,9 @@ import importlib
 import io
 import itertools
 import marshal
+import operator
 import os
 import pickle
-import struct
 import sys
 import types
 from collections.abc import Callable
@@ -22,8 +18,9 @@ from typing import Any, NewType, ParamSpec
 
 import cloudpickle
 
+from roost._common.small_arrays import MAX_BYTES, form_of, maker_of
 from roost._common.torch_pickling import TORCH_MODULES, reduce_torch
-from roost._core import is_plain
+from roost._core import GENERAL_MARK, PLAIN_MARK, pack_parts, pack_plain, unpack_parts
 from roost.actor._serialization.by_name import (
     Imported,
     find_imported,
@@ -38,11 +35,12 @@ Packed = bytes | list[Any]
 
 CachedFunction = type(functools.cache(int))
 
-_MARK = b"R"
-_ALIGNMENT = 64
 # A smaller buffer is copied into the pickle. The runtime hands a body with a larger one over as
 # writable memory, so that arrays can use it in place.
-_MIN_OUT_OF_BAND = 64 << 10
+_MIN_OUT_OF_BAND = MAX_BYTES + 1
+# It stands for a small array in a pickle. Loading that puts in whatever it is given as the buffer.
+_PLACEHOLDER = pickle.PickleBuffer(bytearray(1))
+_dumps_plain = functools.partial(pickle.dumps, protocol=5, buffer_callback=operator.not_)
 
 
 class DistributedValue(TypeError):
@@ -58,12 +56,17 @@ class _Pieces(list[Any]):
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     culprits: list[str] | None = None
     """If this is a list, each function's globals are tried first, and those that fail are added."""
+    parts: list[tuple[bytes | None, object]] | None = None
+    """If this is a list, small arrays are added with their forms, and left out of the pickle."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         # cloudpickle would drop the file's name, which a remote traceback needs.
         if kind is types.CodeType:
             return marshal.loads, (marshal.dumps(value),)
+        if self.parts is not None and (form := form_of(value)) is not None:
+            self.parts.append((form, value))
+            return _itself, (_PLACEHOLDER,)
         if kind.__module__ in TORCH_MODULES:
             return reduce_torch(value)
         if kind in _REDUCERS and _has_no_module(value):
@@ -88,6 +91,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     used[name] = found
                 else:
                     self.culprits.append(f"{function.__qualname__} uses the global {name!r}")
+
+
+def _itself(value: object) -> object:
+    return value
 
 
 def _can_copy(value: object) -> bool:
@@ -152,8 +159,8 @@ def _fill_function(fill: Callable[[Any, Any], None], function: Any, state: Any) 
 
 
 def pack(value: object, kind: type[Pickler] = Pickler) -> Packed:
-    if is_plain(value):
-        return pickle.dumps(value, 5)
+    if kind is Pickler and (body := pack_plain(value, form_of, _PLACEHOLDER, _dumps_plain)):
+        return body
     culprits: list[str] = []
     try:
         return _pack(value, kind, None)
@@ -177,24 +184,21 @@ def pack(value: object, kind: type[Pickler] = Pickler) -> Packed:
 
 
 def _pack(value: object, kind: type[Pickler], culprits: list[str] | None) -> Packed:
-    stream, buffers = _Pieces(), []
+    stream = _Pieces()
+    parts: list[tuple[bytes | None, object]] = []
 
     def keeps_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if buffer is _PLACEHOLDER:
+            return False
         raw = buffer.raw()
         if raw.nbytes >= _MIN_OUT_OF_BAND:
-            buffers.append(raw)
+            parts.append((None, raw))
         return raw.nbytes < _MIN_OUT_OF_BAND
 
     pickler = kind(stream, 5, keeps_in_band)
-    pickler.culprits = culprits
+    pickler.culprits, pickler.parts = culprits, parts
     pickler.dump(value)
-    sizes = [sum(memoryview(piece).nbytes for piece in stream), *map(len, buffers)]
-    header = _MARK + struct.pack(f"<I{len(sizes)}Q", len(sizes), *sizes)
-    pieces, offset = [header, *stream], len(header) + sizes[0]
-    for buffer in buffers:
-        pieces += [bytes(-offset % _ALIGNMENT), buffer]
-        offset += -offset % _ALIGNMENT + len(buffer)
-    return pieces
+    return pack_parts(stream, parts)
 
 
 def dumps(value: object, kind: type[Pickler] = Pickler) -> bytes:
@@ -207,17 +211,14 @@ def unpack(body: Body, renews_classes: bool = True) -> Any:
     """With `renews_classes`, a class that has come before gets the methods of this copy."""
     if not body:
         raise OSError(errno.EMFILE, "a large message was lost for lack of a free file descriptor")
-    if body[0] != _MARK[0]:
+    if (mark := body[0]) != PLAIN_MARK and mark != GENERAL_MARK:
         return pickle.loads(body)
-    (count,) = struct.unpack_from("<I", body, 1)
-    size, *buffer_sizes = struct.unpack_from(f"<{count}Q", body, 5)
-    view = memoryview(bytearray(body) if buffer_sizes and isinstance(body, bytes) else body)
-    offset = 5 + 8 * count + size
-    stream, buffers = view[offset - size : offset], []
-    for buffer_size in buffer_sizes:
-        offset += -offset % _ALIGNMENT + buffer_size
-        buffers.append(view[offset - buffer_size : offset])
-    file: Any = io.BytesIO(stream) if size < _MIN_OUT_OF_BAND else _Reader(stream)
+    stream, buffers = unpack_parts(body, maker_of)
+    if mark == PLAIN_MARK:
+        return pickle.loads(stream, buffers=buffers)
+    file: Any = (
+        io.BytesIO(stream) if len(stream) < _MIN_OUT_OF_BAND else _Reader(memoryview(stream))
+    )
     unpickler = _Unpickler(file, buffers=buffers)
     unpickler.renews_classes = renews_classes
     return unpickler.load()
