@@ -40,6 +40,11 @@ add_executable(roost-example EXCLUDE_FROM_ALL ../examples/cpp/counters.cpp)
 target_link_libraries(roost-latency PRIVATE roost_runtime)
 target_link_libraries(roost-example PRIVATE roost_runtime)
 
+add_executable(roost-scale-sim EXCLUDE_FROM_ALL sim/scale/main.cpp)
+target_link_libraries(roost-scale-sim PRIVATE roost_runtime)
+target_include_directories(roost-lighthouse-bench PRIVATE sim/scale)
+add_test(NAME scale_simulation COMMAND roost-scale-sim)
+
 # libFuzzer comes with Clang and has the main(). Other compilers only know the file, for clang-tidy.
 add_executable(roost-fuzz EXCLUDE_FROM_ALL fuzz/wire.cpp)
 target_include_directories(roost-fuzz PRIVATE ../include)
@@ -55,7 +60,8 @@ endif()
 
 add_subdirectory(doubles)
 add_custom_target(roost-tests
-  DEPENDS roost-unit roost-echo roost-owner roost-sim roost-recovery-sim roost-host roost-gpu-double)
+  DEPENDS roost-unit roost-echo roost-owner roost-sim roost-recovery-sim roost-scale-sim roost-host
+  roost-gpu-double)
 if(TARGET roost-verbs-double)
   add_dependencies(roost-tests roost-verbs-double)
 endif()

@@ -121,15 +121,10 @@ std::optional<std::vector<Bytes>> AllReducer::sum_on_gpus(const ReduceArgs& args
 }
 
 std::vector<Bytes> AllReducer::sum_over_links(ReduceArgs args, Operation& operation) {
-  using enum TreeReduce::Addends;
-  auto addends = sent;
-  if (args.scattered != nullptr) {
-    addends = staged;
-  } else if (transport_.has_peer_on_this_host() && !args.nodes.empty()) {
-    addends = transport_.is_shared(args.nodes.begin()->second) ? shared : staged;
-  }
+  const bool is_shared = args.scattered == nullptr && !args.nodes.empty() &&
+                         transport_.is_shared(args.nodes.begin()->second);
   Transport::Header header = operation.header;
-  TreeReduce reduce(header.from, transport_.ranks(), std::move(args), stage_, addends,
+  TreeReduce reduce(header.from, transport_.topology(), std::move(args), stage_, is_shared,
                     [&](std::uint32_t to, const Piece& piece, Bytes body) {
                       header.piece = piece;
                       transport_.send(to, header, std::move(body));
@@ -137,6 +132,7 @@ std::vector<Bytes> AllReducer::sum_over_links(ReduceArgs args, Operation& operat
   const Transport::Awaits awaits = [&](std::uint32_t rank) { return reduce.awaits(rank); };
   for (;;) {
     throw_if_stopped(operation.stop);
+    reduce.widen_for(transport_.longest_round_trip());
     reduce.release(operation.watch.poll());
     if (operation.input.has_note) reduce.add_note(operation.input.note);
     if (reduce.done()) break;
@@ -147,9 +143,7 @@ std::vector<Bytes> AllReducer::sum_over_links(ReduceArgs args, Operation& operat
       reduce.receive(message->header.from, message->header.piece, std::move(message->body));
     }
   }
-  std::vector<Bytes> notes;
-  for (const auto& [from, note] : reduce.notes()) notes.push_back(note);
-  return notes;
+  return reduce.notes();
 }
 
 void AllReducer::wait(bool briefly) {

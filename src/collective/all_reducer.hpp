@@ -45,7 +45,7 @@ class AllReducer {
   // Allocates what all-reduces on that GPU need, which the first of them would otherwise do.
   void prepare(int gpu) { resources_for(gpu); }
   bool may_use_nccl(const ReduceArgs& args) const;
-  // Switches to a new set of ranks, and drops the links and the communicator of the previous one.
+  // Switches to a new set of ranks, and drops the communicator of the previous one.
   void enter(std::uint64_t epoch, const std::vector<Endpoint>& ranks);
   std::uint64_t epoch() const { return transport_.epoch(); }
 

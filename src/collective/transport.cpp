@@ -38,15 +38,33 @@ Bytes Transport::allocate(std::size_t size) {
 }
 
 void Transport::enter(std::uint64_t epoch, const std::vector<Endpoint>& ranks) {
-  for (const Route& route : routes_) {
-    if (route.link) route.link->close();
+  std::map<std::uint64_t, net::LinkPtr> earlier;  // By their peers.
+  for (Route& route : routes_) {
+    if (route.link) earlier.emplace(route.peer.id, std::move(route.link));
   }
+  // The same ranks get a new epoch only because an all-reduce has failed among them.
+  const bool is_retry = std::ranges::equal(
+      routes_, ranks, {}, [](const Route& route) { return route.peer.id; }, &Endpoint::id);
   epoch_ = epoch;
-  routes_.assign(ranks.size(), {});
-  drop_older_epochs(ranks);
-  for (std::uint32_t rank = 0; rank < ranks.size(); ++rank) {
-    if (ranks[rank].id != endpoint_.id) routes_[rank] = dial(rank, ranks[rank]);
+  routes_.clear();
+  std::vector<std::string> hosts;
+  {
+    const std::scoped_lock lock(links_mutex_);
+    const auto unbroken = std::exchange(links_, {});
+    for (const Endpoint& peer : ranks) {
+      Route& route = routes_.emplace_back(Route{peer});
+      const auto link = earlier.find(peer.id);
+      if (!is_retry && link != earlier.end() && unbroken.contains(link->second) &&
+          link->second->all_sent()) {
+        route.link = std::move(earlier.extract(link).mapped());
+        links_[route.link] = {epoch, hosts.size()};
+      }
+      hosts.push_back(peer.domain);
+    }
   }
+  for (const auto& [peer, link] : earlier) link->close();
+  topology_ = Topology(hosts);
+  drop_older_epochs(ranks);
 }
 
 void Transport::drop_older_epochs(const std::vector<Endpoint>& ranks) {
@@ -67,23 +85,35 @@ void Transport::drop_older_epochs(const std::vector<Endpoint>& ranks) {
   if (!stale.empty()) std::thread([stale = std::move(stale)] {}).detach();
 }
 
-Transport::Route Transport::dial(std::uint32_t rank, const Endpoint& peer) {
-  const bool same_host = !endpoint_.domain.empty() && peer.domain == endpoint_.domain;
+bool Transport::is_on_this_host(const Endpoint& peer) const {
+  return !endpoint_.domain.empty() && peer.domain == endpoint_.domain;
+}
+
+void Transport::dial(std::uint32_t rank) {
+  Route& route = routes_[rank];
   const auto on_reply = [](const net::LinkPtr&, const net::Frame&) {
     throw Error(Fault::protocol, "unexpected reply");
   };
-  const auto on_broken = [this, epoch = epoch_, rank, address = peer.address](const net::LinkPtr&,
-                                                                              const Error& error) {
-    on_broken_(epoch, rank, {error.kind(), text("{}: {}", address, error.what())});
+  const auto on_broken = [this, address = route.peer.address](const net::LinkPtr& link,
+                                                              const Error& error) {
+    std::unique_lock lock(links_mutex_);
+    const auto entry = links_.extract(link);
+    lock.unlock();
+    if (!entry) return;
+    const auto [epoch, its_rank] = entry.mapped();
+    on_broken_(epoch, its_rank, {error.kind(), text("{}: {}", address, error.what())});
   };
-  return {net::Link::dial(
-              loop_, same_host ? peer.local_address : peer.address, token_,
-              {.on_frame = on_reply, .on_broken = on_broken, .delivery_timeout = link_timeout_}),
-          same_host};
-}
-
-bool Transport::has_peer_on_this_host() const {
-  return std::ranges::any_of(routes_, &Route::same_host);
+  const auto on_connected = [this](Duration round_trip) {
+    longest_round_trip_ = std::max(longest_round_trip_.load(), round_trip);
+  };
+  const std::scoped_lock lock(links_mutex_);
+  route.link = net::Link::dial(
+      loop_, is_on_this_host(route.peer) ? route.peer.local_address : route.peer.address, token_,
+      {.on_frame = on_reply,
+       .on_broken = on_broken,
+       .on_connected = on_connected,
+       .delivery_timeout = link_timeout_});
+  links_[route.link] = {epoch_, rank};
 }
 
 void Transport::copy_queued_bodies() {
@@ -94,8 +124,9 @@ void Transport::copy_queued_bodies() {
 
 void Transport::send(std::uint32_t to, Header header, Bytes body) {
   Route& route = routes_.at(to);
+  if (!route.link) dial(to);
   SharedFd file;
-  if (auto location = route.same_host ? regions_.locate(body) : std::nullopt) {
+  if (auto location = is_on_this_host(route.peer) ? regions_.locate(body) : std::nullopt) {
     header.place = location->place;
     if (route.regions_sent.insert(location->place.region).second) file = std::move(location->file);
     body = {};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
@@ -19,7 +20,8 @@ namespace roost::collective {
 
 // Moves the messages of all-reduces between ranks: over TCP between hosts, and as references into
 // shared memory within a host. Each rank sends on the links that it dialled, and receives on the
-// links that it accepted. Each epoch has new links, so an abort leaves nothing to clean up.
+// links that it accepted. A link is dialled at its first use, and outlasts a change of the ranks
+// if it is in good order. Its receiver drops what is left of an aborted all-reduce.
 class Transport {
  public:
   // Runs on the loop's thread. An all-reduce that has lost a link waits until it is aborted.
@@ -57,11 +59,12 @@ class Transport {
 
   // The rest is for one thread at a time.
 
-  // Closes the links of the previous epoch, drops what they had queued, and dials the new ranks.
   void enter(std::uint64_t epoch, const std::vector<Endpoint>& ranks);
   std::uint64_t epoch() const { return epoch_; }
   std::uint32_t ranks() const { return static_cast<std::uint32_t>(routes_.size()); }
-  bool has_peer_on_this_host() const;
+  const Topology& topology() const { return topology_; }
+  // Of this rank's links, as far as they have connected.
+  Duration longest_round_trip() const { return longest_round_trip_; }
 
   void send(std::uint32_t to, Header header, Bytes body);
   // Returns the next message of that attempt, if one has arrived. Throws Fault::aborted if an
@@ -74,14 +77,15 @@ class Transport {
 
  private:
   struct Route {
-    net::LinkPtr link;  // Null for this rank itself.
-    bool same_host = false;
+    Endpoint peer;
+    net::LinkPtr link;
     std::set<std::uint32_t> regions_sent;  // The peer already has the descriptors of these.
   };
 
   net::LinkHandlers inbound_handlers();
   void drop_older_epochs(const std::vector<Endpoint>& ranks);
-  Route dial(std::uint32_t rank, const Endpoint& peer);
+  bool is_on_this_host(const Endpoint& peer) const;
+  void dial(std::uint32_t rank);
   void on_frame(net::Frame frame);
 
   net::EventLoop& loop_;
@@ -97,6 +101,12 @@ class Transport {
 
   std::uint64_t epoch_ = 0;
   std::vector<Route> routes_;  // By rank.
+  Topology topology_;
+  std::atomic<Duration> longest_round_trip_{};
+
+  std::mutex links_mutex_;
+  // The links that have not broken, with the epoch and the rank that they serve.
+  std::map<net::LinkPtr, std::pair<std::uint64_t, std::uint32_t>> links_;
 
   // The inbox is bounded, because only the newest epoch's messages are kept and no rank can be more
   // than one attempt ahead.

@@ -153,7 +153,7 @@ void Receiver::on_frame(const net::LinkPtr& link, net::Frame frame) {
     return;
   }
   auto& sources = session_->sources;
-  if (sources.empty()) sources.resize(std::min(ready.stripes, quorum::max_shares));
+  if (sources.empty()) sources.resize(std::min<std::size_t>(ready.stripes, quorum::max_donors));
   if (ready.stripes != sources.size() || ready.stripe >= ready.stripes) {
     throw Error(Fault::protocol, "a donor sent a stripe that is not part of the state transfer");
   }

@@ -99,6 +99,7 @@ void Link::greet_when_connected() {
       self->greet_when_connected();
       return;
     }
+    if (self->handlers_.on_connected) self->handlers_.on_connected(round_trip_of(self->socket_));
     try {
       self->consume({});  // Sends the greeting.
     } catch (const Error& error) {

@@ -28,6 +28,8 @@ struct LinkHandlers {
   std::function<void(const LinkPtr&, Frame)> on_frame;
   // It is called once, and not at all after close().
   std::function<void(const LinkPtr&, const Error&)> on_broken;
+  // It is called once the socket has connected, with the round trip that that took over TCP.
+  std::function<void(Duration)> on_connected;
   // Takes over the reading of a dialled or accepted link once its peer is trusted.
   Pump* pump = nullptr;
   // Set this for a link that carries a steady flow of large bodies.

@@ -10,6 +10,10 @@ namespace {
 
 // This limit keeps silent strangers from using up the process's descriptors.
 constexpr std::size_t max_unproven = 256;
+// In a large job more peers than that may dial at once. So the others wait in the kernel's queue,
+// unless the oldest has had this long.
+constexpr Duration time_to_prove = std::chrono::seconds(2);
+constexpr Duration between_looks = std::chrono::milliseconds(5);
 constexpr int accepts_per_turn = 16;
 
 std::size_t separator_in(const std::string& address) {
@@ -58,10 +62,11 @@ void Listener::start() {
 void Listener::accept_waiting() {
   try {
     for (int turn = 0; turn < accepts_per_turn; ++turn) {
+      if (!make_room()) return loop_.after(between_looks, [this] { accept_waiting(); });
       Fd socket = accept_from(socket_);
       if (!socket) break;
-      make_room();
-      unproven_.push_back(Link::accept(loop_, std::move(socket), aliases_, token_, handlers_));
+      unproven_.emplace_back(Link::accept(loop_, std::move(socket), aliases_, token_, handlers_),
+                             Clock::now());
     }
     watch_.when_readable([this] { accept_waiting(); });
   } catch (const Error& error) {
@@ -70,14 +75,16 @@ void Listener::accept_waiting() {
   }
 }
 
-void Listener::make_room() {
-  std::erase_if(unproven_, [](const auto& weak) {
-    const auto link = weak.lock();
+bool Listener::make_room() {
+  std::erase_if(unproven_, [](const auto& entry) {
+    const auto link = entry.first.lock();
     return !link || link->trusted();
   });
-  if (unproven_.size() < max_unproven) return;
-  if (const auto oldest = unproven_.front().lock()) oldest->close();
+  if (unproven_.size() < max_unproven) return true;
+  if (Clock::now() - unproven_.front().second < time_to_prove) return false;
+  if (const auto oldest = unproven_.front().first.lock()) oldest->close();
   unproven_.pop_front();
+  return true;
 }
 
 }  // namespace roost::net

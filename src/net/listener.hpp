@@ -23,7 +23,8 @@ class Listener {
 
  private:
   void accept_waiting();
-  void make_room();
+  // Returns false if the next peer has to wait.
+  bool make_room();
 
   EventLoop& loop_;
   Token token_;
@@ -32,7 +33,7 @@ class Listener {
   Address address_;
   std::vector<Address> aliases_;
   Watch watch_;
-  std::deque<std::weak_ptr<Link>> unproven_;  // Oldest first.
+  std::deque<std::pair<std::weak_ptr<Link>, Time>> unproven_;  // Oldest first, with when it came.
 };
 
 }  // namespace roost::net

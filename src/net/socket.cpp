@@ -87,6 +87,13 @@ bool is_unix(const Fd& socket) {
          family == AF_UNIX;
 }
 
+Duration round_trip_of(const Fd& socket) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  ::getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  return std::chrono::microseconds(info.tcpi_rtt);
+}
+
 Fd accept_from(const Fd& listener) {
   Fd socket(::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (!socket && errno != EAGAIN && errno != ECONNABORTED) {

@@ -18,6 +18,8 @@ namespace roost::net {
 Fd listen_on(const Address& address);
 Address bound_address(const Fd& socket);
 bool is_unix(const Fd& socket);
+// Returns the kernel's estimate for a TCP socket, and 0 for any other.
+Duration round_trip_of(const Fd& socket);
 // Returns an empty descriptor if no connection is waiting.
 Fd accept_from(const Fd& listener);
 // The socket turns writable once the attempt has ended, and a failure shows in its first read.

@@ -7,6 +7,8 @@
 namespace roost::quorum {
 namespace {
 
+constexpr std::size_t kept_updates = 16;
+
 // Returns false for the reports of a healthy round, which need no decision before the last vote.
 bool needs_decision(const Report& before, const Report& after, const View& view) {
   return before.epoch != after.epoch || before.unreachable != after.unreachable ||
@@ -31,7 +33,7 @@ Lighthouse::Lighthouse(LighthouseSettings settings, ViewRecord stored, Time now)
       stalls_(settings),
       last_tick_(now) {
   for (const Voter& voter : view_->voters) peers_.enter(voter.member, now);
-  propose(std::move(stored.view));
+  store(std::move(stored.view));
 }
 
 void Lighthouse::on_report(Report report, Time now) {
@@ -193,9 +195,9 @@ void Lighthouse::decide_during_bootstrap(ViewChange change, const Peers& learner
   const Peers& source = change.voters.present;
   change.base = commits_.committed();
   if (phase_ == Phase::recovering) {
-    View view = view_after({change.voters, {}, change.base});
-    view.bootstrapping = true;
-    propose(std::move(view));
+    ViewUpdate update = view_after({change.voters, {}, change.base});
+    update.view.bootstrapping = true;
+    propose(std::move(update));
   } else if (bootstrapper_.is_complete(*view_, source, change.admitted.size() == learners.size(),
                                        now)) {
     propose(view_after(change));
@@ -216,18 +218,18 @@ void Lighthouse::decide_without_holder(const ViewChange& change, Time now) {
   }
   // A successor that reached no voter cannot rule out that its predecessor committed something.
   const bool may_have_committed = phase_ == Phase::recovering && !view_->bootstrapping;
-  View view = view_after(change);
-  view.lost = view.lost || change.base.round > 0 || may_have_committed;
-  propose(std::move(view));
+  ViewUpdate update = view_after(change);
+  update.view.lost = update.view.lost || change.base.round > 0 || may_have_committed;
+  propose(std::move(update));
 }
 
 void Lighthouse::bootstrap(Time now) {
   const Peers learners = peers_.learners(*view_, now);
   if (Peer* source = bootstrapper_.choose_source(*view_, learners, now)) {
-    View view = view_after({{}, {source}, CommitId::genesis(view_->epoch + 1)});
-    view.config = source->report.value().join_request.value().config;
-    view.bootstrapping = true;
-    propose(std::move(view));
+    ViewUpdate update = view_after({{}, {source}, CommitId::genesis(view_->epoch + 1)});
+    update.view.config = source->report.value().join_request.value().config;
+    update.view.bootstrapping = true;
+    propose(std::move(update));
   } else if (std::ranges::none_of(learners, Bootstrapper::can_be_source) &&
              stalls_.has_stalled_too_long(!learners.empty(), now)) {
     end_job(Reason::state_lost);
@@ -248,11 +250,17 @@ void Lighthouse::commit(const CommitId& state, Time now) {
   send_directives();
 }
 
-View Lighthouse::view_after(const ViewChange& change) const {
+ViewUpdate Lighthouse::view_after(const ViewChange& change) const {
   return next_view(*view_, commits_.committed(), change, peers_, settings_);
 }
 
-void Lighthouse::propose(View view) {
+void Lighthouse::propose(ViewUpdate update) {
+  store(apply(*view_, update));
+  updates_.push_back(std::make_shared<const ViewUpdate>(std::move(update)));
+  if (updates_.size() > kept_updates) updates_.pop_front();
+}
+
+void Lighthouse::store(View view) {
   effects_.store = ViewRecord{term_, view};
   proposed_ = std::move(view);
 }
@@ -261,7 +269,7 @@ void Lighthouse::end_job(Reason reason) {
   View last = *view_;
   last.removed.clear();
   last.ending = reason;
-  propose(std::move(last));
+  store(std::move(last));
 }
 
 void Lighthouse::send(const MemberId& member, std::optional<JobStatus> status,
@@ -282,12 +290,26 @@ void Lighthouse::send_directive(const Peer& peer) {
   } else if (auto refusal = peer.is_voter ? std::nullopt : peer.refusal(*view_)) {
     send(peer.id, {}, std::move(refusal));
   } else {
-    const bool needs_view = peer.is_voter && peer.report->epoch != view_->epoch;
-    send(peer.id,
-         JobStatus{view_->epoch, commits_.committed(), needs_view ? view_ : nullptr,
-                   transfers_.involving(peer.id), view_->bootstrapping, transfers_.holding(),
-                   transfers_.is_any_waiting()},
-         {});
+    JobStatus status{.epoch = view_->epoch,
+                     .committed = commits_.committed(),
+                     .transfers = transfers_.involving(peer.id),
+                     .bootstrapping = view_->bootstrapping,
+                     .hold = transfers_.holding(),
+                     .learner_waits = transfers_.is_any_waiting() && is_donor(*view_, peer.id)};
+    if (peer.is_voter) add_view(status, peer.report->epoch);
+    send(peer.id, std::move(status), {});
+  }
+}
+
+void Lighthouse::add_view(JobStatus& status, std::uint64_t known_epoch) const {
+  if (known_epoch == view_->epoch) return;
+  if (known_epoch == 0 || updates_.empty() || updates_.front()->view.epoch > known_epoch + 1) {
+    status.view = view_;
+    return;
+  }
+  for (const auto& update : updates_) {
+    const std::uint64_t epoch = update->view.epoch;
+    if (epoch > known_epoch && epoch <= view_->epoch) status.updates.push_back(update);
   }
 }
 

@@ -32,6 +32,7 @@
 // None of them has I/O, a clock or locks. driver/lighthouse_server.hpp runs a lighthouse on real
 // sockets, and tests/sim/ runs it under simulated faults. member.hpp has the replicas' side.
 
+#include <deque>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -96,12 +97,14 @@ class Lighthouse {
   void bootstrap(Time now);
 
   void commit(const CommitId& state, Time now);
-  View view_after(const ViewChange& change) const;
-  void propose(View view);
+  ViewUpdate view_after(const ViewChange& change) const;
+  void propose(ViewUpdate update);
+  void store(View view);
   void end_job(Reason reason);
 
   void send(const MemberId& member, std::optional<JobStatus> status,
             std::optional<Dismissal> dismissal);
+  void add_view(JobStatus& status, std::uint64_t known_epoch) const;
   void send_directive(const Peer& peer);
   void send_directives();
   void report_removals(const std::vector<Removal>& removals);
@@ -111,6 +114,8 @@ class Lighthouse {
   Phase phase_ = Phase::claiming;
   std::shared_ptr<const View> view_;  // The newest view that has been stored.
   std::optional<View> proposed_;      // While this is being stored, nothing else is decided.
+  // Those that led to the last few views, and then that of the proposed one if it has one.
+  std::deque<std::shared_ptr<const ViewUpdate>> updates_;
 
   PeerTable peers_;
   CommitTracker commits_;

@@ -33,7 +33,7 @@ void Member::apply_status(const JobStatus& status) {
   if (report_.holds_result && report_.state && status.committed == report_.state->next(epoch())) {
     commit(status.committed);
   }
-  if (status.view && status.epoch > epoch()) adopt(status.view);
+  if (auto view = announced_view(status, view_)) adopt(std::move(view));
   bootstrapping_ = status.bootstrapping;
   hold_ = status.hold;
   learner_waits_ = status.learner_waits;

@@ -72,6 +72,8 @@ struct Report {
   Leaving leaving = Leaving::no;
 };
 
+constexpr std::size_t max_donors = 8;
+
 // An order for the donors to bring a learner up to date. At its next entry point each donor sends
 // its stripe of the state, and from then on its stripe of each round's sum.
 struct StateTransfer {
@@ -84,12 +86,18 @@ struct StateTransfer {
 struct JobStatus {
   std::uint64_t epoch = 0;
   CommitId committed;
-  std::shared_ptr<const View> view;      // It is sent only to a voter that lacks it.
+  // A voter that lacks the view gets the updates that lead to it, or else all of it.
+  std::vector<std::shared_ptr<const ViewUpdate>> updates;
+  std::shared_ptr<const View> view;
   std::vector<StateTransfer> transfers;  // The transfers that this member has a part in.
   bool bootstrapping = false;
   bool hold = false;           // Begin no further step, so that a learner can catch up.
-  bool learner_waits = false;  // A learner wants a transfer, so the donors may prepare for one.
+  bool learner_waits = false;  // A learner wants a transfer, which this voter is to prepare for.
 };
+
+// Returns the view that a status announces to a member that has `own`, if it is news.
+std::shared_ptr<const View> announced_view(const JobStatus& status,
+                                           std::shared_ptr<const View> own);
 
 // The member is out of the job, or the job has ended.
 struct Dismissal {

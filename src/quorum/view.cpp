@@ -1,6 +1,7 @@
 #include "quorum/view.hpp"
 
 #include <algorithm>
+#include <set>
 
 namespace roost::quorum {
 
@@ -21,6 +22,28 @@ ShareList View::even_shares(std::size_t index) const {
 
 bool View::needs_full_hash(std::uint64_t round) const {
   return round == base.round + 1 && std::ranges::count(voters, base.round, &Voter::joined) > 0;
+}
+
+View apply(const View& previous, const ViewUpdate& update) {
+  View next = update.view;
+  std::set<MemberId> removed;
+  for (const Removal& removal : next.removed) removed.insert(removal.member);
+  for (std::size_t index = 0; index < previous.voters.size(); ++index) {
+    if (removed.contains(previous.voters[index].member)) continue;
+    Voter& voter = next.voters.emplace_back(previous.voters[index]);
+    if (update.open_round) voter.first_shares = previous.shares_of(index, *update.open_round);
+  }
+  std::ranges::sort(next.voters, {}, &Voter::member);
+
+  std::vector<ShareList> plan;
+  for (std::size_t index = 0; index < next.voters.size(); ++index) {
+    plan.push_back(update.open_round ? next.voters[index].first_shares : next.even_shares(index));
+  }
+  if (!next.config.elastic) plan = fill_gaps(next.config.shares, std::move(plan));
+  for (std::size_t index = 0; index < plan.size(); ++index) {
+    next.voters[index].first_shares = std::move(plan[index]);
+  }
+  return next;
 }
 
 }  // namespace roost::quorum

@@ -1,6 +1,6 @@
 #pragma once
 
-// These types are stored as their fields in order. To change them, raise `record_format` in
+// ViewRecord is stored as its fields in order. To change those, raise `record_format` in
 // driver/view_store.cpp, and keep reading the earlier format.
 
 #include <compare>
@@ -68,6 +68,15 @@ struct View {
   // not only of a sample.
   bool needs_full_hash(std::uint64_t round) const;
 };
+
+// How a view follows from the one before. Its size does not depend on the voters that stay.
+struct ViewUpdate {
+  View view;  // It has only the voters that are admitted.
+  // If that round is under way, each voter keeps its shares of it. Otherwise all are dealt anew.
+  std::optional<std::uint64_t> open_round;
+};
+
+View apply(const View& previous, const ViewUpdate& update);
 
 // What the view store holds.
 struct ViewRecord {

@@ -292,7 +292,8 @@ void Participant::prepare_to_donate(const quorum::MemberStatus& status) {
   if (!status.expects_transfer && !status.transfers.empty()) return;
   std::size_t size = 0;
   if (status.expects_transfer && status.view->config.replays && !status.view->paused) {
-    size = snapshot_size_ / (status.view->config.striped ? status.view->voters.size() : 1);
+    const std::size_t donors = std::min(status.view->voters.size(), quorum::max_donors);
+    size = snapshot_size_ / (status.view->config.striped ? donors : 1);
   }
   donor_.prepare(size < worth_preparing ? 0 : size + (size / 64), [this](bool busy) {
     leader_.update([&](Member& member) { member.set_preparing(busy); });

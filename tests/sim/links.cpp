@@ -91,10 +91,6 @@ void Links::unblock(MemberNode& node) {
 }
 
 void Links::send_snapshot(MemberNode& node, const std::vector<quorum::StateTransfer>& transfers) {
-  // A trainer that keeps its state sends that of its last entry point, although it may have gone
-  // on.
-  Model model = node.model;
-  while (node.started && sim_.program.at(model.line) != Op::entry) --model.line;
   for (const quorum::StateTransfer& transfer : transfers) {
     MemberNode& learner = sim_.find(transfer.learner);
     if (!sim_.scheduler.reaches(node, learner)) {
@@ -104,7 +100,7 @@ void Links::send_snapshot(MemberNode& node, const std::vector<quorum::StateTrans
     }
     const Duration delay = sim_.dice.up_to(sim_.dice.percent(20) ? 400ms : 20ms);
     feeds_[{transfer.id, node.member_id}] = {
-        {node.commit_id, model, {}, sim_.scheduler.now() + delay}};
+        {node.commit_id, node.model, {}, sim_.scheduler.now() + delay}};
     sim_.scheduler.on(learner, delay, [this, &learner] { wake_(learner); });
   }
 }

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "collective/protocol/tree_reduce.hpp"
 #include "device/arithmetic.hpp"
@@ -50,8 +51,17 @@ std::vector<ReduceArgs> in_place(const std::vector<Floats>& leaves, bool quantiz
 class Ranks {
  public:
   // `calls` is by all-reduce, and then by rank.
-  Ranks(std::vector<std::vector<ReduceArgs>> calls, std::uint32_t seed)
-      : calls_(std::move(calls)), random_(seed), ranks_(calls_.front().size()) {}
+  // Without `hosts` the ranks are placed at random.
+  Ranks(std::vector<std::vector<ReduceArgs>> calls, std::uint32_t seed,
+        std::vector<std::string> hosts = {})
+      : calls_(std::move(calls)), random_(seed), ranks_(calls_.front().size()) {
+    const std::size_t count = 1 + (random_() % 4);
+    while (hosts.size() < ranks_.size()) hosts.emplace_back(random_() % count, 'h');
+    topology_ = Topology(hosts);
+  }
+
+  std::size_t bytes_between_groups() const { return bytes_between_groups_; }
+  std::size_t links() const { return links_.size(); }
 
   void run() {
     while (
@@ -59,7 +69,8 @@ class Ranks {
       // Rank 0 lags, so that the others get as far ahead as they may.
       const auto index = static_cast<std::uint32_t>(random_() % ranks_.size());
       if (index == 0 && random_() % 16 != 0) continue;
-      if (++idle_turns_ > 10'000) throw std::runtime_error("the all-reduce is stuck");
+      if (++idle_turns_ > 10'000 * ranks_.size())
+        throw std::runtime_error("the all-reduce is stuck");
       if (ranks_[index].call < calls_.size()) take_turn(index);
     }
   }
@@ -98,8 +109,10 @@ class Ranks {
     reduce.release(rank.released += size);
     if (!reduce.done()) return;
     BOOST_REQUIRE(reduce.notes().size() == (args.with_notes ? ranks_.size() : 0));
-    for (const auto& [from, note] : reduce.notes())
-      BOOST_REQUIRE(note.chars() == std::to_string(from));
+    for (std::size_t from = 0; const Bytes& note : reduce.notes()) {
+      BOOST_REQUIRE(note.chars() == std::to_string(from++));
+    }
+    for (std::uint32_t peer = 0; peer < ranks_.size(); ++peer) BOOST_REQUIRE(!reduce.awaits(peer));
     rank.reduce.reset();
     ++rank.call;
   }
@@ -114,18 +127,24 @@ class Ranks {
       device::zero(node);
     }
     const auto send = [this, index](std::uint32_t to, const Piece& piece, Bytes body) {
+      if (!topology_.are_mates(index, to)) bytes_between_groups_ += body.size();
+      links_.emplace(index, to);
       ranks_[to].inboxes[ranks_[index].call].push_back({index, piece, std::move(body)});
     };
-    TreeReduce& reduce = rank.reduce.emplace(index, ranks_.size(), args, rank.stage,
-                                             static_cast<TreeReduce::Addends>(random_() % 3), send);
+    TreeReduce& reduce =
+        rank.reduce.emplace(index, topology_, args, rank.stage, random_() % 2 == 0, send);
+    reduce.widen_for(std::chrono::milliseconds(random_() % 3));
     if (args.with_notes) reduce.add_note(Bytes::copy_of(std::to_string(index)));
     return reduce;
   }
 
   std::vector<std::vector<ReduceArgs>> calls_;
   std::mt19937 random_;
+  Topology topology_;
   std::vector<Rank> ranks_;
-  int idle_turns_ = 0;
+  std::size_t bytes_between_groups_ = 0;
+  std::set<std::pair<std::uint32_t, std::uint32_t>> links_;
+  std::size_t idle_turns_ = 0;
 };
 
 std::vector<ReduceArgs> args_of(const std::vector<PartialSums>& sums, std::uint32_t shares,
@@ -147,7 +166,8 @@ BOOST_AUTO_TEST_CASE(the_bits_depend_on_which_shares_are_there_and_not_on_who_ha
     std::mt19937 random(seed);
     const auto shares = static_cast<std::uint32_t>(seed == 0 ? 5 : 1 + (random() % 20));
     const std::size_t floats = seed == 0 ? long_vector : 1 + (random() % 20'000);
-    std::vector<PartialSums> sums(seed == 0 ? 2 : 1 + (random() % 6), sums_for(shares, floats));
+    std::vector<PartialSums> sums(seed == 0 ? 2 : 1 + (random() % (seed % 5 == 0 ? 40 : 6)),
+                                  sums_for(shares, floats));
     std::vector<Floats> leaves(shares);
     std::vector<std::uint32_t> order(shares);
     std::iota(order.begin(), order.end(), 0);
@@ -179,10 +199,42 @@ BOOST_AUTO_TEST_CASE(sums_in_place_of_any_size_can_follow_each_other_on_one_stag
     calls.push_back(in_place(leaves, false));
     expected.push_back(pairwise_sum(leaves));
   }
-  Ranks(calls, 1).run();
+  Ranks(calls, 1, {"a", "b", "a"}).run();
   for (std::size_t call = 0; call < calls.size(); ++call) {
     for (const ReduceArgs& args : calls[call]) BOOST_CHECK(same_bits(args.result, expected[call]));
   }
+}
+
+BOOST_AUTO_TEST_CASE(a_host_sends_one_sum_for_all_its_ranks_and_a_rank_has_few_links) {
+  constexpr std::size_t floats = 300'000;
+  constexpr std::size_t hosts = 4;
+  constexpr std::size_t ranks_on_each = 8;
+  std::vector<Floats> leaves;
+  std::vector<std::string> names;
+  for (std::size_t rank = 0; rank < hosts * ranks_on_each; ++rank) {
+    leaves.push_back(noisy_floats(floats, rank));
+    names.push_back(std::to_string(rank / ranks_on_each));
+  }
+  const auto args = in_place(leaves, false);
+  Ranks ranks({args}, 1, names);
+  ranks.run();
+  for (const ReduceArgs& each : args) BOOST_REQUIRE(same_bits(each.result, pairwise_sum(leaves)));
+  BOOST_CHECK(ranks.bytes_between_groups() == 2 * (hosts - 1) * floats * sizeof(float));
+  BOOST_CHECK(ranks.links() == leaves.size() * (hosts - 1 + ranks_on_each - 1));
+}
+
+BOOST_AUTO_TEST_CASE(a_long_path_widens_the_window) {
+  const Topology two_hosts({"a", "b"});
+  const Bytes stage = device::cpu().allocate(TreeReduce::stage_size());
+  const Bytes vector = device::cpu().allocate(std::size_t{128} << 20);
+  std::size_t sent = 0;
+  TreeReduce reduce(0, two_hosts, {2, {{{0, 1}, vector}}, vector}, stage, false,
+                    [&](std::uint32_t, const Piece&, const Bytes& body) { sent += body.size(); });
+  reduce.release(vector.size());
+  BOOST_CHECK(sent == std::size_t{1} << 20);
+  reduce.widen_for(std::chrono::milliseconds(10));
+  reduce.release(vector.size());
+  BOOST_CHECK(sent > std::size_t{16} << 20 && sent < std::size_t{32} << 20);
 }
 
 BOOST_AUTO_TEST_CASE(doubles_at_the_end_are_added_as_such_wherever_a_chunk_begins) {

@@ -72,6 +72,16 @@ BOOST_AUTO_TEST_CASE(silent_connections_do_not_keep_a_peer_out) {
   BOOST_CHECK(server.frames.pop().head == "hello");
 }
 
+BOOST_AUTO_TEST_CASE(more_peers_than_may_wait_for_their_handshakes_all_get_in) {
+  constexpr std::size_t peers = 400;
+  for (std::size_t peer = 0; peer < peers; ++peer) {
+    Link::dial(loop, listener.address(), token, client.handlers())->send({"hello", {}});
+  }
+  for (std::size_t peer = 0; peer < peers; ++peer)
+    BOOST_REQUIRE(server.frames.pop().head == "hello");
+  BOOST_CHECK(client.breaks.empty());
+}
+
 BOOST_AUTO_TEST_CASE(a_link_that_is_closed_during_its_handshake_leaves_nothing_in_the_loop) {
   const Fd mute = listen_on(any_loopback_port());
   Inbox<bool> released;

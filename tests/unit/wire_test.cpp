@@ -25,7 +25,11 @@ quorum::Directive full_directive() {
           2,
           3,
           4,
-          quorum::JobStatus{7, {5, 6}, std::make_shared<const quorum::View>(view), {transfer}},
+          quorum::JobStatus{7,
+                            {5, 6},
+                            {std::make_shared<const quorum::ViewUpdate>(view, 3)},
+                            std::make_shared<const quorum::View>(view),
+                            {transfer}},
           quorum::Dismissal{quorum::Reason::hung, "why"}};
 }
 

@@ -23,9 +23,7 @@ GpuSchedule::GpuSchedule(std::uint32_t rank, const std::vector<std::vector<Share
   std::size_t used = 0;
   plan({0, args_.leaves}, used);
   // An addend that is left over overlaps another, or is not a node of the tree.
-  if (used < addends_.size()) {
-    throw Error(Fault::protocol, "a peer's part does not fit this all-reduce");
-  }
+  require_fit(used == addends_.size());
 
   const std::size_t size = args_.result.size();
   const std::size_t fitting = inbox_.size() / std::max<std::size_t>(used, 1) / slice_alignment;

@@ -21,6 +21,10 @@ struct ReduceArgs {
   const device::Scattered* scattered = nullptr;
 };
 
+inline void require_fit(bool condition) {
+  if (!condition) throw Error(Fault::protocol, "a peer's part does not fit this all-reduce");
+}
+
 // Tells how many bytes of the input are final. Another thread may advance it during the all-reduce,
 // so that communication overlaps with the backward pass.
 struct InputProgress {

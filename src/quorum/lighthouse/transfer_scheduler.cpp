@@ -11,7 +11,24 @@ constexpr std::uint32_t max_moves_without_gain = 8;
 // takes longer than the buffer lasts.
 constexpr std::uint32_t max_overflows = 2;
 
+bool is_chosen(std::size_t index, std::size_t count) {
+  return (index + 1) * max_donors / count > index * max_donors / count;
+}
+
 }  // namespace
+
+std::vector<MemberId> choose_donors(const std::vector<MemberId>& candidates) {
+  std::vector<MemberId> donors;
+  for (std::size_t index = 0; index < candidates.size(); ++index) {
+    if (is_chosen(index, candidates.size())) donors.push_back(candidates[index]);
+  }
+  return donors;
+}
+
+bool is_donor(const View& view, const MemberId& member) {
+  const auto index = view.index_of(member);
+  return index && is_chosen(*index, view.voters.size());
+}
 
 void TransferScheduler::on_undelivered(const TransferFailure& failure) {
   for (auto& [learner, progress] : progress_) {
@@ -97,7 +114,7 @@ void TransferScheduler::start_while_idle(const Peers& learners, const Peers& vot
       donors.push_back(peer->id);
     }
   }
-  start(learners, donors, view.config, state);
+  start(learners, choose_donors(donors), view.config, state);
 }
 
 void TransferScheduler::on_commit(const Peers& learners, const PeerTable& peers, const View& view,
@@ -106,6 +123,7 @@ void TransferScheduler::on_commit(const Peers& learners, const PeerTable& peers,
   std::vector<MemberId> donors;
   donors.reserve(view.voters.size());
   for (const Voter& voter : view.voters) donors.push_back(voter.member);
+  donors = choose_donors(donors);
   const auto is_preparing = [&](const MemberId& donor) {
     const Peer* peer = peers.find(donor);
     return peer != nullptr && peer->report && peer->report->preparing;

@@ -15,6 +15,12 @@ struct Pause {
   Duration duration{};
 };
 
+// Returns those of the candidates that donate. More would each send too little to be worth a link.
+// They are spread out, and so mostly on different hosts.
+std::vector<MemberId> choose_donors(const std::vector<MemberId>& candidates);
+// Tells whether it is chosen when all voters are candidates.
+bool is_donor(const View& view, const MemberId& member);
+
 // Decides how learners get the job's state while training goes on.
 //
 // A state transfer starts with a commit. Its donors send a snapshot, and then each round's update.

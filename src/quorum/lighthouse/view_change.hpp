@@ -18,7 +18,7 @@ bool is_finished(const View& view, const ViewChange& change, const PeerTable& pe
 // Builds the view that follows `view`, and deals the shares of its first round. `committed` is the
 // newest state that the members have been told of. If the base is that same state, the voters have
 // already begun the round, so they keep their shares and take over only those of removed voters.
-View next_view(const View& view, const CommitId& committed, const ViewChange& change,
-               const PeerTable& peers, const LighthouseSettings& settings);
+ViewUpdate next_view(const View& view, const CommitId& committed, const ViewChange& change,
+                     const PeerTable& peers, const LighthouseSettings& settings);
 
 }  // namespace roost::quorum
