@@ -5,6 +5,7 @@
 
 #include "base/hash.hpp"
 #include "base/text.hpp"
+#include "collective/launch_order.hpp"
 #include "device/fatal.hpp"
 #include "net/codec.hpp"
 
@@ -30,12 +31,31 @@ AllReducer::AllReducer(net::EventLoop& loop, const net::Address& address, net::T
       nccl_(nccl) {}
 
 void AllReducer::enter(std::uint64_t epoch, const std::vector<Endpoint>& ranks) {
+  connecting_ = {};
   transport_.enter(epoch, ranks);
   for (const auto& [gpu, resources] : resources_) {
     if (!resources.reducer) continue;
     const Watchdog::Guard guard(*resources.watchdog);
     resources.reducer->on_new_ranks();
   }
+}
+
+void AllReducer::connect_early(int gpu, std::uint32_t rank) {
+  connecting_ = std::jthread([this, gpu, rank](const std::stop_token& stop) {
+    const std::stop_callback on_stop(stop, [this] { wake(); });
+    try {
+      const DeviceResources& resources = resources_for(gpu);
+      const InputProgress none;
+      Operation operation{{{epoch(), 0, 0}, 0, rank},
+                          none,
+                          {none, *resources.watching},
+                          stop,
+                          resources.watchdog.get()};
+      const Watchdog::Guard guard(*resources.watchdog);
+      sum_on_gpus(gpu, {.leaves = 1}, operation);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first all-reduce tries again.
+    }
+  });
 }
 
 // An all-reduce feeds the watchdog at least every `longest_wait`, except while it aborts NCCL.
@@ -76,6 +96,14 @@ std::vector<Bytes> AllReducer::all_reduce(Call call, const InputProgress& input,
   const bool stays_on_gpus = args.result.gpu() && !args.result.empty() && !args.quantized;
   const std::uint64_t kind = hash_of({call.kind, args.result.size(), args.doubles, args.leaves,
                                       args.quantized ? 1U : 0U, stays_on_gpus ? 1U : 0U});
+  if (connecting_.joinable()) {
+    // Only a sum on GPUs sends to all ranks at once, which tells them of one that has not
+    // connected.
+    if (!stays_on_gpus) connecting_.request_stop();
+    const std::stop_callback on_stop(
+        stop, [source = connecting_.get_stop_source()]() mutable { source.request_stop(); });
+    connecting_.join();
+  }
   const DeviceResources& resources = resources_for(args.result.gpu());
   Operation operation{{call.attempt, kind, call.rank},
                       input,
@@ -90,11 +118,14 @@ std::vector<Bytes> AllReducer::all_reduce(Call call, const InputProgress& input,
     if (resources.reducer) resources.reducer->interrupt();
     wake();
   });
-  if (auto notes = stays_on_gpus ? sum_on_gpus(args, operation) : std::nullopt) return *notes;
+  if (stays_on_gpus) {
+    if (auto notes = sum_on_gpus(args.result.gpu().value(), args, operation)) return *notes;
+  }
+  if (input.order != nullptr) input.order->launches_no_more();
   return sum_over_links(std::move(call.args), operation);
 }
 
-std::optional<std::vector<Bytes>> AllReducer::sum_on_gpus(const ReduceArgs& args,
+std::optional<std::vector<Bytes>> AllReducer::sum_on_gpus(int gpu, const ReduceArgs& args,
                                                           Operation& operation) {
   Transport::Header header = operation.header;
   header.is_agreement = true;
@@ -113,7 +144,7 @@ std::optional<std::vector<Bytes>> AllReducer::sum_on_gpus(const ReduceArgs& args
                            net::decode<AgreementMessage>(message->body.chars()));
     }
   };
-  GpuReducer& reducer = *resources_for(args.result.gpu()).reducer;
+  GpuReducer& reducer = *resources_for(gpu).reducer;
   newest_reducer_ = &reducer;
   return reducer.all_reduce(
       args, operation.input, operation.watch,

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <stop_token>
+#include <thread>
 #include <vector>
 
 #include "collective/gpu_reducer.hpp"
@@ -45,8 +46,11 @@ class AllReducer {
   // Allocates what all-reduces on that GPU need, which the first of them would otherwise do.
   void prepare(int gpu) { resources_for(gpu); }
   bool may_use_nccl(const ReduceArgs& args) const;
-  // Switches to a new set of ranks, and drops the communicator of the previous one.
+  // Switches to a new set of ranks.
   void enter(std::uint64_t epoch, const std::vector<Endpoint>& ranks);
+  // Has NCCL connect in the background, before the epoch's first all-reduce. That one connects
+  // instead, unless all ranks call this.
+  void connect_early(int gpu, std::uint32_t rank);
   std::uint64_t epoch() const { return transport_.epoch(); }
 
   // Blocks until the result holds the sum of all ranks' nodes, and returns each rank's note. Throws
@@ -73,7 +77,8 @@ class AllReducer {
 
   std::unique_ptr<Watchdog> watchdog_for(GpuReducer& reducer, int gpu) const;
   DeviceResources& resources_for(std::optional<int> gpu);
-  std::optional<std::vector<Bytes>> sum_on_gpus(const ReduceArgs& args, Operation& operation);
+  std::optional<std::vector<Bytes>> sum_on_gpus(int gpu, const ReduceArgs& args,
+                                                Operation& operation);
   std::vector<Bytes> sum_over_links(ReduceArgs args, Operation& operation);
   void wait(bool briefly);
   std::optional<Transport::Message> next_message(const Operation& operation,
@@ -84,6 +89,7 @@ class AllReducer {
   NcclSettings nccl_;
   std::map<std::optional<int>, DeviceResources> resources_;  // By GPU.
   std::atomic<const GpuReducer*> newest_reducer_ = nullptr;
+  std::jthread connecting_;  // It counts as the one thread until it is joined.
 };
 
 }  // namespace roost::collective

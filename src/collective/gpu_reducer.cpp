@@ -1,18 +1,25 @@
 #include "collective/gpu_reducer.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <charconv>
+#include <climits>
 #include <utility>
 
 #include "base/environment.hpp"
 #include "base/log.hpp"
 #include "base/text.hpp"
+#include "collective/launch_order.hpp"
 
 namespace roost::collective {
 namespace {
 
 constexpr Duration first_backoff = std::chrono::minutes(5);
 constexpr Duration longest_backoff = std::chrono::hours(2);
+// The host runs at most twice as many phases ahead, or a launch would block in the driver.
+constexpr std::size_t phases_ahead = 8;
 
 struct PeerFellBack {
   std::string reason;
@@ -27,7 +34,12 @@ std::size_t bytes_sent_by(const std::vector<P2pOp>& ops) {
 }  // namespace
 
 NcclSettings NcclSettings::from_environment() {
-  NcclSettings settings{.is_allowed = variable("ROOST_NCCL") != "0"};
+  NcclSettings settings{.is_allowed = variable("ROOST_NCCL") != "0",
+                        .host = std::string(variable("NCCL_HOSTID"))};
+  if (std::array<char, HOST_NAME_MAX + 1> name{}; settings.host.empty()) {
+    ::gethostname(name.data(), HOST_NAME_MAX);
+    settings.host = name.data();
+  }
   if (const std::string_view given = variable("ROOST_NCCL_TIMEOUT"); !given.empty()) {
     std::uint32_t seconds = 0;
     if (std::from_chars(given.begin(), given.end(), seconds).ptr != given.end() || seconds == 0) {
@@ -49,12 +61,14 @@ class GpuReducer::Run {
 
   // Exchanges Join messages. Returns why NCCL cannot be used, or an empty string if it can.
   std::string agree() {
-    // NCCL refuses two ranks on one GPU only if it believes them to be on the same host.
-    agreement::Join join{
-        {}, text("{} {}", device::gpu(owner_.gpu_).facts().identity, variable("NCCL_HOSTID"))};
+    agreement::Join join{{}, device::gpu(owner_.gpu_).facts().identity, owner_.settings_.host};
     for (const auto& [node, vector] : args_.nodes) join.nodes.push_back(node);
     if (control_.ranks > 1) join.version = Nccl::get().version();
-    if (communicator_) join.communicator = communicator_->communicator_id();
+    if (communicator_) {
+      join.communicator = communicator_->communicator_id();
+      join.rank_in_communicator = communicator_->rank();
+      join.neighbours = owner_.neighbours_;
+    }
     announce(join);
     await_peers([&] { return agreement_.all_have_joined(); });
     return agreement_.reason_against_nccl();
@@ -63,22 +77,8 @@ class GpuReducer::Run {
   std::vector<Bytes> sum() {
     const GpuSchedule schedule(control_.rank, agreement_.holdings(), args_, owner_.inbox_);
     if (agreement_.needs_communicator()) connect();
-    device::Stream& stream = communicator_ ? communicator_->stream() : *owner_.own_stream_;
-    const auto is_idle = [&] {
-      return communicator_ ? communicator_->is_idle() : stream.is_idle();
-    };
-    for (std::size_t phase = 0; phase < schedule.phases(); ++phase) {
-      await_peers([&] { return written_ >= schedule.needs(phase); });
-      if (const auto ops = schedule.ops(phase); !ops.empty()) {
-        communicator_.value().begin(ops);
-        // A kernel launch behind a stuck transfer could block this thread, so wait first.
-        await_gpu(is_idle);
-        owner_.note_path("", bytes_sent_by(ops));
-      }
-      has_written_ = true;
-      schedule.sum(phase, stream);
-    }
-    await_gpu(is_idle);
+    if (control_.ranks == 1 && communicator_) owner_.abort_communicator();
+    if (schedule.phases() > 0) follow(schedule);
     await_peers([&] { return input_is_ready_; });
     announce(agreement::Done{});
     await_peers([&] { return agreement_.all_are_done(); });
@@ -96,6 +96,36 @@ class GpuReducer::Run {
   }
 
  private:
+  // The streams keep the order of the work, so the host does not wait for a transfer to end.
+  void follow(const GpuSchedule& schedule) {
+    device::Stream& own_stream = *owner_.own_stream_;
+    device::Stream& stream = communicator_ ? communicator_->stream() : own_stream;
+    const auto is_settled = [&] { return !communicator_ || communicator_->is_settled(); };
+    await_gpu(is_settled);
+    for (std::size_t phase = 0; phase < schedule.phases(); ++phase) {
+      if (input_.order != nullptr) input_.order->awaits_input(schedule.needs(phase));
+      await_peers([&] { return input_.size >= schedule.needs(phase); });
+      owner_.set_busy(true);
+      poll_peers_and_input();  // A stop may have come too early to interrupt anything.
+      if (communicator_ && phase % phases_ahead == phases_ahead - 1) {
+        await_gpu([&] { return is_settled() && own_stream.is_idle(); });
+        own_stream.follow(stream.id());
+      }
+      stream.follow(input_.stream);
+      if (auto ops = schedule.ops(phase); !ops.empty()) {
+        for (P2pOp& op : ops) op.peer = rank_in_communicator(op.peer);
+        communicator_.value().begin(ops);
+        await_gpu(is_settled);
+        owner_.note_path("", bytes_sent_by(ops));
+      }
+      has_written_ = true;
+      schedule.sum(phase, stream);
+    }
+    if (input_.order != nullptr) input_.order->launches_no_more();
+    await_gpu([&] { return communicator_ ? communicator_->is_idle() : stream.is_idle(); });
+    owner_.set_busy(false);
+  }
+
   void connect() {
     owner_.abort_communicator();
     if (control_.rank == 0)
@@ -103,7 +133,13 @@ class GpuReducer::Run {
     await_peers([&] { return agreement_.communicator_id().has_value(); });
     communicator_.emplace(owner_.gpu_, agreement_.communicator_id().value(), control_.rank,
                           control_.ranks, owner_.new_abort_source());
-    await_gpu([&] { return communicator_.value().is_idle(); });
+    owner_.neighbours_ = agreement_.ranks_on(owner_.settings_.host);
+  }
+
+  std::uint32_t rank_in_communicator(std::uint32_t rank) const {
+    const agreement::Join& join = agreement_.join_of(rank);
+    const bool is_kept = join.communicator == communicator_.value().communicator_id();
+    return is_kept ? join.rank_in_communicator : rank;
   }
 
   void announce(const AgreementMessage& message) {
@@ -115,8 +151,8 @@ class GpuReducer::Run {
     control_.poll(agreement_);
     // NOLINTNEXTLINE(*-exception-baseclass)
     if (const auto& reason = agreement_.fallback_reason()) throw PeerFellBack{*reason};
-    written_ = watch_.poll();
-    const bool is_whole = written_ == args_.result.size() && (input_.has_note || !args_.with_notes);
+    const bool is_whole =
+        watch_.poll() == args_.result.size() && (input_.has_note || !args_.with_notes);
     if (is_whole && !std::exchange(input_is_ready_, true)) {
       announce(agreement::InputReady{std::string(input_.note.chars())});
     }
@@ -129,10 +165,12 @@ class GpuReducer::Run {
   }
 
   // This wait needs a timeout: if the fabric is down, all ranks wait and none of them looks late.
+  // Nor does a peer that hangs, if this rank's backward pass is waiting for the launches.
   void await_gpu(const std::function<bool()>& condition) {
     Time since = Clock::now();
     for (poll_peers_and_input(); !condition(); poll_peers_and_input()) {
-      if (!agreement_.all_inputs_ready()) since = Clock::now();
+      const bool holds_up_input = input_.order != nullptr && !input_is_ready_;
+      if (!holds_up_input && !agreement_.all_inputs_ready()) since = Clock::now();
       if (Clock::now() - since > owner_.settings_.timeout) {
         throw Error(Fault::timeout,
                     text("it made no progress for {} s", in_seconds(owner_.settings_.timeout)));
@@ -148,7 +186,6 @@ class GpuReducer::Run {
   InputWatch& watch_;
   const ControlChannel& control_;
   NcclAgreement agreement_{control_.ranks};
-  std::size_t written_ = 0;
   bool input_is_ready_ = false;
   bool has_written_ = false;
 };
@@ -183,12 +220,15 @@ std::optional<std::vector<Bytes>> GpuReducer::all_reduce(const ReduceArgs& args,
     reason = fallback_reason.reason;
   } catch (const Error& error) {
     if (error.kind() != Fault::system && error.kind() != Fault::timeout) {
-      abort_communicator();
+      abort_unless_idle();
       throw;
     }
     reason = failure_ = error.what();
-    backoff_ = std::clamp(2 * backoff_, first_backoff, longest_backoff);
-    next_try_ = Clock::now() + backoff_;
+    // One that has lost ranks may have failed for that alone, and so gets a successor at once.
+    if (!communicator_ || communicator_->ranks() == control.ranks) {
+      backoff_ = std::clamp(2 * backoff_, first_backoff, longest_backoff);
+      next_try_ = Clock::now() + backoff_;
+    }
   }
   note_path(reason);
   control.broadcast(agreement::FallBack{reason});
@@ -201,6 +241,15 @@ void GpuReducer::on_new_ranks() {
   next_try_ = {};
   backoff_ = {};
   note_path(std::nullopt);
+  abort_unless_idle();
+}
+
+// Between two phases it may look idle, and yet have sent what no peer has received.
+void GpuReducer::abort_unless_idle() {
+  try {
+    if (!is_busy_ && (!communicator_ || communicator_->is_idle())) return;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken GPU fails the abort too.
+  }
   abort_communicator();
 }
 
@@ -221,9 +270,14 @@ std::stop_source GpuReducer::new_abort_source() {
   return abort_source_ = {};
 }
 
+void GpuReducer::set_busy(bool is_busy) {
+  const std::scoped_lock lock(mutex_);
+  is_busy_ = is_busy;
+}
+
 void GpuReducer::interrupt() {
   const std::scoped_lock lock(mutex_);
-  abort_source_.request_stop();
+  if (is_busy_) abort_source_.request_stop();
 }
 
 void GpuReducer::note_path(std::optional<std::string> why_staged, std::size_t sent) {
@@ -237,6 +291,7 @@ SumPath GpuReducer::path() const {
 }
 
 void GpuReducer::abort_communicator() {
+  set_busy(false);
   if (!communicator_) {
     own_stream_->finish();
     return;

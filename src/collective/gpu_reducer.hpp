@@ -20,8 +20,9 @@ struct NcclSettings {
   Duration abort_timeout = std::chrono::seconds(20);
   // The size of the receive buffer on the GPU. It must be the same on all ranks.
   std::size_t inbox_size = std::size_t{64} << 20;
+  std::string host;
 
-  // Reads ROOST_NCCL and ROOST_NCCL_TIMEOUT.
+  // Reads NCCL_HOSTID, ROOST_NCCL and ROOST_NCCL_TIMEOUT.
   static NcclSettings from_environment();
 };
 
@@ -55,14 +56,15 @@ class GpuReducer {
   GpuReducer& operator=(const GpuReducer&) = delete;
   ~GpuReducer();
 
-  // Returns each rank's note, or null if all ranks are to sum over the links.
+  // Returns each rank's note, or null if all ranks are to sum over the links. With an empty result
+  // it only begins to connect, and does not wait for that.
   std::optional<std::vector<Bytes>> all_reduce(const ReduceArgs& args, const InputProgress& input,
                                                InputWatch& watch, const ControlChannel& control);
-  // Forgets the communicator and any failure of NCCL. Call it when the ranks have changed.
+  // Forgets any failure of NCCL, and a communicator that is not idle.
   void on_new_ranks();
 
-  // Begins to abort NCCL, which a running all-reduce sees as a failure of NCCL. This and path() may
-  // be called from any thread.
+  // Begins to abort NCCL if an all-reduce has given it work, which then sees that as a failure of
+  // NCCL. This and path() may be called from any thread.
   void interrupt();
   SumPath path() const;
 
@@ -71,14 +73,18 @@ class GpuReducer {
 
   std::string reason_to_fall_back(const ControlChannel& control) const;
   std::stop_source new_abort_source();
+  void set_busy(bool is_busy);
   void note_path(std::optional<std::string> why_staged, std::size_t sent = 0);
+  void abort_unless_idle();
   void abort_communicator();
 
   int gpu_;
   NcclSettings settings_;
-  std::unique_ptr<device::Stream> own_stream_;  // A rank that is alone adds in this stream.
+  // A rank that is alone adds in this stream. Otherwise it tells how far NCCL's stream has got.
+  std::unique_ptr<device::Stream> own_stream_;
   Bytes inbox_;
   std::optional<Communicator> communicator_;
+  std::uint32_t neighbours_ = 0;  // See agreement::Join.
 
   std::string failure_;
   Time next_try_;
@@ -86,6 +92,7 @@ class GpuReducer {
 
   mutable std::mutex mutex_;
   std::stop_source abort_source_;  // Requesting its stop aborts the communicator.
+  bool is_busy_ = false;           // Written only by the all-reduce's thread.
   SumPath path_;
 };
 

@@ -72,6 +72,8 @@ Communicator::Communicator(int gpu, std::string communicator_id, std::uint32_t r
                            std::uint32_t ranks, std::stop_source abort_source)
     : gpu_(gpu),
       communicator_id_(std::move(communicator_id)),
+      rank_(rank),
+      ranks_(ranks),
       stream_(device::gpu(gpu).make_stream()),
       abort_source_(std::move(abort_source)) {
   api::UniqueId id{};

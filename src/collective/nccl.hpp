@@ -57,9 +57,13 @@ class Communicator {
   ~Communicator();
 
   const std::string& communicator_id() const { return communicator_id_; }
+  std::uint32_t rank() const { return rank_; }
+  std::uint32_t ranks() const { return ranks_; }
 
-  // Tells whether connecting and all transfers have finished. Until they have, neither the
-  // communicator nor its stream may be given more work.
+  // Tells whether it is connected, and its last group has reached the stream. Until then, neither
+  // the communicator nor its stream may be given more work.
+  bool is_settled();
+  // Tells whether the stream's work has finished too.
   bool is_idle();
   // Launches the operations as one group. Between two ranks, sends and receives match in order.
   void begin(std::span<const P2pOp> ops);
@@ -71,12 +75,13 @@ class Communicator {
   void abort(Duration timeout);
 
  private:
-  bool is_settled();
   void throw_if_aborted() const;
 
   const Nccl& nccl_ = Nccl::get();
   int gpu_;
   std::string communicator_id_;
+  std::uint32_t rank_;
+  std::uint32_t ranks_;
   std::shared_ptr<device::Stream> stream_;
   std::stop_source abort_source_;
   // Each call that uses the handle holds this, because the abort frees the handle.

@@ -1,5 +1,6 @@
 #include "replica/reducer.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "net/codec.hpp"
@@ -9,6 +10,9 @@ namespace {
 
 // For a smaller vector, starting a thread costs more than the overlap saves.
 constexpr std::size_t worth_overlapping = std::size_t{1} << 20;
+// How long a backward pass waits for those of the other replicas to begin. It then goes ahead
+// without overlap, so that the lighthouse can tell who is late.
+constexpr Duration wait_for_overlap = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -42,6 +46,11 @@ RankLeader::CurrentView Reducer::sync_with_view() {
     endpoints.push_back(voter.ranks.at(leader_.group().rank()));
   }
   all_reducer_.enter(current_view.view->epoch, endpoints);
+  const auto own = std::ranges::find(endpoints, endpoint().id, &collective::Endpoint::id);
+  if (uses_nccl_ && own != endpoints.end() && endpoints.size() > 1) {
+    all_reducer_.connect_early(result_.gpu().value(),
+                               static_cast<std::uint32_t>(own - endpoints.begin()));
+  }
   return current_view;
 }
 
@@ -53,6 +62,9 @@ void Reducer::begin(const RoundSpec& spec) {
     result_ = device.allocate(spec.floats * sizeof(float));
   }
   spec_ = spec;
+  if (spec.floats > 0) {
+    uses_nccl_ = all_reducer_.may_use_nccl({.result = result(), .quantized = spec.quantized});
+  }
   stream_->follow(spec.stream);
   lent_.reset();
   filled_ = spec.floats;
@@ -78,23 +90,34 @@ void Reducer::filled(std::size_t floats, device::StreamId writer) {
   stream_->follow(writer);
   sums_.filled(floats * sizeof(float));
   filled_ = floats;
-  if (!run_) return;
+  if (!run_ || !run_->overlaps) return;
   run_->input.size = floats * sizeof(float);
   all_reducer_.wake();
+  if (run_->input.order != nullptr) run_->order.await_launches(floats * sizeof(float));
 }
 
 void Reducer::launch(const quorum::task::Reduce& task, const std::optional<Ballot>& ballot) {
+  if (uses_nccl_ && leader_.group().size() > 1) {
+    if (!ballot) launch_in_order(task);  // Nothing would order a later one against torch's NCCL.
+    return;
+  }
   if (!ballot && result().size() < worth_overlapping) return;
-  // Torch uses NCCL between the ranks of a replica, and two communicators that are driven by two
-  // threads can deadlock.
-  const bool uses_nccl =
-      all_reducer_.may_use_nccl({.result = result(), .quantized = spec_.quantized});
-  if (uses_nccl && leader_.group().size() > 1) return;
   prepare(task, std::launch::async);
   if (run_ && run_->attempt == task.attempt && ballot) complete_input(*ballot);
 }
 
-void Reducer::prepare(const quorum::task::Reduce& task, std::launch where) {
+// See LaunchOrder. No wait can form a circle if all ranks of a replica decide alike.
+void Reducer::launch_in_order(const quorum::task::Reduce& task) {
+  // The first sum of a view also sets up NCCL's links, and may have to wait for a compilation.
+  if (result().size() >= worth_overlapping && path().why_staged) {
+    prepare(task, std::launch::async, true);
+  }
+  const bool is_ready = run_ && run_->order.await_agreement(wait_for_overlap);
+  const auto answers = leader_.group().all_gather(is_ready ? "ready" : "");
+  if (run_) run_->overlaps = !answers.empty() && std::ranges::none_of(answers, &std::string::empty);
+}
+
+void Reducer::prepare(const quorum::task::Reduce& task, std::launch where, bool in_order) {
   const auto [view, stop] = sync_with_view();
   if (run_ || !view || view->epoch != task.attempt.epoch) return;
   collective::ReduceArgs args{shares_,
@@ -114,10 +137,16 @@ void Reducer::prepare(const quorum::task::Reduce& task, std::launch where) {
   run_ = std::make_unique<Run>();
   run_->attempt = task.attempt;
   run_->input.stream = stream_->id();
-  run_->notes =
-      std::async(where, &collective::AllReducer::all_reduce, &all_reducer_,
-                 collective::AllReducer::Call{task.attempt, spec_.kind, task.voter_index, args},
-                 std::cref(run_->input), stop);
+  run_->input.order = in_order ? &run_->order : nullptr;
+  const collective::AllReducer::Call call{task.attempt, spec_.kind, task.voter_index, args};
+  run_->notes = std::async(where, [this, call, &run = *run_, stop] {
+    try {
+      return all_reducer_.all_reduce(call, run.input, stop);
+    } catch (...) {
+      run.order.launches_no_more();
+      throw;
+    }
+  });
 }
 
 void Reducer::complete_input(const Ballot& ballot) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "collective/all_reducer.hpp"
+#include "collective/launch_order.hpp"
 #include "replica/rank_leader.hpp"
 
 namespace roost::replica {
@@ -77,7 +78,7 @@ class Reducer {
   void wait_for_gpu() { stream_->finish(); }
 
   // Starts the all-reduce in the background, on as much of the open vector as is filled. Passing a
-  // ballot declares that all of it is.
+  // ballot declares that all of it is. All ranks of the replica must call it.
   void launch(const quorum::task::Reduce& task, const std::optional<Ballot>& ballot);
   // Runs the all-reduce to its end. Returns false if the attempt was aborted.
   bool reduce(const quorum::task::Reduce& task, const Ballot& ballot);
@@ -98,10 +99,13 @@ class Reducer {
   struct Run {
     quorum::Attempt attempt;
     collective::InputProgress input;
+    collective::LaunchOrder order;
+    bool overlaps = true;  // Otherwise it gets its input only once that is complete.
     std::future<std::vector<Bytes>> notes;
   };
 
-  void prepare(const quorum::task::Reduce& task, std::launch where);
+  void launch_in_order(const quorum::task::Reduce& task);
+  void prepare(const quorum::task::Reduce& task, std::launch where, bool in_order = false);
   void complete_input(const Ballot& ballot);
 
   RankLeader& leader_;
@@ -112,6 +116,7 @@ class Reducer {
   Bytes result_;
 
   RoundSpec spec_;
+  bool uses_nccl_ = false;  // The newest round with a vector may have.
   std::size_t filled_ = 0;
   std::optional<device::Scattered> lent_;
   std::vector<Ballot> ballots_;

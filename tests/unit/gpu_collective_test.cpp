@@ -3,6 +3,7 @@
 #include <random>
 
 #include "collective/all_reducer.hpp"
+#include "collective/launch_order.hpp"
 #include "gpus.hpp"
 #include "support.hpp"
 #include "tools/tree_sum.hpp"
@@ -179,6 +180,85 @@ BOOST_AUTO_TEST_CASE(staging_gives_the_same_bits_if_one_rank_may_not_use_nccl_or
     BOOST_CHECK(!sum());
     BOOST_CHECK(contains(ranks[1].all_reducer.path().why_staged.value(),
                          count == 3 ? "share a GPU" : "ROOST_NCCL is 0"));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_communicator_outlives_ranks_of_other_hosts, *with_double()) {
+  for (const char* host : {"a", "b", "c", "c"}) {
+    settings.host = host;
+    add(1);
+  }
+  enter(4);
+  deal(6, 100'000);
+  BOOST_CHECK(sum());
+  const Calls connections("setup");
+  size = 3;  // The fourth never joins this sum, so it has launched nothing when it is stopped.
+  start();
+  stop.request_stop();
+  BOOST_CHECK(all_fail_with(Fault::aborted));
+  for (const auto& [first, count, connected] : {std::array{1UL, 3UL, 0UL}, {1UL, 2UL, 2UL}}) {
+    std::vector<Endpoint> endpoints;
+    for (std::size_t i = 0; i < count; ++i)
+      endpoints.push_back(ranks[first + i].all_reducer.endpoint());
+    attempt = {attempt.epoch + 1};
+    std::vector<Floats> leaves;
+    for (std::uint32_t index = 0; index < count; ++index) {
+      Rank& rank = ranks[first + index];
+      rank.all_reducer.enter(attempt.epoch, endpoints);
+      const Bytes own = placed(vector_of(leaves.emplace_back(noisy_floats(9999, index))), rank.gpu);
+      rank.args = {static_cast<std::uint32_t>(count), {{{index, index + 1}, own}}, own};
+      rank.input.size = own.size();
+      rank.notes = std::async(std::launch::async, &AllReducer::all_reduce, &rank.all_reducer,
+                              AllReducer::Call{attempt, 0, index, rank.args}, std::cref(rank.input),
+                              std::stop_token());
+    }
+    for (std::size_t index = first; index < first + count; ++index) {
+      ranks[index].notes.get();
+      BOOST_CHECK(same_bits(device::on_host(ranks[index].args.result), pairwise_sum(leaves)));
+      BOOST_CHECK(ranks[index].all_reducer.path().why_staged == "");
+    }
+    BOOST_CHECK(std::cmp_equal(connections.count(), connected));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(ranks_connect_before_their_first_sum_or_else_in_it, *with_double()) {
+  for (const std::uint32_t early : {3U, 2U}) {
+    Ring ring;
+    ring.add(3);
+    ring.enter(3);
+    const Calls connections("setup");
+    for (std::uint32_t i = 0; i < early; ++i)
+      ring.ranks[i].all_reducer.connect_early(ring.ranks[i].gpu.value(), i);
+    if (early == 3) await([&] { return connections.count() == 3; });
+    ring.deal(5, 100'000);
+    BOOST_CHECK(ring.sum());
+    BOOST_CHECK(connections.count() == 3);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(launches_in_order_wait_for_no_transfer_and_not_for_ever, *with_double()) {
+  for (const bool peer_hangs : {false, true}) {
+    Ring ring;
+    if (peer_hangs) ring.settings.timeout = 1s;
+    ring.add(2);
+    ring.enter(2);
+    ring.deal(2, peer_hangs ? 2'000'000 : 200'000);
+    LaunchOrder order;
+    Rank& own = ring.ranks[0];
+    own.input.order = &order;
+    ring.start(false);
+    BOOST_REQUIRE(order.await_agreement(patience));
+    const std::size_t filled = own.args.result.size() - 4;
+    own.input.size = filled;
+    own.all_reducer.wake();
+    order.await_launches(filled);  // The peer has no input yet, so nothing can have arrived.
+    BOOST_CHECK(own.all_reducer.path().nccl_bytes > 0);
+    BOOST_CHECK(own.all_reducer.path().why_staged.value().empty() != peer_hangs);
+    for (Rank& rank : ring.ranks) {
+      rank.input.size = rank.args.result.size();
+      rank.all_reducer.wake();
+    }
+    ring.check();
   }
 }
 

@@ -20,6 +20,7 @@ using namespace replica;
 namespace task = quorum::task;
 
 constexpr std::uint32_t shares = 5;
+std::atomic<int> launched_early = 0;  // NOLINT(*-non-const-global-variables)
 
 // One rank's shard.
 struct Model {
@@ -117,7 +118,9 @@ struct Trainer {
       } else {
         stream->copy(target, pinned.slice(offset, size));
       }
+      const std::uint64_t sent = member.sum_path().nccl_bytes;
       member.filled(end, stream->id());
+      if (end < floats && member.sum_path().nccl_bytes > sent) ++launched_early;
     }
     stream->finish();
     note += '+';
@@ -292,6 +295,13 @@ BOOST_AUTO_TEST_CASE(the_ranks_of_a_replica_fail_and_heal_as_one_over_mixed_rout
   floats = 30'000;
   shares_memory = [](std::uint32_t replica) { return replica != 1; };
   crash_heal_and_compare();
+}
+
+BOOST_AUTO_TEST_CASE(the_ranks_of_a_replica_sum_while_they_compute, *with_double()) {
+  ranks = 2;
+  launched_early = 0;
+  crash_heal_and_compare();
+  BOOST_CHECK(launched_early > 0);
 }
 
 BOOST_AUTO_TEST_CASE(a_round_that_is_not_dealt_is_summed_again_without_a_diverged_replica) {

@@ -72,8 +72,8 @@ class Group:
         step.has_reduced = True
         if self._joined().session.ranks == 1 or not reduction.may_use_nccl:
             return self._queue.submit(run, result)
-        # Torch uses NCCL between the ranks. Two communicators that two threads drive can deadlock.
-        reduction.await_gpu()
+        # Torch uses NCCL between the ranks. Two communicators can deadlock unless all GPUs launch
+        # their work in one order, so the caller launches nothing meanwhile.
         task = self._queue.submit(run, result)
         task.wait()
         return task

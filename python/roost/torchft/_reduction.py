@@ -56,9 +56,6 @@ class Reduction:
     def may_use_nccl(self) -> bool:
         return self._vector.is_cuda and not self._quantized and os.environ.get("ROOST_NCCL") != "0"
 
-    def await_gpu(self) -> None:
-        torch.cuda.synchronize(self._vector.device)
-
     def run(self, participant: _core.Participant, quorum: Quorum, replica: int) -> None:
         """On any thread. Its work on a GPU is over when it returns."""
         if self._stream is None:

@@ -32,7 +32,7 @@ class GpuSchedule {
   // Returns how many bytes of the input must be final before that phase.
   std::size_t needs(std::size_t phase) const;
   std::vector<P2pOp> ops(std::size_t phase) const;
-  // Enqueues the phase's additions. Call it once its transfers have finished.
+  // Enqueues the phase's additions. They must follow its transfers in the stream.
   void sum(std::size_t phase, device::Stream& stream) const;
 
  private:

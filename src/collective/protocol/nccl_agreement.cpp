@@ -28,9 +28,9 @@ void NcclAgreement::on_message(std::uint32_t rank, AgreementMessage message) {
 }
 
 std::string NcclAgreement::reason_against_nccl() const {
-  std::set<std::string> gpus;
+  std::set<std::pair<std::string, std::string>> gpus;
   for (const auto& [rank, join] : joins_) {
-    if (!gpus.insert(join.gpu).second) return "two replicas share a GPU";
+    if (!gpus.emplace(join.gpu, join.host).second) return "two replicas share a GPU";
     if (join.version != joins_.at(0).version) return "the replicas differ in its version";
   }
   return "";
@@ -38,9 +38,16 @@ std::string NcclAgreement::reason_against_nccl() const {
 
 bool NcclAgreement::needs_communicator() const {
   const std::string& first = joins_.at(0).communicator;
-  return ranks_ > 1 && (first.empty() || std::ranges::any_of(joins_, [&](const auto& entry) {
-                          return entry.second.communicator != first;
-                        }));
+  const auto cannot_keep = [&](const auto& entry) {
+    const agreement::Join& join = entry.second;
+    return join.communicator != first || join.neighbours != ranks_on(join.host);
+  };
+  return ranks_ > 1 && (first.empty() || std::ranges::any_of(joins_, cannot_keep));
+}
+
+std::uint32_t NcclAgreement::ranks_on(const std::string& host) const {
+  return static_cast<std::uint32_t>(
+      std::ranges::count_if(joins_, [&](const auto& entry) { return entry.second.host == host; }));
 }
 
 std::vector<std::vector<ShareRange>> NcclAgreement::holdings() const {

@@ -19,8 +19,12 @@ namespace agreement {
 struct Join {
   std::vector<ShareRange> nodes;  // The partial sums that it holds.
   std::string gpu;           // Identifies its GPU, since NCCL refuses two ranks on the same one.
+  std::string host;          // As NCCL sees it.
   std::int32_t version = 0;  // Its version of NCCL.
-  std::string communicator;  // The id of the communicator that it has, if any.
+  // The communicator that it has, if any, which may be from an earlier set of ranks.
+  std::string communicator;
+  std::uint32_t rank_in_communicator = 0;
+  std::uint32_t neighbours = 0;  // How many ranks of that communicator were on its host.
 };
 
 // Rank 0 sends this unless all ranks already have the same communicator.
@@ -71,10 +75,13 @@ class NcclAgreement {
   const std::optional<std::string>& communicator_id() const { return communicator_id_; }
   const std::map<std::uint32_t, std::string>& notes() const { return notes_; }
 
-  // These three need all ranks to have joined. The first returns an empty string if NCCL can be
-  // used.
+  // These need all ranks to have joined. The first returns an empty string if NCCL can be used.
   std::string reason_against_nccl() const;
+  // Transfers between two ranks do not involve a third, so a communicator serves on without those
+  // that have left. Within a host, NCCL may relay through a third, and so there it does not.
   bool needs_communicator() const;
+  std::uint32_t ranks_on(const std::string& host) const;
+  const agreement::Join& join_of(std::uint32_t rank) const { return joins_.at(rank); }
   std::vector<std::vector<ShareRange>> holdings() const;
 
  private:

@@ -25,6 +25,8 @@ inline void require_fit(bool condition) {
   if (!condition) throw Error(Fault::protocol, "a peer's part does not fit this all-reduce");
 }
 
+class LaunchOrder;
+
 // Tells how many bytes of the input are final. Another thread may advance it during the all-reduce,
 // so that communication overlaps with the backward pass.
 struct InputProgress {
@@ -34,6 +36,8 @@ struct InputProgress {
   // On a GPU, `size` counts the work that has been enqueued in this stream. The result is written
   // only after all the work that the stream had at the start.
   device::StreamId stream = 0;
+  // If it is set, the thread that advances `size` then waits there for NCCL's launches.
+  LaunchOrder* order = nullptr;
 };
 
 // Tells, without blocking, how much of the input the device has really written.
