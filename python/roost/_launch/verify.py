@@ -65,8 +65,11 @@ class Verification:
         self.launcher = Launcher(settings, {})
 
     def recorded(self, cls: type[S]) -> S:
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        # A run that is older than a switch had it off.
+        started = {**{each.name: False for each in fields if each.default is False}, **self.started}
         try:
-            values = {field.name: self.started[field.name] for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+            values = {field.name: started[field.name] for field in fields}
         except KeyError as error:
             raise InputError(f"{self.original.events} does not record {error}") from None
         return cls(**{key: tuple(v) if isinstance(v, list) else v for key, v in values.items()})

@@ -137,7 +137,8 @@ class RunFolder:
 
     def compare(self, started: Mapping[str, Any], deciding: Mapping[str, Any]) -> None:
         """Refuses a run that began with other values. One older than a flag had its default."""
-        started = {**json.loads(json.dumps(JobSettings().deciding())), **started}
+        switches = {key: False for key, value in deciding.items() if isinstance(value, bool)}
+        started = {**switches, **json.loads(json.dumps(JobSettings().deciding())), **started}
         for key, value in json.loads(json.dumps(deciding)).items():
             if key not in started:
                 raise self._taken(", of another command")

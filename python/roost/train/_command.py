@@ -58,6 +58,8 @@ def _resolved(settings: TrainSettings, job: JobSettings) -> tuple[TrainSettings,
     settings = replace(settings, lr=usual_lr if settings.lr is None else settings.lr, warmup=warmup)
     sync = job.sync or "step"
     batch = job.batch or ("exact" if sync == "step" else "elastic")
+    if settings.fast_kernels and batch == "exact":
+        raise InputError("--fast-kernels gives up exact bits, and so needs --batch elastic")
     return settings, replace(job, sync=sync, batch=batch)
 
 
@@ -91,6 +93,8 @@ def run_training(settings: TrainSettings, job: JobSettings) -> None:
 
 
 def verify_training(verification: Verification, settings: TrainSettings) -> None:
+    if settings.fast_kernels:
+        raise InputError("the run had --fast-kernels, so its bits cannot be computed again")
     saved = verification.finished.get("weights_sha256")
     if saved and verification.original.weights_sha256() != saved:
         raise JobFailed(f"{verification.original.model} is not the model that the run saved.")

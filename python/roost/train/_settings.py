@@ -64,6 +64,12 @@ class TrainSettings:
         False, bool, "Compute each layer again in the backward pass, to save memory."
     )
     compile: bool = option(False, bool, "Compile each layer with torch.compile.")
+    fast_kernels: bool = option(
+        False,
+        bool,
+        "With --batch elastic, allow a GPU's nondeterministic kernels. roost verify then cannot "
+        "repeat the run.",
+    )
     peak_tflops: float | None = option(
         None, Number(float, 1e-6), "Of one proc's device, for MFU.  [default: by the GPU's name]"
     )

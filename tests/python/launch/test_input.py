@@ -42,6 +42,7 @@ def contents(folder):
         ("train --data missing.txt", "missing.txt: there is no such file"),
         ("train --data ~nobody-here.txt", "there is no such file"),
         ("train --inject kill:step=501", "after the last"),
+        ("train --fast-kernels", "needs --batch elastic"),
         ("train --data empty.txt", "empty.txt is empty"),
         ("train --data blank.txt", "blank.txt is empty"),
         ("train --data nothing", "nothing is empty"),

@@ -29,6 +29,10 @@ class TrainerConfig:
     scratch: Path
     output: Path
 
+    @property
+    def is_deterministic(self) -> bool:
+        return self.syncs_every_step and not self.settings.fast_kernels
+
     def inputs(self) -> tuple[Path, ...]:
         """Returns the files and folders that must be copied to a host that lacks them."""
         validation = self.validation and self.validation.path

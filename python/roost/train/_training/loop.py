@@ -34,7 +34,7 @@ _FINAL_LR_FRACTION = 0.1
 def train(config: TrainerConfig) -> None:
     settings = config.settings
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    device, description = choose_device(settings.device, config.syncs_every_step)
+    device, description = choose_device(settings.device, config.is_deterministic)
     print(f"pid {os.getpid()} computes on {description}")
     batches = _batches_of(config.tokens, settings, 0 if config.validation else config.held_out)
     held_out = batches
@@ -131,7 +131,7 @@ def _apply_options(model: Any, config: TrainerConfig) -> None:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if config.settings.compile:
         # Otherwise the kernels would depend on timings, and so differ after a restart.
-        options = {"deterministic": True} if config.syncs_every_step else {}
+        options = {"deterministic": True} if config.is_deterministic else {}
         known = options.keys() & importlib.import_module("torch._inductor").list_options()
         for block in blocks_of(model) or [model]:  # All blocks share one compilation.
             block.compile(dynamic=False, options={key: options[key] for key in known})
