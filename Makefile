@@ -20,7 +20,7 @@ export CXXFLAGS += $(if $(CI),-Werror)
 DOUBLES := $(CURDIR)/build/dev/tests/doubles
 CXX_FILES := $(shell find include src tests bench examples -name '*.cpp' -o -name '*.hpp')
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt tests/CMakeLists.txt $(wildcard cmake/*)
-BENCHES := $(addprefix bench-,actors recovery steps training goodput all-reduce memory cluster buffers \
+BENCHES := $(addprefix bench-,actors recovery startup steps training goodput all-reduce memory cluster buffers \
   tensors data dashboard)
 
 .PHONY: train install test test-cpp test-python test-slow test-packaging test-cluster test-slurm \
@@ -190,6 +190,9 @@ bench-actors: install build/peers/.installed
 
 bench-recovery: install $(VENV)/.test
 	$(ISOLATED) python bench/recovery.py
+
+bench-startup: install
+	$(ISOLATED) python bench/startup.py
 
 bench-steps: install
 	$(ISOLATED) python bench/steps.py

@@ -147,6 +147,16 @@ async def timed_awaits(send: Callable[..., Any], rounds: int) -> Figure:
     return Figure(times)
 
 
+def small_arrays(torch: Any) -> dict[str, Any]:
+    many = {f"layer.{index}": torch.ones(256) for index in range(300)}
+    return {
+        "small_tensor": torch.ones(1024),
+        "small_array": torch.ones(1024).numpy(),
+        "many_tensors": many,
+        "many_arrays": {name: each.numpy() for name, each in many.items()},
+    }
+
+
 def measure(runtime: Runtime, only_spawn: bool) -> dict[str, Figure]:
     figures = {}
     # First, so that nothing is warm.
@@ -174,6 +184,10 @@ def measure(runtime: Runtime, only_spawn: bool) -> dict[str, Figure]:
     # Both forms, because Ray shares arrays and copies tensors.
     torch = importlib.import_module("torch")
     tensor = torch.ones(TENSOR_BYTES, dtype=torch.uint8)
+    for name, value in small_arrays(torch).items():
+        figures[name] = timed(lambda: get(echo(value)), 200)  # noqa: B023
+    many = small_arrays(torch)["many_tensors"]
+    figures["clones"] = timed(lambda: [each.clone().clone() for each in many.values()], 200)
     figures["tensor"] = timed(lambda: get(touch(tensor)), 9)
     figures["array"] = timed(lambda: get(touch(tensor.numpy())), 9)
     for name, ballast in (("kill_idle", 0), ("kill_large", 1 << 30)):

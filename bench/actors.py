@@ -16,7 +16,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from figures import Figure, measured_by, timed
+from figures import Figure, measured_by, timed, verdict
 
 # The name of each figure, and its unit.
 ROWS = {
@@ -24,6 +24,10 @@ ROWS = {
     "awaited": ("the same, awaited, to an async actor", "µs"),
     "pipelined": ("pipelined small call", "µs"),
     "call_16": ("call on 16 procs", "ms"),
+    "small_tensor": ("echo of a 4 KiB tensor", "µs"),
+    "small_array": ("echo of a 4 KiB array", "µs"),
+    "many_tensors": ("echo of 300 tensors of 1 KiB", "ms"),
+    "many_arrays": ("echo of 300 arrays of 1 KiB", "ms"),
     "tensor": ("64 MiB tensor argument", "ms"),
     "array": ("64 MiB array argument", "ms"),
     "spawn": ("spawn 16 procs to the first reply", "s"),
@@ -81,6 +85,14 @@ def main(peers_python: str, cpp_latency: str) -> None:
         cells = [value.shown(unit) for value in values]
         lead = min(values[1:]) / values[0] if values[0] else math.inf
         print(f"| {name} | {' | '.join(cells)} | {lead:.1f} |")
+    for key, base, what, target in (
+        ("small_tensor", "round_trip", "a small call", 2),
+        ("small_array", "round_trip", "a small call", 2),
+        ("many_tensors", "clones", "cloning them twice", 3),
+        ("many_arrays", "clones", "cloning such tensors twice", 3),
+    ):
+        ratio = roost[key] / roost[base]
+        verdict(f"{ROWS[key][0]}, of {what}", f"{ratio:.1f}", str(target), ratio <= target)
     print(
         f"\nA pickled round trip on a bare socket takes {floor.shown('µs')}, and Roost's call "
         f"{roost['round_trip'] / floor:.1f} times that. With ends "

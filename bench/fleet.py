@@ -17,7 +17,7 @@ from figures import Figure
 from jobs import running, wait_for, whole_lines
 
 REPLICAS = 4
-REPLICA = Path(__file__).with_name("replica.py")
+REPLICA = Path(__file__).parent / "programs/replica.py"
 LIGHTHOUSE = "127.0.0.1:29510"
 # A short join timeout would only make slow groups drop out and heal again and again.
 TUNED = ("--quorum_tick_ms", 10, "--heartbeat_timeout_ms", 300)

@@ -71,7 +71,7 @@ def main() -> None:
             ours = Figure(roost_recovery(folder, kill % REPLICAS, job)[1] for kill in range(KILLS))
     with fleet_of("torchrun", "--width", 128, "--seconds", 0, "--checkpoint-every", 1) as fleet:
         theirs = Figure(torchrun_recovery(fleet, kill % REPLICAS) for kill in range(KILLS))
-    fraction(f"Roost {ours.shown('s')}, torchrun {theirs.shown('s')}", ours, theirs, 5)
+    fraction(f"Roost {ours.shown('s')}, torchrun {theirs.shown('s')}", ours, theirs, 20)
 
 
 if __name__ == "__main__":

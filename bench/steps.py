@@ -18,7 +18,7 @@ from typing import NamedTuple
 from figures import Figure, verdict
 from jobs import running
 
-PROGRAM = Path(__file__).with_name("stepper.py")
+PROGRAM = Path(__file__).parent / "programs/stepper.py"
 REPLICAS = 2
 WARM_UP_STEPS = 5
 TURNS = 15

@@ -100,8 +100,8 @@ class Trainer:
         return dist.device_mesh.init_device_mesh("cpu", shape, mesh_dim_names=("copy", "shard"))
 
     def _blocks(self) -> list[Any]:
-        lists = (each for each in self.model.modules() if isinstance(each, torch.nn.ModuleList))
-        return list(max(lists, key=len))
+        lists = [[*each] for each in self.model.modules() if isinstance(each, torch.nn.ModuleList)]
+        return max(lists, key=len)
 
     def _shard(self, mesh: Any) -> None:
         from torch.distributed.fsdp import fully_shard

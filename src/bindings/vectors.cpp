@@ -5,11 +5,14 @@
 #include "base/hash.hpp"
 #include "bindings/tensors.hpp"
 #include "device/arithmetic.hpp"
+#include "device/parallel.hpp"
 #include "heal/payload.hpp"
 #include "net/codec.hpp"
 
 namespace roost::bindings {
 namespace {
+
+constexpr std::size_t worth_threads = std::size_t{16} << 20;
 
 std::vector<std::span<std::byte>> memory_at(const Numbers& addresses, const Numbers& sizes) {
   ROOST_ASSERT(addresses.size() == sizes.size());
@@ -24,9 +27,20 @@ std::vector<std::span<std::byte>> memory_at(const Numbers& addresses, const Numb
 
 std::uint64_t checksum_of(const std::vector<Bytes>& arrays) {
   const WithoutGil released;
-  std::uint64_t sum = 0;
-  for (const Bytes& array : arrays) sum = hash_of({sum, checksum(device::on_host(array).chars())});
-  return sum;
+  std::vector<std::uint64_t> sums(arrays.size());
+  const auto hash_one = [&](std::size_t i) {
+    sums[i] = checksum(device::on_host(arrays[i]).chars());
+  };
+  std::size_t size = 0;
+  for (const Bytes& array : arrays) size += array.size();
+  if (size >= worth_threads) {
+    device::parallel_for(arrays.size(), hash_one);
+  } else {
+    for (std::size_t index = 0; index < arrays.size(); ++index) hash_one(index);
+  }
+  std::uint64_t all = 0;
+  for (const std::uint64_t sum : sums) all = hash_of({all, sum});
+  return all;
 }
 
 }  // namespace
@@ -45,7 +59,9 @@ std::vector<device::Scattered::Piece> pieces_at(const Numbers& offsets, const Nu
 void bind_vectors(nb::module_& module) {
   module.def(
       "checksum",
-      [](const std::vector<ByteArray>& arrays) { return checksum_of(convert_each(arrays, view_of)); },
+      [](const std::vector<ByteArray>& arrays) {
+        return checksum_of(convert_each(arrays, view_of));
+      },
       nb::sig("def checksum(arrays: collections.abc.Sequence[object], /) -> int"));
   module.def("checksum_at", [](const Numbers& addresses, const Numbers& sizes) {
     const auto as_bytes = [](std::span<std::byte> memory) { return Bytes(nullptr, memory); };

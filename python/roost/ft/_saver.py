@@ -11,7 +11,7 @@ from roost.ft._checks.checks import CHANGED_IN_SHARES
 from roost.ft._session import Session
 from roost.ft._state.registered import RegisteredState
 from roost.ft._state.snapshot import Snapshot, Versions
-from roost.ft._sync.comparison import compare
+from roost.ft._sync.comparison import compare, witness_agrees
 from roost.ft._sync.method import SyncMethod
 
 if TYPE_CHECKING:
@@ -92,6 +92,12 @@ class Saver:
         gathered = session.all_gather((sync.is_checkpoint_wanted, is_overdue, leaves_last))
         is_wanted, is_overdue, leaves_last = map(any, zip(*gathered, strict=True))
         self._is_checkpoint_due |= is_wanted
+        is_routine = sync.is_every_step and not (self._is_comparison_due or is_wanted)
+        if is_routine and self._is_checkpoint_due:
+            turn = self._internal["completed"] // max(self.checkpoint_every, 1)
+            if witness_agrees(session, sync, turn):
+                self._may_leave = leaves_last
+                return
         if self._is_comparison_due or self._is_checkpoint_due:
             self._compare()
         # Under DiLoCo the next sync may be far off, and until then the weights are this one's own.

@@ -103,13 +103,21 @@ def _measure(commands, name, *command):
     return done.result(name, done.stdout)
 
 
+def _steps(commands, name, *shape):
+    return _measure(commands, name, PYTHON, REPOSITORY / "bench/llama_steps.py", *shape)
+
+
 def speed(commands, given):
     yield _measure(commands, "the kernel that adds", FOLDER / "tests/roost-add-bench")
-    yield _measure(commands, "a step of one proc", PYTHON, REPOSITORY / "bench/llama_steps.py", 1)
+    yield _steps(commands, "a step of one proc", 1, 1)
 
 
 def replicas(commands, given):
-    yield _measure(commands, "a step of two procs", PYTHON, REPOSITORY / "bench/llama_steps.py", 2)
+    yield _steps(commands, "a step of two procs", 2, 1)
+
+
+def hsdp(commands, given):
+    yield _steps(commands, "a step of two replicas of two procs", 2, 2)
 
 
 def recovery(commands, given):
@@ -162,5 +170,5 @@ def _compare(calm, stormy, kills, is_on_cpu):
 
 STAGES = {
     stage.__name__: stage
-    for stage in (machine, native, memory, faults, sharding, speed, replicas, recovery, train)
+    for stage in (machine, native, memory, faults, sharding, speed, replicas, hsdp, recovery, train)
 }

@@ -149,6 +149,19 @@ def test_what_differs_on_one_replica_is_in_no_checkpoint_and_no_result(tmp_path)
     assert f"the weights after step {last} differ" in verify(tmp_path, 1)
 
 
+@pytest.mark.parametrize(("victim", "noticed_by"), [("step.leader", 4), ("me == 2", 8)])
+def test_routine_checkpoints_compare_their_writer_with_each_peer_in_turn(
+    tmp_path, victim, noticed_by
+):
+    inside = corrupting("notes['average']", f"step.number == 3 and {victim}")
+    flags = ("--hash-every", 0, "--checkpoint-every", 2, "--min-replicas", 3)
+    with start(tmp_path, 3, *flags, before="steps = 12", inside=inside) as job:
+        assert not saved(job)[1]["average"].any()
+    [fault] = job.events("fault", kind="diverged")
+    assert "the difference is in state['notes']" in fault["cause"]
+    assert fault["step"] <= noticed_by + 1
+
+
 def test_two_replicas_that_differ_at_the_end_save_nothing_and_do_not_verify(tmp_path):
     inside = corrupting("model.table.weight.data", "step.number == steps and me")
     with start(tmp_path, 2, inside=inside) as job:

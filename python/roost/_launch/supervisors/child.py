@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from roost import _core
+from roost._common.gpus import Inventory
 from roost._launch.plan import Plan
 from roost.actor import Actor, ActorMesh, Future, HostMesh, MeshFailure, ProcMesh
-from roost.actor._runtime import Procs
+from roost.actor._runtime import Procs, process
 
 A = TypeVar("A", bound=Actor)
 
 # All that supervises comes from one warm template.
+_WARM_UP_SECONDS = 600
 SUPERVISOR_MODULES = ("roost._launch.supervisors.job",)
 
 
@@ -25,6 +27,12 @@ def host_mesh(
     mesh._as_worker = plan.settings.detach or not plan.settings.is_local
     mesh._detached, mesh._despite_notice = detached, despite_notice
     return mesh
+
+
+def start_trainers_template(plan: Plan, gpus: Inventory) -> None:
+    """On this host. Its imports are most of the time that a replica takes to start."""
+    hosts, template = host_mesh(plan, [process().core.host]), plan.trainer_template(gpus, slot=0)
+    hosts.spawn_procs(name="warm-up", **template).stop(timeout=_WARM_UP_SECONDS)
 
 
 @dataclass(frozen=True)

@@ -17,18 +17,16 @@ from roost._launch.site import HostInfo
 from roost._launch.staging.fingerprints import fingerprint
 from roost._launch.staging.scratch import Scratch, mirror_in, saved_in
 from roost._launch.supervisors.base import ControllerActors, Supervisor, not_uploaded
-from roost._launch.supervisors.child import host_mesh
+from roost._launch.supervisors.child import start_trainers_template
 from roost._run.checkpoints import step_in
 from roost._run.events import CheckpointTrouble
 from roost._run.remote_store import RemoteStore
 from roost._run.run_folder import JOURNALS, RunFolder
 from roost.actor import MeshFailure, Port, endpoint
-from roost.actor._runtime import process
 from roost.config import configure
 
 CLEANUP_SECONDS = 8
 _PREPARE_SECONDS = 600
-_WARM_UP_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -55,9 +53,7 @@ class HostSupervisor(Supervisor):
     @endpoint
     def warm_up(self) -> None:
         """Has the trainers' template started, so that a spare takes a replica within a second."""
-        template = self._plan.trainer_template(self._info.gpus, slot=0)
-        hosts = host_mesh(self._plan, [process().core.host])
-        hosts.spawn_procs(name="warm-up", **template).stop(timeout=_WARM_UP_SECONDS)
+        start_trainers_template(self._plan, self._info.gpus)
 
     @endpoint(explicit_response_port=True)
     def upload_journals(self, answer: Port[str]) -> None:

@@ -26,6 +26,7 @@ from roost._launch.supervisors.base import (
     fails_the_actor,
     repeat,
 )
+from roost._launch.supervisors.child import start_trainers_template
 from roost._launch.supervisors.fleet import Fleet, Prepared
 from roost._launch.supervisors.host import CLEANUP_SECONDS
 from roost._launch.supervisors.journal import read_journals
@@ -71,6 +72,7 @@ class JobSupervisor(ReportTaker):
         if hosts is None:
             address, name = process().core.host, socket.gethostname()
             info = HostInfo(name, self._plan.root, gpus=self._plan.program.find_gpus())
+            start_trainers_template(self._plan, info.gpus)
             self._fleet.note(Host(address, name))
             self._fleet.note(Prepared(address, info))
             self._policy.add_own_machine(_as_ready(address, info))

@@ -125,7 +125,7 @@ class _Copy:
             _sample(tensor),
             torch.cat([self._old_samples, joined_samples(self._sources)]),
         )
-        others = both.split(max(len(sample), 1))
+        others = both.split(max(len(sample), 1))  # type: ignore[no-untyped-call]
         is_plain_copy = any(_same(sample, other) for other in others)
         return not (is_plain_copy or state.holds(tensor))
 

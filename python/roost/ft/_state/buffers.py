@@ -212,7 +212,9 @@ class Buffers:
                     self._in_state.add(place)
         if views:
             joined = torch.frombuffer(bytearray().join(raws), dtype=torch.uint8)
-            torch._foreach_copy_(views, joined.to(views[0].device).split(list(map(len, raws))))
+            torch._foreach_copy_(
+                views, joined.to(views[0].device).split_with_sizes(list(map(len, raws)))
+            )
         self._attributes.assign(changes.attributes)
 
     def _at(self, place: AttributeKey) -> torch.Tensor | None:

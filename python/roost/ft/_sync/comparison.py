@@ -1,4 +1,4 @@
-"""Rounds in which the replicas compare all their state, before any of it is saved."""
+"""Rounds in which the replicas compare their state, before any of it is saved."""
 
 from __future__ import annotations
 
@@ -14,6 +14,20 @@ from roost.ft._state.changes import volatile_labels
 from roost.ft._state.fingerprints import Fingerprints
 from roost.ft._state.registered import RegisteredState
 from roost.ft._sync.method import RoundKind, SyncMethod
+
+
+def witness_agrees(session: Session, sync: SyncMethod, turn: int) -> bool:
+    """Whether the leader's state is that of one other replica, which `turn` picks.
+
+    That is enough for the leader to save it, and spares a host's memory the reads of all others.
+    """
+    voters = [voter.replica for voter in session.participant.voters()[1]]
+    pair = [voters[0], voters[1 + turn % (len(voters) - 1)]] if len(voters) > 1 else []
+    takes_part = session.all_gather(session.membership.replica in pair)[0]
+    own = _digest(sync.fingerprints()) if takes_part else None
+    leaders, *others = session.rounds.exchange(RoundKind.COMPARISON, own).notes
+    sync.on_compared(session.rounds.leads)
+    return all(session.all_gather({each for each in others if each is not None} == {leaders}))
 
 
 def compare(session: Session, sync: SyncMethod, state: RegisteredState) -> None:
