@@ -41,7 +41,7 @@ class Trainer:
             return self._usual_steps(self.model)
         unused = self.options.shape in HAVE_UNUSED_PARAMETERS
         wrapped = torch.nn.parallel.DistributedDataParallel(
-            self.model, find_unused_parameters=unused
+            self.model, find_unused_parameters=unused, gradient_as_bucket_view=True
         )
         return self._usual_steps(wrapped)
 

@@ -88,7 +88,7 @@ class Walk {
     if (PyTuple_CheckExact(object) || PyList_CheckExact(object)) return sequence(value, depth);
     if (PyDict_CheckExact(object)) return dict(value, depth);
     nb::object form = form_of_(value);
-    if (form.is_none()) return {};
+    if (form.is_none() || (array_bytes_ += memory_of(value).size()) > max_array_bytes) return {};
     arrays_.push_back({std::move(form), nb::borrow(value)});
     replaced_.push_back(object);
     return nb::borrow(placeholder_);
@@ -103,6 +103,7 @@ class Walk {
 
  private:
   static constexpr int max_depth = 32;
+  static constexpr std::size_t max_array_bytes = std::size_t{16} << 20;
 
   // Beyond this budget, the general way copies less.
   bool spend(std::size_t size) {
@@ -145,6 +146,7 @@ class Walk {
 
   nb::handle form_of_;
   nb::handle placeholder_;
+  std::size_t array_bytes_ = 0;
   std::size_t spent_ = 0;
   std::vector<Array> arrays_;
   std::vector<PyObject*> replaced_;
@@ -194,7 +196,7 @@ nb::tuple unpack_parts(nb::object body, nb::handle maker_of) {
     parts.append(form.empty() ? nb::none() : maker_of(to_python(form))());
     if (form.empty()) continue;
     const std::span<char> memory = memory_of(parts[parts.size() - 1]);
-    ROOST_ASSERT(memory.size() == size);
+    if (memory.size() != size) throw Error(Fault::protocol, "received a malformed array");
     take(size).copy(memory.data(), size);
   }
   const auto slice = [&](std::size_t size) -> nb::object {

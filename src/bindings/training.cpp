@@ -122,12 +122,12 @@ void bind_participant(nb::module_& module) {
       .def("enter", &Participant::enter)
       .def(
           "begin",
-          [](Participant& self, std::uint64_t kind, std::size_t floats, bool dealt, bool quantized,
-             bool idle, device::StreamId stream, std::size_t doubles) {
-            self.begin({kind, floats, doubles, dealt, quantized, idle, stream});
+          [](Participant& self, std::uint64_t kind, std::size_t floats, std::size_t doubles,
+             bool dealt, bool quantized, bool idle, device::StreamId stream, bool in_lockstep) {
+            self.begin({kind, floats, doubles, dealt, quantized, idle, stream, in_lockstep});
           },
-          nb::arg("kind"), nb::arg("floats"), nb::arg("dealt"), nb::arg("quantized"),
-          nb::arg("idle"), nb::arg("stream"), nb::arg("doubles"))
+          nb::arg("kind"), nb::arg("floats"), nb::arg("doubles"), nb::arg("dealt"),
+          nb::arg("quantized"), nb::arg("idle"), nb::arg("stream"), nb::arg("in_lockstep"))
       .def(
           "next_action",
           [](Participant& self, double seconds) { return self.next_action(to_duration(seconds)); },

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/hash.hpp"
+#include "base/log.hpp"
 #include "base/text.hpp"
 #include "collective/launch_order.hpp"
 #include "device/fatal.hpp"
@@ -33,10 +34,13 @@ AllReducer::AllReducer(net::EventLoop& loop, const net::Address& address, net::T
 void AllReducer::enter(std::uint64_t epoch, const std::vector<Endpoint>& ranks) {
   connecting_ = {};
   transport_.enter(epoch, ranks);
+  std::set<std::uint64_t> ids;
+  for (const Endpoint& rank : ranks) ids.insert(rank.id);
+  const bool has_newcomer = !std::ranges::includes(std::exchange(rank_ids_, ids), ids);
   for (const auto& [gpu, resources] : resources_) {
     if (!resources.reducer) continue;
     const Watchdog::Guard guard(*resources.watchdog);
-    resources.reducer->on_new_ranks();
+    resources.reducer->on_new_ranks(has_newcomer);
   }
 }
 
@@ -46,14 +50,16 @@ void AllReducer::connect_early(int gpu, std::uint32_t rank) {
     try {
       const DeviceResources& resources = resources_for(gpu);
       const InputProgress none;
-      Operation operation{{{epoch(), 0, 0}, 0, rank},
+      const Attempt before_all_rounds{epoch(), 0, 0};
+      Operation operation{{before_all_rounds, 0, rank},
                           none,
                           {none, *resources.watching},
                           stop,
                           resources.watchdog.get()};
       const Watchdog::Guard guard(*resources.watchdog);
       sum_on_gpus(gpu, {.leaves = 1}, operation);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first all-reduce tries again.
+    } catch (const Error& error) {
+      if (error.kind() != Fault::aborted) warn(error.what());
     }
   });
 }
@@ -97,8 +103,8 @@ std::vector<Bytes> AllReducer::all_reduce(Call call, const InputProgress& input,
   const std::uint64_t kind = hash_of({call.kind, args.result.size(), args.doubles, args.leaves,
                                       args.quantized ? 1U : 0U, stays_on_gpus ? 1U : 0U});
   if (connecting_.joinable()) {
-    // Only a sum on GPUs sends to all ranks at once, which tells them of one that has not
-    // connected.
+    // Connecting ends when a rank that has not called connect_early() sends anything newer. Only a
+    // sum on GPUs is sure to make it do so.
     if (!stays_on_gpus) connecting_.request_stop();
     const std::stop_callback on_stop(
         stop, [source = connecting_.get_stop_source()]() mutable { source.request_stop(); });

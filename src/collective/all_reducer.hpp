@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 #include <memory>
+#include <set>
 #include <stop_token>
 #include <thread>
 #include <vector>
@@ -85,6 +86,7 @@ class AllReducer {
                                                  const Transport::Awaits& awaits);
 
   Transport transport_;
+  std::set<std::uint64_t> rank_ids_;
   Bytes stage_;
   NcclSettings nccl_;
   std::map<std::optional<int>, DeviceResources> resources_;  // By GPU.

@@ -68,6 +68,7 @@ class GpuReducer::Run {
       join.communicator = communicator_->communicator_id();
       join.rank_in_communicator = communicator_->rank();
       join.neighbours = owner_.neighbours_;
+      join.sums = owner_.sums_;
     }
     announce(join);
     await_peers([&] { return agreement_.all_have_joined(); });
@@ -101,9 +102,13 @@ class GpuReducer::Run {
     device::Stream& own_stream = *owner_.own_stream_;
     device::Stream& stream = communicator_ ? communicator_->stream() : own_stream;
     const auto is_settled = [&] { return !communicator_ || communicator_->is_settled(); };
+    // A communicator's first sum sets up its links.
+    LaunchOrder* order = input_.order;
+    if (order != nullptr && communicator_ && owner_.sums_ == 0)
+      std::exchange(order, nullptr)->decline();
     await_gpu(is_settled);
     for (std::size_t phase = 0; phase < schedule.phases(); ++phase) {
-      if (input_.order != nullptr) input_.order->awaits_input(schedule.needs(phase));
+      if (order != nullptr) order->awaits_input(schedule.needs(phase));
       await_peers([&] { return input_.size >= schedule.needs(phase); });
       owner_.set_busy(true);
       poll_peers_and_input();  // A stop may have come too early to interrupt anything.
@@ -121,8 +126,9 @@ class GpuReducer::Run {
       has_written_ = true;
       schedule.sum(phase, stream);
     }
-    if (input_.order != nullptr) input_.order->launches_no_more();
+    if (order != nullptr) order->launches_no_more();
     await_gpu([&] { return communicator_ ? communicator_->is_idle() : stream.is_idle(); });
+    ++owner_.sums_;
     owner_.set_busy(false);
   }
 
@@ -133,6 +139,7 @@ class GpuReducer::Run {
     await_peers([&] { return agreement_.communicator_id().has_value(); });
     communicator_.emplace(owner_.gpu_, agreement_.communicator_id().value(), control_.rank,
                           control_.ranks, owner_.new_abort_source());
+    owner_.sums_ = 0;
     owner_.neighbours_ = agreement_.ranks_on(owner_.settings_.host);
   }
 
@@ -165,11 +172,11 @@ class GpuReducer::Run {
   }
 
   // This wait needs a timeout: if the fabric is down, all ranks wait and none of them looks late.
-  // Nor does a peer that hangs, if this rank's backward pass is waiting for the launches.
+  // Nor does a peer that hangs, if this rank's backward pass is stuck behind the transfers.
   void await_gpu(const std::function<bool()>& condition) {
     Time since = Clock::now();
     for (poll_peers_and_input(); !condition(); poll_peers_and_input()) {
-      const bool holds_up_input = input_.order != nullptr && !input_is_ready_;
+      const bool holds_up_input = input_.order != nullptr && owner_.is_busy_ && !input_is_ready_;
       if (!holds_up_input && !agreement_.all_inputs_ready()) since = Clock::now();
       if (Clock::now() - since > owner_.settings_.timeout) {
         throw Error(Fault::timeout,
@@ -237,11 +244,12 @@ std::optional<std::vector<Bytes>> GpuReducer::all_reduce(const ReduceArgs& args,
   return std::nullopt;
 }
 
-void GpuReducer::on_new_ranks() {
+void GpuReducer::on_new_ranks(bool has_newcomer) {
   next_try_ = {};
   backoff_ = {};
   note_path(std::nullopt);
-  abort_unless_idle();
+  // An abort waits for the whole GPU, so it is best done before torch has more work there.
+  has_newcomer ? abort_communicator() : abort_unless_idle();
 }
 
 // Between two phases it may look idle, and yet have sent what no peer has received.

@@ -60,8 +60,8 @@ class GpuReducer {
   // it only begins to connect, and does not wait for that.
   std::optional<std::vector<Bytes>> all_reduce(const ReduceArgs& args, const InputProgress& input,
                                                InputWatch& watch, const ControlChannel& control);
-  // Forgets any failure of NCCL, and a communicator that is not idle.
-  void on_new_ranks();
+  // Forgets any failure of NCCL, and a communicator that cannot serve on.
+  void on_new_ranks(bool has_newcomer);
 
   // Begins to abort NCCL if an all-reduce has given it work, which then sees that as a failure of
   // NCCL. This and path() may be called from any thread.
@@ -84,7 +84,8 @@ class GpuReducer {
   std::unique_ptr<device::Stream> own_stream_;
   Bytes inbox_;
   std::optional<Communicator> communicator_;
-  std::uint32_t neighbours_ = 0;  // See agreement::Join.
+  std::uint32_t neighbours_ = 0;  // These two are explained in agreement::Join.
+  std::uint64_t sums_ = 0;
 
   std::string failure_;
   Time next_try_;

@@ -300,9 +300,13 @@ void Link::deliver(std::optional<Frame> frame) {
   if (decoder_.last_attachment() != Attachment::ring) {
     handlers_.on_frame(shared_from_this(), std::move(*frame));
   } else if (frame->descriptor) {
-    Ring ring = Ring::open(*frame->descriptor);
-    const std::scoped_lock lock(mutex_);
-    outbound_ = std::move(ring);
+    try {
+      Ring ring = Ring::open(*frame->descriptor);
+      const std::scoped_lock lock(mutex_);
+      outbound_ = std::move(ring);
+    } catch (const Error& error) {
+      if (error.kind() != Fault::system) throw;  // Without the memory, the socket will do.
+    }
   }
 }
 

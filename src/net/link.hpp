@@ -36,7 +36,8 @@ struct LinkHandlers {
   bool bulk = false;
   // A dialled TCP link breaks if its data is not acknowledged for this long. 0 leaves that to TCP.
   Duration delivery_timeout{};
-  // Lets bodies be read straight into their destination. Like on_frame, it may throw.
+  // Lets bodies be read straight into their destination. Like on_frame, it may throw. Frames
+  // from a ring pass it by, and so a link that has it must not be read by a Pump.
   Placer place;
 };
 

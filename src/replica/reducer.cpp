@@ -10,9 +10,10 @@ namespace {
 
 // For a smaller vector, starting a thread costs more than the overlap saves.
 constexpr std::size_t worth_overlapping = std::size_t{1} << 20;
-// How long a backward pass waits for those of the other replicas to begin. It then goes ahead
-// without overlap, so that the lighthouse can tell who is late.
-constexpr Duration wait_for_overlap = std::chrono::seconds(1);
+// How long a backward pass waits for those of the other replicas: to begin, and then to catch up.
+// It then goes on without overlap, so that the lighthouse can tell who is late.
+constexpr Duration wait_to_begin = std::chrono::seconds(1);
+constexpr Duration wait_to_catch_up = std::chrono::seconds(10);
 
 }  // namespace
 
@@ -93,12 +94,14 @@ void Reducer::filled(std::size_t floats, device::StreamId writer) {
   if (!run_ || !run_->overlaps) return;
   run_->input.size = floats * sizeof(float);
   all_reducer_.wake();
-  if (run_->input.order != nullptr) run_->order.await_launches(floats * sizeof(float));
+  if (run_->input.order == nullptr) return;
+  run_->overlaps = run_->order.await_launches(floats * sizeof(float), wait_to_catch_up);
 }
 
 void Reducer::launch(const quorum::task::Reduce& task, const std::optional<Ballot>& ballot) {
   if (uses_nccl_ && leader_.group().size() > 1) {
-    if (!ballot) launch_in_order(task);  // Nothing would order a later one against torch's NCCL.
+    // Nothing else could be ordered against torch's NCCL.
+    if (!ballot && spec_.in_lockstep) launch_in_order(task);
     return;
   }
   if (!ballot && result().size() < worth_overlapping) return;
@@ -108,11 +111,8 @@ void Reducer::launch(const quorum::task::Reduce& task, const std::optional<Ballo
 
 // See LaunchOrder. No wait can form a circle if all ranks of a replica decide alike.
 void Reducer::launch_in_order(const quorum::task::Reduce& task) {
-  // The first sum of a view also sets up NCCL's links, and may have to wait for a compilation.
-  if (result().size() >= worth_overlapping && path().why_staged) {
-    prepare(task, std::launch::async, true);
-  }
-  const bool is_ready = run_ && run_->order.await_agreement(wait_for_overlap);
+  if (result().size() >= worth_overlapping) prepare(task, std::launch::async, true);
+  const bool is_ready = run_ && run_->order.await_consent(wait_to_begin);
   const auto answers = leader_.group().all_gather(is_ready ? "ready" : "");
   if (run_) run_->overlaps = !answers.empty() && std::ranges::none_of(answers, &std::string::empty);
 }

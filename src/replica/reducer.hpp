@@ -22,6 +22,8 @@ struct RoundSpec {
   bool idle = false;
   // The work in this stream may still be reading the last round's sum.
   device::StreamId stream = 0;
+  // The ranks of the replica run the same backward pass at the same time, unlike a pipeline's.
+  bool in_lockstep = false;
 };
 
 struct ReducerSettings {

@@ -239,20 +239,27 @@ BOOST_AUTO_TEST_CASE(ranks_connect_before_their_first_sum_or_else_in_it, *with_d
 BOOST_AUTO_TEST_CASE(launches_in_order_wait_for_no_transfer_and_not_for_ever, *with_double()) {
   for (const bool peer_hangs : {false, true}) {
     Ring ring;
-    if (peer_hangs) ring.settings.timeout = 1s;
+    if (peer_hangs) ring.settings.timeout = 2s;
     ring.add(2);
     ring.enter(2);
     ring.deal(2, peer_hangs ? 2'000'000 : 200'000);
-    LaunchOrder order;
     Rank& own = ring.ranks[0];
+    LaunchOrder first;
+    own.input.order = &first;
+    ring.start();
+    ring.check();
+    BOOST_CHECK(!first.await_consent(patience));
+    const std::uint64_t sent = own.all_reducer.path().nccl_bytes;
+    LaunchOrder order;
     own.input.order = &order;
     ring.start(false);
-    BOOST_REQUIRE(order.await_agreement(patience));
+    BOOST_REQUIRE(order.await_consent(patience));
     const std::size_t filled = own.args.result.size() - 4;
     own.input.size = filled;
     own.all_reducer.wake();
-    order.await_launches(filled);  // The peer has no input yet, so nothing can have arrived.
-    BOOST_CHECK(own.all_reducer.path().nccl_bytes > 0);
+    // The peer has no input yet, so nothing can have arrived.
+    BOOST_CHECK(order.await_launches(filled, patience));
+    BOOST_CHECK(own.all_reducer.path().nccl_bytes > sent);
     BOOST_CHECK(own.all_reducer.path().why_staged.value().empty() != peer_hangs);
     for (Rank& rank : ring.ranks) {
       rank.input.size = rank.args.result.size();

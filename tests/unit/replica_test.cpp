@@ -182,7 +182,7 @@ struct Job {
     for (int full_steps = 0; full_steps < 2;) {
       member.enter();
       trainer.await();
-      member.begin({.floats = floats});
+      member.begin({.floats = floats, .in_lockstep = true});
       if (!trainer.await()) return model;
       if (trainer.voters == 3 && model.step >= first_crash) ++full_steps;
     }

@@ -25,24 +25,26 @@ def form_of(value: Any) -> bytes | None:
         if is_dense and not (value.is_nested or value.is_quantized or vars(value)):
             is_whole = value.is_contiguous() and not (value.is_conj() or value.is_neg())
             if is_whole and value.nbytes <= MAX_BYTES and value.data_ptr():
-                return _encoded("torch", value.dtype, value.shape, value.requires_grad)
+                layout = value.shape, value.stride()
+                return _encoded("torch", value.dtype, *layout, value.requires_grad)
     elif kind.__name__ == "ndarray" and kind.__module__ == "numpy":
         dtype = value.dtype
         is_numeric = dtype.isbuiltin == 1 and dtype.kind in "biufc"
         if is_numeric and value.flags.carray and value.nbytes <= MAX_BYTES:
-            return _encoded("numpy", dtype.char, value.shape, False)
+            return _encoded("numpy", dtype.char, value.shape, None, False)
     return None
 
 
 @functools.lru_cache(_KEPT_FORMS)
-def _encoded(library: str, dtype: object, shape: Any, requires_grad: bool) -> bytes:
-    return pickle.dumps((library, str(dtype).removeprefix("torch."), tuple(shape), requires_grad))
+def _encoded(library: str, dtype: object, shape: Any, strides: Any, requires_grad: bool) -> bytes:
+    name = str(dtype).removeprefix("torch.")
+    return pickle.dumps((library, name, tuple(shape), strides, requires_grad))
 
 
 @functools.lru_cache(_KEPT_FORMS)
 def maker_of(form: bytes) -> Callable[[], Any]:
     """Gives a function that makes an uninitialised array of that form."""
-    name, dtype, shape, requires_grad = pickle.loads(form)
+    name, dtype, shape, strides, requires_grad = pickle.loads(form)
     library = importlib.import_module(name)
     if name == "numpy":
         return functools.partial(library.empty, shape, library.dtype(dtype))
@@ -53,7 +55,7 @@ def maker_of(form: bytes) -> Callable[[], Any]:
     )
     with without_modes():
         model, empty_like = (
-            library.empty(shape, dtype=getattr(library, dtype), device="cpu"),
+            library.empty_strided(shape, strides, dtype=getattr(library, dtype), device="cpu"),
             library.empty_like,
         )
 

@@ -104,6 +104,7 @@ class Membership:
     token: _core.Token
     report: Callable[[Event], None]
     run_id: str | None = None
+    flush_reports: Callable[[], None] = lambda: None
     lighthouse_file: Path | None = None
     """Holds the address of the current lighthouse, unless there is the next field."""
     lighthouse_address: str = ""

@@ -16,11 +16,11 @@ from torch.utils.hooks import RemovableHandle
 from roost import _core
 from roost.ft._devices import keep_for_stream, stream_of
 from roost.ft._layout import FlatLayout
-from roost.ft._tensors import as_real, is_distributed, local_part
+from roost.ft._tensors import as_real, for_each, is_distributed, local_part
 
 _LEAST_BUCKET_FLOATS = 1 << 18
 _MOST_BUCKETS = 32
-# Taking gradients early frees their memory. That is not worth its time if their mean size is less.
+# Taking gradients during the backward pass is not worth its time if their mean size is less.
 _SMALL_PARAMETER_FLOATS = 1 << 13
 
 _gradient_of = operator.attrgetter("grad")
@@ -35,8 +35,6 @@ class Target(NamedTuple):
 
     vector: torch.Tensor
     adds: bool = False
-    is_sent: bool = False
-    """The all-reduce sends what is filled."""
     on_filled: Callable[[int], None] = lambda floats: None
     """The vector is final up to there, once this thread's stream has done its work."""
     lend: Lend | None = None
@@ -58,7 +56,8 @@ class Collector:
     """The lists here are in the order of the vector, and a *place* is an index into them.
 
     A hook at the end of each bucket takes all gradients that the backward pass has made so far,
-    up to the first that is missing. The others are taken after the pass.
+    up to the first that is missing. The others are taken after the pass. All shares are treated
+    alike, so that what a script sees of `.grad` does not depend on who computes which.
     """
 
     def __init__(self) -> None:
@@ -84,8 +83,7 @@ class Collector:
     def begin(self, target: Target) -> None:
         """Called before the share's last backward pass."""
         self._share = share = _Share(target)
-        are_small = self._layout.floats < _SMALL_PARAMETER_FLOATS * len(self._parameters)
-        if self._hooks and (target.is_sent or not are_small):
+        if self._hooks:
             # Otherwise a gradient that is there need not be final.
             share.takes_early = not self._first_with_gradient(self._parameters)
         if not (self.is_native or target.adds):
@@ -96,16 +94,16 @@ class Collector:
         if self._share is not None:
             self._share.takes_early = False
 
+    def after_pass(self) -> None:
+        """A small model keeps its gradients until the share ends."""
+        if self._share is not None and self._layout.floats > _LEAST_BUCKET_FLOATS:
+            self._take_rest(self._share)
+
     def finish(self) -> tuple[list[int], dict[int, list[int]]]:
         """Returns which parameters had no gradient, and the rows of those that stay sparse."""
         share, self._share = self._share, None
         assert share is not None
-        if name := self._first_with_gradient(self._parameters[: share.taken]):
-            raise RuntimeError(
-                f"{name} got a second gradient after its share's last; pass "
-                "use_reentrant=False to activation checkpointing, or last=False to share.backward"
-            )
-        self._take(share, list(map(_gradient_of, self._parameters[share.taken :])))
+        self._take_rest(share)
         return share.absent, share.rows
 
     def on_gradient(self, ends_bucket: bool) -> None:
@@ -120,10 +118,21 @@ class Collector:
             if given := list(itertools.takewhile(_is_there, rest)):
                 self._take(share, given)
 
+    def _take_rest(self, share: _Share) -> None:
+        if name := self._first_with_gradient(self._parameters[: share.taken]):
+            raise RuntimeError(
+                f"{name} got a second gradient after its share's last; pass "
+                "use_reentrant=False to activation checkpointing, or last=False to share.backward"
+            )
+        if share.taken < len(self._parameters):
+            self._take(share, list(map(_gradient_of, self._parameters[share.taken :])))
+
     def _place_hooks(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        if self._layout.floats <= _LEAST_BUCKET_FLOATS:
+        if self._layout.floats <= max(
+            _LEAST_BUCKET_FLOATS, _SMALL_PARAMETER_FLOATS * len(self._parameters)
+        ):
             return
         size, start = max(self._layout.floats // _MOST_BUCKETS, _LEAST_BUCKET_FLOATS), 0
         for parameter, end in zip(self._parameters, self._ends[1:], strict=True):
@@ -147,6 +156,7 @@ class Collector:
             if type(each) is torch.Tensor
             and each.layout is torch.strided
             and (each.nbytes, each.is_cpu, each.is_contiguous()) == (size, on_cpu, True)
+            and not each.is_neg()
             else self._conform(share, place, each)
             for place, each, size in zip(itertools.count(start), given, sizes)
         ]
@@ -199,7 +209,7 @@ class Collector:
         if parts := [part for part in parts if part is not None]:
             keep_for_stream(parts)
             slots = [slot for slot, part in pairs if part is not None]
-            (torch._foreach_add_ if target.adds else torch._foreach_copy_)(slots, parts)
+            for_each(torch._foreach_add_ if target.adds else torch._foreach_copy_, slots, parts)
 
 
 def _is_usual(parameter: torch.Tensor) -> bool:

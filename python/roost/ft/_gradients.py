@@ -13,7 +13,7 @@ from roost.ft._devices import is_usable
 from roost.ft._layout import FlatLayout
 from roost.ft._state.internal import InternalState
 from roost.ft._state.parameters import Parameters
-from roost.ft._tensors import local_parts, shaped_like
+from roost.ft._tensors import for_each, local_parts, shaped_like
 
 # Older versions of torch give a gradient its parameter's type.
 _type_of_gradient = operator.attrgetter(
@@ -131,7 +131,7 @@ class _Views:
             local = torch.empty_like(part, dtype=self._wanted[index])
             targets.append(torch.view_as_real(local) if local.is_complex() else local)
             gradients[index] = shaped_like(self._parameters[index], local)
-        torch._foreach_copy_(targets, [self._slots[index] for index in self._to_convert])
+        for_each(torch._foreach_copy_, targets, [self._slots[index] for index in self._to_convert])
         return gradients
 
     def _look(self) -> tuple[list[int], list[tuple[int, ...]]]:

@@ -64,6 +64,7 @@ class Round(NamedTuple):
     floats: int = 0
     doubles: int = 0
     quantized: bool = False
+    in_lockstep: bool = False
 
 
 class Commit(NamedTuple):
@@ -110,10 +111,16 @@ class Rounds:
 
     def begin(self, round_: Round) -> None:
         self._move(Phase.SCRIPT, Phase.ROUND)
-        self._round, self._is_last_share = round_, False
+        self._round = round_
         self._participant.begin(
-            *(round_.kind, round_.floats, round_.dealt, round_.quantized, round_.idle),
-            *(stream_of(self._device), round_.doubles),
+            round_.kind,
+            round_.floats,
+            round_.doubles,
+            round_.dealt,
+            round_.quantized,
+            round_.idle,
+            stream_of(self._device),
+            round_.in_lockstep,
         )
 
     def next_task(self) -> _core.Compute | Commit:
@@ -123,7 +130,6 @@ class Rounds:
             if isinstance(action, _core.Compute):
                 self._move(Phase.ROUND, Phase.COMPUTE)
                 self._lent.clear()
-                self._is_last_share = action.is_last
                 return action
             if isinstance(action, _core.Commit):
                 self._move(Phase.ROUND, Phase.SCRIPT)
@@ -145,9 +151,7 @@ class Rounds:
             torch.cuda.empty_cache()
             addend = self._participant.open_addend(can_lend)
         lend = self._lend if addend.is_lent else None
-        return Target(
-            as_floats(addend.vector), addend.adds, self._is_last_share, self._filled, lend
-        )
+        return Target(as_floats(addend.vector), addend.adds, self._filled, lend)
 
     def computed(self, took_work: bool) -> None:
         self._move(Phase.COMPUTE, Phase.ROUND)

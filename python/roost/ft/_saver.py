@@ -29,7 +29,8 @@ class Saver:
 
     A step has at most one snapshot, from its top, which serves healing peers and the checkpoint.
     It aliases the state and is copied in the background, so the state must not change until
-    `wait_for_copies` returns. That is checked in the steps without a snapshot too.
+    `wait_for_copies` returns. The steps without a snapshot check that for the last one's tensors,
+    and take a new one if any of those has been replaced.
     """
 
     def __init__(
@@ -121,15 +122,20 @@ class Saver:
         session.membership.defers_leaving = writer is not None and sync.is_every_step
         count = self._steps_entered
         is_due = count <= _FIRST_SNAPSHOTS or count % _STEPS_BETWEEN_SNAPSHOTS == 0
+        watched = [tensor for each in self._watched if (tensor := each()) is not None]
         # After a parameter has been unfrozen, the optimizer has more state.
-        if is_due or self._snapshot is not None or self._floats != sync.floats:
+        has_changed = self._floats != sync.floats or (
+            sync.is_every_step and len(watched) < len(self._watched)
+        )
+        if is_due or self._snapshot is not None or has_changed:
             self._floats = sync.floats
             snapshot = self.snapshot()
             self._snapshot_size = snapshot.size
             session.participant.expect_snapshots_of(snapshot.size)
-            self._watched = list(map(weakref.ref, self._state.aliased_by(snapshot)))
+            watched = self._state.aliased_by(snapshot)
+            self._watched = list(map(weakref.ref, watched))
         if sync.is_every_step or self._snapshot is not None:
-            self._versions = Versions([t for each in self._watched if (t := each()) is not None])
+            self._versions = Versions(watched)
         if writer is not None:
             writer.reserve(self._snapshot_size if sync.leads and self._steps_entered > 1 else 0)
 
@@ -193,4 +199,5 @@ class Saver:
         self._checkpointed_at = self._internal["completed"]
         self._writer.restart_clock()
         if self._sync.leads:
+            self._session.membership.flush_reports()  # The log needs all steps that it is to hold.
             self._writer.write(self._checkpointed_at, self.snapshot(), is_urgent)

@@ -74,6 +74,21 @@ def plain_parts(tensor: Any) -> list[torch.Tensor]:
     return [tensor.as_subclass(torch.Tensor).detach()]
 
 
+def for_each(
+    operation: Callable[[list[Any], list[Any]], None],
+    targets: Sequence[torch.Tensor],
+    sources: Sequence[torch.Tensor],
+) -> None:
+    """On a GPU some versions of `_foreach_copy_` take all tensors to be of the first one's type."""
+    by_types: dict[object, tuple[list[Any], list[Any]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        some_targets, some_sources = by_types.setdefault((target.dtype, source.dtype), ([], []))
+        some_targets.append(target)
+        some_sources.append(source)
+    for some_targets, some_sources in by_types.values():
+        operation(some_targets, some_sources)
+
+
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 

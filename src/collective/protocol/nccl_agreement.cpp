@@ -37,12 +37,13 @@ std::string NcclAgreement::reason_against_nccl() const {
 }
 
 bool NcclAgreement::needs_communicator() const {
-  const std::string& first = joins_.at(0).communicator;
+  const agreement::Join& first = joins_.at(0);
   const auto cannot_keep = [&](const auto& entry) {
     const agreement::Join& join = entry.second;
-    return join.communicator != first || join.neighbours != ranks_on(join.host);
+    return join.communicator != first.communicator || join.sums != first.sums ||
+           join.neighbours != ranks_on(join.host);
   };
-  return ranks_ > 1 && (first.empty() || std::ranges::any_of(joins_, cannot_keep));
+  return ranks_ > 1 && (first.communicator.empty() || std::ranges::any_of(joins_, cannot_keep));
 }
 
 std::uint32_t NcclAgreement::ranks_on(const std::string& host) const {

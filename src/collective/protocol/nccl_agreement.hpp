@@ -25,6 +25,7 @@ struct Join {
   std::string communicator;
   std::uint32_t rank_in_communicator = 0;
   std::uint32_t neighbours = 0;  // How many ranks of that communicator were on its host.
+  std::uint64_t sums = 0;  // How many it has finished there. A rank that has fewer missed messages.
 };
 
 // Rank 0 sends this unless all ranks already have the same communicator.

@@ -126,6 +126,7 @@ def test_small_tensors_and_arrays_arrive_whole_and_apart(spawn_procs, wrap):
     tensors = [torch.tensor(numbers).to(kind) for kind in (torch.bfloat16, torch.int8, torch.bool)]
     tensors += [torch.tensor(2.5), torch.ones(16_383), torch.arange(9.0)[3:], tensors[0].T]
     tensors += [torch.ones(2, requires_grad=True), torch.tensor([1 + 2j]).conj().imag]
+    tensors += [torch.ones(4, 3, 1, 1).to(memory_format=torch.channels_last)]
     arrays = [numbers.astype(kind) for kind in ("f2", ">i4", "?", "c8", "M8[s]", "U2", "O")]
     arrays += [np.asarray(3), np.empty((0, 2)), numbers.T, np.frombuffer(b"ab", np.uint8)]
     worker = spawn_procs(preload=["torch"]).spawn("worker", Worker)
@@ -137,6 +138,7 @@ def test_small_tensors_and_arrays_arrive_whole_and_apart(spawn_procs, wrap):
         got = echo({"a": (1, sent), "b": [sent.clone(), "text"]})["a"][1]
         assert (got.dtype, got.requires_grad) == (sent.dtype, sent.requires_grad)
         assert torch.equal(got, sent)
+    assert echo(tensors[-1]).stride() == tensors[-1].stride()
     for sent in arrays:
         got = echo(sent)
         assert (got.dtype, got.flags.writeable) == (sent.dtype, sent.flags.writeable)

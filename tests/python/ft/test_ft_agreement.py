@@ -115,6 +115,23 @@ def test_any_optimizer_with_any_type_and_shape_heals_at_any_step(tmp_path, seed)
         assert_same(weights, saved(alone))
 
 
+def test_a_replica_that_heals_without_a_replay_knows_the_buffers_that_change(tmp_path):
+    before = """
+        model.register_buffer("queue", torch.zeros(30_000))
+        def loss_of(inputs):
+            model.queue.data[0] += 1
+            return model.net(inputs).square().mean()
+    """
+    inside = "if me == 0 and step.number == 4 and first('kill'): os.kill(os.getpid(), 9)"
+    # The others are told of the death before they begin the next step.
+    inside += "\n    while step.number == 4 and me and not os.path.exists('back'): time.sleep(0.01)"
+    before += "    if os.path.exists('kill'): first('back')"
+    with start(tmp_path, 3, "--min-replicas", 3, before=before, inside=inside) as job:
+        assert saved(job)[0]["queue"][0] == 8
+    assert [event["replayed"] for event in job.events("healed")] == [0]
+    assert [fault["kind"] for fault in job.events("fault")] == ["crash"]
+
+
 def corrupting(target, condition):
     return f"if {condition} and first('hit'): {target}.view(-1)[77] += 1"
 

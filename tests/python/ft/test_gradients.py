@@ -84,6 +84,42 @@ def test_an_earlier_backward_pass_of_the_script_itself_counts_in_a_large_model()
     assert [each.grad.unique().tolist() for each in model] == [[3]] * 4
 
 
+@pytest.mark.parametrize(("count", "size"), [(600, 1000), (9, 100_000)])
+def test_every_share_of_a_large_model_gives_up_its_gradients_in_its_last_pass(count, size):
+    model = nn.ParameterList(torch.ones(size) for _ in range(count))
+    for share in next(Replica(model, shares=3).steps()).shares():
+        share.backward(sum(each.sum() for each in model))
+        assert all(each.grad is None for each in model)
+    assert all(each.grad.eq(1).all() for each in model)
+
+
+def test_a_gradient_that_is_a_negated_view_keeps_its_sign():
+    model = nn.ParameterList([torch.ones(1), torch.ones(1)])
+
+    def loss():
+        return (torch.complex(*model).conj() * (2 + 3j)).real.sum()
+
+    for share in next(Replica(model, shares=1).steps()).shares():
+        share.backward(loss())
+    wanted = torch.autograd.grad(loss(), list(model))
+    assert [each.grad.item() for each in model] == [each.item() for each in wanted]
+
+
+def test_a_late_change_of_a_tensor_that_has_been_replaced_is_refused():
+    model, notes = nn.Linear(2, 2), {"average": torch.zeros(100_000)}
+
+    def train():
+        for step in Replica(model, {"notes": notes}, shares=1).steps(20):
+            for share in step.shares():
+                share.backward(model.weight.sum())
+                if step.number == 15:
+                    notes["average"].add_(1)
+            notes["average"] = notes["average"] * 0.9
+
+    with pytest.raises(RuntimeError, match="changed before the step was committed"):
+        train()
+
+
 def test_a_gradient_that_grows_after_it_has_been_sent_is_refused():
     model, inputs = nn.Linear(1024, 1024), torch.ones(1024, requires_grad=True)
 

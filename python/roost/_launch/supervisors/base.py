@@ -20,7 +20,7 @@ from roost._launch.signals import take_hangup_for_sigterm
 from roost._launch.site import HostInfo
 from roost._launch.supervisors.journal import Journal
 from roost._launch.supervisors.step_reports import Backlog, Logged
-from roost._run.events import Advanced, CheckpointTrouble, Committed
+from roost._run.events import Advanced, CheckpointTrouble
 from roost._run.remote_store import StoreServer
 from roost.actor import Actor, Future, MeshFailure, UndeliverableMessage, context, endpoint
 from roost.actor._main_thread import exit_now, on_main_thread
@@ -185,13 +185,13 @@ class Supervisor(JobMember):
         self._report_all([(time.time(), report)])
 
     def _report_all(self, reports: Iterable[tuple[float, Report]]) -> None:
-        """Each comes with its time. No report overtakes a step that is kept back."""
+        """Each comes with its time. Only `Advanced` overtakes a step that is kept back."""
         entries: list[Entry] = []
         for when, report in reports:
-            is_kept = isinstance(report, Committed) and self._backlog.keeps(report)
-            if not (is_kept or isinstance(report, Advanced)):
-                entries += [self._stamped(when, step) for step in self._backlog.take()]
             entry = self._stamped(when, report)
+            is_kept = self._backlog.keeps(entry)
+            if not (is_kept or isinstance(report, Advanced)):
+                entries += self._backlog.take()
             if self._journal is not None:
                 self._journal.append(entry)
             if not is_kept:

@@ -14,8 +14,8 @@ from roost.actor._runtime import Procs, process
 
 A = TypeVar("A", bound=Actor)
 
-# All that supervises comes from one warm template.
 _WARM_UP_SECONDS = 600
+# All that supervises comes from one warm template.
 SUPERVISOR_MODULES = ("roost._launch.supervisors.job",)
 
 

@@ -243,7 +243,9 @@ class JobSupervisor(ReportTaker):
         sender, newest = entries[-1].sender, entries[-1].stamp
         # The others were in a journal too.
         fresh = [entry for entry in entries if entry.stamp > self._stamps.get(sender, 0)]
-        self._stamps[sender] = max(newest, self._stamps.get(sender, 0))
+        for entry in fresh:
+            if not isinstance(entry.report, events.Advanced):  # It overtakes older steps.
+                self._stamps[sender] = entry.stamp
         # Unless the job is detached, the log keeps to this machine's clock.
         skew = 0 if self._plan.settings.detach else time.time() - newest
         for are_steps, group in itertools.groupby(fresh, lambda e: isinstance(e.report, _STEPS)):
@@ -255,9 +257,9 @@ class JobSupervisor(ReportTaker):
                 self._act()
             else:
                 for entry in run:
-                    self._take_report(entry)
+                    self._act_on_report(entry)
 
-    def _take_report(self, entry: Entry) -> None:
+    def _act_on_report(self, entry: Entry) -> None:
         _, sender, report = entry
         if isinstance(report, events.Checkpointed) and not self._has_arrived(report):
             return  # Its host reports a failed upload, and skips one that has been overtaken.

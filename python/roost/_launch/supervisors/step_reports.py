@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from roost._launch.reports import Entry
 from roost._run.events import Committed, Measured
 
 _LEADERS_SECONDS = 0.1
@@ -59,7 +60,13 @@ class Batcher:
             if isinstance(event, Committed):
                 self._role = _role_in(event)
                 self._seconds = self._leaders_seconds if event.leads else _FOLLOWERS_SECONDS
-            if earlier != self._role or time.monotonic() - self._sent_at >= self._seconds:
+            # The values of a step that has been sent do not wait for the next, which may be slow.
+            is_late = isinstance(event, Measured) and len(self._events) == 1
+            if (
+                is_late
+                or earlier != self._role
+                or time.monotonic() - self._sent_at >= self._seconds
+            ):
                 self.flush()
             elif self._is_timer_idle:
                 self._changed.notify()
@@ -84,23 +91,25 @@ class Backlog:
     """The steps that a supervisor has not passed on, and that the log may lack. No I/O."""
 
     def __init__(self) -> None:
-        self._steps: collections.deque[Committed] = collections.deque(maxlen=_MOST_KEPT)
+        self._steps: collections.deque[tuple[Logged, Entry]] = collections.deque(maxlen=_MOST_KEPT)
         self._role: tuple[int, bool] | None = None
 
-    def keeps(self, step: Committed) -> bool:
-        """False if the step is to be passed on, after those that are kept."""
+    def keeps(self, entry: Entry) -> bool:
+        """False if it is to be passed on, after those that are kept."""
+        if not isinstance(step := entry.report, Committed):
+            return False
         earlier, self._role = self._role, _role_in(step)
         if step.leads or earlier != self._role:
             return False
-        self._steps.append(step)
+        self._steps.append((Logged(step.epoch, step.step), entry))
         return True
 
     def forget(self, logged: Logged) -> None:
         """The newest stays, since it also tells how far this replica has got."""
-        while len(self._steps) > 1 and (self._steps[0].epoch, self._steps[0].step) <= logged:
+        while len(self._steps) > 1 and self._steps[0][0] <= logged:
             self._steps.popleft()
 
-    def take(self) -> list[Committed]:
-        steps = list(self._steps)
+    def take(self) -> list[Entry]:
+        entries = [entry for _, entry in self._steps]
         self._steps.clear()
-        return steps
+        return entries

@@ -147,6 +147,7 @@ class TrainerActor(JobMember):
         self._membership = Membership(
             token=process().core.token,
             report=self._report,
+            flush_reports=self._steps.flush,
             run_id=plan.run_id,
             lighthouse_file=lighthouse_file,
             listen=host.listen,

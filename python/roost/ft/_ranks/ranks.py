@@ -43,6 +43,8 @@ class Ranks:
         self._gradients = gradients
         self.own: dict[str, int] = {}
         """The tensors that differ between data ranks, each with its gradient's divisor."""
+        self.are_in_lockstep = False
+        """All run the same backward pass, as they do without experts or stages of their own."""
         self._differed: list[str] = []
 
     def broadcast(self, value: Any) -> Any:
@@ -125,6 +127,8 @@ class Ranks:
                 )
             if name in forms and any(each.get(name) != forms[name] for each in everyones):
                 self.own[name] = len(peers)
+        is_plain = all(id(tensors[name]) in sharded for name in self.own)
+        self.are_in_lockstep = all(self._gather(is_plain)) and len(peers) == self.size
 
     def _broadcast_from_first(self, tensor: torch.Tensor) -> bool:
         """Returns whether it differed."""

@@ -69,6 +69,10 @@ class Watched(NamedTuple):
         return raw.view(data.dtype).as_strided(data.shape, data.stride())
 
 
+def _no_changes() -> dict[AttributeKey, Any]:
+    return {}
+
+
 @dataclass
 class BufferChanges:
     buffers: dict[AttributeKey, bytearray | tuple[Any, ...] | None] = field(default_factory=dict)
@@ -112,6 +116,8 @@ class Buffers:
             for key in sorted(module._buffers.keys())  # A scripted module has no dict.
         ]
         self._changing = {place for place in self._places if _is_norm(modules[place[0]])}
+        self.ever_changed: set[AttributeKey] = set()
+        """By a commit. A change through `.data` is looked for only in these, and in first steps."""
         self._in_state: set[AttributeKey] = set()  # A state_dict may not restore these.
         self._forms = {place: _form_of(self._at(place)) for place in self._places}
         self._held: dict[
@@ -140,7 +146,11 @@ class Buffers:
     def state(self) -> dict[AttributeKey, torch.Tensor | None]:
         return {place: self._at(place) for place in sorted(self._in_state)}
 
-    def restore(self, state: Mapping[AttributeKey, torch.Tensor | None]) -> None:
+    def restore(
+        self, state: Mapping[AttributeKey, torch.Tensor | None], changed: Collection[AttributeKey]
+    ) -> None:
+        self.ever_changed = self._forms.keys() & changed
+        self._changing |= self.ever_changed
         for place, value in state.items():
             if place in self._forms:
                 self._assign(place, value)
@@ -171,7 +181,7 @@ class Buffers:
         numbers = self._attributes.changes_of_forward(in_full)
         beside = {name for name, key in numbers if key != "training"}
         touched = self._touched(before, bool(beside), in_full)
-        changed = self._changed(before) if report or beside else dict
+        changed = self._changed(before) if report or beside else _no_changes
         moved = {p: each for p, each in before.held.items() if not each.is_still(self._at(p))}
         owners = {name for name, _ in [*touched, *moved, *changed()]} if beside else set()
         undone = {p: old for p, old in numbers.items() if p[0] in owners and p[1] != "training"}
@@ -198,6 +208,7 @@ class Buffers:
     def apply(self, changes: BufferChanges, gpu: torch.device) -> None:
         if changes:
             self._find()
+        self.ever_changed.update(changes.buffers)
         views, raws = [], []
         for place, new in changes.buffers.items():
             if not isinstance(new, bytearray):
@@ -294,7 +305,7 @@ class Buffers:
     def _changed(self, before: BufferCopy) -> Callable[[], dict[AttributeKey, Any]]:
         """Finds the copied buffers that have changed in place by now, with their new bytes."""
         if not before.held:
-            return dict
+            return _no_changes
         now = _joined([each.view for each in before.held.values()])
 
         @functools.cache

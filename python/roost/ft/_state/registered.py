@@ -106,6 +106,7 @@ class RegisteredState:
             "frozen": self.parameters.frozen(),
             "groups": self.optimizers.groups(),
             "buffers": self.buffers.state(),
+            "changing buffers": sorted(self.buffers.ever_changed),
             "attributes": self.attributes.state(),
             "other buffers": self.attributes.buffers,
             "replaced": self.entries.replaced(),

@@ -31,7 +31,7 @@ def restore(
     if not from_peers:
         _keep_edits(state, weights, contents, internal)
     state.attributes.restore_buffers(extras.get("other buffers", {}), state.device)
-    state.buffers.restore(extras.get("buffers", {}))
+    state.buffers.restore(extras.get("buffers", {}), extras.get("changing buffers", ()))
     state.attributes.assign(extras.get("attributes", {}))
     _load_module(state, state.model, weights)
     for name, value in extras.get("loose", {}).items():

@@ -20,6 +20,7 @@ def witness_agrees(session: Session, sync: SyncMethod, turn: int) -> bool:
     """Whether the leader's state is that of one other replica, which `turn` picks.
 
     That is enough for the leader to save it, and spares a host's memory the reads of all others.
+    A replica that is alone has no witness.
     """
     voters = [voter.replica for voter in session.participant.voters()[1]]
     pair = [voters[0], voters[1 + turn % (len(voters) - 1)]] if len(voters) > 1 else []

@@ -51,6 +51,7 @@ class StepSync(SyncMethod):
     def __init__(self, worker: Worker, state: RegisteredState, shares: int) -> None:
         super().__init__(worker, state, shares)
         self._rerun = self._session.membership.directions.rerun
+        self._first_step = 0  # In which this process has computed a share.
         self.on_initialized()
 
     @property
@@ -163,8 +164,16 @@ class StepSync(SyncMethod):
         return self.sampled_digest()
 
     def _begin_round(self, digest: Callable[[], int], note: Callable[[], _Note]) -> None:
-        sizes = self.floats, self._worker.gradients.doubles
-        round_ = Round(RoundKind.STEP, digest, lambda: tuple(note()), True, True, *sizes)
+        round_ = Round(
+            RoundKind.STEP,
+            digest,
+            lambda: tuple(note()),
+            dealt=True,
+            idle=True,
+            floats=self.floats,
+            doubles=self._worker.gradients.doubles,
+            in_lockstep=self._worker.ranks_are_in_lockstep,
+        )
         self._session.rounds.begin(round_)
 
     def _compute(
@@ -175,7 +184,9 @@ class StepSync(SyncMethod):
         can_lend = worker.gradients.collector.is_native
         target = functools.partial(self._session.rounds.open_target, can_lend)
         worker.source.expect(self._likely_next(task, numbers))
-        in_full = state.is_early(step.number)
+        # A restarted replica is told only of those buffers that the first slot has changed.
+        self._first_step = self._first_step or step.number
+        in_full = state.is_early(step.number) or step.number == self._first_step
         before, modes = state.buffers.read(in_full), state.attributes.modes()
         stats, cursor = yield from worker.compute(step.number, slot, numbers[slot], target)
         # As DDP keeps the buffers of its first rank, all replicas keep those of the first slot.

@@ -86,6 +86,8 @@ class Worker:
                 (loss if factor == 1 else loss * factor).backward()
             finally:
                 collector.stop_taking()
+            if is_collecting:
+                collector.after_pass()
 
         self.session.membership.position = Position(step, number)
         batch, cursor = self.source.load(slot, key)
@@ -102,6 +104,10 @@ class Worker:
             absent, rows = collector.finish()
         self.session.membership.position = Position(step)
         return lambda: stats_of(passes)._replace(absent=absent, rows=rows), cursor
+
+    @property
+    def ranks_are_in_lockstep(self) -> bool:
+        return self._ranks.are_in_lockstep
 
     @property
     def has_warmed_up(self) -> bool:
