@@ -88,7 +88,9 @@ class Walk {
     if (PyTuple_CheckExact(object) || PyList_CheckExact(object)) return sequence(value, depth);
     if (PyDict_CheckExact(object)) return dict(value, depth);
     nb::object form = form_of_(value);
-    if (form.is_none() || (array_bytes_ += memory_of(value).size()) > max_array_bytes) return {};
+    if (form.is_none()) return {};
+    array_bytes_ += memory_of(value).size();
+    if (array_bytes_ > max_array_bytes) return {};
     arrays_.push_back({std::move(form), nb::borrow(value)});
     replaced_.push_back(object);
     return nb::borrow(placeholder_);

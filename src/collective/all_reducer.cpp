@@ -25,11 +25,11 @@ void throw_if_stopped(const std::stop_token& stop) {
 
 AllReducer::AllReducer(net::EventLoop& loop, const net::Address& address, net::Token token,
                        bool shares_memory, Transport::OnBroken on_broken, Duration link_timeout,
-                       const NcclSettings& nccl)
+                       NcclSettings nccl)
     : transport_(loop, address, std::move(token), shares_memory, std::move(on_broken),
                  link_timeout),
       stage_(allocate(TreeReduce::stage_size())),
-      nccl_(nccl) {}
+      nccl_(std::move(nccl)) {}
 
 void AllReducer::enter(std::uint64_t epoch, const std::vector<Endpoint>& ranks) {
   connecting_ = {};

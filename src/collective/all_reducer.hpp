@@ -27,7 +27,7 @@ class AllReducer {
 
   AllReducer(net::EventLoop& loop, const net::Address& address, net::Token token,
              bool shares_memory, Transport::OnBroken on_broken, Duration link_timeout = {},
-             const NcclSettings& nccl = NcclSettings::from_environment());
+             NcclSettings nccl = NcclSettings::from_environment());
 
   void start() { transport_.start(); }
   const Endpoint& endpoint() const { return transport_.endpoint(); }

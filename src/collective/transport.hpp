@@ -102,7 +102,7 @@ class Transport {
   std::uint64_t epoch_ = 0;
   std::vector<Route> routes_;  // By rank.
   Topology topology_;
-  std::atomic<Duration> longest_round_trip_{};
+  std::atomic<Duration> longest_round_trip_;
 
   std::mutex links_mutex_;
   // The links that have not broken, with the epoch and the rank that they serve.

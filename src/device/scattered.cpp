@@ -59,7 +59,10 @@ void Scattered::add_to(const Bytes& target, std::size_t offset, std::size_t doub
     add(sum, sum, {nullptr, memory}, doubles_in(sum, target, doubles));
   };
   for_each_part(offset, target.size(), [&](std::size_t start, std::size_t size, std::byte* memory) {
-    if (memory != nullptr) return add_at(start, {memory, size});
+    if (memory != nullptr) {
+      add_at(start, {memory, size});
+      return;
+    }
     for (std::size_t at = start; at < start + size;) {
       // No double lies across a multiple of their size.
       const std::size_t length =

@@ -117,7 +117,10 @@ void Link::send(Frame frame) {
   const Ring::Written written = outbound_ && attachment == Attachment::none && queue_.empty()
                                     ? outbound_->write(next_sequence_, frame)
                                     : Ring::Written::no;
-  if (written == Ring::Written::no) return queue_locked(std::move(frame), attachment);
+  if (written == Ring::Written::no) {
+    queue_locked(std::move(frame), attachment);
+    return;
+  }
   ++next_sequence_;
   if (written == Ring::Written::unnoticed) queue_locked({}, Attachment::wake_up);
 }
@@ -188,7 +191,8 @@ bool Link::read_socket() {
 }
 
 bool Link::start_polling() {
-  if (reads_before_ring_ > 0 && --reads_before_ring_ == 0 && is_unix(socket_)) {
+  const int reads_left = std::exchange(reads_before_ring_, std::max(reads_before_ring_ - 1, 0));
+  if (reads_left == 1 && is_unix(socket_)) {
     try {
       auto [ring, file] = Ring::create();
       inbound_ = std::move(ring);

@@ -76,6 +76,10 @@ class Link final : public Pump::Source, public std::enable_shared_from_this<Link
 
   // These are for the reading thread. drain() delivers the frames that have arrived so far.
   void drain();
+  bool read_socket() override;
+  bool start_polling() override;
+  bool poll() override;
+  bool stop_polling() override;
   bool trusted() const { return !handshake_ || handshake_->done(); }
   bool greeted() const { return !handshake_ || handshake_->greeted(); }
   std::uint64_t bytes_received() const { return bytes_received_; }
@@ -87,10 +91,6 @@ class Link final : public Pump::Source, public std::enable_shared_from_this<Link
     SharedFd descriptor;
   };
 
-  bool read_socket() override;
-  bool start_polling() override;
-  bool poll() override;
-  bool stop_polling() override;
   bool read_ring();
 
   void open(Fd socket, Duration handshake_timeout);

@@ -62,7 +62,10 @@ void Listener::start() {
 void Listener::accept_waiting() {
   try {
     for (int turn = 0; turn < accepts_per_turn; ++turn) {
-      if (!make_room()) return loop_.after(between_looks, [this] { accept_waiting(); });
+      if (!make_room()) {
+        loop_.after(between_looks, [this] { accept_waiting(); });
+        return;
+      }
       Fd socket = accept_from(socket_);
       if (!socket) break;
       unproven_.emplace_back(Link::accept(loop_, std::move(socket), aliases_, token_, handlers_),

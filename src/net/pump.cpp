@@ -101,14 +101,7 @@ bool Pump::lead(Doorbell& doorbell, Time deadline, int also) {
   for (Time now = start;;) {
     bool has_read = false;
     if (now < spin_ends) {
-      const std::optional<bool> from_rings = poll_rings();
-      has_read = from_rings.value_or(false);
-      const bool is_due = !has_read && (!from_rings || now - yielded >= between_yields);
-      if (is_due || now - sockets_read_ >= longest_without_sockets) {
-        has_read = read_ready(true) || has_read;
-        if (!has_read) ::sched_yield();
-        yielded = sockets_read_ = Clock::now();
-      }
+      has_read = look_once(now, yielded);
     } else if (stop_polling()) {
       has_read = true;
     } else if (also < 0) {
@@ -125,6 +118,19 @@ bool Pump::lead(Doorbell& doorbell, Time deadline, int also) {
     const std::scoped_lock lock(mutex_);
     if (followers_ > 0) return false;
   }
+}
+
+// Looks at the rings, and now and then at the sockets. Returns whether it has read anything.
+bool Pump::look_once(Time now, Time& yielded) {
+  const std::optional<bool> from_rings = poll_rings();
+  bool has_read = from_rings.value_or(false);
+  const bool is_due = !has_read && (!from_rings || now - yielded >= between_yields);
+  if (is_due || now - sockets_read_ >= longest_without_sockets) {
+    has_read = read_ready(true) || has_read;
+    if (!has_read) ::sched_yield();
+    yielded = sockets_read_ = Clock::now();
+  }
+  return has_read;
 }
 
 std::optional<bool> Pump::poll_rings() {

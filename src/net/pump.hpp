@@ -64,6 +64,7 @@ class Pump {
   bool try_to_lead();
   // Returns false if it steps down for the others, having read a message that was not its own.
   bool lead(Doorbell& doorbell, Time deadline, int also);
+  bool look_once(Time now, Time& yielded);
   void resign();
   // Returns false if no socket was ready.
   bool read_ready(bool as_leader);

@@ -36,6 +36,7 @@ View apply(const View& previous, const ViewUpdate& update) {
   std::ranges::sort(next.voters, {}, &Voter::member);
 
   std::vector<ShareList> plan;
+  plan.reserve(next.voters.size());
   for (std::size_t index = 0; index < next.voters.size(); ++index) {
     plan.push_back(update.open_round ? next.voters[index].first_shares : next.even_shares(index));
   }

@@ -83,7 +83,7 @@ Addend Reducer::open(std::uint32_t share, bool can_lend) {
 void Reducer::take_lent() {
   if (!lent_) return;
   sync_with_view();
-  lent_->copy_to(sums_.nodes().begin()->second, 0);
+  lent_.value().copy_to(sums_.nodes().begin()->second, 0);
   lent_.reset();
 }
 

@@ -198,6 +198,7 @@ BOOST_AUTO_TEST_CASE(a_communicator_outlives_ranks_of_other_hosts, *with_double(
   BOOST_CHECK(all_fail_with(Fault::aborted));
   for (const auto& [first, count, connected] : {std::array{1UL, 3UL, 0UL}, {1UL, 2UL, 2UL}}) {
     std::vector<Endpoint> endpoints;
+    endpoints.reserve(count);
     for (std::size_t i = 0; i < count; ++i)
       endpoints.push_back(ranks[first + i].all_reducer.endpoint());
     attempt = {attempt.epoch + 1};

@@ -115,8 +115,10 @@ BOOST_AUTO_TEST_CASE(a_writer_that_is_killed_leaves_only_whole_frames) {
     Ring writer = Ring::open(*file);
     reader.set_polling(true);
     const pid_t child = ::fork();
-    for (std::uint32_t next = 0; child == 0;) {
-      if (writer.write(next, kinds.at(next % 2)) != Ring::Written::no) ++next;
+    if (child == 0) {
+      for (std::uint32_t next = 0;;) {
+        if (writer.write(next, kinds.at(next % 2)) != Ring::Written::no) ++next;
+      }
     }
     bool is_dead = false;
     for (std::uint32_t next = 0; !is_dead || !reader.is_empty();) {

@@ -50,6 +50,7 @@ class Tracker:
         self._settings, self._observe = settings, observe
         self._history = history or History(settings.replicas, time.time())
         self.progress = self._history.progress
+        self.progress.min_replicas = settings.min_replicas
         self.display = open_display(self.progress, program)
         self.writer = EventWriter(folder, log, self.display)
         self.ending = Ending(settings, self.progress, self._history.checkpoint, folder.path)

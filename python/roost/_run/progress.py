@@ -34,6 +34,7 @@ class Progress:
         self.step = 0
         self.last: Committed | None = None
         self.faults = 0
+        self.min_replicas = 1
         self.unsurvived: list[Fault] = []
         """The faults after which no step has been committed, the first cause first."""
         self.reached = dict.fromkeys(range(replicas), -1)
@@ -159,5 +160,7 @@ class Progress:
         self.reached.update(dict.fromkeys(self.replicas_in(State.TRAINING), step.step))
         self._fault_in_step = False
         self._recovering -= {r for r in step.replicas if self.states[r] is State.TRAINING}
-        # A report can trail an exception that was raised after its step.
-        self.unsurvived = [f for f in self.unsurvived if f.came_after(step.step)]
+        training = set(self.replicas_in(State.TRAINING))
+        # Too few replicas still finish their step. And a report can trail a later fault.
+        if len(training) >= self.min_replicas and training.issuperset(step.replicas):
+            self.unsurvived = [f for f in self.unsurvived if f.came_after(step.step)]

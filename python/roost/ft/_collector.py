@@ -16,10 +16,11 @@ from torch.utils.hooks import RemovableHandle
 from roost import _core
 from roost.ft._devices import keep_for_stream, stream_of
 from roost.ft._layout import FlatLayout
-from roost.ft._tensors import as_real, for_each, is_distributed, local_part
+from roost.ft._tensors import as_real, for_each, is_distributed, local_part, type_of_gradient
 
 _LEAST_BUCKET_FLOATS = 1 << 18
 _MOST_BUCKETS = 32
+_MOST_STAND_INS = 32
 # Taking gradients during the backward pass is not worth its time if their mean size is less.
 _SMALL_PARAMETER_FLOATS = 1 << 13
 
@@ -39,6 +40,25 @@ class Target(NamedTuple):
     """The vector is final up to there, once this thread's stream has done its work."""
     lend: Lend | None = None
     """If it is set, the gradients stay where they are, and the vector is not written."""
+
+
+class _Sent(torch.Tensor):
+    """Stands in for a gradient that has been taken, so that no edit of it is silently lost."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments: object, **keywords: object) -> None:
+        raise RuntimeError(
+            "this share's gradients were sent during its last backward pass. Use the step's mean "
+            "after the loop over step.shares(), or pass last=False to each share.backward"
+        )
+
+
+@functools.lru_cache(4 * _MOST_STAND_INS)
+def _sent(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    element = torch.empty((), dtype=dtype, device=device)
+    return torch.Tensor._make_subclass(_Sent, element.expand(shape))
 
 
 @dataclass
@@ -78,6 +98,9 @@ class Collector:
         types = {each.dtype for each in self._parameters}
         self.is_native = layout.device.type == "cpu" and types <= {torch.float32, torch.float64}
         """Whether the core can read the gradients itself."""
+        # A few are enough to stop a loop over the parameters, such as clipping.
+        some = self._parameters[:: len(self._parameters) // _MOST_STAND_INS + 1]
+        self._guarded = [*some, self._parameters[-1]]
         self._place_hooks()
 
     def begin(self, target: Target) -> None:
@@ -98,11 +121,20 @@ class Collector:
         """A small model keeps its gradients until the share ends."""
         if self._share is not None and self._layout.floats > _LEAST_BUCKET_FLOATS:
             self._take_rest(self._share)
+            for parameter in self._guarded:
+                parameter.grad = _sent(
+                    parameter.shape,
+                    type_of_gradient(parameter) or parameter.dtype,
+                    parameter.device,
+                )
 
     def finish(self) -> tuple[list[int], dict[int, list[int]]]:
         """Returns which parameters had no gradient, and the rows of those that stay sparse."""
         share, self._share = self._share, None
         assert share is not None
+        for parameter in self._guarded:
+            if type(parameter.grad) is _Sent:
+                parameter.grad = None
         self._take_rest(share)
         return share.absent, share.rows
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,12 +12,7 @@ from roost.ft._devices import is_usable
 from roost.ft._layout import FlatLayout
 from roost.ft._state.internal import InternalState
 from roost.ft._state.parameters import Parameters
-from roost.ft._tensors import for_each, local_parts, shaped_like
-
-# Older versions of torch give a gradient its parameter's type.
-_type_of_gradient = operator.attrgetter(
-    "grad_dtype" if hasattr(torch.Tensor, "grad_dtype") else "dtype"
-)
+from roost.ft._tensors import for_each, local_parts, shaped_like, type_of_gradient
 
 
 class Gradients(FlatLayout):
@@ -81,7 +75,7 @@ class Gradients(FlatLayout):
     def install(
         self, mean: torch.Tensor, absent: Collection[int], rows: Mapping[int, list[int]]
     ) -> None:
-        types = list(map(_type_of_gradient, self.parameters))
+        types = list(map(type_of_gradient, self.parameters))
         if self._views is None or not self._views.are_of(mean, types):
             self._views = _Views(self, mean, types)
         gradients: list[Any] = self._views.gradients()

@@ -91,6 +91,8 @@ class Share:
     ) -> None:
         """Adds the gradient of `loss` to the step. Call it in place of `loss.backward()`.
 
+        The step's gradient is the weighted mean over all calls, also over those of one share.
+
         Args:
             loss: A mean over the share's items.
             weight: The number of those items, such as tokens. 0 leaves the share out.

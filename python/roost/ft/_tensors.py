@@ -74,6 +74,12 @@ def plain_parts(tensor: Any) -> list[torch.Tensor]:
     return [tensor.as_subclass(torch.Tensor).detach()]
 
 
+# Older versions of torch give a gradient its parameter's type.
+type_of_gradient = operator.attrgetter(
+    "grad_dtype" if hasattr(torch.Tensor, "grad_dtype") else "dtype"
+)
+
+
 def for_each(
     operation: Callable[[list[Any], list[Any]], None],
     targets: Sequence[torch.Tensor],

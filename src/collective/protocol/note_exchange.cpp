@@ -32,7 +32,10 @@ void NoteExchange::add_own(const Bytes& note) {
 
 void NoteExchange::receive(std::uint32_t from, const Bytes& body) {
   require_fit(from < topology_.ranks() && awaits(from));
-  if (is_direct(from)) return add_direct(from, body);
+  if (is_direct(from)) {
+    add_direct(from, body);
+    return;
+  }
   const auto notes = net::decode<std::vector<std::string>>(body.chars());
   const Topology::Group& group = topology_.group_of(from);
   require_fit(notes.size() == group.size());

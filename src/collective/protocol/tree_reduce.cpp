@@ -170,7 +170,7 @@ void TreeReduce::fill_window() {
 }
 
 Bytes TreeReduce::read_addend(const Bytes& vector, std::uint64_t chunk) {
-  const Bytes plain = chunk_of(vector, chunk);
+  Bytes plain = chunk_of(vector, chunk);
   const bool is_read_in_place = are_nodes_shared_ || relay_of(chunk) == rank_ || args_.quantized;
   if (args_.scattered == nullptr && is_read_in_place && !plain.gpu()) return plain;
   // A scattered vector's memory may be gone once the attempt has ended, so no link may refer to it.

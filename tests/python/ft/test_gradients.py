@@ -85,11 +85,12 @@ def test_an_earlier_backward_pass_of_the_script_itself_counts_in_a_large_model()
 
 
 @pytest.mark.parametrize(("count", "size"), [(600, 1000), (9, 100_000)])
-def test_every_share_of_a_large_model_gives_up_its_gradients_in_its_last_pass(count, size):
+def test_clipping_after_a_last_pass_is_refused_in_every_share_of_a_large_model(count, size):
     model = nn.ParameterList(torch.ones(size) for _ in range(count))
     for share in next(Replica(model, shares=3).steps()).shares():
         share.backward(sum(each.sum() for each in model))
-        assert all(each.grad is None for each in model)
+        with pytest.raises(RuntimeError, match="pass last=False"):
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
     assert all(each.grad.eq(1).all() for each in model)
 
 

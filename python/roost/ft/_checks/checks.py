@@ -31,7 +31,8 @@ from roost.ft._tensors import full_digest, plain_parts
 CHANGED_IN_SHARES = (
     "{} changed before the step was committed, so it would depend on which replica computes which "
     "share. Change state only after the loop over step.shares(); a forward pass may change "
-    "buffers, but no parameter, as an embedding's max_norm does"
+    "buffers, but no parameter, as an embedding's max_norm does. If it is a .grad that "
+    "the script has kept, keep a clone, since the next step reuses that memory"
 )
 
 
