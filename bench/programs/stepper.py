@@ -75,7 +75,8 @@ class Trainer:
 
         manager = torchft.Manager(torchft.ProcessGroupGloo(), load, save, self.options.replicas)
         optimizer = torchft.Optimizer(manager, self._optimizer())
-        return self._usual_steps(torchft.DistributedDataParallel(manager, self.model), optimizer)
+        wrapped = torchft.DistributedDataParallel(manager, self.model, gradient_as_bucket_view=True)
+        return self._usual_steps(wrapped, optimizer)
 
     def _optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 1e-5)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from datetime import timedelta
 
+import torch
+
 from roost._common.stderr import warn
 from roost._core import GpuError, Reason
 from roost._run.events import Committed, Position
@@ -29,6 +31,7 @@ class Group:
         self._least = max(least, 1)
         self._most = most
         self._queue = ReduceQueue()
+        self._scratch = torch.empty(0, dtype=torch.float32, device="cpu")  # The queue's to use.
         self._member: Member | None = None
         self._is_evicted = False
         self._is_closed = False
@@ -63,7 +66,7 @@ class Group:
         def run() -> None:
             if not step.is_broken:
                 try:
-                    reduction.run(participant, quorum, replica)
+                    reduction.run(participant, quorum, replica, self._scratch)
                 except Exception as error:
                     step.abort(error)
                     if isinstance(error, GpuError) or gpu_trouble(error):

@@ -48,28 +48,35 @@ class Reduction:
             self._fold is torch.add and target.is_floating_point() and target.itemsize <= 4
         )
         self._target = target
-        home = target.device if self._is_native and is_usable(target.device) else CPU
-        self._vector = target.to(home, torch.float32 if self._is_native else None).contiguous()
+        self._home = target.device if self._is_native and is_usable(target.device) else CPU
         self._stream = torch.cuda.current_stream(target.device) if target.is_cuda else None
 
     @property
     def may_use_nccl(self) -> bool:
-        return self._vector.is_cuda and not self._quantized and os.environ.get("ROOST_NCCL") != "0"
+        return self._home != CPU and not self._quantized and os.environ.get("ROOST_NCCL") != "0"
 
-    def run(self, participant: _core.Participant, quorum: Quorum, replica: int) -> None:
-        """On any thread. Its work on a GPU is over when it returns."""
+    def run(
+        self, participant: _core.Participant, quorum: Quorum, replica: int, scratch: torch.Tensor
+    ) -> None:
+        """On any thread. Its work on a GPU is over when it returns.
+
+        `scratch` is host memory of fp32 that is resized as needed. Fresh pages for each conversion
+        would cost more than the sum.
+        """
         if self._stream is None:
-            self._run(participant, quorum, replica)
+            self._run(participant, quorum, replica, scratch)
             return
         with torch.cuda.device(self._target.device), torch.cuda.stream(self._stream):
-            self._run(participant, quorum, replica)
+            self._run(participant, quorum, replica, scratch)
         self._stream.synchronize()
 
-    def _run(self, participant: _core.Participant, quorum: Quorum, replica: int) -> None:
-        vector = self._vector
-        if vector.numel() == 0:
+    def _run(
+        self, participant: _core.Participant, quorum: Quorum, replica: int, scratch: torch.Tensor
+    ) -> None:
+        if self._target.numel() == 0:
             return
         with torch.inference_mode(self._target.is_inference()):
+            vector = self._as_vector(scratch)
             if not self._is_native:
                 for piece in torch.split(vector.view(-1), _GATHER_BYTES // vector.itemsize):
                     self._gather_and_fold(piece, participant, quorum)
@@ -82,6 +89,12 @@ class Reduction:
                 vector.div_(len(quorum.counted))
             if vector is not self._target:
                 self._target.copy_(vector)
+
+    def _as_vector(self, scratch: torch.Tensor) -> torch.Tensor:
+        target, dtype = self._target, torch.float32 if self._is_native else self._target.dtype
+        if self._home == CPU and target.dtype != dtype:
+            return scratch.resize_(target.shape).copy_(target)
+        return target.to(self._home, dtype).contiguous()
 
     def _gather_and_fold(
         self, piece: torch.Tensor, participant: _core.Participant, quorum: Quorum

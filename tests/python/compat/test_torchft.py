@@ -57,6 +57,8 @@ def test_allreduce_takes_every_type_shape_and_operation(cluster):
         yield from ((ramp.to(t), ReduceOp.AVG) for t in (torch.bfloat16, torch.half, torch.cfloat))
         yield from ((ramp.float(), op) for op in (ReduceOp.MAX, ReduceOp.MIN, ReduceOp.PRODUCT))
         yield ramp.float().t(), ReduceOp.SUM
+        yield ramp.repeat(5, 1).bfloat16().t(), ReduceOp.SUM
+        yield torch.tensor(n + 0.5).half(), ReduceOp.SUM
         yield ramp.float()[:, 1], ReduceOp.AVG
         yield torch.tensor(2**60 + n), ReduceOp.SUM
         yield torch.arange(300_000, dtype=torch.float64) + n * 2**-30, ReduceOp.AVG

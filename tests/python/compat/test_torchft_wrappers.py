@@ -22,7 +22,8 @@ def test_the_sampler_gives_every_rank_of_every_group_its_own_part():
     assert parts == [[first, first + 6] for first in range(6)]
 
 
-def test_ddp_gives_all_groups_the_gradient_that_only_one_has(cluster):
+@pytest.mark.parametrize("has_views", [False, True])
+def test_ddp_gives_all_groups_the_gradient_that_only_one_has(cluster, has_views):
     class Branches(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -34,7 +35,7 @@ def test_ddp_gives_all_groups_the_gradient_that_only_one_has(cluster):
     def run(manager, model, index):
         optimizer = torchft.Optimizer(manager, torch.optim.SGD(model.parameters(), lr=4))
         torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
-        ddp = torchft.DistributedDataParallel(manager, model)
+        ddp = torchft.DistributedDataParallel(manager, model, gradient_as_bucket_view=has_views)
         optimizer.zero_grad()
         ddp(index).sum().backward()
         optimizer.step()
