@@ -117,10 +117,10 @@ void Donor::send_stripes(const std::vector<std::uint64_t>& transfers, const Payl
       withdraw(ready.handle.key);
       continue;
     }
-    auto& [link, index, stripes, unread, snapshot_key] = outgoing->second;
-    Backlog backlog;
+    auto& [link, index, stripes, unread, snapshot_key, snapshot_bytes] = outgoing->second;
+    Backlog backlog{.snapshot_bytes = snapshot_bytes};
     for (const auto& [key, handle] : unread) {
-      if (key != snapshot_key) backlog = {backlog.count + 1, backlog.bytes + handle.size};
+      if (key != snapshot_key) backlog.add(handle.size);
     }
     unread[ready.handle.key] = ready.handle;
     if (backlog.is_over()) {
@@ -128,7 +128,10 @@ void Donor::send_stripes(const std::vector<std::uint64_t>& transfers, const Payl
       continue;
     }
     ready.transfer = transfer;
-    if (!snapshot_key) snapshot_key = ready.handle.key;
+    if (!snapshot_key) {
+      snapshot_key = ready.handle.key;
+      snapshot_bytes = layout.size();
+    }
     link->send({net::encode(ready), head});
   }
 }

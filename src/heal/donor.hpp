@@ -48,6 +48,7 @@ class Donor {
     std::uint32_t stripes = 0;
     std::map<std::uint64_t, rdma::Handle> unread;  // The stripes that are exposed, by their keys.
     std::optional<std::uint64_t> snapshot_key;
+    std::size_t snapshot_bytes = 0;  // Of all stripes.
   };
 
   // Provides memory for a stripe. If it returns too little, fresh memory is used.

@@ -100,8 +100,9 @@ std::uint64_t checksum_of(const Bytes& head, const Bytes& stripe) {
 }
 
 bool Backlog::is_over(std::size_t divisor) const {
+  const std::size_t most_bytes = std::max(backlog_bytes, snapshot_bytes);
   return count > most_backlog_count / divisor ||
-         (count > least_backlog_count / divisor && bytes > backlog_bytes / divisor);
+         (count > least_backlog_count / divisor && bytes > most_bytes / divisor);
 }
 
 }  // namespace roost::heal

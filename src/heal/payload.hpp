@@ -70,7 +70,13 @@ std::uint64_t checksum_of(const Bytes& head, const Bytes& stripe);
 struct Backlog {
   std::size_t count = 0;
   std::size_t bytes = 0;
+  // As many bytes may wait, since dropping them would cost another snapshot.
+  std::size_t snapshot_bytes = 0;
 
+  void add(std::size_t size) {
+    ++count;
+    bytes += size;
+  }
   bool is_over(std::size_t divisor = 1) const;
 };
 

@@ -46,7 +46,7 @@ struct Receiver::Session {
   // Returns whether this update has made the buffer half full.
   bool count(std::size_t bytes) {
     const bool was_backlogged = backlog.is_over(2);
-    backlog = {backlog.count + 1, backlog.bytes + bytes};
+    backlog.add(bytes);
     has_overflowed = has_overflowed || backlog.is_over();
     return !was_backlogged && backlog.is_over(2);
   }
@@ -165,6 +165,7 @@ void Receiver::on_frame(const net::LinkPtr& link, net::Frame frame) {
     }
     source.updates.push_back(std::move(announcement));
   } else {
+    session_->backlog.snapshot_bytes = Layout(ready.sizes).size();
     source.snapshot = std::move(announcement);
   }
   changed_.notify_all();

@@ -137,6 +137,18 @@ BOOST_AUTO_TEST_CASE(a_snapshot_that_is_dropped_for_unread_updates_counts_as_an_
   BOOST_CHECK_THROW(next(), FellBehind);
 }
 
+BOOST_AUTO_TEST_CASE(updates_may_wait_up_to_the_size_of_the_snapshot) {
+  const Payload snapshot = payload_of(0, {320U << 20U});
+  const Payload update = payload_of(1, {20U << 20U});
+  constexpr std::size_t count = 15;
+  BOOST_REQUIRE((Backlog{count, count * update.parts[0].size()}.is_over()));
+  send_snapshot({snapshot});
+  for (std::size_t sent = 0; sent < count; ++sent) donors[0].publish(update);
+  BOOST_CHECK(backlogged.pop());
+  BOOST_CHECK(same(next(), snapshot));
+  for (std::size_t taken = 0; taken < count; ++taken) BOOST_CHECK(same(next(), update));
+}
+
 BOOST_AUTO_TEST_CASE(an_overflow_does_not_hide_a_wrong_checksum) {
   const auto link = dial_receiver();
   const rdma::Handle stripe = exporter.expose(pattern_of(64));
