@@ -184,9 +184,10 @@ def measure(runtime: Runtime, only_spawn: bool) -> dict[str, Figure]:
     # Both forms, because Ray shares arrays and copies tensors.
     torch = importlib.import_module("torch")
     tensor = torch.ones(TENSOR_BYTES, dtype=torch.uint8)
-    for name, value in small_arrays(torch).items():
+    arrays = small_arrays(torch)
+    for name, value in arrays.items():
         figures[name] = timed(lambda: get(echo(value)), 200)  # noqa: B023
-    many = small_arrays(torch)["many_tensors"]
+    many = arrays["many_tensors"]
     figures["clones"] = timed(lambda: [each.clone().clone() for each in many.values()], 200)
     figures["tensor"] = timed(lambda: get(touch(tensor)), 9)
     figures["array"] = timed(lambda: get(touch(tensor.numpy())), 9)
