@@ -20,12 +20,15 @@ from roost.ft._tensors import as_real, for_each, is_distributed, local_part, typ
 
 _LEAST_BUCKET_FLOATS = 1 << 18
 _MOST_BUCKETS = 32
-_MOST_STAND_INS = 32
 # Taking gradients during the backward pass is not worth its time if their mean size is less.
 _SMALL_PARAMETER_FLOATS = 1 << 13
 
 _gradient_of = operator.attrgetter("grad")
 _is_there = functools.partial(operator.is_not, None)
+_REMEDY = (
+    "Use the step's mean after the loop over step.shares(), or pass last=False to each "
+    "share.backward"
+)
 
 Lend = Callable[[Sequence[object], list[int], list[int], list[int]], None]
 """Takes some gradients, with their offsets, addresses and sizes in bytes."""
@@ -50,15 +53,13 @@ class _Sent(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *arguments: object, **keywords: object) -> None:
         raise RuntimeError(
-            "this share's gradients were sent during its last backward pass. Use the step's mean "
-            "after the loop over step.shares(), or pass last=False to each share.backward"
+            f"this share's gradients were sent during its last backward pass. {_REMEDY}"
         )
 
 
-@functools.lru_cache(4 * _MOST_STAND_INS)
-def _sent(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    element = torch.empty((), dtype=dtype, device=device)
-    return torch.Tensor._make_subclass(_Sent, element.expand(shape))
+def _sent(parameter: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    element = torch.empty((), dtype=dtype or parameter.dtype, device=parameter.device)
+    return torch.Tensor._make_subclass(_Sent, element.expand(parameter.shape))
 
 
 @dataclass
@@ -67,6 +68,7 @@ class _Share:
     taken: int = 0
     """How many parameters are done, from the vector's start."""
     takes_early: bool = False
+    has_stand_ins: bool = False
     stream: int | None = None
     absent: list[int] = field(default_factory=list)
     rows: dict[int, list[int]] = field(default_factory=dict)
@@ -98,9 +100,8 @@ class Collector:
         types = {each.dtype for each in self._parameters}
         self.is_native = layout.device.type == "cpu" and types <= {torch.float32, torch.float64}
         """Whether the core can read the gradients itself."""
-        # A few are enough to stop a loop over the parameters, such as clipping.
-        some = self._parameters[:: len(self._parameters) // _MOST_STAND_INS + 1]
-        self._guarded = [*some, self._parameters[-1]]
+        self._stand_ins: list[torch.Tensor] = []
+        self._types_of_stand_ins: list[torch.dtype | None] = []
         self._place_hooks()
 
     def begin(self, target: Target) -> None:
@@ -121,21 +122,14 @@ class Collector:
         """A small model keeps its gradients until the share ends."""
         if self._share is not None and self._layout.floats > _LEAST_BUCKET_FLOATS:
             self._take_rest(self._share)
-            for parameter in self._guarded:
-                parameter.grad = _sent(
-                    parameter.shape,
-                    type_of_gradient(parameter) or parameter.dtype,
-                    parameter.device,
-                )
+            self._place_stand_ins()
+            self._share.has_stand_ins = True
 
     def finish(self) -> tuple[list[int], dict[int, list[int]]]:
         """Returns which parameters had no gradient, and the rows of those that stay sparse."""
         share, self._share = self._share, None
         assert share is not None
-        for parameter in self._guarded:
-            if type(parameter.grad) is _Sent:
-                parameter.grad = None
-        self._take_rest(share)
+        self._remove_stand_ins() if share.has_stand_ins else self._take_rest(share)
         return share.absent, share.rows
 
     def on_gradient(self, ends_bucket: bool) -> None:
@@ -158,6 +152,23 @@ class Collector:
             )
         if share.taken < len(self._parameters):
             self._take(share, list(map(_gradient_of, self._parameters[share.taken :])))
+
+    def _place_stand_ins(self) -> None:
+        if (types := list(map(type_of_gradient, self._parameters))) != self._types_of_stand_ins:
+            self._stand_ins = list(map(_sent, self._parameters, types))
+            self._types_of_stand_ins = types
+        for parameter, stand_in in zip(self._parameters, self._stand_ins, strict=True):
+            parameter.grad = stand_in
+
+    def _remove_stand_ins(self) -> None:
+        """A `zero_grad` of all is harmless. Setting some to None would not drop them."""
+        found = list(map(_gradient_of, self._parameters))
+        are_replaced = map(operator.is_not, found, self._stand_ins)
+        name = next(itertools.compress(self._names, are_replaced), None)
+        if name is not None and any(map(_is_there, found)):
+            raise RuntimeError(f"the .grad of {name} was set after it had been sent. {_REMEDY}")
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def _place_hooks(self) -> None:
         while self._hooks:

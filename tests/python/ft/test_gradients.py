@@ -94,6 +94,20 @@ def test_clipping_after_a_last_pass_is_refused_in_every_share_of_a_large_model(c
     assert all(each.grad.eq(1).all() for each in model)
 
 
+def test_no_single_gradient_of_a_large_model_can_be_edited_or_dropped_after_a_last_pass():
+    model = nn.ParameterList(torch.ones(3000) for _ in range(100))
+    shares = next(Replica(model, shares=2).steps()).shares()
+    next(shares).backward(sum(each.sum() for each in model))
+    for each in model:
+        with pytest.raises(RuntimeError, match="pass last=False"):
+            nn.utils.clip_grad_norm_([each], 1)
+    model.zero_grad()
+    next(shares).backward(sum(each.sum() for each in model))
+    model[3].grad = None
+    with pytest.raises(RuntimeError, match=r"the \.grad of 3 was set after"):
+        next(shares)
+
+
 def test_a_gradient_that_is_a_negated_view_keeps_its_sign():
     model = nn.ParameterList([torch.ones(1), torch.ones(1)])
 
